@@ -1,0 +1,1 @@
+"""Where examples come from: formats, sources, the order, and the input pipeline."""

@@ -1,0 +1,76 @@
+"""`.npy` and `.npz` files as memory maps. Nothing here unpickles."""
+
+import math
+import os
+import shutil
+import struct
+import zipfile
+import zlib
+
+import numpy as np
+
+from data_io import files
+from data_io.errors import UserError
+
+_HEADER_READERS = {
+    (1, 0): np.lib.format.read_array_header_1_0,
+    (2, 0): np.lib.format.read_array_header_2_0,
+    (3, 0): np.lib.format.read_array_header_2_0,  # The same but for UTF-8 in field names.
+}
+_ZIP_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the name and the extra field.
+
+
+def map_npy(path: str, label: str | None = None, start: int = 0) -> np.ndarray:
+    """The array whose header is at byte `start`. Messages call it `label`."""
+    label = label or path
+    with open(path, "rb") as file:
+        file.seek(start)
+        try:
+            shape, fortran_order, dtype = _HEADER_READERS[np.lib.format.read_magic(file)](file)
+        except Exception as error:  # NumPy's header parser raises many types.
+            raise UserError(f"{label} is not a .npy array ({error}). Use np.save.") from error
+        offset = file.tell()
+    if dtype.hasobject:
+        raise UserError(
+            f"{label} is an object array, which would have to be unpickled. Save it with a "
+            "numeric dtype and rows of one shape."
+        )
+    available, needed = os.path.getsize(path) - offset, math.prod(shape) * dtype.itemsize
+    if available < needed:
+        where = "" if fortran_order or not shape else f" at row {available * shape[0] // needed:,}"
+        raise UserError(
+            f"{label} is cut off{where}: shape {shape} needs {needed:,} bytes, and it has "
+            f"{available:,}. Copy or save it again."
+        )
+    if not needed:
+        return np.zeros(shape, dtype)
+    return np.memmap(path, dtype, "r", offset, shape, "F" if fortran_order else "C")
+
+
+def map_npz(path: str) -> dict[str, np.ndarray]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [m for m in archive.infolist() if m.filename.endswith(".npy")]
+            return {m.filename[:-4]: _map_member(path, archive, m) for m in members}
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise UserError(
+            f"{path} is cut off or damaged ({error}). Copy or save it again."
+        ) from error
+
+
+def _map_member(path: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+    label = f"{path}:{member.filename[:-4]}"
+    if member.compress_type == zipfile.ZIP_STORED:
+        with open(path, "rb") as file:
+            file.seek(member.header_offset)
+            variable_part = sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size)))
+        return map_npy(path, label, member.header_offset + _ZIP_HEADER.size + variable_part)
+    # A compressed member cannot be mapped, so it is unpacked into the cache, once.
+    folder = files.cache_path("arrays", [files.stamp(path), member.filename])
+    unpacked = os.path.join(folder, "array.npy")
+    with files.locked(folder):
+        if not os.path.exists(unpacked):
+            files.remove_partial(folder)
+            with files.staged(unpacked) as scratch, open(scratch, "wb") as output:
+                shutil.copyfileobj(archive.open(member), output)
+    return map_npy(unpacked, label)

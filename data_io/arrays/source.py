@@ -1,0 +1,78 @@
+"""Named arrays as a source. Rows are gathered from memory maps, so no size is too large."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from data_io import files
+from data_io.arrays.column import Column, Part
+from data_io.errors import UserError
+from data_io.order import RUN_BYTES, Order
+from data_io.schema import Schema
+from data_io.source import Example, InputOptions, Source
+
+
+class ArraySource(Source):
+    needs_python = True
+
+    def __init__(self, columns: Mapping[str, Column], classes: Sequence[str] = ()) -> None:
+        if not columns:
+            raise UserError("No arrays were given. Pass a dict from names to arrays.")
+        self._columns = dict(columns)
+        self.schema = Schema({name: c.field for name, c in columns.items()}, tuple(classes))
+
+    @classmethod
+    def from_memory(cls, arrays: Mapping[str, np.ndarray]) -> "ArraySource":
+        return cls({n: Column([Part(f"array '{n}'", np.asarray(a))]) for n, a in arrays.items()})
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        return {name: self._columns[name] for name in self.schema.fields}
+
+    def __len__(self) -> int:
+        first, *others = self.columns.values()
+        for other in others:
+            if len(other) != len(first):
+                raise UserError(
+                    f"{other.parts[0].label} has {len(other):,} rows, but {first.parts[0].label} "
+                    f"has {len(first):,}. Every array needs one row for each example."
+                )
+        return len(first)
+
+    @property
+    def example_bytes(self) -> float:
+        return sum(column.row_bytes for column in self.columns.values())
+
+    def fingerprint(self) -> str:
+        return files.digest({name: column.survey[0] for name, column in self.columns.items()})
+
+    def where(self, index: int) -> str:
+        return next(iter(self.columns.values())).where(index)
+
+    def check(self) -> None:
+        for column in self.columns.values():
+            if (row := column.survey[1]) is not None:
+                raise UserError(
+                    f"{column.where(row)} holds NaN or infinity. Fill in or drop such rows."
+                )
+
+    def order(self, seed: int, run_bytes: int = RUN_BYTES) -> Order:
+        return Order(len(self), seed)
+
+    def read(self, requests: tf.data.Dataset, options: InputOptions) -> tf.data.Dataset:
+        columns = self.columns
+
+        def gather(tags: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, Example]:
+            gathered = tf.numpy_function(
+                lambda rows: [column.gather(rows) for column in columns.values()],
+                [rows],
+                [tf.as_dtype(column.field.dtype) for column in columns.values()],
+                stateful=False,
+            )
+            return tags, {
+                name: tf.ensure_shape(values, [None, *columns[name].field.shape])
+                for name, values in zip(columns, tf.nest.flatten(gathered), strict=True)
+            }
+
+        return requests.map(gather, num_parallel_calls=2, deterministic=True)

@@ -1,0 +1,152 @@
+"""Opening whatever `--data` names, and choosing the splits to train and validate on."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from data_io import files, holdout
+from data_io.arrays.source import ArraySource
+from data_io.console import say
+from data_io.discover import discover
+from data_io.errors import Faults, UserError, abridged
+from data_io.formats.listing import Item, Listing
+from data_io.pack import PackOptions, pack
+from data_io.schema import Schema
+from data_io.source import Source
+from data_io.splits import TEST, TRAIN, VALIDATION, split_named
+from data_io.tfrecord import packed
+from data_io.tfrecord.schemas import RecordFields
+from data_io.tfrecord.source import TFRecordSource
+
+# A path, or arrays in memory by name.
+Data = str | os.PathLike[str] | Mapping[str, np.ndarray]
+T = TypeVar("T")
+_SKIPPED_SHOWN = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class DataOptions:
+    train_splits: Sequence[str] = (TRAIN,)
+    holdout: float = holdout.DEFAULT_FRACTION  # Validates on this share when nothing else is left.
+    skip_bad: bool = False
+    skip_budget: int | None = None
+    fields: RecordFields = dataclasses.field(default_factory=RecordFields)
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.holdout < 1:
+            raise UserError(f"holdout is {self.holdout}. Give a fraction from 0 up to 1.")
+
+    def faults(self) -> Faults:
+        return Faults(self.skip_bad, self.skip_budget)
+
+
+def open_splits(
+    data: Data, options: DataOptions, faults: Faults | None = None
+) -> dict[str, Source]:
+    """The splits that the data has. Loose images are packed into the cache, once.
+
+    A caller that passes `faults` reports them too.
+    """
+    if isinstance(data, Mapping):
+        return {TRAIN: ArraySource.from_memory(data)}
+    collected = faults or options.faults()
+    found = discover(os.fspath(data), options.fields, collected)
+    sources = _packed_once(found, collected) if isinstance(found, Listing) else found
+    sources = {name: s for name, s in sources.items() if s.needs_python or len(s)}
+    if faults is None:
+        collected.check_budget(sum(len(s) for s in sources.values() if not s.needs_python))
+        report_skipped(collected)
+        if not sources:
+            raise UserError(f"{data} holds no examples.")
+        for source in sources.values():
+            _require_readable(source)
+    return sources
+
+
+def report_skipped(faults: Faults) -> None:
+    if faults.found:
+        more = len(faults.found) > _SKIPPED_SHOWN
+        rest = ["... `lockstep inspect --verify` lists the rest."] if more else []
+        lines = [
+            f"Skipped {len(faults.found):,} bad examples:",
+            *faults.found[:_SKIPPED_SHOWN],
+            *rest,
+        ]
+        say("\n  ".join(lines))
+
+
+def _packed_once(listing: Listing, faults: Faults) -> dict[str, Source]:
+    def described(item: Item) -> object:
+        return [item, files.stamp(item.path) if os.path.exists(item.path) else None]
+
+    content = [files.digest(described(item)) for item in listing.items]
+    key = [packed.PACKED_VERSION, listing.classes, listing.in_fractions, content]
+    folder = files.cache_path("packed", key)
+    with files.locked(folder):
+        if not packed.is_finished(folder):
+            say(f"Packing {len(listing.items):,} images into {folder}, once.")
+            pack(listing, folder, PackOptions(holdout=0), Faults(faults.skip, len(listing.items)))
+    sources, manifest = packed.open_packed(folder)
+    for fault in manifest["skipped"]:
+        faults.add(*fault.split(": ", 1))
+    return dict(sources)
+
+
+def _require_readable(source: Source) -> None:
+    for shard in source.shards if isinstance(source, TFRecordSource) else ():
+        if shard.index.needs_packing:
+            raise UserError(
+                f"{shard.path} cannot be read in place: {shard.index.needs_packing}. "
+                "Run `lockstep pack` on it, and use the result."
+            )
+
+
+def for_training(splits: Mapping[str, Source], options: DataOptions) -> Source:
+    """All that may be trained on, before any of it is held out."""
+    chosen = [pick(splits, name) for name in options.train_splits]
+    if len(chosen) == 1:
+        return chosen[0]
+    records = [source for source in chosen if isinstance(source, TFRecordSource)]
+    if len(records) < len(chosen) or not chosen:
+        raise UserError("Training on several splits needs packed data. Run `lockstep pack` first.")
+    return TFRecordSource([shard for s in records for shard in s.shards], records[0].schema)
+
+
+def own_validation(splits: Mapping[str, Source], options: DataOptions) -> Source | None:
+    """The data's validation split, unless it is trained on. A test split never stands in."""
+    trained_on = VALIDATION in map(split_named, options.train_splits)
+    return None if trained_on else splits.get(VALIDATION)
+
+
+def pick(splits: Mapping[str, T], name: str | None) -> T:
+    """The named split. Without a name, the one that is meant for evaluation."""
+    if name is None:
+        return splits[next(split for split in (VALIDATION, TEST, TRAIN) if split in splits)]
+    if (split := split_named(name) or name) not in splits:
+        raise UserError(
+            f"The data has no split '{name}'. It has: {abridged(splits)}. Choose one with "
+            "--train_splits for training, or --split for evaluation."
+        )
+    return splits[split]
+
+
+def conform(source: Source, like: Schema) -> Source:
+    """Evaluation data with the fields and class numbers of the schema that was trained on."""
+    source = source.select(like.fields)
+    for name, field in source.schema.fields.items():
+        trained = like.fields[name]
+        is_label = source.schema.stored_labels and name.endswith("label")
+        if field.shape != trained.shape or (
+            not is_label and (field.dtype == "string") != (trained.dtype == "string")
+        ):
+            raise UserError(
+                f"'{name}' is {field} in the evaluation data, and {trained} in training. "
+                "Use data of the same form."
+            )
+    if isinstance(source, TFRecordSource) and source.schema.stored_labels and like.classes:
+        present = (name for name, count in source.class_counts().items() if count)
+        return source.with_schema(source.schema.with_classes(like.classes, present))
+    return source

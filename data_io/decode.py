@@ -1,0 +1,121 @@
+"""Decoding in the graph: upright RGB pixels, and no more of them than the caller needs."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from data_io.errors import BadExample
+from data_io.images import EXIF_SEARCH_BYTES
+
+# From an image's int32 (height, width) to the int32 (top, left, height, width) to keep.
+ChooseCrop = Callable[[tf.Tensor], tf.Tensor]
+
+# RE2's \C is any byte. The orientation is tag 0x0112 among the 12-byte entries of the first table.
+_EXIF_ORIENTATION = (
+    r"^\C*?Exif\x00\x00(?:"
+    r"MM\x00\*\C{6}(?:[\x00\x01]\C{11})*?\x01\x12\x00\x03\x00\x00\x00\x01\x00([\x02-\x08])|"
+    r"II\*\x00\C{6}(?:\C[\x00\x01]\C{10})*?\x12\x01\x03\x00\x01\x00\x00\x00([\x02-\x08]))\C*"
+)
+# For orientations 1 to 8: whether to transpose, then flip top to bottom, then left to right.
+_TURNS = [(0, 0, 0), (0, 0, 1), (0, 1, 1), (0, 1, 0), (1, 0, 0), (1, 0, 1), (1, 1, 1), (1, 1, 0)]
+_JPEG_RATIOS = (1, 2, 4, 8)
+_EXACT_DCT = "INTEGER_ACCURATE"
+
+
+def decode(image: tf.Tensor) -> tf.Tensor:
+    """Encoded bytes, or a uint8 [H, W] or [H, W, C] array, as upright uint8 [H, W, 3]."""
+    if image.dtype != tf.string:
+        return _as_rgb(image if image.shape.rank == 3 else image[..., None])
+    pixels = tf.io.decode_image(image, expand_animations=False)
+    pixels = _as_rgb(tf.ensure_shape(pixels, [None, None, None]))
+    return tf.cond(_is_turned(image), lambda: _upright(pixels, image), lambda: pixels)
+
+
+def decode_crop(
+    image: tf.Tensor, choose: ChooseCrop, at_least: int | None = None
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """A crop of the upright image, and the whole image's (height, width).
+
+    The crop is shrunk by 2, 4 or 8 if its sides stay `at_least` this long. Of a JPEG only the
+    crop is decoded, and directly at the smaller scale.
+    """
+
+    def from_pixels() -> tuple[tf.Tensor, tf.Tensor]:
+        pixels = decode(image)
+        size = tf.shape(pixels)[:2]
+        window = choose(size)
+        crop = tf.slice(pixels, tf.pad(window[:2], [[0, 1]]), tf.concat([window[2:], [3]], 0))
+        if at_least is None:
+            return crop, size
+        ratio = tf.gather(_JPEG_RATIOS, _halvings(window, at_least))
+
+        def shrink() -> tf.Tensor:
+            small = tf.image.resize(crop, window[2:] // ratio, method="area")
+            return tf.cast(small + 0.5, tf.uint8)
+
+        return tf.cond(ratio > 1, shrink, lambda: crop), size
+
+    def from_jpeg() -> tuple[tf.Tensor, tf.Tensor]:
+        size = tf.image.extract_jpeg_shape(image)[:2]
+        window = choose(size)
+        if at_least is None:
+            return tf.image.decode_and_crop_jpeg(image, window, 3, dct_method=_EXACT_DCT), size
+
+        def at_ratio(ratio: int) -> Callable[[], tf.Tensor]:
+            return lambda: tf.image.decode_and_crop_jpeg(
+                image, window // ratio, 3, ratio, fancy_upscaling=False
+            )
+
+        branches = [at_ratio(ratio) for ratio in _JPEG_RATIOS]
+        return tf.switch_case(_halvings(window, at_least), branches), size
+
+    if image.dtype == tf.string:
+        plain_jpeg = tf.logical_and(_is_jpeg(image), tf.logical_not(_is_turned(image)))
+        crop, size = tf.cond(plain_jpeg, from_jpeg, from_pixels)
+    else:
+        crop, size = from_pixels()
+    return tf.ensure_shape(crop, [None, None, 3]), size
+
+
+def _halvings(window: tf.Tensor, at_least: int) -> tf.Tensor:
+    thresholds = [at_least * ratio for ratio in _JPEG_RATIOS[1:]]
+    return tf.reduce_sum(tf.cast(tf.reduce_min(window[2:]) >= thresholds, tf.int32))
+
+
+def _is_jpeg(content: tf.Tensor) -> tf.Tensor:
+    return tf.strings.substr(content, 0, 2) == b"\xff\xd8"
+
+
+def _is_turned(content: tf.Tensor) -> tf.Tensor:
+    head = tf.strings.substr(content, 0, EXIF_SEARCH_BYTES)
+    return tf.strings.regex_full_match(head, _EXIF_ORIENTATION)
+
+
+def _upright(pixels: tf.Tensor, content: tf.Tensor) -> tf.Tensor:
+    """TensorFlow's decoders ignore EXIF, so photos from a turned camera would lie on their side."""
+    head = tf.strings.substr(content, 0, EXIF_SEARCH_BYTES)
+    orientation = tf.io.decode_raw(
+        tf.strings.regex_replace(head, _EXIF_ORIENTATION, r"\1\2"), "uint8"
+    )
+    turn = tf.gather(tf.constant(_TURNS), tf.cast(orientation[0], tf.int32) - 1) > 0
+    turned = tf.cond(turn[0], lambda: tf.transpose(pixels, [1, 0, 2]), lambda: pixels)
+    return tf.ensure_shape(tf.reverse(turned, tf.where(turn[1:])[:, 0]), [None, None, 3])
+
+
+def _as_rgb(pixels: tf.Tensor) -> tf.Tensor:
+    """Repeats grey and drops alpha."""
+    channels = tf.shape(pixels)[2]
+    picks = tf.where(channels >= 3, [0, 1, 2], [0, 0, 0])
+    rgb = tf.cond(channels == 3, lambda: pixels, lambda: tf.gather(pixels, picks, axis=2))
+    return tf.ensure_shape(rgb, [None, None, 3])
+
+
+def decode_bytes(content: bytes) -> tf.Tensor:
+    """`decode` on the host, raising BadExample where training would fail."""
+    try:
+        return _decode_traced(content)
+    except tf.errors.InvalidArgumentError:
+        raise BadExample("TensorFlow cannot decode the image; save it as JPEG or PNG") from None
+
+
+_decode_traced = tf.function(decode, input_signature=[tf.TensorSpec([], tf.string)])

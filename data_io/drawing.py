@@ -1,0 +1,52 @@
+"""Pictures for people: boxes drawn on images, and contact sheets."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+DRAWN_SCORE = 0.25  # Average precision needs the faint detections too, and a reader does not.
+_COLOURS = ("#e6194b", "#008a3e", "#4363d8", "#c25a00", "#911eb4", "#00808a", "#b0009a", "#6b4f1d")
+_TILE, _CAPTION = 160, 18
+
+
+def draw_boxes(
+    pixels: np.ndarray,
+    boxes: Sequence[Sequence[float]] | np.ndarray,
+    labels: Sequence[str],
+    classes: Sequence[str],
+    scores: Sequence[float] | None = None,
+) -> np.ndarray:
+    """`boxes` are (xmin, ymin, xmax, ymax) in pixels."""
+    image = Image.fromarray(pixels)
+    draw, scale = ImageDraw.Draw(image), max(1.0, max(image.size) / 400)
+    font = ImageFont.load_default(9 * scale)
+    for nth, (box, label) in enumerate(zip(boxes, labels, strict=True)):
+        if scores is not None and scores[nth] < DRAWN_SCORE:
+            continue
+        colour = _COLOURS[classes.index(label) % len(_COLOURS)]
+        text = label if scores is None else f"{label} {scores[nth]:.2f}"
+        corner = float(box[0]) + scale, float(box[1])
+        draw.rectangle([float(edge) for edge in box], outline=colour, width=round(scale))
+        draw.rectangle(draw.textbbox(corner, text, font), fill=colour)
+        draw.text(corner, text, "white", font)
+    return np.asarray(image)
+
+
+def contact_sheet(pictures: Sequence[tuple[np.ndarray, str]]) -> Image.Image:
+    columns = math.ceil(math.sqrt(len(pictures)))
+    tile = max(_TILE, pictures[0][0].shape[1])
+    width, height = tile + 4, tile + _CAPTION
+    sheet = Image.new(
+        "RGB", (columns * width, math.ceil(len(pictures) / columns) * height), "white"
+    )
+    for nth, (pixels, caption) in enumerate(pictures):
+        left, top = nth % columns * width + 2, nth // columns * height
+        sheet.paste(
+            Image.fromarray(pixels).resize((tile, tile), Image.Resampling.NEAREST), (left, top)
+        )
+        ImageDraw.Draw(sheet).text(
+            (left, top + tile + 1), caption[: tile // 7], "black", font_size=12
+        )
+    return sheet

@@ -1,0 +1,60 @@
+"""Mistakes in what the user gave us, and what to do on meeting a bad example."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """The input or the config is wrong. The message names the cause and the fix."""
+
+
+class BadExample(Exception):
+    """The cause of a fault, raised by code that does not know which file it is looking at."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence with the nearest known name, or all of them when none is near."""
+    by_lower = {option.lower(): option for option in sorted(known)}
+    nearest = difflib.get_close_matches(name.lower(), by_lower, n=1)
+    if nearest:
+        return f"Did you mean '{by_lower[nearest[0]]}'?"
+    return f"Known names: {abridged(by_lower.values())}."
+
+
+def abridged(items: Iterable[object], most: int = 20) -> str:
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return (", ".join(texts[:most]) or "none") + rest
+
+
+def require_choice(what: str, value: object, choices: Iterable[str]) -> None:
+    known = list(choices)
+    if value not in known:
+        raise UserError(f"{what} is {value!r}. Use one of: {', '.join(known)}.")
+
+
+@dataclasses.dataclass
+class Faults:
+    """The bad examples met so far. Unless told to skip them, the first one stops the job."""
+
+    skip: bool = False
+    budget: int | None = None  # None allows 1% of the examples, or 10 if that is more.
+    found: list[str] = dataclasses.field(default_factory=list)
+
+    def add(self, where: str, cause: object) -> None:
+        if not self.skip:
+            raise UserError(
+                f"{where}: {cause}. Fix or remove it, or pass --skip_bad to leave bad examples "
+                "out. `lockstep inspect --verify` lists them all."
+            )
+        self.found.append(f"{where}: {cause}")
+
+    def check_budget(self, good_examples: int) -> None:
+        bad = len(self.found)
+        budget = max(10, (good_examples + bad) // 100) if self.budget is None else self.budget
+        if bad > budget:
+            raise UserError(
+                f"{bad:,} examples are bad, and --skip_bad may skip {budget:,}. The first is "
+                f"{self.found[0]}. Fix the data, or pass --skip_budget={bad}."
+            )

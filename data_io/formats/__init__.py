@@ -1,0 +1,1 @@
+"""Readers that list loose images and their labels or boxes, ready for packing."""

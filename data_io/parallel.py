@@ -1,0 +1,29 @@
+"""Host work on all cores. Threads suffice: codecs, checksums and file reads release the GIL."""
+
+import collections
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def core_count() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def ordered_map(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Like `Executor.map`, but only a few items ahead of the consumer, so memory stays flat."""
+    pending: collections.deque[Future[R]] = collections.deque()
+    cores = core_count()
+    with ThreadPoolExecutor(cores) as pool:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) >= 4 * cores:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

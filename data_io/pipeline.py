@@ -1,0 +1,165 @@
+"""One host's batches: its positions, the examples there, preprocessed and prefetched."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from data_io.order import Order, example_seeds
+from data_io.source import Example, InputOptions, Source
+
+Preprocess = Callable[[Example, tf.Tensor | None], tuple[Any, Any]]
+PADDING = -1
+ONLY_HOST = tf.distribute.InputContext()
+_REQUEST_BYTES = 16 << 20
+_MOST_PREFETCHED = 64
+_FOREVER = 1 << 62
+
+
+class Batch(NamedTuple):
+    features: Any
+    targets: Any
+    # The stream position in training and the example's number in evaluation, or PADDING.
+    tags: tf.Tensor
+    seeds: tf.Tensor  # For randomness inside the model.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What the trainer asks of `Task.input_fn`."""
+
+    source: Source | None  # None when the task brings its own data.
+    batch_size: int  # Of each element: one replica's microbatch.
+    training: bool
+    seed: int = 0
+    start: int = 0  # Examples that the run has trained on, over all hosts.
+    order: Order | None = None  # Set when training from a source.
+    options: InputOptions = dataclasses.field(default_factory=InputOptions)
+
+
+def batches(
+    context: tf.distribute.InputContext, plan: Plan, preprocess: Preprocess, vectorized: bool
+) -> tf.data.Dataset:
+    """Endless full batches in training. In evaluation one pass, whose last batch may be short."""
+
+    def prepare(tags: tf.Tensor, seeds: tf.Tensor, example: Example) -> Batch:
+        features, targets = preprocess(example, seeds if plan.training else None)
+        return Batch(features, targets, tags, seeds)
+
+    dataset = read(context, plan)
+    dataset = dataset.map(lambda tags, chunk: (tags, example_seeds(plan.seed, tags), chunk))
+    parallelism = plan.options.map_parallelism or tf.data.AUTOTUNE
+    if vectorized:
+        dataset = dataset.map(prepare).prefetch(1)
+        return dataset.rebatch(plan.batch_size, drop_remainder=plan.training)
+    dataset = dataset.prefetch(1).unbatch().map(prepare, parallelism, deterministic=True)
+    return dataset.batch(plan.batch_size, drop_remainder=plan.training)
+
+
+def read(context: tf.distribute.InputContext, plan: Plan) -> tf.data.Dataset:
+    """This host's (tags, examples), in groups of any size."""
+    source, options = plan.source, plan.options
+    assert source is not None
+    chunk = source.examples_in(_REQUEST_BYTES)
+    if plan.order is None:
+        requests = evaluation_requests(context, len(source), chunk)
+    else:
+        requests = training_requests(context, plan.order, plan.start, chunk)
+    # One pass gains nothing from a cache, and a service deals out requests, not caches.
+    if not plan.training or options.service:
+        options = dataclasses.replace(options, cache_bytes=0)
+    return source.read(requests, options)
+
+
+def training_requests(
+    context: tf.distribute.InputContext, order: Order, start: int, chunk: int
+) -> tf.data.Dataset:
+    """(positions, indexes) for every n-th position from `start`, where n is the host count."""
+    host, hosts = context.input_pipeline_id, context.num_input_pipelines
+    # A request covers one window of the order, so that it holds whole runs.
+    span, period = (order.window, order.size) if order.run_length > 1 else (chunk * hosts,) * 2
+    spans_a_period = -(-period // span)
+
+    def request(number: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        period_start = number // spans_a_period * period
+        low = period_start + number % spans_a_period * span
+        high = tf.minimum(low + span, period_start + period)
+        low = tf.maximum(low, start)
+        positions = tf.range(tf.minimum(low + (host - low) % hosts, high), high, hosts)
+        return positions, order.indexes(positions)
+
+    first = start // period * spans_a_period + start % period // span
+    requests = tf.data.Dataset.range(first, _FOREVER).map(request)
+    return requests.filter(lambda positions, _: tf.size(positions) > 0)
+
+
+def evaluation_requests(
+    context: tf.distribute.InputContext, size: int, chunk: int
+) -> tf.data.Dataset:
+    """(indexes, indexes) for this host's contiguous share, which may be empty."""
+    host, hosts = context.input_pipeline_id, context.num_input_pipelines
+    low, high = size * host // hosts, size * (host + 1) // hosts
+    starts = tf.data.Dataset.range(low, high, chunk)
+    return starts.map(lambda start: (tf.range(start, tf.minimum(start + chunk, high)),) * 2)
+
+
+def finish(
+    dataset: tf.data.Dataset, context: tf.distribute.InputContext, plan: Plan
+) -> tf.data.Dataset:
+    """Makes what `input_fn` returned fit for the device: endless, static shapes, prefetched."""
+    if not isinstance(dataset.element_spec, Batch):
+        dataset = _tagged(dataset, context, plan)
+    if not plan.training:
+        dataset = _padded(dataset, plan.batch_size)
+    elif plan.options.service:
+        policy = tf.data.experimental.service.ShardingPolicy.DYNAMIC
+        dataset = dataset.apply(
+            tf.data.experimental.service.distribute(policy, plan.options.service)
+        )
+    specs = tf.nest.flatten(dataset.element_spec)
+    batch_bytes = sum((spec.shape.num_elements() or 0) * spec.dtype.size for spec in specs)
+    depth = max(1, min(_MOST_PREFETCHED, plan.options.prefetch_bytes // max(1, batch_bytes)))
+    options = tf.data.Options()
+    options.autotune.ram_budget = 4 * plan.options.prefetch_bytes
+    options.experimental_optimization.inject_prefetch = False
+    # Unless it knows that the data never ends, tf.distribute has the workers vote at every step.
+    endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
+    return dataset.apply(endless).prefetch(depth).with_options(options)
+
+
+def _tagged(
+    dataset: tf.data.Dataset, context: tf.distribute.InputContext, plan: Plan
+) -> tf.data.Dataset:
+    """A task's own (features, targets) batches, of any size, as `Batch`es of the planned size."""
+    if plan.training:
+        dataset = dataset.repeat()
+    dataset = dataset.rebatch(plan.batch_size, drop_remainder=plan.training)
+
+    def tag(number: tf.Tensor, pair: tuple[Any, Any]) -> Batch:
+        rows = tf.shape(tf.nest.flatten(pair)[0], tf.int64)[0]
+        nth = number * plan.batch_size + tf.range(rows)
+        tags = plan.start + nth * context.num_input_pipelines + context.input_pipeline_id
+        tags = tf.ensure_shape(tags, [plan.batch_size if plan.training else None])
+        return Batch(*pair, tags, example_seeds(plan.seed, tags))
+
+    return dataset.enumerate().map(tag)
+
+
+def _padded(dataset: tf.data.Dataset, size: int) -> tf.data.Dataset:
+    """Fills the last batch, then yields padding for ever: replicas must all take the same steps."""
+
+    def fill(batch: Batch) -> Batch:
+        count = tf.size(batch.tags)
+        rows = tf.minimum(tf.range(size), count - 1)
+        full = tf.nest.map_structure(lambda values: tf.gather(values, rows), batch)
+        return full._replace(tags=tf.where(tf.range(size) < count, full.tags, PADDING))
+
+    dataset = dataset.map(fill)
+    blank = blank_batch(dataset.element_spec, size)
+    return dataset.concatenate(tf.data.Dataset.from_tensors(blank).repeat())
+
+
+def blank_batch(spec: Batch, size: int) -> Batch:
+    zeros = tf.nest.map_structure(lambda s: tf.zeros([size, *s.shape[1:]], s.dtype), spec)
+    return zeros._replace(tags=zeros.tags + PADDING)

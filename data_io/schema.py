@@ -1,0 +1,71 @@
+"""What an example holds."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from data_io.errors import UserError, abridged
+
+# The names under which tasks find the usual fields, whatever the files call them.
+IMAGE, LABEL, ID = "image", "label", "id"
+BOX_EDGES = ("box_xmin", "box_ymin", "box_xmax", "box_ymax")  # Fractions of the upright image.
+BOX_LABEL = "box_label"
+BOX_FLAGS = ("box_crowd", "box_difficult")
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    dtype: str  # A NumPy name, or "string".
+    shape: tuple[int | None, ...] = ()  # (None,) is a list of any length.
+    key: str = ""  # Its name in a tf.train.Example.
+    raw: bool = False  # Stored there as little-endian bytes.
+
+    @property
+    def spec(self) -> tf.TensorSpec:
+        return tf.TensorSpec(self.shape, self.dtype)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape) if self.shape else ''}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    fields: dict[str, Field] = dataclasses.field(default_factory=dict)
+    classes: tuple[str, ...] = ()
+    # How the files spell each class. Sources turn these into indexes of `classes`.
+    stored_labels: tuple[int | str, ...] = ()
+
+    def select(self, names: Iterable[str]) -> "Schema":
+        wanted = list(names)
+        for name in wanted:
+            if name not in self.fields:
+                raise UserError(
+                    f"The data has no field '{name}'. It has: {abridged(self.fields)}. "
+                    "Use one of those names, or other data."
+                )
+        return dataclasses.replace(self, fields={name: self.fields[name] for name in wanted})
+
+    def with_classes(self, classes: Sequence[str], present: Iterable[str]) -> "Schema":
+        """Numbers the classes as a trained model does. `present` are those with examples."""
+        unknown = sorted(set(present) - set(classes))
+        if unknown:
+            raise UserError(
+                f"The evaluation data has classes that training lacks: {abridged(unknown)}. "
+                f"Rename or remove them. Training has: {abridged(classes)}."
+            )
+        stored = dict(zip(self.classes, self.stored_labels, strict=True))
+        absent = "" if isinstance(self.stored_labels[0], str) else -1
+        return Schema(self.fields, tuple(classes), tuple(stored.get(c, absent) for c in classes))
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Schema":
+        fields = {
+            name: Field(**{**field, "shape": tuple(field["shape"])})
+            for name, field in content["fields"].items()
+        }
+        return cls(fields, tuple(content["classes"]), tuple(content["stored_labels"]))

@@ -1,0 +1,1 @@
+"""TFRecord files: framing, indexes, schemas and the source that reads them."""

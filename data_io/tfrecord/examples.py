@@ -1,0 +1,95 @@
+"""tf.train.Example protos: writing them, checking them on the host, parsing them in the graph."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from data_io.errors import BadExample
+from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL, LABEL, Field, Schema
+from data_io.source import Example
+
+Values = Mapping[str, Any]  # Each key's list of values.
+_DTYPES = {"bytes_list": "string", "float_list": "float32", "int64_list": "int64"}
+
+
+def serialize(values: Values) -> bytes:
+    """Each list's first item decides its type. Empty lists are left out."""
+    example = tf.train.Example()
+    for key, items in values.items():
+        if len(items):
+            kind = {bytes: "bytes_list", float: "float_list", int: "int64_list"}[type(items[0])]
+            getattr(example.features.feature[key], kind).value.extend(items)
+    return example.SerializeToString(deterministic=True)
+
+
+def raw_bytes(row: np.ndarray) -> list[bytes]:
+    return [np.asarray(row, row.dtype.newbyteorder("<")).tobytes()]
+
+
+def deserialize(payload: bytes) -> tuple[Values, dict[str, str]]:
+    """Each key's values, and each key's dtype."""
+    try:
+        features = tf.train.Example.FromString(payload).features.feature
+    except DecodeError:
+        raise BadExample("it is not a tf.train.Example") from None
+    kinds = {key: kind for key, feature in features.items() if (kind := feature.WhichOneof("kind"))}
+    values = {key: getattr(features[key], kind).value for key, kind in kinds.items()}
+    return values, {key: _DTYPES[kind] for key, kind in kinds.items()}
+
+
+def check(values: Values, dtypes: Mapping[str, str], fields: Mapping[str, Field]) -> None:
+    """Raises BadExample for what would make `parse` fail, or make its result wrong."""
+    for field in fields.values():
+        dtype, found = "string" if field.raw else field.dtype, len(values.get(field.key, ()))
+        if found and dtypes[field.key] != dtype:
+            raise BadExample(f"its '{field.key}' is {dtypes[field.key]}, not {dtype}")
+        count = 1 if field.raw else field.spec.shape.num_elements()
+        if count is not None and found != count:
+            raise BadExample(f"its '{field.key}' has {found} values, not {count}")
+    if BOX_LABEL in fields:
+        _check_boxes({name: values.get(field.key, ()) for name, field in fields.items()})
+
+
+def _check_boxes(values: Values) -> None:
+    count = len(values[BOX_LABEL])
+    lengths = {len(values[name]) for name in BOX_EDGES}
+    if (lengths | {len(values.get(name, ())) or count for name in BOX_FLAGS}) != {count}:
+        raise BadExample("its lists of box edges, labels and flags differ in length")
+    for box in zip(*(values[name] for name in BOX_EDGES), strict=True):
+        if box[0] > box[2] or box[1] > box[3]:
+            raise BadExample(f"the box {box} is reversed (xmin, ymin, xmax, ymax)")
+        if not all(math.isfinite(edge) and -1 < edge < 2 for edge in box):
+            raise BadExample(f"the box {box} is not in fractions of the image")
+
+
+def parse(records: tf.Tensor, schema: Schema) -> Example:
+    """A vector of records as a batch of examples, with labels as indexes of the classes."""
+    features = {field.key: _feature(field) for field in schema.fields.values()}
+    parsed = tf.io.parse_example(records, features)
+    batch = {}
+    for name, field in schema.fields.items():
+        values = parsed[field.key]
+        if field.raw:
+            values = tf.reshape(tf.io.decode_raw(values, field.dtype), [-1, *field.shape])
+        elif name in (LABEL, BOX_LABEL) and schema.stored_labels:
+            values = tf.ragged.map_flat_values(_class_indexes, values, schema.stored_labels)
+        batch[name] = values
+    return batch
+
+
+def _feature(field: Field) -> Any:
+    if field.raw:
+        return tf.io.FixedLenFeature([], tf.string)
+    if None in field.shape:
+        return tf.io.RaggedFeature(tf.as_dtype(field.dtype))
+    return tf.io.FixedLenFeature(field.shape, field.dtype)
+
+
+def _class_indexes(labels: tf.Tensor, stored: tuple[int | str, ...]) -> tf.Tensor:
+    if stored == tuple(range(len(stored))):
+        return labels
+    return tf.argmax(labels[:, None] == tf.constant(stored, labels.dtype), axis=1)

@@ -1,0 +1,136 @@
+"""Inputs to predict on. Anything that `--data` takes will do, and it need have no labels."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from data_io import dataset, discover, files, images
+from data_io.errors import BadExample, Faults, UserError
+from data_io.formats.listing import Listing
+from data_io.formats.table import PATH_HEADERS, read_table
+from data_io.formats.tree import Tree, is_image, readable
+from data_io.parallel import ordered_map
+from data_io.source import Source
+
+
+class Input(NamedTuple):
+    id: str | int
+    fields: Mapping[str, Any]
+
+
+def read_inputs(
+    path: str,
+    split: str | None,
+    specs: Mapping[str, tf.TensorSpec],
+    options: dataset.DataOptions,
+    faults: Faults,
+) -> tuple[Iterator[Input], int]:
+    """The inputs, with the fields that `specs` asks for, and about how many there are."""
+    takes_images = [spec.dtype for spec in specs.values()] == [tf.string]
+    paths = _loose_images(path, faults) if takes_images and split is None else []
+    found = {} if paths else discover.discover(path, options.fields, faults)
+    if isinstance(found, Listing):
+        if not takes_images:
+            raise UserError(f"{path} holds images, but the model takes {', '.join(specs)}.")
+        by_split = {item.split: item for item in found.items}
+        wanted = dataset.pick(by_split, split).split if split else None
+        paths = [item.path for item in found.items if wanted in (None, item.split)]
+    if paths or isinstance(found, Listing):
+        return _images(paths, next(iter(specs)), faults), len(paths)
+    sources = {"": dataset.pick(found, split)} if split else found
+    prefixes = {name: f"{name}/" if len(sources) > 1 else "" for name in sources}
+    sources = {name: _matching(source, specs) for name, source in sources.items()}
+    inputs = (
+        one for name, source in sources.items() for one in _examples(source, specs, prefixes[name])
+    )
+    return inputs, sum(map(len, sources.values()))
+
+
+def _loose_images(path: str, faults: Faults) -> list[str]:
+    """The image files that a folder, a glob or a table names. Empty for other kinds of data."""
+    if not files.is_local(path):
+        return []
+    if os.path.isdir(path):
+        return Tree(path).images
+    matches = discover.matching(path if os.path.exists(path) else files.absolute(path))
+    if not matches[0].lower().endswith((".csv", ".tsv")):
+        return [match for match in matches if is_image(match)]
+    table, tree = read_table(matches[0], least_columns=1), Tree(os.path.dirname(matches[0]) or ".")
+    column, found = table.column(*PATH_HEADERS) or 0, []
+    for row in table.rows:
+        try:
+            found.append(tree.find_image(row.cells[column]))
+        except BadExample as cause:
+            faults.add(row.where, cause)
+    return list(dict.fromkeys(found))
+
+
+def _images(paths: Sequence[str], field: str, faults: Faults) -> Iterator[Input]:
+    def load(path: str) -> bytes | BadExample:
+        try:
+            return images.store(images.read_file(path)).content
+        except BadExample as cause:
+            return cause
+
+    for path, content in zip(paths, ordered_map(load, paths), strict=True):
+        if isinstance(content, BadExample):
+            faults.add(path, content)
+        else:
+            yield Input(readable(path), {field: content})
+
+
+def _matching(source: Source, specs: Mapping[str, tf.TensorSpec]) -> Source:
+    """The source with just the model's fields, in their order."""
+    fields = source.schema.fields
+    pictures = [name for name, field in fields.items() if images.is_image_field(field)]
+    if (
+        len(specs) == 1
+        and not specs.keys() & fields.keys()
+        and next(iter(specs.values())).dtype == tf.string
+    ):
+        names = (
+            ["image"]
+            if "image" in pictures
+            else pictures[:1]
+            if len(pictures) == 1
+            else list(specs)
+        )
+    else:
+        names = list(specs)
+    source = source.select(names)
+    for (name, field), spec in zip(source.schema.fields.items(), specs.values(), strict=True):
+        if spec.dtype == tf.string:
+            fits = name in pictures or field.dtype == "string"
+        else:
+            # Any number fits a float, but a fraction or a large value would wrap in an integer.
+            castable = field.dtype != "string" and (
+                spec.dtype.is_floating or np.can_cast(field.dtype, spec.dtype.name)
+            )
+            fits = castable and spec.shape[1:].is_compatible_with(field.shape)
+        if not fits:
+            raise UserError(
+                f"'{name}' is {field} an example, but the model takes "
+                f"{spec.dtype.name}{spec.shape.as_list()[1:]}. Save it in that form."
+            )
+    source.check()
+    return source
+
+
+def _examples(source: Source, specs: Mapping[str, tf.TensorSpec], prefix: str) -> Iterator[Input]:
+    are_rows = all(field.raw or not field.key for field in source.schema.fields.values())
+    for indexes, chunk in source.scan():
+        rows = [f"{prefix}{index}" if prefix else index for index in indexes.tolist()]
+        for nth, name in enumerate(rows if are_rows else source.names(indexes.tolist())):
+            pairs = zip(
+                specs.items(), (chunk[field] for field in source.schema.fields), strict=True
+            )
+            yield Input(name, {key: _as_taken(values[nth], spec) for (key, spec), values in pairs})
+
+
+def _as_taken(value: Any, spec: tf.TensorSpec) -> Any:
+    if spec.dtype == tf.string and isinstance(value, np.ndarray):
+        return images.encode(images.from_array(value), "PNG")
+    return value

@@ -1,0 +1,93 @@
+"""A task is one replica's view of a problem. It never scales a loss or touches the optimizer."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from data_io import pipeline
+from data_io.errors import UserError
+from data_io.schema import Schema
+from data_io.source import Example, Source
+from tasks.exhibits import Exhibit
+
+PerExample = Mapping[str, tf.Tensor]  # Named tensors whose first axis is the batch.
+Observed = Mapping[str, np.ndarray]  # What `observe` gave, a row for each example of a source.
+
+
+class Task(abc.ABC):
+    """Implement `preprocess`, `build_model` and `losses`. The rest have defaults."""
+
+    monitor = "loss"  # The validation figure that picks the best checkpoint.
+    higher_is_better = False
+    vectorized = False  # If true, `preprocess` gets many examples at once, and [n, 2] seeds.
+
+    # The trainer sets these before it calls anything but `fields`.
+    schema: Schema
+    fitted: Mapping[str, Any]
+
+    def fields(self, schema: Schema) -> Sequence[str]:
+        """The fields to read, of those that the data has."""
+        return list(schema.fields)
+
+    def fit(self, source: Source) -> Mapping[str, Any]:
+        """JSON facts about the training split. Worked out once, and kept as `self.fitted`."""
+        return {}
+
+    def check(self, source: Source) -> None:  # noqa: B027
+        """Raises UserError if a split does not suit the task, before any time is spent on it."""
+
+    def input_fn(
+        self, context: tf.distribute.InputContext, plan: pipeline.Plan
+    ) -> tf.data.Dataset | None:
+        """This worker's batches. An override returns batches of (features, targets)."""
+        return pipeline.batches(context, plan, self.preprocess, self.vectorized)
+
+    def preprocess(self, example: Example, seed: tf.Tensor | None) -> tuple[Any, Any]:
+        """(features, targets) of static shape. Without a seed, there must be no augmentation."""
+        raise UserError(f"{type(self).__name__} must implement `preprocess` or `input_fn`.")
+
+    @abc.abstractmethod
+    def build_model(self) -> Any:
+        """A new tf_keras or Keras 3 model that takes the features."""
+
+    def initialize(self, model: Any) -> None:  # noqa: B027
+        """Loads starting weights. Called for a new run only: not to resume, evaluate or export."""
+
+    @abc.abstractmethod
+    def losses(self, targets: Any, outputs: Any) -> PerExample:
+        """Named terms with one value an example. Their sum is minimised."""
+
+    def metrics(self, targets: Any, outputs: Any) -> PerExample:
+        """Figures with one value an example, which are reported as means."""
+        return {}
+
+    def observe(self, targets: Any, outputs: Any) -> PerExample:
+        """Small tensors to bring to the host in evaluation, for `summarize` and `exhibits`."""
+        return {}
+
+    def summarize(self, observed: Observed, source: Source | None) -> Mapping[str, Any]:
+        """Figures that are not means, such as average precision."""
+        return {}
+
+    def exhibits(self, observed: Observed, source: Source | None) -> Sequence[Exhibit]:
+        """This task's parts of the run report."""
+        return []
+
+    def postprocess(self, outputs: Any) -> PerExample:
+        """What the export answers."""
+        return outputs if isinstance(outputs, Mapping) else {"output": outputs}
+
+    def serving_specs(self) -> Mapping[str, tf.TensorSpec]:
+        """One example's fields as the export takes them. It keeps those that the model needs."""
+        return {name: field.spec for name, field in self.schema.fields.items()}
+
+    def preview(self, features: Any, targets: Any) -> tuple[np.ndarray, str] | None:
+        """A picture and caption of one preprocessed example, for `inspect --contact_sheet`."""
+        return None
+
+    @property
+    def has_own_input(self) -> bool:
+        return type(self).input_fn is not Task.input_fn

@@ -1,0 +1,228 @@
+"""Image classification, from encoded images or uint8 arrays."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gin
+import numpy as np
+import tensorflow as tf
+import tf_keras
+
+from data_io import decode, statistics
+from data_io.console import say
+from data_io.errors import UserError, abridged, require_choice, suggest
+from data_io.images import is_image_field
+from data_io.schema import IMAGE, LABEL, Field, Schema
+from data_io.source import Example, Source
+from tasks import confusion, transforms
+from tasks.base import Observed, PerExample, Task
+from tasks.exhibits import Exhibit, Gallery
+from tasks.models import backbones, pretrained
+from tasks.models.layers import Backbone, normalize_pixels
+
+_AUTO_SIZES = (16, 96)
+_MISTAKES_SHOWN = 24
+
+
+@gin.configurable
+@dataclasses.dataclass
+class ImageClassification(Task):
+    image_size: int | None = None  # None takes the data's own size, from 16 up to 96.
+    backbone: Backbone = backbones.small_net
+    pretrained: str | None = None  # A Hugging Face name or a folder, for `timm_resnet`.
+    pretrained_head: bool = False
+    dropout: float = 0.0
+    label_smoothing: float = 0.0
+    class_weights: str | Mapping[str, float] | None = None  # 'balanced', or weights by name.
+    top_k: int = 5
+    min_crop_area: float = 1.0
+    max_crop_aspect: float = 1.0
+    flip_horizontal: bool = False
+    flip_vertical: bool = False
+    lighting: float = 0.0
+    eval_crop: float | None = None  # The centre square's share of the short side. None: all.
+    interpolation: str = "bilinear"  # Or 'bicubic': slower, and as PyTorch evaluates.
+    image_field: str | None = None  # None finds the only field that can be one.
+    label_field: str | None = None
+
+    monitor = "accuracy"
+    higher_is_better = True
+
+    def __post_init__(self) -> None:
+        require_choice("interpolation", self.interpolation, ("bilinear", "bicubic"))
+
+    def fields(self, schema: Schema) -> Sequence[str]:
+        return [
+            self.image_field or _only_candidate(schema, IMAGE, is_image_field),
+            self.label_field or _only_candidate(schema, LABEL, _is_label),
+        ]
+
+    def fit(self, source: Source) -> Mapping[str, Any]:
+        image, label = self.fields(source.schema)
+        labels, named = source.labels(), source.schema.classes
+        counts = statistics.class_counts(source, label) if labels is None else np.bincount(labels)
+        classes = list(named) or [str(index) for index in range(len(counts))]
+        if len(classes) < 2:
+            raise UserError(f"The data has only the class '{classes[0]}'. Classifying needs two.")
+        counts = np.pad(counts, (0, max(0, len(classes) - len(counts))))
+        if unseen := [name for name, count in zip(classes, counts, strict=False) if not count]:
+            say(f"These classes have no training examples: {abridged(unseen, 8)}")
+        sample = source.select([image]).examples(range(min(32, len(source))))
+        sides = [min(decode.decode(tf.constant(example[image])).shape[:2]) for example in sample]
+        own_size = int(np.clip(np.median(sides), *_AUTO_SIZES))
+        return {"classes": classes, "counts": counts.tolist(), "image_size": own_size}
+
+    def check(self, source: Source) -> None:
+        image, label = self.fields(source.schema)
+        if not is_image_field(source.schema.fields[image]):
+            raise UserError(
+                f"'{image}' is {source.schema.fields[image]} an example. Images must be encoded, "
+                "or uint8 arrays of shape (N, H, W) or (N, H, W, C) with up to 4 channels."
+            )
+        if source.labels() is None:
+            statistics.class_counts(source, label, len(self.classes))
+        self._weights()
+
+    @property
+    def classes(self) -> list[str]:
+        return self.fitted["classes"]
+
+    @property
+    def size(self) -> int:
+        return self.image_size or self.fitted["image_size"]
+
+    def preprocess(self, example: Example, seed: tf.Tensor | None) -> tuple[Any, Any]:
+        image, label = (example[name] for name in self.fields(self.schema))
+        target = tf.cast(tf.reshape(label, []), tf.int32)
+        if seed is None:
+            return tf.cast(self._resized(image, self._evaluation_window) + 0.5, tf.uint8), target
+        draws = tf.random.stateless_uniform([transforms.CROP_DRAWS + 4], seed)
+        crop, light, flips = tf.split(draws, [transforms.CROP_DRAWS, 2, 2])
+        shape = self.min_crop_area, self.max_crop_aspect, self.eval_crop is None
+        pixels = self._resized(image, lambda size: transforms.random_window(size, crop, *shape))
+        pixels = tf.cast(transforms.relight(pixels, light, self.lighting), tf.uint8)
+        flips = transforms.choose_flips(flips, self.flip_vertical, self.flip_horizontal)
+        return transforms.flip(pixels, flips), target
+
+    def _evaluation_window(self, size: tf.Tensor) -> tf.Tensor:
+        if self.eval_crop is None:
+            return transforms.whole(size)
+        return transforms.centre_square(size, self.eval_crop)
+
+    def _resized(self, image: tf.Tensor, choose: decode.ChooseCrop) -> tf.Tensor:
+        if self.interpolation == "bilinear":
+            return tf.image.resize(decode.decode_crop(image, choose, self.size)[0], [self.size] * 2)
+        crop, _ = decode.decode_crop(image, choose)
+        pixels = tf.image.resize(crop, [self.size] * 2, "bicubic", antialias=True)
+        return tf.clip_by_value(pixels, 0, 255)
+
+    def build_model(self) -> tf_keras.Model:
+        images = tf_keras.Input([self.size, self.size, 3], dtype=tf.uint8)
+        features = self.backbone(normalize_pixels(images))[-1]
+        features = tf_keras.layers.GlobalAveragePooling2D()(features)
+        features = tf_keras.layers.Dropout(self.dropout)(features)
+        return tf_keras.Model(
+            images, tf_keras.layers.Dense(len(self.classes), name="head")(features)
+        )
+
+    def initialize(self, model: Any) -> None:
+        if self.pretrained:
+            pretrained.load(model, self.pretrained, self.pretrained_head)
+
+    def losses(self, targets: tf.Tensor, outputs: tf.Tensor) -> PerExample:
+        count, smoothing = len(self.classes), self.label_smoothing
+        wanted = tf.one_hot(targets, count) * (1 - smoothing) + smoothing / count
+        loss = tf.nn.softmax_cross_entropy_with_logits(wanted, outputs)
+        weights = self._weights()
+        return {"cross_entropy": loss if weights is None else loss * tf.gather(weights, targets)}
+
+    def _weights(self) -> np.ndarray | None:
+        """Each class's weight, scaled so that the mean over training examples is 1."""
+        if self.class_weights is None:
+            return None
+        counts = np.array(self.fitted["counts"])
+        if isinstance(self.class_weights, str):
+            require_choice("class_weights", self.class_weights, ["balanced"])
+            weights = 1 / np.maximum(counts, 1)
+        else:
+            given = {str(name): weight for name, weight in self.class_weights.items()}
+            for name in given.keys() - set(self.classes):
+                raise UserError(
+                    f"class_weights has no class '{name}'. {suggest(name, self.classes)}"
+                )
+            weights = np.array([given.get(name, 1.0) for name in self.classes])
+        return (weights / np.average(weights, weights=counts)).astype(np.float32)
+
+    def metrics(self, targets: tf.Tensor, outputs: tf.Tensor) -> PerExample:
+        found = {"accuracy": tf.argmax(outputs, axis=1, output_type=tf.int32) == targets}
+        if 1 < self.top_k < len(self.classes):
+            # Not `in_top_k`, which counts ties as hits: a dead model would score 100%.
+            best = tf.math.top_k(outputs, self.top_k).indices
+            found[f"top_{self.top_k}_accuracy"] = tf.reduce_any(best == targets[:, None], axis=1)
+        return found
+
+    def observe(self, targets: tf.Tensor, outputs: tf.Tensor) -> PerExample:
+        return {
+            "true": targets,
+            "predicted": tf.argmax(outputs, axis=1, output_type=tf.int32),
+            "score": tf.reduce_max(tf.nn.softmax(outputs), axis=1),
+        }
+
+    def summarize(self, observed: Observed, source: Source | None) -> Mapping[str, Any]:
+        return confusion.summarize(observed["true"], observed["predicted"], self.classes)
+
+    def exhibits(self, observed: Observed, source: Source | None) -> Sequence[Exhibit]:
+        true, predicted, score = observed["true"], observed["predicted"], observed["score"]
+        tables = confusion.tables(true, predicted, self.classes)
+        wrong = np.flatnonzero(true != predicted)
+        worst = wrong[np.argsort(-score[wrong], kind="stable")][:_MISTAKES_SHOWN].tolist()
+        if source is None or not worst:
+            return tables
+        image = self.fields(self.schema)[0]
+        pictures = [
+            (
+                decode.decode(tf.constant(example[image])).numpy(),
+                f"{self.classes[true[i]]}, taken for {self.classes[predicted[i]]} "
+                f"({score[i]:.0%})\n{name}",
+            )
+            for i, example, name in zip(
+                worst, source.examples(worst), source.names(worst), strict=True
+            )
+        ]
+        return [*tables, Gallery("The most confident mistakes", pictures)]
+
+    def postprocess(self, outputs: tf.Tensor) -> PerExample:
+        probabilities = tf.nn.softmax(outputs)
+        return {
+            "label": tf.gather(self.classes, tf.argmax(outputs, axis=1)),
+            "score": tf.reduce_max(probabilities, axis=1),
+            "probabilities": probabilities,
+        }
+
+    def serving_specs(self) -> Mapping[str, tf.TensorSpec]:
+        image = self.fields(self.schema)[0]
+        return {**super().serving_specs(), image: tf.TensorSpec([], tf.string)}
+
+    def preview(self, features: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, str]:
+        return features, self.classes[targets]
+
+
+def _is_label(field: Field) -> bool:
+    return field.dtype != "string" and field.shape in ((), (1,))
+
+
+def _only_candidate(schema: Schema, name: str, fits: Callable[[Field], bool]) -> str:
+    """The field of that name, or else the only array that could be it."""
+    arrays = [
+        n for n, field in schema.fields.items() if (field.raw or not field.key) and fits(field)
+    ]
+    if name in schema.fields or len(arrays) == 1:
+        return name if name in schema.fields else arrays[0]
+    found = abridged(f"'{other}' ({field})" for other, field in schema.fields.items())
+    keyed = any(field.key and not field.raw for field in schema.fields.values())
+    setting = f"RecordFields.{name}" if keyed else f"ImageClassification.{name}_field"
+    raise UserError(
+        f"Cannot tell which field is the {name}. The data has {found}. Image arrays must be uint8, "
+        f"and boxes need detect.gin. Otherwise name it: --gin_bindings=\"{setting} = 'NAME'\""
+    )

@@ -1,0 +1,50 @@
+"""Per-class figures from true and predicted class indexes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tasks.exhibits import Exhibit, Table
+
+# A dense matrix grows with the square of the classes, in every line of metrics.jsonl.
+_MOST_CLASSES_IN_A_MATRIX = 100
+
+
+def summarize(true: np.ndarray, predicted: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
+    """Precision is None for a class never predicted, and recall for one never present."""
+    count = len(classes)
+    present, claimed, right = (
+        np.bincount(indexes, minlength=count).tolist()
+        for indexes in (true, predicted, true[true == predicted])
+    )
+    summary: dict[str, Any] = {
+        "per_class": {
+            name: {
+                "precision": right[n] / claimed[n] if claimed[n] else None,
+                "recall": right[n] / present[n] if present[n] else None,
+                "examples": present[n],
+            }
+            for n, name in enumerate(classes)
+        }
+    }
+    if count <= _MOST_CLASSES_IN_A_MATRIX:  # Rows are true classes.
+        cells = np.bincount(true * count + predicted, minlength=count * count)
+        summary["confusion_matrix"] = cells.reshape(count, count).tolist()
+    return summary
+
+
+def tables(
+    true: np.ndarray, predicted: np.ndarray, classes: Sequence[str], prefix: str = ""
+) -> list[Exhibit]:
+    summary = summarize(true, predicted, classes)
+    rows = [[name, *figures.values()] for name, figures in summary["per_class"].items()]
+    found: list[Exhibit] = [
+        Table(f"{prefix}Classes", ["class", "precision", "recall", "examples"], rows)
+    ]
+    if matrix := summary.get("confusion_matrix"):
+        rows = [[name, *row] for name, row in zip(classes, matrix, strict=True)]
+        found.append(
+            Table(f"{prefix}Confusion matrix", ["true \\ predicted", *classes], rows, shaded=True)
+        )
+    return found

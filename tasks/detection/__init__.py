@@ -1,0 +1,1 @@
+"""An anchor-based, multi-scale object detector."""

@@ -1,0 +1,205 @@
+"""Object detection in the manner of YOLO."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gin
+import numpy as np
+import tensorflow as tf
+import tf_keras
+
+from data_io import decode, drawing, holdout
+from data_io.errors import UserError, abridged
+from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL, IMAGE, Schema
+from data_io.source import Example, Source
+from tasks import transforms
+from tasks.base import Observed, PerExample, Task
+from tasks.detection import augment, network, scoring
+from tasks.detection.anchors import STRIDES, Slots, fit_anchors
+from tasks.exhibits import Exhibit, Gallery, Table
+from tasks.models import backbones, pretrained
+from tasks.models.layers import Backbone, normalize_pixels
+
+_IMAGES_FOR_ANCHORS = 1000
+_LEAST_VISIBLE = 0.25  # Less of an object than this is neither an object nor background.
+_IMAGES_SHOWN = 12
+
+
+@gin.configurable
+@dataclasses.dataclass
+class Detection(Task):
+    image_size: int = 256
+    backbone: Backbone = functools.partial(backbones.small_net, stages=4)  # noqa: RUF009
+    pretrained: str | None = None
+    head_width: int = 64
+    head_norm: str = "batch"
+    anchors: Sequence[Sequence[float]] | None = None  # (width, height) in input pixels. None fits.
+    anchor_masks: Sequence[Sequence[int]] = ((0, 1, 2), (3, 4, 5), (6, 7, 8))  # A list a scale.
+    zoom: float = 0.0  # Training images are scaled by up to this share, either way.
+    flip_horizontal: bool = False
+    flip_vertical: bool = False
+    lighting: float = 0.0
+    max_detections: int = 100
+    min_score: float = 0.01
+    max_overlap: float = 0.5
+
+    monitor = "ap"
+    higher_is_better = True
+
+    def __post_init__(self) -> None:
+        if self.image_size % STRIDES[-1]:
+            raise UserError(
+                f"IMAGE_SIZE is {self.image_size}. The detector needs a multiple of 32."
+            )
+        used = [index for mask in self.anchor_masks for index in mask]
+        count = len(self.anchors) if self.anchors else len(set(used))
+        if (
+            len(self.anchor_masks) != 3
+            or not all(self.anchor_masks)
+            or set(used) - set(range(count))
+        ):
+            raise UserError(
+                f"anchor_masks is {self.anchor_masks}. Give three lists, one for each scale, of "
+                f"anchor numbers from 0 to {count - 1}."
+            )
+
+    def fields(self, schema: Schema) -> Sequence[str]:
+        if BOX_LABEL not in schema.fields:
+            raise UserError(
+                f"The data has no boxes; its fields are {abridged(schema.fields)}. Give VOC, COCO, "
+                "YOLO, CSV or Object Detection API annotations, or use a classification recipe."
+            )
+        return [IMAGE, *scoring.BOX_FIELDS]
+
+    def fit(self, source: Source) -> Mapping[str, Any]:
+        """Anchors, as fractions of an image's longer side."""
+        sample = np.sort(holdout.shuffled(len(source), min(len(source), _IMAGES_FOR_ANCHORS)))
+        sizes = []
+        for example in source.examples(sample.tolist()):
+            height, width, _ = decode.decode_bytes(example[IMAGE]).shape
+            boxes = scoring.true_boxes(example)
+            sizes += ((boxes[:, 2:] - boxes[:, :2]) * [width, height] / max(width, height)).tolist()
+        if not (sizes := [size for size in sizes if min(size) > 0]):
+            raise UserError("The training split has no boxes. Check the annotations.")
+        count = len({index for mask in self.anchor_masks for index in mask})
+        return {"anchors": fit_anchors(np.array(sizes), count), "classes": source.schema.classes}
+
+    @property
+    def classes(self) -> Sequence[str]:
+        return self.schema.classes
+
+    @property
+    def _masks(self) -> list[Sequence[int]]:
+        # Darknet lists the coarsest scale first. Either way, small anchors go to fine cells.
+        sizes = self._anchor_sizes().prod(axis=1)
+        return sorted(self.anchor_masks, key=lambda mask: sizes[list(mask)].mean())
+
+    def _anchor_sizes(self) -> np.ndarray:
+        return np.array(self.anchors or np.array(self.fitted["anchors"]) * self.image_size)
+
+    @property
+    def slots(self) -> Slots:
+        return Slots.lay_out(self.image_size, self._anchor_sizes().tolist(), self._masks)
+
+    def preprocess(self, example: Example, seed: tf.Tensor | None) -> tuple[Any, Any]:
+        side = self.image_size
+        if seed is None:
+            pixels, size, frame = augment.letterbox(example[IMAGE], side)
+            flips = tf.constant([False, False])
+        else:
+            zoom, place, light, flips = tf.split(
+                tf.random.stateless_uniform([7], seed), [1, 2, 2, 2]
+            )
+            zoom = 1 + self.zoom * (2 * zoom - 1)
+            pixels, size, frame = augment.letterbox(example[IMAGE], side, zoom, place)
+            pixels = transforms.relight(pixels, light, self.lighting)
+            flips = transforms.choose_flips(flips, self.flip_vertical, self.flip_horizontal)
+        fractions = tf.stack([example[edge] for edge in BOX_EDGES], axis=1)
+        boxes, visible = augment.place_boxes(fractions, frame, side)
+        crowd = example[BOX_FLAGS[0]]  # Empty where the writer stored no flags.
+        crowd = tf.pad(crowd, [[0, tf.size(visible) - tf.size(crowd)]]) > 0
+        boxes = augment.flip_boxes(boxes, flips, side)
+        targets = self.slots.assign(boxes, example[BOX_LABEL], crowd | (visible < _LEAST_VISIBLE))
+        image = transforms.flip(tf.cast(pixels + 0.5, tf.uint8), flips)
+        return {"image": image, "size": size}, targets
+
+    def build_model(self) -> tf_keras.Model:
+        inputs = {
+            "image": tf_keras.Input([self.image_size] * 2 + [3], name="image", dtype=tf.uint8),
+            "size": tf_keras.Input([2], name="size", dtype=tf.int32),
+        }
+        maps = self.backbone(normalize_pixels(inputs["image"]))
+        counts = [len(mask) for mask in self._masks]
+        logits = network.head(
+            maps, self.image_size, counts, len(self.classes), self.head_width, self.head_norm
+        )
+        # The image's own size rides along, so that answers can be given in its pixels.
+        return tf_keras.Model(inputs, {"logits": logits, "size": inputs["size"]})
+
+    def initialize(self, model: Any) -> None:
+        if self.pretrained:
+            pretrained.load(model, self.pretrained, with_head=False)
+
+    def losses(self, targets: PerExample, outputs: PerExample) -> PerExample:
+        boxes, logits = self.slots.decode(outputs["logits"][..., :4]), outputs["logits"][..., 4:]
+        return network.losses(boxes, logits, targets["boxes"], targets["classes"])
+
+    def observe(self, targets: PerExample | None, outputs: PerExample) -> PerExample:
+        """Detections, with boxes as fractions of the image."""
+        boxes, logits = self.slots.decode(outputs["logits"][..., :4]), outputs["logits"][..., 4:]
+        shown = _as_edges(augment.fitted_size(outputs["size"], self.image_size))
+        fractions = tf.clip_by_value(boxes / shown, 0, 1)
+        return network.suppress(
+            fractions, logits, self.max_detections, self.min_score, self.max_overlap
+        )
+
+    def summarize(self, observed: Observed, source: Source | None) -> Mapping[str, Any]:
+        assert source is not None
+        return scoring.average_precision(observed, source, self.classes)
+
+    def exhibits(self, observed: Observed, source: Source | None) -> Sequence[Exhibit]:
+        assert source is not None
+        per_class = self.summarize(observed, source)["per_class"]
+        rows = [[name, *figures.values()] for name, figures in per_class.items()]
+        shown = range(min(_IMAGES_SHOWN, len(source)))
+        pictures = []
+        for nth, example, name in zip(
+            shown, source.examples(shown), source.names(shown), strict=True
+        ):
+            pixels = decode.decode_bytes(example[IMAGE]).numpy()
+            boxes = observed["boxes"][nth] * np.tile(pixels.shape[1::-1], 2)
+            labels = [self.classes[index] for index in observed["classes"][nth]]
+            pictures.append(
+                (
+                    drawing.draw_boxes(
+                        pixels, boxes, labels, self.classes, observed["scores"][nth]
+                    ),
+                    name,
+                )
+            )
+        title = f"Detections that score {drawing.DRAWN_SCORE} or more"
+        return [Table("Classes", ["class", "AP", "AP50", "AP75"], rows), Gallery(title, pictures)]
+
+    def postprocess(self, outputs: PerExample) -> PerExample:
+        found = self.observe(None, outputs)
+        return {
+            "boxes": found["boxes"] * _as_edges(tf.cast(outputs["size"], tf.float32)),
+            "labels": tf.gather(self.classes, found["classes"]),
+            "scores": found["scores"],
+            "count": found["count"],
+        }
+
+    def preview(self, features: Any, targets: Any) -> tuple[np.ndarray, str]:
+        rows = np.column_stack([targets["boxes"], targets["classes"]])[targets["classes"] >= 0]
+        rows = np.unique(rows, axis=0)
+        labels = [self.classes[int(index)] for index in rows[:, 4]]
+        return drawing.draw_boxes(
+            features["image"], rows[:, :4], labels, self.classes
+        ), f"{len(rows)} boxes"
+
+
+def _as_edges(sizes: tf.Tensor) -> tf.Tensor:
+    """[batch, (height, width)] as [batch, 1, (width, height, width, height)]."""
+    return tf.gather(sizes, [1, 0, 1, 0], axis=1)[:, None]

@@ -1,0 +1,46 @@
+"""Backbones that train from scratch."""
+
+import gin
+import tensorflow as tf
+import tf_keras
+
+from data_io.errors import UserError, require_choice
+from tasks.models.layers import NORM_EPSILON, NORM_MOMENTUM, ConvNorm, Stage
+
+_SMALL_IMAGE = 32
+
+
+@gin.configurable
+def small_net(
+    images: tf.Tensor, width: int = 16, stages: int = 3, depth: int = 2, norm: str = "batch"
+) -> list[tf.Tensor]:
+    """A plain network that is quick on a CPU. Each stage doubles the channels, up to 8 widths."""
+    # Small images cannot spare the first halving. They start a stage later, and as wide as it.
+    first = 1 if images.shape[1] <= _SMALL_IMAGE else 0
+    maps = [ConvNorm(width << first, 3, 2 - first, norm, name="stem")(images)]
+    for stage in range(first + 1, stages + 1):
+        maps.append(Stage(width << min(stage, 3), depth, norm, name=f"stage{stage}")(maps[-1]))
+    return maps
+
+
+@gin.configurable
+def resnet(
+    images: tf.Tensor, depth: int = 50, norm: str = "batch", activation: str = "relu"
+) -> list[tf.Tensor]:
+    """Model Garden's ResNet."""
+    from official.vision.modeling import backbones  # Imports 500 modules, so only when used.
+
+    require_choice("resnet.norm", norm, ("batch", "sync"))
+    if depth not in backbones.resnet.RESNET_SPECS:
+        raise UserError(
+            f"resnet.depth is {depth}. Use one of {list(backbones.resnet.RESNET_SPECS)}."
+        )
+    network = backbones.ResNet(
+        depth,
+        tf_keras.layers.InputSpec(shape=images.shape),
+        activation=activation,
+        use_sync_bn=norm == "sync",
+        norm_momentum=NORM_MOMENTUM,
+        norm_epsilon=NORM_EPSILON,
+    )
+    return [feature_map for _, feature_map in sorted(network(images).items())]

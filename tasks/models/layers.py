@@ -1,0 +1,83 @@
+"""The pieces that the image networks share."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+from tf_keras import layers
+
+from data_io.errors import require_choice
+
+# From normalised images to feature maps, each half the size of the one before.
+Backbone = Callable[[tf.Tensor], Sequence[tf.Tensor]]
+
+NORMS = ("batch", "sync", "frozen", "group")
+NORM_MOMENTUM, NORM_EPSILON = 0.9, 1e-5
+_IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def normalize_pixels(images: tf.Tensor) -> tf.Tensor:
+    """Part of the model, so that batches cross to the device as uint8, a quarter of the bytes."""
+    pairs = list(zip(_IMAGENET_MEAN, _IMAGENET_DEVIATION, strict=True))
+    scale = [1 / (255 * deviation) for _, deviation in pairs]
+    return layers.Rescaling(scale, [-mean / deviation for mean, deviation in pairs])(images)
+
+
+def make_norm(kind: str, channels: int, name: str) -> layers.Layer:
+    require_choice("norm", kind, NORMS)
+    if kind == "group":
+        return layers.GroupNormalization(math.gcd(8, channels), epsilon=NORM_EPSILON, name=name)
+    return layers.BatchNormalization(
+        momentum=NORM_MOMENTUM,
+        epsilon=NORM_EPSILON,
+        synchronized=kind == "sync",
+        trainable=kind != "frozen",
+        name=name,
+    )
+
+
+class ConvNorm(layers.Layer):
+    """A convolution and its normalisation, padded equally on all sides as PyTorch does.
+
+    With a stride, TensorFlow's `same` pads only after, which shifts imported weights by a pixel.
+    """
+
+    def __init__(
+        self, channels: int, kernel: int, stride: int, norm: str, relu: bool = True, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self._padding = kernel // 2 if stride > 1 else 0
+        self._relu = relu
+        self.conv = layers.Conv2D(
+            channels,
+            kernel,
+            stride,
+            "valid" if stride > 1 else "same",
+            use_bias=False,
+            kernel_initializer=tf_keras.initializers.HeNormal(),
+            name="conv",
+        )
+        self.norm = make_norm(norm, channels, "norm")
+
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        if self._padding:
+            inputs = tf.pad(inputs, [[0, 0], *[[self._padding] * 2] * 2, [0, 0]])
+        outputs = self.norm(self.conv(inputs), training=training)
+        return tf.nn.relu(outputs) if self._relu else outputs
+
+
+class Stage(layers.Layer):
+    """Halves the resolution, then refines it with further convolutions."""
+
+    def __init__(self, channels: int, depth: int, norm: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.units = [
+            ConvNorm(channels, 3, 1 if nth else 2, norm, name=f"unit{nth}") for nth in range(depth)
+        ]
+
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        for unit in self.units:
+            inputs = unit(inputs, training=training)
+        return inputs

@@ -1,0 +1,57 @@
+"""How a run executes. These names, with `tasks.Task`, are Lockstep's Python API."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+# TensorFlow reads these as it is imported, so import `trainer` first.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+# It leaves oneDNN off on some processors, where convolutions are then far slower.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+if TYPE_CHECKING:
+    from data_io.dataset import DataOptions
+    from data_io.errors import UserError
+    from data_io.source import InputOptions
+    from data_io.tfrecord.schemas import RecordFields
+    from trainer.evaluation import evaluate
+    from trainer.exporting import export
+    from trainer.settings import Optimization, Settings
+    from trainer.strategy import Hardware
+    from trainer.training import Outcome, train
+
+__all__ = [
+    "DataOptions",
+    "Hardware",
+    "InputOptions",
+    "Optimization",
+    "Outcome",
+    "RecordFields",
+    "Settings",
+    "UserError",
+    "evaluate",
+    "export",
+    "train",
+]
+
+_HOMES = {
+    "DataOptions": "data_io.dataset",
+    "Hardware": "trainer.strategy",
+    "InputOptions": "data_io.source",
+    "Optimization": "trainer.settings",
+    "Outcome": "trainer.training",
+    "RecordFields": "data_io.tfrecord.schemas",
+    "Settings": "trainer.settings",
+    "UserError": "data_io.errors",
+    "evaluate": "trainer.evaluation",
+    "export": "trainer.exporting",
+    "train": "trainer.training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that `lockstep --help` does not wait for TensorFlow."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trainer' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

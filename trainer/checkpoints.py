@@ -1,0 +1,194 @@
+"""Checkpoints: TensorFlow's checksummed bundles of named tensors, written whole or not at all.
+
+They are written from plain values, not by `tf.train.Checkpoint`. So only the chief need save, the
+names do not depend on the topology or the Keras version, and a restore must match exactly.
+"""
+
+import dataclasses
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from data_io import files
+from data_io.console import say
+from data_io.errors import UserError, abridged
+from trainer.errors import RunFailed
+from trainer.state import AVERAGES, WEIGHTS
+
+CHECKPOINT_VERSION = 1
+_PROGRESS = "progress"
+_SUFFIXES = (".data-00000-of-00001", ".index")  # The index comes last, and marks it as whole.
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """The host's state. The input position is `step` times the global batch."""
+
+    step: int = 0
+    best_step: int | None = None
+    best_rank: tuple[float, float] | None = None  # Higher is better.
+    evaluations_since_best: int = 0
+
+    def is_final(self, total_steps: int, patience: int | None) -> bool:
+        return self.step >= total_steps or self.evaluations_since_best >= (patience or math.inf)
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    path: str
+    progress: Progress
+    values: dict[str, np.ndarray]
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """The model's variables as they were evaluated: averaged, if the run keeps averages."""
+        return {
+            name.removeprefix(prefix): value
+            for prefix in (WEIGHTS, AVERAGES)
+            for name, value in self.values.items()
+            if name.startswith(prefix)
+        }
+
+
+class Damaged(Exception):
+    pass
+
+
+def assign(
+    variables: Mapping[str, tf.Variable], values: Mapping[str, np.ndarray], origin: str
+) -> None:
+    """Fills every variable, and uses every value."""
+    shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
+    stored = {name: np.shape(value) for name, value in values.items()}
+    if differing := sorted(
+        n for n in shapes.keys() | stored.keys() if shapes.get(n) != stored.get(n)
+    ):
+        changes = (f"{n} (saved: {stored.get(n)}, now: {shapes.get(n)})" for n in differing)
+        raise UserError(
+            f"{origin} does not fit this model and optimizer: {abridged(changes, 3)}. "
+            "Restore the earlier settings, or use a new model_dir."
+        )
+    for name, variable in variables.items():
+        variable.assign(values[name])
+
+
+class Checkpoints:
+    def __init__(self, model_dir: str) -> None:
+        self.folder = os.path.join(model_dir, "checkpoints")
+
+    def steps(self) -> list[int]:
+        matches = (
+            re.fullmatch(r"ckpt-(\d+)\.index", name) for name in files.list_names(self.folder)
+        )
+        return sorted(int(match[1]) for match in matches if match)
+
+    def path(self, step: int) -> str:
+        return os.path.join(self.folder, f"ckpt-{step}")
+
+    def read(self, step: int, only_progress: bool = False) -> Checkpoint:
+        """Reads every value, which checks every checksum."""
+        path = self.path(step)
+        try:
+            reader = tf.train.load_checkpoint(path)
+            stored = json.loads(reader.get_tensor(_PROGRESS))
+            names = () if only_progress else reader.get_variable_to_shape_map().keys() - {_PROGRESS}
+            values = {name: reader.get_tensor(name) for name in names}
+        except (tf.errors.OpError, ValueError, IndexError, RuntimeError) as error:
+            raise Damaged(
+                f"The checkpoint {path} is damaged ({str(error).splitlines()[0]})"
+            ) from error
+        files.require_version(path, stored.pop("version"), CHECKPOINT_VERSION)
+        rank = stored.pop("best_rank")
+        return Checkpoint(path, Progress(**stored, best_rank=rank and tuple(rank)), values)
+
+    def newest(self) -> Checkpoint | None:
+        """The newest that is sound. None only if there is none at all."""
+        for step in reversed(steps := self.steps()):
+            try:
+                return self.read(step)
+            except Damaged as damage:
+                if step == steps[0]:
+                    raise UserError(
+                        f"{damage}, and there is no earlier one. Restore it, or delete "
+                        f"{self.folder} to start again."
+                    ) from damage
+                say(f"{damage}. Using the one before.")
+        return None
+
+    def choose(self, which: str | int) -> Checkpoint:
+        """'best' (the newest, if nothing was evaluated), 'latest', or a step."""
+        if (newest := self.newest()) is None:
+            raise UserError(
+                f"{self.folder} holds no checkpoint. Train first, or check --model_dir."
+            )
+        step = {"best": newest.progress.best_step, "latest": None}.get(str(which), which)
+        if step in (None, newest.progress.step):
+            return newest
+        options = f"Pass --checkpoint with one of: latest, {abridged(self.steps())}."
+        if not str(step).isdecimal() or int(str(step)) not in self.steps():
+            raise UserError(f"{self.folder} has no checkpoint '{step}'. {options}")
+        try:
+            return self.read(int(str(step)))
+        except Damaged as damage:
+            raise UserError(f"{damage}. {options}") from damage
+
+    def save(self, progress: Progress, values: Mapping[str, np.ndarray], keep: int) -> None:
+        """Deletes old checkpoints only once the new one is safely on the disk."""
+        text = json.dumps({"version": CHECKPOINT_VERSION, **dataclasses.asdict(progress)})
+        tensors = {_PROGRESS: text, **values}
+        scratch, path = os.path.join(self.folder, f"{files.PARTIAL}ckpt"), self.path(progress.step)
+        try:
+            files.make_folder(self.folder)
+            with tf.device("CPU:0"):
+                tf.raw_ops.SaveV2(
+                    prefix=scratch,
+                    tensor_names=list(tensors),
+                    shape_and_slices=[""] * len(tensors),
+                    tensors=[tf.constant(value) for value in tensors.values()],
+                )
+            for suffix in _SUFFIXES:
+                files.sync(scratch + suffix)
+                tf.io.gfile.rename(scratch + suffix, path + suffix, overwrite=True)
+            files.sync(self.folder)
+        except (tf.errors.OpError, OSError) as error:
+            files.remove_partial(self.folder)
+            cause = re.sub(r"\{\{.*?\}\} |\[Op:.*", "", str(error).splitlines()[0]).strip()
+            raise RunFailed(
+                f"Could not write {path}: {cause}. Earlier checkpoints are intact. Make room on "
+                "the disk, and run the same command to carry on."
+            ) from error
+        self._prune(keep)
+        self._point_to(progress.step)
+
+    def set_aside_after(self, step: int) -> None:
+        """Renames the damaged checkpoints that a resume passed over, and clears half-written ones."""
+        files.remove_partial(self.folder)
+        for later in (other for other in self.steps() if other > step):
+            for name in (self.path(later) + suffix for suffix in reversed(_SUFFIXES)):
+                if tf.io.gfile.exists(name):
+                    tf.io.gfile.rename(name, f"{name}.damaged", overwrite=True)
+        if step:
+            self._point_to(step)
+
+    def _point_to(self, step: int) -> None:
+        """Lets `tf.train.latest_checkpoint` work. Lockstep itself goes by the files' names."""
+        files.write_atomically(
+            os.path.join(self.folder, "checkpoint"), f'model_checkpoint_path: "ckpt-{step}"\n'
+        )
+
+    def _prune(self, keep: int) -> None:
+        kept: set[Any] = set(self.steps()[-keep:])
+        for step in list(kept):  # A resume may fall back to any of them, and then needs its best.
+            try:
+                kept.add(self.read(step, only_progress=True).progress.best_step)
+            except Damaged:
+                continue
+        for name in reversed(files.list_names(self.folder)):  # Each index before its data.
+            match = re.fullmatch(r"ckpt-(\d+)(\..*)", name)
+            if match and match[2] in _SUFFIXES and int(match[1]) not in kept:
+                files.remove(os.path.join(self.folder, name))

@@ -1,0 +1,13 @@
+"""Ways for a run to end early that are not the user's mistake."""
+
+
+class RunFailed(Exception):
+    """A failure that needs no traceback: its message says what happened and what to do."""
+
+
+class Stopped(BaseException):
+    """A signal stopped the run, after it saved. Like KeyboardInterrupt, it is no Exception."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(f"Stopped by signal {signal_number} after saving")
+        self.exit_status = 128 + signal_number

@@ -1,0 +1,1 @@
+"""What a run tells people: its log, its progress and its report."""

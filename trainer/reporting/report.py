@@ -1,0 +1,142 @@
+"""report.html: one page with no script and no link, so that it works offline and is safe to open."""
+
+import base64
+import json
+import os
+import pathlib
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from html import escape
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from data_io import files, images
+from data_io.splits import TRAIN, VALIDATION
+from tasks.exhibits import Exhibit, Gallery, Scatter, Table
+from trainer.record import RunRecord
+from trainer.reporting import charts
+from trainer.reporting.log import read_lines
+
+Line = Mapping[str, Any]
+_PICTURE_SIDE = 512
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+def write(folder: str, best_step: int | None, exhibits: Sequence[Exhibit]) -> str:
+    run, lines = RunRecord.load(folder), read_lines(folder)
+    name, style = (
+        escape(os.path.basename(folder)),
+        pathlib.Path(__file__).with_suffix(".css").read_text(),
+    )
+    restarts = sorted({step for step in run.starts if step})
+    page = f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}"><link rel="icon" href="data:,">
+<title>{name} - Lockstep</title><style>{style}</style></head><body>
+<h1>{name}</h1>
+<p>{escape(run.identity["task"])} on {escape(run.data or "data from Python")}, with {escape(run.microbatch["reason"]["on"])}</p>
+<section class="verdict">{"".join(_verdict(run, lines, best_step))}</section>
+<h2>Curves</h2>
+<p><span class="train">&#9679; training</span> &nbsp; <span class="validation">&#9679; validation</span>
+{" &nbsp; Dashed lines mark restarts." if restarts else ""}</p>
+<section class="charts">{"".join(_curves(lines, restarts, run.monitor.partition(":")[2]))}</section>
+{"".join(map(_exhibit, exhibits))}
+<details><summary>Config</summary><pre>{escape(_config(folder, run))}</pre></details>
+</body></html>
+"""
+    path = os.path.join(folder, "report.html")
+    files.write_atomically(path, page.encode(errors="replace"))
+    return path
+
+
+def _verdict(run: RunRecord, lines: Sequence[Line], best_step: int | None) -> Iterator[str]:
+    def card(title: str, value: str, note: str) -> str:
+        return f"<div>{escape(title)}<strong>{escape(value)}</strong>{escape(note)}</div>"
+
+    name = run.monitor.partition(":")[2]
+    for line in lines:
+        if (line["split"], line["step"]) == (VALIDATION, best_step) and line.get(name) is not None:
+            yield card(
+                f"Best validation {name}",
+                f"{line[name]:.4g}",
+                f"at step {best_step:,}, on {line['examples']:,} examples",
+            )
+    if trained := [line for line in lines if line["split"] == TRAIN]:
+        last = trained[-1]
+        epochs = f", {last['examples'] / run.order.size:,.1f} epochs" if run.order else ""
+        yield card(
+            "Examples seen",
+            f"{last['examples']:,}",
+            f"step {last['step']:,} of {run.total_steps:,}{epochs}",
+        )
+        speed, wait = (
+            statistics.median(x[key] for x in trained)
+            for key in ("examples_per_second", "input_wait")
+        )
+        yield card("Speed", f"{speed:,.0f}", "examples a second (median)")
+        yield card(
+            "Input wait", f"{wait:.1%}", "of the time" if wait < 0.25 else "try lockstep diagnose"
+        )
+
+
+def _curves(lines: Sequence[Line], restarts: Sequence[int], monitored: str) -> Iterator[str]:
+    series: dict[str, dict[str, list[tuple[float, float]]]] = {}
+    for line in lines:
+        for name, value in line.items():
+            if isinstance(value, float) and np.isfinite(value):
+                series.setdefault(name, {}).setdefault(line["split"], []).append(
+                    (line["step"], value)
+                )
+    last = ("learning_rate", "examples_per_second", "input_wait")
+    for name in sorted(series, key=lambda name: (name != monitored, name in last)):
+        yield charts.curves(name, series[name], restarts)
+
+
+def _exhibit(exhibit: Exhibit) -> str:
+    if isinstance(exhibit, Scatter):
+        body = f'<section class="charts">{charts.scatter("predicted", exhibit.true, exhibit.predicted)}</section>'
+    elif isinstance(exhibit, Gallery):
+        body = f'<section class="gallery">{"".join(_picture(*one) for one in exhibit.pictures)}</section>'
+    else:
+        body = _table(exhibit)
+    return f"<h2>{escape(exhibit.title)}</h2>{body}"
+
+
+def _table(table: Table) -> str:
+    def row(values: Sequence[Any]) -> str:
+        total = sum(values[1:]) if table.shaded else 0
+        cells = []
+        for nth, value in enumerate(values):
+            text = (
+                "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+            )
+            shade = (
+                f' style="background:rgba(37,99,201,{0.1 + 0.4 * value / total:.2f})"'
+                if total and nth and value
+                else ""
+            )
+            cells.append(f"<td{shade}>{escape(text)}</td>")
+        return f"<tr>{''.join(cells)}</tr>"
+
+    header = "".join(f"<th>{escape(name)}</th>" for name in table.header)
+    return (
+        f'<div class="scroll"><table><tr>{header}</tr>{"".join(map(row, table.rows))}</table></div>'
+    )
+
+
+def _picture(pixels: np.ndarray, caption: str) -> str:
+    image = images.from_array(pixels)
+    image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+    data = base64.b64encode(images.encode(image, "JPEG")).decode()
+    return f'<figure><img alt="" src="data:image/jpeg;base64,{data}"><figcaption>{escape(caption)}</figcaption></figure>'
+
+
+def _config(folder: str, run: RunRecord) -> str:
+    path = os.path.join(folder, "config.gin")
+    return (
+        files.read_bytes(path).decode()
+        if tf.io.gfile.exists(path)
+        else json.dumps(run.settings, indent=2)
+    )

@@ -1,0 +1,203 @@
+"""Orbit runners. They also work under a stock `orbit.Controller`."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import orbit
+import tensorflow as tf
+
+from data_io import pipeline
+from data_io.errors import UserError
+from data_io.pipeline import PADDING, Batch
+from tasks.base import Observed, Task
+from trainer import steps
+from trainer.network import Network
+from trainer.state import TrainState
+
+
+def distribute(strategy: tf.distribute.Strategy, task: Task, plan: pipeline.Plan) -> Any:
+    def for_worker(context: tf.distribute.InputContext) -> tf.data.Dataset:
+        return pipeline.finish(task.input_fn(context, plan), context, plan)
+
+    return strategy.distribute_datasets_from_function(for_worker)
+
+
+class Trainer(orbit.StandardTrainer):
+    """Runs many steps in one call, in a loop on the device."""
+
+    def __init__(
+        self,
+        *,
+        task: Task,
+        state: TrainState,
+        dataset: Any,
+        figure_names: Sequence[str],
+        global_batch: int,
+        microbatches: int,
+        xla: bool = False,
+    ) -> None:
+        super().__init__(dataset)
+        self._task, self._state, self._names = task, state, figure_names
+        self._global_batch, self._microbatches = global_batch, microbatches
+        self._gradients = (
+            tf.function(self._replica_gradients, jit_compile=True)
+            if xla
+            else self._replica_gradients
+        )
+        self._sums = tf.Variable(tf.zeros([len(figure_names)], tf.float64))
+        self._first_bad_step = tf.Variable(0, dtype=tf.int64)
+        self._waited, self._idle_since = (tf.Variable(0, dtype=tf.float64) for _ in range(2))
+        shapes = [(w.shape, w.dtype) for w in state.network.trainable.values()]
+        with state.strategy.scope():
+            self._totals = [
+                tf.Variable(
+                    tf.zeros(shape, dtype),
+                    trainable=False,
+                    synchronization=tf.VariableSynchronization.ON_READ,  # One for each replica.
+                    aggregation=tf.VariableAggregation.SUM,
+                )
+                for shape, dtype in [*shapes, ([len(figure_names)], tf.float32)]
+                if microbatches > 1
+            ]
+        self.first_bad_step = 0  # In the last loop, the first step whose loss was not finite.
+        self.seconds_waited = 0.0  # For input, in the last loop.
+
+    def train_step(self, iterator: Any) -> None:
+        state = self._state
+        if self._microbatches == 1:
+            means = self._run(
+                lambda batch: steps.apply(state, self._gradients(batch)), self._next(iterator)
+            )
+        else:
+            # Outside `strategy.run`, because synchronised BatchNorm cannot run in a loop within it.
+            for _ in tf.range(self._microbatches):
+                self._run(
+                    lambda batch: steps.accumulate(self._totals, self._gradients(batch)),
+                    self._next(iterator),
+                )
+            means = self._run(lambda: steps.apply(state, steps.drain(self._totals)))
+        if state.averages:
+            state.update_averages()
+        state.step.assign_add(1)
+        self._sums.assign_add(tf.cast(means, tf.float64))
+        first_bad = (self._first_bad_step == 0) & ~tf.math.is_finite(means[-1])
+        self._first_bad_step.assign(tf.where(first_bad, state.step, self._first_bad_step))
+
+    def _replica_gradients(self, batch: Batch) -> steps.Tensors:
+        state = self._state
+        scale = state.optimizer.loss_scale if state.scales_loss else 1.0
+        return steps.gradients(self._task, state.network, batch, self._global_batch, scale)
+
+    def _next(self, iterator: Any) -> Batch:
+        batch = next(iterator)
+        with tf.control_dependencies(self._state.strategy.experimental_local_results(batch.tags)):
+            self._waited.assign_add(tf.maximum(tf.timestamp() - self._idle_since, 0))
+        return batch
+
+    def _run(self, function: Callable[..., tf.Tensor], *args: Batch) -> tf.Tensor:
+        strategy = self._state.strategy
+        results = strategy.experimental_local_results(strategy.run(function, args))
+        with tf.control_dependencies(results):
+            self._idle_since.assign(tf.timestamp())
+        return results[0]
+
+    def create_train_loop_fn(self) -> Callable[[Any, tf.Tensor], Any]:
+        loop = orbit.utils.create_tf_while_loop_fn(self.train_step)
+
+        @tf.function
+        def run(iterator: Any, count: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            for total in (self._sums, self._waited, self._first_bad_step):
+                total.assign(tf.zeros_like(total))
+            self._idle_since.assign(tf.timestamp())
+            loop(iterator, count)
+            self._state.merge_statistics()
+            rate = self._state.schedule(self._state.step - 1)
+            return (
+                self._sums / tf.cast(count, tf.float64),
+                rate,
+                self._waited + 0,
+                self._first_bad_step + 0,
+            )
+
+        def run_and_keep(iterator: Any, count: tf.Tensor) -> None:
+            self._results = [value.numpy().tolist() for value in run(iterator, count)]
+
+        return run_and_keep
+
+    def train_loop_end(self) -> dict[str, float]:
+        means, rate, self.seconds_waited, self.first_bad_step = self._results
+        return {
+            "loss": means[-1],
+            **dict(zip(self._names, means, strict=True)),
+            "learning_rate": rate,
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    figures: dict[str, Any]
+    observed: Observed
+
+
+class Evaluator(orbit.AbstractEvaluator):
+    """Counts every example once. Every worker gets the same result."""
+
+    def __init__(
+        self,
+        *,
+        task: Task,
+        network: Network,
+        strategy: tf.distribute.Strategy,
+        plan: pipeline.Plan,
+        weights: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> None:
+        self._task, self._network, self._strategy = task, network, strategy
+        self._plan, self._weights = plan, weights
+        self._dataset = None
+        self._step = tf.function(self._gathered_step)
+
+    def evaluate(self, num_steps: tf.Tensor | int = -1) -> dict[str, float]:
+        """For Orbit, whose summaries take only numbers. It always makes one whole pass."""
+        return {
+            name: value
+            for name, value in self.run().figures.items()
+            if isinstance(value, int | float)
+        }
+
+    def run(self) -> Evaluation:
+        source = None if self._task.has_own_input else self._plan.source
+        if self._dataset is None:
+            self._dataset = distribute(self._strategy, self._task, self._plan)
+        iterator, parts, seen = iter(self._dataset), [], 0
+        with self._weights():
+            while source is None or seen < len(source):
+                rows = tf.nest.map_structure(np.asarray, self._step(iterator))
+                real = rows["tags"] != PADDING
+                if not real.any():
+                    break
+                parts.append(tf.nest.map_structure(lambda values, real=real: values[real], rows))
+                seen += int(real.sum())
+        if not parts:
+            raise UserError("The evaluation data is empty. Give it examples.")
+        rows = tf.nest.map_structure(lambda *pieces: np.concatenate(pieces), *parts)
+        order = np.argsort(rows["tags"])
+        assert source is None or np.array_equal(rows["tags"][order], np.arange(len(source)))
+        means = {
+            name: float(v[order].mean(dtype=np.float64)) for name, v in rows["figures"].items()
+        }
+        observed = {name: values[order] for name, values in rows["observed"].items()}
+        # Libraries that score predictions raise on NaN, and the loop explains a NaN loss better.
+        summary = self._task.summarize(observed, source) if np.isfinite(means["loss"]) else {}
+        return Evaluation({"loss": means["loss"], "examples": seen, **means, **summary}, observed)
+
+    def _gathered_step(self, iterator: Any) -> dict[str, Any]:
+        strategy = self._strategy
+        rows = strategy.run(
+            lambda batch: steps.evaluate(self._task, self._network, batch), (next(iterator),)
+        )
+        if strategy.num_replicas_in_sync == 1:
+            return rows
+        return tf.nest.map_structure(lambda values: strategy.gather(values, axis=0), rows)

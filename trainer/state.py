@@ -1,0 +1,109 @@
+"""All the variables of a run: weights, their averages, the optimizer's state and the step."""
+
+import contextlib
+from collections.abc import Iterator
+
+import tensorflow as tf
+import tf_keras
+
+from trainer import optimizers
+from trainer.network import Network
+from trainer.settings import Optimization
+
+WEIGHTS, AVERAGES = "model/", "average/"
+
+
+class TrainState:
+    def __init__(
+        self,
+        network: Network,
+        strategy: tf.distribute.Strategy,
+        options: Optimization,
+        total_steps: int,
+        scale_loss: bool = False,
+    ) -> None:
+        self.network, self.strategy, self.options = network, strategy, options
+        self.schedule = optimizers.make_schedule(options, total_steps)
+        weights = list(network.trainable.values())
+        with strategy.scope():
+            self.step = tf.Variable(
+                0,
+                trainable=False,
+                dtype=tf.int64,
+                aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
+            )
+            self._rule = optimizers.make_optimizer(
+                options, lambda: self.schedule(self.step), weights
+            )
+            self._rule._create_all_weights(weights)  # Now, so that a restore can fill them.
+            self.optimizer = (
+                tf_keras.mixed_precision.LossScaleOptimizer(self._rule)
+                if scale_loss
+                else self._rule
+            )
+            self.averages = {
+                name: tf.Variable(tf.convert_to_tensor(weight), trainable=False)
+                for name, weight in network.trainable.items()
+                if options.ema_decay
+            }
+        self.scales_loss = scale_loss
+        self._swap = tf.function(self._swap_averages)
+
+    def variables(self) -> dict[str, tf.Variable]:
+        """By their names in a checkpoint."""
+        named = {"step": self.step, "optimizer/iterations": self._rule.iterations}
+        named |= {WEIGHTS + name: variable for name, variable in self.network.variables.items()}
+        named |= {AVERAGES + name: variable for name, variable in self.averages.items()}
+        for slot in self._rule.get_slot_names():
+            for name, weight in self.network.trainable.items():
+                named[f"optimizer/{slot}/{name}"] = self._rule.get_slot(weight, slot)
+        if self.scales_loss:
+            scale = self.optimizer._loss_scale
+            named |= {
+                "loss_scale/scale": scale.current_loss_scale,
+                "loss_scale/good_steps": scale.counter,
+            }
+        return named
+
+    def reset_averages(self) -> None:
+        for name, average in self.averages.items():
+            average.assign(tf.convert_to_tensor(self.network.trainable[name]))
+
+    def update_averages(self) -> None:
+        # The average forgets faster at first, or it would stay near the random start for long.
+        done = tf.cast(self.step, tf.float32)
+        decay = tf.minimum(self.options.ema_decay or 0.0, (1 + done) / (10 + done))
+        for name, average in self.averages.items():
+            self.strategy.extended.update(
+                average,
+                lambda mean, weight: mean.assign_sub(
+                    tf.cast(1 - decay, mean.dtype) * (mean - weight)
+                ),
+                (self.network.trainable[name],),
+            )
+
+    def merge_statistics(self) -> None:
+        """Gives every replica the mean of BatchNorm's running statistics.
+
+        Then evaluation, the checkpoint and the run after a resume all see the same ones.
+        """
+        if self.strategy.num_replicas_in_sync > 1:
+            for variable in self.network.variables.values():
+                if variable.synchronization == tf.VariableSynchronization.ON_READ:
+                    variable.assign(variable.read_value())
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Puts the averaged weights in the model for a while."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap_averages(self) -> None:
+        for name, average in self.averages.items():
+            weight = self.network.trainable[name]
+            held = tf.identity(tf.convert_to_tensor(weight))
+            weight.assign(tf.convert_to_tensor(average))
+            average.assign(held)

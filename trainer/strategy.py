@@ -1,0 +1,170 @@
+"""The only module that knows about TPUs, GPUs and clusters."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from data_io.errors import UserError
+from trainer.errors import RunFailed
+
+Resolver: TypeAlias = tf.distribute.cluster_resolver.ClusterResolver
+_PEER_ERRORS = (
+    tf.errors.UnavailableError,
+    tf.errors.AbortedError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.CancelledError,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """What to ask for. By default: all GPUs or else the CPU, on every worker of the job."""
+
+    cpu_replicas: int | None = None
+    tpu: str | None = None  # 'local' on a TPU VM, or a pod's name.
+
+
+@dataclasses.dataclass
+class Cluster:
+    strategy: tf.distribute.Strategy
+    description: str
+    device: str = "CPU"
+    workers: int = 1  # Processes that run this program.
+    is_chief: bool = True
+    remote_input: bool = False  # Whether datasets run on machines other than this one.
+
+    @property
+    def replicas(self) -> int:
+        return int(self.strategy.num_replicas_in_sync)
+
+    def exchange(self, values: Sequence[int]) -> np.ndarray:
+        """Every replica's `values`, a row each. All workers wait here for one another."""
+        if self.workers == 1:
+            return np.array([values])
+        return self._gather(tf.constant([values], tf.int64)).numpy()
+
+    @functools.cached_property
+    def _gather(self) -> tf.types.experimental.GenericFunction:
+        strategy = self.strategy
+        return tf.function(lambda row: strategy.gather(strategy.run(tf.identity, (row,)), axis=0))
+
+    @contextlib.contextmanager
+    def watching_peers(self) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.OpError as error:
+            if self.workers == 1 or not (
+                isinstance(error, _PEER_ERRORS) or "ollective" in error.message
+            ):
+                raise
+            raise RunFailed(
+                "Another worker died or failed. Start all workers again with the same command, to "
+                f"carry on from the last checkpoint. ({type(error).__name__})"
+            ) from error
+
+
+def local() -> Cluster:
+    """This process alone, without distribution."""
+    return Cluster(tf.distribute.get_strategy(), "1 CPU replica")
+
+
+@functools.cache  # A second strategy in one process can clash with the first on collective keys.
+def connect(hardware: Hardware) -> Cluster:
+    """Must come before any TensorFlow op runs."""
+    if hardware.tpu is not None:
+        return _connect_tpu(hardware.tpu)
+    resolver = _resolver()  # Slurm's chooses this process's GPUs, so it comes before counting.
+    if hardware.cpu_replicas:
+        devices = _cpu_devices(hardware.cpu_replicas)
+    else:
+        devices = [f"GPU:{nth}" for nth in range(len(tf.config.get_visible_devices("GPU")))]
+    device = "GPU" if devices and not hardware.cpu_replicas else "CPU"
+    if resolver is not None:
+        return _connect_workers(resolver, device, len(devices))
+    if len(devices) > 1:
+        reduction = tf.distribute.ReductionToOneDevice() if device == "CPU" else None
+        strategy = tf.distribute.MirroredStrategy(devices, reduction)
+        return Cluster(strategy, f"{len(devices)} {device} replicas (MirroredStrategy)", device)
+    if device == "GPU":
+        return Cluster(tf.distribute.OneDeviceStrategy("GPU:0"), "1 GPU replica", device)
+    return local()
+
+
+def _cpu_devices(count: int) -> list[str]:
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    try:
+        tf.config.set_visible_devices([], "GPU")
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * count
+        )
+    except RuntimeError as error:
+        if len(tf.config.list_logical_devices("CPU")) < count:
+            raise UserError(
+                f"TensorFlow has already started, so the CPU cannot be split into {count} "
+                "replicas. Call `train` before any other TensorFlow op, or restart Python."
+            ) from error
+    return [f"CPU:{nth}" for nth in range(count)]
+
+
+def _resolver() -> Resolver | None:
+    if text := os.environ.get("TF_CONFIG"):
+        try:
+            config = json.loads(text) or {"cluster": {}}
+            if not config["cluster"]:
+                return None
+            config["cluster"][config["task"]["type"]][int(config["task"]["index"])]
+        except (ValueError, LookupError, TypeError) as error:
+            raise UserError(
+                f"TF_CONFIG does not name this worker in a cluster ({error!r}). It should read: "
+                '{"cluster": {"worker": ["HOST:PORT", ...]}, "task": {"type": "worker", "index": 0}}'
+            ) from error
+        return (
+            tf.distribute.cluster_resolver.TFConfigClusterResolver()
+            if config["task"]["type"] != "evaluator"
+            else None
+        )
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+        # Jobs that share a node must not share ports.
+        port = 20000 + int(os.environ.get("SLURM_JOB_ID", "0")) % 600 * 16
+        has_gpus = shutil.which("nvidia-smi") is not None
+        gpus = None if has_gpus else 0
+        return tf.distribute.cluster_resolver.SlurmClusterResolver(
+            port_base=port, gpus_per_node=gpus, auto_set_gpu=has_gpus
+        )
+    return None
+
+
+def _connect_workers(resolver: Resolver, device: str, devices: int) -> Cluster:
+    if device == "CPU" and devices > 1:
+        raise UserError("A worker of a cluster has one CPU replica. Drop --cpu_replicas.")
+    jobs = resolver.cluster_spec().as_dict()
+    workers = len(jobs.get("chief", ())) + len(jobs.get("worker", ()))
+    strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+    description = (
+        f"{strategy.num_replicas_in_sync} {device} replicas on {workers} workers "
+        f"(MultiWorkerMirroredStrategy); this is {resolver.task_type} {resolver.task_id}"
+    )
+    return Cluster(strategy, description, device, workers, strategy.extended.should_checkpoint)
+
+
+def _connect_tpu(name: str) -> Cluster:
+    try:
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver(name)
+        tf.config.experimental_connect_to_cluster(resolver)
+        tf.tpu.experimental.initialize_tpu_system(resolver)
+    except (tf.errors.OpError, ValueError, RuntimeError, ImportError) as error:
+        raise UserError(
+            f"Cannot use the TPU '{name}' ({str(error).splitlines()[0]}). Check the name, and that "
+            "tensorflow-tpu is installed in place of tensorflow: see docs/tpu.md."
+        ) from error
+    strategy = tf.distribute.TPUStrategy(resolver)
+    description = f"{strategy.num_replicas_in_sync} TPU replicas (TPUStrategy)"
+    return Cluster(strategy, description, "TPU", remote_input=name != "local")
