@@ -54,7 +54,7 @@ class _Part(Source):
     def __init__(self, whole: Source, held: np.ndarray, *, inside: bool) -> None:
         self._whole, self._held, self._inside = whole, held, inside
         self.schema = whole.schema
-        self.needs_python = whole.needs_python
+        self.needs_python, self.compressed = whole.needs_python, whole.compressed
 
     def __len__(self) -> int:
         return len(self._held) if self._inside else len(self._whole) - len(self._held)
@@ -62,6 +62,9 @@ class _Part(Source):
     @property
     def example_bytes(self) -> float:
         return self._whole.example_bytes
+
+    def fits_in(self, size_in_bytes: int) -> bool:
+        return self._whole.fits_in(size_in_bytes)
 
     def fingerprint(self) -> str:
         return files.digest([self._whole.fingerprint(), len(self._held), self._inside])

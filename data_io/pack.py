@@ -157,12 +157,12 @@ def _stored(source: Source, options: PackOptions, faults: Faults) -> _Split:
 def _arrays(source: Source) -> _Split:
     source.check()
     fields = {n: Field(f.dtype, f.shape, n, raw=True) for n, f in source.schema.fields.items()}
+    schema = Schema(fields, source.schema.classes)
 
     def records(indexes: np.ndarray) -> Iterator[Record]:
-        for example in source.examples(indexes):
-            yield packed.to_record({name: examples.raw_bytes(row) for name, row in example.items()})
+        return (packed.to_record(examples.values_of(e, schema)) for e in source.examples(indexes))
 
-    return _Split(Schema(fields, source.schema.classes), len(source), None, records)
+    return _Split(schema, len(source), None, records)
 
 
 def _convert_all(

@@ -12,7 +12,6 @@ from data_io.source import Example, InputOptions, Source
 Preprocess = Callable[[Example, tf.Tensor | None], tuple[Any, Any]]
 PADDING = -1
 ONLY_HOST = tf.distribute.InputContext()
-_REQUEST_BYTES = 16 << 20
 _MOST_PREFETCHED = 64
 _FOREVER = 1 << 62
 
@@ -61,7 +60,7 @@ def read(context: tf.distribute.InputContext, plan: Plan) -> tf.data.Dataset:
     """This host's (tags, examples), in groups of any size."""
     source, options = plan.source, plan.options
     assert source is not None
-    chunk = source.examples_in(_REQUEST_BYTES)
+    chunk = source.examples_a_request()
     if plan.order is None:
         requests = evaluation_requests(context, len(source), chunk)
     else:

@@ -30,6 +30,7 @@ class InputOptions:
 
 class Source(abc.ABC):
     schema: Schema
+    compressed = False  # If so, shuffled reads are slow.
     needs_python = False  # If so, its datasets cannot run in another process.
 
     @abc.abstractmethod
@@ -77,6 +78,12 @@ class Source(abc.ABC):
     def examples_in(self, size_in_bytes: int) -> int:
         """How many examples to handle at once, to spread fixed costs within a bound on memory."""
         return max(1, min(8192, int(size_in_bytes // max(1.0, self.example_bytes))))
+
+    def examples_a_request(self) -> int:
+        return self.examples_in(16 << 20)
+
+    def fits_in(self, size_in_bytes: int) -> bool:
+        return len(self) * self.example_bytes <= size_in_bytes
 
     def scan(self, indexes: Indexes | None = None) -> Iterator[tuple[np.ndarray, Example]]:
         """Streams (indexes, examples) as NumPy, a few megabytes at a time."""

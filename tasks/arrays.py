@@ -66,6 +66,10 @@ class Arrays(Task):
     def fields(self, schema: Schema) -> Sequence[str]:
         return [*self.inputs, *self.outputs, *filter(None, [self.sample_weight])]
 
+    def identity(self) -> Mapping[str, Any]:
+        kinds = [f"{name}: {wish.kind.__name__.lower()}" for name, wish in self._wishes.items()]
+        return {"INPUTS": list(self.inputs), "OUTPUTS": kinds}
+
     def fit(self, source: Source) -> Mapping[str, Any]:
         for name, field in source.schema.select(self.fields(source.schema)).fields.items():
             if field.dtype == "string" or None in field.shape:

@@ -24,13 +24,20 @@ class Task(abc.ABC):
     higher_is_better = False
     vectorized = False  # If true, `preprocess` gets many examples at once, and [n, 2] seeds.
 
-    # The trainer sets these before it calls anything but `fields`.
+    # The trainer sets these before it calls anything but `fields` and `identity`.
     schema: Schema
     fitted: Mapping[str, Any]
 
     def fields(self, schema: Schema) -> Sequence[str]:
         """The fields to read, of those that the data has."""
         return list(schema.fields)
+
+    def identity(self) -> Mapping[str, Any]:
+        """Settings, as JSON, that give the weights their meaning. A resume may not change them.
+
+        The data, the shapes and the model's layers are compared without being named here.
+        """
+        return {}
 
     def fit(self, source: Source) -> Mapping[str, Any]:
         """JSON facts about the training split. Worked out once, and kept as `self.fitted`."""

@@ -24,6 +24,11 @@ class Blueprint:
     identity: dict[str, Any]
 
 
+def task_identity(task: Task) -> dict[str, Any]:
+    """What must match a stored run before the task can be given that run's fitted values."""
+    return as_json({"task": type(task).__name__, "task's": task.identity()})
+
+
 def draw(task: Task, network: Network, spec: Batch, strategy: tf.distribute.Strategy) -> Blueprint:
     if not network.trainable:
         raise UserError(
@@ -39,7 +44,6 @@ def draw(task: Task, network: Network, spec: Batch, strategy: tf.distribute.Stra
 
     types = tracing.op_types(tracing.trace(lambda: strategy.run(forward)))
     identity = {
-        "task": type(task).__name__,
         "features": tracing.spec_to_json(spec.features),
         "targets": tracing.spec_to_json(spec.targets),
         "model": {"layer": network.describe_layers(), "activations": sorted(types & _ACTIVATIONS)},

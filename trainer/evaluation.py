@@ -43,6 +43,7 @@ def rebuild(
     task: Task, folder: str, run: RunRecord, strategy: tf.distribute.Strategy
 ) -> tuple[Network, pipeline.Batch]:
     """A stored run's model, in float32 and with new weights. Refuses a task that has changed."""
+    record.require_same(folder, run.identity, blueprint.task_identity(task))
     task.schema, task.fitted = run.schema, run.fitted
     if task.has_own_input:
         pair = [tracing.spec_from_json(run.identity[name]) for name in ("features", "targets")]

@@ -14,7 +14,6 @@ from data_io.dataset import Data
 from data_io.errors import UserError
 from data_io.order import Order
 from data_io.source import Source
-from data_io.tfrecord.source import TFRecordSource
 from tasks.base import Task
 from trainer.settings import Settings
 
@@ -40,11 +39,7 @@ def open_sources(
     train = whole.select(task.fields(whole.schema))
     if not len(train):
         raise UserError("The training data has no rows. Give it examples.")
-    if (
-        isinstance(whole, TFRecordSource)
-        and whole.compressed
-        and len(whole) * whole.example_bytes > settings.input.cache_bytes
-    ):
+    if train.compressed and not train.fits_in(settings.input.cache_bytes):
         say(
             "These TFRecords are compressed, so each shuffled read must unpack a file from its "
             "start. The order and resuming hold, but input is slow: `lockstep pack` fixes that."

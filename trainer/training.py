@@ -11,7 +11,7 @@ from data_io.console import say
 from data_io.dataset import Data
 from data_io.errors import UserError, abridged
 from tasks.base import Task
-from trainer import checkpoints, memory, record, sources
+from trainer import blueprint, checkpoints, memory, record, sources
 from trainer.assembly import Assembly, assemble
 from trainer.checkpoints import Checkpoints, Progress
 from trainer.loop import Loop
@@ -58,7 +58,7 @@ def train(
             refusal = f"Another trainer is using {folder}. Stop it, or choose another model_dir."
             stack.enter_context(files.locked(folder, refusal))
         earlier = RunRecord.load(folder) if Checkpoints(folder).steps() else None
-        identity = _run_identity(opened, settings)
+        identity = _run_identity(task, opened, settings)
         if earlier:
             record.require_same(folder, earlier.identity, identity)
         parts = assemble(task, opened, settings, cluster, earlier)
@@ -99,8 +99,9 @@ def train(
             return _conclude(folder, parts, loop)
 
 
-def _run_identity(opened: sources.Sources, settings: Settings) -> dict[str, Any]:
+def _run_identity(task: Task, opened: sources.Sources, settings: Settings) -> dict[str, Any]:
     return {
+        **blueprint.task_identity(task),
         **sources.identity(opened.train),
         "SEED": settings.seed,
         "GLOBAL_BATCH_SIZE": settings.global_batch_size,

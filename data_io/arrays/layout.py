@@ -65,10 +65,10 @@ def _natural(path: str) -> list[int | str]:
 
 def _in_sequence(parts: list[Part]) -> list[Part]:
     """Refuses parts that are unnumbered or have gaps, since rows would pair up wrongly."""
-    if len(parts) == 1 and "-of-" not in parts[0].label:
-        return parts
     stems = [os.path.splitext(os.path.basename(part.path or ""))[0] for part in parts]
     matches = [re.search(r"(\d+)(?:-of-(\d+))?$", stem) for stem in stems]
+    if len(parts) == 1 and not (matches[0] and matches[0][2]):
+        return parts
     numbers = [int(match[1]) for match in matches if match]
     expected = int(matches[0][2]) if matches[0] and matches[0][2] else len(parts)
     if not numbers or numbers != list(range(min(numbers[0], 1), min(numbers[0], 1) + expected)):

@@ -96,7 +96,9 @@ def _find_start(
 def _rows(
     path: str, text: str, delimiter: str, strict: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict
+    )
     line = 1
     try:
         for raw in reader:

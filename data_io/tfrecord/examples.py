@@ -26,8 +26,19 @@ def serialize(values: Values) -> bytes:
     return example.SerializeToString(deterministic=True)
 
 
-def raw_bytes(row: np.ndarray) -> list[bytes]:
-    return [np.asarray(row, row.dtype.newbyteorder("<")).tobytes()]
+def values_of(example: Example, schema: Schema) -> Values:
+    """The inverse of `parse`, for one example."""
+    values = {}
+    for name, field in schema.fields.items():
+        items = np.asarray(example[name], object if field.dtype == "string" else None)
+        if field.raw:
+            values[field.key] = [items.astype(items.dtype.newbyteorder("<")).tobytes()]
+        elif name in (LABEL, BOX_LABEL) and schema.stored_labels:
+            labels = (schema.stored_labels[index] for index in items.ravel())
+            values[field.key] = [x.encode() if isinstance(x, str) else x for x in labels]
+        else:
+            values[field.key] = items.ravel().tolist()
+    return values
 
 
 def deserialize(payload: bytes) -> tuple[Values, dict[str, str]]:
@@ -69,7 +80,7 @@ def _check_boxes(values: Values) -> None:
 def parse(records: tf.Tensor, schema: Schema) -> Example:
     """A vector of records as a batch of examples, with labels as indexes of the classes."""
     features = {field.key: _feature(field) for field in schema.fields.values()}
-    parsed = tf.io.parse_example(records, features)
+    parsed = tf.io.parse_example(records, features) if features else {}
     batch = {}
     for name, field in schema.fields.items():
         values = parsed[field.key]

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from data_io import files
+from data_io.console import say
 from data_io.errors import UserError, abridged
 from data_io.formats.text import read_names, read_text
 from data_io.limits import MAX_CLASSES
@@ -95,8 +96,12 @@ def name_classes(
     first = mapping.first_label
     if mapping.classes:
         return _numbered(mapping.classes, first, numbers)
-    if declared := _declared_names(folder, first, numbers):
+    declared = _declared_names(folder, first, numbers)
+    if declared and (BOX_LABEL not in fields or 0 in declared or 0 not in texts):
         return declared
+    if declared and not texts[0]:  # With a text, the records count from 0 and name themselves.
+        say(f"{folder} has boxes of class 0, which its label map lacks. They are 'unlabelled'.")
+        return {0: "unlabelled", **declared}
     if first is None:
         # ImageNet and the Object Detection API keep 0 for the background. Others count from 0.
         from_one = (fields.get(LABEL) or fields[BOX_LABEL]).key.startswith("image/")

@@ -30,6 +30,7 @@ class TFRecordSource(Source):
         self.shards = list(shards)
         self.schema = schema
         self._id = schema.fields.get(ID)  # Still known after `select` has dropped the field.
+        self.compressed = any(shard.index.compression for shard in shards)
         self._firsts = np.cumsum([0, *(len(shard.index.offsets) for shard in shards)])
         self._bytes = sum(int(shard.index.lengths.sum()) for shard in shards)
         if len(self) > MAX_RECORDS:
@@ -44,10 +45,6 @@ class TFRecordSource(Source):
     @property
     def example_bytes(self) -> float:
         return self._bytes / max(1, len(self))
-
-    @property
-    def compressed(self) -> bool:
-        return any(shard.index.compression for shard in self.shards)
 
     def fingerprint(self) -> str:
         return files.digest([s.index.digest for s in self.shards if len(s.index.offsets)])
@@ -140,7 +137,7 @@ class TFRecordSource(Source):
         def deal_from_memory(records: tf.Tensor) -> tf.data.Dataset:
             return requests.flat_map(lambda tags, indexes: deal(records, tags, indexes))
 
-        if self._bytes <= options.cache_bytes:
+        if self.fits_in(options.cache_bytes):
             dealt = fetch(tf.range(len(self), dtype=tf.int64)).flat_map(deal_from_memory)
         else:
             dealt = requests.flat_map(load).prefetch(1).flat_map(deal)

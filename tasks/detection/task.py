@@ -73,6 +73,9 @@ class Detection(Task):
             )
         return [IMAGE, *scoring.BOX_FIELDS]
 
+    def identity(self) -> Mapping[str, Any]:
+        return {"anchors": self.anchors, "anchor_masks": self.anchor_masks}
+
     def fit(self, source: Source) -> Mapping[str, Any]:
         """Anchors, as fractions of an image's longer side."""
         sample = np.sort(holdout.shuffled(len(source), min(len(source), _IMAGES_FOR_ANCHORS)))

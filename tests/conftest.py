@@ -1,0 +1,55 @@
+import os
+
+import hypothesis
+import pytest
+
+import trainer.strategy
+from tests import samples
+from trainer.main import main
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+# The CPU can be split only before TensorFlow's first op.
+trainer.strategy.connect(trainer.strategy.Hardware(cpu_replicas=2))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    os.environ["LOCKSTEP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def lockstep(capsys):
+    """Runs a command in this process, checks its status, and returns what it printed."""
+
+    def run(*arguments, status=0, **flags):
+        capsys.readouterr()
+        found = main(samples.command_line(*arguments, **flags))
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    return samples.write_shapes(tmp_path_factory.mktemp("shapes"))
+
+
+@pytest.fixture(scope="session")
+def arrays(tmp_path_factory):
+    return samples.save_arrays(tmp_path_factory.mktemp("arrays"), samples.planted(600))
+
+
+@pytest.fixture(scope="session")
+def voc(tmp_path_factory):
+    return samples.write_voc(tmp_path_factory.mktemp("voc"))
+
+
+@pytest.fixture
+def shared_data():
+    if not samples.SHARED.is_dir():
+        pytest.skip("needs real data in ../shared/data")
+    return samples.SHARED

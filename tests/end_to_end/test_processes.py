@@ -1,0 +1,215 @@
+"""Real worker processes, on loopback."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from benchmarks import soak
+from tests import samples
+from tests.samples import losses, tiny_run
+from trainer import launcher
+from trainer.checkpoints import Checkpoints
+
+PATIENCE = 240
+LONG = {"TRAIN_STEPS": 400, "STEPS_PER_LOOP": 10, "CHECKPOINT_EVERY": 20}
+
+
+class Job:
+    def __init__(self, log, arguments, environment):
+        self.log = log
+        with open(log, "wb") as file:
+            command = [sys.executable, "-m", "trainer", *arguments]
+            self.process = subprocess.Popen(
+                command, stdout=file, stderr=file, env=os.environ | environment, cwd=samples.ROOT
+            )
+
+    def until(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not (found := condition()):
+            assert time.monotonic() < deadline, self.log.read_text()
+            assert self.process.poll() is None or condition(), self.log.read_text()
+            time.sleep(0.01)
+        return found
+
+    def finds(self, pattern):
+        return self.until(lambda: re.findall(pattern, self.log.read_text()))
+
+    def pid_of(self, label):
+        return int(self.finds(rf"{label}\] started as process (\d+)")[-1])
+
+    def ends_with(self, status):
+        assert self.process.wait(PATIENCE) == status, self.log.read_text()
+        assert "Traceback" not in self.log.read_text()
+        return self.log.read_text()
+
+
+@pytest.fixture
+def start(tmp_path):
+    jobs = []
+
+    def begin(*arguments, environment=None, **flags):
+        line = samples.command_line(*arguments, **flags)
+        jobs.append(Job(tmp_path / f"job{len(jobs)}.log", line, environment or {}))
+        return jobs[-1]
+
+    yield begin
+    for job in jobs:
+        job.process.kill()
+        job.process.wait()
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+TWO_WORKERS = ("launch", "--workers=2", "--", "train")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "data"), [("classify_small.gin", "shapes"), ("detect.gin", "voc")]
+)
+def test_every_topology_gives_the_same_losses(request, tmp_path, lockstep, start, recipe, data):
+    def line(name, **bindings):
+        return tiny_run(recipe, request.getfixturevalue(data), tmp_path / name, **bindings)
+
+    workers = start(*TWO_WORKERS, **line("workers"))
+    lockstep("train", **line("one"))
+    if recipe == "classify_small.gin":  # The detector's own tests cover these.
+        lockstep("train", cpu_replicas=2, **line("replicas"))
+        lockstep("train", **line("microbatches", MICROBATCH_SIZE=2))
+    assert "[worker 1] Running on 2 CPU replicas on 2 workers" in workers.ends_with(0)
+    (expected,) = samples.logged(tmp_path / "one", "validation")
+    for folder in (path for path in tmp_path.iterdir() if path.is_dir()):
+        assert losses(folder) == pytest.approx(losses(tmp_path / "one"), rel=1e-4)
+        (scored,) = samples.logged(folder, "validation")
+        assert (scored["examples"], scored["loss"]) == (
+            expected["examples"],
+            pytest.approx(expected["loss"], rel=1e-4),
+        )
+
+
+def test_workers_survive_a_kill_stop_together_and_hand_over_to_one(tmp_path, lockstep, start):
+    # One plain file for both workers, and one validation example, so that a worker has none.
+    def records(name, rows):
+        data = samples.planted(rows)
+        columns = {key: values.reshape(rows, -1).tolist() for key, values in data.items()}
+        samples.write_records(
+            tmp_path / "data" / name, [{k: v[n] for k, v in columns.items()} for n in range(rows)]
+        )
+
+    records("train", 300)
+    records("validation", 1)
+    bindings = {**LONG, "EVAL_EVERY": 20, "RecordFields.images": False}
+
+    def line(name, **more):
+        return tiny_run("arrays.gin", tmp_path / "data", tmp_path / name, **bindings, **more)
+
+    job, saved = start(*TWO_WORKERS, **line("moved")), Checkpoints(str(tmp_path / "moved"))
+    job.until(saved.steps)
+    first = [job.pid_of(f"worker {n}") for n in (0, 1)]
+    os.kill(first[1], signal.SIGKILL)
+    job.finds("Resuming after")
+    resumed = saved.steps()[-1]
+    job.until(lambda: max(saved.steps()) > resumed)
+    os.kill(job.pid_of("worker 1"), signal.SIGTERM)
+    printed = job.ends_with(143)
+    assert re.findall(r"Saved at step (\d+)", printed) == [str(saved.steps()[-1])] * 2
+    assert "Restart 1 of 3" in printed
+    assert all(map(gone, first))
+
+    lockstep("train", **line("moved"))
+    lockstep("train", **line("one"))
+    lockstep("train", cpu_replicas=2, **line("replicas"))
+    lockstep("train", **line("microbatches", MICROBATCH_SIZE=2))
+    for name in ("moved", "replicas", "microbatches"):
+        assert losses(tmp_path / name) == pytest.approx(losses(tmp_path / "one"), rel=1e-4)
+    assert [x["examples"] for x in samples.logged(tmp_path / "moved", "validation")] == [1] * 20
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
+def test_a_lost_peer_ends_the_other_worker(arrays, tmp_path, start, fate):
+    cluster = {"worker": [f"127.0.0.1:{port}" for port in launcher.free_ports(2)]}
+    line = tiny_run("arrays.gin", arrays, tmp_path / "run", **LONG | {"TRAIN_STEPS": 10**7})
+    configs = [
+        json.dumps({"cluster": cluster, "task": {"type": "worker", "index": n}}) for n in (0, 1)
+    ]
+    chief, other = (start("train", environment={"TF_CONFIG": text}, **line) for text in configs)
+    chief.until(Checkpoints(str(tmp_path / "run")).steps)
+    chief.process.send_signal(fate)
+    assert "Another worker" in other.ends_with(1)
+
+
+def test_a_killed_launcher_leaves_no_orphans(arrays, tmp_path, start):
+    job = start(*TWO_WORKERS, **tiny_run("arrays.gin", arrays, tmp_path / "run", TRAIN_STEPS=10**7))
+    workers = [job.pid_of(f"worker {n}") for n in (0, 1)]
+    job.process.kill()
+    for _ in range(600):
+        time.sleep(0.1)
+        if all(map(gone, workers)):
+            break
+    assert all(map(gone, workers))
+
+
+def test_kills_at_random_moments_change_no_bit(tmp_path):
+    outcome = soak.soak(tmp_path, kills=2, seed=0)
+    assert (outcome.kills, outcome.identical, outcome.each_step_once) == (2, True, True)
+
+
+def test_continuous_evaluation_follows_a_trainer_to_its_end(arrays, tmp_path, lockstep, start):
+    job = start("evaluate", model_dir=tmp_path / "run", continuous=True, json=True)
+    trainer = start(
+        "train",
+        **tiny_run(
+            "arrays.gin",
+            arrays,
+            tmp_path / "run",
+            TRAIN_STEPS=10**7,
+            STEPS_PER_LOOP=50,
+            CHECKPOINT_EVERY=500,
+        ),
+    )
+    job.until(lambda: job.log.read_text().count('"step"') > 1)
+    trainer.process.send_signal(signal.SIGINT)
+    trainer.ends_with(130)
+    last = Checkpoints(str(tmp_path / "run")).steps()[-1] + 4
+    lockstep("train", **tiny_run("arrays.gin", arrays, tmp_path / "run", TRAIN_STEPS=last))
+    scored = [json.loads(line) for line in job.ends_with(0).splitlines()]
+    assert (scored[-1]["step"], {line["examples"] for line in scored}) == (last, {60})
+    assert scored[-1]["loss"] == pytest.approx(
+        samples.logged(tmp_path / "run", "validation")[-1]["loss"]
+    )
+
+
+def test_training_through_the_data_service_survives_a_lost_worker(
+    arrays, tmp_path, lockstep, start
+):
+    service = start("data_service", workers=2, port=0)
+    (address,) = service.finds(r"--data_service=(\S+)")
+    service.until(lambda: service.log.read_text().count("Ready") == 2)
+    line = tiny_run(
+        "arrays.gin",
+        arrays,
+        tmp_path / "run",
+        **LONG | {"TRAIN_STEPS": 3000, "CHECKPOINT_EVERY": 100},
+    )
+    assert "lockstep pack" in lockstep("train", data_service=address, status=2, **line).err
+    lockstep("pack", input=arrays, output=tmp_path / "packed")
+    job = start("train", data_service=address, **line | {"data": tmp_path / "packed"})
+    job.until(Checkpoints(str(tmp_path / "run")).steps)
+    os.kill(service.pid_of("worker 0"), signal.SIGKILL)
+    assert max(losses(tmp_path / "run")) < 1500
+    assert "no fixed order" in job.ends_with(0)
+    assert samples.logged(tmp_path / "run", "validation")[-1]["y2/accuracy"] > 0.85
+    service.process.terminate()
+    service.ends_with(143)
+    assert gone(service.pid_of("worker 1"))

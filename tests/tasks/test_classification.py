@@ -1,0 +1,198 @@
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import tensorflow as tf
+
+from data_io import pipeline
+from data_io.errors import UserError
+from tasks import confusion, transforms
+from tasks.classification import ImageClassification
+from tasks.models import backbones, pretrained
+from tests import samples
+from trainer import network, strategy, tracing
+from trainer.runners import Evaluator
+
+
+def fitted(counts, **options):
+    task = ImageClassification(**options)
+    task.fitted = {
+        "classes": list(map(str, range(len(counts)))),
+        "counts": counts,
+        "image_size": 32,
+    }
+    return task
+
+
+def test_the_loss_is_smoothed_and_weighted_cross_entropy():
+    task = fitted([30, 10], label_smoothing=0.2, class_weights="balanced")
+    found = task.losses(tf.constant([0, 1]), tf.math.log([[0.8, 0.2], [0.8, 0.2]]))["cross_entropy"]
+    plain = -np.array([[0.9, 0.1], [0.1, 0.9]]) @ np.log([0.8, 0.2])
+    assert found.numpy() == pytest.approx(plain * [2 / 3, 2])
+
+
+def test_top_k_does_not_count_ties_as_hits():
+    found = fitted([1] * 4, top_k=2).metrics(tf.range(4), tf.zeros([4, 4]))
+    assert [value.numpy().mean() for value in found.values()] == [0.25, 0.5]
+
+
+def test_precision_and_recall_follow_the_confusion_matrix():
+    found = confusion.summarize(np.array([0, 0, 0, 1]), np.array([0, 1, 1, 1]), "abc")
+    assert found["confusion_matrix"] == [[1, 2, 0], [0, 1, 0], [0, 0, 0]]
+    assert [(c["precision"], c["recall"]) for c in found["per_class"].values()] == [
+        (1, 1 / 3),
+        (1 / 3, 1),
+        (None, None),
+    ]
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 500), (375, 500)])
+def test_random_crops_stay_inside_and_within_their_bounds(size):
+    draws = tf.random.stateless_uniform([300, transforms.CROP_DRAWS], [0, 0])
+    crops = tf.function(
+        lambda: tf.map_fn(
+            lambda d: transforms.random_window(tf.constant(size), d, 0.08, 4 / 3, False),
+            draws,
+            fn_output_signature=tf.int32,
+        )
+    )().numpy()
+    assert (crops[:, :2] >= 0).all() and (crops[:, 2:] >= 1).all()
+    assert (crops[:, :2] + crops[:, 2:] <= size).all()
+    if size == (375, 500):
+        areas, aspects = crops[:, 2:].prod(axis=1) / np.prod(size), crops[:, 3] / crops[:, 2]
+        assert 0.079 < areas.min() < 0.1 < 0.85 < areas.max()
+        assert 0.74 < aspects.min() < 0.8 < 1.28 < aspects.max() < 1.35
+
+
+def test_uint8_arrays_train_and_predict_as_they_evaluate(tmp_path, lockstep):
+    labels = np.arange(40) % 2
+    pixels = np.random.default_rng(0).integers(0, 100, (40, 12, 12)) + 100 * labels[:, None, None]
+    data = samples.save_arrays(tmp_path / "data", {"x": pixels.astype(np.uint8), "y": labels})
+    lockstep(
+        "train", **samples.tiny_run("classify_small.gin", data, tmp_path / "run", TRAIN_STEPS=60)
+    )
+    scored = json.loads(
+        lockstep("evaluate", model_dir=tmp_path / "run", split="train", json=True).out
+    )
+    lockstep("export", model_dir=tmp_path / "run", output=tmp_path / "export")
+    lockstep("predict", model=tmp_path / "export", input=data, output=tmp_path / "a.csv")
+    rows = list(csv.DictReader((tmp_path / "a.csv").read_text().splitlines()))
+    assert (
+        np.mean([int(row["label"]) == labels[int(row["id"])] for row in rows])
+        == scored["accuracy"]
+        > 0.9
+    )
+
+
+def test_model_gardens_resnet_50_has_the_published_size():
+    model = fitted([1] * 1000, backbone=backbones.resnet).build_model()
+    assert sum(weight.shape.num_elements() for weight in model.trainable_weights) == 25_557_032
+
+
+def resnet_18_file(folder):
+    """Random weights under torchvision's names and shapes."""
+    rng, stored = (
+        np.random.default_rng(0),
+        {"fc.weight": np.zeros((1000, 512)), "fc.bias": np.zeros(1000)},
+    )
+
+    def add(conv, norm, *shape):
+        stored[f"{conv}.weight"] = rng.normal(0, np.prod(shape[1:]) ** -0.5, shape)
+        for role in ("weight", "bias", "running_mean", "running_var"):
+            stored[f"{norm}.{role}"] = rng.uniform(0.5, 1, shape[0])
+
+    add("conv1", "bn1", 64, 3, 7, 7)
+    for stage, width in enumerate((64, 128, 256, 512), 1):
+        for block in (f"layer{stage}.0", f"layer{stage}.1"):
+            halves = stage > 1 and block.endswith("0")
+            add(f"{block}.conv1", f"{block}.bn1", width, width >> halves, 3, 3)
+            add(f"{block}.conv2", f"{block}.bn2", width, width, 3, 3)
+            if halves:
+                add(f"{block}.downsample.0", f"{block}.downsample.1", width, width // 2, 1, 1)
+    stored = {name: value.astype(np.float32) for name, value in stored.items()}
+    folder.mkdir()
+    safetensors.numpy.save_file(stored, folder / "model.safetensors")
+    return stored
+
+
+def test_fine_tuning_keeps_frozen_weights_and_later_needs_no_source(shapes, tmp_path, lockstep):
+    stored = resnet_18_file(tmp_path / "weights")
+    bindings = {
+        "PRETRAINED": str(tmp_path / "weights"),
+        "IMAGE_SIZE": 32,
+        "TRAIN_STEPS": 1,
+        "timm_resnet.frozen_stages": 3,
+    }
+    line = {
+        "gin_file": "finetune_resnet18.gin",
+        "data": shapes,
+        "model_dir": tmp_path / "run",
+        "bindings": bindings,
+    }
+    assert (
+        "Newly initialised: head/kernel, head/bias. Not used: fc.bias, fc.weight"
+        in lockstep("train", **line).err
+    )
+    saved = samples.saved(tmp_path / "run")
+    for stage, kept in ((3, True), (4, False)):
+        kernel = stored[f"layer{stage}.0.conv1.weight"].transpose(2, 3, 1, 0)
+        assert np.array_equal(saved[f"model/layer{stage}.0/1/conv/kernel"], kernel) == kept
+    assert np.array_equal(
+        saved["model/layer4.0/downsample/norm/moving_mean"],
+        stored["layer4.0.downsample.1.running_mean"],
+    )
+    shutil.rmtree(tmp_path / "weights")
+    assert "finished at step 1" in lockstep("train", **line).err
+    lockstep("export", model_dir=tmp_path / "run", output=tmp_path / "export")
+
+
+def test_a_failed_download_says_what_to_do(monkeypatch):
+    def fail(*_):
+        raise ConnectionError
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
+    with pytest.raises(UserError, match="set PRETRAINED to its folder"):
+        pretrained.load(None, "timm/resnet18.a1_in1k", with_head=False)
+
+
+def test_an_earlier_run_gives_its_backbone_to_one_with_other_classes(shapes, tmp_path, lockstep):
+    lockstep(
+        "train", **samples.tiny_run("classify_small.gin", shapes, tmp_path / "first", TRAIN_STEPS=4)
+    )
+    other = samples.write_images(tmp_path / "other", "a/1.jpg", "b/2.jpg", "c/3.jpg")
+    bindings = {"Settings.init_from": str(tmp_path / "first"), "LEARNING_RATE": 0, "TRAIN_STEPS": 1}
+    printed = lockstep(
+        "train", **samples.tiny_run("classify_small.gin", other, tmp_path / "second", **bindings)
+    ).err
+    assert "Newly initialised: head/bias, head/kernel" in printed
+    first, second = samples.saved(tmp_path / "first"), samples.saved(tmp_path / "second")
+    assert np.array_equal(first["model/stem/conv/kernel"], second["model/stem/conv/kernel"])
+
+
+def test_the_imported_resnet_18_scores_as_it_does_in_pytorch(shared_data):
+    source = samples.opened(shared_data / "photos.csv")["train"].select(["image", "label"])
+    task = fitted(
+        [1] * 1000,
+        image_size=224,
+        backbone=pretrained.timm_resnet,
+        eval_crop=224 / 235,
+        interpolation="bicubic",
+    )
+    task.schema, local = source.schema, strategy.local().strategy
+    model = network.build(task, tracing.input_spec(task, None)[0], local)
+    try:
+        pretrained.load(model.model, "timm/resnet18.a1_in1k", with_head=True)
+    except UserError as error:
+        if "downloading it failed" not in str(error):
+            raise
+        pytest.skip("needs Hugging Face")
+    figures = (
+        Evaluator(task=task, network=model, strategy=local, plan=pipeline.Plan(source, 25, False))
+        .run()
+        .figures
+    )
+    print("right:", round(figures["accuracy"] * 250))
+    assert abs(figures["accuracy"] * 250 - 207) <= 4

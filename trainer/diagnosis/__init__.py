@@ -1,0 +1,1 @@
+"""Measuring what limits a run, and what would help."""
