@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from data_io.console import say
 from data_io.errors import UserError
+from trainer import loopback
 from trainer.processes import Child
 from trainer.signals import StopRequest
 
@@ -38,11 +39,13 @@ def serve(host: str, port: int, workers: int, dispatcher: str | None) -> int:
                 address, f"{host}:%port%", heartbeat_interval_ms=_HEARTBEAT_MS
             )
             held.append(tf.data.experimental.service.WorkerServer(config))
+            loopback.confine(f"{host}:{held[0]._server.bound_port()}")
             say("Ready.")
         else:
             if dispatcher is None:
                 held.append(_start_dispatcher(port))
                 dispatcher = f"{host}:{held[0].target.rpartition(':')[2]}"
+                loopback.confine(dispatcher)
             arguments = ["data_service", f"--host={host}", f"--dispatcher={dispatcher}"]
             for index in range(workers):
                 stack.callback(Child(f"service worker {index}", arguments, {}).end)

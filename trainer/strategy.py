@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from data_io.errors import UserError
+from trainer import loopback
 from trainer.errors import RunFailed
 
 Resolver: TypeAlias = tf.distribute.cluster_resolver.ClusterResolver
@@ -148,6 +149,7 @@ def _connect_workers(resolver: Resolver, device: str, devices: int) -> Cluster:
     jobs = resolver.cluster_spec().as_dict()
     workers = len(jobs.get("chief", ())) + len(jobs.get("worker", ()))
     strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+    loopback.confine(jobs[resolver.task_type][int(resolver.task_id)])
     description = (
         f"{strategy.num_replicas_in_sync} {device} replicas on {workers} workers "
         f"(MultiWorkerMirroredStrategy); this is {resolver.task_type} {resolver.task_id}"

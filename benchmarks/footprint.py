@@ -1,0 +1,96 @@
+"""Memory, and how time grows with the data. Each measurement is a process of its own."""
+
+import dataclasses
+import io
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+from PIL import Image
+
+from benchmarks.harness import lockstep_parts, timed
+from benchmarks.workspace import Workspace
+from data_io.tfrecord import examples, framing
+from trainer import memory
+from trainer.reporting.log import read_lines
+
+
+@dataclasses.dataclass
+class Usage:
+    seconds: float
+    megabytes: list[float]  # Anonymous memory over time. Mapped files are the kernel's to drop.
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.0f} s, peak {max(self.megabytes):,.0f} MB"
+
+
+def watch(*arguments: str) -> Usage:
+    started, samples = time.monotonic(), []
+    with subprocess.Popen([sys.executable, "-m", "trainer", *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            if found := re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+                samples.append(int(found[1]) * 1024 / 1e6)
+            time.sleep(0.05)
+    if process.returncode:
+        raise RuntimeError(f"lockstep {' '.join(arguments)} failed")
+    return Usage(time.monotonic() - started, samples)
+
+
+def large_arrays(space: Workspace) -> None:
+    print("\n## Arrays on two replicas\n")
+    for rows in (2_600_000, 26_000_000):
+        run, data = space.folder / f"run{rows}", space.arrays(rows, 2_600_000)
+        usage = watch("train", "--gin_file=arrays.gin", f"--data={data}", f"--model_dir={run}", "--cpu_replicas=2", "--gin_bindings=TRAIN_STEPS=2000")
+        scored = read_lines(str(run))[-1]
+        print(f"x1 of {rows * 1024 / 1e9:.1f} GB: {usage}; y1 R2 {scored['y1/r2']:.3f}, y2 accuracy {scored['y2/accuracy']:.3f}", flush=True)
+
+
+def long_run(space: Workspace) -> None:
+    """Ten times `arrays.gin`'s steps, with its evaluations and checkpoints."""
+    flags = [f"--data={space.arrays(400_000)}", f"--model_dir={space.folder / 'long'}"]
+    usage = watch("train", "--gin_file=arrays.gin", *flags, "--gin_bindings=TRAIN_STEPS=50000", "--gin_bindings=mlp.widths=[64]")
+    tenths = [f"{np.median(part):,.0f}" for part in np.array_split(usage.megabytes, 10)]
+    print(f"\n## A long run\n\n{usage}; median MB in each tenth: {' '.join(tenths)}", flush=True)
+
+
+def scale(space: Workspace) -> None:
+    print("\n## Packing and indexing 8x8 JPEGs\n")
+    buffer = io.BytesIO()
+    Image.new("RGB", (8, 8)).save(buffer, "JPEG")
+    for count in (100_000, 1_000_000):
+        loose, records = space.folder / f"tiny{count}", space.folder / f"tiny{count}.tfrecord"
+        with open(records, "wb") as file:
+            for label in range(count // 10_000):
+                (folder := loose / str(label)).mkdir(parents=True)
+                (folder / "0.jpg").write_bytes(buffer.getvalue())
+                for nth in range(1, 10_000):
+                    (folder / f"{nth}.jpg").hardlink_to(folder / "0.jpg")
+                file.write(framing.frame(examples.serialize({"image": [buffer.getvalue()], "label": [label]})) * 10_000)
+        print(f"pack {count:,}: {watch('pack', f'--input={loose}', f'--output={loose}-packed')}", flush=True)
+        indexed = watch("train", "--gin_file=classify_small.gin", f"--data={records}", f"--model_dir={loose}-run", "--holdout=0", "--gin_bindings=TRAIN_STEPS=1")
+        print(f"index {count:,} and train a step: {indexed}", flush=True)
+
+
+def microbatches(space: Workspace) -> None:
+    print("\n## The detector with a global batch of 64\n")
+    ways = {
+        "plain": [],
+        "accumulated, microbatches of 8": ["MICROBATCH_SIZE = 8"],
+        "recomputed": ["Settings.recompute = True"],
+        "bfloat16": ["Settings.precision = 'bfloat16'"],
+    }
+    for name, bindings in ways.items():
+        parts = lockstep_parts("detect.gin", str(space.data / "bccd"), "GLOBAL_BATCH_SIZE = 64", *bindings)
+        precision = parts.microbatch_reason["precision"]
+        with memory.step_meter(parts.task, parts.spec, parts.settings, "CPU", precision) as measure:
+            peaks = {size: measure(size) for size in (parts.microbatch, *(() if bindings else (10, 11)))}
+        trainer = parts.trainer()
+        turn = timed(lambda trainer=trainer: trainer.train(tf.constant(1)), 64)
+        rate = np.median([turn() for _ in range(space.rounds)])
+        sizes = ", ".join(f"{peak / 1e6:,.0f} MB for {size} images" for size, peak in peaks.items())
+        print(f"{name}: {rate:.0f} examples/s; {sizes}", flush=True)
+        del trainer, turn

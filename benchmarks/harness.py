@@ -1,0 +1,75 @@
+"""Contenders taking turns, so that a noisy machine disturbs them all alike."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import tensorflow as tf
+
+from data_io import pipeline
+from trainer import config, sources, strategy
+from trainer.assembly import Assembly, assemble, prepare_task
+
+Contender = Callable[[], float]  # One turn. Returns examples a second.
+
+
+def compare(
+    title: str, contenders: Mapping[str, Contender], ratios: Sequence[tuple[str, str]], rounds: int
+) -> None:
+    """Prints each one's median and range, and those of the ratios within each round."""
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            rates[name].append(contender())
+            gc.collect()  # Ends the input threads that it left.
+    print(f"\n## {title}\n")
+    for name, found in rates.items():
+        print(f"{name:<58}{_spread(found, ',.0f')} examples/s")
+    for ours, theirs in ratios:
+        found = [a / b for a, b in zip(rates[ours], rates[theirs], strict=True)]
+        print(f"  {ours} / {theirs}: {_spread(found, '.2f')}", flush=True)
+
+
+def _spread(values: Sequence[float], form: str) -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def drain(batches: Iterable[object], count: int, batch_size: int, skip: int = 1) -> float:
+    """The rate of `count` batches, after `skip` that pay for starting up."""
+    iterator = iter(batches)
+    for _ in range(skip):
+        next(iterator)
+    started = time.perf_counter()
+    for _ in range(count):
+        next(iterator)
+    return count * batch_size / (time.perf_counter() - started)
+
+
+def timed(work: Callable[[], object], examples: int) -> Contender:
+    """Runs `work` once now, so that its tracing is not counted."""
+    work()
+
+    def turn() -> float:
+        started = time.perf_counter()
+        work()
+        return examples / (time.perf_counter() - started)
+
+    return turn
+
+
+def lockstep_input(recipe: str, data: str, *bindings: str) -> tf.data.Dataset:
+    """The batches exactly as a run gets them, with the order's guarantees on."""
+    parsed = config.parse([recipe], ["DataOptions.holdout = 0", *bindings])
+    task, settings = parsed.task(), parsed.settings()
+    opened = sources.open_sources(task, data, None, settings)
+    prepare_task(task, opened, None)
+    order = opened.train.order(settings.seed)
+    plan = pipeline.Plan(opened.train, settings.global_batch_size, True, 0, 0, order, settings.input)
+    return pipeline.finish(task.input_fn(pipeline.ONLY_HOST, plan), pipeline.ONLY_HOST, plan)
+
+
+def lockstep_parts(recipe: str, data: str, *bindings: str) -> Assembly:
+    parsed = config.parse([recipe], ["DataOptions.holdout = 0", *bindings])
+    task, settings = parsed.task(), parsed.settings()
+    return assemble(task, sources.open_sources(task, data, None, settings), settings, strategy.local())
