@@ -21,7 +21,9 @@ HOMES = {
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("names", nargs="*", metavar="NAME", help=f"Of: {', '.join(HOMES)}. By default all.")
+parser.add_argument(
+    "names", nargs="*", metavar="NAME", help=f"Of: {', '.join(HOMES)}. By default all."
+)
 parser.add_argument("--data", type=Path, required=True, help="A folder with photos/ and bccd/.")
 parser.add_argument("--torch_python", help="A Python that has torch and opencv-python-headless.")
 parser.add_argument("--rounds", type=int, default=5)
@@ -43,4 +45,8 @@ with tempfile.TemporaryDirectory() as temporary:
         flags = [f"--data={options.data}", f"--rounds={options.rounds}", f"--scratch={folder}"]
         flags += [f"--torch_python={options.torch_python}"] if options.torch_python else []
         environment = space.slow_environment() if name in ("storage", "planted") else None
-        subprocess.run([sys.executable, "-m", "benchmarks", "--here", name, *flags], env=environment, check=True)
+        subprocess.run(
+            [sys.executable, "-m", "benchmarks", "--here", name, *flags],
+            env=environment,
+            check=True,
+        )

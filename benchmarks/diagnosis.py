@@ -32,24 +32,43 @@ class Denoised(ImageClassification):
 
 def planted(space: Workspace) -> None:
     """Needs `slow_environment`."""
-    own_task = ["import benchmarks.diagnosis", "run.task = @Denoised()", "Denoised.image_size = %IMAGE_SIZE"]
+    own_task = [
+        "import benchmarks.diagnosis",
+        "run.task = @Denoised()",
+        "Denoised.image_size = %IMAGE_SIZE",
+    ]
     cases = {
         "slow storage": (space.on_slow_storage(space.photos(12), 150), LIGHT),
         "huge JPEGs": (_huge(space), LIGHT),
         "a slow transform": (space.photos(), LIGHT + own_task),
-        "a heavy model": (space.photos(), ["IMAGE_SIZE = 128", "small_net.width = 48", "GLOBAL_BATCH_SIZE = 16"]),
+        "a heavy model": (
+            space.photos(),
+            ["IMAGE_SIZE = 128", "small_net.width = 48", "GLOBAL_BATCH_SIZE = 16"],
+        ),
     }
     print("\n## Planted causes\n")
     for name, (data, bindings) in cases.items():
-        command = [sys.executable, "-m", "trainer", "diagnose", "--gin_file=classify_small.gin", f"--data={data}", "--json"]
-        command += [f"--gin_bindings={binding}" for binding in ["DataOptions.holdout = 0", *bindings]]
+        command = [
+            sys.executable,
+            "-m",
+            "trainer",
+            "diagnose",
+            "--gin_file=classify_small.gin",
+            f"--data={data}",
+            "--json",
+        ]
+        command += [
+            f"--gin_bindings={binding}" for binding in ["DataOptions.holdout = 0", *bindings]
+        ]
         started = time.monotonic()
         found = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
         seconds, advice = time.monotonic() - started, found["advice"][0]
         before = _real_rate(data, bindings)
         if advice["command"]:
             packed = str(space.folder / f"advised {name}")
-            lockstep(*(word.replace("PACKED", packed) for word in shlex.split(advice["command"])[1:]))
+            lockstep(
+                *(word.replace("PACKED", packed) for word in shlex.split(advice["command"])[1:])
+            )
             data = space.on_slow_storage(packed, 150) if "/slow-" in data else packed
         after = _real_rate(data, [*bindings, *filter(None, [advice["binding"]])])
         (stage,) = (stage["name"] for stage in found["stages"] if stage["bottleneck"])

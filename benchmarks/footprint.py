@@ -30,9 +30,15 @@ class Usage:
 
 def watch(*arguments: str) -> Usage:
     started, samples = time.monotonic(), []
-    with subprocess.Popen([sys.executable, "-m", "trainer", *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "trainer", *arguments],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    ) as process:
         while process.poll() is None:
-            if found := re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+            if found := re.search(
+                r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()
+            ):
                 samples.append(int(found[1]) * 1024 / 1e6)
             time.sleep(0.05)
     if process.returncode:
@@ -44,15 +50,32 @@ def large_arrays(space: Workspace) -> None:
     print("\n## Arrays on two replicas\n")
     for rows in (2_600_000, 26_000_000):
         run, data = space.folder / f"run{rows}", space.arrays(rows, 2_600_000)
-        usage = watch("train", "--gin_file=arrays.gin", f"--data={data}", f"--model_dir={run}", "--cpu_replicas=2", "--gin_bindings=TRAIN_STEPS=2000")
+        usage = watch(
+            "train",
+            "--gin_file=arrays.gin",
+            f"--data={data}",
+            f"--model_dir={run}",
+            "--cpu_replicas=2",
+            "--gin_bindings=TRAIN_STEPS=2000",
+        )
         scored = read_lines(str(run))[-1]
-        print(f"x1 of {rows * 1024 / 1e9:.1f} GB: {usage}; y1 R2 {scored['y1/r2']:.3f}, y2 accuracy {scored['y2/accuracy']:.3f}", flush=True)
+        print(
+            f"x1 of {rows * 1024 / 1e9:.1f} GB: {usage}; "
+            f"y1 R2 {scored['y1/r2']:.3f}, y2 accuracy {scored['y2/accuracy']:.3f}",
+            flush=True,
+        )
 
 
 def long_run(space: Workspace) -> None:
     """Ten times `arrays.gin`'s steps, with its evaluations and checkpoints."""
     flags = [f"--data={space.arrays(400_000)}", f"--model_dir={space.folder / 'long'}"]
-    usage = watch("train", "--gin_file=arrays.gin", *flags, "--gin_bindings=TRAIN_STEPS=50000", "--gin_bindings=mlp.widths=[64]")
+    usage = watch(
+        "train",
+        "--gin_file=arrays.gin",
+        *flags,
+        "--gin_bindings=TRAIN_STEPS=50000",
+        "--gin_bindings=mlp.widths=[64]",
+    )
     tenths = [f"{np.median(part):,.0f}" for part in np.array_split(usage.megabytes, 10)]
     print(f"\n## A long run\n\n{usage}; median MB in each tenth: {' '.join(tenths)}", flush=True)
 
@@ -69,9 +92,24 @@ def scale(space: Workspace) -> None:
                 (folder / "0.jpg").write_bytes(buffer.getvalue())
                 for nth in range(1, 10_000):
                     (folder / f"{nth}.jpg").hardlink_to(folder / "0.jpg")
-                file.write(framing.frame(examples.serialize({"image": [buffer.getvalue()], "label": [label]})) * 10_000)
-        print(f"pack {count:,}: {watch('pack', f'--input={loose}', f'--output={loose}-packed')}", flush=True)
-        indexed = watch("train", "--gin_file=classify_small.gin", f"--data={records}", f"--model_dir={loose}-run", "--holdout=0", "--gin_bindings=TRAIN_STEPS=1")
+                file.write(
+                    framing.frame(
+                        examples.serialize({"image": [buffer.getvalue()], "label": [label]})
+                    )
+                    * 10_000
+                )
+        print(
+            f"pack {count:,}: {watch('pack', f'--input={loose}', f'--output={loose}-packed')}",
+            flush=True,
+        )
+        indexed = watch(
+            "train",
+            "--gin_file=classify_small.gin",
+            f"--data={records}",
+            f"--model_dir={loose}-run",
+            "--holdout=0",
+            "--gin_bindings=TRAIN_STEPS=1",
+        )
         print(f"index {count:,} and train a step: {indexed}", flush=True)
 
 
@@ -84,10 +122,14 @@ def microbatches(space: Workspace) -> None:
         "bfloat16": ["Settings.precision = 'bfloat16'"],
     }
     for name, bindings in ways.items():
-        parts = lockstep_parts("detect.gin", str(space.data / "bccd"), "GLOBAL_BATCH_SIZE = 64", *bindings)
+        parts = lockstep_parts(
+            "detect.gin", str(space.data / "bccd"), "GLOBAL_BATCH_SIZE = 64", *bindings
+        )
         precision = parts.microbatch_reason["precision"]
         with memory.step_meter(parts.task, parts.spec, parts.settings, "CPU", precision) as measure:
-            peaks = {size: measure(size) for size in (parts.microbatch, *(() if bindings else (10, 11)))}
+            peaks = {
+                size: measure(size) for size in (parts.microbatch, *(() if bindings else (10, 11)))
+            }
         trainer = parts.trainer()
         turn = timed(lambda trainer=trainer: trainer.train(tf.constant(1)), 64)
         rate = np.median([turn() for _ in range(space.rounds)])

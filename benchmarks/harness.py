@@ -65,11 +65,15 @@ def lockstep_input(recipe: str, data: str, *bindings: str) -> tf.data.Dataset:
     opened = sources.open_sources(task, data, None, settings)
     prepare_task(task, opened, None)
     order = opened.train.order(settings.seed)
-    plan = pipeline.Plan(opened.train, settings.global_batch_size, True, 0, 0, order, settings.input)
+    plan = pipeline.Plan(
+        opened.train, settings.global_batch_size, True, 0, 0, order, settings.input
+    )
     return pipeline.finish(task.input_fn(pipeline.ONLY_HOST, plan), pipeline.ONLY_HOST, plan)
 
 
 def lockstep_parts(recipe: str, data: str, *bindings: str) -> Assembly:
     parsed = config.parse([recipe], ["DataOptions.holdout = 0", *bindings])
     task, settings = parsed.task(), parsed.settings()
-    return assemble(task, sources.open_sources(task, data, None, settings), settings, strategy.local())
+    return assemble(
+        task, sources.open_sources(task, data, None, settings), settings, strategy.local()
+    )

@@ -38,12 +38,15 @@ def images(space: Workspace) -> None:
     contenders = {name: partial(drain, d, BATCHES, BATCH) for name, d in datasets.items()}
     if space.torch_python:
         photos = str(space.data / "photos")
-        contenders["PyTorch with OpenCV"] = partial(peers.pytorch_rate, space.torch_python, photos, SIDE, BATCH, BATCHES)
+        contenders["PyTorch with OpenCV"] = partial(
+            peers.pytorch_rate, space.torch_python, photos, SIDE, BATCH, BATCHES
+        )
     ratios = [("Lockstep", name) for name in contenders if name not in stores]
     ratios += [(name, "Model Garden") for name in list(stores)[1:]]
     compare("JPEGs to random 224-pixel crops", contenders, ratios, space.rounds)
     for name, folder in stores.items():
-        print(f"  on disk, {name}: {sum(p.stat().st_size for p in Path(folder).glob('train-*')) / 1e6:.1f} MB")
+        size = sum(shard.stat().st_size for shard in Path(folder).glob("train-*"))
+        print(f"  on disk, {name}: {size / 1e6:.1f} MB")
 
 
 def storage(space: Workspace) -> None:
@@ -53,11 +56,20 @@ def storage(space: Workspace) -> None:
     window = open_splits(packed, DataOptions())["train"].order(0).window // BATCH
     contenders = {
         "local disk": partial(drain, _crops(packed, UNCACHED), 2 * window, BATCH),
-        "50 ms a request": partial(drain, _crops(space.on_slow_storage(packed, 50), UNCACHED), 2 * window, BATCH),
-        "50 ms, one file an image, guide-style tf.data": partial(drain, peers.file_an_image_input(glob.glob(f"{loose}/*/*"), SIDE, BATCH), 2, BATCH),
+        "50 ms a request": partial(
+            drain, _crops(space.on_slow_storage(packed, 50), UNCACHED), 2 * window, BATCH
+        ),
+        "50 ms, one file an image, guide-style tf.data": partial(
+            drain, peers.file_an_image_input(glob.glob(f"{loose}/*/*"), SIDE, BATCH), 2, BATCH
+        ),
     }
     assert "LD_PRELOAD" in os.environ
-    compare("Slow storage", contenders, [(name, "local disk") for name in list(contenders)[1:]], space.rounds)
+    compare(
+        "Slow storage",
+        contenders,
+        [(name, "local disk") for name in list(contenders)[1:]],
+        space.rounds,
+    )
 
 
 def arrays(space: Workspace) -> None:
@@ -73,10 +85,19 @@ def arrays(space: Workspace) -> None:
     generated = tf.data.Dataset.from_generator(rows, output_signature=spec)
     contenders = {
         "Lockstep": partial(drain, lockstep_input("arrays.gin", folder), 3000, batch, skip=100),
-        "from_tensor_slices": partial(drain, slices.batch(batch, True).prefetch(tf.data.AUTOTUNE), 600, batch),
-        "from_generator": partial(drain, generated.batch(batch, True).prefetch(tf.data.AUTOTUNE), 16, batch),
+        "from_tensor_slices": partial(
+            drain, slices.batch(batch, True).prefetch(tf.data.AUTOTUNE), 600, batch
+        ),
+        "from_generator": partial(
+            drain, generated.batch(batch, True).prefetch(tf.data.AUTOTUNE), 16, batch
+        ),
     }
-    compare("Rows of 1 kB", contenders, [("Lockstep", name) for name in list(contenders)[1:]], space.rounds)
+    compare(
+        "Rows of 1 kB",
+        contenders,
+        [("Lockstep", name) for name in list(contenders)[1:]],
+        space.rounds,
+    )
 
 
 def seek(space: Workspace) -> None:

@@ -12,10 +12,14 @@ from official.vision.tasks.image_classification import ImageClassificationTask
 AUTO = tf.data.AUTOTUNE
 
 
-def model_garden_config(packed: str, side: int, batch: int, classes: int) -> configs.ImageClassificationTask:
+def model_garden_config(
+    packed: str, side: int, batch: int, classes: int
+) -> configs.ImageClassificationTask:
     return configs.ImageClassificationTask(
         model=configs.ImageClassificationModel(num_classes=classes, input_size=[side, side, 3]),
-        train_data=configs.DataConfig(input_path=f"{packed}/train-*", is_training=True, global_batch_size=batch),
+        train_data=configs.DataConfig(
+            input_path=f"{packed}/train-*", is_training=True, global_batch_size=batch
+        ),
     )
 
 
@@ -39,7 +43,9 @@ def random_crop(side: int) -> Callable[[tf.Tensor], tf.Tensor]:
             use_image_if_no_bounding_boxes=True,
         )
         pixels = tf.image.decode_and_crop_jpeg(content, tf.concat([corner[:2], size[:2]], 0), 3)
-        return tf.image.random_flip_left_right(tf.cast(tf.image.resize(pixels, [side, side]), tf.uint8))
+        return tf.image.random_flip_left_right(
+            tf.cast(tf.image.resize(pixels, [side, side]), tf.uint8)
+        )
 
     return crop
 
@@ -55,12 +61,22 @@ def guide_input(packed: str, side: int, batch: int) -> tf.data.Dataset:
         return random_crop(side)(example["image/encoded"]), example["image/class/label"]
 
     records = tf.data.TFRecordDataset(glob.glob(f"{packed}/train-*"), num_parallel_reads=AUTO)
-    return records.shuffle(1024).repeat().map(parse, AUTO, deterministic=False).batch(batch).prefetch(AUTO)
+    return (
+        records.shuffle(1024)
+        .repeat()
+        .map(parse, AUTO, deterministic=False)
+        .batch(batch)
+        .prefetch(AUTO)
+    )
 
 
 def file_an_image_input(paths: list[str], side: int, batch: int) -> tf.data.Dataset:
     names = tf.data.Dataset.from_tensor_slices(paths).shuffle(len(paths)).repeat()
-    return names.map(lambda path: random_crop(side)(tf.io.read_file(path)), AUTO).batch(batch).prefetch(AUTO)
+    return (
+        names.map(lambda path: random_crop(side)(tf.io.read_file(path)), AUTO)
+        .batch(batch)
+        .prefetch(AUTO)
+    )
 
 
 def pytorch_rate(python: str, photos: str, side: int, batch: int, batches: int) -> float:

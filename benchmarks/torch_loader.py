@@ -22,7 +22,10 @@ class RandomCrops(torch.utils.data.Dataset):
         pixels = cv2.imread(self.paths[index % len(self.paths)], cv2.IMREAD_COLOR_RGB)
         height, width, _ = pixels.shape
         for _ in range(10):
-            area, aspect = height * width * random.uniform(0.08, 1), (4 / 3) ** random.uniform(-1, 1)
+            area, aspect = (
+                height * width * random.uniform(0.08, 1),
+                (4 / 3) ** random.uniform(-1, 1),
+            )
             rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
             if rows <= height and columns <= width:
                 top, left = random.randint(0, height - rows), random.randint(0, width - columns)
@@ -36,7 +39,11 @@ if __name__ == "__main__":
     side, batch, batches = map(int, sys.argv[2:])
     cv2.setNumThreads(0)
     workers = len(os.sched_getaffinity(0))
-    loader = iter(torch.utils.data.DataLoader(RandomCrops(sys.argv[1], side), batch, True, num_workers=workers))
+    loader = iter(
+        torch.utils.data.DataLoader(
+            RandomCrops(sys.argv[1], side), batch, True, num_workers=workers
+        )
+    )
     for _ in range(workers):  # Each worker's first batch arrives at the same moment.
         next(loader)
     started = time.perf_counter()

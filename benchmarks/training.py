@@ -18,7 +18,9 @@ from trainer.assembly import Assembly
 
 def _lockstep(parts: Assembly, steps: int, dataset: Any = None) -> Contender:
     trainer = parts.trainer(dataset=dataset)
-    return timed(lambda: trainer.train(tf.constant(steps)), steps * parts.settings.global_batch_size)
+    return timed(
+        lambda: trainer.train(tf.constant(steps)), steps * parts.settings.global_batch_size
+    )
 
 
 def mlp(space: Workspace) -> None:
@@ -32,12 +34,22 @@ def mlp(space: Workspace) -> None:
         hidden = keras.layers.Dense(256, "swish")(hidden)
         model = keras.Model(inputs, [keras.layers.Dense(1)(hidden), keras.layers.Dense(3)(hidden)])
         losses = ["mse", keras.losses.SparseCategoricalCrossentropy(from_logits=True)]
-        model.compile("adamw", losses, metrics=[["mae"], ["accuracy"]], steps_per_execution=steps_per_execution)
+        model.compile(
+            "adamw",
+            losses,
+            metrics=[["mae"], ["accuracy"]],
+            steps_per_execution=steps_per_execution,
+        )
         return timed(lambda: model.fit([x1, x2], [y1, y2], batch, verbose=0), rows)
 
     contenders = {"Lockstep": _lockstep(lockstep_parts("arrays.gin", folder), 2 * rows // batch)}
     contenders |= {f"Keras 3 fit, steps_per_execution={n}": fit(n) for n in (1, 32, 256)}
-    compare("An MLP from arrays", contenders, [("Lockstep", name) for name in list(contenders)[1:]], space.rounds)
+    compare(
+        "An MLP from arrays",
+        contenders,
+        [("Lockstep", name) for name in list(contenders)[1:]],
+        space.rounds,
+    )
 
 
 def _small_cnn(library: Any, side: int, dtype: str) -> Any:
@@ -56,28 +68,62 @@ def cnn(space: Workspace) -> None:
     """oneDNN is on for all, since this process imports `trainer` first."""
     packed, side, batch, steps = space.photos(), 64, 32, 100
     model = _small_cnn(keras, side, "uint8")
-    model.compile("adamw", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
+    model.compile(
+        "adamw", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"]
+    )
     batches = peers.guide_input(packed, side, batch)
 
     task = ImageClassificationTask(peers.model_garden_config(packed, side, batch, 10))
     experiment = config_definitions.ExperimentConfig(task=task.task_config)
-    garden = base_trainer.Trainer(experiment, task, _small_cnn(tf_keras, side, "float32"), tf_keras.optimizers.AdamW(jit_compile=False), evaluate=False)
-    bindings = [f"IMAGE_SIZE = {side}", f"GLOBAL_BATCH_SIZE = {batch}", "Optimization.optimizer = 'adamw'", "LEARNING_RATE = 0.001"]
-    parts = lockstep_parts("classify_resnet50.gin", packed, "ImageClassification.backbone = @small_net", *bindings)
+    garden = base_trainer.Trainer(
+        experiment,
+        task,
+        _small_cnn(tf_keras, side, "float32"),
+        tf_keras.optimizers.AdamW(jit_compile=False),
+        evaluate=False,
+    )
+    bindings = [
+        f"IMAGE_SIZE = {side}",
+        f"GLOBAL_BATCH_SIZE = {batch}",
+        "Optimization.optimizer = 'adamw'",
+        "LEARNING_RATE = 0.001",
+    ]
+    parts = lockstep_parts(
+        "classify_resnet50.gin", packed, "ImageClassification.backbone = @small_net", *bindings
+    )
     contenders = {
         "Lockstep": _lockstep(parts, steps),
-        "Keras 3 fit": timed(lambda: model.fit(batches, steps_per_epoch=steps, shuffle=False, verbose=0), steps * batch),
+        "Keras 3 fit": timed(
+            lambda: model.fit(batches, steps_per_epoch=steps, shuffle=False, verbose=0),
+            steps * batch,
+        ),
         "Model Garden's trainer": timed(lambda: garden.train(tf.constant(steps)), steps * batch),
     }
-    compare("A small CNN from JPEGs", contenders, [("Lockstep", name) for name in list(contenders)[1:]], space.rounds)
+    compare(
+        "A small CNN from JPEGs",
+        contenders,
+        [("Lockstep", name) for name in list(contenders)[1:]],
+        space.rounds,
+    )
 
 
 def limit(space: Workspace) -> None:
     def make() -> Assembly:
-        return lockstep_parts("classify_resnet50.gin", space.photos(), "resnet.depth = 18", "IMAGE_SIZE = 128", "GLOBAL_BATCH_SIZE = 16")
+        return lockstep_parts(
+            "classify_resnet50.gin",
+            space.photos(),
+            "resnet.depth = 18",
+            "IMAGE_SIZE = 128",
+            "GLOBAL_BATCH_SIZE = 16",
+        )
 
     parts = make()
     one = next(iter(parts.task.input_fn(pipeline.ONLY_HOST, parts.plan())))
     cached = tf.data.Dataset.from_tensors(one).repeat()
     contenders = {"with input": _lockstep(parts, 8), "cached batch": _lockstep(parts, 8, cached)}
-    compare("A compute-bound run (ResNet-18)", contenders, [("with input", "cached batch")], space.rounds)
+    compare(
+        "A compute-bound run (ResNet-18)",
+        contenders,
+        [("with input", "cached batch")],
+        space.rounds,
+    )

@@ -24,7 +24,10 @@ class Workspace:
 
     def photos(self, copies: int = 1, *pack_flags: str) -> str:
         """The photos, packed under ten arbitrary classes."""
-        loose, packed = self.folder / f"photos{copies}", self.folder / f"packed{copies}{''.join(pack_flags)}"
+        loose, packed = (
+            self.folder / f"photos{copies}",
+            self.folder / f"packed{copies}{''.join(pack_flags)}",
+        )
         if not loose.exists():
             for nth, photo in enumerate(sorted((self.data / "photos").iterdir()) * copies):
                 (loose / str(nth % 10)).mkdir(parents=True, exist_ok=True)
@@ -60,7 +63,11 @@ class Workspace:
             x1[start : start + len(block)], first[start : start + len(block)] = block, block[:, 0]
         x1.flush()
         x2 = rng.random((rows, 3), np.float32)
-        for name, values in (("x2", x2), ("y1", 100 + 20 * first - 10 * x2[:, 0]), ("y2", x2.argmax(axis=1))):
+        for name, values in (
+            ("x2", x2),
+            ("y1", 100 + 20 * first - 10 * x2[:, 0]),
+            ("y2", x2.argmax(axis=1)),
+        ):
             np.save(folder / f"{name}.npy", values)
         return str(folder)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from data_io.order import Order, example_seeds
-from data_io.source import Example, InputOptions, Source
+from data_io.source import Example, InputOptions, Source, untuned
 
 Preprocess = Callable[[Example, tf.Tensor | None], tuple[Any, Any]]
 PADDING = -1
@@ -68,7 +68,7 @@ def read(context: tf.distribute.InputContext, plan: Plan) -> tf.data.Dataset:
     # One pass gains nothing from a cache, and a service deals out requests, not caches.
     if not plan.training or options.service:
         options = dataclasses.replace(options, cache_bytes=0)
-    return source.read(requests, options)
+    return untuned(source.read(requests, options))
 
 
 def training_requests(

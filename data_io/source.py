@@ -22,10 +22,21 @@ class InputOptions:
     """How fast and in how much memory input runs. Only `service` changes the order."""
 
     read_parallelism: int = 16  # Storage requests in flight.
-    map_parallelism: int | None = None  # Examples in `preprocess` at once. None lets tf.data tune.
+    map_parallelism: int | None = None  # Examples in `preprocess` at once. None is one a core.
     cache_bytes: int = FULL_SHUFFLE_BYTES  # Training records up to this size stay in memory.
     prefetch_bytes: int = 64 << 20  # Finished batches that wait for the device.
     service: str | None = None  # A tf.data service, as grpc://HOST:PORT.
+
+
+def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Turns off tf.data's tuner, and makes AUTOTUNE mean the cores of the host that runs it.
+
+    The tuner's thread can miss its cancellation, and then ending an iterator takes up to a minute.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.autotune.initial_parallelism = 1 << 16
+    return dataset.with_options(options)
 
 
 class Source(abc.ABC):
@@ -92,7 +103,7 @@ class Source(abc.ABC):
         else:
             numbers = tf.data.Dataset.from_tensor_slices(np.asarray(indexes, np.int64))
         requests = numbers.batch(self.examples_in(8 << 20)).map(lambda chunk: (chunk, chunk))
-        for tags, examples in self.read(requests, InputOptions(cache_bytes=0)):
+        for tags, examples in untuned(self.read(requests, InputOptions(cache_bytes=0))):
             yield tags.numpy(), {name: value.numpy() for name, value in examples.items()}
 
     def examples(self, indexes: Indexes | None = None) -> Iterator[Example]:

@@ -61,10 +61,11 @@ class Arrays(Task):
                 "Name the arrays to use, as in INPUTS = ['x1', 'x2'] and "
                 "OUTPUTS = {'y1': 'regression', 'y2': 'classification'}."
             )
-        self._wishes = {name: _parse(name, wish) for name, wish in self.outputs.items()}
+        # By name, because gin does not keep a dict's order when it saves the config.
+        self._wishes = {name: _parse(name, self.outputs[name]) for name in sorted(self.outputs)}
 
     def fields(self, schema: Schema) -> Sequence[str]:
-        return [*self.inputs, *self.outputs, *filter(None, [self.sample_weight])]
+        return [*self.inputs, *self._wishes, *filter(None, [self.sample_weight])]
 
     def identity(self) -> Mapping[str, Any]:
         kinds = [f"{name}: {wish.kind.__name__.lower()}" for name, wish in self._wishes.items()]

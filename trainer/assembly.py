@@ -166,8 +166,8 @@ def _say_what_does_not_hold(assembly: Assembly, stateful_input_ops: list[str]) -
     name = type(assembly.task).__name__
     if assembly.microbatches > 1 and assembly.state.network.uses_microbatch_statistics:
         say(
-            f"BatchNorm sees microbatches of {assembly.microbatch}, not the whole batch, so results "
-            "depend on that size. With norm = 'group' or 'frozen' they do not."
+            f"BatchNorm sees microbatches of {assembly.microbatch}, not the whole batch, so "
+            "results depend on that size. With norm = 'group' or 'frozen' they do not."
         )
     if ops := assembly.blueprint.stateful_ops:
         say(

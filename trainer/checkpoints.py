@@ -94,7 +94,8 @@ class Checkpoints:
         """Reads every value, which checks every checksum."""
         path = self.path(step)
         try:
-            reader = tf.train.load_checkpoint(path)
+            # Not `load_checkpoint`: on some object stores it takes the prefix for a folder.
+            reader = tf.compat.v1.train.NewCheckpointReader(path)
             stored = json.loads(reader.get_tensor(_PROGRESS))
             names = () if only_progress else reader.get_variable_to_shape_map().keys() - {_PROGRESS}
             values = {name: reader.get_tensor(name) for name in names}
@@ -166,7 +167,7 @@ class Checkpoints:
         self._point_to(progress.step)
 
     def set_aside_after(self, step: int) -> None:
-        """Renames the damaged checkpoints that a resume passed over, and clears half-written ones."""
+        """Renames damaged checkpoints that a resume passed over, and clears half-written ones."""
         files.remove_partial(self.folder)
         for later in (other for other in self.steps() if other > step):
             for name in (self.path(later) + suffix for suffix in reversed(_SUFFIXES)):

@@ -96,7 +96,8 @@ def _split_lines(name: str, split: Mapping[str, Any]) -> Iterator[str]:
         )
         rarest, commonest = min(counts, key=counts.get), max(counts, key=counts.get)
         if counts[commonest] > 2 * counts[rarest]:
-            yield f"  balance  from {counts[rarest]:,} of {rarest} to {counts[commonest]:,} of {commonest}"
+            least, most = (f"{counts[c]:,} of {c}" for c in (rarest, commonest))
+            yield f"  balance  from {least} to {most}"
     if sizes := split.get("image_sizes"):
         small, large, usual = (
             "{}x{}".format(*sizes[key]) for key in ("smallest", "largest", "commonest")
@@ -113,4 +114,5 @@ def _split_lines(name: str, split: Mapping[str, Any]) -> Iterator[str]:
             if odd
             else ""
         )
-        yield f"  shards   {shards['count']}, {shards['bytes'] / 1e6:,.1f} MB in all{', compressed' * shards['compressed']}{advice}"
+        size = f"{shards['bytes'] / 1e6:,.1f} MB in all{', compressed' * shards['compressed']}"
+        yield f"  shards   {shards['count']}, {size}{advice}"

@@ -1,4 +1,4 @@
-"""Keeping a server to this machine. TensorFlow's listen on every interface, whatever they are told."""
+"""Keeping a server to this machine. TensorFlow's servers always listen on every interface."""
 
 import socket
 

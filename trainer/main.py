@@ -124,7 +124,8 @@ def _overview() -> str:
         [
             "Usage: lockstep COMMAND [FLAGS]\n",
             *lines,
-            "\nExample:\n  lockstep train --gin_file=classify_small.gin --data=photos --model_dir=run",
+            "\nExample:",
+            "  lockstep train --gin_file=classify_small.gin --data=photos --model_dir=run",
             "\n`lockstep COMMAND --help` shows a command's flags.",
         ]
     )

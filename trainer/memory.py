@@ -38,9 +38,8 @@ def find_microbatch(
             "Settings.recompute = True or Settings.precision = 'bfloat16'."
         )
     room = f" of {_megabytes(budget)}" if budget else ""
-    say(
-        f"MICROBATCH_SIZE 'auto' chose {size}, which peaks at {_megabytes(peaks.get(size, max(peaks.values())))}{room}."
-    )
+    peak = f", which peaks at {_megabytes(peaks[size])}{room}" if size in peaks else ""
+    say(f"MICROBATCH_SIZE 'auto' chose {size}{peak}.")
     return size
 
 

@@ -89,7 +89,8 @@ def _one_an_example(
     for name, value in values.items():
         if not value.shape.is_compatible_with(batch.tags.shape):
             raise UserError(
-                f"{where} gives '{name}' the shape {value.shape} for a batch of {batch.tags.shape[0]}. "
-                "Return one value an example: reduce over the other axes, and not over the batch."
+                f"{where} gives '{name}' the shape {value.shape} for a batch of "
+                f"{batch.tags.shape[0]}. Return one value an example: reduce over the other axes, "
+                "and not over the batch."
             )
     return {name: tf.cast(value, tf.float32) for name, value in values.items()}

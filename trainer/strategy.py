@@ -125,21 +125,24 @@ def _resolver() -> Resolver | None:
         except (ValueError, LookupError, TypeError) as error:
             raise UserError(
                 f"TF_CONFIG does not name this worker in a cluster ({error!r}). It should read: "
-                '{"cluster": {"worker": ["HOST:PORT", ...]}, "task": {"type": "worker", "index": 0}}'
+                '{"cluster": {"worker": ["HOST:PORT", ...]}, '
+                '"task": {"type": "worker", "index": 0}}'
             ) from error
         return (
             tf.distribute.cluster_resolver.TFConfigClusterResolver()
             if config["task"]["type"] != "evaluator"
             else None
         )
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+    if (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))) > 1:
         # Jobs that share a node must not share ports.
         port = 20000 + int(os.environ.get("SLURM_JOB_ID", "0")) % 600 * 16
-        has_gpus = shutil.which("nvidia-smi") is not None
-        gpus = None if has_gpus else 0
-        return tf.distribute.cluster_resolver.SlurmClusterResolver(
-            port_base=port, gpus_per_node=gpus, auto_set_gpu=has_gpus
+        slurm = functools.partial(
+            tf.distribute.cluster_resolver.SlurmClusterResolver, port_base=port
         )
+        if shutil.which("nvidia-smi"):
+            return slurm()
+        # It cannot place a task without a GPU, so each gets one that is never used.
+        return slurm(gpus_per_node=tasks, gpus_per_task=1, auto_set_gpu=False)
     return None
 
 

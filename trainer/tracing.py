@@ -43,9 +43,9 @@ def batch_spec(task: Task, pair: Any, batched: bool) -> Batch:
         shape = value.shape[1:] if batched else value.shape
         if not shape.is_fully_defined() or value.dtype == tf.string:
             raise UserError(
-                f"{type(task).__name__} gives a {value.dtype.name} tensor of shape {shape} for each "
-                "example. Features and targets must be numbers of a fixed shape: resize or pad "
-                "them, and use tf.ensure_shape."
+                f"{type(task).__name__} gives a {value.dtype.name} tensor of shape {shape} "
+                "for each example. Features and targets must be numbers of a fixed shape: resize "
+                "or pad them, and use tf.ensure_shape."
             )
         return tf.TensorSpec([None, *shape], value.dtype)
 

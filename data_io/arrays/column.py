@@ -32,9 +32,9 @@ class Column:
         for part in parts[1:]:
             if (_tensor_dtype(part), part.values.shape[1:]) != (self.dtype, first.values.shape[1:]):
                 raise UserError(
-                    f"{part.label} is {part.values.dtype}{list(part.values.shape)}, but {first.label} "
-                    f"is {first.values.dtype}{list(first.values.shape)}. Parts of one array may "
-                    "differ only in their number of rows."
+                    f"{part.label} is {part.values.dtype}{list(part.values.shape)}, "
+                    f"but {first.label} is {first.values.dtype}{list(first.values.shape)}. "
+                    "Parts of one array may differ only in their number of rows."
                 )
         # A complex number is presented as a last axis of (real, imaginary).
         pair = (2,) if self.dtype.kind == "c" else ()

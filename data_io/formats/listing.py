@@ -1,6 +1,7 @@
 """What every format is read into: image files, with a class or with boxes."""
 
 import dataclasses
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -40,9 +41,10 @@ def sorted_classes(labels: Iterable[str], origin: str) -> list[str]:
         raise UserError(f"{origin} has {len(names):,} classes, over the limit of {MAX_CLASSES:,}.")
     spellings: dict[str, str] = {}
     for name in names:
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (other := spellings.setdefault(plain, name)) != name:
             raise UserError(
-                f"{origin} has the classes '{other}' and '{name}', which differ only in case. "
+                f"{origin} has the classes '{other}' and '{name}', which look like the same word. "
                 "Spell them the same if they are one class, or else rename one."
             )
     return sorted(names, key=int) if all(name.isdecimal() for name in names) else names

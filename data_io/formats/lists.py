@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from data_io.console import say
 from data_io.errors import BadExample, Faults, UserError, abridged
 from data_io.formats.listing import Box, Item, Listing, sorted_classes
 from data_io.formats.table import PATH_HEADERS, Row, Table, read_table
@@ -24,7 +25,8 @@ _EDGE_HEADERS = (
     ("ymax", "y2", "bottom"),
 )
 _SIZE_HEADERS = (("width", "imagewidth"), ("height", "imageheight"))
-_NO_VALUE = {"", "#n/a", "n/a", "na", "nan", "null", "#ref!", "#value!", "#name?", "-"}
+_NO_VALUE = re.compile(r"-?|#?n/?a|nan|null|-?inf|#[\w/]+[!?]", re.IGNORECASE)
+_MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
 def read(path: str, faults: Faults) -> Listing:
@@ -43,7 +45,7 @@ def _read_labels(table: Table, tree: Tree, faults: Faults) -> Listing:
     rows: dict[str, tuple[Row, Item]] = {}
     for row, item in _items(table, tree, faults):
         label = row.cells[label_column]
-        if label.lower() in _NO_VALUE:
+        if _NO_VALUE.fullmatch(label):
             faults.add(row.where, f"its label is missing ('{label}')")
             continue
         first_row, first = rows.setdefault(item.path, (row, item._replace(label=label)))
@@ -58,6 +60,7 @@ def _read_labels(table: Table, tree: Tree, faults: Faults) -> Listing:
 def _read_boxes(table: Table, tree: Tree, edge_columns: list[int], faults: Faults) -> Listing:
     sizes = [column for names in _SIZE_HEADERS if (column := table.column(names)) is not None]
     label_column = _label_column(table, [*edge_columns, *sizes])
+    _refuse_thousands_points(table, edge_columns)
     items: dict[str, Item] = {}
     boxes: dict[str, list[Box]] = {}
     rows: dict[str, Row] = {}
@@ -71,7 +74,7 @@ def _read_boxes(table: Table, tree: Tree, edge_columns: list[int], faults: Fault
                 width, height = (number(row.cells[column]) for column in sizes)
                 items[item.path] = item._replace(declared_size=(width, height))
             if any(cells):  # A row without edges is an image without objects.
-                if label.lower() in _NO_VALUE:
+                if _NO_VALUE.fullmatch(label):
                     raise ValueError(f"its label is missing ('{label}')")
                 xmin, ymin, xmax, ymax = map(number, cells)
                 boxes.setdefault(item.path, []).append(
@@ -90,6 +93,20 @@ def _read_boxes(table: Table, tree: Tree, edge_columns: list[int], faults: Fault
     # No real box lies within the first pixel, so such edges are fractions.
     largest = max((max(box.edges) for item in listed for box in item.boxes), default=2)
     return Listing(listed, classes, has_boxes=True, in_fractions=largest < 1.5)
+
+
+def _refuse_thousands_points(table: Table, columns: list[int]) -> None:
+    """1.491 is taken as a decimal only if another cell shows that the file writes them so."""
+    cells = [(row, row.cells[column]) for row in table.rows for column in columns]
+    pointed = [(row, cell) for row, cell in cells if "." in cell]
+    if not pointed or not all(_MAYBE_THOUSANDS.fullmatch(cell) for _, cell in pointed):
+        return
+    if any(cell and "." not in cell for _, cell in cells):
+        row, cell = pointed[0]
+        raise UserError(
+            f"{row.where}: '{cell}' could have a decimal or a thousands point. Save the numbers "
+            "without thousands separators, or all with decimals."
+        )
 
 
 def _items(table: Table, tree: Tree, faults: Faults) -> Iterator[tuple[Row, Item]]:
@@ -122,26 +139,38 @@ def _label_column(table: Table, taken: list[int]) -> int:
 
 def _classes(table: Table, rows: dict[str, Row]) -> tuple[dict[str, str], list[str]]:
     """Each written label's class, and the classes in order. `rows` has a row for each label."""
-    matches = {label: re.fullmatch(r"([-+]?\d{1,20})(?:[.,](0+))?", label) for label in rows}
-    whole = {label: match for label, match in matches.items() if match}
-    if len(whole) < len(rows) or not rows:
+    whole = {label: index for label in rows if (index := _whole_number(label)) is not None}
+    if others := sorted(rows.keys() - whole.keys()):
+        problem = f"{rows[others[0]].where}: the label '{others[0]}' is not a plain whole number"
         if len(rows) > 2 and all(re.fullmatch(r"[-+]?[\d.,' ]+", label) for label in rows):
-            odd = min(rows.keys() - whole.keys())
             raise UserError(
-                f"{rows[odd].where}: the label '{odd}' is not a plain whole number, while all "
-                "labels are numeric. Write whole numbers without separators, or use names."
+                f"{problem}, while all labels are numeric. Write whole numbers without "
+                "separators, or use names."
             )
+        if len(whole) > len(others):
+            say(f"{problem}, so all labels are taken as names and not as class indexes.")
+    if others or not rows:
         return {label: label for label in rows}, sorted_classes(rows, table.path)
-    for label, match in whole.items():
-        if not 0 <= int(match[1]) < MAX_CLASSES:
+    doubtful = [label for label in rows if re.fullmatch(r"\d+[.,]000", label)]
+    if 0 < len(doubtful) < len(rows):
+        label = doubtful[0]
+        raise UserError(
+            f"{rows[label].where}: the label '{label}' could be {whole[label]} or "
+            f"{whole[label]}000. Write it without a separator."
+        )
+    for label, index in whole.items():
+        if not 0 <= index < MAX_CLASSES:
             raise UserError(
                 f"{rows[label].where}: the label {label} is out of range. Whole numbers are class "
                 f"indexes, from 0 to {MAX_CLASSES - 1:,}. Correct it, or use names."
             )
-        if match[2] == "000" and not all(other[2] == "000" for other in whole.values()):
-            raise UserError(
-                f"{rows[label].where}: the label '{label}' could be {match[1]} or {match[1]}000. "
-                "Write it without a separator."
-            )
-    names = {label: str(int(match[1])) for label, match in whole.items()}
-    return names, [str(index) for index in range(max(map(int, names.values())) + 1)]
+    classes = [str(index) for index in range(max(whole.values()) + 1)]
+    return {label: classes[index] for label, index in whole.items()}, classes
+
+
+def _whole_number(label: str) -> int | None:
+    """Of 2, 2.0, 2,0 or NumPy's 2.000e+00. Not of 2e5, which may well be a name."""
+    if not re.fullmatch(r"[-+]?\d{1,20}([.,]0+|([.,]\d+)?[eE][-+]\d\d)?", label):
+        return None
+    value = float(label.replace(",", "."))
+    return int(value) if value.is_integer() else None

@@ -82,9 +82,14 @@ def test_anything_ends_in_data_or_an_error_that_names_the_file(folder, content):
 
 
 def test_whole_numbers_are_class_indexes(folder):
-    listing = read(folder, "id;diagnosis\na;10\nb;2,0\nc;02\n")
+    listing = read(folder, "id;diagnosis\na;10\nb;2,0\nc;2.000000000000000000e+00\n")
     assert [item.label for item in listing.items] == ["10", "2", "2"]
     assert listing.classes == [str(n) for n in range(11)]
+
+
+def test_a_stray_word_among_class_indexes_is_pointed_out(folder, capsys):
+    assert read(folder, "id,label\na,0\nb,1\nc,about 1\n").classes == ["0", "1", "about 1"]
+    assert "line 4: the label 'about 1'" in capsys.readouterr().err
 
 
 def test_a_plain_list_needs_no_header(folder):
@@ -94,7 +99,10 @@ def test_a_plain_list_needs_no_header(folder):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("path,label\na,cat\nb,Cat\n", "differ only in case"),
+        ("path,label\na,cat\nb,Cat\n", "look like the same word"),
+        ("path,label\na,cat\nb,cat.\n", "look like the same word"),
+        ("path,label\na,1\nb,#DIV/0!\n", "line 3: its label is missing"),
+        ("path;label;xmin;ymin;xmax;ymax\na;x;1.200;2,5;1.491;9\n", "'1.200' could have a"),
         ("path,label\na,cat\na,dog\n", "line 3.*another label"),
         ("path,label\na,cat\nb,\n", "line 3: its label is missing"),
         ("path,label\na,1\nb,-1\n", "line 3: the label -1 is out of range"),

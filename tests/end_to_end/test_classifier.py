@@ -63,7 +63,8 @@ def test_the_export_loads_with_tensorflow_alone(run, shapes):
     script = f"""
 import sys, tensorflow as tf
 model = tf.saved_model.load({str(run / "export")!r})
-answer = model.signatures["serving_default"](tf.io.read_file({str(shapes / "train/blue/1.jpeg")!r})[None])
+image = tf.io.read_file({str(shapes / "train/blue/1.jpeg")!r})
+answer = model.signatures["serving_default"](image[None])
 assert not {{"tasks", "trainer", "data_io"}} & set(sys.modules)
 print(answer["label"].numpy()[0].decode(), len(model.classes.numpy()))
 """

@@ -97,7 +97,8 @@ def test_a_task_with_its_own_dataset_is_still_evaluated_exactly(tmp_path, capsys
     assert outcome.metrics == {"examples": 13, "loss": pytest.approx(np.mean(errors**2))}
     assert "has its own input_fn" in capsys.readouterr().err
     trainer.export(OwnInput(), tmp_path / "run", tmp_path / "export")
-    answer = tf.saved_model.load(str(tmp_path / "export")).predict({"input": DATA["x"]})
+    exported = tf.saved_model.load(str(tmp_path / "export"))
+    answer = exported.predict({"input": DATA["x"]})
     np.testing.assert_allclose(answer["output"], outcome.model(DATA["x"]), atol=1e-5)
 
 

@@ -121,7 +121,10 @@ def test_help_has_an_example_and_only_the_commands_own_flags(lockstep, command):
 
 
 def test_help_does_not_import_tensorflow():
-    script = "import sys, trainer.main as m; m.main(['--help']); m.main(['recipes']); sys.exit('tensorflow' in sys.modules)"
+    script = (
+        "import sys, trainer.main as m; m.main(['--help']); m.main(['recipes']); "
+        "sys.exit('tensorflow' in sys.modules)"
+    )
     subprocess.run(
         [sys.executable, "-c", script], check=True, cwd=samples.ROOT, capture_output=True
     )

@@ -211,7 +211,12 @@ def test_evaluation_counts_every_example_once(size, replicas):
 
 def test_the_step_is_traced_once(monkeypatch):
     traces, step = [], Trainer.train_step
-    monkeypatch.setattr(Trainer, "train_step", lambda *args: traces.append(1) or step(*args))
+
+    def counted(trainer, iterator):
+        traces.append(1)
+        step(trainer, iterator)
+
+    monkeypatch.setattr(Trainer, "train_step", counted)
     parts = assembled(replicas=2, settings={"microbatch_size": 4}, ema_decay=0.9)
     trainer = parts.trainer()
     for count in (3, 1, 2):

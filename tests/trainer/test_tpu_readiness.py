@@ -15,7 +15,12 @@ from trainer.assembly import assemble
 from trainer.checkpoints import Checkpoints
 
 RECIPES = {"arrays.gin": "arrays", "classify_small.gin": "shapes", "detect.gin": "voc"}
-SERVER = "import sys, tensorflow as tf; tf.distribute.Server({'worker': [sys.argv[1]]}).join()"
+SERVER = """
+import sys, trainer.loopback, tensorflow as tf
+server = tf.distribute.Server({"worker": [sys.argv[1]]})
+trainer.loopback.confine(sys.argv[1])
+server.join()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -51,12 +56,10 @@ def test_input_runs_in_another_process_and_the_step_compiles_in_bfloat16(
         graph, batch = dataset._as_serialized_graph().numpy(), next(iter(dataset))
         assert b"PyFunc" not in graph
         with tf.Graph().as_default(), tf.compat.v1.Session(server) as session:
-            variant = tf.raw_ops.DatasetFromGraph(graph_def=graph)
-            remote = session.run(
-                tf.data.experimental.from_variant(variant, dataset.element_spec)
-                .take(1)
-                .get_single_element()
-            )
+            sent = tf.compat.v1.placeholder(tf.string, [])
+            variant = tf.raw_ops.DatasetFromGraph(graph_def=sent)
+            rebuilt = tf.data.experimental.from_variant(variant, dataset.element_spec)
+            remote = session.run(rebuilt.take(1).get_single_element(), {sent: graph})
         tf.nest.map_structure(np.testing.assert_array_equal, remote, batch)
 
     @tf.function(jit_compile=True)

@@ -44,7 +44,8 @@ def run(values: shared.Values) -> int:
         "\nWhat to try next:\n"
         f"  Open the report:   {os.path.join(folder, 'report.html')}\n"
         f"  See the curves:    tensorboard --logdir {shlex.quote(folder)}\n"
-        "  Your own images:   lockstep train --gin_file=classify_small.gin --data=FOLDER --model_dir=run\n"
+        "  Your own images:   lockstep train --gin_file=classify_small.gin --data=FOLDER "
+        "--model_dir=run\n"
         "  Other tasks:       lockstep recipes"
     )
     return 0

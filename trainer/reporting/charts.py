@@ -18,7 +18,8 @@ def curves(title: str, series: Mapping[str, Points], restarts: Sequence[int]) ->
         (0, max(x for x, _ in points)), (min(y for _, y in points), max(y for _, y in points))
     )
     marks = [
-        f'<path class="restart" d="M{frame.x(step):.1f} {_TOP}V{_HEIGHT - _BOTTOM}"><title>restart after step {step}</title></path>'
+        f'<path class="restart" d="M{frame.x(step):.1f} {_TOP}V{_HEIGHT - _BOTTOM}">'
+        f"<title>restart after step {step}</title></path>"
         for step in restarts
         if step <= frame.xs[1]
     ]
@@ -56,19 +57,19 @@ class _Frame:
         return f'<circle class="{kind}" cx="{self.x(x):.1f}" cy="{self.y(y):.1f}" r="{radius}"/>'
 
     def figure(self, title: str, x_title: str, marks: Sequence[str]) -> str:
-        axes = [f'<text x="{_WIDTH - _RIGHT}" y="{_HEIGHT - 3}" text-anchor="end">{x_title}</text>']
+        axes = [_label(x_title, _WIDTH - _RIGHT, _HEIGHT - 3, "end")]
         for tick in _ticks(*self.ys):
             axes.append(f'<path class="grid" d="M{_LEFT} {self.y(tick):.1f}H{_WIDTH - _RIGHT}"/>')
-            axes.append(
-                f'<text x="{_LEFT - 6}" y="{self.y(tick) + 4:.1f}" text-anchor="end">{tick:,.6g}</text>'
-            )
+            axes.append(_label(f"{tick:,.8g}", _LEFT - 6, self.y(tick) + 4, "end"))
         for tick in _ticks(*self.xs):
-            axes.append(
-                f'<text x="{self.x(tick):.1f}" y="{_HEIGHT - _BOTTOM + 16}" text-anchor="middle">{tick:,.6g}</text>'
-            )
-        name = html.escape(title)
-        svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{name}">{"".join([*axes, *marks])}</svg>'
+            axes.append(_label(f"{tick:,.8g}", self.x(tick), _HEIGHT - _BOTTOM + 16, "middle"))
+        name, drawn = html.escape(title), "".join([*axes, *marks])
+        svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{name}">{drawn}</svg>'
         return f"<figure><figcaption>{name}</figcaption>{svg}</figure>"
+
+
+def _label(text: str, x: float, y: float, anchor: str) -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text}</text>'
 
 
 def _widened(span: tuple[float, float]) -> tuple[float, float]:

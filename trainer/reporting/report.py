@@ -1,4 +1,4 @@
-"""report.html: one page with no script and no link, so that it works offline and is safe to open."""
+"""report.html: one page with no script and no link, so it works offline and is safe to open."""
 
 import base64
 import json
@@ -31,15 +31,17 @@ def write(folder: str, best_step: int | None, exhibits: Sequence[Exhibit]) -> st
         pathlib.Path(__file__).with_suffix(".css").read_text(),
     )
     restarts = sorted({step for step in run.starts if step})
+    data, hardware = run.data or "data from Python", run.microbatch["reason"]["on"]
     page = f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}"><link rel="icon" href="data:,">
 <title>{name} - Lockstep</title><style>{style}</style></head><body>
 <h1>{name}</h1>
-<p>{escape(run.identity["task"])} on {escape(run.data or "data from Python")}, with {escape(run.microbatch["reason"]["on"])}</p>
+<p>{escape(run.identity["task"])} on {escape(data)}, with {escape(hardware)}</p>
 <section class="verdict">{"".join(_verdict(run, lines, best_step))}</section>
 <h2>Curves</h2>
-<p><span class="train">&#9679; training</span> &nbsp; <span class="validation">&#9679; validation</span>
+<p><span class="train">&#9679; training</span> &nbsp;
+<span class="validation">&#9679; validation</span>
 {" &nbsp; Dashed lines mark restarts." if restarts else ""}</p>
 <section class="charts">{"".join(_curves(lines, restarts, run.monitor.partition(":")[2]))}</section>
 {"".join(map(_exhibit, exhibits))}
@@ -96,9 +98,11 @@ def _curves(lines: Sequence[Line], restarts: Sequence[int], monitored: str) -> I
 
 def _exhibit(exhibit: Exhibit) -> str:
     if isinstance(exhibit, Scatter):
-        body = f'<section class="charts">{charts.scatter("predicted", exhibit.true, exhibit.predicted)}</section>'
+        chart = charts.scatter("predicted", exhibit.true, exhibit.predicted)
+        body = f'<section class="charts">{chart}</section>'
     elif isinstance(exhibit, Gallery):
-        body = f'<section class="gallery">{"".join(_picture(*one) for one in exhibit.pictures)}</section>'
+        pictures = "".join(_picture(*one) for one in exhibit.pictures)
+        body = f'<section class="gallery">{pictures}</section>'
     else:
         body = _table(exhibit)
     return f"<h2>{escape(exhibit.title)}</h2>{body}"
@@ -130,7 +134,8 @@ def _picture(pixels: np.ndarray, caption: str) -> str:
     image = images.from_array(pixels)
     image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
     data = base64.b64encode(images.encode(image, "JPEG")).decode()
-    return f'<figure><img alt="" src="data:image/jpeg;base64,{data}"><figcaption>{escape(caption)}</figcaption></figure>'
+    tag = f'<img alt="" src="data:image/jpeg;base64,{data}">'
+    return f"<figure>{tag}<figcaption>{escape(caption)}</figcaption></figure>"
 
 
 def _config(folder: str, run: RunRecord) -> str:

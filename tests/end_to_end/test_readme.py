@@ -1,0 +1,44 @@
+"""The README's commands, as written but for the length of training."""
+
+import re
+import shlex
+import shutil
+
+from tests import samples
+
+SHORT = ["--gin_bindings=TRAIN_STEPS=2", "--gin_bindings=GLOBAL_BATCH_SIZE=2"]
+
+
+def test_the_readmes_commands_make_what_it_promises(
+    shapes, arrays, voc, tmp_path, monkeypatch, lockstep
+):
+    folders = {"photos": shapes / "train", "arrays": arrays, "voc": voc}
+    for name, folder in folders.items():
+        shutil.copytree(folder, tmp_path / name)
+    samples.write_images(tmp_path / "new_photos", "a.jpg", "b.jpg")
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```sh\n(.*?)```", (samples.ROOT / "README.md").read_text(), re.DOTALL)
+    for line in "".join(blocks).replace("\\\n", "").splitlines():
+        program, *arguments = shlex.split(line)
+        assert program == "lockstep"
+        lockstep(*arguments, *SHORT * ("train" in arguments))
+    assert all((tmp_path / run / "report.html").exists() for run in ("run", "array_run", "box_run"))
+    assert len((tmp_path / "answers.csv").read_text().splitlines()) == 3
+    assert len(list((tmp_path / "drawn").iterdir())) == 2
+
+
+def test_the_demo_learns_the_digits_and_says_what_to_try_next(tmp_path, lockstep):
+    assert "What to try next" in lockstep("demo", model_dir=tmp_path).out
+    assert samples.logged(tmp_path, "validation")[-1]["accuracy"] > 0.95
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    pages = [*samples.ROOT.glob("*.md"), *samples.ROOT.glob("docs/*.md")]
+    for page in pages:
+        for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+                assert anchor in slugs, f"{page.name}: {path}#{anchor}"
