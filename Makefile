@@ -18,7 +18,7 @@ demo: $(READY)
 	@echo "To have these commands on your path: source $(BIN)/activate"
 
 test: $(READY)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses=2 --dist=worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -34,7 +34,8 @@ def images(space: Workspace) -> None:
     }
     datasets = {name: _crops(folder) for name, folder in stores.items()}
     datasets["Model Garden"] = peers.model_garden_input(packed, SIDE, BATCH)
-    datasets["guide-style tf.data"] = peers.guide_input(packed, SIDE, BATCH)
+    datasets["guide-style tf.data"] = peers.tf_data_input(packed, peers.guide_crop(SIDE), BATCH)
+    datasets["hand-tuned tf.data"] = peers.tf_data_input(packed, peers.fused_crop(SIDE), BATCH)
     contenders = {name: partial(drain, d, BATCHES, BATCH) for name, d in datasets.items()}
     if space.torch_python:
         photos = str(space.data / "photos")
@@ -59,7 +60,7 @@ def storage(space: Workspace) -> None:
         "50 ms a request": partial(
             drain, _crops(space.on_slow_storage(packed, 50), UNCACHED), 2 * window, BATCH
         ),
-        "50 ms, one file an image, guide-style tf.data": partial(
+        "50 ms, one file an image, hand-tuned tf.data": partial(
             drain, peers.file_an_image_input(glob.glob(f"{loose}/*/*"), SIDE, BATCH), 2, BATCH
         ),
     }

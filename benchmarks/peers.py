@@ -10,6 +10,7 @@ from official.vision.configs import image_classification as configs
 from official.vision.tasks.image_classification import ImageClassificationTask
 
 AUTO = tf.data.AUTOTUNE
+Crop = Callable[[tf.Tensor], tf.Tensor]  # From a JPEG to uint8 pixels.
 
 
 def model_garden_config(
@@ -29,28 +30,47 @@ def model_garden_input(packed: str, side: int, batch: int) -> tf.data.Dataset:
     return ImageClassificationTask(config).build_inputs(config.train_data)
 
 
-def random_crop(side: int) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Fused crop and decode, and uint8 out: the best that TensorFlow's guides offer."""
+def _random_window(shape: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    corner, size, _ = tf.image.sample_distorted_bounding_box(
+        shape,
+        tf.zeros([1, 0, 4]),
+        min_object_covered=0,
+        aspect_ratio_range=(3 / 4, 4 / 3),
+        area_range=(0.08, 1),
+        max_attempts=10,
+        use_image_if_no_bounding_boxes=True,
+    )
+    return corner, size
+
+
+def _finish(crop: tf.Tensor, side: int) -> tf.Tensor:
+    resized = tf.image.resize(tf.ensure_shape(crop, [None, None, 3]), [side, side])
+    return tf.image.random_flip_left_right(tf.cast(resized, tf.uint8))
+
+
+def guide_crop(side: int) -> Crop:
+    """Decode, then crop, as TensorFlow's image guides do."""
 
     def crop(content: tf.Tensor) -> tf.Tensor:
-        corner, size, _ = tf.image.sample_distorted_bounding_box(
-            tf.image.extract_jpeg_shape(content),
-            tf.zeros([1, 0, 4]),
-            min_object_covered=0,
-            aspect_ratio_range=(3 / 4, 4 / 3),
-            area_range=(0.08, 1),
-            max_attempts=10,
-            use_image_if_no_bounding_boxes=True,
-        )
-        pixels = tf.image.decode_and_crop_jpeg(content, tf.concat([corner[:2], size[:2]], 0), 3)
-        return tf.image.random_flip_left_right(
-            tf.cast(tf.image.resize(pixels, [side, side]), tf.uint8)
-        )
+        pixels = tf.io.decode_jpeg(content, 3)
+        return _finish(tf.slice(pixels, *_random_window(tf.shape(pixels))), side)
 
     return crop
 
 
-def guide_input(packed: str, side: int, batch: int) -> tf.data.Dataset:
+def fused_crop(side: int) -> Crop:
+    """Decodes only the crop, as someone who tunes a pipeline by hand would."""
+
+    def crop(content: tf.Tensor) -> tf.Tensor:
+        corner, size = _random_window(tf.image.extract_jpeg_shape(content))
+        window = tf.concat([corner[:2], size[:2]], 0)
+        return _finish(tf.image.decode_and_crop_jpeg(content, window, 3), side)
+
+    return crop
+
+
+def tf_data_input(packed: str, crop: Crop, batch: int) -> tf.data.Dataset:
+    """Parallel, unordered and prefetched, with uint8 batches."""
     features = {
         "image/encoded": tf.io.FixedLenFeature([], tf.string),
         "image/class/label": tf.io.FixedLenFeature([], tf.int64),
@@ -58,7 +78,7 @@ def guide_input(packed: str, side: int, batch: int) -> tf.data.Dataset:
 
     def parse(record: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         example = tf.io.parse_single_example(record, features)
-        return random_crop(side)(example["image/encoded"]), example["image/class/label"]
+        return crop(example["image/encoded"]), example["image/class/label"]
 
     records = tf.data.TFRecordDataset(glob.glob(f"{packed}/train-*"), num_parallel_reads=AUTO)
     return (
@@ -73,7 +93,7 @@ def guide_input(packed: str, side: int, batch: int) -> tf.data.Dataset:
 def file_an_image_input(paths: list[str], side: int, batch: int) -> tf.data.Dataset:
     names = tf.data.Dataset.from_tensor_slices(paths).shuffle(len(paths)).repeat()
     return (
-        names.map(lambda path: random_crop(side)(tf.io.read_file(path)), AUTO)
+        names.map(lambda path: fused_crop(side)(tf.io.read_file(path)), AUTO)
         .batch(batch)
         .prefetch(AUTO)
     )

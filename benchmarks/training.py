@@ -1,15 +1,17 @@
 """Training end to end, with the same model and batch. Normalisation is paid for by all."""
 
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from subprocess import PIPE
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-import tf_keras
-from official.core import base_trainer, config_definitions
-from official.vision.tasks.image_classification import ImageClassificationTask
 
-from benchmarks import peers
 from benchmarks.harness import Contender, compare, lockstep_parts, timed
 from benchmarks.workspace import Workspace
 from data_io import pipeline
@@ -52,59 +54,43 @@ def mlp(space: Workspace) -> None:
     )
 
 
-def _small_cnn(library: Any, side: int, dtype: str) -> Any:
-    """`small_net`, from stock layers."""
-    layers = library.layers
-    features = images = library.Input([side, side, 3], dtype=dtype)
-    if dtype == "uint8":
-        features = layers.Rescaling(1 / 64, -2)(images)
-    for channels, stride in ((16, 2), (32, 2), (32, 1), (64, 2), (64, 1), (128, 2), (128, 1)):
-        features = layers.Conv2D(channels, 3, stride, "same", use_bias=False)(features)
-        features = layers.ReLU()(layers.BatchNormalization()(features))
-    return library.Model(images, layers.Dense(10)(layers.GlobalAveragePooling2D()(features)))
+@contextlib.contextmanager
+def _peer_process(
+    environment: dict[str, str], *arguments: object
+) -> Iterator[Callable[[str], Contender]]:
+    command = [sys.executable, "-m", "benchmarks.peer_trainers", *map(str, arguments)]
+    with subprocess.Popen(command, env=environment, stdin=PIPE, stdout=PIPE, text=True) as process:
+
+        def contender(name: str) -> Contender:
+            def turn() -> float:
+                print(name, file=process.stdin, flush=True)
+                return float(process.stdout.readline())
+
+            turn()  # Traces.
+            return turn
+
+        yield contender
 
 
 def cnn(space: Workspace) -> None:
-    """oneDNN is on for all, since this process imports `trainer` first."""
-    packed, side, batch, steps = space.photos(), 64, 32, 100
-    model = _small_cnn(keras, side, "uint8")
-    model.compile(
-        "adamw", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"]
-    )
-    batches = peers.guide_input(packed, side, batch)
-
-    task = ImageClassificationTask(peers.model_garden_config(packed, side, batch, 10))
-    experiment = config_definitions.ExperimentConfig(task=task.task_config)
-    garden = base_trainer.Trainer(
-        experiment,
-        task,
-        _small_cnn(tf_keras, side, "float32"),
-        tf_keras.optimizers.AdamW(jit_compile=False),
-        evaluate=False,
-    )
+    packed, side, batch, steps = space.photos(), 64, 32, 200
     bindings = [
+        "ImageClassification.backbone = @small_net",
         f"IMAGE_SIZE = {side}",
         f"GLOBAL_BATCH_SIZE = {batch}",
         "Optimization.optimizer = 'adamw'",
         "LEARNING_RATE = 0.001",
     ]
-    parts = lockstep_parts(
-        "classify_resnet50.gin", packed, "ImageClassification.backbone = @small_net", *bindings
-    )
-    contenders = {
-        "Lockstep": _lockstep(parts, steps),
-        "Keras 3 fit": timed(
-            lambda: model.fit(batches, steps_per_epoch=steps, shuffle=False, verbose=0),
-            steps * batch,
-        ),
-        "Model Garden's trainer": timed(lambda: garden.train(tf.constant(steps)), steps * batch),
-    }
-    compare(
-        "A small CNN from JPEGs",
-        contenders,
-        [("Lockstep", name) for name in list(contenders)[1:]],
-        space.rounds,
-    )
+    ours = _lockstep(lockstep_parts("classify_resnet50.gin", packed, *bindings), steps)
+    contenders = {"Lockstep": ours}
+    defaults = {k: v for k, v in os.environ.items() if k != "TF_ENABLE_ONEDNN_OPTS"}
+    with contextlib.ExitStack() as stack:
+        for kernels, environment in (("defaults", defaults), ("oneDNN", dict(os.environ))):
+            peer = stack.enter_context(_peer_process(environment, packed, side, batch, steps))
+            contenders[f"Keras 3 fit, {kernels}"] = peer("keras_fit")
+            contenders[f"Model Garden's trainer, {kernels}"] = peer("model_garden")
+        ratios = [("Lockstep", name) for name in list(contenders)[1:]]
+        compare("A small CNN from JPEGs", contenders, ratios, space.rounds)
 
 
 def limit(space: Workspace) -> None:

@@ -9,12 +9,15 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from data_io.graphs import skip_autograph, untuned
 from data_io.order import FULL_SHUFFLE_BYTES, RUN_BYTES, Order
 from data_io.schema import Schema
 
 Example = dict[str, Any]
 Indexes = Sequence[int] | np.ndarray
 S = TypeVar("S", bound="Source")
+
+skip_autograph("data_io")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,17 +29,6 @@ class InputOptions:
     cache_bytes: int = FULL_SHUFFLE_BYTES  # Training records up to this size stay in memory.
     prefetch_bytes: int = 64 << 20  # Finished batches that wait for the device.
     service: str | None = None  # A tf.data service, as grpc://HOST:PORT.
-
-
-def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Turns off tf.data's tuner, and makes AUTOTUNE mean the cores of the host that runs it.
-
-    The tuner's thread can miss its cancellation, and then ending an iterator takes up to a minute.
-    """
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    options.autotune.initial_parallelism = 1 << 16
-    return dataset.with_options(options)
 
 
 class Source(abc.ABC):

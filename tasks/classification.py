@@ -112,7 +112,8 @@ class ImageClassification(Task):
 
     def _resized(self, image: tf.Tensor, choose: decode.ChooseCrop) -> tf.Tensor:
         if self.interpolation == "bilinear":
-            return tf.image.resize(decode.decode_crop(image, choose, self.size)[0], [self.size] * 2)
+            crop, _ = decode.decode_crop(image, choose, self.size)
+            return transforms.resize(crop, [self.size] * 2)
         crop, _ = decode.decode_crop(image, choose)
         pixels = tf.image.resize(crop, [self.size] * 2, "bicubic", antialias=True)
         return tf.clip_by_value(pixels, 0, 255)

@@ -1,6 +1,7 @@
 """Stateless image augmentation. Each function takes uniform draws, and so needs no seed."""
 
 import math
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -36,6 +37,11 @@ def random_window(
     return tf.cast(tf.concat([corner, sides], 0), tf.int32)
 
 
+def resize(pixels: tf.Tensor, size: Sequence[int] | tf.Tensor) -> tf.Tensor:
+    """Bilinear, as floats. Only the kernel for floats is vectorised, so casting first is faster."""
+    return tf.image.resize(tf.cast(pixels, tf.float32), size)
+
+
 def relight(pixels: tf.Tensor, draws: tf.Tensor, strength: float) -> tf.Tensor:
     """Scales the brightness and the contrast of float pixels, each by up to `strength`."""
     if not strength:
@@ -52,4 +58,8 @@ def choose_flips(draws: tf.Tensor, vertical: bool, horizontal: bool) -> tf.Tenso
 
 
 def flip(pixels: tf.Tensor, flips: tf.Tensor) -> tf.Tensor:
-    return tf.ensure_shape(tf.reverse(pixels, tf.where(flips)[:, 0]), pixels.shape)
+    # Reversing over no axis would still copy every pixel, slowly.
+    flipped = tf.cond(
+        tf.reduce_any(flips), lambda: tf.reverse(pixels, tf.where(flips)[:, 0]), lambda: pixels
+    )
+    return tf.ensure_shape(flipped, pixels.shape)

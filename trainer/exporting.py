@@ -1,6 +1,7 @@
 """A SavedModel that takes raw fields, holds its preprocessing, and needs only TensorFlow."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -48,7 +49,7 @@ def export(
         x for x in vars(task).values() if isinstance(x, tf.__internal__.tracking.Trackable)
     ]
     module.classes = tf.Variable(tf.constant(classes, tf.string), trainable=False)
-    module.predict = tf.function(predict, input_signature=[specs])
+    module.predict = tf.function(predict, input_signature=[_named_for_serving(specs)])
     metadata = {
         "step": chosen.progress.step,
         "classes": classes,
@@ -81,9 +82,7 @@ def _from_fields(task: Task, spec: Batch) -> tuple[Specs, Callable[[Any], Any]]:
         )
         return tf.map_fn(features, dict(given), fn_output_signature=unbatched)
 
-    specs = {
-        name: tf.TensorSpec([None, *one[name].shape], one[name].dtype, name) for name in needed
-    }
+    specs = {name: tf.TensorSpec([None, *one[name].shape], one[name].dtype) for name in needed}
     return specs, features if task.vectorized else each
 
 
@@ -94,9 +93,18 @@ def _from_features(spec: Batch) -> tuple[Specs, Callable[[Any], Any]]:
         names = sorted(spec.features)
     else:
         names = ["input"] if len(flat) == 1 else [f"input_{nth}" for nth in range(len(flat))]
-    specs = {
-        name: tf.TensorSpec(s.shape, s.dtype, name) for name, s in zip(names, flat, strict=True)
-    }
-    return specs, lambda given: tf.nest.pack_sequence_as(
+    return dict(zip(names, flat, strict=True)), lambda given: tf.nest.pack_sequence_as(
         spec.features, [given[name] for name in names]
     )
+
+
+def _named_for_serving(specs: Specs) -> Specs:
+    """A serving signature's inputs are graph nodes, whose names allow few characters."""
+    named: Specs = {}
+    for field, spec in specs.items():
+        name = re.sub(r"[^A-Za-z0-9_./-]", "_", field)
+        name = name if name[0].isalnum() else f"input{name}"
+        while name != field and (name in specs or name in (s.name for s in named.values())):
+            name += "_"
+        named[field] = tf.TensorSpec(spec.shape, spec.dtype, name)
+    return named

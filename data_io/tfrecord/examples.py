@@ -85,11 +85,17 @@ def parse(records: tf.Tensor, schema: Schema) -> Example:
     for name, field in schema.fields.items():
         values = parsed[field.key]
         if field.raw:
-            values = tf.reshape(tf.io.decode_raw(values, field.dtype), [-1, *field.shape])
+            values = tf.reshape(_decode_raw(values, field.dtype), [-1, *field.shape])
         elif name in (LABEL, BOX_LABEL) and schema.stored_labels:
             values = tf.ragged.map_flat_values(_class_indexes, values, schema.stored_labels)
         batch[name] = values
     return batch
+
+
+def _decode_raw(content: tf.Tensor, dtype: str) -> tf.Tensor:
+    if dtype in ("uint32", "uint64"):  # Which the op lacks.
+        return tf.bitcast(tf.io.decode_raw(content, dtype.removeprefix("u")), dtype)
+    return tf.io.decode_raw(content, dtype)
 
 
 def _feature(field: Field) -> Any:

@@ -20,7 +20,7 @@ def letterbox(
     shown = tf.cast(tf.maximum(tf.round(fitted_size(size, side) * zoom), 1), tf.int32)
     corner = tf.cast(tf.round(place * tf.cast(side - shown, tf.float32)), tf.int32)
     cut, before = tf.maximum(-corner, 0), tf.maximum(corner, 0)
-    visible = tf.image.resize(pixels, shown)[cut[0] : cut[0] + side, cut[1] : cut[1] + side]
+    visible = transforms.resize(pixels, shown)[cut[0] : cut[0] + side, cut[1] : cut[1] + side]
     margins = tf.stack([before, side - before - tf.shape(visible)[:2]], axis=1)
     square = tf.pad(visible, tf.pad(margins, [[0, 1], [0, 0]]), constant_values=_GREY)
     frame = tf.cast(tf.concat([corner[::-1], (corner + shown)[::-1]], 0), tf.float32)

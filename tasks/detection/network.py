@@ -40,7 +40,7 @@ def head(
     for stride, count in zip(STRIDES[::-1], anchors_a_scale[::-1], strict=True):
         features = ConvNorm(width, 1, 1, norm, name=f"lateral{stride}")(by_stride[stride])
         if above is not None:
-            features += layers.UpSampling2D()(above)
+            features += _doubled(above)
         above = ConvNorm(width, 3, 1, norm, name=f"merge{stride}")(features)
         logits = layers.Conv2D(
             count * (5 + classes),
@@ -113,3 +113,10 @@ def suppress(
         "classes": tf.where(real, tf.gather(labels, kept, batch_dims=1), 0),
         "count": count,
     }
+
+
+def _doubled(features: tf.Tensor) -> tf.Tensor:
+    """As UpSampling2D does, but XLA cannot compile that layer's gradient on every device."""
+    _, height, width, channels = features.shape
+    tiled = tf.tile(tf.reshape(features, [-1, 1, width, channels]), [1, 2, 1, 2])
+    return tf.reshape(tiled, [-1, 2 * height, 2 * width, channels])

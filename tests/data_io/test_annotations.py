@@ -132,4 +132,5 @@ def test_the_blood_cells_xml_and_csv_give_the_same_boxes(shared_data):
 @pytest.mark.parametrize("name", ["coco", "yolo-darknet", "yolo-labels", "object-detection-api"])
 def test_other_tools_files_load(shared_data, name):
     splits = opened(shared_data / "formats" / name)
-    assert any(boxes for source in splits.values() for boxes in boxes_of(source).values())
+    assert all(len(source) == len(list(source.examples())) > 0 for source in splits.values())
+    assert any(boxes_of(splits["train"]).values())

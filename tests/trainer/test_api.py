@@ -64,6 +64,17 @@ def test_a_model_of_either_keras_trains_resumes_and_exports(tmp_path, library):
         )
 
 
+def test_a_users_preprocess_may_branch_on_a_tensor(tmp_path):
+    class Folded(Regress):
+        def preprocess(self, example, seed):
+            return example["x"], example["y"] if example["y"] > 0 else -example["y"]
+
+    branched = trainer.train(Folded(), DATA, tmp_path / "branched", settings(3))
+    plain = trainer.train(Regress(), DATA | {"y": abs(DATA["y"])}, tmp_path / "plain", settings(3))
+    assert (DATA["y"] < 0).any()
+    assert branched.metrics["loss"] == plain.metrics["loss"]
+
+
 def test_keras_3_random_layers_resume_exactly(tmp_path):
     def model():
         return keras.Sequential(

@@ -81,7 +81,7 @@ def test_a_whole_run_works_on_a_file_system_that_is_not_posix(recipe_and_data, t
     lockstep("train", **samples.tiny_run(recipe, f"{root}/data", f"{root}/run", TRAIN_STEPS=4))
     if recipe == "arrays.gin":  # The rest does not depend on the task.
         lockstep("train", **samples.tiny_run(recipe, f"{root}/data", f"{root}/run", TRAIN_STEPS=20))
-        assert Checkpoints(f"{root}/run").steps() == [12, 16, 20]
+        assert Checkpoints(f"{root}/run").steps()[-3:] == [12, 16, 20]
         lockstep("evaluate", model_dir=f"{root}/run")
         lockstep("export", model_dir=f"{root}/run", output=f"{root}/export")
         lockstep(

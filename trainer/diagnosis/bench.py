@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from data_io import holdout, images, pipeline
 from data_io.errors import Faults
+from data_io.graphs import untuned
 from data_io.order import Order
 from data_io.pack import PackOptions, pack
 from data_io.schema import IMAGE
@@ -60,7 +61,7 @@ class Bench:
 
     def step_alone(self) -> float:
         strategy, batch = self.parts.cluster.strategy, next(iter(self.batches(self.plan())))
-        cached = tf.data.Dataset.from_tensors(batch).repeat()
+        cached = untuned(tf.data.Dataset.from_tensors(batch).repeat())
         return self._train_on(strategy.distribute_datasets_from_function(lambda _: cached))
 
     def together(self, plan: pipeline.Plan) -> float:

@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from data_io import decode, pipeline
+from data_io.graphs import untuned
 from data_io.schema import IMAGE
 from trainer.diagnosis import timing
 from trainer.diagnosis.bench import Bench
@@ -16,7 +17,7 @@ def measure(bench: Bench, read_rate: float) -> list[dict[str, Any]]:
     """Wall time with all cores at work, so that a stage's rate is the most that it would allow."""
     brief, plan = bench.seconds / 2, bench.plan()
     one = tf.nest.map_structure(lambda values: values[0], next(iter(bench.batches(plan))))
-    stacked = tf.data.Dataset.from_tensors(one).repeat().batch(plan.batch_size)
+    stacked = untuned(tf.data.Dataset.from_tensors(one).repeat().batch(plan.batch_size))
     vectorized = bench.parts.task.vectorized
     batch = 0 if vectorized else 1 / timing.of_dataset(stacked, plan.batch_size, brief / 3).rate
     assert bench.source is not None

@@ -1,0 +1,61 @@
+"""Keras 3 `fit` and Model Garden's trainer on a small CNN, in a process that never imports Lockstep.
+
+TensorFlow chooses its kernels once a process, so only here can peers have its defaults. Each line
+on standard input names a peer, which takes one turn and prints its examples a second.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+import tf_keras
+from official.core import base_trainer, config_definitions
+from official.vision.tasks.image_classification import ImageClassificationTask
+
+from benchmarks import peers
+
+_CLASSES = 10
+
+
+def _small_cnn(library: Any, side: int, dtype: str) -> Any:
+    """`small_net`, from stock layers."""
+    layers = library.layers
+    features = images = library.Input([side, side, 3], dtype=dtype)
+    if dtype == "uint8":
+        features = layers.Rescaling(1 / 64, -2)(images)
+    for channels, stride in ((16, 2), (32, 2), (32, 1), (64, 2), (64, 1), (128, 2), (128, 1)):
+        features = layers.Conv2D(channels, 3, stride, "same", use_bias=False)(features)
+        features = layers.ReLU()(layers.BatchNormalization()(features))
+    return library.Model(images, layers.Dense(_CLASSES)(layers.GlobalAveragePooling2D()(features)))
+
+
+def keras_fit(packed: str, side: int, batch: int, steps: int) -> Callable[[], object]:
+    model = _small_cnn(keras, side, "uint8")
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile("adamw", loss, metrics=["accuracy"])
+    batches = peers.tf_data_input(packed, peers.fused_crop(side), batch)
+    return lambda: model.fit(batches, steps_per_epoch=steps, shuffle=False, verbose=0)
+
+
+def model_garden(packed: str, side: int, batch: int, steps: int) -> Callable[[], object]:
+    task = ImageClassificationTask(peers.model_garden_config(packed, side, batch, _CLASSES))
+    trainer = base_trainer.Trainer(
+        config_definitions.ExperimentConfig(task=task.task_config),
+        task,
+        _small_cnn(tf_keras, side, "float32"),
+        tf_keras.optimizers.AdamW(jit_compile=False),
+        evaluate=False,
+    )
+    return lambda: trainer.train(tf.constant(steps))
+
+
+if __name__ == "__main__":
+    packed, (side, batch, steps) = sys.argv[1], map(int, sys.argv[2:])
+    turns = {make.__name__: make(packed, side, batch, steps) for make in (keras_fit, model_garden)}
+    for name in sys.stdin:
+        started = time.perf_counter()
+        turns[name.strip()]()
+        print(steps * batch / (time.perf_counter() - started), flush=True)
