@@ -1,4 +1,4 @@
-"""Keras 3 `fit` and Model Garden's trainer on a small CNN, in a process that never imports Lockstep.
+"""Keras 3 `fit` and Model Garden's trainer on a small CNN, in a process without Lockstep.
 
 TensorFlow chooses its kernels once a process, so only here can peers have its defaults. Each line
 on standard input names a peer, which takes one turn and prints its examples a second.
