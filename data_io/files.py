@@ -66,9 +66,20 @@ def staged(path: str) -> Iterator[str]:
     try:
         yield scratch
         sync(scratch)
-        tf.io.gfile.rename(scratch, path, overwrite=True)
+        _move(scratch, path)
     finally:
         remove(scratch)
+
+
+def _move(source: str, target: str) -> None:
+    if is_local(source) or not tf.io.gfile.isdir(source):
+        tf.io.gfile.rename(source, target, overwrite=True)
+        return
+    make_folder(target)  # Object stores have no folders to rename, only the files in them.
+    # In reverse, because ram:// lists "assets.extra" inside "assets" for as long as both exist.
+    for name in reversed(list_names(source)):
+        _move(os.path.join(source, name), os.path.join(target, name))
+    remove(source)
 
 
 def remove(path: str) -> None:
