@@ -9,10 +9,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
 from PIL import Image
 
-from benchmarks.harness import lockstep_parts, timed
+from benchmarks.harness import lockstep_parts
+from benchmarks.turns import training
 from benchmarks.workspace import Workspace
 from data_io.tfrecord import examples, framing
 from trainer import memory
@@ -130,9 +130,6 @@ def microbatches(space: Workspace) -> None:
             peaks = {
                 size: measure(size) for size in (parts.microbatch, *(() if bindings else (10, 11)))
             }
-        trainer = parts.trainer()
-        turn = timed(lambda trainer=trainer: trainer.train(tf.constant(1)), 64)
-        rate = np.median([turn() for _ in range(space.rounds)])
+        rate = training(parts.trainer(), space.rounds, 64)()
         sizes = ", ".join(f"{peak / 1e6:,.0f} MB for {size} images" for size, peak in peaks.items())
         print(f"{name}: {rate:.0f} examples/s; {sizes}", flush=True)
-        del trainer, turn

@@ -3,15 +3,14 @@
 import gc
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
+from benchmarks.turns import Contender
 from data_io import pipeline
 from trainer import config, sources, strategy
 from trainer.assembly import Assembly, assemble, prepare_task
-
-Contender = Callable[[], float]  # One turn. Returns examples a second.
 
 
 def compare(
@@ -44,18 +43,6 @@ def drain(batches: Iterable[object], count: int, batch_size: int, skip: int = 1)
     for _ in range(count):
         next(iterator)
     return count * batch_size / (time.perf_counter() - started)
-
-
-def timed(work: Callable[[], object], examples: int) -> Contender:
-    """Runs `work` once now, so that its tracing is not counted."""
-    work()
-
-    def turn() -> float:
-        started = time.perf_counter()
-        work()
-        return examples / (time.perf_counter() - started)
-
-    return turn
 
 
 def lockstep_input(recipe: str, data: str, *bindings: str) -> tf.data.Dataset:

@@ -17,7 +17,7 @@ from data_io import pipeline
 from data_io.dataset import DataOptions, open_splits
 from data_io.order import Order
 
-SIDE, BATCH, BATCHES = 224, 64, 24
+SIDE, BATCH, BATCHES = 224, 64, 80
 UNCACHED = "InputOptions.cache_bytes = 0"
 
 

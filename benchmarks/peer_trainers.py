@@ -4,18 +4,17 @@ TensorFlow chooses its kernels once a process, so only here can peers have its d
 on standard input names a peer, which takes one turn and prints its examples a second.
 """
 
+import gc
 import sys
-import time
-from collections.abc import Callable
 from typing import Any
 
 import keras
-import tensorflow as tf
 import tf_keras
 from official.core import base_trainer, config_definitions
 from official.vision.tasks.image_classification import ImageClassificationTask
 
 from benchmarks import peers
+from benchmarks.turns import Contender, timed, training
 
 _CLASSES = 10
 
@@ -32,15 +31,17 @@ def _small_cnn(library: Any, side: int, dtype: str) -> Any:
     return library.Model(images, layers.Dense(_CLASSES)(layers.GlobalAveragePooling2D()(features)))
 
 
-def keras_fit(packed: str, side: int, batch: int, steps: int) -> Callable[[], object]:
+def keras_fit(packed: str, side: int, batch: int, steps: int) -> Contender:
     model = _small_cnn(keras, side, "uint8")
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile("adamw", loss, metrics=["accuracy"])
     batches = peers.tf_data_input(packed, peers.fused_crop(side), batch)
-    return lambda: model.fit(batches, steps_per_epoch=steps, shuffle=False, verbose=0)
+    return timed(
+        lambda: model.fit(batches, steps_per_epoch=steps, shuffle=False, verbose=0), steps * batch
+    )
 
 
-def model_garden(packed: str, side: int, batch: int, steps: int) -> Callable[[], object]:
+def model_garden(packed: str, side: int, batch: int, steps: int) -> Contender:
     task = ImageClassificationTask(peers.model_garden_config(packed, side, batch, _CLASSES))
     trainer = base_trainer.Trainer(
         config_definitions.ExperimentConfig(task=task.task_config),
@@ -49,13 +50,13 @@ def model_garden(packed: str, side: int, batch: int, steps: int) -> Callable[[],
         tf_keras.optimizers.AdamW(jit_compile=False),
         evaluate=False,
     )
-    return lambda: trainer.train(tf.constant(steps))
+    return training(trainer, steps, batch)
 
 
 if __name__ == "__main__":
     packed, (side, batch, steps) = sys.argv[1], map(int, sys.argv[2:])
     turns = {make.__name__: make(packed, side, batch, steps) for make in (keras_fit, model_garden)}
+    print("ready", flush=True)
     for name in sys.stdin:
-        started = time.perf_counter()
-        turns[name.strip()]()
-        print(steps * batch / (time.perf_counter() - started), flush=True)
+        print(turns[name.strip()](), flush=True)
+        gc.collect()  # Ends the input threads that it left.

@@ -12,17 +12,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.harness import Contender, compare, lockstep_parts, timed
+from benchmarks.harness import compare, lockstep_parts
+from benchmarks.turns import Contender, timed, training
 from benchmarks.workspace import Workspace
 from data_io import pipeline
 from trainer.assembly import Assembly
 
 
 def _lockstep(parts: Assembly, steps: int, dataset: Any = None) -> Contender:
-    trainer = parts.trainer(dataset=dataset)
-    return timed(
-        lambda: trainer.train(tf.constant(steps)), steps * parts.settings.global_batch_size
-    )
+    return training(parts.trainer(dataset=dataset), steps, parts.settings.global_batch_size)
 
 
 def mlp(space: Workspace) -> None:
@@ -61,19 +59,16 @@ def _peer_process(
     command = [sys.executable, "-m", "benchmarks.peer_trainers", *map(str, arguments)]
     with subprocess.Popen(command, env=environment, stdin=PIPE, stdout=PIPE, text=True) as process:
 
-        def contender(name: str) -> Contender:
-            def turn() -> float:
-                print(name, file=process.stdin, flush=True)
-                return float(process.stdout.readline())
+        def turn(name: str) -> float:
+            print(name, file=process.stdin, flush=True)
+            return float(process.stdout.readline())
 
-            turn()  # Traces.
-            return turn
-
-        yield contender
+        process.stdout.readline()
+        yield lambda name: lambda: turn(name)
 
 
 def cnn(space: Workspace) -> None:
-    packed, side, batch, steps = space.photos(), 64, 32, 200
+    packed, side, batch, steps = space.photos(), 64, 32, 120
     bindings = [
         "ImageClassification.backbone = @small_net",
         f"IMAGE_SIZE = {side}",
@@ -94,19 +89,11 @@ def cnn(space: Workspace) -> None:
 
 
 def limit(space: Workspace) -> None:
-    def make() -> Assembly:
-        return lockstep_parts(
-            "classify_resnet50.gin",
-            space.photos(),
-            "resnet.depth = 18",
-            "IMAGE_SIZE = 128",
-            "GLOBAL_BATCH_SIZE = 16",
-        )
-
-    parts = make()
+    bindings = "resnet.depth = 18", "IMAGE_SIZE = 128", "GLOBAL_BATCH_SIZE = 16"
+    parts = lockstep_parts("classify_resnet50.gin", space.photos(), *bindings)
     one = next(iter(parts.task.input_fn(pipeline.ONLY_HOST, parts.plan())))
     cached = tf.data.Dataset.from_tensors(one).repeat()
-    contenders = {"with input": _lockstep(parts, 8), "cached batch": _lockstep(parts, 8, cached)}
+    contenders = {"with input": _lockstep(parts, 20), "cached batch": _lockstep(parts, 20, cached)}
     compare(
         "A compute-bound run (ResNet-18)",
         contenders,

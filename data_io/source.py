@@ -24,7 +24,7 @@ skip_autograph("data_io")
 class InputOptions:
     """How fast and in how much memory input runs. Only `service` changes the order."""
 
-    read_parallelism: int = 16  # Storage requests in flight.
+    read_parallelism: int = 64  # Storage requests in flight.
     map_parallelism: int | None = None  # Examples in `preprocess` at once. None is one a core.
     cache_bytes: int = FULL_SHUFFLE_BYTES  # Training records up to this size stay in memory.
     prefetch_bytes: int = 64 << 20  # Finished batches that wait for the device.
