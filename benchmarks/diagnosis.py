@@ -17,6 +17,7 @@ from data_io import decode
 from data_io.source import Example
 from tasks.classification import ImageClassification
 
+SLOW_MILLISECONDS = 400
 LIGHT = ["IMAGE_SIZE = 64", "small_net.width = 4", "small_net.depth = 1"]
 
 
@@ -38,7 +39,7 @@ def planted(space: Workspace) -> None:
         "Denoised.image_size = %IMAGE_SIZE",
     ]
     cases = {
-        "slow storage": (space.on_slow_storage(space.photos(12), 150), LIGHT),
+        "slow storage": (space.on_slow_storage(space.photos(12), SLOW_MILLISECONDS), LIGHT),
         "huge JPEGs": (_huge(space), LIGHT),
         "a slow transform": (space.photos(), LIGHT + own_task),
         "a heavy model": (
@@ -65,11 +66,11 @@ def planted(space: Workspace) -> None:
         seconds, advice = time.monotonic() - started, found["advice"][0]
         before = _real_rate(data, bindings)
         if advice["command"]:
-            packed = str(space.folder / f"advised {name}")
+            packed = str(space.fresh("advised"))
             lockstep(
                 *(word.replace("PACKED", packed) for word in shlex.split(advice["command"])[1:])
             )
-            data = space.on_slow_storage(packed, 150) if "/slow-" in data else packed
+            data = space.on_slow_storage(packed, SLOW_MILLISECONDS) if "/slow-" in data else packed
         after = _real_rate(data, [*bindings, *filter(None, [advice["binding"]])])
         (stage,) = (stage["name"] for stage in found["stages"] if stage["bottleneck"])
         print(

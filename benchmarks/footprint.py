@@ -49,7 +49,7 @@ def watch(*arguments: str) -> Usage:
 def large_arrays(space: Workspace) -> None:
     print("\n## Arrays on two replicas\n")
     for rows in (2_600_000, 26_000_000):
-        run, data = space.folder / f"run{rows}", space.arrays(rows, 2_600_000)
+        run, data = space.fresh("run"), space.arrays(rows, 2_600_000)
         usage = watch(
             "train",
             "--gin_file=arrays.gin",
@@ -68,7 +68,7 @@ def large_arrays(space: Workspace) -> None:
 
 def long_run(space: Workspace) -> None:
     """Ten times `arrays.gin`'s steps, with its evaluations and checkpoints."""
-    flags = [f"--data={space.arrays(400_000)}", f"--model_dir={space.folder / 'long'}"]
+    flags = [f"--data={space.arrays(400_000)}", f"--model_dir={space.fresh('run')}"]
     usage = watch(
         "train",
         "--gin_file=arrays.gin",
@@ -85,7 +85,7 @@ def scale(space: Workspace) -> None:
     buffer = io.BytesIO()
     Image.new("RGB", (8, 8)).save(buffer, "JPEG")
     for count in (100_000, 1_000_000):
-        loose, records = space.folder / f"tiny{count}", space.folder / f"tiny{count}.tfrecord"
+        loose, records = space.fresh("tiny"), space.folder / f"tiny{count}.tfrecord"
         with open(records, "wb") as file:
             for label in range(count // 10_000):
                 (folder := loose / str(label)).mkdir(parents=True)
@@ -98,15 +98,16 @@ def scale(space: Workspace) -> None:
                     )
                     * 10_000
                 )
+        output = f"--output={space.fresh('tiny packed')}"
         print(
-            f"pack {count:,}: {watch('pack', f'--input={loose}', f'--output={loose}-packed')}",
+            f"pack {count:,}: {watch('pack', f'--input={loose}', output)}",
             flush=True,
         )
         indexed = watch(
             "train",
             "--gin_file=classify_small.gin",
             f"--data={records}",
-            f"--model_dir={loose}-run",
+            f"--model_dir={space.fresh('run')}",
             "--holdout=0",
             "--gin_bindings=TRAIN_STEPS=1",
         )

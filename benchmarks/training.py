@@ -76,15 +76,18 @@ def cnn(space: Workspace) -> None:
         "Optimization.optimizer = 'adamw'",
         "LEARNING_RATE = 0.001",
     ]
-    ours = _lockstep(lockstep_parts("classify_resnet50.gin", packed, *bindings), steps)
-    contenders = {"Lockstep": ours}
+    stores = {"Lockstep": packed, "Lockstep, --max_side=160": space.photos(1, "--max_side=160")}
+    contenders = {
+        name: _lockstep(lockstep_parts("classify_resnet50.gin", store, *bindings), steps)
+        for name, store in stores.items()
+    }
     defaults = {k: v for k, v in os.environ.items() if k != "TF_ENABLE_ONEDNN_OPTS"}
     with contextlib.ExitStack() as stack:
         for kernels, environment in (("defaults", defaults), ("oneDNN", dict(os.environ))):
             peer = stack.enter_context(_peer_process(environment, packed, side, batch, steps))
             contenders[f"Keras 3 fit, {kernels}"] = peer("keras_fit")
             contenders[f"Model Garden's trainer, {kernels}"] = peer("model_garden")
-        ratios = [("Lockstep", name) for name in list(contenders)[1:]]
+        ratios = [(ours, name) for ours in stores for name in contenders if name not in stores]
         compare("A small CNN from JPEGs", contenders, ratios, space.rounds)
 
 

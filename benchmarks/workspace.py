@@ -36,6 +36,11 @@ class Workspace:
             lockstep("pack", f"--input={loose}", f"--output={packed}", "--holdout=0", *pack_flags)
         return str(packed)
 
+    def fresh(self, name: str) -> Path:
+        """A path with nothing at it, so that no earlier work is resumed and timed."""
+        shutil.rmtree(self.folder / name, ignore_errors=True)
+        return self.folder / name
+
     def on_slow_storage(self, folder: str, milliseconds: int) -> str:
         """A copy that is slow to read in a process started with `slow_environment`."""
         target = self.folder / f"slow-{milliseconds}" / os.path.basename(folder)

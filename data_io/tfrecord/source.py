@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -163,21 +164,20 @@ class TFRecordSource(Source):
             joined = (file[1:] == file[:-1]) & (touches | (tf.gather(compressions, file[1:]) != ""))
             heads = tf.where(tf.concat([[True], ~joined], 0))[:, 0]
             tails = tf.concat([heads[1:], [tf.size(wanted, tf.int64)]], 0)
+            # Worked out for all runs at once, because an op in each run is costly.
+            run_file, run_start = tf.gather(file, heads), tf.gather(start, heads)
+            compression = tf.gather(compressions, run_file)
+            entry = tf.where(compression == "", run_start, tf.zeros_like(run_start))
+            size = tf.minimum(tf.gather(end, tails - 1) - run_start, _LONGEST_READ)
+            places = _Place(tf.gather(paths, run_file), compression, entry, size)
 
-            def read_run(head: tf.Tensor, tail: tf.Tensor) -> tf.data.Dataset:
-                path, compression = paths[file[head]], compressions[file[head]]
-                size = tf.minimum(end[tail - 1] - start[head], _LONGEST_READ)
-                if not self.compressed:
-                    return (
-                        _open_at(path, compression, start[head], size)
-                        .take(tail - head)
-                        .batch(tail - head)
-                    )
-                entry = tf.where(compression == "", start[head], tf.zeros([], tf.int64))
-                records = _open_at(path, compression, entry, size)
-                return _only_at(records, entry, start[head:tail]).batch(tail - head)
+            def read_run(place: _Place, head: tf.Tensor, length: tf.Tensor) -> tf.data.Dataset:
+                records = _open_at(place)
+                if self.compressed:
+                    records = _only_at(records, place.offset, start[head : head + length])
+                return records.take(length).batch(length)
 
-            runs = tf.data.Dataset.from_tensor_slices((heads, tails))
+            runs = tf.data.Dataset.from_tensor_slices((places, heads, tails - heads))
             read = runs.interleave(read_run, parallelism, 1, parallelism, deterministic=True)
             count = tf.size(wanted, tf.int64)
             return read.unbatch().batch(count).apply(_whole(count))
@@ -189,12 +189,20 @@ class TFRecordSource(Source):
         return self.shards[nth], index - int(self._firsts[nth])
 
 
-def _open_at(
-    path: tf.Tensor, compression: tf.Tensor, offset: tf.Tensor, buffer_bytes: tf.Tensor
-) -> tf.data.Dataset:
+class _Place(NamedTuple):
+    path: tf.Tensor
+    compression: tf.Tensor
+    offset: tf.Tensor
+    buffer_bytes: tf.Tensor
+
+
+def _open_at(place: _Place) -> tf.data.Dataset:
     # Only the raw op can seek, and it builds only inside a dataset function.
     variant = tf.raw_ops.TFRecordDatasetV2(
-        filenames=path, compression_type=compression, buffer_size=buffer_bytes, byte_offsets=offset
+        filenames=place.path,
+        compression_type=place.compression,
+        buffer_size=place.buffer_bytes,
+        byte_offsets=place.offset,
     )
     return tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
 
@@ -208,7 +216,7 @@ def _only_at(records: tf.data.Dataset, entry: tf.Tensor, offsets: tf.Tensor) -> 
         return following, (tf.reduce_any(offsets == offset), record)
 
     marked = records.scan(entry, mark).filter(lambda wanted, _: wanted)
-    return marked.map(lambda _, record: record).take(tf.size(offsets, tf.int64))
+    return marked.map(lambda _, record: record)
 
 
 def _whole(count: tf.Tensor) -> Callable[[tf.data.Dataset], tf.data.Dataset]:
