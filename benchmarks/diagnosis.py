@@ -1,6 +1,7 @@
 """Plants four causes. `diagnose` must name each, and its first advice must gain what it says."""
 
 import json
+import math
 import shlex
 import subprocess
 import sys
@@ -12,12 +13,13 @@ import tensorflow as tf
 from PIL import Image
 
 from benchmarks.harness import lockstep_parts
+from benchmarks.turns import training
 from benchmarks.workspace import Workspace, lockstep
 from data_io import decode
 from data_io.source import Example
 from tasks.classification import ImageClassification
 
-SLOW_MILLISECONDS = 400
+SLOW_MILLISECONDS, TURN_SECONDS = 400, 8
 LIGHT = ["IMAGE_SIZE = 64", "small_net.width = 4", "small_net.depth = 1"]
 
 
@@ -75,22 +77,20 @@ def planted(space: Workspace) -> None:
         (stage,) = (stage["name"] for stage in found["stages"] if stage["bottleneck"])
         print(
             f"{name}: {found['verdict']}, slowest input stage {stage}, in {seconds:.0f} s. "
-            f"{advice['name']}: predicted {advice['gain']:.2f}x, real {after / before:.2f}x",
+            f"{advice['name']}: predicted {advice['gain']:.2f}x, real {after / before:.2f}x "
+            f"({found['examples_per_second']:,.0f} to {advice['examples_per_second']:,.0f} "
+            f"predicted, {before:,.0f} to {after:,.0f} real)",
             flush=True,
         )
 
 
 def _real_rate(data: str, bindings: list[str]) -> float:
-    """Of a trainer that knows nothing of `diagnose`, over whole windows of the order."""
+    """Of a trainer that knows nothing of `diagnose`, in whole windows of the order."""
     parts = lockstep_parts("classify_small.gin", data, *bindings)
     trainer, batch = parts.trainer(), parts.settings.global_batch_size
-    steps, done = tf.constant(max(8, parts.order.window // batch)), 0
-    trainer.train(steps)
-    started = time.monotonic()
-    while time.monotonic() - started < 5:
-        trainer.train(steps)
-        done += int(steps) * batch
-    return done / (time.monotonic() - started)
+    window = max(1, parts.order.window // batch)
+    guess = training(trainer, max(4, window), batch)()
+    return training(trainer, math.ceil(TURN_SECONDS * guess / batch / window) * window, batch)()
 
 
 def _huge(space: Workspace) -> str:

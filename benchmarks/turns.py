@@ -18,12 +18,13 @@ def timed(work: Callable[[], object], examples: int) -> Contender:
 def training(trainer: orbit.StandardTrainer, steps: int, batch: int) -> Contender:
     """Each turn starts its own input, or buffers would fill in the other contenders' time."""
 
-    def turn() -> float:
+    def turn(steps: int = steps) -> float:
         trainer.train(tf.constant(1 + steps // 10))
         rate = _rate(lambda: trainer.train(tf.constant(steps)), steps * batch)
         trainer.train_dataset = trainer.train_dataset  # Drops the iterator.
         return rate
 
+    turn(1)  # Traces.
     return turn
 
 
