@@ -1,5 +1,6 @@
 """Timing one turn. It imports nothing of Lockstep's, so that peers' processes can use it."""
 
+import gc
 import time
 from collections.abc import Callable
 
@@ -21,7 +22,9 @@ def training(trainer: orbit.StandardTrainer, steps: int, batch: int) -> Contende
     def turn(steps: int = steps) -> float:
         trainer.train(tf.constant(1 + steps // 10))
         rate = _rate(lambda: trainer.train(tf.constant(steps)), steps * batch)
-        trainer.train_dataset = trainer.train_dataset  # Drops the iterator.
+        del trainer._train_iter  # As `Trainer.end_input` does, which the peer lacks.
+        trainer._train_iter = None
+        gc.collect()
         return rate
 
     turn(1)  # Traces.

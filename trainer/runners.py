@@ -127,6 +127,11 @@ class Trainer(orbit.StandardTrainer):
 
         return run_and_keep
 
+    def end_input(self) -> None:
+        """Stops the input's threads. The next `train` starts `train_dataset` from its beginning."""
+        del self._train_iter  # A tf.Module would keep tracking an attribute that is only reset.
+        self._train_iter = None
+
     def train_loop_end(self) -> dict[str, float]:
         means, rate, self.seconds_waited, self.first_bad_step = self._results
         return {

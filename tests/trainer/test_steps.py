@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import orbit
 import pytest
@@ -222,6 +224,14 @@ def test_the_step_is_traced_once(monkeypatch):
     for count in (3, 1, 2):
         trainer.train(tf.constant(count))
     assert (len(traces), parts.state.step.numpy()) == (1, 6)
+
+
+def test_ending_the_input_frees_its_iterator():
+    trainer = assembled(replicas=1).trainer()
+    trainer.train(tf.constant(1))
+    iterator = weakref.ref(trainer._train_iter)
+    trainer.end_input()
+    assert iterator() is None
 
 
 def test_the_runners_work_under_a_stock_orbit_controller(tmp_path):

@@ -70,7 +70,7 @@ class Bench:
     def _train_on(self, dataset: Any) -> float:
         self._trainer.train_dataset = dataset
         rate = timing.of_trainer(self._trainer, self.parts.settings.global_batch_size, self.seconds)
-        self._trainer.train_dataset = None  # Ends its input threads.
+        self._trainer.end_input()  # Or it would fill its buffers during the next measurement.
         return rate
 
     def sample(self, max_side: int | None = None, decoded: bool = False) -> Source:
