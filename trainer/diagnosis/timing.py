@@ -10,6 +10,7 @@ from data_io import pipeline
 from trainer.runners import Trainer
 
 _CALLS = 8  # About this many make up a measurement, so that Python's overhead does not count.
+_MANY_WINDOWS = 4
 
 
 class Speed(NamedTuple):
@@ -53,7 +54,10 @@ def of_trainer(trainer: Trainer, global_batch: int, seconds: float) -> float:
 def of_reading(plan: pipeline.Plan, seconds: float) -> float:
     """Reads arrive a window at a time, so this times whole windows, from a cold start."""
     assert plan.source is not None and plan.order is not None
-    window = plan.order.window if plan.order.run_length > 1 else plan.source.examples_a_request()
+    order, window = plan.order, plan.source.examples_a_request()
+    if order.run_length > 1:
+        # An epoch ends in records that are read one by one. In a small set, that part counts.
+        window = order.window if order.size > _MANY_WINDOWS * order.window else order.size
     dataset = pipeline.read(pipeline.ONLY_HOST, plan).map(lambda tags, _: tf.size(tags))
     iterator = iter(dataset)
     if plan.source.fits_in(plan.options.cache_bytes) or plan.source.needs_python:
