@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import importlib.util
+import logging
 import os
 import re
 import sys
@@ -28,6 +29,8 @@ _IMPORT_PATH = "# Python path: "  # A comment in config.gin, so that a run finds
 for _class in (Settings, Optimization, DataOptions, InputOptions, RecordFields):
     gin.register(_class, module="lockstep")
 gin.add_config_file_search_path(recipes.FOLDER)
+# Gin logs an error for each place where an included file is not, even if it then finds the file.
+logging.getLogger().addFilter(lambda record: record.module != "resource_reader")
 
 
 @gin.configurable("run", module="lockstep")

@@ -128,3 +128,9 @@ def test_help_does_not_import_tensorflow():
     subprocess.run(
         [sys.executable, "-c", script], check=True, cwd=samples.ROOT, capture_output=True
     )
+
+
+def test_including_a_recipe_logs_no_error(tmp_path, caplog):
+    (tmp_path / "mine.gin").write_text("include 'arrays.gin'\nSEED = 7\n")
+    settings = config.parse([str(tmp_path / "mine.gin")], []).settings()
+    assert (settings.seed, settings.global_batch_size, caplog.messages) == (7, 256, [])
