@@ -28,6 +28,8 @@ def distribute(strategy: tf.distribute.Strategy, task: Task, plan: pipeline.Plan
 class Trainer(orbit.StandardTrainer):
     """Runs many steps in one call, in a loop on the device."""
 
+    _train_iter: Any  # Orbit's.
+
     def __init__(
         self,
         *,
