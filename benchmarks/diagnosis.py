@@ -68,11 +68,8 @@ def planted(space: Workspace) -> None:
         seconds, advice = time.monotonic() - started, found["advice"][0]
         before = _real_rate(data, bindings)
         if advice["command"]:
-            packed = str(space.fresh("advised"))
-            lockstep(
-                *(word.replace("PACKED", packed) for word in shlex.split(advice["command"])[1:])
-            )
-            data = space.on_slow_storage(packed, SLOW_MILLISECONDS) if "/slow-" in data else packed
+            data = str(space.fresh(f"{data}-advised"))  # Beside it, and so on the same storage.
+            lockstep(*(word.replace("PACKED", data) for word in shlex.split(advice["command"])[1:]))
         after = _real_rate(data, [*bindings, *filter(None, [advice["binding"]])])
         (stage,) = (stage["name"] for stage in found["stages"] if stage["bottleneck"])
         print(
