@@ -43,6 +43,7 @@ TITLES: dict[Layout, str] = {
     "folders": "a folder for each class",
     "masks": "images and their masks",
     "text": "lines of text",
+    "columns": "a table",
 }
 Claims = dict[Layout, list[str]]  # The files for which each layout fits.
 _MOST_TABLES = 50
@@ -164,12 +165,12 @@ def _unnamed_test_images(tree: Tree, listing: Listing) -> list[Item]:
 
 
 def _at_odds_with_its_folder(listing: Listing) -> Item | None:
-    """If most images that lie in a folder named for a class have no box of that class."""
+    """If over a tenth of the images in a folder named for a class have no box of that class."""
     classes = set(listing.classes)
     named = ((item, classes.intersection(item.name.split("/")[:-1])) for item in listing.items)
     filed = [(item, own) for item, own in named if own and item.boxes]
     odd = [item for item, own in filed if own.isdisjoint(box.label for box in item.boxes)]
-    return odd[0] if 2 * len(odd) > len(filed) else None
+    return odd[0] if 10 * len(odd) > len(filed) else None
 
 
 def _read_or_explain(tree: Tree, layout: Layout, paths: Sequence[str], faults: Faults) -> Listing:
