@@ -1,7 +1,8 @@
 """What a user may say about data that does not say it clearly itself."""
 
 import dataclasses
-from typing import Literal, NamedTuple, TypeAlias, get_args
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 Layout: TypeAlias = Literal[
     "tfrecords",
@@ -16,8 +17,25 @@ Layout: TypeAlias = Literal[
     "folders",
     "masks",
     "text",
+    "columns",
 ]
 LAYOUTS: tuple[Layout, ...] = get_args(Layout)
+# How a table's column is read. docs/tables.md says what each means.
+ColumnKind: TypeAlias = Literal[
+    "number",
+    "decimal_comma",
+    "category",
+    "code",
+    "boolean",
+    "date",
+    "day_first",
+    "month_first",
+    "year_first",
+    "list",
+    "image",
+    "id",
+]
+COLUMN_KINDS: tuple[ColumnKind, ...] = get_args(ColumnKind)
 BoxFrame: TypeAlias = Literal["image", "annotation"]
 PixelRange: TypeAlias = tuple[float, float]  # The value of black, and the first one beyond white.
 SIXTEEN_BITS = (0, 1 << 16)
@@ -46,6 +64,9 @@ class Hints:
     masks: bool | None = None  # Whether they are wanted. None takes any that are files.
     mask_ignore: int | None = None  # The value of pixels that count for nothing.
     legend: Legend | None = None  # That of a run's training data.
+    tabular: bool | None = None  # Whether a table is wanted as columns. None goes by what it holds.
+    columns: Mapping[str, ColumnKind] = dataclasses.field(default_factory=dict)
+    trained: Any = None  # The Schema of a run's table, which another is read to match.
 
     @property
     def is_settled(self) -> bool:

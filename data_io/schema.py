@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from data_io.errors import UserError, abridged
+from data_io.errors import UserError, abridged, suggest
 from data_io.hints import Legend, PixelRange
 
 Example = dict[str, Any]  # Values by field: of one example, or with a first axis of many.
@@ -19,6 +19,21 @@ BOX_EDGES = ("box_xmin", "box_ymin", "box_xmax", "box_ymax")  # Fractions of the
 BOX_LABEL = "box_label"
 BOX_FLAGS = ("box_crowd", "box_difficult")
 PAD = "Pad them to one length, and give the padding no weight in the loss, with tasks.Weighted."
+# How tables' text spells these, in lower case. An export knows them too.
+GAP_WORDS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n")
+NO = ("false", "no", "n", "f", "0", "0.0", "falsch", "nein", "faux", "non", "falso")
+YES = ("true", "yes", "y", "t", "1", "1.0", "wahr", "ja", "vrai", "oui", "verdadero", "sí", "si")
+_SINCE_VERSION_2 = {"pixel_range", "legend", "ids", "kind", "words"}
+_FAMILIES = {
+    "decimal_comma": "number",
+    "code": "category",
+    **dict.fromkeys(("day_first", "month_first", "year_first"), "date"),
+}
+
+
+def family_of(kind: str) -> str:
+    """What a table's column holds, however it is spelt."""
+    return _FAMILIES.get(kind, kind)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,13 +42,20 @@ class Field:
     shape: tuple[int | None, ...] = ()  # (None,) is a list of any length.
     key: str = ""  # Its name in a tf.train.Example.
     raw: bool = False  # Stored there as little-endian bytes.
+    # Only of a table's column: how it was read. Its gaps are NaN, or empty text.
+    kind: str = ""
+    words: tuple[str, ...] = ()  # How a boolean column says no and yes.
+
+    @property
+    def family(self) -> str:
+        return family_of(self.kind)
 
     @property
     def spec(self) -> tf.TensorSpec:
         return tf.TensorSpec(self.shape, self.dtype)
 
     def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape) if self.shape else ''}"
+        return f"{self.family or self.dtype}{list(self.shape) if self.shape else ''}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,11 +66,20 @@ class Schema:
     stored_labels: tuple[int | str, ...] = ()
     pixel_range: PixelRange | None = None  # By which images of over 8 bits were scaled.
     legend: Legend | None = None  # Of the masks.
+    ids: tuple[str, ...] = ()  # A table's columns that name its rows, selected or not.
+
+    @property
+    def is_table(self) -> bool:
+        return any(field.kind for field in self.fields.values())
 
     def select(self, names: Iterable[str]) -> "Schema":
         wanted = list(names)
         for name in wanted:
             if name not in self.fields:
+                if self.is_table:
+                    raise UserError(
+                        f"The table has no column '{name}'. {suggest(name, self.fields)}"
+                    )
                 raise UserError(
                     f"The data has no field '{name}'. It has: {abridged(self.fields)}. "
                     "Use one of those names, or other data."
@@ -65,16 +96,21 @@ class Schema:
         return None
 
     def to_json(self) -> dict[str, Any]:
-        return {name: x for name, x in dataclasses.asdict(self).items() if x is not None}
+        """Without what later versions have added, where that is not needed."""
+
+        def needed(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {name: x for name, x in pairs if x or name not in _SINCE_VERSION_2}
+
+        return dataclasses.asdict(self, dict_factory=needed)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Schema":
         fields = {
-            name: Field(**{**field, "shape": tuple(field["shape"])})
+            name: Field(**field | {key: tuple(field.get(key, ())) for key in ("shape", "words")})
             for name, field in content["fields"].items()
         }
         scale = content.get("pixel_range") and tuple(content["pixel_range"])
         if legend := content.get("legend"):
             legend = Legend(tuple(legend[0]), tuple(legend[1]), *legend[2:])
         labels = tuple(content["classes"]), tuple(content["stored_labels"])
-        return cls(fields, *labels, scale, legend)
+        return cls(fields, *labels, scale, legend, tuple(content.get("ids", ())))
