@@ -21,7 +21,7 @@ def hushed() -> contextlib.AbstractContextManager[object]:
     return contextlib.redirect_stderr(io.StringIO())
 
 
-def progress(items: Iterable[T], title: str, total: int, unit: str) -> Iterator[T]:
+def progress(items: Iterable[T], title: str, total: int | None, unit: str) -> Iterator[T]:
     """A bar on a terminal, and a plain line now and then elsewhere."""
     if sys.stderr.isatty():
         yield from tqdm.tqdm(items, title, total, leave=False, unit=f" {unit}", delay=1)
@@ -31,4 +31,4 @@ def progress(items: Iterable[T], title: str, total: int, unit: str) -> Iterator[
         yield item
         if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            say(f"{title}: {done:,} of {total:,} {unit}")
+            say(f"{title}: {done:,}{f' of {total:,}' if total else ''} {unit}")

@@ -1,8 +1,11 @@
 """Text files in whichever encoding they were saved."""
 
+import contextlib
+import io
 import json
 import re
 import unicodedata
+from collections.abc import Iterator
 from typing import Any
 
 import chardet
@@ -10,6 +13,7 @@ import chardet
 from data_io import files
 from data_io.errors import UserError
 
+_BLOCK = 1 << 22
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
 _WINDOWS = ("cp1252", "gb18030", "big5hkscs", "cp932", "cp949")
 # A few words of French look as much like Czech or Greek. So these need a sign of their own: bytes
@@ -29,8 +33,28 @@ def read_text(path: str) -> str:
     try:
         text = content.decode(_encoding(content))
     except UnicodeDecodeError:
-        raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
+        raise _undecodable(path) from None
     return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+
+
+def encoding_of(path: str) -> str:
+    """Of a file of any size, by its first block that is not plain ASCII."""
+    with files.open_binary(path) as file:
+        blocks = iter(lambda: file.read(_BLOCK) + file.readline(_BLOCK), b"")
+        return _encoding(next((x for x in blocks if not x.isascii() or b"\0" in x), b""))
+
+
+@contextlib.contextmanager
+def lines_of(path: str, encoding: str) -> Iterator[Iterator[str]]:
+    with files.open_binary(path) as file:
+        try:
+            yield io.TextIOWrapper(file, encoding)
+        except UnicodeError:
+            raise _undecodable(path) from None
+
+
+def _undecodable(path: str) -> UserError:
+    return UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
 
 
 def _encoding(content: bytes) -> str:

@@ -39,9 +39,13 @@ _DOCUMENTS = re.compile(
 _FILES_TO_TRY, _LINES_TO_TRY = 20, 50  # Of each kind of file, and of each file.
 
 
+def is_document(path: str) -> bool:
+    return bool(_DOCUMENTS.search(os.path.basename(path)))
+
+
 def names_images(tree: Tree, path: str) -> bool:
     """With their extensions anywhere, or without them at the start of most lines."""
-    if _DOCUMENTS.search(os.path.basename(path)):
+    if is_document(path):
         return False
     text = read_start(path).replace("\\/", "/")
     words = re.findall(r"""[^\s,;|"'<>]+""", text) + re.findall(r"""[^\n\t,;|"'<>]+""", text)

@@ -1,20 +1,16 @@
-"""CSV and TSV files as spreadsheets save them."""
+"""Tables that name images, whose header is known by such a column."""
 
-import csv
 import dataclasses
 import io
 import re
 from collections.abc import Collection, Iterator, Sequence
 
 from data_io.errors import UserError, abridged
-from data_io.formats import json_rows
+from data_io.formats import json_rows, sheets
+from data_io.formats.sheets import DELIMITERS, TOTALS
 from data_io.formats.tree import has_image_name
-from data_io.text import clean, read_text
+from data_io.text import read_text
 
-_DELIMITERS = ",;\t|"
-_TOTALS = re.compile(
-    r"(grand |sub)?totals?|sum(me)?|gesamt\w*|average|mean|count|итого|合计|合計", re.I
-)
 _UNIT = re.compile(
     r"|-+|[(\[]?(px|pixels?|[cmµ]?m|%|text|name|string|str|int|float|units?)[)\]]?|[(\[].*[)\]]",
     re.I,
@@ -94,11 +90,9 @@ def find_table(path: str, known: Collection[str], least_columns: int = 2) -> Tab
     text = read_text(path)
     if "\0" in text:
         raise UserError(f"{path} is not a text table. Save it as CSV in UTF-8.")
-    if not set(_DELIMITERS) & set(text):  # Caffe's lists have a space before the label.
+    if not set(DELIMITERS) & set(text):  # Caffe's lists have a space before the label.
         text = re.sub(r"(\.\w{3,4}) +(?=\S)", "\\1\t", text)
-    starts = [
-        (x, d) for d in _DELIMITERS if (x := _find_start(path, text, d, known, least_columns))
-    ]
+    starts = [(x, d) for d in DELIMITERS if (x := _find_start(path, text, d, known, least_columns))]
     if not starts:
         return None
     (first_line, header), delimiter = min(starts, key=lambda s: (s[0][0], -len(s[0][1])))
@@ -131,7 +125,7 @@ def _of_json(path: str) -> Table:
 
 def refuse_as_no_example(table: Table, row: Row) -> None:
     """For a row whose image cannot be found, if a spreadsheet would have it for another purpose."""
-    if any(_TOTALS.fullmatch(cell.rstrip(":")) for cell in row.cells):
+    if any(TOTALS.fullmatch(cell.rstrip(":")) for cell in row.cells):
         raise UserError(f"{row.where} is a row of totals, and no example. Delete it.")
     if row is table.rows[0] and all(map(_UNIT.fullmatch, row.cells)):
         raise UserError(f"{row.where} is a row of units, and no example. Delete it.")
@@ -163,29 +157,21 @@ def _implied_header(cells: Sequence[str]) -> list[str] | None:
 def _rows(
     path: str, text: str, delimiter: str, strict: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(
-        io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict
-    )
-    line = 1
-    try:
-        for raw in reader:
-            cells = [clean(cell) for cell in raw]
-            if strict and any("\n" in cell and has_image_name(_first_word(cell)) for cell in cells):
-                raise csv.Error("a quote is not closed, and swallows the next rows")
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if strict:
-            raise UserError(f"{path}, line {line}: {error}. Check its quotes.") from error
+    for line, raw in sheets.rows(path, io.StringIO(text), delimiter, strict):
+        cells = sheets.trimmed(raw)
+        if strict and any("\n" in cell and has_image_name(_first_word(cell)) for cell in cells):
+            raise UserError(
+                f"{path}, line {line}: a quote is not closed, and swallows the next rows. Check "
+                "its quotes."
+            )
+        if cells:
+            yield line, cells
 
 
 def _first_word(cell: str) -> str:
     """The start of a cell's second line."""
-    return re.split(f"[{_DELIMITERS}]", cell.split("\n")[1])[0].strip()
+    return re.split(f"[{DELIMITERS}]", cell.split("\n")[1])[0].strip()
 
 
 def _as_header(cells: Sequence[str]) -> list[str]:
-    return [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
+    return list(map(sheets.folded, cells))
