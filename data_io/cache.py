@@ -5,19 +5,19 @@ Every entry can be made again, so any may be deleted while nothing is using it.
 
 import contextlib
 import dataclasses
-import io
 import os
 import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from data_io import files
+from data_io import files, spill
 
 # What each kind of entry holds.
 KINDS = {
     "images": "loose images, packed",
     "arrays": "compressed arrays, unpacked",
+    "tables": "tables, with their columns read",
     "indexes": "indexes of TFRecords",
     "surveys": "checksums of arrays",
     "digests": "digests of examples",
@@ -60,8 +60,8 @@ def numbers(kind: str, key: object, work_out: Callable[[], np.ndarray]) -> np.nd
 
 def load_numbers(path: str) -> np.ndarray | None:
     """None if they are missing or damaged."""
-    with contextlib.suppress(FileNotFoundError, ValueError, EOFError):
-        return np.load(io.BytesIO(files.read_bytes(path)), allow_pickle=False)
+    with contextlib.suppress(FileNotFoundError, ValueError), files.open_binary(path) as file:
+        return spill.load(file)
     return None
 
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
+from data_io import spill
 from data_io.schema import IMAGE, Example, Field
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -20,7 +21,9 @@ def of_bytes(content: bytes) -> int:
 
 
 def has_image(fields: Mapping[str, Field]) -> bool:
-    return IMAGE in fields and fields[IMAGE].dtype == "string" and not fields[IMAGE].shape
+    """A table's column of that name is one among others, and may hold anything."""
+    image = fields.get(IMAGE)
+    return image is not None and image.dtype == "string" and not (image.shape or image.kind)
 
 
 def of_chunk(chunk: Example, fields: Mapping[str, Field]) -> np.ndarray:
@@ -42,5 +45,5 @@ def of_chunk(chunk: Example, fields: Mapping[str, Field]) -> np.ndarray:
 def among(digests: np.ndarray, known: np.ndarray) -> np.ndarray:
     """A mask of those that are in `known`, which is sorted."""
     if not len(known):
-        return np.zeros(len(digests), bool)
-    return known[np.searchsorted(known, digests).clip(max=len(known) - 1)] == digests
+        return spill.zeros(len(digests), bool)
+    return spill.mask(digests, lambda x: known.take(np.searchsorted(known, x), mode="clip") == x)

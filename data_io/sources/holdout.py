@@ -1,11 +1,12 @@
 """A validation split cut from data that has none."""
 
+import collections
 from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from data_io import files
+from data_io import files, spill
 from data_io.errors import UserError
 from data_io.order import RUN_BYTES, Order
 from data_io.permutation import mix, permute
@@ -74,11 +75,11 @@ def _lowest(digests: np.ndarray, ranks: np.ndarray, wanted: int) -> list[int]:
     """As many digests as make `wanted` examples with their copies, and never all."""
     size, chosen, taken, common = len(digests), [], 0, {}
     while taken < wanted and len(digests):
-        places = np.argpartition(ranks, min(wanted, len(ranks)) - 1)[:wanted]
-        candidates = digests[places[np.argsort(ranks[places])]]
+        candidates = digests[_places_of_the_lowest(ranks, wanted)]
         is_candidate = among(digests, np.sort(candidates))
-        found, counts = np.unique(digests[is_candidate], return_counts=True)
-        copies = dict(zip(found.tolist(), counts.tolist(), strict=True))
+        copies: collections.Counter[int] = collections.Counter()
+        for part in spill.blocks(len(digests)):
+            copies.update(digests[part][is_candidate[part]].tolist())
         for digest in dict.fromkeys(candidates.tolist()):
             if copies[digest] > 2 * wanted:  # Such as blank rows, which would swamp the rest.
                 common[digest] = copies[digest]
@@ -86,8 +87,17 @@ def _lowest(digests: np.ndarray, ranks: np.ndarray, wanted: int) -> list[int]:
                 chosen.append(digest)
                 taken += copies[digest]
         if taken < wanted:
-            digests, ranks = digests[~is_candidate], ranks[~is_candidate]
+            digests, ranks = (spill.without(x, is_candidate) for x in (digests, ranks))
     return chosen or sorted(common, key=lambda digest: (common[digest], digest))[: len(common) > 1]
+
+
+def _places_of_the_lowest(ranks: np.ndarray, count: int) -> np.ndarray:
+    """In rising order of rank."""
+    places = np.zeros(0, np.int64)
+    for part in spill.blocks(len(ranks)):
+        places = np.concatenate([places, part.start + np.arange(len(ranks[part]))])
+        places = places[np.argpartition(ranks[places], min(count, len(places)) - 1)[:count]]
+    return places[np.argsort(ranks[places])]
 
 
 def _classes(labels: np.ndarray | None) -> Sequence[np.ndarray | slice]:
@@ -179,7 +189,10 @@ class _Part(View):
         return self._own(self.below.digests())
 
     def _own(self, values: np.ndarray) -> np.ndarray:
-        return values[self._held] if self._inside else np.delete(values, self._held)
+        if self._inside:
+            return values[self._held]
+        (is_held := spill.zeros(len(values), bool))[self._held] = True
+        return spill.without(values, is_held)
 
     def order(self, seed: int, run_bytes: int = RUN_BYTES) -> Order:
         if self.below.order(seed, run_bytes).run_length == 1:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from data_io import files
+from data_io import files, spill
 from data_io.schema import Schema
 from data_io.sources.source import Indexes, InputOptions, Source
 
@@ -87,7 +87,7 @@ class Joined(Source):
             yield from part.faults(own)
 
     def digests(self) -> np.ndarray:
-        return np.concatenate([part.digests() for part in self.parts])
+        return spill.joined(*(part.digests() for part in self.parts))
 
     def labels(self) -> np.ndarray | None:
         known = [labels for part in self.parts if (labels := part.labels()) is not None]

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from data_io import cache, images
+from data_io import cache, images, spill
 from data_io.console import progress
 from data_io.errors import BadExample, UserError
 from data_io.failures import naming_failed_files
@@ -58,6 +58,7 @@ class Source(abc.ABC):
 
     schema: Schema
     needs_python = False  # If so, its datasets cannot run in another process.
+    has_one_length = True  # If not, it has none until fields that belong together are selected.
     compressed = False  # If so, shuffled reads are slow.
     joins_reads = False  # If so, neighbours that are asked for together cost one read.
     needs_packing: str | None = None  # Why `read` cannot serve, though `stored` can.
@@ -82,6 +83,10 @@ class Source(abc.ABC):
         """What the user called these examples."""
         return [self.where(index) for index in indexes]
 
+    def row_numbers(self, indexes: np.ndarray) -> np.ndarray:
+        """Where these examples stand in the user's data, which may hold skipped ones too."""
+        return indexes
+
     def check(self) -> None:  # noqa: B027
         """Raises UserError for those faults that are quick to find. Called before any job."""
 
@@ -103,7 +108,7 @@ class Source(abc.ABC):
 
     def _read_digests(self) -> np.ndarray:
         source = self.select([IMAGE]) if digests.has_image(self.schema.fields) else self
-        found = np.zeros(len(self), np.uint64)
+        found = spill.zeros(len(self), np.uint64)
         blocks = -(-len(self) // source.examples_a_request(size=_SCAN_BYTES))
         for numbers, chunk in progress(source.scan(), "Telling examples apart", blocks, "blocks"):
             found[numbers] = digests.of_chunk(chunk, source.schema.fields)
@@ -241,11 +246,11 @@ class Source(abc.ABC):
 
 def _as_stored(name: str, field: Field) -> Field:
     if field.dtype != "string" and None not in field.shape:
-        return Field(field.dtype, field.shape, name, raw=True)
+        return dataclasses.replace(field, key=name, raw=True)
     # A tf.train.Example has only three types of list.
     kinds = {"string": "string", "float": "float32"}
     dtype = next((kinds[kind] for kind in kinds if kind in field.dtype), "int64")
-    return Field(dtype, field.shape, name)
+    return dataclasses.replace(field, dtype=dtype, key=name, raw=False)
 
 
 def usable(values: np.ndarray) -> np.ndarray:
@@ -256,6 +261,8 @@ def usable(values: np.ndarray) -> np.ndarray:
 
 def _check_example(example: Example, schema: Schema) -> None:
     for name, value in example.items():
+        if schema.fields[name].kind:  # A table's columns were checked as it was read.
+            continue
         if name == IMAGE and schema.fields[name].dtype == "string":
             images.load(value)
             decode.decode_bytes(value)

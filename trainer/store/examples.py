@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-import io
 import os
 import zipfile
 
 import numpy as np
 
-from data_io import files
+from data_io import files, spill
 from data_io.sources import digests
 from data_io.sources.source import Source
 
@@ -27,7 +26,7 @@ class Examples:
 
     def with_those_of(self, origin: "Examples | None") -> "Examples":
         """For a run that starts from another's weights."""
-        trained = np.union1d(self.trained, origin.trained) if origin else self.trained
+        trained = spill.distinct(self.trained, origin.trained) if origin else self.trained
         return dataclasses.replace(self, trained=trained)
 
     def save(self, model_dir: str) -> None:
@@ -39,7 +38,11 @@ class Examples:
     def load(cls, model_dir: str) -> "Examples | None":
         """None if it is missing or damaged. It can be made again from the run's data."""
         with contextlib.suppress(OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
-            content = io.BytesIO(files.read_bytes(os.path.join(model_dir, EXAMPLES)))
-            with np.load(content, allow_pickle=False) as stored:
-                return cls(stored["trained"], stored["held"], str(stored["held_from"]))
+            path = os.path.join(model_dir, EXAMPLES)
+            with files.open_binary(path) as file, zipfile.ZipFile(file) as archive:
+                trained, held, held_from = (
+                    spill.load(archive.open(f"{field.name}.npy"))
+                    for field in dataclasses.fields(cls)
+                )
+            return cls(trained, held, str(held_from))
         return None

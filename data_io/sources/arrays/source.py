@@ -15,7 +15,7 @@ from data_io.sources.source import UNUSABLE, Example, Indexes, InputOptions, Sou
 
 
 class ArraySource(Source):
-    needs_python = True
+    needs_python, has_one_length = True, False
 
     def __init__(self, columns: Mapping[str, Column], classes: Sequence[str] = ()) -> None:
         if not columns:
