@@ -1,0 +1,106 @@
+"""What a pass over a whole column shows of it. `verdicts` decides what follows from that."""
+
+import collections
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from data_io.schema import family_of
+from data_io.tables import readings
+from data_io.tables.cells import Cells
+from data_io.tables.parts import Piece
+
+_SAMPLED = 50_000
+FEW = 5
+_WITH_A_UNIT = r"^[-+]?(\d+[.,]\d+ ?|\d+ |\d+°)[\pL°][\pL\pN/°]{0,7}$"
+_DIGITS_THAT_COUNT = r"^(0\d+|-?\d{16,})$"  # A number would lose some.
+
+
+class Sighting(NamedTuple):
+    where: str
+    text: str
+
+
+@dataclasses.dataclass
+class Tally:
+    """How one reading has fared."""
+
+    misfits: int = 0
+    strays: dict[str, str] = dataclasses.field(default_factory=dict)  # A few, each with its place.
+    has_stray_figures: bool = False
+    values: dict[float, Sighting] = dataclasses.field(default_factory=dict)  # The first few.
+
+
+class Survey:
+    def __init__(self, kinds: list[str], is_wished: bool) -> None:
+        """`kinds` are the readings to try."""
+        self._is_wished = is_wished
+        self.tallies = {kind: Tally() for kind in kinds}
+        self.filled = 0
+        self.first: Sighting | None = None
+        self.doubt: Sighting | None = None  # A value that two readings take differently.
+        self.stored_family: str | None = None
+        self.is_declared_category = False
+        self.is_single = True  # Whether float32 holds it.
+        self.has_digits_that_count = False
+        self.with_a_unit = 0
+        self.sample: collections.Counter[str] = collections.Counter()  # In order of first sight.
+
+    def add(self, cells: Cells, piece: Piece) -> None:
+        if not len(filled := np.flatnonzero(~cells.is_gap)):
+            return
+        self.filled += len(filled)
+        self.first = self.first or Sighting(piece.where(filled[0]), cells.text(filled[0]))
+        self.stored_family = cells.family or self.stored_family
+        self.is_declared_category |= cells.is_declared_category
+        self._note_the_spelling(cells, filled)
+        if cells.family:  # Its type leaves no doubt.
+            own = [kind for kind in self.tallies if family_of(kind) == cells.family]
+            if own or not self._is_wished:
+                self.tallies = {kind: self.tallies[kind] for kind in own[:1]}
+        found = {kind: cells.read(kind) for kind in self.tallies}
+        for kind, values in found.items():
+            self._count(self.tallies[kind], values, filled, cells, piece)
+        if fitting := {kind: x for kind, x in self.tallies.items() if not x.misfits}:
+            self.tallies = fitting  # The others can no longer fit it all.
+        for one, other in itertools.combinations(fitting, 2):
+            if family_of(one) == family_of(other) and not self.doubt:
+                for row in filled[found[one][filled] != found[other][filled]][:1]:
+                    self.doubt = Sighting(piece.where(row), cells.text(row))
+
+    def _note_the_spelling(self, cells: Cells, filled: np.ndarray) -> None:
+        stored = cells.array.type
+        self.is_single &= getattr(stored, "value_type", stored) == pa.float32()
+        if (room := _SAMPLED - self.filled + len(filled)) > 0:
+            codes, values = cells.texts
+            self.sample.update(values.take(codes[filled[:room]]).to_pylist())
+        if pa.types.is_integer(stored):
+            self.has_digits_that_count |= np.nanmax(np.abs(cells.read("number"))) >= 1e15
+        elif cells.family is None:
+            codes, values = cells.texts
+            self.has_digits_that_count |= bool(readings.matches(values, _DIGITS_THAT_COUNT).any())
+            if len(self.tallies) > 2:  # Otherwise it is plainly of numbers, or of another kind.
+                self.with_a_unit += readings.matches(values, _WITH_A_UNIT)[codes].sum()
+
+    @staticmethod
+    def _count(
+        tally: Tally, values: np.ndarray, filled: np.ndarray, cells: Cells, piece: Piece
+    ) -> None:
+        fits = ~np.isnan(values[filled])
+        if len(tally.values) <= 2 * FEW:
+            for row in _firsts(values, filled[fits], 2 * FEW + 1):
+                tally.values.setdefault(values[row], Sighting(piece.where(row), cells.text(row)))
+        if len(misfits := filled[~fits]):
+            codes, texts = cells.texts
+            tally.misfits += len(misfits)
+            tally.has_stray_figures |= readings.matches(texts, r"^[^#]*[1-9]")[codes[misfits]].any()
+            for row in _firsts(codes, misfits, FEW + 1) if len(tally.strays) <= FEW else ():
+                tally.strays.setdefault(cells.text(row), piece.where(row))
+
+
+def _firsts(values: np.ndarray, rows: np.ndarray, most: int) -> np.ndarray:
+    """Those of `rows` that are the first with their value."""
+    return rows[np.sort(np.unique(values[rows], return_index=True)[1])[:most]]
