@@ -82,7 +82,7 @@ class Account:
             sizes = collections.Counter(x.split for x in found.items)
             classes = found.classes or list(found.legend.names if found.legend else ())
         else:  # Arrays that a task will not use may differ in length.
-            sizes = {name: None if one.needs_python else len(one) for name, one in found.items()}
+            sizes = {name: len(one) if one.has_one_length else None for name, one in found.items()}
             classes = max((list(one.schema.classes) for one in found.values()), key=len, default=[])
         splits = abridged(
             name if size is None else f"{size:,} {name}" for name, size in sizes.items()

@@ -128,8 +128,8 @@ class Converter:
     def stored(self, source: Source) -> Split:
         source.check()
         schema, originals = source.stored_schema, functools.cache(source.digests)
-        image = schema.fields.get(IMAGE)
-        image_key = image.key if image and image.dtype == "string" else None
+        image_key = schema.fields[IMAGE].key if digests.has_image(schema.fields) else None
+        image_columns = [field.key for field in schema.fields.values() if field.kind == "image"]
 
         def convert(job: tuple[examples.Values | BadExample, int]) -> Converted:
             values, original = job
@@ -143,6 +143,10 @@ class Converter:
                 if schema.legend:
                     mask = images.load(values[schema.fields[MASK].key][0])
                     values[schema.fields[MASK].key] = [masks.stored(mask, stored.content)]
+            for key in image_columns:
+                if content := values[key][0]:
+                    smaller = images.store(content, self.max_side, self.decoded).content
+                    values = {**values, key: [smaller]}
             return _record(values, original)
 
         def records(indexes: np.ndarray) -> Iterator[tuple[int, Converted]]:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -11,10 +11,10 @@ import tensorflow as tf
 from data_io import files, image_cache
 from data_io.account import Account
 from data_io.console import say
-from data_io.discover import understand
+from data_io.discover import understand, understand_frame
 from data_io.errors import Faults, UserError, abridged
 from data_io.formats.listing import Listing
-from data_io.hints import SIXTEEN_BITS, BoxFrame, Hints, Layout
+from data_io.hints import SIXTEEN_BITS, BoxFrame, ColumnKind, Hints, Layout
 from data_io.schema import MASK, Schema
 from data_io.sources import groups, holdout
 from data_io.sources.arrays.source import ArraySource
@@ -23,10 +23,18 @@ from data_io.sources.source import Source
 from data_io.sources.tfrecord.schemas import RecordFields
 from data_io.sources.views import Renumbered
 from data_io.splits import TEST, TRAIN, VALIDATION, split_named
+from data_io.tables.parts import is_frame
 from data_io.typed import Fraction, Whole, check_fields
 
-# A path, arrays in memory by name, or a dataset.
-Data: TypeAlias = str | os.PathLike[str] | Mapping[str, np.ndarray] | tf.data.Dataset
+
+class DataFrame(Protocol):
+    """Of pandas or Polars, or an Arrow table."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+# A path, a table or arrays by name in memory, or a dataset.
+Data: TypeAlias = str | os.PathLike[str] | DataFrame | Mapping[str, np.ndarray] | tf.data.Dataset
 T = TypeVar("T")
 _SKIPPED_SHOWN = 20
 
@@ -47,6 +55,8 @@ class DataOptions:
     mask_ignore: Whole | None = None  # The value of pixels that count for nothing.
     # Other data to train on, each with its share of the batches.
     mix: Mapping[str, Fraction] = dataclasses.field(default_factory=dict)
+    # How to read those of a table's columns that do not tell it themselves.
+    columns: Mapping[str, ColumnKind] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -72,6 +82,7 @@ class DataOptions:
             is_legacy=is_legacy,
             group=self.group,
             mask_ignore=self.mask_ignore,
+            columns=self.columns,
         )
 
     def faults(self) -> Faults:
@@ -84,6 +95,7 @@ def for_other_data(hints: Hints, trained: Schema) -> Hints:
         hints,
         is_other_data=True,
         legend=trained.legend,
+        trained=trained if trained.is_table else None,
         pixel_range=trained.pixel_range or hints.pixel_range or SIXTEEN_BITS,
     )
 
@@ -103,18 +115,21 @@ def open_splits(
 def open_with_account(
     data: Data, options: DataOptions, faults: Faults | None = None, hints: Hints | None = None
 ) -> tuple[dict[str, Source], Account]:
-    if not isinstance(data, str | os.PathLike):
-        raise UserError(
-            f"The data is a {type(data).__name__}. Give a path or a dict of arrays, or give "
-            "tf.data.Datasets for both training and evaluation."
-        )
     collected, hints = faults or options.faults(), hints or options.hints()
-    account = understand(os.fspath(data), options.fields, collected, hints)
+    if is_frame(data):
+        account = understand_frame(data, collected, hints)
+    elif isinstance(data, str | os.PathLike):
+        account = understand(os.fspath(data), options.fields, collected, hints)
+    else:
+        raise UserError(
+            f"The data is a {type(data).__name__}. Give a path, a DataFrame or a dict of arrays, "
+            "or give tf.data.Datasets for both training and evaluation."
+        )
     found = account.found
     sources = image_cache.open_listing(found, collected) if isinstance(found, Listing) else found
-    sources = {name: s for name, s in sources.items() if s.needs_python or len(s)}
+    sources = {name: s for name, s in sources.items() if not s.has_one_length or len(s)}
     if faults is None:
-        collected.check_budget(sum(len(s) for s in sources.values() if not s.needs_python))
+        collected.check_budget(sum(len(s) for s in sources.values() if s.has_one_length))
         report_skipped(collected)
         if not sources:
             raise UserError(f"{data} holds no examples.")

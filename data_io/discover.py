@@ -20,10 +20,11 @@ from data_io.sources.arrays import layout as arrays
 from data_io.sources.source import Source
 from data_io.sources.tfrecord import class_files, foreign, packed
 from data_io.sources.tfrecord.schemas import RecordFields
+from data_io.tables import finding, opening
 from data_io.text import read_start
 
 _STRAYS = 10  # So few images beside records or arrays, or the reverse, are not the data.
-_IN_PLACE = ("tfrecords", "arrays", "text")
+_IN_PLACE = ("tfrecords", "arrays", "text", "columns")
 
 
 def discover(
@@ -54,6 +55,12 @@ def understand(path: str, mapping: RecordFields, faults: Faults, hints: Hints) -
     if isinstance(account.found, Listing) and hints.group and not account.found.has_groups:
         _group_by_name(account.found, hints, path)
     say(account.line())
+    return account
+
+
+def understand_frame(frame: object, faults: Faults, hints: Hints) -> Account:
+    sources = opening.open_frame(frame, faults, hints)
+    say((account := Account("the DataFrame", "columns", TITLES["columns"], sources)).line())
     return account
 
 
@@ -97,7 +104,9 @@ def _of_files(
 ) -> Account:
     """The user has chosen these, so whatever else lies beside them needs no explaining."""
     root, layout = common_folder(paths), _layout_of_files(paths)
-    if hints.layout and not hints.is_other_data and {hints.layout, layout} <= {"table", "text"}:
+    if finding.are_columns(paths, root, hints):
+        layout = "columns"
+    elif hints.layout and not hints.is_other_data and {hints.layout, layout} <= {"table", "text"}:
         layout = hints.layout
     hints = _hints_for(path, hints, [layout])
     if layout in _IN_PLACE:
@@ -152,6 +161,9 @@ def _hints_for(path: str, hints: Hints, fitting: Sequence[Layout]) -> Hints:
 
 def _of_folder(tree: Tree, mapping: RecordFields, faults: Faults) -> Account:
     root = tree.root
+    if tables := finding.in_folder(tree):
+        account = _in_place(root, root, "columns", tables, mapping, faults, tree.hints)
+        return dataclasses.replace(account, tree=tree)
     masks = mask_files.pairs(tree) if files.is_local(root) and not tree.hints.is_legacy else {}
     tree.set_aside(masks.values())
     found = _claims(tree)
@@ -218,7 +230,7 @@ def _refuse_as_empty(tree: Tree) -> None:
         )
     elsewhere = " If a table here names images elsewhere, give their folder with --images."
     raise UserError(
-        f"{tree.root} holds no images, TFRecords, arrays or text. Point at a folder with a "
+        f"{tree.root} holds no images, TFRecords, arrays, tables or text. Point at a folder with a "
         "subfolder of images for each class, or at other data that docs/data.md lists."
         + elsewhere
         * bool(tree.ending(*lists.EXTENSIONS))
@@ -244,6 +256,8 @@ def _in_place(
     elif layout == "arrays":
         sources = dict(arrays.open_arrays(root, paths, hints.is_legacy))
         beside = [x for x in [os.path.join(root, arrays.CLASSES)] if files.exists(x)]
+    elif layout == "columns":
+        sources, paths = opening.open_files(root, paths, faults, hints)
     else:
         sources = lines.open_lines(root, paths, faults)
     return Account(path, layout, TITLES[layout], sources, None, paths, beside)

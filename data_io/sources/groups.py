@@ -1,6 +1,7 @@
 """Examples that belong together, as the photos of one part do, and so must stay in one split."""
 
 import copy
+import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping
 
@@ -40,16 +41,32 @@ def _marked(source: Source, hints: Hints) -> Source:
     column, rule = _column(source, hints.group), hints.group or ""
     if column is None and not (grouping.is_pattern(rule) or (rule and not hints.is_other_data)):
         return source
-    if column:  # A folder of arrays may hold others of another length.
-        return with_numbers(source, _cached(source.select([column]), hints))
-    return with_numbers(source, _cached(source, hints))
+    if not column:
+        return with_numbers(source, _cached(source, hints))
+    if (schema := source.schema).is_table:  # A group's name is no input either.
+        ids = tuple(dict.fromkeys([*schema.ids, column]))
+        source = source.with_schema(dataclasses.replace(schema, ids=ids))
+    # A folder of arrays may hold others of another length.
+    return with_numbers(source, _cached(source.select([column]), hints))
 
 
 def _cached(source: Source, hints: Hints) -> np.ndarray:
     key = ["groups", source.fingerprint(), len(source), hints.group, hints.is_other_data]
-    if _column(source, hints.group) is None:  # Its names may be those of its files.
+    if (column := _column(source, hints.group)) is None:  # Its names may be those of its files.
         key.append(source.where(0))
+    elif source.schema.is_table:
+        return cache.numbers("digests", key, lambda: _of_a_table(source, column))
     return cache.numbers("digests", key, lambda: numbered(_names(source, hints, None)))
+
+
+def _of_a_table(source: Source, column: str) -> np.ndarray:
+    found = np.zeros(len(source), np.uint64)
+    for indexes, chunk in source.scan():
+        values, places = np.unique(chunk[column], return_inverse=True)
+        texts = (x.decode("utf-8", "replace") if isinstance(x, bytes) else x for x in values)
+        names = (grouping.spelt(str(text).removesuffix(".0")) for text in texts)
+        found[indexes] = numbered(names)[places]
+    return found
 
 
 def _column(source: Source, rule: str | None) -> str | None:

@@ -131,7 +131,9 @@ class IndexBuilder:
         self._counts.update(labels)
 
     def _labels(self, values: examples.Values) -> list[int | str]:
-        if self._label is None or self._label.raw or self._label.shape not in ((), (None,)):
+        if self._label is None or self._label.raw or self._label.kind:
+            return []
+        if self._label.shape not in ((), (None,)):
             return []
         labels = list(values.get(self._label.key, ()))
         if self._label.dtype == "string":
@@ -165,7 +167,7 @@ def check_record(
         raise BadExample(record.fault)
     values, dtypes = examples.deserialize(record.payload)
     examples.check(values, dtypes, fields)
-    if IMAGE not in fields or fields[IMAGE].dtype != "string":
+    if not digests.has_image(fields):
         return values, dtypes, True
     content = values[fields[IMAGE].key][0]
     image = images.load(content) if decode_images else images.open_header(content)

@@ -17,7 +17,7 @@ from data_io.sources.tfrecord.index import Index, IndexBuilder, Shard
 from data_io.sources.tfrecord.source import SHARD_BYTES, TFRecordSource
 from data_io.splits import TEST, TRAIN, VALIDATION
 
-PACKED_VERSION = 2  # Written only with a schema's `pixel_range` or `legend`, all that it adds.
+PACKED_VERSION = 2  # Written only for what it adds: `pixel_range`, `legend` and tables.
 MANIFEST = "manifest.json"
 _UNFINISHED = "PACKING-UNFINISHED"
 _OUR_FILE = re.compile(rf"({TRAIN}|{VALIDATION}|{TEST})-\d{{5}}\.(tfrecord|npz)")
@@ -78,9 +78,8 @@ def packing_into(folder: str) -> Iterator[dict[str, Any]]:
             files.remove(os.path.join(place, name))
     manifest: dict[str, Any] = {"splits": {}}
     yield manifest
-    is_new = any(
-        {"pixel_range", "legend"} & x["schema"].keys() for x in manifest["splits"].values()
-    )
+    schemas = (Schema.from_json(split["schema"]) for split in manifest["splits"].values())
+    is_new = any(x.pixel_range or x.legend or x.is_table for x in schemas)
     files.write_versioned(os.path.join(folder, MANIFEST), PACKED_VERSION if is_new else 1, manifest)
     files.remove(marker)
 

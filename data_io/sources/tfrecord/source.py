@@ -16,6 +16,7 @@ from data_io.images import decode
 from data_io.limits import MAX_RECORDS
 from data_io.order import RUN_BYTES, Order
 from data_io.schema import BOX_EDGES, ID, IMAGE, LABEL, Example, Field, Schema
+from data_io.sources import digests
 from data_io.sources.source import Indexes, InputOptions, Source
 from data_io.sources.tfrecord import examples, framing, reading, turning
 from data_io.sources.tfrecord.index import Shard, check_record
@@ -132,12 +133,11 @@ class TFRecordSource(Source):
 
     def faults(self, indexes: Indexes | None = None) -> Iterator[str]:
         """Checks each record's checksum, fields and image, as the files are now."""
-        image = self.schema.fields.get(IMAGE)
         for index, record in self.records(indexes):
             try:
                 values, _, _ = check_record(record, self.checked_fields(), decode_images=True)
-                if image and image.dtype == "string":
-                    decode.decode_bytes(values[image.key][0])
+                if digests.has_image(self.schema.fields):
+                    decode.decode_bytes(values[self.schema.fields[IMAGE].key][0])
             except BadExample as fault:
                 yield f"{self.where(index)}: {fault}"
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from absl import flags
 
 from data_io.errors import UserError, require_choice
-from data_io.hints import LAYOUTS
+from data_io.hints import COLUMN_KINDS, LAYOUTS
 
 if TYPE_CHECKING:
     from data_io.dataset import DataOptions
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from trainer.settings import Settings
 
 Values: TypeAlias = flags.FlagValues
-DATA_HELP = "A folder, file or glob of images, TFRecords or arrays, or a table or annotations."
+DATA_HELP = "A folder, file or glob of images, TFRecords, arrays, tables or annotations."
 
 
 def text(
@@ -70,6 +70,10 @@ def define_skipping(values: Values) -> None:
 def define_layout(values: Values) -> None:
     text(values, "layout", f"What the data is, if that is unclear: {', '.join(LAYOUTS)}.")
     text(values, "images", "The folder of the images that a table or annotations name.")
+    help_text = (
+        f"How to read a table's column, as NAME:KIND, with one of {', '.join(COLUMN_KINDS)}."
+    )
+    flags.DEFINE_multi_string("column", [], f"{help_text} May be repeated.", flag_values=values)
 
 
 def define_group(values: Values) -> None:
@@ -112,6 +116,8 @@ def settings(values: Values, parsed: "Config") -> "Settings":
     }
     if "mix" in values and values.mix:
         given["mix"] = dict(map(_path_and_share, values.mix))
+    if "column" in values and values.column:
+        given["columns"] = {**found.data.columns, **dict(map(_name_and_kind, values.column))}
     if given.get("layout"):
         require_choice("--layout", given["layout"], LAYOUTS)
     return dataclasses.replace(found, data=dataclasses.replace(found.data, **given))
@@ -121,6 +127,14 @@ def _path_and_share(given: str) -> tuple[str, float]:
     if not (found := re.fullmatch(r"(.+):(0?\.\d+)", given)):
         raise UserError(f"--mix is '{given}'. Give a path and its share, as in older_photos:0.3.")
     return found[1], float(found[2])
+
+
+def _name_and_kind(given: str) -> tuple[str, str]:
+    name, _, kind = given.rpartition(":")
+    if not name:
+        raise UserError(f"--column is '{given}'. Give a name and a kind, as in zip:category.")
+    require_choice(f"The kind of the column '{name}'", kind, COLUMN_KINDS)
+    return name, kind
 
 
 def data_options(values: Values) -> "DataOptions":
