@@ -23,6 +23,7 @@ from tasks.objectives import CurrentStep, MovingAverage, Objective
 
 # By name, since a user may add tasks of their own to this package.
 skip_autograph(__name__, "tasks.classification", "tasks.detection", "tasks.models")
+skip_autograph("tasks.arrays", "tasks.tables")
 skip_autograph("tasks.transforms", "tasks.adapters", "tasks.garden", "tasks.segmentation")
 
 PerExample = Mapping[str, tf.Tensor]  # Named tensors whose first axis is the batch.
@@ -76,14 +77,20 @@ class Task(abc.ABC):
     step = CurrentStep()  # How many steps are done, as a float32 tensor. For annealing a loss.
     answer_format: type[Answers] = Answers  # How `predict` writes and draws the export's answers.
     reads_masks = False  # Whether to look for them. Loose images then get the field `mask`.
+    # Whether a CSV file is its columns, and not a list of images. None goes by what the file holds.
+    reads_columns: bool | None = None
 
-    # The trainer sets these before it calls anything but `fields` and `identity`.
+    # The trainer sets these before it calls anything but `fields`. `identity` has only the first.
     schema: Schema
     fitted: Mapping[str, Any]
 
     def fields(self, schema: Schema) -> Sequence[str]:
         """The fields to read, of those that the data has."""
         return list(schema.fields)
+
+    def target_fields(self) -> Sequence[str]:
+        """Those that are to be predicted, for `inspect` to see whether another gives one away."""
+        return ()
 
     def identity(self) -> Mapping[str, Any]:
         """Settings, as JSON, that give the weights their meaning. A resume may not change them.
@@ -106,6 +113,10 @@ class Task(abc.ABC):
     def examples_to_train_on(self, examples: int) -> int | None:
         """For a run that sets neither steps nor epochs, and has so many `examples`."""
         return None
+
+    def usual_settings(self, train: Source | None, batch_size: int) -> Mapping[str, int]:
+        """What 'auto' means for these two."""
+        return {"train_steps": 5000, "eval_every": 1000}
 
     def input_fn(
         self, context: tf.distribute.InputContext, plan: pipeline.Plan
@@ -216,6 +227,10 @@ class Task(abc.ABC):
     ) -> Mapping[str, Any]:
         """For `export --recall`. The export then finds the result as `fitted['threshold']`."""
         raise UserError(f"{type(self).__name__} has no threshold to choose. Drop --recall.")
+
+    def export_facts(self) -> Mapping[str, Any]:
+        """JSON that the export keeps, and that its `answer_format` finds as `facts`."""
+        return {}
 
     def serving_specs(self) -> Mapping[str, tf.TensorSpec]:
         """One example's fields as the export takes them. It keeps those that the model needs."""

@@ -76,6 +76,7 @@ class ImageClassification(Task):
     even_exposure: Literal["auto"] | bool = False  # Whether the model standardises each image.
     normal_class: str | int | None = None  # For alarms. None takes the commonest.
 
+    reads_columns = False
     monitor = "accuracy"
     higher_is_better = True
 

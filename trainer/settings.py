@@ -77,7 +77,8 @@ class Optimization:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    train_steps: Count | None = None  # If None, `epochs` or else the task gives the length.
+    # If None, `epochs` or else the task gives the length. For 'auto', see `Task.usual_settings`.
+    train_steps: Count | Literal["auto"] | None = None
     epochs: Amount | None = None
     global_batch_size: Count = 32
     microbatch_size: Count | Literal["auto"] | None = None  # A replica's. None is its whole share.
@@ -87,7 +88,7 @@ class Settings:
     checkpoint_every: Count | None = 500
     checkpoint_seconds: Amount | None = None
     keep_checkpoints: Count = 3  # The newest. The best is kept too.
-    eval_every: Count | None = 500  # The last step is always evaluated and saved.
+    eval_every: Count | Literal["auto"] | None = 500  # The last step is always evaluated and saved.
     monitor: str | None = None  # In place of the task's. 'min:NAME' or 'max:NAME'.
     patience: Count | None = None  # Stop after this many evaluations without a new best.
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # See `precision_on`.
@@ -132,6 +133,7 @@ class Settings:
 
     def total_steps(self, examples: int | None, by_default: int | None = None) -> int:
         """`by_default` is how many examples to train on, if no length is set."""
+        assert self.train_steps != "auto"  # The task has chosen by now.
         if self.train_steps:
             return self.train_steps
         if by_default and not self.epochs:

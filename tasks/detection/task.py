@@ -58,6 +58,7 @@ class Detection(Task):
     max_overlap: Share = 0.5
     light_last_stage: bool = False  # Whether a small new one replaces the backbone's.
 
+    reads_columns = False
     monitor = "ap"
     higher_is_better = True
 

@@ -57,6 +57,7 @@ class Segmentation(Task):
 
     monitor = "dice"
     higher_is_better = True
+    reads_columns = False
     reads_masks = True
     answer_format = Masks
     _most_tiles, _shown = 1, 256  # Of an image in evaluation. `check` fits both to the data.

@@ -12,6 +12,11 @@ class Timetable:
     settings: Settings
     total_steps: int
 
+    @property
+    def _eval_every(self) -> int | None:
+        assert self.settings.eval_every != "auto"  # The task has chosen by now.
+        return self.settings.eval_every
+
     def is_over(self, progress: Progress) -> bool:
         return progress.is_final(self.total_steps, self.settings.patience)
 
@@ -24,13 +29,13 @@ class Timetable:
     def next_pause(self, step: int) -> int:
         """Pauses fall on multiples, so that they are the same wherever the run was resumed."""
         settings, (first, last) = self.settings, self.profiled
-        periods = settings.steps_per_loop, settings.eval_every, settings.checkpoint_every
+        periods = settings.steps_per_loop, self._eval_every, settings.checkpoint_every
         multiples = [(step // period + 1) * period for period in periods if period]
         edges = [edge for edge in (first - 1, last, self.total_steps) if edge > step]
         return min(edges + multiples)
 
     def evaluates(self, progress: Progress) -> bool:
-        return _is_multiple(progress.step, self.settings.eval_every) or self.is_over(progress)
+        return _is_multiple(progress.step, self._eval_every) or self.is_over(progress)
 
     def saves(self, progress: Progress) -> bool:
         is_due = _is_multiple(progress.step, self.settings.checkpoint_every)

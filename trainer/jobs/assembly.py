@@ -154,7 +154,7 @@ def has_evaluation(task: Task, plan: Plan) -> bool:
 
 
 def prepare_task(task: Task, sources: Sources, earlier: RunRecord | None) -> None:
-    """Gives the task its schema and fitted values, which no other code sets, and checks the data.
+    """Gives the task its schema and fitted values, and checks the data.
 
     They are those of the `earlier` run if there is one, and otherwise come from the data.
     """
@@ -201,7 +201,7 @@ def assemble(
 ) -> Assembly:
     """Builds the model with new weights. `earlier` is the record of a run to be resumed."""
     typed.check_fields(task)
-    settings = settings_for(task, settings)
+    settings = sampling.with_usual(task, sources.train, settings_for(task, settings))
     train, asked, strategy = sources.train, settings, cluster.strategy
     if cluster.remote_input:
         settings = pods.fit_settings(settings, train)

@@ -68,8 +68,8 @@ def rebuild(
     task: Task, folder: str, run: RunRecord, strategy: tf.distribute.Strategy
 ) -> tuple[Network, pipeline.Batch]:
     """A stored run's model, in float32 and with new weights. Refuses a task that has changed."""
-    record.require_same(folder, run.identity, blueprint.task_identity(task))
     prepare_task(task, sources.Sources(), run)
+    record.require_same(folder, run.identity, blueprint.task_identity(task))
     pair = [tracing.spec_from_json(run.identity[name]) for name in ("features", "targets")]
     spec = stored = tracing.batch_spec(task, pair, batched=True)
     if features_of(task, run) is Features.PREPROCESSED:

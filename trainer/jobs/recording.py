@@ -26,6 +26,8 @@ from trainer.store.record import RunRecord
 
 def identity(task: Task, opened: sources.Sources, settings: Settings) -> dict[str, Any]:
     """What a resume may not change, as far as that is known before the model is built."""
+    if opened.train is not None:
+        task.schema = opened.train.schema
     usual = optimizers.kind(settings.optimization)
     kinds = {name: optimizers.kind(options) for name, options in settings.objectives.items()}
     others = [f"{kind} for {name}" for name, kind in sorted(kinds.items()) if kind != usual]

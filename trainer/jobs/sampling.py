@@ -1,5 +1,8 @@
 """How often each training example is drawn, and for how long."""
 
+import dataclasses
+from typing import Any
+
 import numpy as np
 
 from data_io.errors import UserError
@@ -48,7 +51,15 @@ def _mixture(task: Task, train: Source, seed: int) -> Mixture | None:
     return Mixture.of(seed, strata, weights)
 
 
+def with_usual(task: Task, train: Source | None, settings: Settings) -> Settings:
+    """With the task's choice for each setting that is 'auto'."""
+    usual = task.usual_settings(train, settings.global_batch_size)
+    chosen: dict[str, Any] = {x: usual[x] for x in usual if getattr(settings, x) == "auto"}
+    return dataclasses.replace(settings, **chosen) if chosen else settings
+
+
 def total_steps(task: Task, train: Source | None, settings: Settings) -> int:
+    settings = with_usual(task, train, settings)
     if train is None:
         return settings.total_steps(None)
     return settings.total_steps(len(train), task.examples_to_train_on(len(train)))

@@ -40,8 +40,8 @@ def find(
     if data is None and wants_validation:
         return _own_validation(task, run, folder), OWN
     splits = _open(task, run, folder, data, run.data)
-    # A program that hands over arrays means those very rows, unless it names the split.
-    if wants_validation and VALIDATION not in splits and (split or not isinstance(data, Mapping)):
+    # A program that hands over arrays or a table means those very rows, unless it names the split.
+    if wants_validation and VALIDATION not in splits and (split or sources.location(data)):
         with contextlib.suppress(UserError):  # Unless it is the data that the run held part of.
             if (held := _as_the_run_did(task, run, folder, splits).validation) is not None:
                 return held, OWN
@@ -49,7 +49,9 @@ def find(
     source = dataset.conform(splits[name], run.schema)
     if _is_own(run, source):
         return source, OWN
-    where = sources.location(run.data if data is None else data) or "the arrays given"
+    where = sources.location(run.data if data is None else data) or (
+        "the arrays given" if isinstance(data, Mapping) else "the table given"
+    )
     return source, f"the {name} split of {where}" if len(splits) > 1 else f"all of {where}"
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
-from data_io import dataset, datasets, files, remote
+from data_io import dataset, datasets, files, remote, spill
 from data_io.console import say
 from data_io.dataset import Data, DataOptions
 from data_io.errors import UserError, abridged
@@ -38,7 +38,7 @@ class Sources:
         if self.train is None:
             return None
         with naming_bad_examples(Sources(None, self.train)):
-            trained = stored.trained if stored else np.unique(self.train.digests())
+            trained = stored.trained if stored else spill.distinct(self.train.digests())
         return Examples(trained, self.held, self.held_from)
 
 
@@ -53,7 +53,7 @@ def or_own(
 
 
 def open_splits(task: Task, data: Data, options: DataOptions, hints: Hints) -> dict[str, Source]:
-    hints = dataclasses.replace(hints, masks=task.reads_masks)
+    hints = dataclasses.replace(hints, masks=task.reads_masks, tabular=task.reads_columns)
     if isinstance(task, Adapter):
         return task.open_splits(data, options, hints)
     return dataset.open_splits(data, options, hints=hints)
@@ -106,7 +106,7 @@ def _of_datasets(task: Task, train: tf.data.Dataset, validation: Data | None) ->
     if type(task).fit is not Task.fit:
         raise UserError(
             f"{type(task).__name__} first fits itself to the training examples, which it cannot "
-            "fetch from a tf.data.Dataset. Give it a path or a dict of arrays."
+            "fetch from a tf.data.Dataset. Give it a path, a DataFrame or a dict of arrays."
         )
     if validation is None:
         return Sources(datasets={TRAIN: train})
@@ -226,9 +226,9 @@ def require_reachable(
     if source.needs_python and (remote_hosts or settings.input.service):
         output = "gs://BUCKET/PACKED" if remote_hosts else "PACKED"
         raise UserError(
-            "Arrays and text are read by Python, which a TPU pod or the tf.data service cannot "
-            f"run. Pack them first: lockstep pack --input={location(data) or 'ARRAYS'} "
-            f"--output={output}"
+            "Arrays and text are read by Python, as tables are, which a TPU pod or the tf.data "
+            "service cannot run. Pack them first: "
+            f"lockstep pack --input={location(data) or 'ARRAYS'} --output={output}"
         )
     if remote_hosts and not all(map(remote.is_bucket, [source.where(0), *settings.data.mix])):
         raise UserError(

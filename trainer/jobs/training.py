@@ -57,7 +57,7 @@ def train(
 ) -> Outcome:
     """Trains and evaluates, resuming if `model_dir` holds a run.
 
-    `data` is a path, a dict of arrays or a dataset, or None if the task has its own `input_fn`.
+    `data` is a path, a DataFrame, a dict of arrays or a dataset. None is for an own `input_fn`.
     `on_start` is called on the chief with the run's folder, once the run has been accepted.
     """
     folder, named_hooks, cluster = record.run_folder(model_dir), by_name(hooks), connect(hardware)
@@ -90,7 +90,7 @@ def train(
         stack.callback(log.close)
         if on_start and cluster.is_chief:
             on_start(folder)
-        timetable = Timetable(settings, parts.total_steps)
+        timetable = Timetable(parts.settings, parts.total_steps)
         model = loading.Twin(task, folder, run, parts.state)
         loop = Loop(
             timetable=timetable,
