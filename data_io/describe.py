@@ -2,7 +2,7 @@
 
 import collections
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,12 @@ from data_io.schema import BOX_LABEL, IMAGE, LABEL
 from data_io.sources import statistics
 from data_io.sources.source import Source
 from data_io.sources.tfrecord import examples
+from data_io.splits import TRAIN
+from data_io.tables import profile
 
 
-def describe(splits: Mapping[str, Source]) -> dict[str, Any]:
+def describe(splits: Mapping[str, Source], targets: Collection[str] = ()) -> dict[str, Any]:
+    """`targets` are the columns of a table that are to be predicted, if that is known."""
     classes = max((list(source.schema.classes) for source in splits.values()), key=len, default=[])
     summary = {name: _describe_split(source) for name, source in splits.items()}
     digests = {}
@@ -29,6 +32,8 @@ def describe(splits: Mapping[str, Source]) -> dict[str, Any]:
                 "commonest": sizes.most_common(1)[0][0],
                 "distinct": len(sizes),
             }
+    if (train := splits.get(TRAIN)) is not None and train.schema.is_table:
+        summary[TRAIN]["giveaways"] = profile.giveaways(train, profile.sample_of(train), targets)
     groups = list(_equal_examples(splits, digests))
     return {
         "splits": summary,
@@ -54,6 +59,8 @@ def _describe_split(source: Source) -> dict[str, Any]:
     }
     if (groups := source.group_numbers()) is not None:
         summary["groups"] = len(np.unique(groups))
+    if source.schema.is_table:
+        return summary | profile.describe(source)
     if legend := source.schema.legend:
         summary["mask_classes"] = list(legend.names)
     if source.schema.classes and fields.keys() & {LABEL, BOX_LABEL}:
@@ -68,8 +75,11 @@ def _describe_split(source: Source) -> dict[str, Any]:
 
 def _survey(split: str, source: Source) -> tuple[np.ndarray, collections.Counter[tuple[int, int]]]:
     """A 128-bit hash of each example's image (or of all of it), and the images' sizes."""
-    digests = np.zeros(len(source), "S16")
     sizes: collections.Counter[tuple[int, int]] = collections.Counter()
+    if (schema := source.schema).is_table:  # Rows that differ in their ids alone are the same.
+        told = source.select([x for x in schema.fields if x not in schema.ids] or schema.fields)
+        return told.digests().view("S8"), sizes
+    digests = np.zeros(len(source), "S16")
     image = source.schema.fields.get(IMAGE)
     for index, content in progress(_contents(source), f"Reading {split}", len(source), "examples"):
         digests[index] = hashlib.blake2b(content, digest_size=16).digest()

@@ -3,9 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import tabulate
+
 from data_io.errors import abridged
 from data_io.grouping import EXAMPLE
 from data_io.splits import TRAIN, VALIDATION
+from data_io.tables import profile
 
 _GROUPS_SHOWN, _FILES_SHOWN = 10, 3
 
@@ -55,6 +58,9 @@ def _split_lines(name: str, split: Mapping[str, Any]) -> Iterator[str]:
     boxes = f", {split['boxes']:,} boxes" if "boxes" in split else ""
     groups = f", in {split['groups']:,} groups" if "groups" in split else ""
     yield f"{name}: {split['examples']:,} examples{boxes}{groups}"
+    if "columns" in split:
+        yield from _column_lines(split)
+        return
     yield "  fields   " + abridged(f"{field} ({kind})" for field, kind in split["fields"].items())
     if counts := split.get("class_counts"):
         yield f"  classes  {len(counts):,}: " + abridged(
@@ -84,3 +90,26 @@ def _split_lines(name: str, split: Mapping[str, Any]) -> Iterator[str]:
         )
         size = f"{shards['bytes'] / 1e6:,.1f} MB in all{', compressed' * shards['compressed']}"
         yield f"  shards   {shards['count']}, {size}{advice}"
+
+
+def _column_lines(split: Mapping[str, Any]) -> Iterator[str]:
+    if split["rows_described"] < split["examples"]:
+        yield f"  By a sample of {split['rows_described']:,} rows:"
+    rows = [
+        [name, facts["kind"], f"{facts['gaps']:.1%}" if facts["gaps"] else "none", _values(facts)]
+        for name, facts in split["columns"].items()
+    ]
+    header = ["column", "read as", "gaps", "values"]
+    table = tabulate.tabulate(rows, header, "plain", disable_numparse=True)
+    yield from (f"  {line}" for line in table.splitlines())
+    yield from (f"  {x['fault']}" for x in split["columns"].values() if "fault" in x)
+    yield from (f"  {profile.warning(*pair)}" for pair in split.get("giveaways", {}).items())
+
+
+def _values(facts: Mapping[str, Any]) -> str:
+    if "commonest" in facts:
+        commonest = ", ".join(f"{x[:24]!r} ({n:,})" for x, n in facts["commonest"].items())
+        return f"{facts['distinct']:,}: {commonest}" + ", ..." * (facts["distinct"] > 5)
+    points = [facts[name] for name in ("least", "greatest", "median") if name in facts]
+    shown = (x if isinstance(x, str) else f"{x:.8g}" for x in points)
+    return "{} to {}, median {}".format(*shown) if points else ""

@@ -62,6 +62,12 @@ def arrays(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def table(tmp_path_factory):
+    samples.orders(300).to_csv(path := tmp_path_factory.mktemp("table") / "orders.csv", index=False)
+    return path
+
+
+@pytest.fixture(scope="session")
 def voc(tmp_path_factory):
     return samples.write_voc(tmp_path_factory.mktemp("voc"))
 

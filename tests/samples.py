@@ -5,6 +5,7 @@ import json
 import pathlib
 
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 import tf_keras
@@ -198,6 +199,25 @@ def write_voc(root):
     for name, numbers in (("train", range(25)), ("val", range(25, 32))):
         write(root / "ImageSets" / "Main" / f"{name}.txt", "\n".join(map(str, numbers)))
     return root
+
+
+def orders(rows, seed=0):
+    """A table with each kind of column, and gaps. Every input has a part in y1 or y2."""
+    random = np.random.default_rng(seed)
+    weight, town = random.lognormal(0, 1, rows).round(3), random.integers(3, size=rows)
+    is_urgent, box = random.random(rows) < 0.5, random.normal(size=(rows, 2)).round(2)
+    day = pd.Timestamp("2024-01-01") + pd.to_timedelta(random.integers(366, size=rows), "D")
+    columns = {
+        "order_id": [f"{n:05d}" for n in range(rows)],
+        "weight": np.where(np.arange(rows) % 20 == 7, np.nan, weight),
+        "town": np.where(np.arange(rows) % 25 == 3, None, np.array(["Köln", "=Ulm", "<b>"])[town]),
+        "urgent": is_urgent,
+        "day": day,
+        "box": box.tolist(),
+        "y1": (5000 + 300 * np.log(weight) + 400 * town + 200 * box[:, 0]).round(1),
+        "y2": np.where(day.dayofweek > 3, "weekend", np.where(is_urgent, "express", "post")),
+    }
+    return pd.DataFrame(columns)
 
 
 def marked(seed, size=(50, 40)):

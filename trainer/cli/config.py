@@ -87,6 +87,11 @@ class Config(Configuration):
         except (TypeError, ValueError, RuntimeError) as error:
             raise UserError(f"Cannot make the task: {str(error).splitlines()[0]}") from error
 
+    def task_if_any(self) -> Task | None:
+        with contextlib.suppress(UserError):  # A recipe may need settings that are not given yet.
+            return self.task()
+        return None
+
     def hooks(self) -> Sequence[Hook]:
         return _run(None)[1]
 

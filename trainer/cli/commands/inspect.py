@@ -56,10 +56,12 @@ def _inspect_data(values: shared.Values) -> None:
 
     if values.contact_sheet:
         inspection.claim_sheet(values.contact_sheet)
-    options = shared.settings(values, shared.config(values)).data
+    options = shared.settings(values, given := shared.config(values)).data
+    task = given.task_if_any()
+    hints = dataclasses.replace(options.hints(), tabular=task.reads_columns if task else None)
     faults = Faults(skip=True, budget=0) if values.verify else None
-    splits, account = dataset.open_with_account(values.data, options, faults)
-    summary = describe.describe(splits) | account.to_json()
+    splits, account = dataset.open_with_account(values.data, options, faults, hints)
+    summary = describe.describe(splits, task.target_fields() if task else ()) | account.to_json()
     if faults:
         summary["faults"] = [*faults.found, *describe.verify(splits)]
     if not summary.get("faults") and not any(x.needs_packing for x in splits.values()):
