@@ -27,6 +27,9 @@ from data_io.sources.source import UNUSABLE, Source, usable
 class Input(NamedTuple):
     id: str | int
     fields: Mapping[str, Any]
+    names: Mapping[str, Any] | None = (
+        None  # A table's own id columns, which take the place of `id`.
+    )
 
 
 def read_inputs(

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import pathlib
 import sys
+import types
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from data_io.errors import UserError
 from data_io.schema import BOX_LABEL, MASK, Schema
+from data_io.unlabelled import Input
 
 Row = dict[str, Any]  # One example's answer, as plain numbers, text and lists.
 
@@ -54,9 +56,14 @@ class Answers:
     """How `predict` writes and draws what an export answers. Subclass it to change either."""
 
     png_output: str | None = None  # An output that holds a PNG, for `predict --masks` to save.
+    facts: Mapping[str, Any] = types.MappingProxyType({})  # The task's `export_facts`.
 
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes = classes
+
+    def watched(self, inputs: Iterator[Input]) -> Iterator[Input]:
+        """The same inputs. A subclass can say what is odd about them."""
+        return inputs
 
     def row(self, outputs: Row) -> Row:
         """What to write of one example's part of `postprocess`'s results."""

@@ -65,6 +65,10 @@ class Output(abc.ABC):
     def check(self, source: Source) -> None:  # noqa: B027
         pass
 
+    def known(self, values: tf.Tensor) -> tf.Tensor | None:
+        """Which rows have a value, if some may have none."""
+        return None
+
     @property
     def units(self) -> int:
         return self.field.spec.shape.num_elements()
@@ -77,6 +81,10 @@ class Output(abc.ABC):
 
     @abc.abstractmethod
     def mean_metric(self, target: tf.Tensor, output: tf.Tensor) -> tf.Tensor: ...
+
+    @abc.abstractmethod
+    def mean_of(self, true: np.ndarray, predicted: np.ndarray) -> float:
+        """`MEAN`, on the host."""
 
     @abc.abstractmethod
     def answer(self, output: tf.Tensor) -> PerExample: ...
@@ -115,6 +123,9 @@ class Regression(Output):
     def mean_metric(self, target: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(tf.abs(output - target) * self._flat("deviation"), axis=1)
 
+    def mean_of(self, true: np.ndarray, predicted: np.ndarray) -> float:
+        return float(np.abs(true - predicted).mean(dtype=float))
+
     def readable(self, target: tf.Tensor, output: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """In the user's units, but about the mean, which float32 might not resolve."""
         return target * self._flat("deviation"), output * self._flat("deviation")
@@ -148,6 +159,9 @@ class Binary(Output):
     def mean_metric(self, target: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(tf.cast((output > 0) == (target > 0), tf.float32), axis=1)
 
+    def mean_of(self, true: np.ndarray, predicted: np.ndarray) -> float:
+        return float(np.mean((true > 0) == (predicted > 0)))
+
     def answer(self, output: tf.Tensor) -> PerExample:
         logits = tf.reshape(output, [-1, *self.field.shape])
         return {self.name: tf.cast(logits > 0, tf.int64), f"{self.name}_score": tf.sigmoid(logits)}
@@ -177,6 +191,9 @@ class Classification(Output):
     def mean_metric(self, target: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
         return tf.equal(*self.readable(target, output))
 
+    def mean_of(self, true: np.ndarray, predicted: np.ndarray) -> float:
+        return float(np.mean(true == predicted))
+
     def readable(self, target: tf.Tensor, output: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return target, tf.argmax(output, axis=1, output_type=tf.int32)
 
@@ -189,9 +206,10 @@ class Classification(Output):
         }
 
     def exhibits(self, true: np.ndarray, predicted: np.ndarray) -> Sequence[Exhibit]:
-        return confusion.tables(
-            true, predicted, list(map(str, range(self.units))), f"{self.name}: "
-        )
+        return confusion.tables(true, predicted, self.names(true), f"{self.name}: ")
+
+    def names(self, true: np.ndarray) -> list[str]:
+        return list(map(str, range(self.units)))
 
 
 KINDS: Mapping[str, type[Output]] = {

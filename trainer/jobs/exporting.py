@@ -29,7 +29,8 @@ from trainer.store.checkpoints import Checkpoints
 from trainer.store.exports import METADATA
 from trainer.store.record import Features, RunRecord
 
-EXPORT_VERSION = 2  # Written only with `answers` or `pixel_range`, which are all that it adds.
+EXPORT_VERSION = 2  # Written only with something that it adds.
+_SINCE_VERSION_2 = {"answers", "facts", "pixel_range", "table"}
 FORMATS = ("savedmodel", "checkpoint", *RUNTIMES)
 Specs = dict[str, tf.TensorSpec]
 
@@ -133,10 +134,14 @@ def _write_saved_model(
     metadata = metadata | {"inputs": tracing.spec_to_json(specs)}
     if answers := task.answer_format.location():
         metadata["answers"] = answers
+    if facts := task.export_facts():
+        metadata["facts"] = facts
+    if run.schema.is_table:
+        metadata["table"] = run.schema.select(x for x in specs if x in run.schema.fields).to_json()
     with exports.staged(target) as scratch:
         with reaching_through_tensorflow(target):
             tf.saved_model.save(module, scratch, signatures=module.predict)
-        version = EXPORT_VERSION if answers or "pixel_range" in metadata else 1
+        version = EXPORT_VERSION if metadata.keys() & _SINCE_VERSION_2 else 1
         files.write_versioned(os.path.join(scratch, METADATA), version, metadata)
 
 
