@@ -21,21 +21,22 @@ LAYERS = {
     ],
     "tasks": [
         "__init__ adapters arrays classification detection garden segmentation",
+        "tables",
         "alarms models outputs sizing suspects transforms",
         "base",
         "confusion",
         "exhibits internals objectives weights",
     ],
     "data_io": [
-        "dataset describe discover lookalikes summary unlabelled",
+        "dataset describe discover lookalikes summary unlabelled unlabelled_rows",
         "account image_cache pack",
-        "conversion",
+        "conversion tables",
         "formats",
         "pipeline",
         "sources",
         "datasets images order permutation",
         "__init__ console errors failures files graphs internals limits moved parallel remote "
-        "grouping hints ownership cache schema splits text typed",
+        "grouping hints ownership cache schema spill splits text typed",
     ],
 }
 TASK_WORDS = re.compile(

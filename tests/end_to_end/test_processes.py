@@ -33,6 +33,7 @@ TWO_WORKERS = ("launch", "--workers=2", "--", "train")
     ("recipe", "data"),
     [
         ("classify_small.gin", "shapes"),
+        pytest.param("arrays.gin", "table", marks=pytest.mark.long),
         pytest.param("detect.gin", "voc", marks=pytest.mark.long),
         pytest.param("segment.gin", "marked", marks=pytest.mark.long),
     ],

@@ -20,6 +20,7 @@ from trainer.jobs.assembly import assemble
 # Smaller than shipped, with the same kinds of layer and the same optimizers.
 RECIPES = {
     "arrays.gin": ("arrays", {}),
+    "arrays.gin on a table": ("table", {}),
     "classify_small.gin": ("shapes", {"small_net.stages": 2}),
     "classify_resnet50.gin": ("shapes", {"IMAGE_SIZE": 32, "resnet.depth": 10}),
     "finetune_resnet18.gin": ("shapes", {"IMAGE_SIZE": 32}),
@@ -45,7 +46,8 @@ def test_each_runner_reaches_a_tpu_program_that_the_bridge_accepts(
         "MICROBATCH_SIZE": microbatch,
         "Optimization.ema_decay": decay,
     }
-    parsed = config.parse([recipe], [f"{name}={value!r}" for name, value in bindings.items()])
+    lines = [f"{name}={value!r}" for name, value in bindings.items()]
+    parsed = config.parse(recipe.split()[:1], lines)
     task, settings = parsed.task(), parsed.settings()
     opened = sources.open_sources(task, request.getfixturevalue(data), None, settings)
     parts = assemble(task, opened, settings, tpu.local_cluster())

@@ -22,12 +22,13 @@ from trainer.store.checkpoints import Checkpoints
             {"cpu_replicas": 2},
             {"small_net.norm": "batch", "Optimization.ema_decay": 0.9},
         ),
+        ("arrays.gin", "table", {}, {}),
         pytest.param("detect.gin", "voc", {}, {}, marks=pytest.mark.long),
         pytest.param(
             "segment.gin", "marked", {}, {"Segmentation.marked_images": 0.9}, marks=pytest.mark.long
         ),
     ],
-    ids=["classifier", "detector", "segmenter"],
+    ids=["classifier", "table", "detector", "segmenter"],
 )
 def test_a_stop_in_mid_epoch_changes_no_bit(
     request, tmp_path, lockstep, at_step, recipe, data, flags, bindings

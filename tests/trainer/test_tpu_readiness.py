@@ -19,10 +19,11 @@ from trainer.jobs.assembly import assemble
 from trainer.store.checkpoints import Checkpoints
 
 RECIPES = {
-    "arrays.gin": "arrays",
-    "classify_small.gin": "shapes",
-    "detect.gin": "voc",
-    "segment.gin": "marked",
+    "arrays": "arrays.gin",
+    "table": "arrays.gin",
+    "shapes": "classify_small.gin",
+    "voc": "detect.gin",
+    "marked": "segment.gin",
 }
 SERVER = """
 import sys, trainer.cluster.loopback, tensorflow as tf
@@ -40,9 +41,9 @@ def server():
         process.kill()
 
 
-@pytest.fixture(params=samples.only_quick(RECIPES, "classify_small.gin"))
+@pytest.fixture(params=samples.only_quick(RECIPES, "shapes"))
 def recipe_and_data(request):
-    return request.param, request.getfixturevalue(RECIPES[request.param])
+    return RECIPES[request.param], request.getfixturevalue(request.param)
 
 
 def test_input_runs_in_another_process_and_the_step_compiles_in_bfloat16(

@@ -1,5 +1,6 @@
-"""An export's answers as files: JSON lines, CSV and pictures, and knowing them again."""
+"""An export's answers as files: JSON lines, CSV, Parquet and pictures, and knowing them again."""
 
+import contextlib
 import csv
 import itertools
 import json
@@ -10,6 +11,8 @@ from collections.abc import Callable, Iterable
 from typing import IO, Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 
 from data_io import files, images, ownership
 from data_io.errors import BadExample, UserError
@@ -20,19 +23,22 @@ _NUMBERED = re.compile(r"(\d{5,})-.*(\.\w+)")
 _PNG_HEADER, _NOTE = 33, b"tEXtSoftware\0Lockstep"  # A chunk that follows a PNG's header.
 _SIGNED = (len(_NOTE) - 4).to_bytes(4, "big") + _NOTE + zlib.crc32(_NOTE).to_bytes(4, "big")
 _JPEG_TABLES = 158  # The bytes before a JPEG's size, which tell its encoder and quality.
+_ROWS_A_GROUP, _WRITER = 1 << 16, b"answers_of"
 _FROM_A_MODEL = re.compile(rb"\.\d{9}|score")  # No person types so many digits.
 
 
 def write_rows(
     path: str | ownership.Output, rows: Iterable[Row], answers: Answers | None = None
 ) -> int:
-    """Writes JSON lines or CSV, by the extension. Returns the number of rows."""
+    """Writes JSON lines, CSV or Parquet, by the extension. Returns the number of rows."""
     counter = itertools.count()
     counted = (row for row, _ in zip(rows, counter, strict=False))
     output = ownership.Output(path) if isinstance(path, str) else path
     with output.staged() as scratch, files.open_binary(scratch, "wb") as file:
         if output.name.lower().endswith(".csv"):
             _write_csv(file, counted, answers or Answers([]))
+        elif output.name.lower().endswith(".parquet"):
+            _write_parquet(file, counted, answers or Answers([]))
         else:
             for row in counted:
                 file.write(json.dumps(row).encode() + b"\n")
@@ -53,6 +59,18 @@ def _write_csv(file: IO[bytes], rows: Iterable[Row], answers: Answers) -> None:
         if nth == 0:
             writer.writerow(map(_as_text, line))
         writer.writerow(map(_as_text, line.values()))
+
+
+def _write_parquet(file: IO[bytes], rows: Iterable[Row], answers: Answers) -> None:
+    """With the columns that a CSV file would have."""
+    lines = (line for row in rows for line in answers.lines(row))
+    groups = iter(lambda: list(itertools.islice(lines, _ROWS_A_GROUP)), [])
+    first = pa.Table.from_pylist(next(groups, []))
+    schema = first.schema.with_metadata({_WRITER: "Lockstep"})
+    with pyarrow.parquet.ParquetWriter(file, schema) as writer:
+        writer.write_table(first)
+        for group in groups:
+            writer.write_table(pa.Table.from_pylist(group, schema))
 
 
 def _as_text(value: Any) -> Any:
@@ -96,6 +114,9 @@ def claim_masks(folder: str, count: int) -> None:
 def looks_like_answers(path: str, columns: Iterable[str]) -> bool:
     """Whether `write_rows` could have written it, with names that start as these do."""
     with files.open_binary(path) as file:
+        with contextlib.suppress(pa.ArrowException, OSError):
+            return _WRITER in (pyarrow.parquet.read_schema(file).metadata or {})
+        file.seek(0)
         start = (first := file.readline()) + file.read(1 << 16)
         if not _FROM_A_MODEL.search(start) or any(x.encode() not in first for x in columns):
             return False

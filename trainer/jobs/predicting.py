@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 
-from data_io import dataset, files, ownership, unlabelled
+from data_io import dataset, files, ownership, unlabelled, unlabelled_rows
 from data_io.console import progress, say
 from data_io.dataset import DataOptions
 from data_io.errors import Faults, UserError
@@ -39,16 +39,7 @@ class Job:
         if self.masks and not self.model.answers.png_output:
             raise UserError("This export answers with no masks. Drop --masks.")
         faults = Faults(skip=True, budget=self.options.skip_budget)
-        inputs, count = unlabelled.read_inputs(
-            self.input,
-            self.split,
-            self.model.specs,
-            self.options,
-            faults,
-            self.draw,
-            self.model.pixel_range,
-            self.masks,
-        )
+        inputs, count = self._inputs(faults)
         if self.draw:
             answer_files.claim_drawings(self.draw, count)
         job = [self.model.digest, self.probabilities, self.draw and files.absolute(self.draw)]
@@ -57,7 +48,7 @@ class Job:
             job.append(files.absolute(self.masks))
         with unfinished.opened(kept, job) as rows:
             with StopRequest() as stop:
-                todo = progress(inputs, "Predicting", count, "examples")
+                todo = progress(self.model.answers.watched(inputs), "Predicting", count, "examples")
                 self._answer(itertools.takewhile(lambda _: not stop.signal, todo), rows, faults)
             so_far = f"{len(rows):,} finished rows are kept in {kept}, and are not made again."
             if stop.signal:
@@ -71,6 +62,12 @@ class Job:
             written = answer_files.write_rows(output, rows, self.model.answers)
         dataset.report_skipped(faults)
         return written
+
+    def _inputs(self, faults: Faults) -> tuple[Iterator[Input], int]:
+        model, wanted = self.model, (self.input, self.split, self.model.specs, self.options)
+        if model.table:
+            return unlabelled_rows.read(*wanted, faults, model.table)
+        return unlabelled.read_inputs(*wanted, faults, self.draw, model.pixel_range, self.masks)
 
     def _claim(self) -> ownership.Output:
         is_plain = type(self.model.answers) is Answers
@@ -102,7 +99,8 @@ class Job:
                 if self.masks:
                     row = {name: answer_files.save_mask(self.masks, turn, one, content), **row}
             shown = {n: row[n] for n in row if self.probabilities or not is_probabilities(n)}
-            rows.add(turn, one, {"id": one.id, **named_apart(shown, frozenset({"id"}))})
+            names = one.names or {"id": one.id}
+            rows.add(turn, one, {**names, **named_apart(shown, frozenset(names))})
 
 
 def _listed(faults: list[str], so_far: str) -> str:

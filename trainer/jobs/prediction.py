@@ -13,6 +13,7 @@ from data_io import files
 from data_io.errors import Faults, StorageError, UserError
 from data_io.failures import naming_failed_files
 from data_io.hints import PixelRange
+from data_io.schema import Schema
 from data_io.sources import digests
 from data_io.unlabelled import Input
 from tasks.exhibits import Answers, Row
@@ -41,6 +42,7 @@ class Exported:
             self.classes: list[str] = metadata["classes"]
             self.specs: dict[str, tf.TensorSpec] = tracing.spec_from_json(metadata["inputs"])
             self.pixel_range: PixelRange | None = metadata.get("pixel_range")
+            self.table = Schema.from_json(metadata["table"]) if "table" in metadata else None
         local = folder
         if not files.is_local(folder):  # Or an outage would look like damage.
             self._copy = tempfile.TemporaryDirectory()  # A model may read its assets at any time.
@@ -54,6 +56,7 @@ class Exported:
             raise UserError(f"The export {folder} is damaged ({error}). Export again.") from error
         self.outputs = sorted(self._module.signatures["serving_default"].structured_outputs)
         self.answers = Answers.find(metadata.get("answers"), self.outputs)(self.classes)
+        self.answers.facts = metadata.get("facts", {})
         # The variables' index holds a checksum of each.
         parts = ("saved_model.pb", os.path.join("variables", "variables.index"), METADATA)
         self.digest = digests.of_bytes(b"".join(files.read_bytes(f"{local}/{x}") for x in parts))
@@ -65,6 +68,8 @@ class Exported:
         may_be_used = probabilities or type(self.answers) is not Answers
         names = [name for name in self.outputs if may_be_used or not is_probabilities(name)]
         encoded = any(spec.dtype == tf.string for spec in self.specs.values())
+        if self.table:
+            encoded = any(field.kind == "image" for field in self.table.fields.values())
         stream = iter(inputs)
         while batch := list(
             itertools.islice(stream, _IMAGES_A_BATCH if encoded else _ROWS_A_BATCH)

@@ -102,6 +102,8 @@ class Rows:
 
 def _key(one: Input) -> bytes:
     digest = hashlib.blake2b(repr(one.id).encode(), digest_size=_KEY // 2)
+    if one.names:
+        digest.update(repr(one.names).encode())
     for value in one.fields.values():
         if not isinstance(value, bytes):
             value = np.asarray(value)

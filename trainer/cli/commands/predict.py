@@ -1,4 +1,4 @@
-"""Run an export over images, TFRecords or arrays.
+"""Run an export over images, TFRecords, arrays or a table.
 
 Example:
   lockstep predict --model=model --input=new_photos --output=answers.csv
@@ -11,7 +11,7 @@ from trainer.cli.commands import shared
 def define_flags(values: shared.Values) -> None:
     shared.text(values, "model", "An export's folder.", required=True)
     shared.text(values, "input", f"{shared.DATA_HELP} It needs no labels.", required=True)
-    shared.text(values, "output", "A .jsonl or .csv file to write.", required=True)
+    shared.text(values, "output", "A .jsonl, .csv or .parquet file to write.", required=True)
     shared.text(values, "split", "Only this split of the input.")
     shared.switch(values, "probabilities", "Also write every class's probability.")
     shared.text(values, "draw", "A folder for pictures of the answers, if the task draws them.")
@@ -22,8 +22,10 @@ def define_flags(values: shared.Values) -> None:
 
 
 def run(values: shared.Values) -> None:
-    if not values.output.lower().endswith((".jsonl", ".csv")):
-        raise UserError(f"--output is {values.output}. Give it the extension .jsonl or .csv.")
+    if not values.output.lower().endswith((".jsonl", ".csv", ".parquet")):
+        raise UserError(
+            f"--output is {values.output}. Give it the extension .jsonl, .csv or .parquet."
+        )
     from data_io import files
     from trainer.jobs import predicting, prediction
 
