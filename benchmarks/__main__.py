@@ -21,6 +21,7 @@ HOMES = {
     **dict.fromkeys(("large_arrays", "long_run", "scale", "microbatches"), "footprint"),
     **dict.fromkeys(("embedding", "contrastive"), "custom"),
     **dict.fromkeys(("start", "saves"), "starts"),
+    **dict.fromkeys(("table_scores", "table_input", "large_table"), "tables"),
     "garden": "garden",
     "planted": "diagnosis",
     "tpu_memory": "tpu",
@@ -32,12 +33,12 @@ parser.add_argument(
     "names", nargs="*", metavar="NAME", help=f"Of: {', '.join(HOMES)}. By default all."
 )
 parser.add_argument(
-    "--data", type=Path, required=True, help="A folder with photos/, neu/ and bccd/."
+    "--data", type=Path, required=True, help="A folder with photos/, neu/, bccd/ and tables/."
 )
 parser.add_argument("--torch_python", help="A Python that has PyTorch, OpenCV, DALI and Grain.")
 parser.add_argument("--jax_python", help="A Python that has jax[tpu], for tpu_memory.")
 parser.add_argument("--rounds", type=int, default=5)
-parser.add_argument("--scratch", type=Path, help="Keep the made data here. Needs 8 GB.")
+parser.add_argument("--scratch", type=Path, help="Keep the made data here. Needs 25 GB.")
 parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
 options = parser.parse_args()
 if unknown := set(options.names) - set(HOMES):

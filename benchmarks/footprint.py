@@ -1,5 +1,6 @@
 """Memory, and how time grows with the data. Each measurement is a process of its own."""
 
+import contextlib
 import dataclasses
 import io
 import re
@@ -9,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 from PIL import Image
 
 from benchmarks.harness import lockstep_parts
@@ -28,7 +30,13 @@ class Usage:
         return f"{self.seconds:.0f} s, peak {max(self.megabytes):,.0f} MB"
 
 
+def _anonymous_megabytes(pid: int) -> float:
+    found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) * 1024 / 1e6 if found else 0.0
+
+
 def watch(*arguments: str) -> Usage:
+    """Of several workers, it follows whichever has the most."""
     started, samples = time.monotonic(), []
     with subprocess.Popen(
         [sys.executable, "-m", "trainer", *arguments],
@@ -36,10 +44,9 @@ def watch(*arguments: str) -> Usage:
         stderr=subprocess.DEVNULL,
     ) as process:
         while process.poll() is None:
-            if found := re.search(
-                r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()
-            ):
-                samples.append(int(found[1]) * 1024 / 1e6)
+            with contextlib.suppress(OSError, psutil.Error):  # One has just ended.
+                family = [process, *psutil.Process(process.pid).children(recursive=True)]
+                samples.append(max(_anonymous_megabytes(x.pid) for x in family))
             time.sleep(0.05)
     if process.returncode:
         raise RuntimeError(f"lockstep {' '.join(arguments)} failed")

@@ -20,7 +20,7 @@ ROW_FLOATS = 256  # 1 kB.
 @dataclasses.dataclass
 class Workspace:
     folder: Path
-    data: Path  # Holds photos/, neu/ and bccd/.
+    data: Path  # Holds photos/, neu/, bccd/ and tables/.
     rounds: int
     torch_python: str | None
     jax_python: str | None = None
