@@ -191,8 +191,8 @@ def _wishes(parts: Sequence[Part], hints: Hints) -> dict[str, Wish]:
 
 
 def _split_column(surveys: Mapping[str, Survey]) -> str | None:
-    for name, survey in surveys.items():
-        named = {text: count for text, count in survey.sample.items() if split_named(text)}
-        if folded(name) in SPLIT_HEADERS and 2 * sum(named.values()) > survey.sample.total():
+    for name in (x for x in surveys if folded(x) in SPLIT_HEADERS):
+        sample = surveys[name].sample
+        if 2 * sum(count for text, count in sample.items() if split_named(text)) > sample.total():
             return name
     return None

@@ -15,7 +15,7 @@ Reading = Callable[[pa.Array], np.ndarray]
 
 _SPACES = " '\u2019\u202f"  # Between thousands.
 _CURRENCY = r"^([-+(]?) ?\p{Sc} ?| ?\p{Sc}$"
-_LIKE_A_DATE = r"^(\d{1,4}[-/. ]+(\d\d?|\pL{3,9})|\pL{3,9}[-/. ]+\d\d?)[-/., ]+\d{1,4}(\b|T)"
+_LIKE_A_DATE = r"^(\d{1,4}[-/. ]+(\d\d?|[A-Za-z]{3,9})|[A-Za-z]{3,9}[-/. ]+\d\d?)[-/., ]+\d{1,4}(\b|T)"
 _DATE_PARTS = r"^(\w+)[-/. ]+(\w+)[-/., ]+(\d+),?"
 _NAMED = [f"{x}-%{y}" for x in ("%d-%b", "%d-%B", "%b-%d", "%B-%d") for y in "Yy"]
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")

@@ -15,7 +15,7 @@ from data_io.tables.parts import Piece
 
 _SAMPLED = 50_000
 FEW = 5
-_WITH_A_UNIT = r"^[-+]?(\d+[.,]\d+ ?|\d+ |\d+°)[\pL°][\pL\pN/°]{0,7}$"
+_WITH_A_UNIT = r"^[-+]?(\d+[.,]\d+ ?|\d+ |\d+°)[\pL°]\S{0,7}$"
 _DIGITS_THAT_COUNT = r"^(0\d+|-?\d{16,})$"  # A number would lose some.
 
 
