@@ -19,13 +19,14 @@ def test_the_readmes_commands_make_what_it_promises(
     for name, folder in folders.items():
         shutil.copytree(folder, tmp_path / name)
     samples.write_images(tmp_path / "new_photos", "a.jpg", "b.jpg")
+    samples.orders(50).rename(columns={"y1": "price"}).to_csv(tmp_path / "sales.csv")
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```sh\n(.*?)```", (samples.ROOT / "README.md").read_text(), re.DOTALL)
     for line in "".join(blocks).replace("\\\n", "").splitlines():
         program, *arguments = shlex.split(line)
         assert program == "lockstep"
         lockstep(*arguments, *SHORT * ("train" in arguments))
-    assert all((tmp_path / run / "report.html").exists() for run in ("run", "array_run", "box_run"))
+    assert len(list(tmp_path.glob("*run/report.html"))) == 4
     assert len((tmp_path / "answers.csv").read_text().splitlines()) == 3
     assert len(list((tmp_path / "drawn").iterdir())) == 2
 
