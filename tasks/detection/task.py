@@ -245,7 +245,8 @@ class Detection(Task):
                 "logits"
             ]
             with tf.name_scope(UNQUANTIZED):
-                boxes = tf.clip_by_value(self.slots.decode(raw[..., :4]) / side, 0, 1)
+                boxes = tf.nn.relu(self.slots.decode(raw[..., :4]))
+                boxes = tf.minimum(boxes, _as_edges(_size_within_the_grey(pixels))) / side
                 found = network.suppress_plainly(boxes, raw[..., 4:], *limits)
                 return found | {"boxes": found["boxes"] * side}
 
@@ -263,6 +264,14 @@ class Detection(Task):
         return drawing.draw_boxes(
             features["image"], rows[:, :4], labels, self.classes
         ), f"{len(rows)} boxes"
+
+
+def _size_within_the_grey(pixels: tf.Tensor) -> tf.Tensor:
+    """Boxes are clipped to the image before suppression, and a portable model is told no size."""
+    differs = tf.cast(tf.cast(pixels, tf.int32) != painting.GREY, tf.int32)
+    counting = np.arange(1, pixels.shape[1] + 1, dtype=np.int32)
+    ends = [tf.reduce_max(tf.reduce_max(differs, [n, 3]) * counting, axis=1) for n in (2, 1)]
+    return tf.cast(tf.stack(ends, axis=1), tf.float32)
 
 
 def _as_edges(sizes: tf.Tensor) -> tf.Tensor:

@@ -69,12 +69,12 @@ def test_each_runtime_agrees_with_predict(request, tmp_path, lockstep, recipe, d
     run, answers, side = tmp_path / "run", tmp_path / "a.jsonl", samples.TINY[recipe]["IMAGE_SIZE"]
     bindings = BRISK | ({"Detection.min_score": 0.1} if data == "voc" else {})
     lockstep("train", **samples.tiny_run(recipe, request.getfixturevalue(data), run, **bindings))
-    photos = [
-        samples.write(
-            tmp_path / "new" / f"{n}.png", samples.encode(samples.marked(n, (side, side))[0], "PNG")
-        )
-        for n in (1, 2)
-    ]
+    photos = []
+    for n, size in enumerate([(side, side), (side, side // 2 if data == "voc" else side)], 1):
+        image, square = samples.marked(n, size)[0], Image.new("RGB", (side, side), (114,) * 3)
+        square.paste(image)
+        samples.write(tmp_path / "new" / f"{n}.png", samples.encode(image, "PNG"))
+        photos.append(samples.write(tmp_path / f"{n}.png", samples.encode(square, "PNG")))
     alarm = {"recall": 0.8, "normal_class": "blue"} if data == "shapes" else {}
     masks = {"masks": tmp_path / "masks"} if data == "marked" else {}
     lockstep("export", model_dir=run, output=tmp_path / "model", **alarm)
