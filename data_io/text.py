@@ -75,6 +75,11 @@ def clean(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\xa0", " ").replace("\u200b", "")).strip()
 
 
+def as_meant(name: str) -> str:
+    """Alike for names that differ only by a slip in typing."""
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+
+
 def read_names(path: str) -> list[str]:
     return [name for line in read_text(path).split("\n") if (name := clean(line))]
 

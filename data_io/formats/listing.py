@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from data_io.errors import UserError
 from data_io.hints import Hints, Legend
 from data_io.limits import MAX_CLASSES
-from data_io.text import clean
+from data_io.text import as_meant, clean
 
 
 class Box(NamedTuple):
@@ -93,7 +93,7 @@ def sorted_classes(labels: Iterable[str], origin: str) -> list[str]:
     spellings: dict[str, str] = {}
     for name in names:
         require_name(name, origin)
-        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        plain = as_meant(name)
         if (other := spellings.setdefault(plain, name)) != name:
             raise UserError(
                 f"{origin} has the classes '{other}' and '{name}', which look like the same word. "

@@ -13,6 +13,10 @@ DELIMITERS = ",;\t|"
 TOTALS = re.compile(
     r"(grand |sub)?totals?|sum(me)?|gesamt\w*|average|mean|count|итого|合计|合計", re.I
 )
+UNIT = re.compile(
+    r"|-+|[(\[]?(px|pixels?|[cmµ]?m|%|text|name|string|str|int|float|units?)[)\]]?|[(\[].*[)\]]",
+    re.I,
+)
 _LINES_TO_TELL = 200
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 _FOOTER_ROWS, _NOTE_COLUMNS = 5, 3
@@ -74,7 +78,13 @@ class Sheet:
         """The rows below the header, each with a cell for every column."""
         last: collections.deque[Line] = collections.deque()
         firsts: set[str] = set()  # Words for totals that are plainly values here.
-        for row in self._below_the_header(on_bad):
+        below = self._below_the_header(on_bad)
+        for line, cells in itertools.islice(below, 1):
+            if all(map(UNIT.fullmatch, cells)) and not re.search(r"\d", "".join(cells)):
+                on_bad(f"{self.path}, line {line}", "it is a row of units, and no example")
+            else:
+                last.append((line, cells))
+        for row in below:
             last.append(row)
             if len(last) > _FOOTER_ROWS:
                 if len(word := last[0][1][0]) < 8 and word.isalpha() and len(firsts) < 1000:

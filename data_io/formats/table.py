@@ -7,14 +7,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 from data_io.errors import UserError, abridged
 from data_io.formats import json_rows, sheets
-from data_io.formats.sheets import DELIMITERS, TOTALS
+from data_io.formats.sheets import DELIMITERS, TOTALS, UNIT
 from data_io.formats.tree import has_image_name
 from data_io.text import read_text
 
-_UNIT = re.compile(
-    r"|-+|[(\[]?(px|pixels?|[cmµ]?m|%|text|name|string|str|int|float|units?)[)\]]?|[(\[].*[)\]]",
-    re.I,
-)
 _ROWS_BEFORE_HEADER = 50
 # The headers that name an image, the most exact first. Spaces, case and punctuation are ignored.
 PATH_HEADERS = (
@@ -127,7 +123,7 @@ def refuse_as_no_example(table: Table, row: Row) -> None:
     """For a row whose image cannot be found, if a spreadsheet would have it for another purpose."""
     if any(TOTALS.fullmatch(cell.rstrip(":")) for cell in row.cells):
         raise UserError(f"{row.where} is a row of totals, and no example. Delete it.")
-    if row is table.rows[0] and all(map(_UNIT.fullmatch, row.cells)):
+    if row is table.rows[0] and all(map(UNIT.fullmatch, row.cells)):
         raise UserError(f"{row.where} is a row of units, and no example. Delete it.")
 
 

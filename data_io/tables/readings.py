@@ -15,7 +15,9 @@ Reading = Callable[[pa.Array], np.ndarray]
 
 _SPACES = " '\u2019\u202f"  # Between thousands.
 _CURRENCY = r"^([-+(]?) ?\p{Sc} ?| ?\p{Sc}$"
-_LIKE_A_DATE = r"^(\d{1,4}[-/. ]+(\d\d?|[A-Za-z]{3,9})|[A-Za-z]{3,9}[-/. ]+\d\d?)[-/., ]+\d{1,4}(\b|T)"
+_LIKE_A_DATE = (
+    r"^(\d{1,4}[-/. ]+(\d\d?|[A-Za-z]{3,9})|[A-Za-z]{3,9}[-/. ]+\d\d?)[-/., ]+\d{1,4}(\b|T)"
+)
 _DATE_PARTS = r"^(\w+)[-/. ]+(\w+)[-/., ]+(\d+),?"
 _NAMED = [f"{x}-%{y}" for x in ("%d-%b", "%d-%B", "%b-%d", "%B-%d") for y in "Yy"]
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
@@ -40,13 +42,13 @@ def _where(fits: np.ndarray, values: np.ndarray | float) -> np.ndarray:
 
 
 def _number(point: str, thousands: str, texts: pa.Array) -> np.ndarray:
-    """Also as a spreadsheet formats it: -$1,200.50, (35) or 12%."""
+    """Also as a spreadsheet formats it: -$1,200.50, (35), 35- or 12%."""
     if point == ".":
         with contextlib.suppress(pa.ArrowInvalid):
             return texts.cast(pa.float64()).to_numpy()
     apart = f"[{thousands}{_SPACES}]"
     whole = rf"(\d+|[1-9]\d{{0,2}}({apart}\d\d\d?)*{apart}\d\d\d)"
-    bare = _replaced(texts, ("\u2212", "-"), (_CURRENCY, r"\1"), (r"^\((.*)\)$", r"-\1"))
+    bare = _replaced(texts, ("\u2212", "-"), (_CURRENCY, r"\1"), (r"^\((.*)\)$|^(.+)-$", r"-\1\2"))
     fits = matches(bare, rf"^[-+]?({whole}([{point}]\d*)?|[{point}]\d+)([eE][-+]?\d+)?( ?%)?$")
     plain = _replaced(
         bare.filter(fits), (rf"^\+|{apart}", ""), (",", "."), ("^([^eE]*)%", r"\1e-2")

@@ -14,7 +14,7 @@ from data_io.tables.cells import Cells
 from data_io.tables.parts import Piece
 
 _SAMPLED = 50_000
-FEW = 5
+FEW, NAMED = 5, 200
 _WITH_A_UNIT = r"^[-+]?(\d+[.,]\d+ ?|\d+ |\d+°)[\pL°]\S{0,7}$"
 _DIGITS_THAT_COUNT = r"^(0\d+|-?\d{16,})$"  # A number would lose some.
 
@@ -47,6 +47,7 @@ class Survey:
         self.is_single = True  # Whether float32 holds it.
         self.has_digits_that_count = False
         self.with_a_unit = 0
+        self.places: dict[str, str] = {}  # Where each text is first, until there are over NAMED.
         self.sample: collections.Counter[str] = collections.Counter()  # In order of first sight.
 
     def add(self, cells: Cells, piece: Piece) -> None:
@@ -57,6 +58,9 @@ class Survey:
         self.stored_family = cells.family or self.stored_family
         self.is_declared_category |= cells.is_declared_category
         self._note_the_spelling(cells, filled)
+        if not cells.family and len(self.places) <= NAMED:
+            for row in _firsts(cells.texts.codes, filled, NAMED + 1):
+                self.places.setdefault(cells.text(row), piece.where(row))
         if cells.family:  # Its type leaves no doubt.
             own = [kind for kind in self.tallies if family_of(kind) == cells.family]
             if own or not self._is_wished:

@@ -11,7 +11,8 @@ from data_io.splits import words_of
 from data_io.tables.cells import UNREADABLE
 from data_io.tables.parts import UNNAMED
 from data_io.tables.readings import READINGS
-from data_io.tables.survey import FEW, Survey, Tally
+from data_io.tables.survey import FEW, NAMED, Survey, Tally
+from data_io.text import as_meant
 
 _ID_WORDS = {"id", "uuid", "guid"}
 _ROW_NAMES = re.compile(r"id|index|idx|key|row(id|names?|number)?|(unnamed|indexlevel)\d*")
@@ -149,7 +150,20 @@ class _Judge:
                 f"unit. Put the unit in the header, or pass {self._flag('category')}."
             )
             return Verdict(_TEXT, fault=fault)
-        return Verdict(_TEXT, is_id=self._are_distinct and survey.filled >= _ENOUGH_TO_TELL)
+        if self._are_distinct and survey.filled >= _ENOUGH_TO_TELL:
+            return Verdict(_TEXT, is_id=True)
+        return Verdict(_TEXT, fault=self._slip())
+
+    def _slip(self) -> str | None:
+        """Among very many names, two that are nearly alike are no sign of one."""
+        places, usual = self.survey.places, dict[str, str]()
+        for text in sorted(places, key=lambda x: -self.survey.sample[x]) * (len(places) <= NAMED):
+            if (other := usual.setdefault(as_meant(text), text)).lower() != text.lower():
+                return (
+                    f"{places[text]}: '{self.name}' is {text!r}, and elsewhere {other!r}. Spell "
+                    f"them alike, or pass {self._flag('category')} if they differ."
+                )
+        return None
 
     def _as_read(self) -> Verdict:
         kind, tally = self._best

@@ -31,11 +31,11 @@ def places(texts: tf.Tensor, known: Sequence[str]) -> tf.Tensor:
 
 def plain(texts: tf.Tensor, field: Field) -> tf.Tensor:
     """`Male` and `MALE` are one category, and two codes."""
-    return texts if field.kind == "code" else tf.strings.lower(tf.strings.strip(texts))
+    return texts if field.kind == "code" else tf.strings.lower(tf.strings.strip(texts), "utf-8")
 
 
 def plain_name(name: str, field: Field) -> str:
-    return name if field.kind == "code" else name.encode().lower().decode()
+    return name if field.kind == "code" else name.lower()
 
 
 def known_names(values: Sequence[str], field: Field) -> list[str]:

@@ -80,7 +80,7 @@ def test_csv_parquet_parts_and_a_dataframe_are_the_same_data(tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("cells", "kind", "expected"),
     [
-        (["1e3", "12%", "None"], "number", [1000, 0.12, NAN]),
+        (["1e3", "12%", "None", "2.5-"], "number", [1000, 0.12, NAN, -2.5]),
         (["1,5", "1.234"], "decimal_comma", [1.5, 1234]),
         (["TRUE", "false", ""], "boolean", [1, 0, NAN]),
         (["yes", "no", "maybe"], "category", ["yes", "no", "maybe"]),
@@ -102,6 +102,7 @@ def test_a_column_is_told_by_all_of_its_values(tmp_path, cells, kind, expected):
     ("cells", "message", "kind", "last"),
     [
         (["01/02/2024", "03/01/2024"], "line 2.*x:day_first", "day_first", JANUARY_13 - 864000),
+        (["Ideal", "IDEAL", "Ideal", "Ideal."], "line 5.*'Ideal'", "category", "Ideal."),
         (["1,234", "5,678"], "line 2.*x:decimal_comma", "decimal_comma", 5.678),
         ([*np.arange(900) / 8, "broken"], "line 902.*'broken'.*x:number", "number", NAN),
         ([f"{n}.5 kg" for n in range(40)], "line 2.*with a unit", "category", "39.5 kg"),
@@ -128,6 +129,7 @@ def test_a_doubtful_column_that_is_not_used_stops_nothing(tmp_path):
         ('a,b,c\n1,"x,3\n2,y,4\n3,"z,5\n', "line 2.*quotes"),
         ("a,b,c\nx,1,2\ny,3,4\nTotal,4,6\n", "line 4.*totals"),
         ("5.1,3.5,x\n4.9,3,y\n", "line 1 holds values"),
+        ("a,b\n-,(mm)\nx,2\n", "line 2.*units"),
         ("a,a\n1,2\n", "2 columns called 'a'"),
         ("a,b\n", "no rows"),
         ('a,b\nx,"[1, 2]"\ny,[1]\n', "line 3.*2 numbers"),

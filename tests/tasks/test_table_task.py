@@ -68,7 +68,7 @@ def test_the_bare_saved_model_equals_predict_with_gaps_and_an_unseen_category(
     text = 'Town,weight,urgent,day,box\nParis,,yes,02.03.2024,"[1, 0]"\nKÖLN,2.5,,,\n'
     flags = {"input": samples.write(tmp_path / "new.csv", text), "output": tmp_path / "a.csv"}
     printed = lockstep("predict", model=trained / "model", **flags).err
-    assert "'town' that training lacks" in printed and "'Paris'" in printed
+    assert "'town' that training lacks" in printed and "such as 'Paris'." in printed
     answers = tf.saved_model.load(str(trained / "model")).signatures["serving_default"](
         town=tf.constant(["Paris", "KÖLN"]),
         weight=tf.constant([np.nan, 2.5], tf.float64),
