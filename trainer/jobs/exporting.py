@@ -1,8 +1,9 @@
 """A SavedModel that takes raw fields, holds its preprocessing, and needs only TensorFlow."""
 
+import keyword
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -130,8 +131,12 @@ def _write_saved_model(
     module.weights = list(network.variables.values())
     module.resources = list(filter(internals.is_trackable, vars(task).values()))
     module.classes = tf.Variable(tf.constant(metadata["classes"], tf.string), trainable=False)
-    module.predict = tf.function(predict, input_signature=[_named_for_serving(specs)])
+    names = _serving_names(specs)
+    named = {x: tf.TensorSpec(specs[x].shape, specs[x].dtype, names[x]) for x in specs}
+    module.predict = tf.function(predict, input_signature=[named])
     metadata = metadata | {"inputs": tracing.spec_to_json(specs)}
+    if renamed := {field: name for field, name in names.items() if name != field}:
+        metadata["serving_names"] = renamed
     if answers := task.answer_format.location():
         metadata["answers"] = answers
     if facts := task.export_facts():
@@ -146,7 +151,8 @@ def _write_saved_model(
 
 
 def _in_8_bits(task: Task, batch: Mapping[str, tf.Tensor]) -> Mapping[str, tf.Tensor]:
-    if not (scale := task.schema.pixel_range) or IMAGE not in batch:
+    scale = task.schema.pixel_range  # AutoGraph cannot follow `:=` in a condition.
+    if not scale or IMAGE not in batch:
         return batch
     return {**batch, IMAGE: tf.map_fn(lambda x: depth.rescaled(x, scale), batch[IMAGE])}
 
@@ -187,13 +193,19 @@ def _from_features(spec: Batch) -> tuple[Specs, Callable[[Any], Any]]:
     )
 
 
-def _named_for_serving(specs: Specs) -> Specs:
-    """A serving signature's inputs are graph nodes, whose names allow few characters."""
-    named: Specs = {}
-    for field, spec in specs.items():
+def _serving_names(fields: Collection[str]) -> dict[str, str]:
+    """A serving signature's inputs are both graph nodes and Python's arguments."""
+
+    def as_argument(name: str) -> str:
+        return re.sub(r"[./-]", "_", name).lower()
+
+    names: dict[str, str] = {}
+    taken: set[str] = set()
+    for field in sorted(fields, key=lambda x: not (x.isascii() and x.isidentifier())):
         name = re.sub(r"[^A-Za-z0-9_./-]", "_", field)
         name = name if name[0].isalnum() else f"input{name}"
-        while name != field and (name in specs or name in (s.name for s in named.values())):
+        while as_argument(name) in taken or keyword.iskeyword(name):
             name += "_"
-        named[field] = tf.TensorSpec(spec.shape, spec.dtype, name)
-    return named
+        names[field] = name
+        taken.add(as_argument(name))
+    return names
