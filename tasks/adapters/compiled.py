@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 import tf_keras
 
@@ -15,7 +16,8 @@ from data_io.images import decode
 from data_io.internals import with_autograph
 from data_io.pipeline import Batch
 from data_io.schema import ID, Schema
-from data_io.sources.source import Example
+from data_io.sources import statistics
+from data_io.sources.source import Example, Source
 from tasks import internals
 from tasks.adapters import recording, stepping
 from tasks.base import Adapter, PerExample, Stepped
@@ -101,6 +103,12 @@ class CompiledModel(Adapter):
 
     def identity(self) -> Mapping[str, Any]:
         return {"x": self.x, "y": self.y, _WEIGHT: self.sample_weight}
+
+    def check(self, source: Source) -> None:
+        rule = "a Keras model cannot take a gap. Fill it in, or use arrays.gin"
+        for name, field in source.schema.fields.items():
+            if field.kind and field.dtype != "string":
+                statistics.require_rows(source, name, np.isfinite, rule)
 
     def _names(self, schema: Schema) -> tuple[Names, Names, Names]:
         model, fields = self._spare, [name for name in schema.fields if name != ID]
