@@ -10,6 +10,7 @@ from data_io.errors import abridged
 from data_io.formats.listing import Listing
 from data_io.formats.tree import Tree, has_image_name
 from data_io.sources.source import Source
+from data_io.splits import TRAIN
 
 USED, DESCRIBING, UNLABELLED = (
     "hold the examples",
@@ -84,6 +85,8 @@ class Account:
         else:  # Arrays that a task will not use may differ in length.
             sizes = {name: len(one) if one.has_one_length else None for name, one in found.items()}
             classes = max((list(one.schema.classes) for one in found.values()), key=len, default=[])
+        if self.layout == "columns" and sizes.keys() == {TRAIN}:
+            return f"{sizes[TRAIN]:,} rows"
         splits = abridged(
             name if size is None else f"{size:,} {name}" for name, size in sizes.items()
         )

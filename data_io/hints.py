@@ -24,6 +24,7 @@ LAYOUTS: tuple[Layout, ...] = get_args(Layout)
 ColumnKind: TypeAlias = Literal[
     "number",
     "decimal_comma",
+    "time",
     "category",
     "code",
     "boolean",

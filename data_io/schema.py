@@ -26,6 +26,7 @@ YES = ("true", "yes", "y", "t", "1", "1.0", "wahr", "ja", "vrai", "oui", "verdad
 _SINCE_VERSION_2 = {"pixel_range", "legend", "ids", "kind", "words"}
 _FAMILIES = {
     "decimal_comma": "number",
+    "time": "number",
     "code": "category",
     **dict.fromkeys(("day_first", "month_first", "year_first"), "date"),
 }

@@ -103,9 +103,7 @@ class Cells:
 
 
 def _family(stored: pa.DataType) -> str | None:
-    if any(x(stored) for x in (types.is_string, types.is_large_string, types.is_string_view)):
-        return None
-    if types.is_null(stored):
+    if types.is_string(stored) or types.is_large_string(stored) or types.is_null(stored):
         return None
     if types.is_boolean(stored):
         return "boolean"
@@ -114,7 +112,7 @@ def _family(stored: pa.DataType) -> str | None:
     counted = types.is_integer, types.is_floating, types.is_decimal, types.is_duration
     if any(is_one(stored) for is_one in (*counted, types.is_time)):
         return "number"
-    if types.is_binary(stored) or types.is_large_binary(stored) or types.is_binary_view(stored):
+    if types.is_binary(stored) or types.is_large_binary(stored):
         return "image"
     is_list = types.is_list, types.is_large_list, types.is_fixed_size_list
     if any(is_one(stored) for is_one in is_list) and _family(stored.value_type) == "number":

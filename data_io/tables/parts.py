@@ -143,6 +143,8 @@ class Frame(Part):
 
 
 def _from_pandas(column: Any) -> pa.Array:
+    if "interval" in str(getattr(column.dtype, "categories", column).dtype):  # From `cut`.
+        column = column.map(str, na_action="ignore")
     try:
         return pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # It mixes types, and is then read as a CSV's is.
@@ -152,4 +154,12 @@ def _from_pandas(column: Any) -> pa.Array:
 def _numbered(batches: Any) -> Iterator[tuple[np.ndarray, Sequence[pa.Array]]]:
     done = 0
     for batch in filter(len, batches):
-        yield np.arange(done, done := done + len(batch)), batch.columns
+        yield np.arange(done, done := done + len(batch)), list(map(_without_views, batch.columns))
+
+
+def _without_views(array: pa.Array) -> pa.Array:
+    """Polars keeps text in a form from which Arrow cannot take rows."""
+    if pa.types.is_dictionary(array.type):
+        return pa.DictionaryArray.from_arrays(array.indices, _without_views(array.dictionary))
+    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    return next((array.cast(plain[x]) for x in plain if array.type == x), array)

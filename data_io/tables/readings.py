@@ -56,6 +56,14 @@ def _number(point: str, thousands: str, texts: pa.Array) -> np.ndarray:
     return _where(fits, pc.utf8_rtrim(plain, "%").cast(pa.float64()).to_numpy())
 
 
+def _clock(texts: pa.Array) -> np.ndarray:
+    """Seconds, from a time of day or a duration: 18:47, 18:47:35.5 or 1 days 05:14:15."""
+    form = r"^(?:(\d{1,6}) days?,? )?(\d{1,6}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?$"
+    fits = matches(texts, form)
+    parts = (_replaced(texts.filter(fits), (form, rf"0\{n}")) for n in range(1, 5))
+    return _where(fits, np.dot([86400, 3600, 60, 1], [x.cast(pa.float64()) for x in parts]))
+
+
 def _boolean(texts: pa.Array) -> np.ndarray:
     place = pc.index_in(pc.utf8_lower(texts), pa.array([*NO, *YES])).to_numpy(zero_copy_only=False)
     return np.where(np.isnan(place), np.nan, place >= len(NO))
@@ -104,6 +112,7 @@ def _image(texts: pa.Array) -> np.ndarray:
 READINGS: Mapping[str, Reading] = {
     "number": functools.partial(_number, ".", ","),
     "decimal_comma": functools.partial(_number, ",", "."),
+    "time": _clock,
     "boolean": _boolean,
     "date": functools.partial(_date, ()),
     "day_first": functools.partial(_date, ("%d-%m-%Y", "%d-%m-%y")),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from data_io.schema import family_of
 from data_io.tables import readings
@@ -16,6 +17,8 @@ from data_io.tables.parts import Piece
 _SAMPLED = 50_000
 FEW, NAMED = 5, 200
 _WITH_A_UNIT = r"^[-+]?(\d+[.,]\d+ ?|\d+ |\d+°)[\pL°]\S{0,7}$"
+_MARK = r"%|\p{Sc}"
+_LATE = 70 * 365.25 * 86_400  # From 2040 on, a year of two digits more likely meant 19xx.
 _DIGITS_THAT_COUNT = r"^(0\d+|-?\d{16,})$"  # A number would lose some.
 
 
@@ -42,6 +45,9 @@ class Survey:
         self.filled = 0
         self.first: Sighting | None = None
         self.doubt: Sighting | None = None  # A value that two readings take differently.
+        self.ruled_out: dict[str, Sighting] = {}  # The first value that each reading failed at.
+        self.without_a_century: Sighting | None = None
+        self.marks: dict[str, Sighting] = {}  # Of numbers: a currency, '%', or '' for neither.
         self.stored_family: str | None = None
         self.is_declared_category = False
         self.is_single = True  # Whether float32 holds it.
@@ -67,7 +73,13 @@ class Survey:
                 self.tallies = {kind: self.tallies[kind] for kind in own[:1]}
         found = {kind: cells.read(kind) for kind in self.tallies}
         for kind, values in found.items():
-            self._count(self.tallies[kind], values, filled, cells, piece)
+            self._count(tally := self.tallies[kind], values, filled, cells, piece)
+            for text, where in itertools.islice(tally.strays.items(), 1):
+                self.ruled_out.setdefault(kind, Sighting(where, text))
+            if not cells.family and family_of(kind) == "number":
+                self._note_the_marks(np.flatnonzero(np.abs(values) > 0), cells, piece)
+            if not cells.family and family_of(kind) == "date" and not tally.misfits:
+                self._note_the_century(np.flatnonzero(values >= _LATE), cells, piece)
         if fitting := {kind: x for kind, x in self.tallies.items() if not x.misfits}:
             self.tallies = fitting  # The others can no longer fit it all.
         for one, other in itertools.combinations(fitting, 2):
@@ -88,6 +100,22 @@ class Survey:
             self.has_digits_that_count |= bool(readings.matches(values, _DIGITS_THAT_COUNT).any())
             if len(self.tallies) > 2:  # Otherwise it is plainly of numbers, or of another kind.
                 self.with_a_unit += readings.matches(values, _WITH_A_UNIT)[codes].sum()
+
+    def _note_the_marks(self, rows: np.ndarray, cells: Cells, piece: Piece) -> None:
+        codes, texts = cells.texts
+        marks = np.zeros(len(texts), int)
+        if len(rows) and (has_one := readings.matches(texts, _MARK)).any():
+            found = pc.extract_regex(texts.filter(has_one), f"(?P<mark>{_MARK})").field(0)
+            marks[has_one] = list(map(ord, found.to_pylist()))
+        for row in _firsts(marks[codes], rows, FEW):
+            mark = chr(marks[codes[row]]).strip("\0")
+            self.marks.setdefault(mark, Sighting(piece.where(row), cells.text(row)))
+
+    def _note_the_century(self, late: np.ndarray, cells: Cells, piece: Piece) -> None:
+        codes, texts = cells.texts
+        if len(late) and not self.without_a_century:
+            for row in late[~readings.matches(texts, r"\d{4}")[codes[late]]][:1]:
+                self.without_a_century = Sighting(piece.where(row), cells.text(row))
 
     @staticmethod
     def _count(

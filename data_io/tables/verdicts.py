@@ -23,6 +23,7 @@ _NOUNS = {
     "date": "a date",
     "image": "an image's name",
 }
+_ORDERS = {"day_first", "month_first", "year_first"}
 _TEXT = Field("string", kind="category")
 
 
@@ -56,7 +57,7 @@ def decide(
         kinds[0]
         for survey in surveys.values()
         if len(kinds := _fitting(survey, "number")) == 1 and not survey.stored_family
-    }
+    } - {"time"}
     mark = next(iter(ways)) if len(ways) == 1 else None
     return {
         name: _Judge(name, survey, wishes[name], mark, ";" in delimiters).verdict()
@@ -171,7 +172,7 @@ class _Judge:
             return self._with_strays(kind, tally)
         if len(rivals := _fitting(self.survey, family_of(kind))) > 1 and self.survey.doubt:
             if not (settled := self._settled(rivals)):
-                return Verdict(_TEXT, fault=self._as_ambiguous(rivals))
+                return Verdict(self._field(kind, tally), fault=self._as_ambiguous(rivals))
             kind = settled
         field = self._field(kind, tally)
         if kind == "list" and (odd := [x for n, x in tally.values.items() if (n,) != field.shape]):
@@ -180,7 +181,33 @@ class _Judge:
                 "numbers, as the others do. Pad the lists to one length, or leave it out of INPUTS."
             )
             return Verdict(field, fault=fault, drops_misfits=True)
-        return Verdict(field, is_id=kind == "number" and not self.wish.kind and self._counts_rows)
+        is_id = kind == "number" and not self.wish.kind and self._counts_rows
+        return Verdict(field, is_id, self._of_numbers() or self._of_dates(kind))
+
+    def _of_numbers(self) -> str | None:
+        """An amount without its currency is plainly in that of the others. 10 beside 5% is not."""
+        marks = [x for mark, x in self.survey.marks.items() if mark or "%" in self.survey.marks]
+        if len(marks) < 2 or self.wish.is_the_users:
+            return None
+        return (
+            f"{marks[1].where}: '{self.name}' is {marks[1].text!r}, and elsewhere "
+            f"{marks[0].text!r}. Give them one unit, or pass {self._flag('number')} if they have."
+        )
+
+    def _of_dates(self, kind: str) -> str | None:
+        wished = self.wish.kind or ""
+        if kind != wished and {kind, wished} <= _ORDERS and wished in self.survey.ruled_out:
+            where, text = self.survey.ruled_out[wished]
+            return (
+                f"{where}: '{self.name}' is {text!r}, and was to be read as {wished}. Correct it, "
+                f"or pass {self._flag(kind)}."
+            )
+        if kind in (*_ORDERS, "date") and (late := self.survey.without_a_century):
+            return (
+                f"{late.where}: '{self.name}' is {late.text!r}, which does not tell its century. "
+                "Save the years with four digits."
+            )
+        return None
 
     @property
     def _counts_rows(self) -> bool:
@@ -192,8 +219,9 @@ class _Judge:
         assert self.survey.doubt
         if "number" not in rivals or self.wish.is_the_users:
             return self.wish.kind if self.wish.kind in rivals else None
+        usual = "decimal_comma" if self.has_semicolons else "number"
         is_plain = "," not in self.survey.doubt.text and not self.has_semicolons
-        return self.decimal_mark or ("number" if is_plain else None)
+        return self.decimal_mark or (usual if is_plain or usual == self.wish.kind else None)
 
     def _as_ambiguous(self, rivals: list[str]) -> str:
         assert self.survey.doubt

@@ -80,8 +80,11 @@ def test_csv_parquet_parts_and_a_dataframe_are_the_same_data(tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("cells", "kind", "expected"),
     [
-        (["1e3", "12%", "None", "2.5-"], "number", [1000, 0.12, NAN, -2.5]),
+        (["1e3", "None", "2.5-"], "number", [1000, NAN, -2.5]),
+        (["12%", "0"], "number", [0.12, 0]),
         (["1,5", "1.234"], "decimal_comma", [1.5, 1234]),
+        (["$5", "7", "0%"], "number", [5, 7, 0]),
+        (["18:47", "1 days 00:00:01.5"], "time", [67620, 86401.5]),
         (["TRUE", "false", ""], "boolean", [1, 0, NAN]),
         (["yes", "no", "maybe"], "category", ["yes", "no", "maybe"]),
         (["None", "Attached", "NA"], "category", ["None", "Attached", ""]),
@@ -103,6 +106,8 @@ def test_a_column_is_told_by_all_of_its_values(tmp_path, cells, kind, expected):
     [
         (["01/02/2024", "03/01/2024"], "line 2.*x:day_first", "day_first", JANUARY_13 - 864000),
         (["Ideal", "IDEAL", "Ideal", "Ideal."], "line 5.*'Ideal'", "category", "Ideal."),
+        (["$5", "7", "€5"], "line 4.*'€5'.*one unit", "number", 5),
+        (["5%", "10"], "line 3.*one unit", "number", 10),
         (["1,234", "5,678"], "line 2.*x:decimal_comma", "decimal_comma", 5.678),
         ([*np.arange(900) / 8, "broken"], "line 902.*'broken'.*x:number", "number", NAN),
         ([f"{n}.5 kg" for n in range(40)], "line 2.*with a unit", "category", "39.5 kg"),
@@ -114,6 +119,13 @@ def test_a_doubtful_column_is_refused_with_its_line_until_its_kind_is_given(
     with pytest.raises(UserError, match=message):
         column(tmp_path, cells).check()
     np.testing.assert_equal(values(column(tmp_path, cells, columns={"x": kind}))["x"][-1], last)
+
+
+def test_pandas_intervals_and_the_text_of_polars_are_categories():
+    views = pa.DictionaryArray.from_arrays([1, 0], pa.array(["a", "b"], pa.string_view()))
+    frames = pd.DataFrame({0: pd.cut([1, 3], [0, 2, 4])}), pa.table({"0": views})
+    found = [values(open_splits(x, DataOptions())["train"])["0"] for x in frames]
+    assert found == [["(0, 2]", "(2, 4]"], ["b", "a"]]
 
 
 def test_a_doubtful_column_that_is_not_used_stops_nothing(tmp_path):
@@ -130,6 +142,7 @@ def test_a_doubtful_column_that_is_not_used_stops_nothing(tmp_path):
         ("a,b,c\nx,1,2\ny,3,4\nTotal,4,6\n", "line 4.*totals"),
         ("5.1,3.5,x\n4.9,3,y\n", "line 1 holds values"),
         ("a,b\n-,(mm)\nx,2\n", "line 2.*units"),
+        ("a,b\nx,12/13/85\ny,12/03/68\n", "line 3.*century"),
         ("a,a\n1,2\n", "2 columns called 'a'"),
         ("a,b\n", "no rows"),
         ('a,b\nx,"[1, 2]"\ny,[1]\n', "line 3.*2 numbers"),
