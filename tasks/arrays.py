@@ -30,7 +30,7 @@ _AUTO = "auto"
 _USUAL_ARRAYS = ("x1", "x2")
 _SMALL_NET = functools.partial(backbones.small_net, norm="group")  # The same on every topology.
 _NAME_THEM = (
-    "Name the arrays to use, as in INPUTS = ['x1', 'x2'] and "
+    "Name the arrays or columns to use, in quotes, as in INPUTS = ['x1', 'x2'] and "
     "OUTPUTS = {'y1': 'regression', 'y2': 'classification'}."
 )
 
@@ -79,7 +79,7 @@ class Arrays(Task):
 
     def __post_init__(self) -> None:
         has_inputs = self.inputs is None or (self.inputs and not isinstance(self.inputs, str))
-        if not has_inputs or not self.outputs:
+        if not has_inputs or not self.outputs or not all(isinstance(x, str) for x in self.outputs):
             raise UserError(_NAME_THEM)
         given = [self.outputs] if isinstance(self.outputs, str) else self.outputs
         given = given if isinstance(given, Mapping) else dict.fromkeys(given, _AUTO)
@@ -139,7 +139,7 @@ class Arrays(Task):
             field = source.schema.fields[self.sample_weight]
             if field.shape not in ((), (1,)) or field.dtype == "string":
                 raise UserError(f"'{self.sample_weight}' must have one weight for each example.")
-            rule = "a sample weight cannot be negative. Correct it"
+            rule = "a sample weight cannot be negative or missing. Correct it"
             statistics.require_rows(source, self.sample_weight, lambda x: x >= 0, rule)
 
     def usual_settings(self, train: Source | None, batch_size: int) -> Mapping[str, int]:
@@ -258,11 +258,7 @@ class Arrays(Task):
         if not self.schema.is_table:
             return {}
         named = {out.name: out.classes for out, _ in self._outputs() if hasattr(out, "classes")}
-        categories = {
-            name: (field.kind, self.fitted["inputs"][name]["values"])
-            for name, field in self._columns.of("category").items()
-        }
-        return {"classes": named, "categories": categories}
+        return {"classes": named, **self._columns.known()}
 
     def postprocess(self, outputs: PerExample) -> PerExample:
         answers = (output.answer(outputs[output.name]) for output, _ in self._outputs())

@@ -4,37 +4,40 @@ import collections
 from collections.abc import Iterator
 
 from data_io.console import say
-from data_io.errors import abridged
 from data_io.schema import Field
 from data_io.unlabelled import Input
 from tasks.exhibits import Answers, Row
 from tasks.tables import spelling
 
-_NAMED = 3
-
 
 class ByColumn(Answers):
     def watched(self, inputs: Iterator[Input]) -> Iterator[Input]:
-        """Categories that are spelt another way would otherwise worsen the answers unnoticed."""
-        columns = {
+        """Another spelling or another unit would otherwise worsen the answers unnoticed."""
+        categories = {
             name: (field := Field("string", kind=kind), {*spelling.known_names(values, field)})
             for name, (kind, values) in self.facts["categories"].items()
         }
-        counts: collections.Counter[str] = collections.Counter()
-        examples = collections.defaultdict[str, set[str]](set)
+        ranges = self.facts["ranges"]
+        limits = {x: (2 * low - high, 2 * high - low) for x, (low, high) in ranges.items()}
+        counts, firsts = collections.Counter[str](), dict[str, str | float]()
         for one in inputs:
-            for name, (field, known) in columns.items():
-                text = one.fields.get(name, b"").decode(errors="replace")
-                if spelling.plain_name(text, field) not in known:
+            for name, value in one.fields.items():
+                if name in categories:
+                    field, known = categories[name]
+                    value = value.decode(errors="replace")
+                    is_odd = spelling.plain_name(value, field) not in known
+                else:
+                    is_odd = name in limits and (value < limits[name][0] or value > limits[name][1])
+                if is_odd:
                     counts[name] += 1
-                    if len(examples[name]) < _NAMED:
-                        examples[name].add(text)
+                    firsts.setdefault(name, value)
             yield one
         for name, count in counts.items():
-            say(
-                f"{count:,} rows have a '{name}' that training lacks, or has only once, such as "
-                f"{abridged(map(repr, sorted(examples[name])))}. The model takes it as unseen."
-            )
+            about = f"that training lacks, or has only once, such as {firsts[name]!r}"
+            if name in ranges:
+                about = "far beyond training's {:.6g} to {:.6g}, such as {:.6g}"
+                about = about.format(*ranges[name], firsts[name])
+            say(f"{count:,} rows have a '{name}' {about}. Their answers are less sure.")
 
     def lines(self, row: Row) -> Iterator[Row]:
         """Each probability goes under its class's name."""

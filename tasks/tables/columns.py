@@ -38,6 +38,10 @@ def fit(
     """`names` are the inputs. An output without a kind gets the one that suits its column."""
     if not names:
         raise UserError("The table has no columns but outputs and ids. Name some in INPUTS.")
+    for name in kinds.keys() & {f"{x}_{end}" for x in kinds for end in ("score", "probabilities")}:
+        raise UserError(
+            f"Predictions use the name '{name}' for another output. Rename that column."
+        )
     sample, fields, fitted = profile.sample_of(source), source.schema.fields, {}
     say(_about_inputs(source.schema, names))
     for name, kind in kinds.items():

@@ -107,6 +107,16 @@ class Inputs:
         names = self.of("number", "boolean", "date")
         return [part for name in names for part in self.fitted[name]["parts"]]
 
+    def known(self) -> dict[str, Any]:
+        """The categories of training, and the least and the greatest of its numbers."""
+        ranges = {}
+        for name in self.of("number"):
+            (own,) = self.fitted[name]["parts"]
+            ranges[name] = [own["middle"] + own["spread"] * own["knots"][end] for end in (0, -1)]
+        fields = self.of("category")
+        categories = {name: (fields[name].kind, self.fitted[name]["values"]) for name in fields}
+        return {"categories": categories, "ranges": ranges}
+
     def features(self, rows: Example, seeds: tf.Tensor | None) -> dict[str, tf.Tensor]:
         """Of many rows at once, but for their images."""
         features = {}

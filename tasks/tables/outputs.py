@@ -47,6 +47,13 @@ def _all_gaps(name: str) -> UserError:
     return UserError(f"'{name}' has no value in any training row. Check the name in OUTPUTS.")
 
 
+def _constant(name: str, value: Any) -> UserError:
+    return UserError(
+        f"'{name}' is always {value!r}, so there is nothing to learn. A gap is no value: if gaps "
+        "stand for another answer, fill it in."
+    )
+
+
 class Column(Output):
     """Each comes before the kind of array that it is most like."""
 
@@ -86,10 +93,14 @@ class Amounts(Column, Regression):
 
     @classmethod
     def fit_column(cls, source: Source, name: str, sample: np.ndarray) -> Mapping[str, Any]:
-        _require(source, name, "a regression", "number", "list", "boolean")
+        field = _require(source, name, "a regression", "number", "list", "boolean")
         rows = sample.reshape(len(sample), -1)
         if not len(rows := rows[~np.isnan(rows).any(axis=1)]):
             raise _all_gaps(name)
+        if len(rows) > 1 and not np.ptp(rows, axis=0).any():
+            raise _constant(
+                name, field.words[int(rows[0, 0])] if field.words else rows[0, 0].item()
+            )
         low, high = np.array([_usual_range(place) for place in rows.T]).T
         least, most = low - _WILD * (high - low), high + _WILD * (high - low)
         if wild := int(((rows < least) | (rows > most)).any(axis=1).sum()):
@@ -171,9 +182,7 @@ class _Named(Column):
         if not (counts := _class_counts(source, name)):
             raise _all_gaps(name)
         if len(counts) < 2:
-            raise UserError(
-                f"'{name}' is always {next(iter(counts))!r}, so there is nothing to learn."
-            )
+            raise _constant(name, next(iter(counts)))
         if len(counts) > _MOST_CLASSES or len(counts) > sum(counts.values()) / 2 > 10:
             raise UserError(
                 f"'{name}' has {len(counts):,} different values, too many for classes. If it is an "

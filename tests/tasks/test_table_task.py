@@ -1,17 +1,20 @@
 """`Arrays` on a table, from its raw columns to its raw answers."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+import tf_keras
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import trainer
 from data_io.dataset import DataOptions
 from data_io.schema import Field
+from tasks import from_keras
 from tasks.arrays import Arrays
 from tasks.tables import layers, outputs, spelling
 from tests import samples
@@ -65,13 +68,14 @@ def test_the_bare_saved_model_equals_predict_with_gaps_and_an_unseen_category(
     trained, tmp_path, lockstep
 ):
     # Alone, this date could be either way round. It is read as training's were.
-    text = 'Town,weight,urgent,day,box\nParis,,yes,02.03.2024,"[1, 0]"\nKÖLN,2.5,,,\n'
+    text = 'Town,weight,urgent,day,box\nParis,,yes,02.03.2024,"[1, 0]"\nKÖLN,2500,,,\n'
     flags = {"input": samples.write(tmp_path / "new.csv", text), "output": tmp_path / "a.csv"}
     printed = lockstep("predict", model=trained / "model", **flags).err
     assert "'town' that training lacks" in printed and "such as 'Paris'." in printed
+    assert "1 rows have a 'weight' far beyond" in printed
     answers = tf.saved_model.load(str(trained / "model")).signatures["serving_default"](
         town=tf.constant(["Paris", "KÖLN"]),
-        weight=tf.constant([np.nan, 2.5], tf.float64),
+        weight=tf.constant([np.nan, 2500], tf.float64),
         urgent=tf.constant(["true", ""]),
         day=tf.constant(["2024-03-02", ""]),
         box=tf.constant([[1, 0], [np.nan, np.nan]], tf.float64),
@@ -87,12 +91,14 @@ def test_the_bare_saved_model_equals_predict_with_gaps_and_an_unseen_category(
     [
         ("town,weight,urgent,day\nUlm,1,no,\n", "lacks columns that the model takes: box"),
         ("town,weight,urgent,day,box\nUlm,heavy,no,,\n", "line 2: its 'weight' is 'heavy'"),
+        ("town,weight,urgent,day,box\nUlm,1,no,12/25/2024,\n", "line 2.*--column=day:month_first"),
+        ("town;weight;urgent;day;box\nUlm;2,125;no;;\n", "line 2.*--column=weight:decimal_comma"),
         ('town,weight,urgent,day,box\nUlm,1,no,,"[1,2,3]"\n', "line 2: its 'box'"),
     ],
 )
 def test_predict_refuses_columns_unlike_trainings(trained, tmp_path, lockstep, text, message):
     flags = {"input": samples.write(tmp_path / "new.csv", text), "output": tmp_path / "a.csv"}
-    assert message in lockstep("predict", status=2, model=trained / "model", **flags).err
+    assert re.search(message, lockstep("predict", status=2, model=trained / "model", **flags).err)
 
 
 def test_scores_are_of_the_rows_that_have_each_target_and_stand_beside_a_baseline(
@@ -198,6 +204,8 @@ def test_the_graph_reads_dates_as_python_does(times, zone):
     ("task", "message"),
     [
         ({"outputs": ["Y1"]}, "no such column.*y1"),
+        ({"outputs": ["y2", "y2_score"]}, "name 'y2_score'"),
+        ({"outputs": "ticked"}, "always 'Yes'"),
         ({"outputs": {"town": "regression"}}, "cannot be the output of a regression"),
         ({"outputs": {"y2": "binary"}}, "a binary output has two"),
         ({"outputs": "y1", "inputs": ["wieght"]}, "no column 'wieght'.*weight"),
@@ -205,7 +213,7 @@ def test_the_graph_reads_dates_as_python_does(times, zone):
 )
 def test_a_mistake_in_the_columns_names_is_explained(task, message):
     with pytest.raises(trainer.UserError, match=message):
-        prepared(samples.orders(50), Arrays(**task))
+        prepared(samples.orders(50).assign(y2_score=1.5, ticked=["Yes", None] * 25), Arrays(**task))
 
 
 def test_the_length_suits_the_table_and_arrays_keep_theirs(table, arrays):
@@ -216,3 +224,25 @@ def test_the_length_suits_the_table_and_arrays_keep_theirs(table, arrays):
         return found.train_steps, found.eval_every
 
     assert (chosen(table), chosen(arrays)) == ((500, 25), (5000, 1000))
+
+
+def test_any_names_can_be_exported_and_each_reaches_its_own_column(tmp_path):
+    names = ["class", "Class", "A", "a", "km/h", "km h", "重量", "价格", "2nd", "None", 7]
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(30, len(names))), columns=names)
+    trainer.train(task := Arrays(outputs=["7"]), frame, tmp_path / "run", trainer.Settings(2))
+    trainer.export(task, tmp_path / "run", tmp_path / "model")
+    model = tf.saved_model.load(str(tmp_path / "model"))
+    facts = json.loads((tmp_path / "model" / "assets.extra" / "lockstep.json").read_text())
+    given = {name: tf.constant(frame[name]) for name in names[:-1]}
+    renamed = {facts["serving_names"].get(name, name): given[name] for name in given}
+    found = model.signatures["serving_default"](**renamed)
+    np.testing.assert_array_equal(found["7"], model.predict(given)["7"])
+
+
+def test_a_keras_model_is_not_given_a_gap():
+    def build():
+        (model := tf_keras.Sequential([tf_keras.Input([1])])).compile("sgd", "mse")
+        return model
+
+    with pytest.raises(trainer.UserError, match="row 7: 'weight' is nan"):
+        prepared(samples.orders(20), from_keras(build, x="weight", y="y1"), holdout=0)
