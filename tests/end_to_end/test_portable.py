@@ -134,3 +134,13 @@ def test_an_int8_threshold_is_chosen_on_the_files_own_scores(name, tmp_path, loc
     threshold = float(re.search(rb'"value": ([\d.e-]+)', content)[1])
     assert all(x["alarm"] for x in found)
     assert min(x["alarm_score"][0] for x in found) * (1 - 1e-4) == pytest.approx(threshold, 2e-6)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", runtimes.RUNTIMES)
+def test_an_int8_detector_suppresses_in_floats_and_scores_as_its_checkpoint(
+    name, voc, tmp_path, lockstep
+):
+    lockstep("train", **samples.tiny_run("detect.gin", voc, tmp_path / "run", **BRISK))
+    flags = {"format": name, "int8": True, "max_drop": 0.05, "output": tmp_path / "model"}
+    assert f"{name}, int8" in lockstep("export", model_dir=tmp_path / "run", **flags).err

@@ -69,7 +69,10 @@ class TFLite(Runtime):
             return ([pixels] for pixels in samples)
 
         model = Interpreter(model_content=in_floats)
-        floats = [x["name"] for x in model.get_tensor_details() if UNQUANTIZED in x["name"]]
+        graphs = map(
+            model.get_tensor_details, range(model.num_subgraphs())
+        )  # Loops have their own.
+        floats = [x["name"] for graph in graphs for x in graph if UNQUANTIZED in x["name"]]
         floats += [x["name"] for x in model.get_output_details()]  # These lose their scope's name.
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
         converter.representative_dataset = batches
