@@ -63,6 +63,22 @@ class _Wish:
     metrics: Sequence[str]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Standardized:
+    """How arrays enter the model. A table's columns have `Inputs`."""
+
+    schema: Schema
+    fitted: Mapping[str, Any]
+
+    def features(self, rows: Example, seeds: tf.Tensor | None) -> dict[str, tf.Tensor]:
+        return {name: standardize(rows[name], self.fitted[name]) for name in self.schema.fields}
+
+    def layers(self) -> tuple[dict[str, tf.Tensor], dict[str, tf.Tensor]]:
+        sizes = {name: x.spec.shape.num_elements() for name, x in self.schema.fields.items()}
+        inputs = {name: tf_keras.Input([size], name=name) for name, size in sizes.items()}
+        return inputs, inputs
+
+
 @gin.configurable
 @dataclasses.dataclass
 class Arrays(Task):
@@ -159,6 +175,12 @@ class Arrays(Task):
         return Inputs(self.schema, self.fitted["inputs"], self.backbone, self.image_size)
 
     @property
+    def _entry(self) -> Inputs | _Standardized:
+        if self.schema.is_table:
+            return self._columns
+        return _Standardized(self.schema.select(self._inputs(self.schema)), self.fitted["inputs"])
+
+    @property
     def vectorized(self) -> bool:  # type: ignore[override]
         """Images are decoded one by one, and so on every core."""
         return not (hasattr(self, "schema") and columns.has_images(self.schema))
@@ -172,13 +194,7 @@ class Arrays(Task):
         return features | self._columns.pictures(example), targets
 
     def _preprocess_rows(self, rows: Example, seeds: tf.Tensor | None) -> tuple[Any, Any]:
-        if self.schema.is_table:
-            features = self._columns.features(rows, seeds)
-        else:
-            names = self._inputs(self.schema)
-            features = {
-                name: standardize(rows[name], self.fitted["inputs"][name]) for name in names
-            }
+        features = self._entry.features(rows, seeds)
         targets = {}
         for output, _ in self._outputs():
             targets[output.name] = output.target(rows[output.name])
@@ -190,12 +206,7 @@ class Arrays(Task):
         return features, targets
 
     def build_model(self) -> tf_keras.Model:
-        if self.schema.is_table:
-            inputs, embedded = self._columns.layers()
-        else:
-            fields = self.schema.select(self._inputs(self.schema)).fields
-            sizes = {name: field.spec.shape.num_elements() for name, field in fields.items()}
-            embedded = inputs = {name: tf_keras.Input([n], name=name) for name, n in sizes.items()}
+        inputs, embedded = self._entry.layers()
         features = self.network(embedded)
         # Heads are numbered, since array names may hold characters that layer names may not.
         heads = {
