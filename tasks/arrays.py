@@ -15,7 +15,7 @@ from data_io.schema import ID, Schema
 from data_io.sources import statistics
 from data_io.sources.source import Example, Source
 from data_io.typed import Amount, Count, Fraction, check_argument
-from tasks.base import Observed, PerExample, Task
+from tasks.base import Observed, PerExample, Resummarize, Task
 from tasks.exhibits import Answers, Exhibit
 from tasks.models import backbones
 from tasks.models.layers import Backbone
@@ -249,6 +249,15 @@ class Arrays(Task):
             for name, score in out.SCORES.items()
             if name in wish.metrics
         }
+
+    def resummarizer(self, observed: Observed, source: Source | None) -> Resummarize:
+        def scores(times: np.ndarray) -> Iterator[tuple[str, float]]:
+            for out in (x for x, _ in self._outputs() if f"{x.name}/true" in observed):
+                own = times[observed.get(f"{out.name}/known", slice(None))]
+                found = out.resampled(*_true_and_predicted(out, observed), own)
+                yield from ((f"{out.name}/{name}", found[name]) for name in found)
+
+        return lambda times: dict(scores(times))
 
     def exhibits(self, observed: Observed, source: Source | None) -> Sequence[Exhibit]:
         return [

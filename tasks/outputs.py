@@ -16,6 +16,7 @@ from tasks.base import PerExample
 from tasks.exhibits import Exhibit, Scatter
 
 Score = Callable[[np.ndarray, np.ndarray], float | None]
+Scores = Mapping[str, float]
 
 
 def standardize(values: tf.Tensor, moments: Mapping[str, Any]) -> tf.Tensor:
@@ -86,6 +87,10 @@ class Output(abc.ABC):
     def mean_of(self, true: np.ndarray, predicted: np.ndarray) -> float:
         """`MEAN`, on the host."""
 
+    def resampled(self, true: np.ndarray, predicted: np.ndarray, times: np.ndarray) -> Scores:
+        """Those of `SCORES` that are quick to work out, had each row come so many `times`."""
+        return {}
+
     @abc.abstractmethod
     def answer(self, output: tf.Tensor) -> PerExample: ...
 
@@ -125,6 +130,13 @@ class Regression(Output):
 
     def mean_of(self, true: np.ndarray, predicted: np.ndarray) -> float:
         return float(np.abs(true - predicted).mean(dtype=float))
+
+    def resampled(self, true: np.ndarray, predicted: np.ndarray, times: np.ndarray) -> Scores:
+        with np.errstate(all="ignore"):  # A few rows may be drawn all alike, or none at all.
+            shares = times / times.sum()
+            error, spread = shares @ (true - predicted) ** 2, shares @ (true - shares @ true) ** 2
+            r2 = np.mean(1 - error / np.where(spread > 0, spread, np.nan))
+        return {"rmse": math.sqrt(error.mean()), "r2": float(r2)}
 
     def readable(self, target: tf.Tensor, output: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """In the user's units, but about the mean, which float32 might not resolve."""

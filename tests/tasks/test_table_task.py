@@ -115,6 +115,8 @@ def test_scores_are_of_the_rows_that_have_each_target_and_stand_beside_a_baselin
     assert scored["y1/mae"] == pytest.approx(misses.abs().mean(), rel=1e-4)
     assert scored["y1/r2"] == pytest.approx(1 - (misses**2).mean() / new["y1"].var(ddof=0), 1e-4)
     assert scored["y2/accuracy"] == pytest.approx((found["y2"] == new["y2"])[:50].mean())
+    low, high = scored["intervals"]["y1/r2"]
+    assert 0.5 < low < scored["y1/r2"] < high < 1
     assert "Always the mean of training" in (trained / "run" / "report.html").read_text()
 
 
