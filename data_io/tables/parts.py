@@ -5,6 +5,9 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import os
+import shutil
+import tempfile
 import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -93,13 +96,19 @@ class _Delimited(Part):
 
 class _Parquet(Part):
     def __init__(self, path: str, fixed: Mapping[str, str]) -> None:
-        self.label = path
+        self.label = self._local = path
+        if not files.is_local(path):  # It is read twice, from many places at once.
+            files.make_folder(home := files.cache_root(on_disk=True))
+            self._scratch = tempfile.TemporaryDirectory(dir=home)
+            self._local = os.path.join(self._scratch.name, "copy")
+            with files.open_binary(path) as source, files.open_binary(self._local, "wb") as copy:
+                shutil.copyfileobj(source, copy)
         with self._opened() as file:
             super().__init__(path, file.schema_arrow.names, fixed)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:
-        with files.open_binary(self.label) as file:
+        with files.open_binary(self._local) as file:
             try:
                 # By default, it would hold a whole row group in memory.
                 yield pyarrow.parquet.ParquetFile(

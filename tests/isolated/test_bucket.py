@@ -68,3 +68,12 @@ def test_one_worker_fills_a_cache_in_a_bucket_while_the_other_waits(
     cache = {"LOCKSTEP_CACHE": f"{bucket.url}/cache"}
     printed = start("launch", "--workers=2", "--", "train", environment=cache, **run).ends_with(0)
     assert printed.count("Packing 60 images") == 1
+
+
+def test_a_table_in_a_bucket_is_the_same_as_on_a_disk(bucket, table):
+    frame, expected = samples.orders(300), samples.opened(table)["train"].fingerprint()
+    samples.write(bucket.local(f"{bucket.url}/t.csv"), table.read_bytes())
+    for name, part in {"a": frame[:100], "b": frame[100:]}.items():
+        samples.write(bucket.local(f"{bucket.url}/parts/{name}.parquet"), part.to_parquet())
+    for name in ("t.csv", "parts"):
+        assert samples.opened(f"{bucket.url}/{name}")["train"].fingerprint() == expected
