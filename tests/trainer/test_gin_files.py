@@ -40,7 +40,7 @@ def test_a_users_own_base_gin_is_the_one_that_is_included(tmp_path):
 def test_a_file_may_extend_the_recipe_whose_name_it_has_but_not_itself(tmp_path):
     assert (
         settings(write(tmp_path / "arrays.gin", "include 'arrays.gin'\nSEED = 1")).train_steps
-        == 5000
+        == "auto"
     )
     with pytest.raises(UserError, match="includes itself"):
         settings(write(tmp_path / "loop.gin", "include 'loop.gin'"))
@@ -48,7 +48,7 @@ def test_a_file_may_extend_the_recipe_whose_name_it_has_but_not_itself(tmp_path)
 
 def test_text_that_looks_like_gin_is_not_taken_for_it(tmp_path):
     text = 'include "arrays.gin"\nArrays.sample_weight = """50%OFF\nEPOCHS = 1\nimport x"""'
-    assert settings(write(tmp_path / "run.gin", text)).total_steps(2560) == 5000
+    assert settings(write(tmp_path / "run.gin", text)).train_steps == "auto"
 
 
 def test_a_mistake_in_an_included_file_is_named_with_its_line(tmp_path):
