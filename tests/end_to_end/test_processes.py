@@ -154,7 +154,6 @@ def test_kills_at_random_moments_change_no_bit(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.long
 def test_continuous_evaluation_follows_a_trainer_to_its_end(arrays, tmp_path, lockstep, start):
     job = start("evaluate", model_dir=tmp_path / "run", continuous=True, json=True)
     trainer = start(
@@ -173,14 +172,14 @@ def test_continuous_evaluation_follows_a_trainer_to_its_end(arrays, tmp_path, lo
     trainer.ends_with(130)
     last = Checkpoints(str(tmp_path / "run")).steps()[-1] + 4
     lockstep("train", **tiny_run("arrays.gin", arrays, tmp_path / "run", TRAIN_STEPS=last))
-    scored = [json.loads(line) for line in job.ends_with(0).splitlines()]
+    lines = job.ends_with(0).splitlines()  # With standard error, which says how data was read.
+    scored = [json.loads(line) for line in lines if not line.startswith("Reading ")]
     assert (scored[-1]["step"], {line["examples"] for line in scored}) == (last, {60})
     assert scored[-1]["loss"] == pytest.approx(
         samples.logged(tmp_path / "run", "validation")[-1]["loss"]
     )
 
 
-@pytest.mark.long
 @pytest.mark.long
 def test_training_through_the_data_service_survives_a_lost_worker(
     arrays, tmp_path, lockstep, start
