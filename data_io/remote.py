@@ -40,6 +40,12 @@ class Reader(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._stream.tell()
+
     def readinto(self, buffer: Any) -> int:
         with reaching(self._path):
             content = self._stream.read(len(buffer))
@@ -47,8 +53,8 @@ class Reader(io.RawIOBase):
         return len(content)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence != io.SEEK_SET:
-            raise io.UnsupportedOperation("A remote file can be sought only from its start.")
+        if whence != io.SEEK_SET:  # Zip and Parquet keep their index at the end.
+            offset += self.tell() if whence == io.SEEK_CUR else stat(self._path).length
         with reaching(self._path):
             try:
                 self._stream.seek(offset)

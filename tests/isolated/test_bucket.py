@@ -9,6 +9,8 @@ from data_io.order import Order
 from data_io.sources.source import InputOptions
 from data_io.sources.tfrecord.schemas import RecordFields
 from tests import samples
+from trainer.jobs import answer_files
+from trainer.store.examples import Examples
 
 
 def write_noise(bucket, records, size):
@@ -77,3 +79,12 @@ def test_a_table_in_a_bucket_is_the_same_as_on_a_disk(bucket, table):
         samples.write(bucket.local(f"{bucket.url}/parts/{name}.parquet"), part.to_parquet())
     for name in ("t.csv", "parts"):
         assert samples.opened(f"{bucket.url}/{name}")["train"].fingerprint() == expected
+
+
+def test_a_runs_examples_and_earlier_answers_are_known_again_in_a_bucket(bucket):
+    Examples(np.arange(5, dtype=np.uint64), np.array([2]), "abc").save(bucket.url)
+    found = Examples.load(bucket.url)
+    assert (found.trained.tolist(), found.held.tolist()) == ([0, 1, 2, 3, 4], [2])
+    for name in ("a.csv", "a.parquet"):
+        answer_files.write_rows(path := f"{bucket.url}/{name}", [{"id": 0, "score": 0.5}])
+        assert answer_files.looks_like_answers(path, ["score"])
