@@ -294,6 +294,12 @@ def cache_path(kind: str, key: object, on_disk: bool = False) -> str:
     return os.path.join(cache_root(on_disk), kind, digest(key))
 
 
+def room_on_disk() -> str:
+    """For temporary files that grow with the data. The system's own folder may be in memory."""
+    make_folder(home := cache_root(on_disk=True))
+    return home
+
+
 def cache_root(on_disk: bool = False) -> str:
     """With `on_disk`, never in a bucket."""
     chosen = os.environ.get("LOCKSTEP_CACHE")

@@ -19,8 +19,7 @@ BLOCK = 1 << 18  # Values.
 def zeros(count: int, dtype: npt.DTypeLike) -> np.ndarray:
     if count <= BLOCK:
         return np.zeros(count, dtype)
-    files.make_folder(home := files.cache_root(on_disk=True))
-    with tempfile.TemporaryFile(dir=home) as file:
+    with tempfile.TemporaryFile(dir=files.room_on_disk()) as file:
         # Written out, since a full disk would otherwise end the process as it touched the map.
         file.writelines(np.zeros(len(range(count)[part]), dtype).data for part in blocks(count))
         return np.asarray(np.memmap(file, dtype, "r+"))

@@ -22,7 +22,6 @@ from data_io.tables.converting import Conversion
 from data_io.tables.parts import Part
 
 _MANIFEST = "table.json"
-_READERS = 1  # Part of the key. Raise it when any file would be read differently.
 
 
 def open_files(
@@ -31,7 +30,7 @@ def open_files(
     """Splits go by the names of files and folders. Also returns the files that were used."""
     trained = hints.trained and hints.trained.to_json()
     wishes = [hints.columns, trained, hints.images, faults.skip]
-    key = [_READERS, root, list(map(files.stamp, paths)), wishes]
+    key = [cache.READERS, root, list(map(files.stamp, paths)), wishes]
     folder = cache.entry("tables", key, on_disk=True)
     with files.locked(folder) as alone:
         if (manifest := _stored(folder)) is None:
@@ -52,8 +51,9 @@ def open_frame(frame: Any, faults: Faults, hints: Hints) -> dict[str, Source]:
     part = table_parts.Frame(frame)
     _spell_alike([part], hints)
     conversion = Conversion({TRAIN: [part]}, Tree(os.getcwd(), hints), Faults(faults.skip), False)
-    files.make_folder(home := files.cache_root(on_disk=True))
-    with tempfile.TemporaryDirectory(dir=home) as folder:  # The maps outlive the files.
+    with tempfile.TemporaryDirectory(
+        dir=files.room_on_disk()
+    ) as folder:  # The maps outlive the files.
         return _sources(folder, conversion.write(folder), faults, part.label)
 
 

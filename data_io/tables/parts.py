@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import itertools
 import os
-import shutil
 import tempfile
 import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
@@ -98,11 +97,9 @@ class _Parquet(Part):
     def __init__(self, path: str, fixed: Mapping[str, str]) -> None:
         self.label = self._local = path
         if not files.is_local(path):  # It is read twice, from many places at once.
-            files.make_folder(home := files.cache_root(on_disk=True))
-            self._scratch = tempfile.TemporaryDirectory(dir=home)
+            self._scratch = tempfile.TemporaryDirectory(dir=files.room_on_disk())
             self._local = os.path.join(self._scratch.name, "copy")
-            with files.open_binary(path) as source, files.open_binary(self._local, "wb") as copy:
-                shutil.copyfileobj(source, copy)
+            files.fetch(path, self._local)
         with self._opened() as file:
             super().__init__(path, file.schema_arrow.names, fixed)
 
