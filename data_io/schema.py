@@ -73,6 +73,10 @@ class Schema:
     def is_table(self) -> bool:
         return any(field.kind for field in self.fields.values())
 
+    @property
+    def has_image_columns(self) -> bool:
+        return any(field.kind == "image" for field in self.fields.values())
+
     def select(self, names: Iterable[str]) -> "Schema":
         wanted = list(names)
         for name in wanted:

@@ -183,7 +183,7 @@ class Arrays(Task):
     @property
     def vectorized(self) -> bool:  # type: ignore[override]
         """Images are decoded one by one, and so on every core."""
-        return not (hasattr(self, "schema") and columns.has_images(self.schema))
+        return not (hasattr(self, "schema") and self.schema.has_image_columns)
 
     def preprocess(self, example: Example, seed: tf.Tensor | None) -> tuple[Any, Any]:
         if self.vectorized:

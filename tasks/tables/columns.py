@@ -20,10 +20,6 @@ _STEPS, _STEPS_WITH_IMAGES = (500, 10_000), (300, 1000)
 _EVALUATIONS = 20
 
 
-def has_images(schema: Schema) -> bool:
-    return any(field.kind == "image" for field in schema.fields.values())
-
-
 def no_such_outputs(schema: Schema, names: Iterable[str]) -> UserError:
     name, usual = next(iter(names)), list(schema.fields)[-1]
     return UserError(
@@ -82,7 +78,7 @@ def require_values(source: Source, names: Sequence[str]) -> None:
 def usual_settings(train: Source, batch_size: int) -> dict[str, int]:
     """A small table is soon learnt by heart, so it is scored often, and the best step is kept."""
     an_epoch = len(train) / batch_size
-    bounds = _STEPS_WITH_IMAGES if has_images(train.schema) else _STEPS
+    bounds = _STEPS_WITH_IMAGES if train.schema.has_image_columns else _STEPS
     steps = max(np.clip(_EPOCHS * an_epoch, *bounds), _FEWEST_EPOCHS * an_epoch)
     unit = 10 ** int(math.log10(steps / _EVALUATIONS)) // 2
     every = math.ceil(steps / _EVALUATIONS / unit) * unit

@@ -69,7 +69,7 @@ class Exported:
         names = [name for name in self.outputs if may_be_used or not is_probabilities(name)]
         encoded = any(spec.dtype == tf.string for spec in self.specs.values())
         if self.table:
-            encoded = any(field.kind == "image" for field in self.table.fields.values())
+            encoded = self.table.has_image_columns
         stream = iter(inputs)
         while batch := list(
             itertools.islice(stream, _IMAGES_A_BATCH if encoded else _ROWS_A_BATCH)
