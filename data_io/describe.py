@@ -32,8 +32,10 @@ def describe(splits: Mapping[str, Source], targets: Collection[str] = ()) -> dic
                 "commonest": sizes.most_common(1)[0][0],
                 "distinct": len(sizes),
             }
-    if (train := splits.get(TRAIN)) is not None and train.schema.is_table:
-        summary[TRAIN]["giveaways"] = profile.giveaways(train, profile.sample_of(train), targets)
+    for name in (x for x in splits if splits[x].schema.is_table):
+        summary[name] |= profile.describe(splits[name], sample := profile.sample_of(splits[name]))
+        if name == TRAIN:
+            summary[name]["giveaways"] = profile.giveaways(splits[name], sample, targets)
     groups = list(_equal_examples(splits, digests))
     return {
         "splits": summary,
@@ -60,7 +62,7 @@ def _describe_split(source: Source) -> dict[str, Any]:
     if (groups := source.group_numbers()) is not None:
         summary["groups"] = len(np.unique(groups))
     if source.schema.is_table:
-        return summary | profile.describe(source)
+        return summary
     if legend := source.schema.legend:
         summary["mask_classes"] = list(legend.names)
     if source.schema.classes and fields.keys() & {LABEL, BOX_LABEL}:

@@ -31,9 +31,8 @@ def gaps_in(values: np.ndarray) -> np.ndarray:
     return np.isnan(values).reshape(len(values), -1).any(axis=1)
 
 
-def describe(source: Source) -> dict[str, Any]:
-    sample, schema = sample_of(source), source.schema
-    columns = {}
+def describe(source: Source, sample: Example) -> dict[str, Any]:
+    schema, columns = source.schema, {}
     for name, field in schema.fields.items():
         is_gap = gaps_in(sample[name])
         facts = {"kind": "id" if name in schema.ids else str(field), "gaps": float(is_gap.mean())}
