@@ -27,9 +27,7 @@ from data_io.sources.source import UNUSABLE, Source, usable
 class Input(NamedTuple):
     id: str | int
     fields: Mapping[str, Any]
-    names: Mapping[str, Any] | None = (
-        None  # A table's own id columns, which take the place of `id`.
-    )
+    names: Mapping[str, Any] | None = None  # A table's id columns, in the place of `id`.
 
 
 def read_inputs(

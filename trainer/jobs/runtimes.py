@@ -69,9 +69,8 @@ class TFLite(Runtime):
             return ([pixels] for pixels in samples)
 
         model = Interpreter(model_content=in_floats)
-        graphs = map(
-            model.get_tensor_details, range(model.num_subgraphs())
-        )  # Loops have their own.
+        # A loop has graphs of its own.
+        graphs = map(model.get_tensor_details, range(model.num_subgraphs()))
         floats = [x["name"] for graph in graphs for x in graph if UNQUANTIZED in x["name"]]
         floats += [x["name"] for x in model.get_output_details()]  # These lose their scope's name.
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
