@@ -1,12 +1,21 @@
 """Keeping a server to this machine. TensorFlow's servers always listen on every interface."""
 
+import contextlib
 import socket
+from collections.abc import Iterator
 
 import psutil
 
 from data_io.console import say
 
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+
+
+@contextlib.contextmanager
+def confining(address: str) -> Iterator[None]:
+    """Around code that starts a server at `address`."""
+    yield
+    confine(address)
 
 
 def confine(address: str) -> None:

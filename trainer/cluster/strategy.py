@@ -233,11 +233,11 @@ def _connect_workers(resolver: Resolver, device: str, devices: int) -> Cluster:
     )
     processes.reach(processes.Phase.WAITING)
     try:
-        strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)  # Waits for all.
+        with loopback.confining(jobs[resolver.task_type][int(resolver.task_id)]):
+            strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)  # Waits.
     except RuntimeError as error:
         raise UserError(f"This worker cannot join the others ({error}). {_FIRST}") from error
     processes.reach(processes.Phase.JOINED)
-    loopback.confine(jobs[resolver.task_type][int(resolver.task_id)])
     description = (
         f"{strategy.num_replicas_in_sync} {device} replicas on {workers} workers "
         "(MultiWorkerMirroredStrategy)"
