@@ -4,6 +4,8 @@ import dataclasses
 import difflib
 from collections.abc import Iterable, Sequence
 
+from data_io.console import printable
+
 
 class _Explained(Exception):
     """Gin and AutoGraph add their context to errors that pass through. `message` stays clean."""
@@ -11,7 +13,8 @@ class _Explained(Exception):
     ag_pass_through = True
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*args)
+        # Messages quote users' data, and Python prints them if nothing catches the error.
+        super().__init__(*(printable(str(arg)) for arg in args))
         self.message = str(self)
 
 
@@ -48,7 +51,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def abridged(items: Iterable[object], most: int = 20) -> str:
-    texts = [str(item) for item in items]
+    # A line break or a tab within a name would pass for part of the message.
+    texts = [str(item).replace("\n", r"\n").replace("\t", r"\t") for item in items]
     rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
     return (", ".join(texts[:most]) or "none") + rest
 

@@ -1,7 +1,9 @@
 """What `Arrays` decides for a table as a whole, and says that it has."""
 
 import collections
+import json
 import math
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,9 +24,10 @@ _EVALUATIONS = 20
 
 def no_such_outputs(schema: Schema, names: Iterable[str]) -> UserError:
     name, usual = next(iter(names)), list(schema.fields)[-1]
+    binding = shlex.quote(f"OUTPUTS={json.dumps([usual], ensure_ascii=False)}")
     return UserError(
         f"OUTPUTS names '{name}', and the table has no such column. {suggest(name, schema.fields)} "
-        f'Name what is to be predicted, as in --gin_bindings="OUTPUTS=[{usual!r}]".'
+        f"Name what is to be predicted, as in --gin_bindings={binding}."
     )
 
 

@@ -1,5 +1,6 @@
 """The `lockstep` command: picks a subcommand, parses its flags, and sets the exit status."""
 
+import contextlib
 import gc
 import importlib
 import logging
@@ -7,12 +8,13 @@ import os
 import sys
 import textwrap
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import NoReturn
 
 from absl import flags
 
+from data_io.console import PrintableStream, say
 from data_io.errors import UserError, suggest
 from trainer.cluster import processes
 from trainer.errors import RunFailed, Stopped
@@ -37,6 +39,7 @@ _HELP = ("-h", "--help", "-help", "help")
 
 
 def console() -> NoReturn:
+    _restart_in_utf8_mode()
     processes.exit_with_parent()
     for library in ("tensorflow", "absl", "huggingface_hub"):
         if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
@@ -49,12 +52,19 @@ def console() -> NoReturn:
     except BrokenPipeError:  # As when piped into `head`.
         status = 1
     except Exception:
-        traceback.print_exc()
+        say(traceback.format_exc().rstrip())
         status = 1
     sys.stderr.flush()
     # All files are closed by now. A normal exit would wait for TensorFlow's threads, which can
     # hang on a dead peer or abort while a dataset is still calling Python.
     os._exit(status)
+
+
+def _restart_in_utf8_mode() -> None:
+    """Under an ASCII locale, Python can neither read nor open a path or an argument like Zoë."""
+    if sys.getfilesystemencoding() == "ascii" and not sys.flags.utf8_mode:
+        os.environ["PYTHONUTF8"] = "1"  # For the processes that this one starts.
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
 
 
 def _import_quickly(module: str) -> None:
@@ -78,6 +88,10 @@ def main(arguments: Sequence[str]) -> int:
         return 130
     except (PermissionError, IsADirectoryError, NotADirectoryError, FileNotFoundError) as error:
         return _fail(f"{error.filename}: {error.strerror}. Check the path and its permissions.", 2)
+    except RecursionError as error:
+        if "decoding a JSON" not in str(error):  # Any other is a fault in code.
+            raise
+        return _fail("A JSON file of the run or the cache is nested too deeply. Restore it.", 2)
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -85,7 +99,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"lockstep: {message}", file=sys.stderr)
+    say(f"lockstep: {message}")
     return status
 
 
@@ -101,6 +115,7 @@ def _dispatch(arguments: list[str]) -> int | None:
     values = flags.FlagValues()
     values.set_gnu_getopt(True)
     command.define_flags(values)
+    _refuse_second_values(values)
     own = rest[: rest.index("--")] if "--" in rest else rest
     if set(own) & set(_HELP[:3]):
         print(_command_help(name, command, values))
@@ -118,7 +133,32 @@ def _dispatch(arguments: list[str]) -> int | None:
         ) from error
     if extra and not hasattr(command, "ARGUMENTS"):
         raise UserError(f"Unexpected argument '{extra[0]}'. See `lockstep {name} --help`.")
-    return command.run(values, *extra)
+    if name == "train":  # It prints no results, and hooks may draw bars and colours of their own.
+        return command.run(values, *extra)
+    with contextlib.redirect_stdout(PrintableStream(sys.stdout)):
+        return command.run(values, *extra)
+
+
+def _refuse_second_values(values: flags.FlagValues) -> None:
+    """Of a flag that takes one value and is given several, absl would keep only the last."""
+    for flag in {values[name] for name in values}:
+        if not isinstance(flag, flags.MultiFlag):
+            flag.parse = _parser_of_one_value(flag)
+
+
+def _parser_of_one_value(flag: flags.Flag) -> Callable[[str], None]:
+    parse = flag.parse
+
+    def parse_one_value(argument: str) -> None:
+        was_given, earlier = flag.present, flag.value
+        parse(argument)
+        if was_given and flag.value != earlier:
+            raise UserError(
+                f"--{flag.name} is given twice, as {earlier!r} and as {flag.value!r}, and takes "
+                "one value. Drop one of them."
+            )
+
+    return parse_one_value
 
 
 def _module(name: str) -> ModuleType:

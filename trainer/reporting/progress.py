@@ -7,7 +7,7 @@ from typing import Any
 
 import tqdm
 
-from data_io.console import say
+from data_io.console import printable, say
 from trainer.figures import plain
 
 _SECONDS_BETWEEN_LINES = 2
@@ -50,7 +50,7 @@ class ProgressDisplay:
         text = f"{speed:,.0f} examples/s  {left} left  {format_figures(figures)}"
         if not self._bar.disable:
             self._bar.n = step
-            self._bar.set_description_str(text)
+            self._bar.set_description_str(printable(text))
         elif now - self._last_line >= _SECONDS_BETWEEN_LINES or step == self._total:
             self._last_line = now
             say(f"step {step:,}/{self._total:,}  {text}")
