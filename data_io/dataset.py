@@ -61,8 +61,9 @@ class DataOptions:
     def __post_init__(self) -> None:
         check_fields(self)
         if self.images:  # A stored run may be opened from another folder.
-            object.__setattr__(self, "images", files.absolute(self.images))
-        object.__setattr__(self, "mix", {files.absolute(x): self.mix[x] for x in self.mix})
+            object.__setattr__(self, "images", files.absolute(os.fspath(self.images)))
+        mix = {files.absolute(os.fspath(path)): share for path, share in self.mix.items()}
+        object.__setattr__(self, "mix", mix)
         if sum(self.mix.values()) >= 1 or 0 in self.mix.values():
             raise UserError(
                 f"The shares of --mix are {abridged(self.mix.values())}. Make each more than 0, "

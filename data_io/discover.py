@@ -4,6 +4,7 @@ import dataclasses
 import glob
 import os
 import re
+import shlex
 from collections.abc import Sequence
 
 from data_io import files, grouping, remote
@@ -28,13 +29,13 @@ _IN_PLACE = ("tfrecords", "arrays", "text", "columns")
 
 
 def discover(
-    path: str,
+    path: str | os.PathLike[str],
     mapping: RecordFields,
     faults: Faults,
     hints: Hints = Hints(),  # noqa: B008
 ) -> dict[str, Source] | Listing:
     """Sources for data that can be read in place, or a listing of images that need packing."""
-    return understand(path, mapping, faults, hints).found
+    return understand(os.fspath(path), mapping, faults, hints).found
 
 
 def understand(path: str, mapping: RecordFields, faults: Faults, hints: Hints) -> Account:
@@ -114,7 +115,9 @@ def _of_files(
     is_apart = os.path.basename(root).lower() == "annotations"  # Then the images are beside it.
     tree = Tree(os.path.dirname(root) if is_apart and not _has_images(root) else root, hints)
     if layout == "voc":
-        raise UserError(f"{path}: Pascal VOC annotations are read by the folder. Pass {tree.root}.")
+        raise UserError(
+            f"{path}: Pascal VOC annotations are read by the folder. Pass {shlex.quote(tree.root)}."
+        )
     listing = layouts.read(tree, layout, paths, faults)
     return Account(path, layout, TITLES[layout], _with_legend(tree, listing))
 

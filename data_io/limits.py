@@ -6,3 +6,5 @@ MAX_RECORD_BYTES = 1 << 30
 MAX_CLASSES = 1_000_000
 MAX_RECORDS = 100_000_000  # A split's index travels in the dataset graph, which holds 2 GB.
 MAX_VALUE = 1e150  # A little further, its square overflows a float64.
+MAX_NESTING = 64  # Levels in a file of YAML, JSON, XML or gin. Their readers recurse.
+MAX_ALIASED_SIZE = 1_000_000  # Values and characters that a YAML file's aliases stand for, in all.

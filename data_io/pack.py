@@ -1,6 +1,7 @@
 """Turning images, arrays or other people's records into packed data."""
 
 import dataclasses
+import os
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
@@ -33,9 +34,13 @@ class PackOptions:
 
 
 def pack(
-    data: Mapping[str, Source] | Listing, folder: str, options: PackOptions, faults: Faults
+    data: Mapping[str, Source] | Listing,
+    folder: str | os.PathLike[str],
+    options: PackOptions,
+    faults: Faults,
 ) -> None:
     """Writes `data` into `folder`."""
+    folder = os.fspath(folder)
     converter = Converter(faults, options.max_side, options.decoded)
     if isinstance(data, Listing):
         listed = in_packing_order(data).items()

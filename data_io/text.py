@@ -1,6 +1,7 @@
-"""Text files in whichever encoding they were saved."""
+"""Text files in whichever encoding they were saved, and the JSON or YAML that they hold."""
 
 import contextlib
+import dataclasses
 import io
 import json
 import re
@@ -9,10 +10,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import chardet
+import numpy as np
+import yaml
 
 from data_io import files
 from data_io.errors import UserError
+from data_io.limits import MAX_ALIASED_SIZE, MAX_NESTING
 
+TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
+_NOT_JSON_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _BLOCK = 1 << 22
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
 _WINDOWS = ("cp1252", "gb18030", "big5hkscs", "cp932", "cp949")
@@ -107,11 +113,84 @@ def read_start(path: str, size: int = 1 << 16) -> str:
 
 def read_json(path: str) -> Any:
     try:
-        return json.loads(read_text(path))
+        return parse_json(read_text(path))
     except json.JSONDecodeError as error:
         fix = " For an object on each line, name it .jsonl." * (error.msg == "Extra data")
         raise UserError(
             f"{path}, line {error.lineno}: not valid JSON ({error.msg}).{fix}"
         ) from error
     except RecursionError:
-        raise UserError(f"{path} is nested too deeply to be annotations.") from None
+        raise too_deep(path) from None
+
+
+def too_deep(origin: str) -> UserError:
+    return UserError(f"{origin} is {TOO_DEEP}. Check that it is the right file.")
+
+
+def parse_json(text: str) -> Any:
+    """As `json.loads`, but its RecursionError comes at MAX_NESTING, and not in some later walk."""
+    content = json.loads(text)
+    if text.count("[") + text.count("{") > MAX_NESTING and _json_depth(text) > MAX_NESTING:
+        raise RecursionError(TOO_DEEP)
+    return content
+
+
+def _json_depth(text: str) -> int:
+    """Of valid JSON, by its brackets. Walking the parsed values would take longer than parsing."""
+    unescaped = text.encode("ascii", "ignore").replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_JSON_STRUCTURE), np.uint8)
+    is_quote = marks == ord('"')
+    brackets = marks[~(is_quote | np.logical_xor.accumulate(is_quote))]
+    opens = (brackets == ord("[")) | (brackets == ord("{"))
+    return int(np.cumsum(np.where(opens, np.int8(1), np.int8(-1)), dtype=np.int32).max(initial=0))
+
+
+def parse_yaml(text: str, origin: str, loader: Any) -> Any:
+    """`loader` is a PyYAML loader that runs no code. `origin` names the text in messages."""
+    try:
+        _require_modest_yaml(text, origin)
+        return yaml.load(text, loader)
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+@dataclasses.dataclass
+class _YamlExtent:
+    """Of a YAML value, as it would be with every alias written out."""
+
+    anchor: str | None
+    size: int = 1
+    depth: int = 0
+
+
+def _require_modest_yaml(text: str, origin: str) -> None:
+    """Ten lines of aliases can stand for a billion values. This measures them, and builds none."""
+    unclosed, anchored, aliased_size = [_YamlExtent(None)], dict[str, _YamlExtent](), 0
+    for event in yaml.parse(text, yaml.BaseLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            if len(unclosed) > MAX_NESTING:
+                raise too_deep(origin)
+            unclosed.append(_YamlExtent(event.anchor))
+            continue
+        if isinstance(event, yaml.CollectionEndEvent):
+            value = unclosed.pop()
+        elif isinstance(event, yaml.ScalarEvent):
+            value = _YamlExtent(event.anchor, 1 + len(event.value))
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchored:
+                raise ValueError(f"the alias *{event.anchor} does not follow a whole value")
+            value = anchored[event.anchor]
+            aliased_size += value.size
+        else:
+            continue
+        if aliased_size > MAX_ALIASED_SIZE:
+            raise UserError(
+                f"The YAML aliases of {origin} stand for over {MAX_ALIASED_SIZE:,} characters. "
+                "Write out the values that are needed."
+            )
+        if len(unclosed) - 1 + value.depth > MAX_NESTING:
+            raise too_deep(origin)
+        if value.anchor:
+            anchored[value.anchor] = value
+        unclosed[-1].size += value.size
+        unclosed[-1].depth = max(unclosed[-1].depth, value.depth + 1)

@@ -1,11 +1,10 @@
 """JSON that is a table of images: an object for each, in a list or on a line of its own."""
 
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from data_io.errors import UserError
-from data_io.text import clean, read_json, read_text
+from data_io.text import clean, parse_json, read_json, read_text, too_deep
 
 EXTENSIONS = (".json", ".jsonl", ".ndjson")
 _NO_BOX = dict.fromkeys(("label", "x_center", "y_center", "w", "h"))
@@ -32,8 +31,10 @@ def _entries(path: str) -> Iterator[tuple[str, Any]]:
         return
     for number, line in enumerate(read_text(path).split("\n"), 1):
         try:
-            yield from [(f"{path}, line {number}", json.loads(line))] if line.strip() else ()
-        except (ValueError, RecursionError):
+            yield from [(f"{path}, line {number}", parse_json(line))] if line.strip() else ()
+        except RecursionError:
+            raise too_deep(f"{path}, line {number}") from None
+        except ValueError:
             raise UserError(f"{path}, line {number} is not one JSON object. Correct it.") from None
 
 

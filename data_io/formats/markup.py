@@ -7,7 +7,8 @@ import defusedxml.ElementTree
 
 from data_io import files
 from data_io.errors import BadExample
-from data_io.text import clean, read_text
+from data_io.limits import MAX_NESTING
+from data_io.text import TOO_DEEP, clean, read_text
 
 
 def parse(path: str, tag: str) -> Element:
@@ -17,6 +18,11 @@ def parse(path: str, tag: str) -> Element:
         raise BadExample("it declares XML entities, which are not read") from None
     except ParseError as error:
         raise BadExample(f"it is not well-formed XML ({error})") from None
+    level = [root]
+    for _ in range(MAX_NESTING):
+        level = [child for element in level for child in element]
+    if level:
+        raise BadExample(f"it is {TOO_DEEP}")
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
     if root.tag != tag:

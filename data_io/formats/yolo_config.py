@@ -11,10 +11,22 @@ import yaml
 from data_io.errors import UserError
 from data_io.formats.listing import require_name
 from data_io.splits import split_named
-from data_io.text import read_names, read_start, read_text
+from data_io.text import parse_yaml, read_names, read_start, read_text
 
 EXTENSIONS = (".yaml", ".yml", ".data")
 _NULLS = ("", "~", "null")
+
+
+class _Loader(yaml.BaseLoader):
+    """Every value stays text, or the classes `on` and `010` would be True and 8."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """With what `<<: *anchor` merges in. The mapping's own keys win, and then the first."""
+        mapping = super().construct_mapping(node, deep)
+        merged = mapping.pop("<<", [])
+        for other in merged if isinstance(merged, list) else [merged]:
+            mapping = dict(other) | mapping
+        return mapping
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,11 +82,7 @@ def read(path: str) -> Config:
 def _entries(path: str) -> dict[str, Any]:
     if path.lower().endswith(".data"):
         return dict(re.findall(r"^\s*(\w+)\s*=\s*(.*?)\s*$", read_text(path), re.M))
-    try:
-        # Every value stays text, or the classes `on` and `010` would be True and 8.
-        document = yaml.load(read_text(path), yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {error}") from error
+    document = parse_yaml(read_text(path), path, _Loader)
     if not isinstance(document, dict):
         raise UserError(f"{path} does not describe YOLO data. It needs `train`, `val` and `names`.")
     return {key.strip().lower(): value for key, value in document.items()}

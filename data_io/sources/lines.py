@@ -3,7 +3,6 @@
 import collections
 import functools
 import hashlib
-import json
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,7 @@ from data_io.errors import Faults, UserError
 from data_io.schema import Example, Field, Schema
 from data_io.sources.source import Indexes, InputOptions, Source
 from data_io.splits import TRAIN, split_of_path
-from data_io.text import read_text
+from data_io.text import TOO_DEEP, parse_json, read_text
 
 PLAIN, JSON = (".txt",), (".jsonl", ".ndjson")
 Row = dict[str, Any]
@@ -110,9 +109,11 @@ def _rows(path: str, faults: Faults) -> Iterator[tuple[str, Row]]:
         if line.strip():
             place = f"{path}, line {number}"
             try:
-                row = json.loads(line) if path.lower().endswith(JSON) else {"text": line}
-            except (ValueError, RecursionError) as error:
-                row = getattr(error, "msg", "too deep")
+                row = parse_json(line) if path.lower().endswith(JSON) else {"text": line}
+            except RecursionError:
+                row = TOO_DEEP
+            except ValueError as error:
+                row = getattr(error, "msg", error)
             if isinstance(row, dict):
                 yield place, row
             else:

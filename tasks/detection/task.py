@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -64,6 +65,8 @@ class Detection(Task):
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if self.pretrained:  # A run records it as JSON.
+            self.pretrained = os.fspath(self.pretrained)
         if self.image_size % STRIDES[-1]:
             raise UserError(
                 f"IMAGE_SIZE is {self.image_size}. The detector needs a multiple of 32."

@@ -13,11 +13,12 @@ import yaml
 
 from data_io import files
 from data_io.errors import UserError, suggest
-from data_io.text import read_text
+from data_io.limits import MAX_NESTING
+from data_io.text import parse_yaml, read_text, too_deep
 from tasks import internals
 from tasks.adapters.recording import explaining
 
-Override = str | Mapping[str, Any]  # A YAML file, `key=value,...` or a dict.
+Override = str | os.PathLike[str] | Mapping[str, Any]  # A YAML file, `key=value,...` or a dict.
 Overrides = Override | Sequence[Override] | None
 Read = list[tuple[str, dict[str, Any]]]  # Where each came from, and what it says.
 # Each takes seconds to import, so only as many are as it takes to find the name.
@@ -44,7 +45,9 @@ _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_sequ
 def read(overrides: Overrides) -> Read:
     given = [overrides] if isinstance(overrides, str | os.PathLike | Mapping) else overrides or []
     return [
-        ("OVERRIDES", _nested(one)) if isinstance(one, Mapping) else _of_text(os.fspath(one))
+        ("OVERRIDES", _nested(one, "OVERRIDES"))
+        if isinstance(one, Mapping)
+        else _of_text(os.fspath(one))
         for one in given
     ]
 
@@ -55,23 +58,38 @@ def _of_text(given: str) -> tuple[str, dict[str, Any]]:
     is_file = files.exists(given)
     if not is_file and "=" not in given:
         raise UserError(f"{given} does not exist. Check OVERRIDES.")
+    origin = given if is_file else "OVERRIDES"
     try:
         text = read_text(given) if is_file else params_dict.nested_csv_str_to_json_str(given)
-        content = yaml.load(text, _Loader) or {}
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{given} is not valid YAML: {' '.join(str(error).split())}") from error
+    except RecursionError:
+        raise too_deep(origin) from None
+    except ValueError as error:
+        raise UserError(f"{given} is not of the form key=value,key=value ({error}).") from error
+    content = parse_yaml(text, origin, _Loader) or {}
     if not isinstance(content, dict):
         raise UserError(f"{given} must have keys such as `task:` and `trainer:` at its top.")
-    return given if is_file else "OVERRIDES", _nested(content)
+    return origin, _nested(content, origin)
 
 
-def _nested(values: Mapping[str, Any]) -> dict[str, Any]:
+def _nested(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
     """A key may have dots, as in `task.model.num_classes`."""
     nested: dict[str, Any] = {}
     for key, value in flattened(values):
         *parents, name = key.split(".")
-        functools.reduce(lambda at, part: at.setdefault(part, {}), parents, nested)[name] = value
+        if len(parents) >= MAX_NESTING:
+            raise too_deep(origin)
+        parent = functools.reduce(lambda at, part: at.setdefault(part, {}), parents, nested)
+        parent[name] = _with_paths_as_text(value)
     return nested
+
+
+def _with_paths_as_text(value: Any) -> Any:
+    """A run keeps its overrides as JSON."""
+    if isinstance(value, list | tuple):
+        return [_with_paths_as_text(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _with_paths_as_text(item) for key, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -84,7 +102,7 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 def load(name: str | None, overrides: Read) -> Any:
     """A new ExperimentConfig, checked as Model Garden's own driver would check it."""
-    return copy.deepcopy(_loaded(name, json.dumps(overrides, default=os.fspath)))
+    return copy.deepcopy(_loaded(name, json.dumps(overrides)))
 
 
 @functools.lru_cache(maxsize=4)

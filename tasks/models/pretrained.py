@@ -83,8 +83,9 @@ def timm_resnet(
     return maps
 
 
-def load(model: Any, origin: str, with_head: bool) -> None:
+def load(model: Any, origin: str | os.PathLike[str], with_head: bool) -> None:
     """Loads a Hugging Face model or a local folder into a `timm_resnet`, and says what it did."""
+    origin = os.fspath(origin)
     stored, values, used = _read(origin), {}, set()
     variables = {variable.name.removesuffix(":0"): variable for variable in model.weights}
     for name, variable in variables.items():

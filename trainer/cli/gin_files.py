@@ -11,7 +11,8 @@ from typing import Any
 from gin import config_parser
 
 from data_io.errors import UserError
-from data_io.text import read_text
+from data_io.limits import MAX_NESTING
+from data_io.text import TOO_DEEP, read_text, too_deep
 from trainer.cli import recipes
 
 GINS_OWN_HEADING = "\n# " + "=" * 78 + "\n"
@@ -75,6 +76,8 @@ class Script:
                 self._include(statement.filename, folders, [*above, *filter(None, [path])])
             elif isinstance(statement, config_parser.BindingStatement):
                 binding = Binding(*statement[:4], self, statement.location.line_num)
+                if _is_too_deep(binding.value):
+                    raise too_deep(binding.where)
                 self.own_bindings.append(binding)
                 self.bindings.append(binding)
 
@@ -104,6 +107,8 @@ class Script:
     def _statements(self) -> list[Any]:
         try:
             return list(config_parser.ConfigParser(io.StringIO(self.text), _Unresolved()))
+        except RecursionError:
+            raise too_deep(self.where(None)) from None
         except (SyntaxError, tokenize.TokenError) as error:
             cause = re.sub(r"(on line \d+)?: <ast\..*", "", error.args[0].splitlines()[0]).strip()
             raise UserError(
@@ -114,6 +119,8 @@ class Script:
 
     def _include(self, name: str, folders: Sequence[str], chain: Sequence[str]) -> None:
         """A user's file comes before a recipe of the same name, unless it would include itself."""
+        if len(chain) > MAX_NESTING:
+            raise UserError(f"The includes of {chain[0]} are {TOO_DEEP}. Use fewer files.")
         homes = [os.getcwd(), os.path.dirname(self.path or ""), *folders, recipes.FOLDER]
         paths = [os.path.abspath(os.path.join(home, name)) for home in homes]
         found = [path for path in paths if os.path.isfile(path)]
@@ -131,6 +138,13 @@ class _Unresolved(config_parser.ParserDelegate):
 
     def macro(self, macro_name: str) -> Macro:
         return Macro(macro_name)
+
+
+def _is_too_deep(value: Any, levels_left: int = MAX_NESTING) -> bool:
+    if not isinstance(value, dict | list | tuple):
+        return False
+    items = [*value, *value.values()] if isinstance(value, dict) else value
+    return levels_left == 0 or any(_is_too_deep(item, levels_left - 1) for item in items)
 
 
 def _parts(value: Any) -> Iterator[Any]:

@@ -28,12 +28,14 @@ _FROM_A_MODEL = re.compile(rb"\.\d{9}|score")  # No person types so many digits.
 
 
 def write_rows(
-    path: str | ownership.Output, rows: Iterable[Row], answers: Answers | None = None
+    path: str | os.PathLike[str] | ownership.Output,
+    rows: Iterable[Row],
+    answers: Answers | None = None,
 ) -> int:
     """Writes JSON lines, CSV or Parquet, by the extension. Returns the number of rows."""
     counter = itertools.count()
     counted = (row for row, _ in zip(rows, counter, strict=False))
-    output = ownership.Output(path) if isinstance(path, str) else path
+    output = path if isinstance(path, ownership.Output) else ownership.Output(os.fspath(path))
     with output.staged() as scratch, files.open_binary(scratch, "wb") as file:
         if output.name.lower().endswith(".csv"):
             _write_csv(file, counted, answers or Answers([]))

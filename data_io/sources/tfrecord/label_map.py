@@ -6,7 +6,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from data_io.errors import UserError
-from data_io.text import read_text
+from data_io.text import read_text, too_deep
 
 # The part of its StringIntLabelMap that names the classes.
 _DEFINITION = """
@@ -30,6 +30,8 @@ def read(path: str) -> dict[int | str, str]:
         found = text_format.Merge(read_text(path), _message_class()(), allow_unknown_field=True)
     except text_format.ParseError as error:
         raise UserError(f"{path} is not a label map ({error}). Correct that line.") from error
+    except RecursionError:
+        raise too_deep(path) from None
     named = (
         (item.id, item.display_name or item.name) for item in found.item if item.HasField("id")
     )
