@@ -36,3 +36,42 @@ def open_stream(path: str, request_bytes: int) -> Any:
 def list_children(folder: str) -> list[str]:
     """`tf.io.gfile.listdir` would report an outage as a missing folder."""
     return _pywrap_file_io.GetChildren(folder)
+
+
+def inputs_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """The datasets that it is made from. A source has none."""
+    return list(dataset._inputs())
+
+
+def transformation_of(dataset: tf.data.Dataset) -> str:
+    """The name of its last step, such as 'ParallelMap' or 'Shuffle'."""
+    return type(dataset).__name__.strip("_").partition("Dataset")[0]
+
+
+def serialize_iterator(iterator: tf.data.Iterator) -> bytes:
+    """Raises an OpError if some of its state lies outside tf.data, as a Python generator's does."""
+    fail = tf.data.experimental.ExternalStatePolicy.FAIL.value
+    state = tf.raw_ops.SerializeIterator(
+        resource_handle=iterator._iterator_resource, external_state_policy=fail
+    )
+    return tf.io.serialize_tensor(state).numpy()
+
+
+def restore_iterator(iterator: tf.data.Iterator, state: bytes) -> None:
+    tf.raw_ops.DeserializeIterator(
+        resource_handle=iterator._iterator_resource,
+        serialized=tf.io.parse_tensor(state, tf.variant),
+    )
+
+
+def graph_of(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:
+    ignore = tf.data.experimental.ExternalStatePolicy.IGNORE
+    serialized = dataset._as_serialized_graph(external_state_policy=ignore)
+    return tf.compat.v1.GraphDef.FromString(serialized.numpy())
+
+
+def dataset_from_graph(graph: tf.compat.v1.GraphDef, like: tf.data.Dataset) -> tf.data.Dataset:
+    variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+    dataset = tf.data.experimental.from_variant(variant, like.element_spec)
+    dataset._original = like  # Its Python functions and its tables must stay alive.
+    return dataset

@@ -14,6 +14,7 @@ from data_io.images.native.permit import Permit, granting
 from data_io.order import FULL_SHUFFLE_BYTES, Order, example_seeds
 from data_io.parallel import core_count
 from data_io.sources.source import Example, InputOptions, Source
+from data_io.splits import TRAIN, VALIDATION
 
 Preprocess = Callable[[Example, tf.Tensor | None], tuple[Any, Any]]
 PADDING = -1
@@ -59,12 +60,16 @@ class Plan:
         contextlib.nullcontext
     )
     is_remote: bool = False  # Whether other machines will run the input, as a pod's hosts do.
+    split: str = VALIDATION  # 'train' in training. `evaluate --split` may ask for any.
+    # What `finish` must do, since the task's `input_fn` does not.
+    skips_to_start: bool = False
+    shards_between_hosts: bool = False
 
     @classmethod
     def for_training(
         cls, source: Source | None, batch_size: int, *, seed: int, order: Order | None, **rest: Any
     ) -> "Plan":
-        return cls(source, batch_size, training=True, seed=seed, order=order, **rest)
+        return cls(source, batch_size, training=True, seed=seed, order=order, split=TRAIN, **rest)
 
     @classmethod
     def for_evaluation(
@@ -157,7 +162,7 @@ def read(context: tf.distribute.InputContext, plan: Plan) -> tf.data.Dataset:
     """This host's (tags, examples), in groups of any size."""
     source, options = plan.source, plan.options
     if plan.dataset is not None:
-        return datasets.numbered(plan.dataset, context, plan.training, plan.start)
+        return datasets.numbered(plan.dataset, context, plan.training, plan.start, plan.seed)
     if source is None:
         raise UserError("No data was given. Pass --data.")
     chunk = plan.examples_a_request(context.num_input_pipelines)
@@ -232,6 +237,8 @@ def finish(
         dataset = _tagged(dataset, context, plan)
     elif plan.training and dataset.element_spec.tags.shape != [plan.batch_size]:
         dataset = dataset.rebatch(plan.batch_size, drop_remainder=True)  # A wrapper dropped some.
+    if plan.skips_to_start:
+        dataset = dataset.skip(plan.start // context.num_input_pipelines // plan.batch_size)
     if not plan.training:
         dataset = _padded(dataset, plan.batch_size)
     elif plan.options.service:
@@ -244,6 +251,7 @@ def finish(
     budget = int(plan.options.prefetch_bytes)
     depth = max(1, min(_MOST_PREFETCHED, budget // max(1, batch_bytes)))
     options = tf.data.Options()
+    options.deterministic = True
     options.autotune.ram_budget = 4 * budget
     options.experimental_optimization.inject_prefetch = False
     options.experimental_warm_start = True  # So that it starts while the step is being traced.
@@ -256,15 +264,21 @@ def _tagged(
     dataset: tf.data.Dataset, context: tf.distribute.InputContext, plan: Plan
 ) -> tf.data.Dataset:
     """A task's own (features, targets) batches, of any size, as `Batch`es of the planned size."""
+    host, hosts = context.input_pipeline_id, context.num_input_pipelines
+    first = 0 if plan.skips_to_start else plan.start
     if plan.training:
         dataset = dataset.repeat()
-    dataset = dataset.rebatch(plan.batch_size, drop_remainder=plan.training)
+    if plan.shards_between_hosts and hosts > 1:
+        dataset = dataset.unbatch().shard(hosts, host).batch(plan.batch_size, plan.training)
+    else:
+        dataset = dataset.rebatch(plan.batch_size, drop_remainder=plan.training)
 
     def tag(number: tf.Tensor, pair: tuple[Any, Any]) -> Batch:
         rows = tf.shape(tf.nest.flatten(pair)[0], tf.int64)[0]
         nth = number * plan.batch_size + tf.range(rows)
-        tags = plan.start + nth * context.num_input_pipelines + context.input_pipeline_id
-        tags = tf.ensure_shape(tags, [plan.batch_size if plan.training else None])
+        tags = tf.ensure_shape(
+            first + nth * hosts + host, [plan.batch_size if plan.training else None]
+        )
         return Batch(*pair, tags, example_seeds(plan.seed, tags))
 
     return dataset.enumerate().map(tag)

@@ -83,6 +83,7 @@ class Task(abc.ABC):
     # The trainer sets these before it calls anything but `fields`. `identity` has only the first.
     schema: Schema
     fitted: Mapping[str, Any]
+    run_version = 3  # Of run.json when the run began. A run builds its model as it first did.
 
     def fields(self, schema: Schema) -> Sequence[str]:
         """The fields to read, of those that the data has."""
@@ -287,6 +288,14 @@ class Adapter(Task):
     def notices(self) -> Iterable[str]:
         """What the user should hear as a run starts."""
         return ()
+
+    def loss_of(self, batch: pipeline.Batch, outputs: Any) -> tf.Tensor | None:
+        """For noticing an edit to the loss, given made-up outputs. None if its config shows any."""
+        return None
+
+    def as_batches(self, pairs: tf.data.Dataset) -> tf.data.Dataset:
+        """A user's dataset of (features, targets), batched if its elements are single examples."""
+        return pairs
 
     def own_data(self) -> tuple[str | None, str | None]:
         """To train and to validate on, if the user names none."""

@@ -218,7 +218,7 @@ class ImageClassification(Task):
         pixels, is_free = normalize_pixels(images), not self.pretrained_head
         if is_free and self._chosen("even_exposure"):
             pixels = pooling.Standardized()(pixels)
-        head = self.backbone(pixels), len(self.classes), self.dropout
+        head = backbones.feature_maps(self.backbone, pixels), len(self.classes), self.dropout
         if is_free and self._chosen("pooling") == "strongest":
             normal = _majority(self.fitted["counts"])
             return tf_keras.Model(images, pooling.by_strongest(*head, normal))

@@ -58,6 +58,12 @@ def build_compiled_parts(model: Any, true: Any, predicted: Any) -> None:
         metrics.build(predicted, metrics._conform_to_outputs(predicted, true))
 
 
+def compiled_loss(model: Any, true: Any, predicted: Any, weights: Any) -> tf.Tensor:
+    """Without the model's own losses, which `compute_loss` would take from its last call."""
+    loss = model._compile_loss if isinstance(model, keras.Model) else model.compiled_loss
+    return loss(true, predicted, weights)
+
+
 def metrics_within(container: Any) -> dict[str, Any]:
     """Those that Keras 3's `compile` was given, by the names that it logs them under."""
     found: dict[str, Any] = {}

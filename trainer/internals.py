@@ -17,12 +17,12 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.layers.layer import CallContext
 from keras.src.random import seed_generator
-from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.distribute import distribute_lib, mirrored_strategy
 from tensorflow.python.eager import context, def_function
 from tensorflow.python.framework import op_callbacks
 from tf_keras.optimizers import legacy
 from tf_keras.src import backend
-from tf_keras.src.engine import base_layer_utils
+from tf_keras.src.engine import base_layer_utils, keras_tensor
 
 from data_io.internals import skip_autograph
 from data_io.internals import with_autograph as with_autograph
@@ -34,6 +34,7 @@ skip_autograph(
 
 _KERAS_3_CALL = "current_call_ctx"
 _LEGACY_FUNCTIONS = ("gradient_transformers",)
+_EXCLUDED_VARIABLES = "_exclude_from_weight_decay"
 _RATE_VARIABLE = re.compile(r"^(state/)?(current_)?learning_rate:0$")
 _alone = threading.local()  # Each replica is traced in a thread of its own.
 _patches: dict[tuple[Any, str], list[Any]] = {}  # The original, and how many are using the patch.
@@ -66,6 +67,49 @@ def in_inference() -> Iterator[None]:
             yield
     finally:
         global_state.set_global_attribute(_KERAS_3_CALL, before)
+
+
+def is_symbolic_in_tf_keras(value: Any) -> bool:
+    return isinstance(value, keras_tensor.KerasTensor)
+
+
+def built_shape(layer: Any) -> list[int | None] | None:
+    """The shape of the input that it was built for."""
+    shape = getattr(layer, "_build_input_shape", None)
+    return None if shape is None else tf.TensorShape(shape).as_list()
+
+
+def handle_of(resource: Any) -> tf.Tensor | None:
+    """The public `resource_handle` would create a resource that has none."""
+    return vars(resource).get("_resource_handle_value")
+
+
+def restart_layer_numbering() -> None:
+    """Keras 3's `clear_session` would also leave any strategy's scope that is open."""
+    backend.reset_uids()
+    global_state.GLOBAL_STATE_TRACKER = threading.local()
+
+
+def split_cpu_after_start(count: int) -> None:
+    """The public call works only before TensorFlow's first op."""
+    context.context().set_logical_cpu_devices(count)
+
+
+def report_to_cluster(error_code: int, message: str) -> None:
+    """Makes every other worker's collectives fail with this message."""
+    context.context().report_error_to_cluster(error_code, message)
+
+
+@contextlib.contextmanager
+def without_broadcast_of_initial_values(strategy: tf.distribute.Strategy) -> Iterator[None]:
+    """That broadcast hangs if the workers' models differ, before they can be compared."""
+    local = mirrored_strategy.MirroredExtended._get_variable_creator_initial_value
+    with _patched(
+        type(strategy.extended),
+        local.__name__,
+        lambda broadcasting, *args, **kwargs: local(*args, **kwargs),
+    ):
+        yield
 
 
 def mask_of(tensor: Any) -> Any:
@@ -271,8 +315,21 @@ def optimizer_like(pattern: Any, rate: Any) -> Any:
     return made
 
 
+def copy_decay_exclusions(compiled: Any, optimizer: Any) -> None:
+    """`exclude_from_weight_decay(var_list=...)` holds only for the very variables that it got."""
+    compiled = getattr(compiled, "inner_optimizer", compiled)
+    if _EXCLUDED_VARIABLES in vars(compiled):
+        vars(optimizer)[_EXCLUDED_VARIABLES] = vars(compiled)[_EXCLUDED_VARIABLES]
+
+
+def excludes_other_variables(optimizer: Any, variables: Sequence[Any]) -> bool:
+    """Whether any variable that it excludes from decay is not among these."""
+    excluded = set(vars(optimizer).get(_EXCLUDED_VARIABLES, ()))
+    return bool(excluded and excluded - set(map(optimizer._var_key, variables)))
+
+
 def _is_setting(value: Any) -> bool:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | set):
         return bool(value) and all(isinstance(item, str) for item in value)
     return isinstance(value, str | int | float | re.Pattern)
 

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import math
+import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from data_io.dataset import DataOptions
@@ -70,9 +71,33 @@ class Optimization:
     epsilon: Amount | None = None  # Likewise. None is 1e-7 for AdamW, and 1e-6 for LAMB.
     final_learning_rate: Amount = 0.0  # The least that a schedule falls to.
     groups: Sequence[Annotated[Group, Having("variables", "a Group")]] = ()
+    # The fields that the user did not give, with their values. `dataclasses.replace` passes it on.
+    not_given: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Optimization":
+        """Notes the arguments, since a value that is given may equal the default."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        vars(instance := super().__new__(cls))["_arguments"] = {*names[: len(args)], *kwargs}
+        return instance
 
     def __post_init__(self) -> None:
         check_fields(self)
+        arguments = vars(self).pop("_arguments")
+        values = _values_of(self)
+        if self.not_given is None:
+            not_given = {name: values[name] for name in values.keys() - arguments}
+        else:
+            not_given = {name: x for name, x in self.not_given.items() if values[name] is x}
+        object.__setattr__(self, "not_given", not_given)
+
+    def is_given(self, name: str) -> bool:
+        """Whether the user set this field, to whatever value."""
+        return name not in (self.not_given or {})
+
+    def with_given(self, names: Collection[str]) -> "Optimization":
+        """The same values, of which the user gave just these."""
+        others = {name: value for name, value in _values_of(self).items() if name not in names}
+        return dataclasses.replace(self, not_given=others)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,14 +112,15 @@ class Settings:
     steps_per_loop: Count = 50  # Steps between returns to the host, and between log lines.
     checkpoint_every: Count | None = 500
     checkpoint_seconds: Amount | None = None
-    keep_checkpoints: Count = 3  # The newest. The best is kept too.
+    # The newest. The best is kept too. None is as many as the run kept before, or else 3.
+    keep_checkpoints: Count | None = None
     eval_every: Count | Literal["auto"] | None = 500  # The last step is always evaluated and saved.
     monitor: str | None = None  # In place of the task's. 'min:NAME' or 'max:NAME'.
     patience: Count | None = None  # Stop after this many evaluations without a new best.
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # See `precision_on`.
     recompute: bool = False  # Recompute activations in the backward pass, to save memory.
     xla: bool = False  # Compile the forward and backward pass. For GPUs: a TPU always does.
-    init_from: str | None = None  # A run folder whose weights a new run starts from.
+    init_from: str | None = None  # A run, or a checkpoint, whose weights a new run starts from.
     profile_steps: tuple[Whole, Whole] | None = None  # Trace from the first of these to the second.
     run_bytes: Count = RUN_BYTES  # The length of a shuffled read. Fixed with the run's order.
     optimization: Optimization = dataclasses.field(default_factory=Optimization)
@@ -107,6 +133,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if self.init_from is not None:
+            object.__setattr__(self, "init_from", os.fspath(self.init_from))
         if self.monitor:
             Monitor.parse(self.monitor)
 
@@ -127,9 +155,15 @@ class Settings:
 
     def with_optimization(self, own: Mapping[str, Any]) -> "Settings":
         """With a task's `own` values for those fields of `optimization` that are not set."""
-        usual, given = Optimization(), self.optimization
-        taken = {name: x for name, x in own.items() if getattr(given, name) == getattr(usual, name)}
-        return dataclasses.replace(self, optimization=dataclasses.replace(given, **taken))
+        usual, options = Optimization(), self.optimization
+        taken = {
+            name: value
+            for name, value in own.items()
+            if not options.is_given(name) and getattr(options, name) == getattr(usual, name)
+        }
+        not_given = {**(options.not_given or {}), **taken}
+        options = dataclasses.replace(options, **taken, not_given=not_given)
+        return dataclasses.replace(self, optimization=options)
 
     def total_steps(self, examples: int | None, by_default: int | None = None) -> int:
         """`by_default` is how many examples to train on, if no length is set."""
@@ -165,13 +199,20 @@ class Settings:
         return share
 
 
+def _values_of(settings: Any) -> dict[str, Any]:
+    names = (field.name for field in dataclasses.fields(settings) if field.compare)
+    return {name: getattr(settings, name) for name in names}
+
+
 def _described(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        value = _values_of(value)
     if isinstance(value, Mapping):
         return {name: _described(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_described(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if hasattr(value, "__qualname__"):
         return value.__qualname__
     if not (callable(value) or hasattr(value, "get_config")):

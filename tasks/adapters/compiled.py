@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
+from data_io import datasets
 from data_io.errors import UserError, abridged
 from data_io.images import decode
 from data_io.internals import with_autograph
@@ -26,6 +27,7 @@ Names = Any  # Fields' names, in the structure in which `fit` would get the arra
 _OPTIMIZERS = (keras.Optimizer, tf_keras.optimizers.Optimizer, tf_keras.optimizers.legacy.Optimizer)
 _USUAL = {"x": ("x", "image", "inputs", "features"), "y": ("y", "label", "labels", "target")}
 _WEIGHT = "sample_weight"
+_BATCHED_AT_ONCE = 256
 
 
 def from_keras(
@@ -109,6 +111,10 @@ class CompiledModel(Adapter):
         for name, field in source.schema.fields.items():
             if field.kind and field.dtype != "string":
                 statistics.require_rows(source, name, np.isfinite, rule)
+        for name, dtype in self._input_dtypes.items():
+            if "int" in dtype and source.schema.fields[name].dtype == "float64":
+                rule = f"the model takes it as {dtype}. Use whole numbers below 2**53"
+                statistics.require_rows(source, name, _is_exact_integer, rule)
 
     def _names(self, schema: Schema) -> tuple[Names, Names, Names]:
         model, fields = self._spare, [name for name in schema.fields if name != ID]
@@ -127,11 +133,34 @@ class CompiledModel(Adapter):
         def value(name: str) -> tf.Tensor:
             if (found := example[name]).dtype == tf.string:
                 return self._pixels(name, found)
-            return tf.cast(found, tf.float32) if found.dtype == tf.float64 else found
+            if found.dtype == tf.float64:  # As all of a table's numbers are.
+                return tf.cast(found, self._input_dtypes.get(name, tf.float32))
+            return found
 
         x, *others = self._names(self.schema)
         named = {key: own for key, own in zip(("y", _WEIGHT), others, strict=True) if own}
         return tf.nest.map_structure(value, _without_lists((x, named)))
+
+    @property
+    def _input_dtypes(self) -> dict[str, str]:
+        """By field, where the model declares its inputs. float32 would round a large id."""
+        if self.run_version < 3:
+            return {}
+        names, inputs = self._names(self.schema)[0], _own(self._spare, "input")
+        pairs = zip(tf.nest.flatten(names), tf.nest.flatten(inputs), strict=False)
+        dtypes = {name: tf.as_dtype(one.dtype).name for name, one in pairs if one is not None}
+        return {name: x for name, x in dtypes.items() if "int" in x or x == "float64"}
+
+    def as_batches(self, pairs: tf.data.Dataset) -> tf.data.Dataset:
+        if self.run_version < 3:
+            return pairs
+        features = tf.nest.flatten(pairs.element_spec[0])[0].shape
+        declared = tf.nest.flatten(_own(self._spare, "input"))[0]
+        if features.rank and (features[0] is None or datasets.has_batching_step(pairs)):
+            return pairs
+        if declared is not None and features.rank == len(declared.shape):
+            return pairs
+        return pairs.batch(_BATCHED_AT_ONCE)
 
     def _pixels(self, name: str, content: tf.Tensor) -> tf.Tensor:
         """From 0 to 255, at the input's size, as `image_dataset_from_directory` gives."""
@@ -180,12 +209,24 @@ class CompiledModel(Adapter):
         return self._testing.run(step, batch, _metrics_of(model))
 
     @functools.cached_property
-    def _testing(self) -> stepping.Testing:
+    def _completed_spare(self) -> Any:
         spare = self._spare
         with tf.init_scope(), self._numbering:
             self.complete(spare, self._blank)
+        return spare
+
+    @functools.cached_property
+    def _testing(self) -> stepping.Testing:
         what = "The model's `test_step`, which validation needs unless --holdout is 0,"
-        return stepping.Testing(what, _metrics_of(spare))
+        return stepping.Testing(what, _metrics_of(self._completed_spare))
+
+    def loss_of(self, batch: Batch, outputs: Any) -> tf.Tensor:
+        spare = self._completed_spare
+        methods = (spare.train_step, spare.compute_loss)
+        if not all(method.__module__.startswith(("keras.", "tf_keras.")) for method in methods):
+            return self.train_step(spare, batch).figures["loss"]
+        _, targets, weights = keras.utils.unpack_x_y_sample_weight(self._as_for_fit(batch))
+        return internals.compiled_loss(spare, targets, outputs, weights)
 
     def keras_metrics(self) -> Mapping[str, Any]:
         return self._testing.meters
@@ -198,6 +239,10 @@ class CompiledModel(Adapter):
             return super().postprocess(outputs if isinstance(outputs, Mapping) else flat[0])
         names = _own_names(self._spare, "output") or [f"output_{n}" for n in range(len(flat))]
         return dict(zip(tf.nest.flatten(names), flat, strict=True))
+
+
+def _is_exact_integer(values: np.ndarray) -> np.ndarray:
+    return (np.abs(values) < 2**53) & (values == np.floor(values))
 
 
 def _without_lists(names: Names) -> Names:

@@ -1,5 +1,8 @@
 """Backbones that train from scratch."""
 
+from collections.abc import Callable
+from typing import Any
+
 import gin
 import tensorflow as tf
 import tf_keras
@@ -9,6 +12,18 @@ from data_io.typed import Count, Whole
 from tasks.models.layers import NORM_EPSILON, NORM_MOMENTUM, ConvNorm, Stage
 
 _SMALL_IMAGE = 32
+
+
+def feature_maps(backbone: Callable[[tf.Tensor], Any], images: tf.Tensor) -> list[tf.Tensor]:
+    """From the finest to the coarsest. A user's backbone may give just one."""
+    maps = backbone(images)
+    listed = list(maps) if isinstance(maps, list | tuple) else [maps]
+    if not listed or any(len(getattr(one, "shape", ())) != 4 for one in listed):
+        raise UserError(
+            "A backbone must return a list of feature maps, each [batch, height, width, channels]. "
+            "Leave out its pooling and its head."
+        )
+    return listed
 
 
 @gin.configurable

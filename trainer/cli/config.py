@@ -9,6 +9,7 @@ import io
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -29,16 +30,18 @@ from trainer.engine.hooks import After, Hook
 from trainer.engine.plateau import ReduceOnPlateau
 from trainer.jobs.starting import Configuration
 from trainer.settings import Group, Optimization, Settings
-from trainer.store import record, run_folder
+from trainer.store import record, run_folder, trust
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.record import RECORD
 
 CONFIG = "config.gin"
 _IMPORT_PATH = "# Python path: "  # A comment in config.gin, so that a run finds its task again.
+# Another lists the user's own. Gin writes out every default too, as if it had been given.
+_GIVEN = "# Settings of Optimization that were given: "
 
+gin.register(Optimization, module="lockstep", denylist=["not_given"])
 for _class in (
     Settings,
-    Optimization,
     Group,
     DataOptions,
     InputOptions,
@@ -101,11 +104,28 @@ class Config(Configuration):
 
         data = made(DataOptions, fields=made(RecordFields))
         try:
-            return made(
+            settings = made(
                 Settings, optimization=made(Optimization), data=data, input=made(InputOptions)
             )
         except (TypeError, ValueError) as error:
             raise UserError(f"Cannot make the optimizer: {str(error).splitlines()[0]}") from error
+        given = self._given_to_optimization()
+        objectives = {
+            name: x.with_given(self._given_to_optimization(scoped=True))
+            for name, x in settings.objectives.items()
+        }
+        return dataclasses.replace(
+            settings, optimization=settings.optimization.with_given(given), objectives=objectives
+        )
+
+    def _given_to_optimization(self, scoped: bool = False) -> set[str]:
+        """By the user, and not by a recipe."""
+        given = gin_checks.given_by_user(self.bindings, "Optimization", scoped)
+        texts = {x.script.text for x in self.bindings if x.script.is_written_by_gin and not scoped}
+        for line in (line for text in texts for line in text.splitlines()):
+            if line.startswith(_GIVEN):
+                given.update(line.removeprefix(_GIVEN).split())
+        return given
 
     def values(self) -> dict[str, Any]:
         """What the task and its parts were given so far, defaults included."""
@@ -130,7 +150,10 @@ class Config(Configuration):
         """With the defaults that were used, so that later changes to them leave the run alone."""
         gin.parse_config(gin.operative_config_str())
         header = "".join(f"{_IMPORT_PATH}{folder}\n" for folder in self.folders)
+        if given := self._given_to_optimization():
+            header += f"{_GIVEN}{' '.join(sorted(given))}\n"
         path, text = os.path.join(model_dir, CONFIG), header + gin.config_str()
+        trust.note(_code_named_by(Script(text, path, [])), self.folders)
         if ownership.resolved(path) in map(ownership.resolved, self.files):
             lines = set(Script.from_file(path, self.folders).text.splitlines()) - set(
                 text.splitlines()
@@ -183,8 +206,8 @@ def _holds_a_legacy_run(folder: str) -> bool:
     return bool(has_run) and record.RunRecord.load(folder).is_legacy
 
 
-def load(model_dir: str) -> Config:
-    """The config that a run was last started with."""
+def load(model_dir: str, is_trusted: bool = False) -> Config:
+    """The config that a run was last started with. `is_trusted` stands for --trust."""
     path = os.path.join(model_dir, CONFIG)
     if not files.exists(path):
         if files.exists(os.path.join(model_dir, RECORD)):
@@ -198,8 +221,20 @@ def load(model_dir: str) -> Config:
     script = Script.from_file(path, [])
     noted = (line for line in script.text.splitlines() if line.startswith(_IMPORT_PATH))
     folders = [line.removeprefix(_IMPORT_PATH) for line in noted]
-    _apply([script], [*folders, os.getcwd()])
+    modules = _code_named_by(script)
+    predates_notes = files.exists(os.path.join(model_dir, RECORD)) and (
+        record.RunRecord.load(model_dir).first_version < 3
+    )
+    trust.require(model_dir, modules, folders, is_trusted=is_trusted, predates_notes=predates_notes)
+    _apply([script], [*folders, os.getcwd()] if trust.not_locksteps(modules) else [])
     return Config(folders)
+
+
+def _code_named_by(script: Script) -> list[str]:
+    """Every way in which applying it could import a module. A run's own config includes nothing."""
+    modules = [statement.module for statement in script.imports]
+    modules += [str(x.value) for x in script.own_bindings if x.name.endswith("task_in.module")]
+    return modules + re.findall(r"^\s*(include\b.*)", script.text, re.MULTILINE)
 
 
 def _apply(scripts: Sequence[Script], folders: Sequence[str]) -> None:

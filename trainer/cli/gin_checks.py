@@ -114,3 +114,21 @@ def check_types(bindings: Sequence[Binding]) -> None:
             raise UserError(f"{called} is too large. Use a finite number.")
         for found in internals.gin_configurables(binding.selector).values():
             typed.check_argument(found.wrapped, binding.argument, origin.value, called)
+
+
+def given_by_user(bindings: Sequence[Binding], configurable: str, scoped: bool) -> set[str]:
+    """The arguments that a user's own file or flag sets, directly or through a macro."""
+    typed_in = [
+        binding
+        for binding in in_force(bindings)
+        if not (binding.script.is_shipped or binding.script.is_written_by_gin)
+    ]
+    macros = {binding.name for binding in typed_in if not binding.argument}
+    return {
+        binding.argument
+        for binding in in_force(bindings)
+        if binding.argument
+        and binding.selector.rpartition(".")[2] == configurable
+        and bool(binding.scope) == scoped
+        and (binding in typed_in or any(x.name in macros for x in binding.mentions(Macro)))
+    }

@@ -21,7 +21,10 @@ def register_names_in(script: Script) -> None:
     for binding in script.bindings:
         for name in (binding.selector, *(one.selector for one in binding.mentions(Reference))):
             if name.startswith(PREFIXES) and not internals.gin_configurables(name):
-                if not callable(found := pydoc.locate(name)):
+                found = pydoc.locate(name)
+                # A name could otherwise lead through a module's own imports to any function.
+                library = str(getattr(found, "__module__", "")).partition(".")[0]
+                if not callable(found) or library not in ("keras", "tf_keras", "official"):
                     raise UserError(f"{binding.where}: there is no {name}. Check its spelling.")
                 module, _, last = name.rpartition(".")
                 gin.external_configurable(found, last, module)

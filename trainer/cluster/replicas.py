@@ -14,6 +14,16 @@ def summed(values: T) -> T:
     return tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, values)
 
 
+def can_sum_as_it_is(gradient: tf.Tensor | tf.IndexedSlices) -> bool:
+    """A collective in a loop must have the same shape at every pass, and slices may not."""
+    if not isinstance(gradient, tf.IndexedSlices) or gradient.indices.shape.is_fully_defined():
+        return True
+    strategy = tf.distribute.get_strategy()
+    if isinstance(strategy, tf.distribute.MirroredStrategy):  # On CPUs it uses no collectives.
+        return all("CPU" in device for device in strategy.extended.worker_devices)
+    return strategy.num_replicas_in_sync == 1
+
+
 def gathered(rows: T) -> T:
     """Every replica's rows, one replica after the other."""
     context = tf.distribute.get_replica_context()

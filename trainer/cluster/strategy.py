@@ -12,7 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from data_io.errors import UserError
-from trainer.cluster import gpus, loopback, processes, replicas, slurm
+from trainer import internals
+from trainer.cluster import failures, gpus, loopback, processes, replicas, slurm
 from trainer.errors import RunFailed
 
 T = TypeVar("T")
@@ -22,12 +23,7 @@ _FIRST = (
     "Call `train`, or else `trainer.connect(hardware)`, before any other TensorFlow op. Making an "
     "optimizer is one."
 )
-_PEER_ERRORS = (
-    tf.errors.UnavailableError,
-    tf.errors.AbortedError,
-    tf.errors.DeadlineExceededError,
-    tf.errors.CancelledError,
-)
+_WIDTH, _WIDE = 512, 1 << 18  # In numbers: of an exchange, and of one of weights.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,16 +43,48 @@ class Cluster:
     is_chief: bool = True
     remote_input: bool = False  # Whether datasets run on machines other than this one.
     role: str = ""  # This worker's name among several.
+    _has_failed: bool = False  # If so, the other workers know.
 
     @property
     def replicas(self) -> int:
         return int(self.strategy.num_replicas_in_sync)
 
-    def exchange(self, values: Sequence[int]) -> np.ndarray:
-        """Every replica's `values`, a row each. All workers wait here for one another."""
+    @property
+    def hosts(self) -> int:
+        """The machines or processes that each run an input pipeline."""
+        if not self.remote_input:
+            return self.workers
+        devices = map(tf.DeviceSpec.from_string, self.strategy.extended.worker_devices)
+        return len({device.task for device in devices})
+
+    @functools.cached_property
+    def index(self) -> int:
+        """This worker's number. The chief's is 0."""
+        if self.workers == 1:
+            return 0
+        numbers = self.strategy.experimental_distribute_values_from_function(
+            lambda context: context.replica_id_in_sync_group
+        )
+        first = self.strategy.experimental_local_results(numbers)[0]
+        return int(first) * self.workers // self.replicas
+
+    def exchange(self, values: Sequence[int] | np.ndarray, width: int = _WIDTH) -> np.ndarray:
+        """Every worker's `values`, a row each. All wait here for one another.
+
+        They travel in pieces of one `width`, so that all exchanges are one collective. That one
+        still works when the workers have traced different models, and so number the others apart.
+        """
         if self.workers == 1:
             return np.array([values])
-        return self._gather(tf.constant([values], tf.int64)).numpy()
+        padded = np.pad(np.asarray(values, np.int64), (0, -len(values) % width))
+        pieces = [self._gather(tf.constant(x[None])).numpy() for x in padded.reshape(-1, width)]
+        return np.hstack(pieces)[:: self.replicas // self.workers, : len(values)]
+
+    def broadcast(self, content: bytes) -> bytes:
+        """The chief's `content`. Every worker passes as many bytes."""
+        words = np.frombuffer(content + bytes(-len(content) % 8), np.int64)
+        pieces = (words[start : start + _WIDE] for start in range(0, len(words), _WIDE))
+        return b"".join(self.exchange(x, _WIDE)[0].tobytes() for x in pieces)[: len(content)]
 
     @functools.cached_property
     def _gather(self) -> tf.types.experimental.GenericFunction:
@@ -73,32 +101,47 @@ class Cluster:
         if not waits:
             self.exchange([0])
 
-    @contextlib.contextmanager
-    def coordinating(self) -> Iterator[None]:
-        """Around a whole job. Its ops run in this process, but for those in `on_devices`.
+    def on_this_machine(self) -> contextlib.AbstractContextManager[None]:
+        """Ops within it run in this process, but for those in `on_devices`.
 
         On a pod they could otherwise run on its first host, which cannot see this machine's files,
         and return before they had finished.
         """
-        with tf.device(_COORDINATOR if self.remote_input else ""), self.watching_peers():
+        return tf.device(_COORDINATOR if self.remote_input else "")
+
+    @contextlib.contextmanager
+    def coordinating(self) -> Iterator[None]:
+        """Around a whole job. With several workers, it must itself make their variables equal."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.on_this_machine())
+            stack.enter_context(self.watching_peers())
+            if self.workers > 1:
+                stack.enter_context(internals.without_broadcast_of_initial_values(self.strategy))
             yield
 
     @contextlib.contextmanager
     def watching_peers(self) -> Iterator[None]:
+        """A failure here ends the other workers too, and one of theirs is explained here."""
         try:
             yield
-        except tf.errors.OpError as error:
-            is_lost = isinstance(error, _PEER_ERRORS)
-            if self.remote_input and is_lost:
-                lost = "A host of the pod was lost or preempted. Bring the pod back, and run"
-            elif self.workers > 1 and (is_lost or "ollective" in error.message):
-                lost = "Another worker died or failed. Start all workers again with"
-            else:
-                raise
-            raise RunFailed(
-                f"{lost} the same command, to carry on from the last checkpoint. "
-                f"({type(error).__name__})"
-            ) from error
+        except Exception as error:
+            if isinstance(error, tf.errors.OpError) and (cause := self._failure_elsewhere(error)):
+                self._has_failed = True
+                raise cause from error
+            if self.workers > 1 and not self._has_failed:
+                self._has_failed = True
+                failures.report(self.role, error)
+            raise
+
+    def _failure_elsewhere(self, error: tf.errors.OpError) -> Exception | None:
+        if self.workers > 1:
+            return failures.of_another_worker(error)
+        if self.remote_input and isinstance(error, failures.LOST_CONNECTION):
+            return RunFailed(
+                "A host of the pod was lost or preempted. Bring the pod back, and run the same "
+                f"command, to carry on from the last checkpoint. ({type(error).__name__})"
+            )
+        return None
 
 
 def loop_device(strategy: tf.distribute.Strategy) -> str:
@@ -175,10 +218,13 @@ def _cpu_devices(count: int) -> list[str]:
             cpu, [tf.config.LogicalDeviceConfiguration()] * count
         )
     except RuntimeError as error:
-        if len(tf.config.list_logical_devices("CPU")) < count:
+        present = len(tf.config.list_logical_devices("CPU"))
+        if present == 1 < count:
+            internals.split_cpu_after_start(count)
+        elif present < count:
             raise UserError(
-                f"TensorFlow has already started, so the CPU cannot be split into {count} "
-                f"replicas. {_FIRST}"
+                f"The CPU is already split into {present} devices, so it cannot be split into "
+                f"{count} replicas. {_FIRST}"
             ) from error
     return [f"CPU:{nth}" for nth in range(count)]
 

@@ -1,12 +1,15 @@
 """What the workers of one job must settle between them before they start."""
 
 import contextlib
+import json
 import os
 import secrets
 from typing import Any
 
+import numpy as np
+
 from data_io import files
-from data_io.errors import UserError, abridged
+from data_io.errors import UserError
 from trainer.cluster.strategy import Cluster
 
 
@@ -37,12 +40,15 @@ def _token(folder: str, number: int) -> str:
     return os.path.join(folder, f"{files.PARTIAL}00000000-{number}")
 
 
-def require_agreement(cluster: Cluster, step: int, identity: dict[str, Any]) -> None:
-    views = cluster.exchange([step, int(files.digest(identity)[:15], 16)])
-    if (views[:, 0] != step).any():
-        raise UserError(
-            f"The workers found different checkpoints (steps {abridged(views[:, 0])}). "
-            "Put model_dir on storage that they all share."
-        )
-    if (views != views[0]).any():
-        raise UserError("The workers have different data, seeds or batch sizes. Give all the same.")
+def from_all(cluster: Cluster, value: Any) -> list[Any]:
+    """Every worker's JSON `value`, with the chief's first."""
+    if cluster.workers == 1:
+        return [value]
+    text = json.dumps(value).encode()
+    words = -(-int(cluster.exchange([len(text)]).max()) // 8)
+    rows = cluster.exchange(np.frombuffer(text.ljust(8 * words), np.int64))
+    return [json.loads(row.tobytes()) for row in rows]
+
+
+def from_chief(cluster: Cluster, value: Any) -> Any:
+    return from_all(cluster, value if cluster.is_chief else None)[0]

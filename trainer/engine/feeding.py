@@ -13,16 +13,20 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from data_io import pipeline
+from data_io import datasets, internals, pipeline
 from data_io.errors import UserError, abridged
+from data_io.graphs import untuned
 from data_io.images import rendering
 from data_io.pipeline import ONLY_HOST, Batch, Plan
 from data_io.sources.source import Source
 from tasks.base import Task
 from trainer.cluster.strategy import reads_elsewhere
-from trainer.model import augmentation, graphs, tracing
+from trainer.model import augmentation, graphs, input_seeding, tracing
 from trainer.store.record import Features
 
+_KEEP_ORDER = {"Map", "ParallelMap", "Batch", "ParallelBatch", "Unbatch", "Rebatch"}
+_KEEP_ORDER |= {"Prefetch", "Options"}
+_SAMPLE_SIZE, _SAMPLE_BATCH_SIZE = 32, 8
 _DECODES_IMAGES = re.compile("Decode(AndCrop)?(Image|Jpeg|Png)")
 
 
@@ -33,6 +37,7 @@ class Feed:
     source: Source | None  # What the examples' numbers refer to. None if they have no numbers.
     element_spec: Any = None  # Only if its batches may not be just those of `preprocess`.
     survey: augmentation.Survey | None = None  # Of `preprocess`, in training.
+    reorders: bool = False  # Whether a wrapper of the standard input may drop or move examples.
 
     @classmethod
     def of(cls, task: Task, plan: Plan) -> "Feed | None":
@@ -48,12 +53,16 @@ class Feed:
         is_given = plan.source is not None or plan.dataset is not None
         if not is_given and (task.schema.fields or not task.has_own_input):
             return None  # It was given data, without this split.
-        if (dataset := task.input_fn(ONLY_HOST, plan)) is None:
+        if (dataset := call_input_fn(task, ONLY_HOST, plan)) is None:
             return None
         spec = getattr(dataset, "element_spec", None)
         if isinstance(spec, Batch):
-            return cls(task, plan, plan.source, spec, found)
+            return cls(task, plan, plan.source, spec, found, _reorders_batches(dataset))
         if isinstance(spec, tuple) and len(spec) == 2:
+            if not plan.training:
+                datasets.require_an_end(dataset)
+            # The task's own shards could overlap, or lose their last batches, unseen.
+            plan = dataclasses.replace(plan, shards_between_hosts=not plan.training)
             return cls(task, plan, None, spec, found)
         raise UserError(
             f"{type(task).__name__}.input_fn must give (features, targets) batches, or wrap those "
@@ -74,7 +83,7 @@ class Feed:
 
     def way_with_images(self, is_remote: bool) -> str | None:
         """What prepares them, and why, in words. None if there are none."""
-        if not self.survey or not isinstance(self.element_spec, Batch | None):
+        if not self.survey or self.has_own_dataset:
             return None
         traced, permit = (
             self.survey.traced,
@@ -87,22 +96,37 @@ class Feed:
         return None
 
     def keeps_order(self) -> bool:
-        return self.source is not None and self._passes_on("tags")
+        return self.source is not None and not self.reorders
+
+    @property
+    def has_own_dataset(self) -> bool:
+        """Whether `input_fn` gives (features, targets), and not the standard input's batches."""
+        return not isinstance(self.element_spec, Batch | None)
+
+    @functools.cached_property
+    def first_examples(self) -> list[np.ndarray]:
+        return first_examples(self.task, self.plan)
+
+    @functools.cached_property
+    def repeats(self) -> list[bool]:
+        """For each array of `first_examples`: whether it is the same at a second reading."""
+        second = first_examples(self.task, self.plan)
+        return list(map(are_equal, self.first_examples, second))
 
     def features(self) -> Features:
-        if not self.plan.has_fields or not isinstance(self.element_spec, Batch | None):
+        if not self.plan.has_fields or self.has_own_dataset:
             return Features.OWN
-        return Features.PREPROCESSED if self._passes_on("features") else Features.CHANGED
+        return Features.PREPROCESSED if self._passes_features_on() else Features.CHANGED
 
-    def _passes_on(self, part: str) -> bool:
-        """Whether any wrapper leaves this part of the first batch as it is."""
+    def _passes_features_on(self) -> bool:
+        """Whether any wrapper leaves the features of the first batch as they are."""
         if self.element_spec is None:
             return True
         uncached = dataclasses.replace(self.plan.options, cache_bytes=0, service=None)
         plan = dataclasses.replace(self.plan, options=uncached)
         standard = pipeline.finish(Task.input_fn(self.task, ONLY_HOST, plan), ONLY_HOST, plan)
-        datasets = on_one_host(self.task, plan), standard
-        return _equal(*(getattr(next(iter(dataset)), part) for dataset in datasets))
+        wrapped = on_one_host(self.task, plan)
+        return are_equal(next(iter(wrapped)).features, next(iter(standard)).features)
 
 
 def has_preprocess(task: Task) -> bool:
@@ -122,19 +146,72 @@ def require_repeatable_evaluation(task: Task) -> None:
         )
 
 
-def _equal(first: Any, second: Any) -> bool:
-    first, second = tf.nest.flatten(first), tf.nest.flatten(second)
-    return len(first) == len(second) and all(map(np.array_equal, first, second))
+def are_equal(first: Any, second: Any) -> bool:
+    """Of two structures of arrays. NaN equals NaN."""
+
+    def contents(structure: Any) -> list[bytes]:
+        return [np.asarray(values).tobytes() for values in tf.nest.flatten(structure)]
+
+    return contents(first) == contents(second)
+
+
+def _reorders_batches(dataset: tf.data.Dataset) -> bool:
+    """Whether any step that follows the standard input could drop or move examples."""
+    inputs = [one for one in internals.inputs_of(dataset) if _is_made_from_batches(one)]
+    if not inputs:
+        return False
+    step = internals.transformation_of(dataset)
+    if step == "Zip":  # With a source of seeds or of counts, say.
+        return len(inputs) > 1 or _reorders_batches(inputs[0])
+    return step not in _KEEP_ORDER or _reorders_batches(inputs[0])
+
+
+def _is_made_from_batches(dataset: tf.data.Dataset) -> bool:
+    if isinstance(dataset.element_spec, Batch):
+        return True
+    return any(map(_is_made_from_batches, internals.inputs_of(dataset)))
+
+
+def call_input_fn(
+    task: Task, context: tf.distribute.InputContext, plan: Plan, host: int = 0
+) -> tf.data.Dataset | None:
+    """Whatever it draws at random follows the plan's seed, and for augmentation the `host`."""
+    if not task.has_own_input or (plan.training and plan.options.service):
+        return task.input_fn(context, plan)
+    with input_seeding.seeded(plan.seed, host, plan.training):
+        return task.input_fn(context, plan)
+
+
+def first_examples(
+    task: Task,
+    plan: Plan,
+    context: tf.distribute.InputContext = ONLY_HOST,
+    count: int = _SAMPLE_SIZE,
+) -> list[np.ndarray]:
+    """An array for each of their features and targets, whatever the run's batch size is."""
+    options = dataclasses.replace(plan.options, cache_bytes=0, service=None)
+    plan = dataclasses.replace(plan, batch_size=_SAMPLE_BATCH_SIZE, options=options)
+    dataset = call_input_fn(task, context, plan)
+    if dataset is None:
+        return []
+    in_order = tf.data.Options()
+    in_order.deterministic = True
+    sample = untuned(dataset.unbatch().take(count).batch(count).with_options(in_order))
+    return [np.asarray(values) for batch in sample for values in tf.nest.flatten(batch[:2])]
+
+
+def for_host(task: Task, context: tf.distribute.InputContext, plan: Plan) -> tf.data.Dataset:
+    """One host's batches, ready for its devices."""
+    asked_context = ONLY_HOST if plan.shards_between_hosts else context
+    asked_plan = dataclasses.replace(plan, start=0) if plan.skips_to_start else plan
+    dataset = call_input_fn(task, asked_context, asked_plan, asked_context.input_pipeline_id)
+    return pipeline.finish(dataset, context, plan)
 
 
 def distribute(strategy: tf.distribute.Strategy, task: Task, plan: Plan) -> Any:
     plan = dataclasses.replace(plan, is_remote=reads_elsewhere(strategy))
-
-    def for_worker(context: tf.distribute.InputContext) -> tf.data.Dataset:
-        return pipeline.finish(task.input_fn(context, plan), context, plan)
-
-    return strategy.distribute_datasets_from_function(for_worker)
+    return strategy.distribute_datasets_from_function(lambda context: for_host(task, context, plan))
 
 
 def on_one_host(task: Task, plan: Plan) -> tf.data.Dataset:
-    return pipeline.finish(task.input_fn(ONLY_HOST, plan), ONLY_HOST, plan)
+    return for_host(task, ONLY_HOST, plan)

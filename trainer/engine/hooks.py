@@ -7,13 +7,17 @@ with whatever they remember, so that a checkpoint holds all of it.
 import collections
 import copy
 import dataclasses
+import functools
+import inspect
 import json
 import numbers
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from data_io import files
 from data_io.console import say
 from data_io.errors import RunFailed, UserError, require_choice
 from trainer.cluster.strategy import Cluster
@@ -130,6 +134,48 @@ def by_name(hooks: Sequence[Hook]) -> dict[str, Hook]:
         )
         uses[name] += 1
     return named
+
+
+def with_states_matched(progress: Progress, named: Mapping[str, Hook]) -> Progress:
+    """Gives each hook the state that it had, though others of its name have come or gone.
+
+    Raises:
+        UserError: If several have one name, and nothing tells whose state is whose.
+    """
+    before, now = progress.hook_signatures, {key: _signature(x) for key, x in named.items()}
+    states = dict(progress.hooks)
+    for name in {key.partition("~")[0] for key in before.keys() & states.keys()}:
+        old, new = (
+            [key for key in keys if key.partition("~")[0] == name] for keys in (before, now)
+        )
+        is_unique = len({before[key] for key in old}) == len(old)
+        is_unique &= len({now[key] for key in new}) == len(new)
+        origins = {key: was for key in new for was in old if before[was] == now[key]}
+        if is_unique and len(origins) == min(len(old), len(new)):
+            states = {key: state for key, state in states.items() if key not in old}
+            states |= {key: progress.hooks[x] for key, x in origins.items() if x in progress.hooks}
+        elif len(old) != len(new):
+            raise UserError(
+                f"The run had {len(old)} hooks called {name} and now has {len(new)}, so it cannot "
+                "tell whose saved state is whose. Give the new one a name of its own."
+            )
+    absent = {key: before[key] for key in states.keys() - now.keys() if key in before}
+    return dataclasses.replace(progress, hooks=states, hook_signatures=absent | now)
+
+
+def _signature(hook: Hook) -> str:
+    """Tells hooks of one name apart, by their code and the plain values that they hold."""
+    inner = hook.hook if isinstance(hook, After) else hook
+    parts = [getattr(hook, "kind", None)]
+    if isinstance(inner, functools.partial):
+        parts += [*inner.args, *inner.keywords.values()]
+        inner = inner.func
+    parts += getattr(getattr(inner, "__self__", inner), "__dict__", {}).values()
+    if inspect.isfunction(inner):
+        code = inner.__code__
+        parts += [inner.__qualname__, code.co_code.hex(), *code.co_names, *code.co_consts]
+        parts += [*inspect.getclosurevars(inner).nonlocals.values(), *(inner.__defaults__ or ())]
+    return files.digest([str(x) for x in parts if isinstance(x, str | int | float | os.PathLike)])
 
 
 def require_no_evaluations(named: Mapping[str, Hook]) -> None:

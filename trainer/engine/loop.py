@@ -98,8 +98,7 @@ class Loop:
         if isinstance(stretch, Exception):
             raise stretch
         step, count, self._ahead = stretch.step, stretch.step - self.progress.step, None
-        if bad_step := self.trainer.first_bad_step:
-            raise self.saver.diverged(f"The loss is not finite at step {bad_step}", bad_step)
+        self._require_finite_steps()
         if self.saver.state.loss_scale.skips_every_update(step, step == self.timetable.total_steps):
             what = f"The gradients are not finite at step {step}, so float16 skips every update"
             raise self.saver.diverged(what, step)
@@ -111,6 +110,14 @@ class Loop:
             step, stretch.figures, examples, stretch.seconds, self.trainer.seconds_waited
         )
         self._call_hooks(LOOP, stretch.figures)
+
+    def _require_finite_steps(self) -> None:
+        """A gradient that is not finite spoils the next step's loss, so the first is the cause."""
+        loss, gradient = self.trainer.first_bad_loss, self.trainer.first_bad_gradient
+        if gradient and (not loss or gradient < loss):
+            raise self.saver.diverged(f"The gradient is not finite at step {gradient}", gradient)
+        if loss:
+            raise self.saver.diverged(f"The loss is not finite at step {loss}", loss)
 
     def _evaluate(self, evaluator: Evaluator, stop: StopRequest) -> None:
         """Leaves the step unscored if a stop comes first. The next start then begins here."""
@@ -144,7 +151,7 @@ class Loop:
             return lambda: evaluator.summarize(parts)
 
         def summarize() -> Evaluation:
-            with self.cluster.coordinating():
+            with self.cluster.on_this_machine():
                 return evaluator.summarize(parts)
 
         errand = Errand(summarize)

@@ -64,7 +64,10 @@ def given(options: Optimization) -> Any:
     if not isinstance(pattern, _KINDS):
         raise UserError(f"{name} is no optimizer of Keras 3, tf_keras or Model Garden. Use one.")
     if internals.has_been_built(pattern):
-        raise UserError(f"This {name} has the state of another model. Pass a new optimizer.")
+        raise UserError(
+            f"This {name} has state from earlier training, which a run cannot take over. Pass a "
+            "new optimizer. For a model from a file, call its `compile` again."
+        )
     return pattern
 
 

@@ -51,9 +51,10 @@ class Trainer(orbit.StandardTrainer):
         with tf.device(loop_device(state.strategy)):
             self._sums = tf.Variable(tf.zeros([len(self._names)], tf.float64))
             self._last_step = tf.Variable(0, dtype=tf.int64)
-            self._first_bad_step = tf.Variable(0, dtype=tf.int64)
+            self._first_bad_steps = tf.Variable([0, 0], dtype=tf.int64)
             self._waited = tf.Variable(0, dtype=tf.float64)
-        self.first_bad_step = 0  # In the last loop, the first step whose loss was not finite.
+        # In the last loop, the first step at which each was not finite, or 0.
+        self.first_bad_loss = self.first_bad_gradient = 0
         self.seconds_waited = 0.0  # For input, in the last loop.
 
     def train_step(self, iterator: Any) -> None:
@@ -67,8 +68,10 @@ class Trainer(orbit.StandardTrainer):
             means = tf.concat([*(one[:1] for one in results), results[0][1:]], 0)
         self._sums.assign_add(tf.cast(means, tf.float64))
         self._last_step.assign(step)
-        first_bad = (self._first_bad_step == 0) & ~tf.math.is_finite(means[-1])
-        self._first_bad_step.assign(tf.where(first_bad, step, self._first_bad_step))
+        loss, gradient_norms = means[-1], means[: len(self._state.updaters)]
+        is_bad = ~tf.math.is_finite([loss, tf.reduce_sum(gradient_norms)])
+        is_first = is_bad & (self._first_bad_steps == 0)
+        self._first_bad_steps.assign(tf.where(is_first, step, self._first_bad_steps))
 
     def _update(self, aims: Sequence[Aim], gradients: steps.Tensors) -> tuple[tf.Tensor, tf.Tensor]:
         """The figures, and the number of steps that are then done."""
@@ -98,7 +101,7 @@ class Trainer(orbit.StandardTrainer):
         step = internals.with_autograph(self.train_step)  # A subclass may need it.
 
         def run(iterator: Any, count: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            for total in (self._sums, self._waited, self._first_bad_step):
+            for total in (self._sums, self._waited, self._first_bad_steps):
                 total.assign(tf.zeros_like(total))
 
             def one_step(done: tf.Tensor) -> list[tf.Tensor]:
@@ -109,7 +112,7 @@ class Trainer(orbit.StandardTrainer):
             tf.while_loop(lambda done: done < count, one_step, [tf.zeros_like(count)])
             self._state.merge_statistics()
             means = self._sums / tf.cast(count, tf.float64)
-            return means, self._last_step + 0, self._waited + 0, self._first_bad_step + 0
+            return means, self._last_step + 0, self._waited + 0, self._first_bad_steps + 0
 
         compiled = on_devices(self._state.strategy, run, autograph=False)
 
@@ -123,7 +126,8 @@ class Trainer(orbit.StandardTrainer):
         internals.drop_iterator(self)
 
     def train_loop_end(self) -> dict[str, float]:
-        means, step, self.seconds_waited, self.first_bad_step = self._results
+        means, step, self.seconds_waited, first_bad_steps = self._results
+        self.first_bad_loss, self.first_bad_gradient = first_bad_steps
         figures = scores.divided(dict(zip(self._names, means, strict=True)))
         norms = {name: figures.pop(name) for name in self._names[: len(self._state.updaters)]}
         rates = {

@@ -6,6 +6,7 @@ One is written at a time, and nothing that is not finite. Until it is whole, the
 import contextlib
 import dataclasses
 import functools
+import shlex
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -13,11 +14,13 @@ import numpy as np
 from data_io.console import say
 from trainer.cluster.strategy import Cluster
 from trainer.engine.errands import Errand
+from trainer.engine.resumable_iterator import ResumableIterator
 from trainer.engine.run_log import RunLog
 from trainer.engine.state import TrainState
 from trainer.errors import Diverged
 from trainer.model.proof import Proof, Prover
 from trainer.store.checkpoints import AVERAGES, PROOF, WEIGHTS, Checkpoints, Progress, Values
+from trainer.store.iterator_states import IteratorState, IteratorStates
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Snapshot:
 
     values: Values
     prove: Callable[[], Proof]
+    iterator: IteratorState | None
 
 
 @dataclasses.dataclass
@@ -33,25 +37,29 @@ class Saver:
     state: TrainState
     model_dir: str
     keep: int
-    cluster: Cluster  # Its chief writes, and the other workers only check.
+    cluster: Cluster  # Its chief writes the checkpoint, and each worker its iterator's state.
     prover: Prover
     log: RunLog
+    iterator: ResumableIterator | None = None
     _writing: Errand[None] | None = None
 
     def snapshot(self, step: int) -> Snapshot:
         values = self.state.values()
-        if not all(np.isfinite(value).all() for value in values.values()):
+        if not all(
+            np.isfinite(values[name]).all() for name in values.keys() - self.state.constants
+        ):
             raise self.diverged(f"The weights are not finite after step {step}", step)
+        iterator = self.iterator.state() if self.iterator else None
         if self.cluster.device == "CPU" and self.cluster.replicas == 1:
             # A forward pass takes a moment on an accelerator, but here longer than all the rest.
             weights = {
                 name: values.get(AVERAGES + name, values[WEIGHTS + name])
                 for name in self.state.network.variables
             }
-            return Snapshot(values, functools.partial(self._prove_apart, weights, step))
+            return Snapshot(values, functools.partial(self._prove_apart, weights, step), iterator)
         with self.state.averaged():
             proof = self.prover.make()
-        return Snapshot(values, lambda: proof)
+        return Snapshot(values, lambda: proof, iterator)
 
     @functools.cached_property
     def _prove_apart(self) -> Callable[[Values, int], Proof]:
@@ -63,13 +71,18 @@ class Saver:
         taken = snapshot or self.snapshot(progress.step)
 
         def write() -> None:
-            with self.cluster.coordinating():
+            if taken.iterator:
+                states = IteratorStates(self.model_dir)
+                states.save(progress.step, self.cluster.index, taken.iterator)
+            if not self.cluster.is_chief:
+                return
+            with self.cluster.on_this_machine():
                 proof = {PROOF + name: x for name, x in taken.prove().items()}
                 self.log.try_flush()  # First, or a kill would leave a checkpoint ahead of the log.
                 Checkpoints(self.model_dir).save(progress, {**taken.values, **proof}, self.keep)
                 self.log.try_flush()  # Does nothing unless the first failed.
 
-        if self.cluster.is_chief:
+        if self.cluster.is_chief or taken.iterator:
             self._writing = Errand(write)
 
     def check(self) -> None:
@@ -109,5 +122,6 @@ class Saver:
             kept = f"The last good checkpoint is of step {saved[-1]}."
         return Diverged(
             f"{what}. {kept} Lower LEARNING_RATE, set Optimization.clip_norm, or look at that "
-            f"step's examples: lockstep inspect --model_dir={self.model_dir} --step={step}"
+            f"step's examples: lockstep inspect --model_dir={shlex.quote(self.model_dir)} "
+            f"--step={step}"
         )

@@ -4,6 +4,7 @@ In a graph, they are touched only within `strategy.run`: a TPU's variables allow
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -78,6 +79,18 @@ class TrainState:
         local = self.strategy.experimental_local_results
         return {name: np.asarray(local(x)[0].value()) for name, x in self.variables().items()}
 
+    @functools.cached_property
+    def constants(self) -> set[str]:
+        """The names of those that training leaves as they are. A mask may hold infinities."""
+        network = self.network
+        changing = {id(x) for x in (*network.trainable.values(), *network.survey(True).changed)}
+        following = {follower.variable for follower in network.followers}
+        return {
+            WEIGHTS + name
+            for name, variable in network.variables.items()
+            if id(variable) not in changing and name not in following
+        }
+
     def reset_averages(self) -> None:
         for name, average in self.averages.items():
             average.assign(tf.convert_to_tensor(self.network.variables[name]))
@@ -140,20 +153,33 @@ class TrainState:
         replicas.assign([self.averages[name] for name in names], values)
 
     def merge_statistics(self) -> None:
-        """Gives every replica the mean of BatchNorm's running statistics.
+        """Gives every replica the mean of what each keeps for itself, as BatchNorm's statistics.
 
         Then evaluation, the checkpoint and the run after a resume all see the same ones.
         """
-        on_read, count = tf.VariableSynchronization.ON_READ, self.strategy.num_replicas_in_sync
-        separate = [x for x in self.network.own_variables if x.synchronization == on_read]
+        network, count = self.network, self.strategy.num_replicas_in_sync
+        on_read = [x for x in network.own_variables if _is_synchronized_on_read(x)]
+        # Keras 3 writes each replica's copy of an ordinary mirrored variable.
+        mirrored = [
+            variable
+            for variable in network.survey(training=True).changed
+            if not _is_synchronized_on_read(variable)
+            and variable.aggregation == tf.VariableAggregation.NONE
+            and (variable.dtype.is_floating or variable.dtype in (tf.int32, tf.int64))
+        ]
+
+        def means(variables: Sequence[tf.Variable]) -> list[tf.Tensor]:
+            # Reading such a variable across replicas gives their mean, but not in a TPU program.
+            values = [tf.cast(x.read_value(), replicas.carrier(x.dtype)) for x in variables]
+            pairs = zip(variables, replicas.summed(values), strict=True)
+            return [tf.cast(total / count, variable.dtype) for variable, total in pairs]
 
         def merge() -> None:
-            # Reading such a variable across replicas gives their mean, but not in a TPU program.
-            sums = replicas.summed([variable.read_value() for variable in separate])
-            for variable, total in zip(separate, sums, strict=True):
-                variable.assign(tf.cast(total / count, variable.dtype))
+            for variable, mean in zip(on_read, means(on_read), strict=True):
+                variable.assign(mean)
+            replicas.assign(mirrored, means(mirrored))
 
-        if separate and count > 1:
+        if (on_read or mirrored) and count > 1:
             self.strategy.run(merge)
 
     @contextlib.contextmanager
@@ -185,6 +211,10 @@ class TrainState:
             replicas.assign([*own, *averages], [x.read_value() for x in (*averages, *own)])
 
         self.strategy.run(swap)
+
+
+def _is_synchronized_on_read(variable: tf.Variable) -> bool:
+    return variable.synchronization == tf.VariableSynchronization.ON_READ
 
 
 def _kept(rule: float | GardenAverage, done: tf.Tensor) -> tf.Tensor:

@@ -55,10 +55,25 @@ class Updater:
             listed = network.model.variables if isinstance(self._rule, keras.Optimizer) else ()
             own = {variables.identity(x): x for x in listed}
             self._as_given = {n: own.get(variables.identity(x), x) for n, x in self.weights.items()}
+            self._keep_decay_exclusions(network)
             internals.build_optimizer(self._rule, list(self._as_given.values()))
         # An optimizer applies the constraints of all variables but the unwrapped ones of Keras 3.
         unwrapped = {n for n, x in self._as_given.items() if not isinstance(x, keras.Variable)}
         self._constraints = {n: x for n, x in network.constraints.items() if n in unwrapped}
+
+    def _keep_decay_exclusions(self, network: Network) -> None:
+        adapter, compiled = network.adapter, getattr(network.model, "optimizer", None)
+        if (
+            adapter
+            and compiled
+            and self.options.optimizer is adapter.optimization().get("optimizer")
+        ):
+            internals.copy_decay_exclusions(compiled, self._rule)
+        if internals.excludes_other_variables(self._rule, list(network.variables.values())):
+            raise UserError(
+                "The optimizer's exclude_from_weight_decay has variables of another model than "
+                "the one that was built. Use var_names in place of var_list."
+            )
 
     def variables(self) -> dict[str, tf.Variable]:
         """The optimizer's state, by its names in a checkpoint."""
@@ -89,9 +104,10 @@ class Updater:
         taken = dict(zip(self.weights, gradients, strict=False))
         is_compiled = internals.is_being_compiled()
         large = {
-            n
-            for n, x in self.weights.items()
-            if np.prod(x.shape) > _SMALL_TABLE or self._keeps_slices
+            name
+            for name, weight in self.weights.items()
+            if (np.prod(weight.shape) > _SMALL_TABLE or self._keeps_slices)
+            and replicas.can_sum_as_it_is(taken[name])
         }
         return {
             n: x if n in large and not is_compiled else tf.convert_to_tensor(x)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,21 +17,23 @@ from data_io.schema import Schema
 from data_io.sources.source import Source
 from data_io.splits import TRAIN, VALIDATION
 from tasks.base import Adapter, Task
-from trainer.cluster import replicas
-from trainer.cluster.strategy import Cluster
-from trainer.engine import passes, scores
+from trainer.cluster import replicas, workers
+from trainer.cluster.strategy import Cluster, local
+from trainer.engine import own_input, passes, scores
 from trainer.engine.feeding import Feed, distribute, require_repeatable_evaluation
 from trainer.engine.runners import Evaluator, Trainer
 from trainer.engine.state import TrainState
-from trainer.jobs import blueprint, memory, notices, pods, sampling
+from trainer.jobs import blueprint, memory, notices, pods, refusals, sampling
 from trainer.jobs.blueprint import Blueprint
 from trainer.jobs.sources import Sources
-from trainer.model import network
+from trainer.model import adapted_layers, network
 from trainer.model.network import Network
 from trainer.model.proof import Prover
-from trainer.settings import Settings
+from trainer.settings import Optimization, Settings
 from trainer.store import record
-from trainer.store.record import RunRecord
+from trainer.store.record import RUN_VERSION, RunRecord
+
+_CHECKPOINTS_KEPT = 3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,7 +46,9 @@ class Assembly:
     total_steps: int
     state: TrainState
     blueprint: Blueprint
-    frozen: dict[str, list[Any]] | None = None  # As a run's record has it.
+    # These two are as a run's record has them.
+    frozen: dict[str, list[Any]] | None = None
+    adapted_layers: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     @property
     def task(self) -> Task:
@@ -144,8 +148,15 @@ class Assembly:
 
 
 def settings_for(task: Task, settings: Settings) -> Settings:
-    return (
-        settings.with_optimization(task.optimization()) if isinstance(task, Adapter) else settings
+    if not isinstance(task, Adapter):
+        return settings
+    options = settings.optimization
+    if task.run_version < 3:  # It began when a default value counted as not given.
+        usual = Optimization()
+        given = [x for x in vars(usual) if getattr(options, x) != getattr(usual, x)]
+        options = options.with_given(list(filter(options.is_given, given)))
+    return dataclasses.replace(settings, optimization=options).with_optimization(
+        task.optimization()
     )
 
 
@@ -153,11 +164,14 @@ def has_evaluation(task: Task, plan: Plan) -> bool:
     return Feed.of(task, plan) is not None
 
 
-def prepare_task(task: Task, sources: Sources, earlier: RunRecord | None) -> None:
+def prepare_task(
+    task: Task, sources: Sources, earlier: RunRecord | None, cluster: Cluster | None = None
+) -> None:
     """Gives the task its schema and fitted values, and checks the data.
 
-    They are those of the `earlier` run if there is one, and otherwise come from the data.
+    They are those of the `earlier` run if there is one, and otherwise come from the chief's data.
     """
+    task.run_version = earlier.first_version if earlier else RUN_VERSION
     present = [source for source in (sources.train, sources.validation) if source is not None]
     for source in present:
         source.check()
@@ -168,8 +182,22 @@ def prepare_task(task: Task, sources: Sources, earlier: RunRecord | None) -> Non
         task.schema = sources.train.schema
         if not earlier:
             task.fitted = record.as_json(task.fit(sources.train))
+    adapted_layers.restore(
+        adapted_layers.in_task(task), earlier.adapted_layers.get("task", {}) if earlier else {}
+    )
+    if not earlier:
+        task.fitted = workers.from_chief(cluster or local(), task.fitted)
     for source in present:
         task.check(source)
+
+
+def _adapted_as_in_run(
+    layers: Mapping[str, Any], stored: adapted_layers.States | None, cluster: Cluster
+) -> adapted_layers.States:
+    """Gives the layers the `stored` states, or else the chief's, and returns those."""
+    states = workers.from_chief(cluster, stored or adapted_layers.states_of(layers))
+    adapted_layers.restore(layers, states)
+    return states
 
 
 def training_feed(
@@ -202,11 +230,18 @@ def assemble(
     """Builds the model with new weights. `earlier` is the record of a run to be resumed."""
     typed.check_fields(task)
     settings = sampling.with_usual(task, sources.train, settings_for(task, settings))
+    refusals.require_used_optimization(settings, earlier)
+    if settings.keep_checkpoints is None:
+        keep = earlier.settings["keep_checkpoints"] if earlier else _CHECKPOINTS_KEPT
+        settings = dataclasses.replace(settings, keep_checkpoints=keep)
     train, asked, strategy = sources.train, settings, cluster.strategy
     if cluster.remote_input:
         settings = pods.fit_settings(settings, train)
     share = settings.replica_batch(cluster.replicas)
-    prepare_task(task, sources, earlier)
+    prepare_task(task, sources, earlier, cluster)
+    stored_layers = earlier.adapted_layers if earlier else {}
+    task_layers = adapted_layers.in_task(task)
+    adapted = {"task": _adapted_as_in_run(task_layers, stored_layers.get("task"), cluster)}
     feed = training_feed(
         task,
         train,
@@ -215,6 +250,10 @@ def assemble(
         earlier.order if earlier else None,
         sources.datasets.get(TRAIN),
     )
+    if earlier is None:
+        refusals.require_graph_randomness(feed)
+        own_input.require_use_of_data(feed, "--data")
+    feed = own_input.with_seeking_and_sharding(feed, settings.global_batch_size, cluster.hosts)
     is_legacy = earlier is not None and earlier.is_legacy
     if feed.plan.has_fields and not is_legacy:
         require_repeatable_evaluation(task)
@@ -233,13 +272,21 @@ def assemble(
         synchronized=can_synchronize and not is_legacy,
         is_legacy=is_legacy,
     )
+    model_layers = adapted_layers.in_model(model.layers)
+    as_adapted = adapted_layers.states_of(model_layers)
+    adapted_layers.restore(model_layers, stored_layers.get("model", {}))
     if frozen := earlier.frozen if earlier else None:
         model.freeze(frozen)
     drawn, as_built = blueprint.draw(task, model, feed.spec, strategy), model.frozen_parts()
     if initialize:
         initialize(model)
-        if model.frozen_parts() != as_built:
-            drawn, frozen = blueprint.draw(task, model, feed.spec, strategy), model.frozen_parts()
+        model.refresh_constants()
+    adapted["model"] = _adapted_as_in_run(model_layers, stored_layers.get("model"), cluster)
+    is_refrozen = model.frozen_parts() != as_built
+    if is_refrozen:
+        frozen = model.frozen_parts()
+    if is_refrozen or (not earlier and adapted["model"] != as_adapted):
+        drawn = blueprint.draw(task, model, feed.spec, strategy)
     parts = Assembly(
         settings=settings,
         cluster=cluster,
@@ -249,12 +296,13 @@ def assemble(
         total_steps=total_steps,
         blueprint=drawn,
         frozen=frozen,
+        adapted_layers=adapted,
         state=TrainState(
             model,
             strategy,
             settings.optimization,
             total_steps,
-            scale_loss=precision == "float16",
+            scale_loss=model.precision == "float16",
             by_objective=settings.objectives,
             updates_a_step=len(passes.turns(task, model)),
         ),
@@ -263,7 +311,6 @@ def assemble(
         for notice in (
             *notices.about_the_adapter(parts),
             *notices.about_the_model(parts),
-            *notices.about_the_optimizers(parts),
             *notices.about_the_input(parts),
             *notices.about_the_images(parts),
             *notices.about_the_storage(parts, asked.run_bytes),

@@ -11,12 +11,13 @@ from data_io.pipeline import Batch
 from tasks.base import Stepped, Task
 from trainer.engine import scores
 from trainer.engine.scores import Scores
-from trainer.model import graphs, objectives, survey, tracing, variables
+from trainer.model import graphs, lookup_tables, objectives, survey, tracing, variables
 from trainer.model.network import Network
 from trainer.store.record import as_json
 
 # A subclassed model may call these directly, where no layer's settings would show a change.
 _ACTIVATIONS = {"Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh", "Softplus", "Erf"}
+_TABLE_READS, _TABLE_WRITES = {"LookupTableFindV2"}, {"LookupTableInsertV2", "LookupTableRemoveV2"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Blueprint:
     figure_names: list[str]
     stateful_ops: list[str]
     identity: dict[str, Any]
+    output_spec: Any = None  # Of the model in training, with None for the batch size.
     left_out: Sequence[str] = ()  # Trainable variables that a legacy run neither trains nor saves.
 
 
@@ -35,10 +37,12 @@ def task_identity(task: Task) -> dict[str, Any]:
 def draw(task: Task, network: Network, spec: Batch, strategy: tf.distribute.Strategy) -> Blueprint:
     """Also completes the network."""
     seen: list[Scores] = []  # Those of training come first.
+    output_specs: list[Any] = []
     handed: set[int] = set()  # The variables for which an adapter's step gives a gradient.
 
     def figures(batch: Batch, outputs: Any) -> list[tf.Tensor]:
         seen.append(Scores.of(task, batch, outputs))
+        output_specs.append(None if network.adapter else _spec_of(outputs, batch.tags.shape[0]))
         if isinstance(outputs, Stepped):
             handed.update(variables.identity(variable) for _, variable in outputs.gradients)
         return [tf.add_n(tf.nest.flatten(seen[-1].terms))]
@@ -58,14 +62,27 @@ def draw(task: Task, network: Network, spec: Batch, strategy: tf.distribute.Stra
     # In training, a weighted term is a plain number by the time that it is logged.
     names = [*scores.in_a_row(Scores(dict.fromkeys(terms), metrics).shown()), "loss"]
     types = graphs.op_types(found.traced)
+    if types & _TABLE_WRITES:
+        raise UserError(
+            "The step writes to a lookup table, and no checkpoint would hold its entries. Keep "
+            "them in a variable, or fill the table in `build_model`."
+        )
     identity = {
         "features": tracing.spec_to_json(spec.features),
         "targets": tracing.spec_to_json(spec.targets),
         "model": {"layer": network.describe_layers(), "activations": sorted(types & _ACTIVATIONS)},
+        "lookup tables": lookup_tables.digests(found.traced) if types & _TABLE_READS else [],
     }
-    return Blueprint(
-        names, graphs.unpinned_randomness(found.traced), as_json(identity), found.left_out
-    )
+    unpinned = graphs.unpinned_randomness(found.traced)
+    return Blueprint(names, unpinned, as_json(identity), output_specs[0], found.left_out)
+
+
+def _spec_of(outputs: Any, batch_size: int) -> Any:
+    def one(tensor: tf.Tensor) -> tf.TensorSpec:
+        shape = [None if size == batch_size else size for size in tensor.shape]
+        return tf.TensorSpec(shape, tensor.dtype)
+
+    return tf.nest.map_structure(one, outputs)
 
 
 def _require_trainable(task: Task, network: Network) -> None:

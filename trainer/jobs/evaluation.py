@@ -14,21 +14,25 @@ from data_io.dataset import Data
 from data_io.errors import UserError
 from data_io.sources import holdout
 from data_io.sources.source import InputOptions, Source
+from data_io.splits import VALIDATION, split_named
 from tasks.base import Task
 from tasks.exhibits import Exhibit
 from trainer.cluster import workers
 from trainer.cluster.strategy import Hardware, connect
-from trainer.engine import intervals
+from trainer.engine import intervals, own_input
+from trainer.engine.feeding import Feed
 from trainer.engine.runners import Evaluation, Evaluator
-from trainer.jobs import blueprint, pods, scored_data, sources
-from trainer.jobs.assembly import has_evaluation, prepare_task
+from trainer.jobs import agreement, blueprint, pods, scored_data, sources, task_changes
+from trainer.jobs.assembly import prepare_task
 from trainer.jobs.scored_data import stored_sources
-from trainer.model import network, tracing
+from trainer.model import adapted_layers, network, tracing
 from trainer.model.network import Network
 from trainer.model.proof import Prover
 from trainer.settings import Settings
-from trainer.store import checkpoints, record
+from trainer.store import record
 from trainer.store.checkpoints import Checkpoint, Checkpoints, Damaged
+from trainer.store.fingerprints import Behaviour
+from trainer.store.history import VALIDATION_INPUT
 from trainer.store.record import Features, RunRecord
 
 __all__ = [
@@ -64,10 +68,35 @@ def evaluate(
     return Scorer(task, folder, data, split, hardware).figures(chosen)
 
 
+@dataclasses.dataclass(frozen=True)
+class StoredModel:
+    """A stored run's task and model, in float32."""
+
+    task: Task
+    run: RunRecord
+    network: Network
+    spec: pipeline.Batch
+    blueprint: blueprint.Blueprint
+    prover: Prover
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Refuses a model that gives other outputs with these weights than it did."""
+        checkpoint.load_into(self.network)
+        self.prover.verify(checkpoint.proof, checkpoint.path)
+
+    def behaviour(self, validation: Source | None) -> Behaviour:
+        """Empty for a run that stored none to compare with."""
+        if not self.run.history[-1].behaviour:
+            return {}
+        return task_changes.measure(
+            self.task, self.network, self.spec, self.blueprint, self.prover, validation
+        )
+
+
 def rebuild(
-    task: Task, folder: str, run: RunRecord, strategy: tf.distribute.Strategy
-) -> tuple[Network, pipeline.Batch]:
-    """A stored run's model, in float32 and with new weights. Refuses a task that has changed."""
+    task: Task, folder: str, run: RunRecord, strategy: tf.distribute.Strategy, device: str = "CPU"
+) -> StoredModel:
+    """With new weights. Refuses a task whose model has changed."""
     prepare_task(task, sources.Sources(), run)
     record.require_same(folder, run.identity, blueprint.task_identity(task))
     pair = [tracing.spec_from_json(run.identity[name]) for name in ("features", "targets")]
@@ -77,10 +106,13 @@ def rebuild(
         if task.has_own_input and tracing.spec_to_json(spec.targets) != run.identity["targets"]:
             spec = spec._replace(targets=stored.targets)  # Its wrapper changes them, as mixup does.
     model = network.build(task, spec, strategy, seed=run.settings["seed"], is_legacy=run.is_legacy)
+    adapted = run.adapted_layers.get("model", {})
+    adapted_layers.restore(adapted_layers.in_model(model.layers), adapted)
     if run.frozen:
         model.freeze(run.frozen)
-    record.require_same(folder, run.identity, blueprint.draw(task, model, spec, strategy).identity)
-    return model, spec
+    drawn = blueprint.draw(task, model, spec, strategy)
+    record.require_same(folder, run.identity, drawn.identity)
+    return StoredModel(task, run, model, spec, drawn, Prover(model, spec, strategy, device))
 
 
 def features_of(task: Task, run: RunRecord) -> Features:
@@ -97,37 +129,67 @@ class Scorer:
         self.source: Source | None
         with cluster.coordinating():
             run = RunRecord.load(folder)
-            self._network, spec = rebuild(task, folder, run, cluster.strategy)
-            self._prover = Prover(self._network, spec, cluster.strategy, cluster.device)
-            if (own := data if isinstance(data, tf.data.Dataset) else None) is not None:
-                datasets.require_an_end(own)
-                self.source, self.scored = None, "the dataset given"
-            else:
-                with workers.sharing_the_cache(cluster):
-                    self.source, self.scored = scored_data.find(task, run, folder, data, split)
-            options = pods.input_options(InputOptions()) if cluster.remote_input else InputOptions()
-            plan = pipeline.Plan.for_evaluation(
-                self.source, run.microbatch["size"], options, dataset=own
-            )
-            if not has_evaluation(task, plan):
-                raise UserError(
-                    f"The run in {folder} has no validation data. Pass --data or --split."
-                )
+            self._model = rebuild(task, folder, run, cluster.strategy, cluster.device)
+            feed = self._open(run, folder, data, split)
+            is_own = self.scored == scored_data.OWN
             if self.source is not None:
                 given = (run.eval_data or run.data) if data is None else data
                 sources.require_reachable(self.source, Settings(), given, cluster.remote_input)
                 self.source.check()
                 task.check(self.source)
             self.trained_on = scored_data.trained_on(task, run, folder, data, self.source)
-            if self.scored != scored_data.OWN:
+            if not is_own:
                 scored_data.warn_of_seen_groups(task, run, folder, self.source)
-        self._plan, self._global_batch = plan, int(run.settings["global_batch_size"])
+            validation = (
+                self.source if is_own else task_changes.validation_at_hand(task, run, folder)
+            )
+            self._behaviour = self._model.behaviour(validation)
+            if is_own and self._behaviour:
+                self._behaviour[VALIDATION_INPUT] = task_changes.of_input(feed)
+            if cluster.workers > 1:
+                examples = {VALIDATION_INPUT: task_changes.of_input(feed)}
+                agreement.require_same_evaluation(cluster, sources.identity(self.source), examples)
+        self._plan, self._global_batch = feed.plan, int(run.settings["global_batch_size"])
         self._evaluator = self._evaluator_of(self.source)
+
+    def _open(self, run: RunRecord, folder: str, data: Data | None, split: str | None) -> Feed:
+        """Finds the examples to score, and sets `source` and `scored`."""
+        task, cluster, dataset = self._task, self._cluster, None
+        split_name = split_named(split or VALIDATION) or str(split)
+        reads_own_data = not run.schema.fields
+        if isinstance(data, tf.data.Dataset):
+            if split is not None:
+                raise UserError("A tf.data.Dataset has no splits. Drop `split`.")
+            datasets.require_an_end(data)
+            dataset = sources.as_batches(task, data)
+            self.source, self.scored = None, "the dataset given"
+        elif reads_own_data and task.has_own_input and data is not None:
+            raise own_input.unused_data(task, "--data")
+        elif reads_own_data and task.has_own_input and split_name != VALIDATION:
+            self.source, self.scored = None, f"the {split_name} split of the task's input_fn"
+        else:
+            with workers.sharing_the_cache(cluster):
+                self.source, self.scored = scored_data.find(task, run, folder, data, split)
+        options = pods.input_options(InputOptions()) if cluster.remote_input else InputOptions()
+        plan = pipeline.Plan.for_evaluation(
+            self.source, run.microbatch["size"], options, dataset=dataset, split=split_name
+        )
+        if (feed := Feed.of(task, plan)) is None:
+            if split_name != VALIDATION:
+                raise UserError(f"The run in {folder} has no split '{split_name}'. Drop --split.")
+            raise UserError(f"The run in {folder} has no validation data. Pass --data or --split.")
+        if feed.has_own_dataset:
+            own_input.require_repeatable(feed)
+            if data is not None:
+                own_input.require_use_of_data(feed, "--data")
+            if data is None and split_name != VALIDATION and own_input.ignores_data(feed):
+                own_input.require_split(feed, dataclasses.replace(plan, split=VALIDATION))
+        return feed
 
     def _evaluator_of(self, source: Source | None) -> Evaluator:
         return Evaluator(
             task=self._task,
-            network=self._network,
+            network=self._model.network,
             strategy=self._cluster.strategy,
             plan=dataclasses.replace(self._plan, source=source),
             global_batch=self._global_batch,
@@ -152,9 +214,9 @@ class Scorer:
             self._cluster.coordinating(),
             sources.naming_bad_examples(sources.Sources(None, other or self.source)),
         ):
-            checkpoints.assign(self._network.variables, checkpoint.weights(), checkpoint.path)
-            self._network.step.assign(checkpoint.progress.step)
-            self._prover.verify(checkpoint.proof, checkpoint.path)
+            self._model.load(checkpoint)
+            step = checkpoint.progress.step
+            task_changes.require_unchanged(self._task, self._model.run, step, self._behaviour)
             return evaluator.run().require_finite()
 
     def figures(self, checkpoint: Checkpoint) -> dict[str, Any]:

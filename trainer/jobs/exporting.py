@@ -19,13 +19,12 @@ from data_io.schema import IMAGE
 from tasks.base import Task
 from trainer import internals
 from trainer.cluster.strategy import Hardware
-from trainer.jobs import portable, scored_data
+from trainer.jobs import portable, scored_data, task_changes
 from trainer.jobs.evaluation import Scorer, features_of, rebuild
 from trainer.jobs.runtimes import RUNTIMES
-from trainer.model import tracing
+from trainer.model import lookup_tables, tracing
 from trainer.model.network import Network, sparing_the_caller
-from trainer.model.proof import Prover
-from trainer.store import checkpoints, exports, object_checkpoints, record
+from trainer.store import exports, object_checkpoints, record, trust
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.exports import METADATA
 from trainer.store.record import Features, RunRecord
@@ -43,22 +42,27 @@ def export(
     output: str | os.PathLike[str],
     *,
     checkpoint: str | int = "best",
-    format: str = "savedmodel",
+    format: str | None = None,
     int8: bool = False,
-    max_drop: float = portable.MAX_DROP,
+    max_drop: float | None = None,
     recall: float | None = None,
     normal_class: str | None = None,
     data: Data | None = None,
 ) -> int:
     """Writes the export, replacing an earlier one, and returns the step that it is of.
 
+    The `format` is by default that of the output's extension, or else a SavedModel.
     A TFLite or ONNX file is refused if it scores `max_drop` below the checkpoint. That, and a
     threshold for `recall`, go by the run's validation data, unless given other `data`.
     """
     folder, target = record.run_folder(model_dir), ownership.resolved(record.run_folder(output))
     run, chosen = RunRecord.load(folder), Checkpoints(folder).choose(checkpoint)
-    require_choice("--format", format, FORMATS)
+    format = _format_for(os.fspath(output), format)
     _require_fitting(format, int8, recall, normal_class)
+    if format not in RUNTIMES and max_drop is not None:
+        raise UserError("--max_drop is for --format=tflite and --format=onnx. Give one of those.")
+    if format not in RUNTIMES and recall is None and data is not None:
+        raise UserError("--data is for --recall, and for TFLite and ONNX files. Drop it.")
     if format in RUNTIMES:
         file = portable.claim(target, RUNTIMES[format])
     else:
@@ -66,9 +70,11 @@ def export(
     if recall is not None:
         scorer = Scorer(task, folder, data, None, Hardware())
         scored_data.require_no_test(scorer.scored)
-    network, spec = rebuild(task, folder, run, tf.distribute.get_strategy())
-    checkpoints.assign(network.variables, chosen.weights(), chosen.path)
-    Prover(network, spec, tf.distribute.get_strategy()).verify(chosen.proof, chosen.path)
+    stored = rebuild(task, folder, run, tf.distribute.get_strategy())
+    stored.load(chosen)
+    behaviour = stored.behaviour(task_changes.validation_at_hand(task, run, folder))
+    task_changes.require_unchanged(task, run, chosen.progress.step, behaviour)
+    network, spec = stored.network, stored.spec
     job, threshold = portable.Job(task, network, run, folder, data), {}
     if recall is not None:
         threshold["threshold"] = task.choose_threshold(
@@ -87,10 +93,22 @@ def export(
     if pixel_range := run.fitted.get("pixel_range") or run.schema.pixel_range:
         metadata["pixel_range"] = pixel_range
     if format in RUNTIMES:
+        max_drop = portable.MAX_DROP if max_drop is None else max_drop
         file.write(job.convert(RUNTIMES[format], int8, max_drop, metadata))
     else:
         _write_saved_model(task, network, spec, run, target, metadata)
     return chosen.progress.step
+
+
+def _format_for(output: str, asked: str | None) -> str:
+    """By default, the one that the output's extension names."""
+    extension = os.path.splitext(output.rstrip("/"))[1].lower().removeprefix(".")
+    if asked is None:
+        return extension if extension in RUNTIMES else "savedmodel"
+    require_choice("--format", asked, FORMATS)
+    if extension in RUNTIMES and extension != asked:
+        raise UserError(f"--format is {asked}, and --output ends in .{extension}. Change one.")
+    return asked
 
 
 def _require_fitting(
@@ -134,11 +152,13 @@ def _write_saved_model(
     names = _serving_names(specs)
     named = {x: tf.TensorSpec(specs[x].shape, specs[x].dtype, names[x]) for x in specs}
     module.predict = tf.function(predict, input_signature=[named])
+    module.tables = lookup_tables.read_by(module.predict.get_concrete_function())
     metadata = metadata | {"inputs": tracing.spec_to_json(specs)}
     if renamed := {field: name for field, name in names.items() if name != field}:
         metadata["serving_names"] = renamed
     if answers := task.answer_format.location():
         metadata["answers"] = answers
+        trust.note([answers["module"]], [answers["folder"]])
     if facts := task.export_facts():
         metadata["facts"] = facts
     if run.schema.is_table:

@@ -11,8 +11,7 @@ from tasks.base import Task
 from trainer.engine.state import TrainState
 from trainer.jobs.evaluation import rebuild
 from trainer.model.network import Network, sparing_the_caller
-from trainer.model.proof import Prover
-from trainer.store import checkpoints, record
+from trainer.store import record
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.record import RunRecord
 
@@ -22,10 +21,9 @@ def load(task: Task, model_dir: str | os.PathLike[str], *, checkpoint: str | int
     """In float32, with the weights that `evaluate` scores."""
     folder, strategy = record.run_folder(model_dir), tf.distribute.get_strategy()
     run, chosen = RunRecord.load(folder), Checkpoints(folder).choose(checkpoint)
-    network, spec = rebuild(task, folder, run, strategy)
-    checkpoints.assign(network.variables, chosen.weights(), chosen.path)
-    Prover(network, spec, strategy).verify(chosen.proof, chosen.path)
-    return network.model
+    stored = rebuild(task, folder, run, strategy)
+    stored.load(chosen)
+    return stored.network.model
 
 
 class Twin:
@@ -38,11 +36,12 @@ class Twin:
     def _network(self) -> Network:
         with sparing_the_caller():  # A task may keep parts of the model that it builds.
             task = copy.copy(self._task)
-            return rebuild(task, self._folder, self._run, tf.distribute.get_strategy())[0]
+            return rebuild(task, self._folder, self._run, tf.distribute.get_strategy()).network
 
     def __call__(self) -> Any:
         state = self._state
         for name, variable in (state.network.variables | state.averages).items():
             own = state.strategy.experimental_local_results(variable)[0]
             self._network.variables[name].assign(own.numpy())
+        self._network.refresh_constants()
         return self._network.model

@@ -1,21 +1,19 @@
 """Telling the user, as a run starts, which of Lockstep's promises it gives up."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from data_io.errors import abridged
+from data_io.splits import TRAIN
+from trainer.engine.own_input import hosts_overlap
 from trainer.model.randomness import Tie
-from trainer.settings import Optimization
+from trainer.store.progress import Progress
 
 if TYPE_CHECKING:
     from trainer.jobs.assembly import Assembly
 
 _TOLERABLE_WASTE = 4  # Bytes fetched for each that is used.
-_OF_SHAPE = ("warmup", "final_learning_rate")
-_OF_NAMED_OPTIMIZERS: tuple[str, ...] = (
-    *("learning_rate", "schedule", *_OF_SHAPE),
-    *("momentum", "beta_2", "epsilon", "weight_decay"),
-)
 _TIES = {
     Tie.STEP: "They follow the step, and are the same for its whole batch.",
     Tie.MICROBATCH: "A resume is exact, but they differ with the replicas and microbatches.",
@@ -99,23 +97,6 @@ def _own_training(model: Any) -> list[str]:
     return methods + ["compiled loss and optimizer"] * bool(getattr(model, "loss", None))
 
 
-def about_the_optimizers(parts: "Assembly") -> Iterator[str]:
-    usual, found = Optimization(), {}
-    for options in (updater.options for updater in parts.state.updaters.values()):
-        if not isinstance(options.optimizer, str):
-            cause, replaced = "The optimizer keeps its own rate and decay", _OF_NAMED_OPTIMIZERS
-        elif callable(options.schedule):
-            cause, replaced = "The schedule gives the rate itself", ("learning_rate", *_OF_SHAPE)
-        elif callable(options.learning_rate):
-            cause, replaced = "learning_rate gives the rate at every step", ("schedule", *_OF_SHAPE)
-        else:
-            continue
-        if unused := [name for name in replaced if getattr(options, name) != getattr(usual, name)]:
-            found[cause] = unused
-    for cause, unused in found.items():
-        yield f"{cause}, so these settings of Optimization are not used: {', '.join(unused)}."
-
-
 def about_the_input(parts: "Assembly") -> Iterator[str]:
     name = type(parts.task).__name__
     if ops := parts.feed.stateful_ops:
@@ -125,17 +106,13 @@ def about_the_input(parts: "Assembly") -> Iterator[str]:
         )
     if parts.feed.plan.dataset is not None:
         yield (
-            "The data is a tf.data.Dataset. Gradients are right on any topology, and each "
-            "validation example counts once. Resumes are exact, and workers share the examples "
-            "out exactly, only if it gives the same sequence in every process: seed any shuffle. "
-            "A resume reads it again up to its place. Nothing is held out, and changed data is not "
-            "noticed."
+            "The data is a tf.data.Dataset, so nothing is held out, and a resume reads it again up "
+            "to its place."
         )
-    elif not parts.feed.keeps_order():
-        yield (
-            f"{name} has its own input_fn, so sharding, the order and the place at which a resume "
-            "continues are up to it. See docs/custom-task.md."
-        )
+        if not all(parts.feed.repeats):
+            yield "It draws random numbers that follow no seed, so the run will not repeat exactly."
+    elif parts.feed.plan.shards_between_hosts:
+        yield f"{name}.input_fn gives every worker the same examples, so Lockstep shares them out."
     if parts.settings.input.service:
         yield (
             "With the tf.data service, batches arrive in no fixed order, and a lost service worker "
@@ -167,3 +144,33 @@ def about_the_storage(parts: "Assembly", asked_run_bytes: int) -> Iterator[str]:
             f"The storage is read in blocks of {block / 1e6:.0f} MB, far longer than this run's "
             f"reads, so each epoch will fetch the data many times over. {fix}"
         )
+
+
+def about_the_resumed_input(parts: "Assembly", workers_before: int | None) -> Iterator[str]:
+    plan, workers = parts.feed.plan, parts.cluster.workers
+    if not plan.skips_to_start or workers_before in (None, workers):
+        return
+    if parts.feed.has_own_dataset and hosts_overlap(parts.feed, max(workers, workers_before or 1)):
+        return  # Lockstep shards it by position, which is the same for any number of workers.
+    yield (
+        f"The number of workers was {workers_before} and is now {workers}, so input_fn makes other "
+        "shards. Each worker skips its share of the examples that are done. Within the current "
+        "pass over the data, some examples may be repeated, and as many left out. Later passes "
+        "are whole."
+    )
+
+
+def about_the_new_rates(
+    parts: "Assembly", progress: Progress, log: Sequence[Mapping[str, Any]]
+) -> Iterator[str]:
+    """A schedule spans the whole run, so another length moves the rate."""
+    lines = [line for line in log if line["split"] == TRAIN and line["step"] == progress.step]
+    for objective, updater in parts.state.updaters.items():
+        name = updater.aim.figure("learning_rate")
+        before = lines[-1].get(name) if lines else None
+        rate = updater.rate_on_host(progress.step, progress.rates.get(objective))
+        if before is not None and not math.isclose(before, rate, rel_tol=0.1):
+            yield (
+                f"The schedule now spans {parts.total_steps:,} steps, so {name} goes from "
+                f"{before:.2g} to {rate:.2g}."
+            )

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import inspect
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,16 +11,17 @@ from data_io.dataset import Data
 from data_io.pipeline import Plan
 from data_io.splits import VALIDATION
 from tasks.base import Task
-from trainer.engine import optimizers
+from trainer.engine import behaviour, optimizers
 from trainer.engine.runners import Evaluator
-from trainer.jobs import blueprint, memory, sources
+from trainer.jobs import blueprint, memory, sources, task_changes
 from trainer.jobs.assembly import Assembly
 from trainer.model.augmentation import IN_EVALUATION
 from trainer.monitor import Monitor
 from trainer.settings import Settings
 from trainer.store import record
 from trainer.store.examples import Examples
-from trainer.store.history import Period
+from trainer.store.fingerprints import Behaviour
+from trainer.store.history import AUGMENTATION, TRAINING_INPUT, VALIDATION_INPUT, Period
 from trainer.store.metrics import read_lines
 from trainer.store.progress import Progress
 from trainer.store.record import RunRecord
@@ -59,8 +62,24 @@ def require_monitored_figure(folder: str, parts: Assembly, evaluator: Evaluator)
         wanted.rank(logged[-1] if is_logged else evaluator.run().require_finite().figures)
 
 
+def behaviour_of(parts: Assembly, evaluator: Evaluator | None) -> Behaviour:
+    task, network, feed = parts.task, parts.state.network, parts.feed
+    measured = task_changes.measure(
+        task, network, parts.spec, parts.blueprint, parts.prover, parts.sources.validation
+    )
+    measured[AUGMENTATION] = behaviour.of_preprocess(task, feed.survey)
+    measured[TRAINING_INPUT] = task_changes.of_input(feed)
+    if evaluator and evaluator.feed:
+        measured[VALIDATION_INPUT] = task_changes.of_input(evaluator.feed)
+    return measured
+
+
 def period(
-    parts: Assembly, progress: Progress, configured: Mapping[str, Any], examples: Examples | None
+    parts: Assembly,
+    progress: Progress,
+    configured: Mapping[str, Any],
+    examples: Examples | None,
+    measured: Behaviour,
 ) -> Period:
     validation, trained_on = parts.sources.validation, None
     if examples and validation is not None:
@@ -69,13 +88,26 @@ def period(
     return Period(
         progress.step,
         settings=record.as_json(parts.settings.to_json()),
-        task={**configured, **_plain_fields(parts.task)},
+        task={**_constructor_arguments(parts.task), **configured, **_plain_fields(parts.task)},
         total_steps=parts.total_steps,
         monitor=str(monitor(parts)),
         validation=record.as_json(sources.identity(validation)),
         trained_on=trained_on,
         scores_its_start=progress.unscored,
+        workers=parts.cluster.workers,
+        behaviour=measured,
     )
+
+
+def _constructor_arguments(task: Task) -> dict[str, Any]:
+    """Those that it keeps under their own names, as plain values."""
+    arguments = {}
+    for name in inspect.signature(type(task).__init__).parameters:
+        value = vars(task).get(name, vars(task).get(f"_{name}"))
+        if isinstance(value, str | int | float | os.PathLike):
+            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            arguments[f"{type(task).__name__}.{name}"] = value
+    return arguments
 
 
 def _plain_fields(task: Any) -> dict[str, Any]:
@@ -127,4 +159,6 @@ def new_record(
         is_legacy=parts.state.network.is_legacy,
         frozen=parts.frozen,
         history=periods,
+        first_version=parts.task.run_version,
+        adapted_layers=parts.adapted_layers,
     )

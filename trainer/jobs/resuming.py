@@ -1,14 +1,16 @@
 """Where a start begins: with new weights, or from the checkpoints of an earlier one."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 
+from data_io import files
 from data_io.console import say
 from data_io.errors import UserError
 from data_io.splits import VALIDATION
 from tasks.base import Task
 from trainer.jobs.assembly import Assembly
-from trainer.model import variables
+from trainer.model import adapted_layers, variables
 from trainer.model.network import Network
 from trainer.monitor import Monitor
 from trainer.store import checkpoints, history, object_checkpoints, record
@@ -17,22 +19,31 @@ from trainer.store.history import Period
 from trainer.store.metrics import read_lines
 from trainer.store.record import RunRecord
 
+_OTHER_STEP = "Name one that it has, or the run's folder for its best."
+
+
+def locate(origin: str) -> tuple[str, str]:
+    """The folder of the run that `init_from` names, and which of its checkpoints."""
+    return checkpoints.locate(record.run_folder(origin))
+
 
 def initialize(task: Task, origin: str | None, network: Network) -> None:
     """`origin` is a run, or a checkpoint of Model Garden's, whose weights to start from."""
     if origin is None:
         task.initialize(network.model)
         return
-    if prefix := object_checkpoints.find(origin):
+    folder, which = locate(origin)
+    is_run = files.exists(os.path.join(folder, record.RECORD))
+    if not is_run and (prefix := object_checkpoints.find(origin)):
         found = object_checkpoints.read(prefix, network.model)
         places = {name: variables.identity(x) for name, x in network.variables.items()}
         stored = {name: found[place] for name, place in places.items() if place in found}
         task.initialize_from_run(network.variables, stored, prefix, same_classes=True)
         return
     fix = "Run its training command again, which chooses another as the best."
-    stored = Checkpoints(record.run_folder(origin)).choose("best", fix).weights()
+    stored = Checkpoints(folder).choose(which, fix if which == "best" else _OTHER_STEP).weights()
     classes = task.schema.classes
-    if not (same_classes := RunRecord.load(origin).schema.classes == classes):
+    if not (same_classes := RunRecord.load(folder).schema.classes == classes):
         sizes = {len(classes), 1} if len(classes) == 2 else {len(classes)}
         last = set(map(id, variables.last_layers(network.used, sizes)))
         stored = {
@@ -41,6 +52,9 @@ def initialize(task: Task, origin: str | None, network: Network) -> None:
             if id(network.variables.get(n)) not in last or x.shape != network.variables[n].shape
         }
     task.initialize_from_run(network.variables, stored, origin, same_classes)
+    # Each row of a loaded embedding belongs to a word of that run's vocabulary.
+    states = RunRecord.load(folder).adapted_layers.get("model", {})
+    adapted_layers.restore_if_same_size(adapted_layers.in_model(network.layers), states)
 
 
 def restore(folder: str, parts: Assembly, earlier: RunRecord) -> Progress:
@@ -53,6 +67,7 @@ def restore(folder: str, parts: Assembly, earlier: RunRecord) -> Progress:
     }
     variables = {n: v for n, v in variables.items() if n in values or "loss_scale/" not in n}
     checkpoints.assign(variables, values, checkpoint.path)
+    parts.state.network.refresh_constants()
     with parts.state.averaged():
         parts.prover.verify(checkpoint.proof, checkpoint.path)
     progress = checkpoint.progress
@@ -83,6 +98,15 @@ def require_steps_for_changes(
             "\n  ".join(lines) + "\nRaise TRAIN_STEPS to go on with them, or train in a new "
             "model_dir. `lockstep evaluate --data` scores other data."
         )
+
+
+def keeping_what_was_kept(folder: str, progress: Progress, last: Period, now: Period) -> Progress:
+    """Saves that follow other settings, or a finished run's end, delete no earlier checkpoint."""
+    had_finished = progress.is_final(last.total_steps, last.settings["patience"])
+    keeps_fewer = now.settings["keep_checkpoints"] < last.settings["keep_checkpoints"]
+    if not (had_finished or keeps_fewer):
+        return progress
+    return progress.keeping(step for step in Checkpoints(folder).steps() if step <= progress.step)
 
 
 def with_sound_best(folder: str, progress: Progress, periods: Sequence[Period]) -> Progress:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import shlex
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -70,6 +71,7 @@ def open_sources(
     """The last two say how an existing run chose the examples that it holds out."""
     data, eval_data = or_own(task, data, eval_data)
     if data is None:
+        _require_no_data_options(eval_data, settings.data)
         return Sources()
     if isinstance(data, tf.data.Dataset):
         if settings.data.group or settings.data.mix:
@@ -102,6 +104,20 @@ def open_sources(
     return opened
 
 
+def _require_no_data_options(eval_data: Data | None, options: DataOptions) -> None:
+    asked = {"--eval_data": eval_data is not None, "--mix": options.mix, "--group": options.group}
+    for flag, is_given in asked.items():
+        if is_given:
+            raise UserError(
+                f"{flag} goes with --data, and no data was given. Pass it, or drop {flag}."
+            )
+
+
+def as_batches(task: Task, dataset: tf.data.Dataset) -> tf.data.Dataset:
+    has_pairs = not datasets.schema_of(dataset).fields
+    return task.as_batches(dataset) if has_pairs and isinstance(task, Adapter) else dataset
+
+
 def _of_datasets(task: Task, train: tf.data.Dataset, validation: Data | None) -> Sources:
     if type(task).fit is not Task.fit:
         raise UserError(
@@ -109,7 +125,7 @@ def _of_datasets(task: Task, train: tf.data.Dataset, validation: Data | None) ->
             "fetch from a tf.data.Dataset. Give it a path, a DataFrame or a dict of arrays."
         )
     if validation is None:
-        return Sources(datasets={TRAIN: train})
+        return Sources(datasets={TRAIN: as_batches(task, train)})
     if not isinstance(validation, tf.data.Dataset):
         raise UserError("data is a tf.data.Dataset, so eval_data must be one too.")
     datasets.require_an_end(validation)
@@ -120,7 +136,9 @@ def _of_datasets(task: Task, train: tf.data.Dataset, validation: Data | None) ->
             f"data has the fields {abridged(fields.items())}, and eval_data has "
             f"{abridged(own.items())}. Make both datasets in the same way."
         )
-    return Sources(datasets={TRAIN: train, VALIDATION: validation})
+    return Sources(
+        datasets={TRAIN: as_batches(task, train), VALIDATION: as_batches(task, validation)}
+    )
 
 
 def from_splits(
@@ -228,12 +246,12 @@ def require_reachable(
         raise UserError(
             "Arrays and text are read by Python, as tables are, which a TPU pod or the tf.data "
             "service cannot run. Pack them first: "
-            f"lockstep pack --input={location(data) or 'ARRAYS'} --output={output}"
+            f"lockstep pack --input={shlex.quote(location(data) or 'ARRAYS')} --output={output}"
         )
     if remote_hosts and not all(map(remote.is_bucket, [source.where(0), *settings.data.mix])):
         raise UserError(
             f"A pod's hosts cannot read {location(data)} on this machine. Put it in a bucket: "
-            f"lockstep pack --input={location(data)} --output=gs://BUCKET/PACKED"
+            f"lockstep pack --input={shlex.quote(str(location(data)))} --output=gs://BUCKET/PACKED"
         )
 
 

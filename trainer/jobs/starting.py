@@ -10,8 +10,9 @@ from data_io.dataset import Data
 from data_io.splits import VALIDATION
 from tasks.base import Task
 from trainer.cluster.strategy import Cluster
+from trainer.engine import own_input
 from trainer.engine.runners import Evaluator
-from trainer.jobs import memory, recording, resuming, sources
+from trainer.jobs import agreement, memory, notices, recording, resuming, sources
 from trainer.jobs.assembly import Assembly, assemble
 from trainer.settings import Settings
 from trainer.store import history, record, run_folder
@@ -61,6 +62,7 @@ def prepare(
     emptied = None if earlier else run_folder.without_its_checkpoints(folder)
     stored = Examples.load(folder) if earlier else None
     identity = recording.identity(task, opened, settings)
+    agreement.require_same_job(cluster, settings, identity, sources.identity(opened.validation))
     if before := earlier or emptied:
         record.require_same(folder, before.identity, identity)
     fresh = None if earlier else functools.partial(resuming.initialize, task, settings.init_from)
@@ -68,8 +70,9 @@ def prepare(
     progress = resuming.restore(folder, parts, earlier) if earlier else Progress()
     evaluator, examples = parts.evaluator(), opened.examples(stored)
     if examples and settings.init_from and not earlier:
-        examples = examples.with_those_of(Examples.load(record.run_folder(settings.init_from)))
+        examples = examples.with_those_of(Examples.load(resuming.locate(settings.init_from)[0]))
     if evaluator:
+        _require_sound_input(evaluator, given[1])
         with memory.advising(parts.microbatch), sources.naming_bad_examples(opened):
             if parts.state.network.adapter:
                 evaluator.rehearse()
@@ -78,19 +81,30 @@ def prepare(
     if earlier:
         is_due = progress.unscored or _ends_unscored(folder, progress, parts.total_steps)
         progress = dataclasses.replace(progress, unscored=is_due and evaluator is not None)
-    now = recording.period(parts, progress, configuration.values(), examples)
+    behaviour = recording.behaviour_of(parts, evaluator)
+    now = recording.period(parts, progress, configuration.values(), examples, behaviour)
+    last = None  # The period in which the newest checkpoint was saved.
+    if earlier:
+        last = (history.before(earlier.history, now) or earlier.history)[-1]
+        now = now.following(last)
     periods = history.continued(earlier.history if earlier else [], now)
     run = recording.new_record(parts, identity, periods, *given, earlier, evaluator)
+    agreement.require_same_run(cluster, parts, run, behaviour, progress.step)
     is_idle = False
-    if earlier:
+    if earlier and last:
         is_idle = _is_idle(progress, earlier, now)
         resuming.require_steps_for_changes(folder, progress, earlier, now, is_idle)
         if is_idle:
             for change in now.optimization_changes_from(earlier.history[-1]):
                 say(f"Not applied, since the run has no step left: {change}")
-            run = dataclasses.replace(earlier, data=run.data, eval_data=run.eval_data)
-        elif cluster.is_chief:
-            _mention_changes(progress, periods, now)
+            periods = [*earlier.history[:-1], history.completed(earlier.history[-1], now)]
+            run = dataclasses.replace(
+                earlier, data=run.data, eval_data=run.eval_data, history=periods
+            )
+        else:
+            progress = resuming.keeping_what_was_kept(folder, progress, last, now)
+        if cluster.is_chief:
+            _mention_changes(folder, parts, progress, last, now, is_idle)
         progress = resuming.with_sound_best(
             folder, progress.measured_by(now.yardstick), run.history
         )
@@ -114,8 +128,26 @@ def _is_idle(progress: Progress, earlier: RunRecord, now: Period) -> bool:
     return is_over and not is_shortened and not has_unsaved_periods
 
 
-def _mention_changes(progress: Progress, periods: list[Period], now: Period) -> None:
-    for change in now.changes_from(periods[-2]) if periods[1:] and periods[-1] is now else ():
+def _require_sound_input(evaluator: Evaluator, eval_data: Data | None) -> None:
+    if evaluator.feed and evaluator.feed.has_own_dataset:
+        own_input.require_repeatable(evaluator.feed)
+        if eval_data is not None:
+            own_input.require_use_of_data(evaluator.feed, "--eval_data")
+
+
+def _mention_changes(
+    folder: str, parts: Assembly, progress: Progress, last: Period, now: Period, is_idle: bool
+) -> None:
+    if history.POSTPROCESS in now.changed_behaviour(last):
+        say("The task's postprocess gives other results. Exports will now have the new one.")
+    if is_idle:
+        return
+    for change in now.changes_from(last):
         say(f"Changed since the last start: {change}")
     if progress.yardstick != now.yardstick:
-        say("The validation data or the monitored figure changed, so the best is chosen afresh.")
+        say("The scores no longer compare with earlier ones, so the best is chosen afresh.")
+    if now.total_steps != last.total_steps:
+        for notice in notices.about_the_new_rates(parts, progress, read_lines(folder)):
+            say(notice)
+    for notice in notices.about_the_resumed_input(parts, last.workers):
+        say(notice)

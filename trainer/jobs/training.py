@@ -15,9 +15,17 @@ from trainer.cluster import workers
 from trainer.cluster.signals import StopRequest
 from trainer.cluster.strategy import Cluster, Hardware, connect
 from trainer.engine import intervals
-from trainer.engine.hooks import Hook, Hooks, about_the_rates, by_name, require_no_evaluations
+from trainer.engine.hooks import (
+    Hook,
+    Hooks,
+    about_the_rates,
+    by_name,
+    require_no_evaluations,
+    with_states_matched,
+)
 from trainer.engine.loop import Loop
 from trainer.engine.profiling import Profiler
+from trainer.engine.resumable_iterator import ResumableIterator
 from trainer.engine.run_log import RunLog
 from trainer.engine.saving import Saver
 from trainer.engine.timetable import Timetable
@@ -28,9 +36,10 @@ from trainer.model.network import sparing_the_caller
 from trainer.reporting import report
 from trainer.reporting.log import ChiefLog
 from trainer.settings import Settings
-from trainer.store import checkpoints, record, run_folder
+from trainer.store import record, run_folder
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.examples import Examples
+from trainer.store.iterator_states import IteratorStates
 from trainer.store.record import RunRecord
 
 
@@ -62,17 +71,17 @@ def train(
     """
     folder, named_hooks, cluster = record.run_folder(model_dir), by_name(hooks), connect(hardware)
     say("; this is ".join(filter(None, [f"Running on {cluster.description}", cluster.role])))
-    settings.replica_batch(cluster.replicas)
-    settings, (data, eval_data) = (
-        settings_for(task, settings),
-        sources.or_own(task, data, eval_data),
-    )
     with contextlib.ExitStack() as stack:
         stack.enter_context(cluster.coordinating())
+        settings.replica_batch(cluster.replicas)
         configuration.require_place_in(folder)
         run_folder.require_ours(folder)
+        earlier = RunRecord.load(folder) if Checkpoints(folder).steps() else None
+        task.run_version = earlier.first_version if earlier else record.RUN_VERSION
+        settings = settings_for(task, settings)
+        data, eval_data = sources.or_own(task, data, eval_data)
         with workers.sharing_the_cache(cluster):
-            opened = _open_sources(task, data, eval_data, folder, settings)
+            opened = _open_sources(task, data, eval_data, folder, settings, earlier)
         _require_reachable(opened, data, eval_data, folder, settings, cluster)
         if cluster.is_chief:
             refusal = f"Another trainer is using {folder}. Stop it, or choose another model_dir."
@@ -84,7 +93,7 @@ def train(
         parts, run, progress = start.parts, start.run, start.progress
         if start.evaluator is None:
             require_no_evaluations(named_hooks)
-        workers.require_agreement(cluster, progress.step, run.identity)
+        progress = with_states_matched(progress, named_hooks)
 
         log = _open_folder(folder, start, configuration) if cluster.is_chief else RunLog()
         stack.callback(log.close)
@@ -92,13 +101,15 @@ def train(
             on_start(folder)
         timetable = Timetable(parts.settings, parts.total_steps)
         model = loading.Twin(task, folder, run, parts.state)
+        iterator = _resumable_iterator(parts, folder, progress.step, start.is_idle)
+        keep = run.settings["keep_checkpoints"]
         loop = Loop(
             timetable=timetable,
             monitor=run.monitor,
             cluster=cluster,
-            trainer=parts.trainer(progress.step, last_step=parts.total_steps),
+            trainer=parts.trainer(progress.step, iterator, last_step=parts.total_steps),
             evaluator=start.evaluator,
-            saver=Saver(parts.state, folder, settings.keep_checkpoints, cluster, parts.prover, log),
+            saver=Saver(parts.state, folder, keep, cluster, parts.prover, log, iterator),
             log=log,
             profiler=Profiler(cluster, folder, *timetable.profiled),
             hooks=Hooks(named_hooks, cluster, parts.state, log, parts.total_steps, model),
@@ -120,12 +131,27 @@ def train(
 
 
 def _open_sources(
-    task: Task, data: Data | None, eval_data: Data | None, folder: str, settings: Settings
+    task: Task,
+    data: Data | None,
+    eval_data: Data | None,
+    folder: str,
+    settings: Settings,
+    earlier: RunRecord | None,
 ) -> sources.Sources:
-    if not Checkpoints(folder).steps():
+    if earlier is None:
         return sources.open_sources(task, data, eval_data, settings)
-    holding = not RunRecord.load(folder).is_legacy, Examples.load(folder)
+    holding = not earlier.is_legacy, Examples.load(folder)
     return sources.open_sources(task, data, eval_data, settings, *holding)
+
+
+def _resumable_iterator(
+    parts: Assembly, folder: str, step: int, is_idle: bool
+) -> ResumableIterator | None:
+    """None where the step alone says where to go on, and on a pod, whose hosts skip to there."""
+    if is_idle or not parts.feed.plan.skips_to_start or parts.cluster.remote_input:
+        return None
+    saved = IteratorStates(folder).load(step, parts.cluster.index)
+    return ResumableIterator(parts.feed, parts.plan(step), parts.cluster, saved)
 
 
 def _require_reachable(
@@ -164,6 +190,7 @@ def _open_folder(
     if start.replaces_a_run:
         say(f"The run has no checkpoint left. Its log is kept in {run_folder.set_aside(folder)}.")
     Checkpoints(folder).set_aside_after(progress.step)
+    IteratorStates(folder).remove_after(progress.step)
     run.save(folder)
     if start.examples:
         start.examples.save(folder)
@@ -215,9 +242,8 @@ def _conclude(folder: str, parts: Assembly, loop: Loop, run: RunRecord) -> Outco
     newest = store.read(progress.step, only_progress=True).progress
     if parts.cluster.is_chief and newest.best_step != progress.best_step:
         store.amend(progress)
-    checkpoints.assign(state.network.variables, best.weights(), best.path)
+    best.load_into(state.network)
     state.reset_averages()
-    state.step.assign(best.progress.step)
     evaluation = loop.best if progress.best_step == loop.progress.best_step else None
     if evaluation is None and loop.evaluator:
         evaluation = loop.evaluator.run().require_finite()

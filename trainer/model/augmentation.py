@@ -17,7 +17,7 @@ from trainer.model.randomness import PREPROCESS, Draw, Pinning, Tie
 
 # Keras's augmentation layers augment unless they are told not to.
 IN_EVALUATION = Augmentation(lambda seeds: internals.in_inference(), one_at_a_time=False)
-_IN_NUMPY = "np.random, which runs only once for all examples"
+IN_NUMPY = "np.random, which runs only once for all examples"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ def survey(task: Task, training: bool) -> Survey:
 
     before = _state_of_numpy()
     traced = tracing.trace_preprocess(task, fields, training, size, watching)
-    unpinned = graphs.unpinned_randomness(traced) + [_IN_NUMPY] * (_state_of_numpy() != before)
+    unpinned = graphs.unpinned_randomness(traced) + [IN_NUMPY] * (_state_of_numpy() != before)
     return Survey(found[-1].draws, bool(found[-1].draws or unpinned), unpinned, traced)
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
@@ -16,7 +17,7 @@ from data_io.pipeline import Batch, blank_batch
 from tasks.base import Adapter, Stepped, Task
 from tasks.objectives import at_step
 from trainer import internals
-from trainer.model import batch_norm, dropout, randomness, variables
+from trainer.model import adapted_layers, batch_norm, dropout, mixed_keras, randomness, variables
 from trainer.model.objectives import Aim, Follower
 from trainer.model.randomness import Draw, Pinning
 
@@ -24,6 +25,7 @@ from trainer.model.randomness import Draw, Pinning
 _NEUTRAL_SETTINGS = {"name", "dtype", "seed", "synchronized", "use_sync_bn", "trainable"}
 # A Lambda's bytecode holds its file's path and its line. The proof shows any change that matters.
 _NEUTRAL_SETTINGS |= {"function", "module"}
+_LIBRARIES = (tf_keras, keras)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Survey:
     mixes_examples: bool = False  # Whether an output is neither a row for each nor a constant.
     written: Sequence[str] = ()  # The variables that a call changes, apart from BatchNorm's.
     writes_examples: bool = False  # Whether what it writes to those depends on the examples.
+    changed: Sequence[tf.Variable] = ()  # All that a call changes, listed by the model or not.
     has_slices: bool = False  # Whether an adapter's step gives any gradient as slices of a table.
     divides_by_examples: bool = False  # Whether the loss is divided by a sum over the batch.
 
@@ -112,6 +115,10 @@ class Network:
         pairs = self.variables.items()
         return dict(sorted(pairs, key=lambda x: places.get(variables.identity(x[1]), -1)))
 
+    def refresh_constants(self) -> None:
+        """Call it after assigning the variables, and before the model is traced."""
+        adapted_layers.refresh_constants(self.layers)
+
     def regularization(self) -> tf.Tensor:
         """The sum of the model's own losses, from its last call."""
         return _total(self.model.losses)
@@ -178,13 +185,21 @@ class Network:
             if type(layer).__module__.startswith(("keras.", "tf_keras.")) and not hasattr(
                 layer, "layers"
             ):
-                settings = layer.get_config().items()
+                settings = _config_of(layer).items()
                 described[f"{len(described)} ({type(layer).__name__})"] = {
                     name: value
                     for name, value in settings
                     if name not in _NEUTRAL_SETTINGS and _is_plain(value)
                 }
         return described
+
+
+def _config_of(layer: Any) -> dict[str, Any]:
+    """Empty if Keras cannot write one, as for an activation that is an object of the user's."""
+    try:
+        return layer.get_config()
+    except Exception:
+        return {}
 
 
 def _total(losses: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -229,37 +244,94 @@ def build(
     is_legacy: bool = False,
 ) -> Network:
     # Both libraries number unnamed layers, and draw initial weights, from global state.
-    tf_keras.backend.reset_uids()
-    keras.utils.clear_session(free_memory=False)
-    libraries, adapter = (tf_keras, keras), task if isinstance(task, Adapter) else None
-    try:
-        for library in libraries:
-            library.utils.set_random_seed(seed)
-            library.mixed_precision.set_global_policy(
-                precision if precision == "float32" else f"mixed_{precision}"
-            )
-        with strategy.scope(), variables.noting_creations() as made:
-            model = task.build_model()
-            if not isinstance(model, tf_keras.layers.Layer | keras.Layer):
-                raise UserError(f"{type(task).__name__}.build_model must return a Keras model.")
-            if adapter:
-                adapter.complete(model, blank_batch(spec, 1))
-            elif not getattr(model, "inputs", None):  # A subclassed model builds on its first call.
-                model(blank_batch(spec, 1).features, training=False)
-            if any(map(_has_kept_its_first_batch_size, internals.layers_within(model))):
-                model(blank_batch(spec, 2).features, training=False)
-    finally:
-        for library in libraries:
-            library.mixed_precision.set_global_policy("float32")
+    internals.restart_layer_numbering()
+    for library in _LIBRARIES:
+        library.utils.set_random_seed(seed)
+    with _with_precision(precision), strategy.scope(), variables.noting_creations() as made:
+        model = _built_model(task, spec)
     with strategy.scope():
         once = tf.VariableAggregation.ONLY_FIRST_REPLICA
         step = tf.Variable(0, trainable=False, dtype=tf.int64, aggregation=once)
-    layers = internals.layers_within(model)
+    layers = mixed_keras.layers_within(model)
     dropout.pin_dropout(layers)
     if synchronized:
         batch_norm.synchronize_marked(layers, strategy.num_replicas_in_sync)
     listed = variables.named(model.variables)
     learned = set(map(variables.identity, model.trainable_variables))
-    trainable = {name: x for name, x in listed.items() if variables.identity(x) in learned}
-    how = seed, precision, recomputed, is_legacy
-    return Network(model, layers, listed, trainable, step, *how, made, adapter=adapter)
+    return Network(
+        model=model,
+        layers=layers,
+        variables=listed,
+        trainable={name: x for name, x in listed.items() if variables.identity(x) in learned},
+        step=step,
+        seed=seed,
+        precision=_narrowest_precision(layers, precision),
+        recomputed=recomputed,
+        is_legacy=is_legacy,
+        made=made,
+        adapter=task if isinstance(task, Adapter) else None,
+    )
+
+
+def _built_model(task: Task, spec: Batch) -> Any:
+    """With all of its variables."""
+    # An earlier run has the variables that tf_keras made of such layers.
+    wraps = task.run_version >= 3
+    with mixed_keras.wrapping_keras_3_layers() if wraps else contextlib.nullcontext():
+        model = task.build_model()
+    if not isinstance(model, tf_keras.layers.Layer | keras.Layer):
+        raise UserError(f"{type(task).__name__}.build_model must return a Keras model.")
+    _require_stateless(mixed_keras.layers_within(model))
+    if isinstance(task, Adapter):
+        task.complete(model, blank_batch(spec, 1))
+    elif not getattr(model, "inputs", None):  # A subclassed model builds on its first call.
+        model(blank_batch(spec, 1).features, training=False)
+    if any(map(_has_kept_its_first_batch_size, internals.layers_within(model))):
+        model(blank_batch(spec, 2).features, training=False)
+    return model
+
+
+def _require_stateless(layers: Sequence[Any]) -> None:
+    for layer in layers:
+        if hasattr(layer, "cell") and getattr(layer, "stateful", False):
+            raise UserError(
+                f"The layer '{layer.name}' has stateful=True, so it takes each row of a batch to "
+                "continue that row of the batch before. Lockstep shuffles the examples and shares "
+                "them between replicas, so no row does. Set stateful=False, and make each example "
+                "a longer sequence."
+            )
+
+
+@contextlib.contextmanager
+def _with_precision(precision: str) -> Iterator[None]:
+    """For all layers that are made meanwhile, also those that are loaded from a file."""
+    with contextlib.ExitStack() as stack:
+        for library in _LIBRARIES:
+            stack.callback(library.mixed_precision.set_global_policy, "float32")
+            if precision == "float32":
+                library.mixed_precision.set_global_policy(precision)
+                continue
+            library.mixed_precision.set_global_policy(f"mixed_{precision}")
+            loader = _loading_with_global_policy(library)
+            stack.enter_context(mock.patch.object(library.layers.Layer, "from_config", loader))
+        yield
+
+
+def _loading_with_global_policy(library: Any) -> Any:
+    """A file names float32 for every layer that was built with no policy of its own."""
+    from_config = library.layers.Layer.from_config.__func__
+
+    def without_float32(kind: type, config: dict[str, Any]) -> Any:
+        policy = config.get("dtype")
+        name = policy.get("config", {}).get("name") if isinstance(policy, dict) else policy
+        if name == "float32" and not issubclass(kind, library.layers.InputLayer):
+            config = {key: value for key, value in config.items() if key != "dtype"}
+        return from_config(kind, config)
+
+    return classmethod(without_float32)
+
+
+def _narrowest_precision(layers: Sequence[Any], asked: str) -> str:
+    """A model may set a policy itself, and in float16 its loss must then be scaled all the same."""
+    used = {asked, *(layer.compute_dtype for layer in layers)}
+    return next(name for name in ("float16", "bfloat16", asked) if name in used)

@@ -65,7 +65,7 @@ def resolve(
 def _names(where: str, holders: Any, named: Mapping[str, tf.Variable]) -> list[str]:
     held: list[Any] = []
     for one in tf.nest.flatten(holders):
-        is_variable = isinstance(variables.unwrapped(one), tf.Variable)
+        is_variable = variables.is_variable(one)
         if not is_variable and not hasattr(one, "weights"):
             raise UserError(f"{where} has {one!r} for variables. Give layers, models or variables.")
         held += [one] if is_variable else one.weights

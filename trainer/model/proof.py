@@ -5,6 +5,7 @@ the same weights give other answers, and that is refused.
 """
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +15,7 @@ from data_io.pipeline import Batch
 from trainer import internals
 from trainer.cluster.strategy import on_devices
 from trainer.model import tracing
+from trainer.model.graphs import Traced
 from trainer.model.network import Network
 
 Proof = Mapping[str, np.ndarray]
@@ -27,13 +29,16 @@ class Prover:
     def __init__(
         self, network: Network, spec: Batch, strategy: tf.distribute.Strategy, device: str = "CPU"
     ) -> None:
+        self._output_spec: Any = None
         self._tolerance = _ON_A_CPU if device == "CPU" else _ON_AN_ACCELERATOR
         if network.precision != "float32":
             self._tolerance = _IN_16_BITS
 
         def answer(batch: Batch) -> list[tf.Tensor]:
             with network.pinned(batch, training=False):
-                outputs = tf.nest.flatten(network(batch.features, training=False))
+                structure = network(batch.features, training=False)
+            self._output_spec = tf.nest.map_structure(tf.type_spec_from_value, structure)
+            outputs = tf.nest.flatten(structure)
             return [_sample(x) for x in outputs if isinstance(x, tf.Tensor) and x.dtype.is_floating]
 
         def probe(batch: Batch) -> list[tf.Tensor]:
@@ -42,6 +47,19 @@ class Prover:
         self._network, self._untraced = network, probe
         self._probe, self._spec = on_devices(strategy, probe, autograph=False), spec
         self._repeats: bool | None = None
+        self._spare_trace: Traced | None = None
+
+    @property
+    def output_spec(self) -> Any:
+        """Of the model's outputs in inference, for a small batch."""
+        if self._output_spec is None:
+            self._traced()
+        return self._output_spec
+
+    def _traced(self) -> Traced:
+        if self._spare_trace is None:
+            self._spare_trace = tracing.trace(self._untraced, _made_up(self._spec))
+        return self._spare_trace
 
     def make(self) -> Proof:
         """With the weights that the model has now. Empty if it has no repeatable answer."""
@@ -66,7 +84,8 @@ class Prover:
 
         Only for one replica.
         """
-        traced, network = tracing.trace(self._untraced, _made_up(self._spec)), self._network
+        traced, network = self._traced(), self._network
+        self._spare_trace = None  # It is about to read other variables.
         own = [*network.variables.values(), network.step]
         *stand_ins, steps_done = internals.with_stand_ins(traced, own)
 
@@ -82,17 +101,21 @@ class Prover:
         answers = probe(_made_up(self._spec))
         return [np.nan_to_num(values.numpy(), posinf=0, neginf=0) for values in answers]
 
-    def verify(self, stored: Proof, origin: str) -> None:
+    def differs_from(self, stored: Proof) -> str | None:
+        """By how much, in words, if that is more than rounding."""
         if not stored or not (now := self.make()):
-            return
+            return None
         tolerance = max(stored["tolerance"], now["tolerance"])
         gaps = [_gap(stored.get(name), now.get(name)) for name in {*stored, *now} - {"tolerance"}]
-        if (gap := max(gaps, default=0)) > tolerance:
+        gap = max(gaps, default=0)
+        return f"by {gap:.1%}, where rounding explains {tolerance:.1%}" if gap > tolerance else None
+
+    def verify(self, stored: Proof, origin: str) -> None:
+        if difference := self.differs_from(stored):
             raise UserError(
-                f"The model answers differently than when {origin} was saved: by {gap:.1%}, where "
-                f"rounding explains {tolerance:.1%}. Restore the model's code, and make any random "
-                "constants within `build_model`. To go on with changed code, start a new run with "
-                "Settings.init_from."
+                f"The model answers differently than when {origin} was saved: {difference}. "
+                "Restore the model's code, and make any random constants within `build_model`. To "
+                "go on with changed code, start a new run with Settings.init_from."
             )
 
 

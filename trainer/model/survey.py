@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from data_io.pipeline import Batch, blank_batch
 from trainer import internals
-from trainer.model import graphs, recompute, tracing, variables
+from trainer.model import graphs, mixed_keras, recompute, tracing, variables
 from trainer.model.graphs import Traced
 from trainer.model.network import Network, Survey
 
@@ -94,12 +94,15 @@ def _with_writes(
         if name in own and variables.identity(variable) not in norms
         for handle in internals.handles(variable)
     }
-    found = [
-        (op, names[id(x)]) for op, x in graphs.writes(graph.get_operations()) if id(x) in names
-    ]
+    writes = list(graphs.writes(graph.get_operations()))
+    found = [(op, names[id(x)]) for op, x in writes if id(x) in names]
     behind = graphs.ancestors(x for op, _ in found for x in op.inputs)
     written = sorted({name for _, name in found})
-    return dataclasses.replace(seen, written=written, writes_examples=bool(features & behind))
+    handles = {id(handle) for _, handle in writes}
+    changed = [x for x in network.made if not handles.isdisjoint(map(id, internals.handles(x)))]
+    return dataclasses.replace(
+        seen, written=written, writes_examples=bool(features & behind), changed=changed
+    )
 
 
 def _account_for_variables(network: Network, traced: Traced) -> list[str]:
@@ -117,9 +120,10 @@ def _account_for_variables(network: Network, traced: Traced) -> list[str]:
     names += variables.trainable_among(others, holders)
     network.trainable = {name: network.variables[name] for name in names}
     network.used = variables.in_order_of_use(traced, network.variables.values())
+    wrapped = (x.inner for x in network.layers if isinstance(x, mixed_keras.Keras3Layer))
     constrained = {
         variables.identity(x): x.constraint
-        for x in (*model.variables, *holders)
+        for x in (*model.variables, *holders, *(x for layer in wrapped for x in layer.weights))
         if isinstance(x, keras.Variable) and x.constraint
     }
     network.constraints = {

@@ -22,11 +22,16 @@ def unwrapped(variable: Any) -> tf.Variable:
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
+def is_variable(weight: Any) -> bool:
+    """tf_keras lists a lookup layer's table among the weights too."""
+    return isinstance(unwrapped(weight), tf.Variable)
+
+
 def named(variables: Iterable[Any], prefix: str = "") -> dict[str, tf.Variable]:
     """By names that are the same in every process."""
     found = {}
     uses: collections.Counter[str] = collections.Counter()
-    for variable in variables:
+    for variable in filter(is_variable, variables):
         is_keras_3 = isinstance(variable, keras.Variable)
         name = prefix + (variable.path if is_keras_3 else variable.name.removesuffix(":0"))
         found[f"{name}~{uses[name]}" if uses[name] else name] = unwrapped(variable)
@@ -36,7 +41,7 @@ def named(variables: Iterable[Any], prefix: str = "") -> dict[str, tf.Variable]:
 
 def identity(variable: Any) -> int:
     """The same through any wrapper."""
-    return id(internals.handles(unwrapped(variable))[0])
+    return id(internals.handles(unwrapped(variable))[0] if is_variable(variable) else variable)
 
 
 @contextlib.contextmanager

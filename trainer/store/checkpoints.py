@@ -18,7 +18,9 @@ from data_io import files
 from data_io.console import say
 from data_io.errors import UserError, abridged
 from data_io.failures import reaching_through_tensorflow
+from trainer.model.network import Network
 from trainer.store.progress import CHECKPOINT_VERSION, Progress
+from trainer.store.record import RECORD
 
 __all__ = ["CHECKPOINT_VERSION", "Checkpoint", "Checkpoints", "Damaged", "Progress", "assign"]
 
@@ -49,6 +51,11 @@ class Checkpoint:
             for name, value in self.values.items()
             if name.startswith(prefix)
         }
+
+    def load_into(self, network: Network) -> None:
+        assign(network.variables, self.weights(), self.path)
+        network.step.assign(self.progress.step)
+        network.refresh_constants()
 
 
 class Damaged(Exception):
@@ -88,6 +95,14 @@ def assign(
         )
     for name, variable in variables.items():
         variable.assign(values[name])
+
+
+def locate(path: str) -> tuple[str, str]:
+    """A run's folder and which checkpoint, from a path to that folder or to a checkpoint in it."""
+    inside = re.fullmatch(r"(.+)/checkpoints(?:/ckpt-(\d+)(?:\.index)?)?", path)
+    if inside and files.exists(os.path.join(inside[1], RECORD)):
+        return inside[1], inside[2] or "best"
+    return path, "best"
 
 
 class Checkpoints:
@@ -215,7 +230,7 @@ class Checkpoints:
         kept = set(self.steps()[-keep:])
         for step in list(kept):  # A resume may fall back to any of them, and then needs its best.
             with contextlib.suppress(Damaged):
-                kept.update(self.read(step, only_progress=True).progress.bests)
+                kept.update(self.read(step, only_progress=True).progress.steps_to_keep)
         for step in sorted({step for step, _ in self._files()} - kept):
             if self._is_ours(step):  # The data file tells, so it goes last.
                 for suffix in (_INDEX, _AMENDMENT, _DATA):

@@ -3,12 +3,13 @@
 import dataclasses
 import json
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from data_io import files
 from trainer.monitor import Rank
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 HOOK_STATE_BYTES = 60_000
 
 
@@ -23,8 +24,10 @@ class Progress:
     unscored: bool = False  # An evaluation is due at this step, and has not been made.
     # What the best is best by: the monitor, and a digest of the validation data. Not in version 1.
     yardstick: tuple[str, str] | None = None
-    earlier_bests: tuple[int, ...] = ()  # By earlier yardsticks. They are never deleted.
+    # Checkpoints that are never deleted: earlier bests, and what earlier settings kept.
+    kept_steps: tuple[int, ...] = ()
     hooks: dict[str, Any] = dataclasses.field(default_factory=dict)  # What each remembers.
+    hook_signatures: dict[str, str] = dataclasses.field(default_factory=dict)  # By the same names.
     # By objective, if a hook has changed it: a factor of the scheduled rate, and a term to add.
     rates: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     stopped_of: int | None = None  # The run's length when a hook ended it. A longer one goes on.
@@ -45,11 +48,14 @@ class Progress:
         if yardstick == self.yardstick:
             return self
         unranked = self.with_best(None, None)
-        return dataclasses.replace(unranked, yardstick=yardstick, earlier_bests=self.bests)
+        return dataclasses.replace(unranked, yardstick=yardstick, kept_steps=self.steps_to_keep)
+
+    def keeping(self, steps: Iterable[int]) -> "Progress":
+        return dataclasses.replace(self, kept_steps=tuple(sorted({*self.kept_steps, *steps})))
 
     @property
-    def bests(self) -> tuple[int, ...]:
-        return (*self.earlier_bests, *filter(None, [self.best_step]))
+    def steps_to_keep(self) -> tuple[int, ...]:
+        return (*self.kept_steps, *filter(None, [self.best_step]))
 
     def is_final(self, total_steps: int, patience: int | None) -> bool:
         is_stale = self.evaluations_since_best >= (patience or math.inf)
@@ -64,5 +70,7 @@ class Progress:
         files.require_version(path, stored.pop("version"), CHECKPOINT_VERSION)
         if (rank := stored["best_rank"]) and math.isnan(rank[0]):  # Version 1 let NaN be the best.
             rank[0] = -math.inf
+        if "earlier_bests" in stored:  # Its name in version 2.
+            stored["kept_steps"] = stored.pop("earlier_bests")
         stored |= {name: tuple(x) for name, x in stored.items() if isinstance(x, list)}
         return cls(**stored)

@@ -17,7 +17,7 @@ from trainer.settings import Settings
 from trainer.store.changes import changes
 from trainer.store.history import Period
 
-RUN_VERSION = 2
+RUN_VERSION = 3
 RECORD = "run.json"
 _CHANGES_SHOWN = 8
 
@@ -49,6 +49,9 @@ class RunRecord:
     is_legacy: bool = True  # Begun at version 1, whose ways it keeps. docs/formats.md lists them.
     frozen: dict[str, list[Any]] | None = None  # Only if `Task.initialize` changed that.
     history: list[Period] = dataclasses.field(default_factory=list)  # Its last is the run now.
+    first_version: int = 2  # Of this format, when the run began. Not stored before version 3.
+    # What `adapt` taught the layers of the "task" and of the "model".
+    adapted_layers: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     def save(self, model_dir: str) -> None:
         content = dataclasses.asdict(self) | {"monitor": str(self.monitor)}
@@ -104,7 +107,8 @@ def as_json(content: Any) -> Any:
 
 def require_same(model_dir: str, stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Refuses if any entry of `now` differs from the run's."""
-    found = list(changes({name: stored[name] for name in now}, as_json(now)))
+    known = [name for name in now if name in stored]  # Later versions compare more.
+    found = list(changes({n: stored[n] for n in known}, as_json({n: now[n] for n in known})))
     if found:
         more = [f"and {len(found) - _CHANGES_SHOWN} more"] if len(found) > _CHANGES_SHOWN else []
         raise UserError(

@@ -25,6 +25,11 @@ def define_flags(values: shared.Values) -> None:
 
 
 def run(values: shared.Values) -> None:
+    if values.continuous:
+        shared.refuse_unused(values, ["checkpoint"], "with --continuous")
+    else:
+        shared.refuse_unused(values, ["timeout"], "without --continuous")
+
     from trainer.cli import config
     from trainer.cluster import strategy
     from trainer.jobs import evaluation
@@ -34,7 +39,7 @@ def run(values: shared.Values) -> None:
     hardware, folder = shared.hardware(values), record.run_folder(values.model_dir)
     if values.continuous:
         evaluation.wait_for_run(folder, values.timeout)
-    task = config.load(folder).task()
+    task = config.load(folder, values.trust).task()
     chosen = Checkpoints(folder).choose("latest" if values.continuous else values.checkpoint)
     scorer = evaluation.Scorer(task, folder, values.data, values.split, hardware)
     for checkpoint in evaluation.follow(folder, values.timeout) if values.continuous else [chosen]:

@@ -18,7 +18,7 @@ def define_flags(values: shared.Values) -> None:
         values, "output", "The folder to write, or for TFLite and ONNX the file.", required=True
     )
     help_text = "savedmodel, tflite, onnx, or checkpoint for the weights as Model Garden has them."
-    shared.text(values, "format", help_text, "savedmodel")
+    shared.text(values, "format", f"{help_text} By default, by --output's extension.")
     shared.switch(values, "int8", "Quantize a TFLite or ONNX file, calibrated on training data.")
     help_text = "How far below the checkpoint such a file may score. By default 0.02."
     flags.DEFINE_float("max_drop", None, help_text, flag_values=values)
@@ -33,7 +33,7 @@ def run(values: shared.Values) -> None:
     from trainer.jobs import exporting
     from trainer.store import record
 
-    task = config.load(record.run_folder(values.model_dir)).task()
+    task = config.load(record.run_folder(values.model_dir), values.trust).task()
     given = {name: values[name].value for name in _PASSED_ON if values[name].value is not None}
     step = exporting.export(task, values.model_dir, values.output, **given)
     print(f"Exported step {step:,} to {values.output}")

@@ -11,6 +11,9 @@ import json
 from data_io.errors import UserError
 from trainer.cli.commands import shared
 
+_FOR_DATA_ALONE = ["verify", "gin_file", "gin_bindings", "task", "skip_bad", "skip_budget"]
+_FOR_DATA_ALONE += ["layout", "images", "column", "group"]
+
 
 def define_flags(values: shared.Values) -> None:
     shared.text(values, "data", shared.DATA_HELP)
@@ -19,6 +22,7 @@ def define_flags(values: shared.Values) -> None:
     shared.number(values, "step", "That step. The first is 1.")
     shared.text(values, "contact_sheet", "A PNG to write, of examples as the model sees them.")
     shared.switch(values, "json", "Print JSON.")
+    shared.define_trust(values)
     shared.define_config(values)
     shared.define_skipping(values)
     shared.define_layout(values)
@@ -28,7 +32,11 @@ def define_flags(values: shared.Values) -> None:
 def run(values: shared.Values) -> None:
     if bool(values.model_dir) != bool(values.step) or not (values.data or values.model_dir):
         raise UserError("Pass --data, or --model_dir with --step.")
-    _inspect_step(values) if values.model_dir else _inspect_data(values)
+    if values.model_dir:
+        shared.refuse_unused(values, _FOR_DATA_ALONE, "with --model_dir, whose own settings hold")
+        _inspect_step(values)
+    else:
+        _inspect_data(values)
 
 
 def _inspect_step(values: shared.Values) -> None:
@@ -37,7 +45,7 @@ def _inspect_step(values: shared.Values) -> None:
     from trainer.store import record
 
     folder = record.run_folder(values.model_dir)
-    task = config.load(folder).task()
+    task = config.load(folder, values.trust).task()
     names = inspection.step_examples(task, folder, values.step, values.data, values.contact_sheet)
     print(json.dumps({"step": values.step, "examples": names}) if values.json else "\n".join(names))
 

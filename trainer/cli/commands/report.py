@@ -19,12 +19,14 @@ def define_flags(values: shared.Values) -> None:
     flags.DEFINE_multi_string("model_dir", None, help_text, flag_values=values, required=True)
     shared.text(values, "output", "The page to write, when runs are compared.")
     shared.text(values, "data", "The run's data, if it has moved.")
+    shared.define_trust(values)
 
 
 def run(values: shared.Values) -> None:
     if not values.output and len(values.model_dir) > 1:
         raise UserError("To compare runs, name the page to write: --output=comparison.html.")
     if values.output:
+        shared.refuse_unused(values, ["data"], "with --output, which compares logs")
         from trainer.reporting import comparison
 
         print(comparison.write(values.model_dir, values.output))
@@ -48,7 +50,7 @@ def _of_one_run(values: shared.Values) -> None:
     step = None
     try:
         best = Checkpoints(folder).choose("best", "Run the training command again.")
-        step, task = best.progress.step, config.load(folder).task()
+        step, task = best.progress.step, config.load(folder, values.trust).task()
         scorer = evaluation.Scorer(task, folder, values.data, None, Hardware())
         if scorer.scored != scored_data.OWN:
             raise UserError(f"{values.data} is not the run's validation data.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from absl import flags
@@ -38,6 +39,18 @@ def switch(values: Values, name: str, help_text: str) -> None:
 def define_run(values: Values) -> None:
     text(values, "model_dir", "The run's folder.", required=True)
     text(values, "checkpoint", "'best', 'latest' or a step.", "best")
+    define_trust(values)
+
+
+def define_trust(values: Values) -> None:
+    switch(values, "trust", "Import the code that a run or an export from elsewhere names.")
+
+
+def refuse_unused(values: Values, names: Sequence[str], reason: str) -> None:
+    """For flags that would have no effect. `reason` ends the sentence that says so."""
+    for name in names:
+        if values[name].present:
+            raise UserError(f"--{name} has no effect {reason}. Drop it.")
 
 
 def define_config(values: Values) -> None:

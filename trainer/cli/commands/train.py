@@ -38,25 +38,31 @@ def run(values: shared.Values) -> None:
         raise UserError(
             f"--profile is '{values.profile}'. Give the first and last step, as in 100:120."
         )
+    if values.holdout and values.eval_data:
+        shared.refuse_unused(values, ["holdout"], "with --eval_data")
+
     from trainer.cluster import service
+    from trainer.cluster.strategy import connect
     from trainer.jobs import training
 
-    hardware, config = shared.hardware(values), shared.config(values, values.model_dir)
-    settings = shared.settings(values, config)
-    if steps:
-        settings = dataclasses.replace(settings, profile_steps=(int(steps[1]), int(steps[2])))
-    if values.data_service:
-        options = dataclasses.replace(settings.input, service=service.reach(values.data_service))
-        settings = dataclasses.replace(settings, input=options)
-
+    hardware = shared.hardware(values)
+    with connect(hardware).watching_peers():  # A worker may fail on its own gin file or task.
+        config = shared.config(values, values.model_dir)
+        settings, task, hooks = shared.settings(values, config), config.task(), config.hooks()
+        if steps:
+            settings = dataclasses.replace(settings, profile_steps=(int(steps[1]), int(steps[2])))
+        if values.data_service:
+            address = service.reach(values.data_service)
+            options = dataclasses.replace(settings.input, service=address)
+            settings = dataclasses.replace(settings, input=options)
     training.train(
-        config.task(),
+        task,
         values.data,
         values.model_dir,
         settings,
         eval_data=values.eval_data,
         hardware=hardware,
-        hooks=config.hooks(),
+        hooks=hooks,
         on_start=lambda _: config.mention_unread(),
         configuration=config,
     )

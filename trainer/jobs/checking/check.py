@@ -49,7 +49,7 @@ def check(
     """
     if tpu_type:
         tpu.require_compiler(tpu_type)
-    with contextlib.suppress(UserError):  # Only possible before TensorFlow's first op.
+    with contextlib.suppress(UserError):  # The check of replicas then says why it is not run.
         connect(Hardware(cpu_replicas=2))
     found: dict[str, Check] = {}
     with tempfile.TemporaryDirectory() as scratch:

@@ -60,7 +60,7 @@ class Rehearsal:
             self.task, self.sources, self.settings, strategy.local(), None, initialize
         )
         identity = recording.identity(self.task, self.sources, self.settings)
-        periods = [recording.period(self.parts, Progress(), {}, None)]
+        periods = [recording.period(self.parts, Progress(), {}, None, {})]
         self.record = recording.new_record(self.parts, identity, periods, None, None, None, None)
 
     def again(

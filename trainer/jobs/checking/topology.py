@@ -57,8 +57,8 @@ class Topologies:
     def replicas(self) -> str:
         try:
             cluster = strategy.connect(strategy.Hardware(cpu_replicas=2))
-        except UserError:
-            raise NotRun("Call `check` before any other TensorFlow op, to split the CPU.") from None
+        except UserError as error:
+            raise NotRun(error.message) from None
         return self._compare(self._twin(cluster), BATCH // 2, "Two replicas")
 
     @functools.cached_property

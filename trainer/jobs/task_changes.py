@@ -1,0 +1,76 @@
+"""Refusing to evaluate or export with a task that no longer does what the run's did."""
+
+import contextlib
+from collections.abc import Iterable
+
+from data_io.console import hushed
+from data_io.errors import UserError
+from data_io.pipeline import Batch
+from data_io.sources.source import Source
+from tasks.base import Task
+from trainer.engine import behaviour
+from trainer.engine.feeding import Feed
+from trainer.jobs import scored_data
+from trainer.jobs.blueprint import Blueprint
+from trainer.model.network import Network
+from trainer.model.proof import Prover
+from trainer.store import fingerprints, history
+from trainer.store.fingerprints import Behaviour
+from trainer.store.history import LOSSES, POSTPROCESS, PREPROCESS, VALIDATION_INPUT
+from trainer.store.record import RunRecord
+
+
+def measure(
+    task: Task,
+    network: Network,
+    spec: Batch,
+    drawn: Blueprint,
+    prover: Prover,
+    validation: Source | None,
+) -> Behaviour:
+    """All that needs no training input. `validation` must be the run's own."""
+    return {
+        PREPROCESS: behaviour.of_preprocess(task, None, validation),
+        **behaviour.of_outputs(task, network, spec, drawn.output_spec, prover.output_spec),
+    }
+
+
+def of_input(feed: Feed) -> dict[str, fingerprints.Fingerprint]:
+    """Of the first examples of a task's own input, or of a user's dataset."""
+    if (feed.element_spec is None and feed.plan.dataset is None) or feed.plan.options.service:
+        return {}
+    arrays = enumerate(zip(feed.first_examples, feed.repeats, strict=True))
+    return {str(nth): fingerprints.of([values]) for nth, (values, repeats) in arrays if repeats}
+
+
+def validation_at_hand(task: Task, run: RunRecord, folder: str) -> Source | None:
+    """To try a user's `preprocess` on. Made-up examples show all that a shipped one does."""
+    if task.preprocess.__module__.startswith("tasks.") or not run.history[-1].behaviour:
+        return None
+    with contextlib.suppress(UserError, OSError), hushed():
+        return scored_data.find(task, run, folder, None, None)[0]
+    return None
+
+
+def require_unchanged(task: Task, run: RunRecord, step: int, now: Behaviour) -> None:
+    """For the checkpoint of `step`.
+
+    Its weights need the `preprocess` that they were trained with. The rest is the run's latest.
+    """
+    latest, period = run.history[-1], history.scoring(run.history, step)
+    stored = {name: latest.behaviour.get(name, {}) for name in (LOSSES, VALIDATION_INPUT)}
+    stored[POSTPROCESS] = latest.behaviour.get(POSTPROCESS, {})
+    stored[PREPROCESS] = period.behaviour_on(latest.validation).get(PREPROCESS, {})
+    if changed := fingerprints.differing(stored, now):
+        raise UserError(_refusal(type(task).__name__, step, changed))
+
+
+def _refusal(task_name: str, step: int, changed: Iterable[str]) -> str:
+    fix = "To go on with the new one, raise TRAIN_STEPS and resume the run."
+    if list(changed) == [POSTPROCESS]:
+        fix = "To keep the new one, run the training command again, which records it."
+    return (
+        f"{task_name}'s {' and '.join(changed)} gave other results when the checkpoint of step "
+        f"{step:,} was trained. Restore the task's code, its arguments and the files that it "
+        f"reads. {fix}"
+    )

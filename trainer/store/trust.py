@@ -1,0 +1,73 @@
+"""Whether a stored run or export may import the modules that it names. Importing runs their code.
+
+Lockstep notes what this user's own commands stored, outside the folder, where no one who sends a
+run can write. The notes hold no path of the run, so it may move.
+"""
+
+import contextlib
+import os
+import shlex
+from collections.abc import Sequence
+
+from data_io import files
+from data_io.errors import StorageError, UserError, abridged
+
+_PACKAGES = ("data_io", "tasks", "trainer")
+
+
+def note(modules: Sequence[str], folders: Sequence[str]) -> None:
+    """That this user stores these imports. Without a home to write in, they will need --trust."""
+    if others := not_locksteps(modules):
+        with contextlib.suppress(UserError, StorageError, OSError):
+            files.write_atomically(_note_path(others, folders), "")
+
+
+def require(
+    origin: str,
+    modules: Sequence[str],
+    folders: Sequence[str],
+    *,
+    is_trusted: bool,
+    predates_notes: bool,
+) -> None:
+    """Call it before `origin` imports its `modules`, or puts its `folders` on Python's path.
+
+    Args:
+        origin: The folder of the run or the export.
+        modules: Their full names.
+        folders: Where `origin` says that they are.
+        is_trusted: Whether the user has passed --trust.
+        predates_notes: Whether it was stored by a release that made no notes.
+
+    Raises:
+        UserError: If it names code that is neither Lockstep's nor known to be this user's.
+    """
+    others = not_locksteps(modules)
+    if not others or is_trusted or files.exists(_note_path(others, folders)):
+        return
+    if predates_notes and all(_is_users_file(origin, name, folders) for name in others):
+        return
+    place = f" from {abridged(map(shlex.quote, folders))}" if folders else ""
+    raise UserError(
+        f"{origin} would import {abridged(others)}{place}, which runs that code, and it was not "
+        "made by you on this machine. If you trust the code, pass --trust."
+    )
+
+
+def not_locksteps(modules: Sequence[str]) -> list[str]:
+    return sorted({name for name in modules if name.partition(".")[0] not in _PACKAGES})
+
+
+def _note_path(modules: Sequence[str], folders: Sequence[str]) -> str:
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.join(home, "lockstep", "trusted", files.digest([modules, sorted(folders)]))
+
+
+def _is_users_file(origin: str, module: str, folders: Sequence[str]) -> bool:
+    """Whether it lies just where `origin` says, outside of that, and belongs to this user."""
+    within_origin = os.path.join(os.path.realpath(origin), "")
+    paths = [os.path.join(folder, *module.split(".")) + ".py" for folder in folders]
+    is_plain = all(
+        os.path.realpath(path) == path and not path.startswith(within_origin) for path in paths
+    )
+    return is_plain and any(os.path.isfile(x) and os.stat(x).st_uid == os.getuid() for x in paths)
