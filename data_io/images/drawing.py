@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,24 +19,36 @@ _TILE, _CAPTION = 160, 18
 def draw_boxes(
     pixels: np.ndarray,
     boxes: Sequence[Sequence[float]] | np.ndarray,
-    labels: Sequence[str],
+    labels: Sequence[str | float],
     classes: Sequence[str],
     scores: Sequence[float] | None = None,
 ) -> np.ndarray:
-    """`boxes` are (xmin, ymin, xmax, ymax) in pixels."""
+    """`boxes` are (xmin, ymin, xmax, ymax) in pixels. `labels` are names or class indexes."""
     image = Image.fromarray(pixels)
     draw, scale = ImageDraw.Draw(image), max(1.0, max(image.size) / 400)
     font = ImageFont.load_default(9 * scale)
     for nth, (box, label) in enumerate(zip(boxes, labels, strict=True)):
         if scores is not None and scores[nth] < DRAWN_SCORE:
             continue
-        colour = _COLOURS[classes.index(label) % len(_COLOURS)]
-        text = label if scores is None else f"{label} {scores[nth]:.2f}"
-        corner = float(box[0]) + scale, float(box[1])
-        draw.rectangle([float(edge) for edge in box], outline=colour, width=round(scale))
+        name, number = _name_and_number(label, classes)
+        colour = _COLOURS[number % len(_COLOURS)]
+        text = name if scores is None else f"{name} {scores[nth]:.2f}"
+        # A model that has learnt little may give corners in any order, and far outside the image.
+        corners = np.clip(np.reshape(box, (2, 2)), 0, image.size)
+        left, top, right, bottom = np.sort(corners, axis=0).ravel().tolist()
+        corner = left + scale, top
+        draw.rectangle([left, top, right, bottom], outline=colour, width=round(scale))
         draw.rectangle(draw.textbbox(corner, text, font), fill=colour)
         draw.text(corner, text, "white", font)
     return np.asarray(image)
+
+
+def _name_and_number(label: str | float, classes: Sequence[str]) -> tuple[str, int]:
+    """What to write beside a box, and a number that is the same for all boxes of its class."""
+    if isinstance(label, str):
+        return label, classes.index(label) if label in classes else zlib.crc32(label.encode())
+    index = int(label)
+    return classes[index] if 0 <= index < len(classes) else str(index), index
 
 
 def draw_mask(

@@ -68,6 +68,9 @@ def _write_parquet(file: IO[bytes], rows: Iterable[Row], answers: Answers) -> No
     lines = (line for row in rows for line in answers.lines(row))
     groups = iter(lambda: list(itertools.islice(lines, _ROWS_A_GROUP)), [])
     first = pa.Table.from_pylist(next(groups, []))
+    # A column has no type until it has a value, as a detector's have none until its first box.
+    while any(map(pa.types.is_null, first.schema.types)) and (group := next(groups, [])):
+        first = pa.concat_tables([first, pa.Table.from_pylist(group)], promote_options="default")
     schema = first.schema.with_metadata({_WRITER: "Lockstep"})
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
         writer.write_table(first)

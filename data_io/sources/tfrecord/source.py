@@ -18,7 +18,7 @@ from data_io.order import RUN_BYTES, Order
 from data_io.schema import BOX_EDGES, ID, IMAGE, LABEL, Example, Field, Schema
 from data_io.sources import digests
 from data_io.sources.source import Indexes, InputOptions, Source
-from data_io.sources.tfrecord import examples, framing, reading, turning
+from data_io.sources.tfrecord import box_cleaning, examples, framing, reading, turning
 from data_io.sources.tfrecord.index import Shard, check_record
 from data_io.sources.tfrecord.native_reading import NativeReader
 
@@ -45,6 +45,8 @@ class TFRecordSource(Source):
             for nth, turn in s.index.turned
         }
         self._all_fields = schema.fields
+        self._box_edges = box_cleaning.edge_fields(schema.fields)
+        self._has_empty_boxes = any(shard.index.empty_boxes for shard in shards)
         self._bytes = sum(int(shard.index.lengths.sum()) for shard in shards)
         if len(self) > MAX_RECORDS:
             raise UserError(
@@ -154,6 +156,8 @@ class TFRecordSource(Source):
                 if record.fault:
                     raise BadExample(record.fault)
                 values = examples.deserialize(record.payload)[0]
+                if self._box_edges:
+                    values = box_cleaning.cleaned_values(values, self._box_edges)
                 if turn := self._turns.get(index):
                     values = turning.turned_values(values, self._all_fields, turn)
                 yield index, values
@@ -191,7 +195,14 @@ class TFRecordSource(Source):
         return turning.reading_turned(read, requests, tf.constant(orientations))
 
     def parse(self, records: tf.Tensor, schema: Schema) -> Example:
-        return examples.parse(records, schema)
+        if not self._box_edges or not any(map(box_cleaning.is_per_box, schema.fields.values())):
+            return examples.parse(records, schema)
+        if not self._has_empty_boxes:
+            return box_cleaning.clipped(examples.parse(records, schema))
+        fields = schema.fields | self._box_edges  # They tell which to drop, wanted or not.
+        batch = examples.parse(records, dataclasses.replace(schema, fields=fields))
+        batch = box_cleaning.without_empty(box_cleaning.clipped(batch), fields)
+        return {name: batch[name] for name in schema.fields}
 
     def _read(
         self, options: InputOptions, schema: Schema, requests: tf.data.Dataset
