@@ -14,7 +14,7 @@ from data_io.console import say
 from data_io.discover import understand, understand_frame
 from data_io.errors import Faults, UserError, abridged
 from data_io.formats.listing import Listing
-from data_io.hints import SIXTEEN_BITS, BoxFrame, ColumnKind, Hints, Layout
+from data_io.hints import SIXTEEN_BITS, BoxFrame, ColumnKind, Hints, Layout, refuse_doubt
 from data_io.schema import MASK, Schema
 from data_io.sources import groups, holdout
 from data_io.sources.arrays.source import ArraySource
@@ -24,6 +24,7 @@ from data_io.sources.tfrecord.schemas import RecordFields
 from data_io.sources.views import Renumbered
 from data_io.splits import TEST, TRAIN, VALIDATION, split_named
 from data_io.tables.parts import is_frame
+from data_io.text import as_meant
 from data_io.typed import Fraction, Whole, check_fields
 
 
@@ -176,9 +177,25 @@ def mixed(own: Source, others: Mapping[str, Source], shares: Mapping[str, float]
     names = (name for source in (own, *others.values()) for name in source.schema.classes)
     like = dataclasses.replace(own.schema, classes=tuple(dict.fromkeys(names)))
     if new := like.classes[len(own.schema.classes) :]:
+        _require_really_new(new, own.schema.classes)
         say(f"Only the data of --mix has these classes, which are added: {abridged(new, 8)}.")
     parts = [conform(source, like, path) for path, source in {"--data": own, **others}.items()]
     return Joined(parts, [1 - sum(shares.values()), *(shares[path] for path in others)])
+
+
+def _require_really_new(new: Sequence[str], own: Sequence[str]) -> None:
+    """One class under two names would be learnt as two."""
+    fix = "Give each class the same name in both"
+    spellings = {as_meant(name): name for name in own}
+    for name in new:
+        if other := spellings.get(as_meant(name)):
+            refuse_doubt(f"--mix has the class '{name}', and --data has '{other}'", fix)
+    if own and all(map(str.isdecimal, new)) != all(map(str.isdecimal, own)):
+        refuse_doubt(
+            f"--mix has the classes {abridged(new, 5)}, and --data has {abridged(own, 5)}: one "
+            "numbers its classes, and the other names them",
+            fix,
+        )
 
 
 def pick(splits: Mapping[str, T], name: str | None) -> T:

@@ -252,9 +252,8 @@ def _in_place(
     sources: dict[str, Source]
     beside = []
     if layout == "tfrecords":
-        sources = dict(
-            foreign.open_records(root, paths, mapping, faults, hints, is_all=path == root)
-        )
+        pattern = None if path == root else path
+        sources = dict(foreign.open_records(root, paths, mapping, faults, hints, pattern))
         beside = class_files.beside(root, paths)
     elif layout == "arrays":
         sources = dict(arrays.open_arrays(root, paths, hints.is_legacy))

@@ -1,8 +1,13 @@
 """What a user may say about data that does not say it clearly itself."""
 
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+from data_io.console import say
+from data_io.errors import UserError
 
 Layout: TypeAlias = Literal[
     "tfrecords",
@@ -40,6 +45,7 @@ COLUMN_KINDS: tuple[ColumnKind, ...] = get_args(ColumnKind)
 BoxFrame: TypeAlias = Literal["image", "annotation"]
 PixelRange: TypeAlias = tuple[float, float]  # The value of black, and the first one beyond white.
 SIXTEEN_BITS = (0, 1 << 16)
+_doubts_are_accepted = contextvars.ContextVar("doubts_are_accepted", default=False)
 
 
 class Legend(NamedTuple):
@@ -73,3 +79,33 @@ class Hints:
     def is_settled(self) -> bool:
         """Whether to go on, though something about the layout is doubtful."""
         return self.layout is not None or self.is_legacy
+
+    def refuse_unless_settled(self, doubt: str, fix: str, layout: Layout) -> None:
+        """For data that may well be right as it is, which the user says by naming its layout."""
+        if self.is_settled:
+            say(f"{doubt}.")
+        elif self.is_other_data:  # `evaluate` has no --layout, and goes by the run's.
+            refuse_doubt(doubt, fix)
+        else:
+            refuse_doubt(doubt, f"{fix}. To read it as it is, pass --layout={layout}")
+
+
+def refuse_doubt(doubt: str, fix: str) -> None:
+    """For what could give a wrong result. Within `accepting_doubts`, it is only mentioned."""
+    if not _doubts_are_accepted.get():
+        raise UserError(f"{doubt}. {fix}.")
+    say(f"{doubt}.")
+
+
+@contextlib.contextmanager
+def accepting_doubts() -> Iterator[None]:
+    """Around opening data whose reading is not in question.
+
+    A run that has checkpoints must go on reading its data as it began, and its record shows any
+    change. `predict` uses no labels.
+    """
+    token = _doubts_are_accepted.set(True)
+    try:
+        yield
+    finally:
+        _doubts_are_accepted.reset(token)

@@ -16,7 +16,7 @@ from data_io.formats import mask_files
 from data_io.formats.listing import Listing
 from data_io.formats.table import PATH_HEADERS, read_table
 from data_io.formats.tree import Tree, is_image, readable
-from data_io.hints import Hints, PixelRange
+from data_io.hints import Hints, PixelRange, accepting_doubts
 from data_io.images import depth
 from data_io.parallel import ordered_map
 from data_io.schema import IMAGE
@@ -52,13 +52,9 @@ def read_inputs(
     if paths:
         say(f"Reading {path} as images without labels: {len(paths):,}.")
     # To skip bad records, indexing decodes every image. That is too slow to do unasked.
-    found = (
-        {}
-        if paths
-        else discover.discover(
-            path, options.fields, faults if options.skip_bad else Faults(), hints
-        )
-    )
+    indexing_faults = faults if options.skip_bad else Faults()
+    with accepting_doubts():
+        found = {} if paths else discover.discover(path, options.fields, indexing_faults, hints)
     if isinstance(found, Listing):
         if not takes_images:
             raise UserError(f"{path} holds images, but the model takes {', '.join(specs)}.")

@@ -3,8 +3,9 @@
 import collections
 from collections.abc import Sequence
 
+from data_io import images
 from data_io.errors import BadExample, UserError
-from data_io.formats.listing import Box, Item
+from data_io.formats.listing import Box, Item, Listing
 from data_io.hints import Hints
 from data_io.images import StoredImage, turned_box
 
@@ -12,9 +13,10 @@ NOTES = _OTHER_SIZE, _SCALED, _NO_AREA, _OVERRUN = (
     "images differ in size from their annotation, whose boxes were taken as written",
     "images were resized after they were annotated, and their boxes were scaled with them",
     "boxes have no area inside their image, and were dropped",
-    "boxes overrun their image, and were clipped. If many do, corners may be given as sizes",
+    "boxes overrun their image, and were clipped",
 )
 _SLACK = 0.02  # Of a side, beside one pixel. Tools round, and some count from 1.
+_IMAGES_SAMPLED = 100
 Size = tuple[float, float]
 
 
@@ -66,6 +68,34 @@ def in_upright_fractions(
     return boxes, notes
 
 
+def outside_their_images(listing: Listing) -> tuple[list[Box], int]:
+    """Of a sample of the boxes: those that overrun their image, and the size of the sample."""
+    boxed = [item for item in listing.items if item.boxes]
+    sample = boxed[:: max(1, len(boxed) // _IMAGES_SAMPLED)]
+    astray = [box for item in sample for box in _overrunning(item, listing.in_fractions)]
+    return astray, sum(len(item.boxes) for item in sample)
+
+
+def _overrunning(item: Item, in_fractions: bool) -> list[Box]:
+    """Those that fit neither the size in the annotation nor that of the image."""
+    if in_fractions:
+        return [box for box in item.boxes if max(box.edges) > 1 + 2 * _SLACK]
+    if not (suspects := [x for x in item.boxes if not _fits(x, item.declared_size or (0, 0))]):
+        return []
+    try:
+        image = images.open_header(images.read_file(item.path))
+    except BadExample:  # Converting it reports the fault.
+        return []
+    is_on_its_side = images.orientation_of(image) > 4
+    size = (image.height, image.width) if is_on_its_side else image.size
+    return [box for box in suspects if not _fits(box, size)]
+
+
+def _fits(box: Box, size: Size) -> bool:
+    far_edges = zip(box.edges[2:], size, strict=True)
+    return all(edge <= side * (1 + _SLACK) + 1 for edge, side in far_edges)
+
+
 def _goes_by_annotation(boxes: Sequence[Box], declared: Size, actual: Size, hints: Hints) -> bool:
     """Either the image was resized since, or the size was written wrongly."""
     if hints.box_frame or hints.is_legacy or not boxes:
@@ -74,9 +104,7 @@ def _goes_by_annotation(boxes: Sequence[Box], declared: Size, actual: Size, hint
         return False
 
     def fit(size: Size) -> bool:
-        return all(
-            x.edges[2 + n] <= side * (1 + _SLACK) + 1 for x in boxes for n, side in enumerate(size)
-        )
+        return all(_fits(box, size) for box in boxes)
 
     is_similar = abs(declared[0] * actual[1] / (declared[1] * actual[0]) - 1) <= _SLACK
     if fit(actual) and not fit(declared):

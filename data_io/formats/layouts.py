@@ -8,8 +8,9 @@ import re
 from collections.abc import Sequence
 
 from data_io.console import say
-from data_io.errors import Faults, UserError, abridged
+from data_io.errors import BadExample, Faults, UserError, abridged
 from data_io.formats import (
+    boxes,
     coco,
     columns,
     cvat,
@@ -27,8 +28,8 @@ from data_io.formats import (
 from data_io.formats.listing import Item, Listing
 from data_io.formats.table import PATH_HEADERS, Table, read_table
 from data_io.formats.tree import Tree
-from data_io.hints import Layout
-from data_io.splits import TEST, TRAIN
+from data_io.hints import Layout, accepting_doubts
+from data_io.splits import TEST, TRAIN, split_named
 
 TITLES: dict[Layout, str] = {
     "tfrecords": "TFRecords",
@@ -47,6 +48,7 @@ TITLES: dict[Layout, str] = {
 }
 Claims = dict[Layout, list[str]]  # The files for which each layout fits.
 _MOST_TABLES = 50
+_FEWEST_ASTRAY = 3  # Fewer boxes that overrun their images show no pattern.
 _LIKE_A_LABEL = re.compile(r"label|class|categ|diagnos|^dx$|target|species|breed|defect")
 
 
@@ -223,20 +225,35 @@ def _check_boxes(tree: Tree, layout: Layout, listing: Listing) -> None:
     # No real box lies within the first pixel, so such edges are fractions.
     if largest is not None and largest < 1.5 and (layout == "table" or not tree.hints.is_legacy):
         listing.in_fractions = True
+    if not tree.hints.is_settled:
+        astray, sampled = boxes.outside_their_images(listing)
+        if len(astray) >= _FEWEST_ASTRAY and 3 * len(astray) > sampled:
+            tree.hints.refuse_unless_settled(
+                f"{astray[0].where}: the box overruns its image, as {len(astray):,} of "
+                f"{sampled:,} sampled boxes do, and would be clipped",
+                "Check that corners are not given as sizes, and that the images were not resized",
+                layout,
+            )
 
 
 def _with_tables(tree: Tree, listing: Listing, paths: Sequence[str]) -> Listing:
     """Class folders with tables of the same images, which must agree, and may add the splits."""
     listing.hints = tree.hints
-    tables = [table for table in map(read_table, paths) if _has_labels(table)]
-    for path in (path for path in paths if path not in [table.path for table in tables]):
-        say(f"{path} names the images, but has no column of labels. The folders are the classes.")
+    tables = []
+    for table in map(read_table, paths):
+        if _has_labels(table):
+            tables.append(table)
+        else:
+            _require_same_splits(tree, listing, table)
+            say(f"{table.path} has no column of labels. The folders are the classes.")
     listing.described_by += paths
     if not tables:
         return listing
     both: Claims = {"folders": [listing.items[0].path], "table": [table.path for table in tables]}
     try:
-        stated = lists.read_all(tree, [_by_folder(x, listing) for x in tables], Faults(skip=True))
+        with accepting_doubts():  # Its labels are about to be compared with the folders.
+            labelled = [_by_folder(table, listing) for table in tables]
+            stated = lists.read_all(tree, labelled, Faults(skip=True))
     except UserError:
         raise two_fit(tree, both) from None
     own = {item.path: item for item in listing.items}
@@ -256,6 +273,28 @@ def _with_tables(tree: Tree, listing: Listing, paths: Sequence[str]) -> Listing:
             )
             listing.items = [ours._replace(split=theirs.split) for ours, theirs in shared]
     return listing
+
+
+def _require_same_splits(tree: Tree, listing: Listing, table: Table) -> None:
+    """A table without labels is not read, so test images that it marks would be trained on."""
+    if (split_column := table.column(columns.SPLIT_HEADERS)) is None:
+        return
+    path_column = table.column(*PATH_HEADERS) or 0
+    splits = {item.path: item.split for item in listing.items}
+    for row in table.rows:
+        try:
+            image = tree.find_image(row.cells[path_column], beside=table.path)
+        except BadExample:
+            continue
+        stated = split_named(row.cells[split_column])
+        if stated and splits.get(image, stated) != stated:
+            tree.hints.refuse_unless_settled(
+                f"{row.where} puts {tree.relative(image)} in {stated}, and its folder puts it in "
+                f"{splits[image]}",
+                "To go by the table, give it a column `label` with the folders' names",
+                "folders",
+            )
+            return
 
 
 def _by_folder(table: Table, listing: Listing) -> Table:

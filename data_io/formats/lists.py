@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Sequence
 
 from data_io import grouping
-from data_io.console import say
 from data_io.errors import BadExample, Faults, UserError
 from data_io.formats import columns
 from data_io.formats.columns import MASK_HEADERS, SPLIT_HEADERS, BoxColumns
@@ -14,6 +13,7 @@ from data_io.formats.listing import Box, Item, Listing, sorted_classes
 from data_io.formats.merging import merged, split_of_file
 from data_io.formats.table import PATH_HEADERS, Row, Table, read_table, refuse_as_no_example
 from data_io.formats.tree import Tree, has_image_name
+from data_io.hints import Hints
 from data_io.limits import MAX_CLASSES
 from data_io.splits import TEST, TRAIN, split_named, split_within
 from data_io.text import number, read_start
@@ -78,8 +78,8 @@ def read_all(tree: Tree, tables: Sequence[Table], faults: Faults) -> Listing:
         )
     listing.has_boxes = True in kinds
     if False in kinds and not tree.hints.is_settled:
-        _refuse_several_labels(kinds[False], labels)
-    names, listing.classes = _classes(tables[0], labels)
+        _refuse_several_labels(kinds[False], labels, tree.hints)
+    names, listing.classes = _classes(tables[0], labels, tree.hints)
     listing.items = [
         item._replace(
             label=item.label and names[item.label],
@@ -216,7 +216,7 @@ def _items(
             yield row, Item(path, tree.relative(path), own, mask=mask or (), group=group)
 
 
-def _refuse_several_labels(table: Table, labels: Labels) -> None:
+def _refuse_several_labels(table: Table, labels: Labels, hints: Hints) -> None:
     """`red wine` may be one class beside `red` and `wine`, but not under the header `labels`."""
     parts = {label: frozenset(filter(None, _BETWEEN_LABELS.split(label))) for label in labels}
     lone = {word for words in parts.values() if len(words) == 1 for word in words}
@@ -231,10 +231,15 @@ def _refuse_several_labels(table: Table, labels: Labels) -> None:
         if is_reordered or (is_listed and words & lone) or label.startswith("["):
             raise columns.several_labels(labels[label], repr(label))
         if words <= lone:
-            say(f"{labels[label].where}: '{label}' is taken as one class, and not as several.")
+            hints.refuse_unless_settled(
+                f"{labels[label].where}: '{label}' could be one class, or several, since each of "
+                "its words is a class too",
+                "Give each image one label, with underscores between its words",
+                "table",
+            )
 
 
-def _classes(table: Table, rows: dict[str, Row]) -> tuple[dict[str, str], list[str]]:
+def _classes(table: Table, rows: dict[str, Row], hints: Hints) -> tuple[dict[str, str], list[str]]:
     """Each written label's class, and the classes in order. `rows` has a row for each label."""
     whole = {label: index for label in rows if (index := _whole_number(label)) is not None}
     if others := sorted(rows.keys() - whole.keys()):
@@ -245,7 +250,11 @@ def _classes(table: Table, rows: dict[str, Row]) -> tuple[dict[str, str], list[s
                 "separators, or use names."
             )
         if len(whole) > len(others):
-            say(f"{problem}, so all labels are taken as names and not as class indexes.")
+            hints.refuse_unless_settled(
+                f"{problem}, as most others are, and would be a class of its own",
+                "Correct it",
+                "table",
+            )
     if others or not rows:
         return {label: label for label in rows}, sorted_classes(rows, table.path)
     doubtful = [label for label in rows if re.fullmatch(r"\d+[.,]000", label)]

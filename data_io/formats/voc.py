@@ -4,7 +4,6 @@ import os
 import re
 from xml.etree.ElementTree import Element
 
-from data_io.console import say
 from data_io.errors import BadExample, Faults, UserError
 from data_io.formats import markup
 from data_io.formats.listing import Box, Item, Listing, around, sorted_classes
@@ -49,9 +48,11 @@ def read(tree: Tree, faults: Faults) -> Listing:
         except (BadExample, ValueError) as cause:
             faults.add(path, cause)
     if renamed:
-        say(
+        tree.hints.refuse_unless_settled(
             f"{len(renamed):,} XML files, such as {tree.relative(renamed[0])}, have another image "
-            "as their <filename>. Each goes with the image of its own name."
+            "as their <filename>, and each would go with the image of its own name",
+            "Name each file for the image that it describes",
+            "voc",
         )
     has_test = any(item.split == TEST for item in listing.items)
     for stem in sorted(listed.keys() - set(map(_stem, paths))):

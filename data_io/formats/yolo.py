@@ -1,5 +1,6 @@
 """YOLO text: a line for each box, in a file beside the image (Darknet) or under labels/."""
 
+import collections
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +11,7 @@ from data_io.formats import pairing, split_lists, yolo_config
 from data_io.formats.listing import Box, Item, Listing, around, require_name
 from data_io.formats.tree import Tree, is_image
 from data_io.formats.yolo_config import Config
+from data_io.hints import refuse_doubt
 from data_io.limits import MAX_CLASSES
 from data_io.splits import TEST, TRAIN, VALIDATION
 from data_io.text import number, read_names, read_start, read_text
@@ -54,8 +56,23 @@ def read(tree: Tree, faults: Faults, config_path: str | None = None) -> Listing:
         say(f"{len(bare):,} images have no label file, and count as having no objects.")
     if not tree.hints.is_legacy:
         _explain_strays(tree, listing, labels, bare, faults)
+        if not faults.found:  # Those say more.
+            _require_mostly_labelled(tree, listing.items, labels)
     listing.classes = names.all(box.label for item in listing.items for box in item.boxes)
     return listing
+
+
+def _require_mostly_labelled(tree: Tree, items: Sequence[Item], labels: Mapping[str, str]) -> None:
+    """YOLO gives backgrounds no label file. So does labelling that was left unfinished."""
+    for split, count in collections.Counter(item.split for item in items).items():
+        bare = [item.name for item in items if item.split == split and item.path not in labels]
+        if 2 * len(bare) > count:
+            tree.hints.refuse_unless_settled(
+                f"{len(bare):,} of the {count:,} {split} images of {tree.root} have no label "
+                f"file, such as {bare[0]}",
+                "Restore their labels, or give each image without objects an empty file",
+                "yolo",
+            )
 
 
 def _explain_strays(
@@ -113,8 +130,7 @@ def _as_configured(
         except UserError:
             if split == TRAIN:
                 raise
-            # Exporters name all three, whichever there are.
-            say(f"{config.path} names {config.places[split][0]}, which is not there.")
+            _note_absent(config, split)
     if not (found := [path for own in places.values() for path in own]):
         raise UserError(
             f"None of the splits that {config.path} names is there. Correct its `path`."
@@ -128,7 +144,9 @@ def _as_configured(
     splits: dict[str, str] = {}
     for split, own in places.items():
         images = [image for path in own for image in _images_at(tree, path, split, listing, faults)]
-        if not (again := [image for image in images if image in splits]):
+        if not images:
+            _note_absent(config, split)
+        elif not (again := [image for image in images if image in splits]):
             splits |= dict.fromkeys(images, split)
         elif set(images) == {image for image in splits if splits[image] == splits[again[0]]}:
             say(f"{config.path} gives {split} the images of {splits[again[0]]}, so it is left out.")
@@ -138,6 +156,20 @@ def _as_configured(
                 f"such as {tree.relative(again[0])}. Keep each in one."
             )
     return tree, splits
+
+
+def _note_absent(config: Config, split: str) -> None:
+    absence = (
+        f"{config.path} names {abridged(config.places[split], 3)} as the {split} split, and those "
+        "images are not there"
+    )
+    # Exporters name a test split whether there is one or not, and nothing ever stands in for it.
+    if split == TEST:
+        say(f"{absence}. So the data has no test split.")
+    elif split == VALIDATION:
+        refuse_doubt(absence, "Correct that line, or remove it to hold out some training images")
+    else:
+        refuse_doubt(absence, "Correct that line, or its `path`")
 
 
 def _images_at(tree: Tree, path: str, split: str, listing: Listing, faults: Faults) -> list[str]:
@@ -164,7 +196,11 @@ class _ClassNames:
             self._given = next(iter(self._lists.values()))
         elif config and self._given:
             for path in (x for x, own in self._lists.items() if own.items() - self._given.items()):
-                say(f"{path} disagrees with {config.path}, whose class names are used.")
+                refuse_doubt(
+                    f"{config.path} names the classes {abridged(self._given.values(), 5)}, and "
+                    f"{path} names them {abridged(self._lists[path].values(), 5)}",
+                    "Correct the first if it is wrong, and otherwise remove the second",
+                )
 
     def beside(self, path: str) -> Names:
         if self._given or not self._lists:

@@ -24,6 +24,7 @@ class Parts:
 
         self.config = config = experiment.load(name, overrides)
         self.kind, self.tfds_name = kinds.of(config.task), config.task.train_data.tfds_name
+        self.validation_tfds_name = config.task.validation_data.tfds_name
         self._as_given = config.replace()
         self._scratch = tempfile.TemporaryDirectory()  # Some tasks write files while they score.
         self._prepare(dict(x for _, values in overrides for x in experiment.flattened(values)))

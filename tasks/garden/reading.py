@@ -14,9 +14,10 @@ from data_io import discover, files
 from data_io.dataset import Data
 from data_io.errors import UserError
 from data_io.formats.tree import Tree
+from data_io.hints import Hints
 from data_io.internals import with_autograph
 from data_io.sources import user_file
-from data_io.sources.tfrecord import foreign, packed, shard_sets
+from data_io.sources.tfrecord import foreign, packed
 from data_io.splits import TRAIN
 from tasks.adapters.recording import explaining
 
@@ -105,7 +106,7 @@ def _patterns(text: str) -> list[str]:
     return [files.absolute(part.strip()) for part in text.split(",") if part.strip()]
 
 
-def record_files(data: Data, is_one_split: bool) -> Mapping[str, list[str]] | None:
+def record_files(data: Data, is_one_split: bool, hints: Hints) -> Mapping[str, list[str]] | None:
     """By split, if the data is TFRecords that `pack` did not write."""
     if not isinstance(data, str | os.PathLike) or user_file.names_one(path := os.fspath(data)):
         return None
@@ -116,12 +117,13 @@ def record_files(data: Data, is_one_split: bool) -> Mapping[str, list[str]] | No
         paths = list(filter(foreign.is_record_file, tree.others))
         if len(paths) <= len(tree.images) // 10:
             return None
-        foreign.require_whole(shard_sets.missing(paths), is_strict=True)
+        foreign.require_all_shards(paths, None, hints)
     else:
         patterns = [root] if files.exists(root) else _patterns(path)
         paths = [match for pattern in patterns for match in discover.matching(pattern)]
         if not foreign.is_record_file(paths[0]):
             return None
         root = discover.common_folder(paths)
-        foreign.require_whole(shard_sets.missing(paths), is_strict=False)
+        for pattern in patterns:
+            foreign.require_all_shards(paths, pattern, hints)
     return {TRAIN: paths} if is_one_split else foreign.by_splits(root, paths)

@@ -76,6 +76,17 @@ def replaced(config: Any, reads_itself: bool) -> dict[str, list[str]]:
     return found
 
 
+def refuse_loss_bound(config: Any) -> None:
+    """For a new run. Model Garden stops or goes back at that loss, and Lockstep does not."""
+    for key, value, usual in _unusual(config):
+        # With a negative number of trials, Model Garden ignores the bound too.
+        if key == "trainer.loss_upper_bound" and config.trainer.recovery_max_trials >= 0:
+            raise UserError(
+                f"{key} is set to {value!r}, and Lockstep stops only at a loss that is not finite. "
+                f"Make it {usual} in OVERRIDES."
+            )
+
+
 def _unusual(config: Any) -> Iterator[tuple[str, Any, Any]]:
     """Each key that differs from that of an empty experiment, with both values."""
     from official.core import config_definitions

@@ -16,7 +16,7 @@ from data_io import files, pipeline
 from data_io.console import say
 from data_io.dataset import Data, DataOptions, report_skipped
 from data_io.errors import StorageError, UserError, abridged
-from data_io.hints import Hints
+from data_io.hints import Hints, refuse_doubt
 from data_io.internals import with_autograph
 from data_io.pipeline import Batch
 from data_io.schema import IMAGE, Example, Schema
@@ -126,11 +126,20 @@ class Garden(Adapter):
         task, is_fed = self._own.config.task, IMAGE in getattr(self, "schema", Schema()).fields
         named = [reading.joined(params) for params in (task.train_data, task.validation_data)]
         is_own = isinstance(data, str | os.PathLike) and os.fspath(data) in named
-        if (is_fed and hints.is_other_data) or not (by_split := reading.record_files(data, is_own)):
+        if is_own and self._own.validation_tfds_name and not task.validation_data.input_path:
+            refuse_doubt(
+                f"{self.experiment} validates on '{self._own.validation_tfds_name}' from TFDS, "
+                "which Lockstep does not download",
+                f"Set {VALIDATION_DATA}.input_path, or clear its tfds_name to hold out examples",
+            )
+        if is_fed and hints.is_other_data:
+            return super().open_splits(data, options, hints)
+        if not (by_split := reading.record_files(data, is_own, hints)):
             return super().open_splits(data, options, hints)
         if len(by_split) == 1 and not hints.is_other_data:
             by_split = {TRAIN: next(iter(by_split.values()))}
-        sources = open_whole(by_split, self._own.kind.checked_fields(), faults := options.faults())
+        faults = options.faults()
+        sources = open_whole(by_split, self._own.kind.checked_fields(), faults, hints)
         sizes = (f"{len(one):,}" + f" {name}" * (not is_own) for name, one in sources.items())
         say(f"Reading {data} as the experiment's own TFRecords: {abridged(sizes)}.")
         report_skipped(faults)
@@ -140,6 +149,7 @@ class Garden(Adapter):
         return [RECORD] if RECORD in schema.fields else self._own.kind.fields(schema)
 
     def fit(self, source: Source) -> Mapping[str, Any]:
+        settings.refuse_loss_bound(self._own.config)
         return {"overrides": self._overrides, **self._parts.kind.fit(source)}
 
     def check(self, source: Source) -> None:
@@ -188,6 +198,7 @@ class Garden(Adapter):
         self.infer(model, blank.features)
 
     def initialize(self, model: Any) -> None:
+        settings.refuse_loss_bound(self._own.config)  # Without a source, there was no `fit`.
         if origin := self._parts.config.task.init_checkpoint:
             _require_checkpoint(origin)
         with explaining(f"Loading task.init_checkpoint, {origin},"):

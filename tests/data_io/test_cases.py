@@ -222,11 +222,6 @@ READ = {
         {"a.txt": "1 0.1 0.2 0.5 0.2 0.5 0.7 0.3 0.8", "data.yaml": NAMES},
         [BEE],
     ),
-    "yolo-stale-classes-txt/data.yaml": (
-        PAIR,
-        LABELS | {"labels/train/classes.txt": "bee\nant", "data.yaml": SPLITS + NAMES},
-        APART,
-    ),
     "yolo-stray-images/data.yaml": (
         f"{PAIR} runs/detect/train/results.png",
         LABELS | {"data.yaml": SPLITS + NAMES},

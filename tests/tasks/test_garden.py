@@ -203,6 +203,11 @@ def test_a_detector_takes_loose_boxes_and_its_export_finds_what_evaluation_did(
         ({"trainer.optimizer_config.optimizer.type": "adamm"}, "Did you mean 'adam"),
         ({"runtime.num_cores_per_replica": 2}, "does not split a model.*Make it 1"),
         ({"task.differential_privacy_config.clipping_norm": 1.0}, "privacy_config is set.*null"),
+        ({"trainer.loss_upper_bound": 9.0}, "stops only at a loss that is not finite"),
+        (
+            {"task.validation_data.tfds_name": "cifar10", "task.validation_data.input_path": ""},
+            "validates on 'cifar10' from TFDS",
+        ),
         ({"task.train_data.tfds_name": "cifar10"}, "'cifar10' from TFDS.*--data"),
         (
             {"task.train_data.input_path": "absent*"},

@@ -18,12 +18,21 @@ from data_io.hints import Hints
 from data_io.images import depth
 from data_io.parallel import ordered_map
 from data_io.schema import BOX_LABEL, ID, IMAGE, LABEL, Field, Schema
-from data_io.sources.tfrecord import class_files, examples, forms, framing, schemas, shard_sets
+from data_io.sources.tfrecord import (
+    box_cleaning,
+    class_files,
+    examples,
+    forms,
+    framing,
+    schemas,
+    shard_sets,
+)
 from data_io.sources.tfrecord.index import INDEX_VERSION, Index, Shard, merge_shapes, scan_file
 from data_io.sources.tfrecord.source import TFRecordSource
 from data_io.splits import TEST, TRAIN, split_of_path, splits_of_folders
 
 _RECORD_NAME = re.compile(r"\.(tfrecords?|tfrec|records?)\b|-\d+-of-\d+$", re.IGNORECASE)
+_SMALL_SHARD = 10  # Records. A writer whose shards have fewer may well leave some empty.
 _RECORDS_TO_RECOGNISE, _SAMPLE_BYTES = 100, 64 << 20
 
 
@@ -43,12 +52,12 @@ def open_records(
     mapping: schemas.RecordFields,
     faults: Faults,
     hints: Hints = Hints(),  # noqa: B008
-    is_all: bool = False,
+    pattern: str | None = None,
 ) -> dict[str, TFRecordSource]:
-    """A source for each split that the paths below `root` name. A glob may choose only some."""
+    """A source for each split that the paths below `root` name. `pattern` chose them, if any."""
     by_split, beside = by_splits(root, paths), class_files.beside(root, paths)
     stated = {} if hints.is_legacy else class_files.shard_lengths(beside)
-    require_whole(shard_sets.missing(paths), is_all and not hints.is_legacy)
+    require_all_shards(paths, pattern, hints)
     # Each split is recognised alone, since test files often have no labels.
     fields = {x: _recognise(group, mapping, x == TEST, hints) for x, group in by_split.items()}
     indexes = index_all(by_split, fields, faults)
@@ -64,6 +73,11 @@ def open_records(
             fields[split] |= {name: late[name] for name in schemas.BOX_FIELDS if name in late}
             indexes |= index_all({split: group}, fields, faults)
     report(indexes, faults)
+    require_records(by_split, indexes, hints)
+    for path, index in indexes.items():
+        if index.empty_boxes:
+            say(f"{path}: dropped {index.empty_boxes:,} boxes without area.")
+    drops_boxes = any(index.empty_boxes for index in indexes.values())
     counts = {path: len(index.offsets) + len(index.faults) for path, index in indexes.items()}
     require_whole(shard_sets.miscounted(stated, counts), not faults.skip)
     labelled = next((f for f in fields.values() if LABEL in f or BOX_LABEL in f), {})
@@ -75,7 +89,8 @@ def open_records(
     sources = {}
     for split, group in by_split.items():
         shards = [Shard(x, _without_unknown_labels(x, indexes[x], names, faults)) for x in group]
-        own = _with_extras(fields[split], shards, {LABEL} if labelled and split == TEST else set())
+        unwanted = {LABEL} if labelled and split == TEST else set()
+        own = _with_extras(fields[split], shards, unwanted, drops_boxes)
         sources[split] = TFRecordSource(shards, dataclasses.replace(classes, fields=own))
         if classes.pixel_range and any(shard.index.extremes for shard in shards):
             values = depth.in_words(classes.pixel_range)
@@ -86,8 +101,34 @@ def open_records(
 def require_whole(lacks: Iterable[str], is_strict: bool) -> None:
     for lack in lacks:
         if is_strict:
-            raise UserError(f"{lack}. Copy the data again, or choose the files to use with a glob.")
+            raise UserError(f"{lack}. Copy the data again, or give a glob of only the whole files.")
         say(f"{lack}.")
+
+
+def require_all_shards(paths: Sequence[str], pattern: str | None, hints: Hints) -> None:
+    """All of a folder's, or all that the glob `pattern` asks for."""
+    if pattern is None:
+        require_whole(shard_sets.missing(paths), is_strict=not hints.is_legacy)
+        return
+    for lack in shard_sets.missing(paths, pattern):
+        hints.refuse_unless_settled(lack, "Copy the data again", "tfrecords")
+
+
+def require_records(
+    by_split: Mapping[str, Sequence[str]], indexes: Mapping[str, Index], hints: Hints
+) -> None:
+    """A copy that failed leaves an empty file, whose examples would be lost."""
+    counts = {path: len(index.offsets) + len(index.faults) for path, index in indexes.items()}
+    if not any(counts.values()):  # Data without any example is refused as such.
+        return
+    for paths in by_split.values():
+        are_small = any(0 < counts[path] < _SMALL_SHARD for path in paths)
+        for path in (path for path in paths if not counts[path]):
+            if are_small:
+                say(f"{path} holds no records.")
+            else:
+                fix = "Copy it again, or remove it"
+                hints.refuse_unless_settled(f"{path} holds no records", fix, "tfrecords")
 
 
 def index_all(
@@ -177,10 +218,6 @@ def report(indexes: Mapping[str, Index], faults: Faults) -> None:
                 faults.add_uncounted(f"{path}, record {number}", cause, good)
             else:
                 found.append(f"{path}, record {number}: {cause}")
-        if not len(index.offsets) and not index.faults:
-            say(f"{path} holds no records.")
-        if index.empty_boxes:
-            say(f"{path}: dropped {index.empty_boxes:,} boxes without area.")
     faults.add_all(found, good, "TFRecords of tf.train.Example")
 
 
@@ -203,7 +240,7 @@ def _without_unknown_labels(
 
 
 def _with_extras(
-    fields: dict[str, Field], shards: Sequence[Shard], unwanted: set[str]
+    fields: dict[str, Field], shards: Sequence[Shard], unwanted: set[str], drops_boxes: bool
 ) -> dict[str, Field]:
     """Adds every other key under its own name: fixed-size if all records agree, else a list."""
     seen = [shard.index.shapes for shard in shards if shard.index.shapes]
@@ -215,4 +252,7 @@ def _with_extras(
         ).items()
         if dtype and key not in taken
     }
+    for key, field in extras.items():
+        if drops_boxes and key.startswith(box_cleaning.PER_BOX_PREFIX):  # Then their counts differ.
+            extras[key] = dataclasses.replace(field, shape=(None,))
     return fields | extras

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from data_io.console import say
 from data_io.errors import BadExample, Faults, UserError
+from data_io.hints import Hints
 from data_io.schema import Example, Field, Schema
 from data_io.sources.source import Indexes, Source
 from data_io.sources.tfrecord import foreign
@@ -45,11 +47,17 @@ class WholeRecords(TFRecordSource):
 
 
 def open_whole(
-    by_split: Mapping[str, Sequence[str]], checked: Mapping[str, Field], faults: Faults
+    by_split: Mapping[str, Sequence[str]],
+    checked: Mapping[str, Field],
+    faults: Faults,
+    hints: Hints,
 ) -> dict[str, Source]:
     """Each record must have the `checked` fields, from which the index learns images and labels."""
     indexes = foreign.index_all(by_split, dict.fromkeys(by_split, checked), faults)
     foreign.report(indexes, faults)
+    foreign.require_records(by_split, indexes, hints)
+    if empty_boxes := sum(index.empty_boxes for index in indexes.values()):
+        say(f"{empty_boxes:,} boxes have no area. The task's own decoder gets them as they are.")
     schema = Schema({RECORD: Field("string", (), RECORD)})
     sources: dict[str, Source] = {
         split: WholeRecords([Shard(path, indexes[path]) for path in paths], schema)
