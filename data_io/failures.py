@@ -17,6 +17,7 @@ from data_io.errors import StorageError
 ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP}
 _WRONG_PATH = ABSENT | {errno.EACCES, errno.EPERM, errno.EROFS, errno.EEXIST, errno.EISDIR}
 _FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+_WRITE_FAILURES = (*_FULL, *map(os.strerror, (errno.EFBIG, errno.EIO, errno.ESTALE)))
 _FAILURES = "|".join(re.escape(os.strerror(n)) for n in errno.errorcode.keys() - _WRONG_PATH)
 
 # How TensorFlow's ops name a file that they could not read or write.
@@ -62,6 +63,18 @@ def naming_failed_files() -> Iterator[None]:
         raise _failure(named[1], _cause(error)) from error
 
 
+def storage_failure_behind(error: BaseException | None, path: str) -> StorageError | None:
+    """For libraries that wrap a failure to write at `path` in errors of their own."""
+    while error is not None:
+        if isinstance(error, StorageError):
+            return error
+        for cause in _WRITE_FAILURES:
+            if cause in str(error):
+                return _failure(path, cause)
+        error = error.__cause__ or error.__context__
+    return None
+
+
 def _cause(error: tf.errors.OpError) -> str:
     if known := _CAUSE.search(error.message):
         return known[0]
@@ -72,6 +85,8 @@ def _failure(path: str, cause: str) -> StorageError:
     fix = "When it works again"
     if cause in _FULL:
         fix = "Make room on the disk. Then"
+    elif cause == os.strerror(errno.EFBIG):
+        fix = "Raise the limit on a file's size (ulimit -f), or use another disk. Then"
     elif cause.endswith(("code 401", "code 403")):
         fix = "Give this machine's account, and a pod's, access to the bucket. Then"
     return StorageError(path, cause, fix)

@@ -119,23 +119,43 @@ def _table(parts: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def _shards_of(pool: str) -> _Shards:
-    """Those that are whole."""
+    """Those that are whole and undamaged."""
     home, prefix = os.path.split(pool)
     shards = {}
     for batch in (name for name in files.list_names(home) if name.startswith(prefix)):
         names = files.list_names(folder := os.path.join(home, batch))
         for name in (name for name in names if name + _KEYS in names):
             path = os.path.join(folder, name)
-            if (keys := cache.load_numbers(path + _KEYS)) is not None and _is_whole(path):
+            if (keys := cache.load_numbers(path + _KEYS)) is not None and _is_sound(path, keys):
                 shards[path] = keys
     return shards
 
 
-def _is_whole(path: str) -> bool:
+def _is_sound(path: str, keys: np.ndarray) -> bool:
+    """Its records are read through only if the shard has been written to since they last were.
+
+    Reading all images at each start would take too long, and each record's own checksum is also
+    compared whenever it is used.
+    """
+
+    def record_checksums() -> np.ndarray:
+        payloads = (x.payload for x in framing.scan(path, "") if not x.fault)
+        return np.fromiter(map(_checksum, payloads), np.uint64)
+
     try:
-        return int(packed.open_shard(path).index.lengths.sum()) == files.stamp(path)[1]
+        if int(packed.open_shard(path).index.lengths.sum()) != files.stamp(path)[1]:
+            return False
     except UserError:  # Its index is missing or damaged.
         return False
+    return np.array_equal(_remembered_checksums(path, record_checksums), keys[1])
+
+
+def _remembered_checksums(shard: str, work_out: Callable[[], np.ndarray]) -> np.ndarray:
+    return cache.numbers("digests", ["records", files.stamp(shard)], work_out)
+
+
+def _checksum(payload: bytes) -> int:
+    return int.from_bytes(framing.checksum(payload), "little")
 
 
 def _keyed_records(
@@ -162,12 +182,13 @@ def _pack(
 
     def records() -> Iterator[tuple[bytes, Values]]:
         for key, (payload, values, notes) in progress(keyed, f"Packing {split}", count, "examples"):
-            columns.append((key, int.from_bytes(framing.checksum(payload), "little"), *notes))
+            columns.append((key, _checksum(payload), *notes))
             yield payload, values
 
     def keep(path: str) -> None:  # At once, so that a bad image further on wastes none of it.
         shards[path] = np.array(columns, np.uint64).T
         cache.save_numbers(path + _KEYS, shards[path])
+        _remembered_checksums(path, lambda: shards[path][1])
         columns.clear()
 
     packed.write_split(folder, split, schema, records(), count, on_shard=keep)

@@ -1,10 +1,7 @@
 """From a table's files, or a DataFrame, to a source for each split. Files are converted once."""
 
 import collections
-import contextlib
-import json
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,8 +18,6 @@ from data_io.tables import parts as table_parts
 from data_io.tables.converting import Conversion
 from data_io.tables.parts import Part
 
-_MANIFEST = "table.json"
-
 
 def open_files(
     root: str, paths: Sequence[str], faults: Faults, hints: Hints
@@ -31,18 +26,15 @@ def open_files(
     trained = hints.trained and hints.trained.to_json()
     wishes = [hints.columns, trained, hints.images, faults.skip]
     key = [cache.READERS, root, list(map(files.stamp, paths)), wishes]
-    folder = cache.entry("tables", key, on_disk=True)
-    with files.locked(folder) as alone:
-        if (manifest := _stored(folder)) is None:
-            if alone:
-                files.remove_partial(folder)
-            files.remove(os.path.join(folder, _MANIFEST))
-            cache.note_origin(folder, paths[0] if len(paths) == 1 else root)
-            splits, is_split = _splits(root, paths, hints)
-            conversion = Conversion(splits, Tree(root, hints), Faults(faults.skip), is_split)
-            used = [part.label for parts in splits.values() for part in parts]
-            manifest = conversion.write(folder) | {"used": used}
-            files.write_atomically(os.path.join(folder, _MANIFEST), json.dumps(manifest))
+
+    def convert(folder: str) -> dict[str, Any]:
+        cache.note_origin(folder, paths[0] if len(paths) == 1 else root)
+        splits, is_split = _splits(root, paths, hints)
+        conversion = Conversion(splits, Tree(root, hints), Faults(faults.skip), is_split)
+        used = [part.label for parts in splits.values() for part in parts]
+        return conversion.write(folder) | {"used": used}
+
+    with cache.folder_entry("tables", key, convert, _has_same_images) as (folder, manifest):
         return _sources(folder, manifest, faults, paths[0]), manifest["used"]
 
 
@@ -51,25 +43,17 @@ def open_frame(frame: Any, faults: Faults, hints: Hints) -> dict[str, Source]:
     part = table_parts.Frame(frame)
     _spell_alike([part], hints)
     conversion = Conversion({TRAIN: [part]}, Tree(os.getcwd(), hints), Faults(faults.skip), False)
-    with tempfile.TemporaryDirectory(
-        dir=files.room_on_disk()
-    ) as folder:  # The maps outlive the files.
+    with files.scratch_folder(files.room_on_disk()) as folder:  # The maps outlive the files.
         return _sources(folder, conversion.write(folder), faults, part.label)
 
 
-def _stored(folder: str) -> dict[str, Any] | None:
-    """Unless it is damaged, or an image has changed or may have been mended."""
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        manifest = json.loads(files.read_bytes(os.path.join(folder, _MANIFEST)))
-        is_whole = all(
-            os.path.getsize(os.path.join(folder, f"{split}.{name}")) == size
-            for split, entry in manifest["splits"].items()
-            for name, size in entry["sizes"].items()
-        )
-        stamps = manifest["images"]
-        if is_whole and stamps is not None and all([*files.stamp(x)] == stamps[x] for x in stamps):
-            return manifest
-    return None
+def _has_same_images(manifest: Mapping[str, Any]) -> bool:
+    """False if an image has changed, or was bad and may have been mended."""
+    stamps = manifest["images"]
+    try:
+        return stamps is not None and all(list(files.stamp(x)) == stamps[x] for x in stamps)
+    except OSError:
+        return False
 
 
 def _sources(

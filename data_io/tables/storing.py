@@ -88,5 +88,4 @@ class Writer:
             "origins": list(self._origins),
             "checksums": self._checksums,
             "bytes": self._bytes,
-            "sizes": {name: file.tell() for name, file in self._files.items()},
         }

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import pathlib
 
 import hypothesis
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import strategies
 
 from data_io import failures, files, pipeline
 from data_io.errors import StorageError
+from data_io.files import heartbeat
 from data_io.order import Order
 from data_io.sources.source import InputOptions
 from data_io.sources.tfrecord import packed
@@ -55,11 +57,56 @@ def test_skip_bad_does_not_take_a_failing_disk_for_a_bad_image(tmp_path, lockste
     assert "b/2.jpg: Input/output error" in printed.err
 
 
-def test_a_file_system_without_locks_trains_and_says_so(shapes, tmp_path, lockstep, monkeypatch):
+def test_a_file_system_without_flock_trains_and_keeps_a_second_trainer_out(
+    shapes, tmp_path, lockstep, monkeypatch
+):
     monkeypatch.setattr(fcntl, "flock", raising(errno.ENOSYS))
+    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.02)
     monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / "cache"))
     run = samples.tiny_run("classify_small.gin", shapes, tmp_path / "run", TRAIN_STEPS=2)
-    assert lockstep("train", **run).err.count("cannot be locked") == 1
+    with files.locked(tmp_path / "run", "Taken."):
+        assert "Another trainer" in lockstep("train", status=2, **run).err
+    lockstep("train", **run)
+    assert not list(tmp_path.glob("run/.lock-*"))
+
+
+def test_without_flock_the_lock_of_a_dead_process_on_another_machine_is_taken_over(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(fcntl, "flock", raising(errno.ENOSYS))
+    monkeypatch.setattr(heartbeat, "DEAD_AFTER_SECONDS", 0.1)
+    marker = samples.write(tmp_path / ".lock-00000000-1-00000000", "")
+    with files.locked(tmp_path, "Taken.") as is_held:
+        assert is_held
+        assert not marker.exists()
+
+
+@pytest.mark.parametrize("has_flock", [True, False])
+def test_a_scratch_folder_is_private_and_is_cleared_only_once_it_is_abandoned(
+    tmp_path, monkeypatch, has_flock
+):
+    if not has_flock:
+        monkeypatch.setattr(fcntl, "flock", raising(errno.ENOSYS))
+        monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.02)
+    abandoned = samples.write(tmp_path / ".lockstep-scratch-00000000/new", "half")
+    with files.scratch_folder(tmp_path) as first, files.scratch_folder(tmp_path):
+        assert os.stat(first).st_mode & 0o777 == 0o700
+        assert not abandoned.parent.exists()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_file_on_its_way_to_a_bucket_is_private():
+    with files.staged("ram://private/file") as scratch:
+        assert os.stat(os.path.dirname(scratch)).st_mode & 0o777 == 0o700
+        pathlib.Path(scratch).write_text("secret")
+    assert not os.path.exists(os.path.dirname(scratch))
+
+
+def test_a_path_object_serves_as_a_string_does(tmp_path):
+    files.write_versioned(tmp_path / "a/b.json", 1, {"x": 2})
+    assert files.read_versioned(tmp_path / "a/b.json", 1) == {"x": 2}
+    assert files.list_names(tmp_path / "a") == ["b.json"]
+    assert files.absolute(pathlib.Path("gs://bucket/run")) == "gs://bucket/run"
 
 
 def test_packers_without_a_lock_leave_each_others_shards_alone(shapes, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import fcntl
 import hashlib
 import json
 import os
+import zlib
 from collections.abc import Iterator
 from typing import IO
 
@@ -21,11 +22,13 @@ from data_io.unlabelled import Input
 from tasks.exhibits import Row
 
 _HEADING = b"Unfinished work of `lockstep predict`, version 1. Run it again to finish. "
-_KEY = 24  # Each line starts with that many hex digits.
+# A line is its input's key and a checksum, in so many hex digits, and then the row as JSON.
+_KEY, _CHECKSUM = 24, 8
 
 
-def path_for(output: str) -> str:
+def path_for(output: files.AnyPath) -> str:
     """An object in a bucket cannot grow, so the rows for one are kept on this machine."""
+    output = files.as_string(output)
     if files.is_local(output):
         return output + ownership.UNFINISHED
     return cache.entry("outputs", [output, ownership.UNFINISHED], on_disk=True)
@@ -71,8 +74,12 @@ class Rows:
             file.write(heading)
         self._start = self._end = file.seek(len(heading))
         for line in file:
-            if line.endswith(b"\n"):  # Or a kill has cut it short.
-                self._earlier[line[:_KEY]], self._end = self._end, self._end + len(line)
+            if not line.endswith(b"\n"):  # A kill has cut it short.
+                break
+            key, row = line[:_KEY], line[_KEY + _CHECKSUM : -1]
+            if line == _line(key, row):  # Or it is damaged, and is made again.
+                self._earlier[key] = self._end
+            self._end += len(line)
         file.truncate(self._end)
         self.reused = 0
 
@@ -91,13 +98,17 @@ class Rows:
 
     def add(self, turn: int, one: Input, row: Row) -> None:
         self._places[turn] = self._end
-        self._end += self._file.write(_key(one) + json.dumps(row).encode() + b"\n")
+        self._end += self._file.write(_line(_key(one), json.dumps(row).encode()))
 
     def __iter__(self) -> Iterator[Row]:
         for place in self._places:
             if place >= 0:
-                self._file.seek(place + _KEY)
+                self._file.seek(place + _KEY + _CHECKSUM)
                 yield json.loads(self._file.readline())
+
+
+def _line(key: bytes, row: bytes) -> bytes:
+    return b"%b%08x%b\n" % (key, zlib.crc32(key + row), row)
 
 
 def _key(one: Input) -> bytes:

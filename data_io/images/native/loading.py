@@ -13,6 +13,7 @@ import tensorflow as tf
 from PIL import Image
 
 from data_io import cache
+from data_io.errors import StorageError, UserError
 from data_io.images.native import build
 from data_io.images.native.ops import Kernel
 from data_io.images.painting import Look
@@ -37,7 +38,7 @@ def _load() -> Kernel | str:
         kernel = Kernel(tf.load_op_library(str(_library())))
     except build.CannotBuild as cause:
         return f"the native kernel cannot be built: {cause}"
-    except (OSError, tf.errors.OpError) as error:
+    except (OSError, UserError, StorageError, tf.errors.OpError) as error:
         return f"the native kernel does not load ({getattr(error, 'message', error)})"
     if not hasattr(kernel.ops, "lockstep_render"):
         return "the native kernel does not fit this build of TensorFlow"
@@ -51,9 +52,8 @@ def _library() -> Path:
     name = build.library_name()
     if (installed := build.FOLDER / name).exists():
         return installed
-    if not (cached := Path(cache.entry("kernels", name, ".so", on_disk=True))).exists():
-        build.build(cached)
-    return cached
+    with cache.folder_entry("kernels", name, lambda x: build.build(Path(x, name))) as (folder, _):
+        return Path(folder, name)
 
 
 def first_difference(kernel: Kernel) -> str | None:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import json
 import os
 from collections.abc import Sequence
 
@@ -83,14 +82,9 @@ class Column:
         if not all(part.path for part in self.parts):
             return self._survey()
         key = [(part.label, files.stamp(part.path or "")) for part in self.parts]
-        folder = cache.entry("surveys", [MAX_VALUE, key])
-        with files.locked(folder):
-            with contextlib.suppress(OSError, ValueError):
-                checksum, row = json.loads(files.read_bytes(f"{folder}/survey.json"))
-                return checksum, row
-            survey = self._survey()
-            files.write_atomically(f"{folder}/survey.json", json.dumps(survey))
-        return survey
+        with cache.folder_entry("surveys", [MAX_VALUE, key], lambda _: self._survey()) as entry:
+            _, (checksum, first_bad_row) = entry
+        return checksum, first_bad_row
 
     def _survey(self) -> tuple[int, int | None]:
         step = max(1, _SURVEY_BYTES // max(1, self.row_bytes))

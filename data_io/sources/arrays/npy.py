@@ -17,6 +17,7 @@ _HEADER_READERS = {
     (2, 0): np.lib.format.read_array_header_2_0,
     (3, 0): np.lib.format.read_array_header_2_0,  # The same but for UTF-8 in field names.
 }
+_UNPACKED = "array.npy"
 _ZIP_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the name and the extra field.
 
 
@@ -67,13 +68,12 @@ def _map_member(path: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo) ->
         return map_npy(path, label, member.header_offset + _ZIP_HEADER.size + variable_part)
     # A compressed member cannot be mapped, so it is unpacked into the cache, once.
     key = [member.filename, member.CRC, member.file_size, member.compress_size]
-    folder = cache.entry("arrays", key, on_disk=True)
-    unpacked = os.path.join(folder, "array.npy")
-    with files.locked(folder) as alone:
-        if not os.path.exists(unpacked) or os.path.getsize(unpacked) != member.file_size:
-            if alone:
-                files.remove_partial(folder)
-            cache.note_origin(folder, path)
-            with files.staged(unpacked) as scratch, open(scratch, "wb") as output:
-                shutil.copyfileobj(archive.open(member), output)
-    return map_npy(unpacked, label)
+
+    def unpack(folder: str) -> None:
+        cache.note_origin(folder, path)
+        target = os.path.join(folder, _UNPACKED)
+        with files.staged(target) as scratch, files.open_binary(scratch, "wb") as output:
+            shutil.copyfileobj(archive.open(member), output)
+
+    with cache.folder_entry("arrays", key, unpack) as (folder, _):
+        return map_npy(os.path.join(folder, _UNPACKED), label)

@@ -6,14 +6,13 @@ import dataclasses
 import hashlib
 import io
 import json
-import zipfile
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from data_io import files, images
-from data_io.errors import BadExample, UserError
+from data_io.errors import BadExample, StorageError, UserError
 from data_io.images import depth
 from data_io.limits import MAX_CLASSES
 from data_io.schema import BOX_EDGES, BOX_LABEL, IMAGE, LABEL, Field
@@ -76,10 +75,16 @@ class Index:
     def load(cls, path: str) -> "Index":
         try:
             with np.load(io.BytesIO(files.read_bytes(path)), allow_pickle=False) as archive:
+                if damaged := archive.zip.testzip():
+                    raise ValueError(f"{damaged} does not match its checksum")
                 facts = json.loads(archive["facts"].tobytes())
-                files.require_version(path, facts.pop("version"), INDEX_VERSION)
-                return cls(**{name: archive[name] for name in _ARRAYS if name in archive}, **facts)
-        except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+                version = facts.pop("version")
+                files.require_version(path, version, INDEX_VERSION)
+                names = [name for name in _ARRAYS if version > 1 or name != "digests"]
+                return cls(**{name: archive[name] for name in names}, **facts)
+        except (UserError, StorageError):
+            raise
+        except Exception as error:  # A damaged zip file fails in many ways.
             raise UserError(f"The index {path} is unreadable ({error}). Pack again.") from error
 
 

@@ -23,24 +23,33 @@ from data_io import remote
 from data_io.console import say
 from data_io.errors import StorageError, UserError
 from data_io.failures import ABSENT, reaching
+from data_io.files import cache_folder, heartbeat, scratch_folders
 
+AnyPath = str | os.PathLike[str]
 PARTIAL = ".partial-"
 _PARTIAL_NAME = re.compile(r"\.partial-[0-9a-f]{8}(-|$)")
 _REQUEST_BYTES = 16 << 20
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)  # The last is NFS's ENOTSUPP.
+_SHORTENED_SCHEME = re.compile(r"^(gs|s3|ram):/(?!/)")
 
 
-def is_local(path: str) -> bool:
-    return "://" not in path
+def as_string(path: AnyPath) -> str:
+    """`pathlib` turns gs://bucket into gs:/bucket, which would name a local folder."""
+    return path if isinstance(path, str) else _SHORTENED_SCHEME.sub(r"\1://", os.fspath(path))
 
 
-def absolute(path: str) -> str:
+def is_local(path: AnyPath) -> bool:
+    return "://" not in as_string(path)
+
+
+def absolute(path: AnyPath) -> str:
+    path = as_string(path)
     return os.path.abspath(os.path.expanduser(path)) if is_local(path) else path.rstrip("/")
 
 
 @contextlib.contextmanager
-def open_binary(path: str, mode: str = "rb") -> Iterator[IO[bytes]]:
+def open_binary(path: AnyPath, mode: str = "rb") -> Iterator[IO[bytes]]:
     """A remote file can only be read, or written whole."""
+    path = as_string(path)
     if is_local(path):
         with reaching(path), open(path, mode) as file:
             yield file
@@ -53,13 +62,14 @@ def open_binary(path: str, mode: str = "rb") -> Iterator[IO[bytes]]:
             yield file
 
 
-def read_bytes(path: str) -> bytes:
+def read_bytes(path: AnyPath) -> bytes:
     with open_binary(path) as file:
         return file.read()
 
 
-def read_range(path: str, offset: int, length: int) -> bytes:
+def read_range(path: AnyPath, offset: int, length: int) -> bytes:
     """Fewer bytes if the file ends. It fetches no more than that from a bucket."""
+    path = as_string(path)
     with open_binary(path) if is_local(path) else remote.Reader(path, length) as file:
         file.seek(offset)
         return file.read(length)
@@ -74,7 +84,8 @@ def _unless_absent() -> Iterator[None]:
             raise
 
 
-def _kind(path: str) -> int | None:
+def _kind(path: AnyPath) -> int | None:
+    path = as_string(path)
     with _unless_absent(), reaching(path):
         if is_local(path):
             return stat.S_IFMT(os.stat(path).st_mode)
@@ -82,22 +93,24 @@ def _kind(path: str) -> int | None:
     return None
 
 
-def exists(path: str) -> bool:
+def exists(path: AnyPath) -> bool:
     return _kind(path) is not None
 
 
-def is_folder(path: str) -> bool:
+def is_folder(path: AnyPath) -> bool:
     return _kind(path) == stat.S_IFDIR
 
 
-def list_names(folder: str) -> list[str]:
+def list_names(folder: AnyPath) -> list[str]:
     """Nothing if there is no such folder."""
+    folder = as_string(folder)
     with _unless_absent(), reaching(folder):
         return sorted(set(os.listdir(folder) if is_local(folder) else remote.list_names(folder)))
     return []
 
 
-def make_folder(path: str) -> None:
+def make_folder(path: AnyPath) -> None:
+    path = as_string(path)
     try:
         with reaching(path):
             os.makedirs(path, exist_ok=True) if is_local(path) else remote.make_folder(path)
@@ -105,24 +118,39 @@ def make_folder(path: str) -> None:
         raise UserError(f"Cannot make the folder {path}: {error}. Choose another path.") from error
 
 
-def sync(path: str) -> None:
-    """Waits until a file or folder is on the disk. Object stores commit on close."""
+def sync(path: AnyPath) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk. Buckets commit on close."""
+    path = as_string(path)
     if is_local(path):
         with reaching(path):
             descriptor = os.open(path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # Some file systems cannot sync a folder.
+                    raise
             finally:
                 os.close(descriptor)
 
 
-def rename(path: str, target: str) -> None:
+def sync_all(path: str) -> None:
+    """As `sync`, with all that a local folder holds."""
+    for folder, _, names in os.walk(path):
+        for name in names:
+            sync(os.path.join(folder, name))
+        sync(folder)
+    if not os.path.isdir(path):
+        sync(path)
+
+
+def rename(path: AnyPath, target: AnyPath) -> None:
+    path, target = as_string(path), as_string(target)
     with reaching(target):
         os.replace(path, target) if is_local(path) else remote.rename(path, target)
 
 
 @contextlib.contextmanager
-def staged(path: str) -> Iterator[str]:
+def staged(path: AnyPath) -> Iterator[str]:
     """Yields a local scratch path for a file or folder, which becomes `path` if all goes well."""
     folder, name = os.path.split(absolute(path))
     with scratch_beside(folder) as scratch:
@@ -131,23 +159,39 @@ def staged(path: str) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def scratch_beside(folder: str) -> Iterator[str]:
+def scratch_beside(folder: AnyPath) -> Iterator[str]:
     """Yields a local prefix for files that `publish` will put in `folder`, and clears the rest."""
+    folder = as_string(folder)
     make_folder(folder)
-    home = folder if is_local(folder) else tempfile.gettempdir()
+    if not is_local(folder):
+        with scratch_folder() as private:
+            yield os.path.join(private, PARTIAL)
+        return
     prefix = f"{PARTIAL}{uuid.uuid4().hex[:8]}-"
     try:
-        yield os.path.join(home, prefix)
+        yield os.path.join(folder, prefix)
     except BaseException:
         with contextlib.suppress(StorageError, OSError):  # The first failure says more.
-            _remove_starting(home, prefix)
+            _remove_starting(folder, prefix)
         raise
 
 
-def publish(scratch: str, path: str) -> None:
+def scratch_folder(near: AnyPath | None = None) -> contextlib.AbstractContextManager[str]:
+    """A private local folder, which a later process clears if this one is killed.
+
+    It lies in the folder `near` if that is on a disk, so that a rename can publish what it holds.
+    """
+    if near is None or not is_local(near):
+        return scratch_folders.within(tempfile.gettempdir())
+    make_folder(near)
+    return scratch_folders.within(as_string(near))
+
+
+def publish(scratch: AnyPath, path: AnyPath) -> None:
     """Moves a local file to `path`, where it appears whole. A folder does so only on a disk."""
+    scratch, path = as_string(scratch), as_string(path)
     if is_local(path):
-        sync(scratch)
+        sync_all(scratch)
         rename(scratch, path)
         return
     if is_folder(scratch):
@@ -163,8 +207,9 @@ def publish(scratch: str, path: str) -> None:
     remove(scratch)
 
 
-def fetch(path: str, local: str) -> None:
+def fetch(path: AnyPath, local: AnyPath) -> None:
     """Copies a file or folder to this machine."""
+    path = as_string(path)
     if is_folder(path):
         make_folder(local)
         for name in list_names(path):
@@ -176,8 +221,9 @@ def fetch(path: str, local: str) -> None:
             copy.write(chunk)
 
 
-def remove(path: str) -> None:
+def remove(path: AnyPath) -> None:
     """A remote folder goes in the reverse of the order in which `publish` fills it."""
+    path = as_string(path)
     with _unless_absent(), reaching(path):
         if not is_local(path):
             for name in reversed(list_names(path)) if is_folder(path) else ():
@@ -189,8 +235,9 @@ def remove(path: str) -> None:
             os.remove(path)
 
 
-def remove_partial(folder: str) -> None:
+def remove_partial(folder: AnyPath) -> None:
     """Clears what killed writers left. Call it only while holding the folder's lock."""
+    folder = as_string(folder)
     for name in filter(_PARTIAL_NAME.match, list_names(folder)):
         remove(os.path.join(folder, name))
 
@@ -201,16 +248,17 @@ def _remove_starting(folder: str, prefix: str) -> None:
             remove(os.path.join(folder, name))
 
 
-def write_atomically(path: str, content: bytes | str) -> None:
+def write_atomically(path: AnyPath, content: bytes | str) -> None:
     with staged(path) as scratch, open_binary(scratch, "wb") as file:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
-def write_versioned(path: str, version: int, content: dict[str, Any]) -> None:
+def write_versioned(path: AnyPath, version: int, content: dict[str, Any]) -> None:
     write_atomically(path, json.dumps({"version": version, **content}, indent=1) + "\n")
 
 
-def read_versioned(path: str, newest_version: int) -> dict[str, Any]:
+def read_versioned(path: AnyPath, newest_version: int) -> dict[str, Any]:
+    path = as_string(path)
     with interpreting(path):
         content = json.loads(read_bytes(path))
         version = int(content.pop("version"))
@@ -219,7 +267,7 @@ def read_versioned(path: str, newest_version: int) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def interpreting(path: str) -> Iterator[None]:
+def interpreting(path: AnyPath) -> Iterator[None]:
     """Around code that takes apart what one of Lockstep's own files held."""
     try:
         yield
@@ -237,12 +285,14 @@ def require_version(what: str, version: int, newest_version: int) -> None:
 
 
 @contextlib.contextmanager
-def locked(folder: str, refusal: str | None = None) -> Iterator[bool]:
+def locked(folder: AnyPath, refusal: str | None = None) -> Iterator[bool]:
     """Holds a folder's lock, waiting for it unless given a refusal to raise.
 
     The kernel drops the lock with its holder, so a killed process never blocks the next one.
-    Yields False where there are no locks: in object stores, and on some cluster file systems.
+    Yields False in object stores, which have no locks. On a file system without `flock`, a caller
+    with a refusal is guarded by a heartbeat. The others get False, and must bear a second writer.
     """
+    folder = as_string(folder)
     make_folder(folder)
     if not is_local(folder):
         yield False
@@ -251,31 +301,37 @@ def locked(folder: str, refusal: str | None = None) -> Iterator[bool]:
         raise UserError(f"{path} is not Lockstep's. Move it, or choose another folder.")
     # A marker file in place of the kernel's lock would outlive a killed holder.
     lock = filelock.FileLock(path, fallback_to_soft=False)
-    try:
-        yield _take(lock, folder, refusal)
-    finally:
-        lock.release()
-
-
-def _take(lock: filelock.BaseFileLock, folder: str, refusal: str | None) -> bool:
-    with reaching(lock.lock_file):
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            if refusal:
+    with contextlib.ExitStack() as stack:
+        stack.callback(lock.release)
+        with reaching(path):
+            try:
+                is_held = _take(lock, folder, waits=not refusal)
+                if refusal and not is_held:
+                    stack.enter_context(heartbeat.held(folder))
+                    is_held = True
+            except (filelock.Timeout, BlockingIOError):
                 raise UserError(refusal) from None
-            say(f"Waiting for another process that is writing {folder}")
-            lock.acquire()
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
-            if refusal:
-                say(f"{folder} cannot be locked ({error.strerror}). Let nothing else write there.")
+        yield is_held
+
+
+def _take(lock: filelock.BaseFileLock, folder: str, waits: bool) -> bool:
+    """False if the file system has no `flock`."""
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        if not waits:
+            raise
+        say(f"Waiting for another process that is writing {folder}")
+        lock.acquire()
+    except OSError as error:
+        if error.errno not in heartbeat.NO_FLOCK:
+            raise
     return lock.is_locked
 
 
-def stamp(path: str) -> tuple[str, int, int]:
+def stamp(path: AnyPath) -> tuple[str, int, int]:
     """Changes whenever the file does."""
+    path = as_string(path)
     if not is_local(path):
         facts = remote.stat(path)
         return path, facts.length, facts.mtime_nsec
@@ -291,13 +347,21 @@ def digest(content: object) -> str:
 
 def cache_path(kind: str, key: object, on_disk: bool = False) -> str:
     """Where something derived from users' data is kept. Their own folders may be read-only."""
-    return os.path.join(cache_root(on_disk), kind, digest(key))
+    return os.path.join(_prepared(cache_root(on_disk)), kind, digest(key))
 
 
 def room_on_disk() -> str:
     """For temporary files that grow with the data. The system's own folder may be in memory."""
-    make_folder(home := cache_root(on_disk=True))
-    return home
+    root = _prepared(cache_root(on_disk=True))
+    make_folder(root)
+    return root
+
+
+def _prepared(root: str) -> str:
+    if is_local(root):
+        with contextlib.suppress(OSError):  # Whatever then needs to write there says why it cannot.
+            cache_folder.prepare(root)
+    return root
 
 
 def cache_root(on_disk: bool = False) -> str:

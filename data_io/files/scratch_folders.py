@@ -1,0 +1,61 @@
+"""Private folders for work in progress. What a killed process leaves, the next one clears."""
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+
+from data_io.failures import reaching
+from data_io.files import heartbeat
+
+NAME = re.compile(r"\.lockstep-scratch-[0-9a-f]{8}")
+
+
+@contextlib.contextmanager
+def within(parent: str) -> Iterator[str]:
+    """Yields a new folder on a disk, which only this user can enter, and deletes it afterwards."""
+    clear_abandoned(parent)
+    with contextlib.ExitStack() as stack:
+        with reaching(parent):
+            while True:
+                folder = os.path.join(parent, f".lockstep-scratch-{uuid.uuid4().hex[:8]}")
+                os.mkdir(folder, 0o700)
+                stack.callback(shutil.rmtree, folder, ignore_errors=True)
+                # Until it is locked, another process may take it for abandoned.
+                with contextlib.suppress(BlockingIOError, FileNotFoundError):
+                    stack.enter_context(_held(folder))
+                    break
+        yield folder
+
+
+def clear_abandoned(parent: str) -> None:
+    """As far as it can. Those that are in use, or another user's, stay."""
+    try:
+        names = os.listdir(parent)
+    except OSError:
+        return
+    for name in filter(NAME.fullmatch, names):
+        folder = os.path.join(parent, name)
+        with contextlib.suppress(OSError):
+            if os.path.islink(folder) or os.stat(folder).st_uid != os.geteuid():
+                continue
+            with _held(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+            os.rmdir(folder)  # NFS keeps it for as long as the lock's file is open.
+
+
+@contextlib.contextmanager
+def _held(folder: str) -> Iterator[None]:
+    """Raises BlockingIOError if it is in use, and FileNotFoundError if it has been cleared."""
+    with open(os.path.join(folder, ".lock"), "ab") as lock, contextlib.ExitStack() as stack:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in heartbeat.NO_FLOCK:
+                raise
+            stack.enter_context(heartbeat.held(folder))
+        os.stat(lock.name)
+        yield
