@@ -1,32 +1,110 @@
-"""Keeping a server to this machine. TensorFlow's servers always listen on every interface."""
+"""Keeping a server to this machine.
+
+TensorFlow's servers always listen on every interface, and have no authentication. Starting one can
+block for minutes, so a thread watches for its socket and ties that to the loopback device.
+"""
 
 import contextlib
+import ipaddress
+import os
 import socket
-from collections.abc import Iterator
+import threading
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
-import psutil
+from data_io.errors import UserError
+from trainer.cluster import internals
 
-from data_io.console import say
-
-_LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+ALLOW_OPEN_PORTS = "LOCKSTEP_ALLOW_OPEN_PORTS"
+_POLL_SECONDS, _POLL_SECONDS_ONCE_FOUND = 0.0005, 0.05
 
 
 @contextlib.contextmanager
 def confining(address: str) -> Iterator[None]:
-    """Around code that starts a server at `address`."""
-    yield
-    confine(address)
+    """Around code that starts a server at HOST:PORT. Port 0 stands for any that it opens.
 
-
-def confine(address: str) -> None:
-    """If `address` is on loopback, makes this process's listener on its port ignore the network."""
-    host, _, port = address.rpartition(":")
-    if host not in _LOOPBACK:
+    It does nothing unless the host is on loopback.
+    """
+    if not _is_loopback(address.rpartition(":")[0]) or not _can_confine():
+        yield
         return
+    earlier_ports = {listener.getsockname()[1] for listener in _listeners()}
+    has_started = threading.Event()
+
+    def watch() -> None:
+        while not has_started.is_set():
+            is_listening = confine(address, earlier_ports)
+            has_started.wait(_POLL_SECONDS_ONCE_FOUND if is_listening else _POLL_SECONDS)
+        confine(address, earlier_ports)
+
+    with internals.joining_without_the_gil(), ThreadPoolExecutor(1) as pool:
+        watching = pool.submit(watch)
+        try:
+            yield
+        finally:
+            has_started.set()
+        watching.result()
+
+
+def confine(address: str, spared_ports: Collection[int] = ()) -> bool:
+    """Ties this process's listeners at that port to loopback. Returns whether there are any."""
+    wanted_port, is_listening = int(address.rpartition(":")[2]), False
+    for listener in _listeners():
+        port = listener.getsockname()[1]
+        if port not in spared_ports and wanted_port in (0, port):
+            _tie_to_loopback(listener)
+            is_listening = True
+    return is_listening
+
+
+def _is_loopback(host: str) -> bool:
     try:
-        for found in psutil.Process().net_connections("tcp"):
-            if found.status == psutil.CONN_LISTEN and found.laddr.port == int(port):
-                with socket.fromfd(found.fd, found.family, found.type) as listener:
-                    listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-    except (OSError, AttributeError):  # It takes Linux 5.7, or root.
-        say(f"Port {port} is open to the network on this system. Close it with a firewall.")
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _can_confine() -> bool:
+    """If it cannot, it refuses, unless the user has allowed open ports."""
+    try:
+        with socket.socket() as probe:
+            _tie_to_loopback(probe)
+    except (OSError, AttributeError) as error:
+        if os.environ.get(ALLOW_OPEN_PORTS) == "1":
+            return False
+        raise UserError(
+            "TensorFlow's server would be open to the network, and runs whatever it is sent. "
+            "Keeping it to this machine takes Linux 5.7, or root. On a trusted network or behind "
+            f"a firewall, set {ALLOW_OPEN_PORTS}=1."
+        ) from error
+    return True
+
+
+def _tie_to_loopback(listener: socket.socket) -> None:
+    # Only root may set it a second time.
+    if not listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16):
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+
+
+def _listeners() -> Iterator[socket.socket]:
+    """This process's listening TCP sockets. psutil would read those of the whole machine."""
+    for descriptor in os.listdir("/proc/self/fd"):
+        try:
+            # Closing a duplicate of a file's descriptor would drop the process's locks on it.
+            if not os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
+                continue
+            duplicate = socket.fromfd(int(descriptor), socket.AF_INET6, socket.SOCK_STREAM)
+        except OSError:  # It has been closed since it was listed.
+            continue
+        with duplicate:
+            if _is_tcp_listener(duplicate):
+                yield duplicate
+
+
+def _is_tcp_listener(candidate: socket.socket) -> bool:
+    try:
+        protocol = candidate.getsockopt(socket.SOL_SOCKET, socket.SO_PROTOCOL)
+        is_listening = candidate.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+    except OSError:
+        return False
+    return protocol == socket.IPPROTO_TCP and bool(is_listening)

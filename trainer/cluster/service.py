@@ -1,6 +1,7 @@
 """TensorFlow's tf.data service: starting its dispatcher and workers, and finding it."""
 
 import contextlib
+import shlex
 import socket
 import time
 
@@ -8,12 +9,13 @@ import tensorflow as tf
 
 from data_io.console import say
 from data_io.errors import UserError
-from trainer import internals
 from trainer.cluster import loopback
 from trainer.cluster.processes import Child
 from trainer.cluster.signals import StopRequest
 
 _HEARTBEAT_MS, _WORKER_TIMEOUT_MS = 1000, 5000
+_ANSWER_SECONDS = 10
+_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"  # A gRPC server answers it with its settings.
 
 
 def reach(address: str) -> str:
@@ -21,7 +23,10 @@ def reach(address: str) -> str:
     address = address.removeprefix("grpc://")
     host, _, port = address.rpartition(":")
     try:
-        socket.create_connection((host, int(port)), timeout=10).close()
+        with socket.create_connection((host.strip("[]"), int(port)), _ANSWER_SECONDS) as connection:
+            connection.sendall(_HTTP2_PREFACE)  # The kernel connects even for a frozen server.
+            if not connection.recv(1):
+                raise ConnectionError("it hung up")
     except (OSError, ValueError, OverflowError) as error:
         raise UserError(
             f"No tf.data service answers at {address} ({error}). Start one with "
@@ -35,22 +40,24 @@ def serve(host: str, port: int, workers: int, dispatcher: str | None) -> int:
     with contextlib.ExitStack() as stack:
         held = []  # A server stops when it is collected.
         if dispatcher and workers == 1:
+            # A worker holds the GIL while it waits for its dispatcher, so its port could not be
+            # confined meanwhile. It starts only once that has answered.
             address = reach(dispatcher).removeprefix("grpc://")
             config = tf.data.experimental.service.WorkerConfig(
                 address, f"{host}:%port%", heartbeat_interval_ms=_HEARTBEAT_MS
             )
-            held.append(tf.data.experimental.service.WorkerServer(config))
-            loopback.confine(f"{host}:{internals.bound_port(held[0])}")
+            with loopback.confining(f"{host}:0"):
+                held.append(tf.data.experimental.service.WorkerServer(config))
             say("Ready.")
         else:
             if dispatcher is None:
-                held.append(_start_dispatcher(port))
+                with loopback.confining(f"{host}:{port}"):
+                    held.append(_start_dispatcher(port))
                 dispatcher = f"{host}:{held[0].target.rpartition(':')[2]}"
-                loopback.confine(dispatcher)
             arguments = ["data_service", f"--host={host}", f"--dispatcher={dispatcher}"]
             for index in range(workers):
                 stack.callback(Child(f"service worker {index}", arguments, {}).end)
-            print(f"Train with --data_service={dispatcher}", flush=True)
+            print(f"Train with --data_service={shlex.quote(dispatcher)}", flush=True)
         stop = stack.enter_context(StopRequest())
         while not stop.signal:
             time.sleep(0.2)
