@@ -18,6 +18,7 @@ import tensorflow as tf
 from data_io.errors import UserError
 from data_io.parallel import core_count
 from tasks.base import UNQUANTIZED
+from trainer.jobs import extras
 
 INPUT, FACTS = "pixels", "lockstep.json"
 Run = Callable[[np.ndarray], Mapping[str, np.ndarray]]
@@ -29,11 +30,10 @@ class Runtime(abc.ABC):
     modules: Sequence[str]
 
     def require_installed(self) -> None:
-        for module in (name for name in self.modules if importlib.util.find_spec(name) is None):
-            raise UserError(
-                f"--format={self.name} needs {module}. In Lockstep's folder, run: pip install "
-                f"'.[{self.name}]'"
-            )
+        for module in self.modules:
+            if importlib.util.find_spec(module) is None:
+                command = extras.install_command(self.name)
+                raise UserError(f"--format={self.name} needs {module}. Run: {command}")
 
     @abc.abstractmethod
     def convert(self, function: Any, samples: Sequence[np.ndarray], facts: Facts) -> bytes:

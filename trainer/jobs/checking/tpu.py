@@ -1,5 +1,6 @@
 """Whether the job could run on a TPU pod, as far as that can be told without one."""
 
+import importlib.metadata
 import importlib.util
 import json
 import pathlib
@@ -16,6 +17,7 @@ from data_io.errors import UserError, abridged, require_choice
 from data_io.pipeline import ONLY_HOST, Batch, blank_batch
 from trainer.cluster import rehearsal
 from trainer.engine import passes, steps
+from trainer.jobs import extras
 from trainer.jobs.assembly import Assembly
 from trainer.jobs.checking.rehearsal import BATCH, Failed, Rehearsal
 from trainer.model import graphs
@@ -89,11 +91,14 @@ def _lowered(step: Callable[[Batch], object], parts: Assembly, size: int, form: 
 
 def require_compiler(kind: str) -> None:
     require_choice("The TPU type", kind, CHIPS)
-    if not all(map(importlib.util.find_spec, ("jax", "libtpu"))):
-        raise UserError(
-            "The TPU compiler is not installed. With Python 3.11 or later, run: "
-            "pip install 'lockstep-trainer[tpu-compiler]'"
-        )
+    if all(map(importlib.util.find_spec, ("jax", "libtpu"))):
+        return
+    fix = f"Run: {extras.install_command('tpu-compiler')}"
+    if sys.version_info < (3, 11):
+        fix = "It needs Python 3.11 or later. Install Lockstep with that, and check there."
+    elif any(importlib.metadata.distributions(name="tensorflow-tpu")):
+        fix = "It would replace the libtpu that tensorflow-tpu needs. Check on another machine."
+    raise UserError(f"The TPU compiler is not installed. {fix}")
 
 
 def compiled_sizes(
