@@ -126,7 +126,7 @@ def test_an_export_that_an_outage_cut_short_can_be_made_again(bucket, train, loc
     export = {"model_dir": f"{bucket.url}/run", "output": f"{bucket.url}/model"}
     predict = {"model": export["output"], "input": f"{bucket.url}/data", "split": "validation"}
     lockstep("export", **export)
-    bucket.reset(only="name=model/variables", failures=10**6)
+    bucket.reset(only="rewriteTo", fail_after=6, failures=10**6)
     lockstep("export", status=1, **export)
     bucket.reset()
     lockstep("export", **export)

@@ -7,6 +7,7 @@ It acts as an HTTPS proxy, so the client looks up no host. `gs://b/x` is the fil
 import collections
 import json
 import os
+import shutil
 import ssl
 import sys
 import threading
@@ -30,8 +31,13 @@ class Server(ThreadingHTTPServer):
         self.tls.load_cert_chain(certificate)
         self.reset()
 
-    def reset(self, delay_ms=0, fail_after=0, failures=0, only=""):
-        """Of the requests whose path holds `only`, passes some, then fails some."""
+    def reset(self, delay_ms=0, fail_after=0, failures=0, only="", history_of=""):
+        """Of the requests whose path holds `only`, passes some, then fails some.
+
+        After each change, the bucket `history_of` is copied to NAME-1, NAME-2 and so on. Each is
+        what a client would leave if it were killed then.
+        """
+        self.history_of = history_of
         self.delay, self.only = delay_ms / 1000, only
         self.failing, self.matched = range(fail_after, fail_after + failures), 0
         self.traffic = collections.Counter()
@@ -39,6 +45,12 @@ class Server(ThreadingHTTPServer):
     def count(self, what, amount=1):
         with self.lock:
             self.traffic[what] += amount
+
+    def record_change(self):
+        self.count("changes")
+        if self.history_of:
+            copy = self.root / f"{self.history_of}-{self.traffic['changes']}"
+            shutil.copytree(self.root / self.history_of, copy)
 
     def refuses(self, path):
         with self.lock:
@@ -74,6 +86,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, traffic)
         refused = server.refuses(unquote(self.path))
         kind, status, content, headers = ("refused", 503, b"", {}) if refused else self.act(body)
+        if kind in ("upload", "copy", "delete"):
+            server.record_change()
         server.count(kind)
         server.count("requests")
         time.sleep(server.delay)

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import math
 import statistics
+import tempfile
 import textwrap
 import time
 import warnings
@@ -19,6 +21,7 @@ from data_io import files, ownership, pipeline
 from data_io.console import hushed, progress, say
 from data_io.dataset import Data
 from data_io.errors import UserError
+from data_io.failures import reaching, storage_failure_behind
 from data_io.pipeline import ONLY_HOST, Batch, Plan
 from data_io.sources import holdout
 from data_io.sources.source import InputOptions, Source
@@ -33,9 +36,11 @@ from trainer.store.record import RunRecord
 MAX_DROP = 0.02
 PORTABLE_VERSION = 1
 _MOST_SCORED, _CALIBRATED, _TIMED = 2000, 100, 15
+# A generous guess at a converter's temporary files: copies of the weights, and the graph.
+_ROOM_FACTOR, _ROOM_FOR_GRAPH = 4, 16 << 20
 
 
-def claim(path: str, runtime: Runtime) -> ownership.Output:
+def claim(path: files.AnyPath, runtime: Runtime) -> ownership.Output:
     runtime.require_installed()
     return ownership.claim(path, "--output", lambda x: FACTS.encode() in files.read_bytes(x))
 
@@ -51,27 +56,32 @@ class Job:
     def convert(
         self, runtime: Runtime, int8: bool, max_drop: float, facts: Mapping[str, Any]
     ) -> bytes:
-        task, name = self.task, runtime.name + ", int8" * int8
+        task, name = self.task, _label(runtime, int8)
         source, called = self._validation(_MOST_SCORED)
         form, function, content, run = self._converted(runtime, int8, facts)
         with _unfused():
             own = self._figures(source, "Scoring the checkpoint", tf.function(self._model))
             own_time = _milliseconds(function, form)
         new = self._figures(source, f"Scoring {name}", lambda features: form.outputs(run, features))
-        size = sum(x.shape.num_elements() * x.dtype.size for x in self.network.variables.values())
         rows = [
-            ["checkpoint", *own.values(), size / 1e6, own_time],
+            ["checkpoint", *own.values(), self._weight_bytes() / 1e6, own_time],
             [name, *map(new.get, own), len(content) / 1e6, _milliseconds(run, form)],
         ]
         table = tabulate(rows, ["", *own, "MB", "ms an image"], floatfmt=".4g", missingval="-")
         say(f"On {len(source):,} examples of {called}:\n{table}")
 
-        figure = task.monitor
-        drop = ((own[figure] or 0) - (new[figure] or 0)) * (1 if task.higher_is_better else -1)
+        figure, fix = task.monitor, "Drop --int8. " if int8 else ""
+        expected, scored = own[figure], new.get(figure)
+        if _is_number(expected) and not _is_number(scored):
+            raise UserError(
+                f"Its {figure} is not a number, so nothing was written. {fix}A SavedModel answers "
+                "as the checkpoint does."
+            )
+        drop = ((expected or 0) - (scored or 0)) * (1 if task.higher_is_better else -1)
         if drop > max_drop:
             raise UserError(
                 f"Its {figure} is {drop:.3g} worse than the checkpoint's, so nothing was written. "
-                f"{'Drop --int8. ' * int8}To keep it as it is, pass --max_drop={drop + 0.001:.3f}."
+                f"{fix}To keep it as it is, pass --max_drop={drop + 0.001:.3f}."
             )
         return content
 
@@ -81,6 +91,9 @@ class Job:
             source, _ = self._validation(None)
         form, _, _, run = self._converted(runtime, True, {"classes": []})
         return self._rows(source, "Choosing a threshold", lambda x: form.outputs(run, x))[1]
+
+    def _weight_bytes(self) -> int:
+        return sum(x.shape.num_elements() * x.dtype.size for x in self.network.variables.values())
 
     def _model(self, features: Any) -> Any:
         return self.network(features, training=False)
@@ -100,8 +113,12 @@ class Job:
                 run = runtime.load(content := runtime.convert(function, samples, facts))
             run(np.zeros((2, *form.size, 3), np.uint8))
         except Exception as error:  # Each converter and runtime has errors of its own.
+            # The converters work through temporary files.
+            if failure := storage_failure_behind(error, tempfile.gettempdir()):
+                raise failure from error
+            _require_temporary_room(_ROOM_FACTOR * self._weight_bytes() + _ROOM_FOR_GRAPH)
             raise UserError(
-                f"The model does not run as {runtime.name}{', int8' * int8}: "
+                f"The model does not run as {_label(runtime, int8)}: "
                 f"{textwrap.shorten(str(error), 400)}\nReplace the layer that has that op, or "
                 "export a SavedModel."
             ) from error
@@ -165,6 +182,21 @@ class Job:
         means = {name: float(x.mean()) for name, x in metrics.items() if isinstance(x, np.ndarray)}
         figures = means | dict(self.task.summarize(observed, source))
         return {name: x for name, x in figures.items() if isinstance(x, float | None)}
+
+
+def _require_temporary_room(size: int) -> None:
+    """TFLite's converter ignores a failed write, and goes on with a model that is cut short."""
+    block = bytes(1 << 20)
+    with reaching(tempfile.gettempdir()), tempfile.TemporaryFile() as file:
+        file.writelines(block for _ in range(0, size, len(block)))
+
+
+def _label(runtime: Runtime, int8: bool) -> str:
+    return f"{runtime.name}, int8" if int8 else runtime.name
+
+
+def _is_number(figure: float | None) -> bool:
+    return figure is not None and math.isfinite(figure)
 
 
 @contextlib.contextmanager

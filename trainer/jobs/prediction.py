@@ -1,8 +1,13 @@
 """Running an export over inputs."""
 
+import contextlib
+import importlib
+import importlib.util
 import itertools
+import json
 import os
-import tempfile
+import re
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,16 +24,22 @@ from data_io.unlabelled import Input
 from tasks.exhibits import Answers, Row
 from trainer.figures import plain
 from trainer.jobs.answer_files import draw, write_rows
-from trainer.jobs.exporting import EXPORT_VERSION, METADATA
+from trainer.jobs.exporting import EXPORT_VERSION
 from trainer.model import tracing
+from trainer.store import export_files
+from trainer.store.export_files import GRAPH, INDEX, METADATA
 
 __all__ = ["Exported", "column", "draw", "is_probabilities", "write_rows"]
 
 _IMAGES_A_BATCH, _ROWS_A_BATCH = 16, 1024
+# Importing one of these registers its ops with TensorFlow.
+_OP_LIBRARIES = ("tensorflow_text", "tensorflow_io", "tensorflow_decision_forests")
+_UNKNOWN_OP = re.compile(r"Op type not registered '([^']+)'")
 
 
 class Exported:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: files.AnyPath) -> None:
+        folder = files.absolute(folder)
         path = os.path.join(folder, METADATA)
         if files.exists(folder) and not files.is_folder(folder):
             raise UserError(
@@ -37,29 +48,26 @@ class Exported:
             )
         if not files.exists(path):
             raise UserError(f"{folder} is not an export. Make one with `lockstep export`.")
-        metadata = files.read_versioned(path, EXPORT_VERSION)
+        # A model may read its assets at any time, and a new export may replace them at any time.
+        cleanup = contextlib.ExitStack()
+        weakref.finalize(self, cleanup.close)
+        local = os.path.join(cleanup.enter_context(files.scratch_folder()), "export")
+        export_files.copy(folder, local)
         with files.interpreting(path):
+            metadata = json.loads(files.read_bytes(os.path.join(local, METADATA)))
+            files.require_version(path, int(metadata["version"]), EXPORT_VERSION)
             self.classes: list[str] = metadata["classes"]
             self.specs: dict[str, tf.TensorSpec] = tracing.spec_from_json(metadata["inputs"])
             self.pixel_range: PixelRange | None = metadata.get("pixel_range")
             self.table = Schema.from_json(metadata["table"]) if "table" in metadata else None
-        local = folder
-        if not files.is_local(folder):  # Or an outage would look like damage.
-            self._copy = tempfile.TemporaryDirectory()  # A model may read its assets at any time.
-            files.fetch(folder, local := self._copy.name)
-        try:
-            with naming_failed_files():
-                self._module = tf.saved_model.load(local)
-        except StorageError:
-            raise
-        except Exception as error:  # Each of its files fails in another way.
-            raise UserError(f"The export {folder} is damaged ({error}). Export again.") from error
+        self._module = _load(local, folder)
         self.outputs = sorted(self._module.signatures["serving_default"].structured_outputs)
         self.answers = Answers.find(metadata.get("answers"), self.outputs)(self.classes)
         self.answers.facts = metadata.get("facts", {})
         # The variables' index holds a checksum of each.
-        parts = ("saved_model.pb", os.path.join("variables", "variables.index"), METADATA)
-        self.digest = digests.of_bytes(b"".join(files.read_bytes(f"{local}/{x}") for x in parts))
+        parts = (files.read_bytes(os.path.join(local, name)) for name in (GRAPH, INDEX, METADATA))
+        self.digest = digests.of_bytes(b"".join(parts))
+        files.remove(os.path.join(local, "variables"))  # They are in memory now.
 
     def predict(
         self, inputs: Iterable[Input], faults: Faults, probabilities: bool = True
@@ -99,6 +107,39 @@ class Exported:
                 yield one, row
             else:
                 faults.add(_where(one), "the model's answer to it is not a finite number")
+
+
+def _load(local: str, folder: str) -> Any:
+    """Loads the copy of `folder`, and imports libraries of ops only if it needs more."""
+    libraries = filter(importlib.util.find_spec, _OP_LIBRARIES)
+    while True:
+        try:
+            with naming_failed_files():
+                return tf.saved_model.load(local)
+        except StorageError:
+            raise
+        except Exception as error:  # Each of its files fails in another way.
+            unknown_op = _UNKNOWN_OP.search(str(error))
+            if not unknown_op:
+                cause = str(error).replace(local, folder)
+                raise UserError(
+                    f"The export {folder} is damaged ({cause}). Export again."
+                ) from error
+            if not any(map(_imports, libraries)):
+                raise UserError(
+                    f"The export {folder} uses the op {unknown_op[1]}, which TensorFlow does not "
+                    "have. Install the library that the task took it from. Lockstep imports "
+                    f"{', '.join(_OP_LIBRARIES)} by itself. For any other, import it in Python "
+                    "and call tf.saved_model.load."
+                ) from error
+
+
+def _imports(library: str) -> bool:
+    try:
+        importlib.import_module(library)
+    except (ImportError, tf.errors.OpError):  # It was built for another TensorFlow.
+        return False
+    return True
 
 
 def of_equal_shapes(

@@ -1,63 +1,52 @@
-"""An export's folder, in which only the export's own files are ever replaced."""
+"""Writing a SavedModel export. Its folder holds the old model or the new one at every moment.
+
+Only the export's own files are ever replaced.
+"""
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator
-
-from google.protobuf.message import DecodeError
-from tensorflow.core.protobuf import saved_model_pb2
 
 from data_io import files, ownership
 from data_io.errors import UserError
+from trainer.store import export_bridge, export_files, link_swap, output_folders, staged_uploads
+from trainer.store.export_files import METADATA
 
-METADATA = os.path.join("assets.extra", "lockstep.json")
-_GRAPH = "saved_model.pb"
-_VARIABLES = re.compile(r"variables\.(index|data-\d{5}-of-\d{5})")
+__all__ = ["METADATA", "require_free", "staged"]
 
 
-def require_free(folder: str) -> None:
-    occupied = files.list_names(folder) if files.is_folder(folder) else files.exists(folder)
-    if occupied and not files.exists(os.path.join(folder, METADATA)):
+def require_free(folder: files.AnyPath) -> None:
+    folder = ownership.resolved(folder)
+    metadata = os.path.join(folder, METADATA)
+    is_occupied = not files.exists(metadata) and any(output_folders.contents(folder))
+    if is_occupied and not files.exists(metadata):  # A rival's export may have just appeared.
         raise UserError(f"{folder} exists and is not an export. Choose a new folder.")
     ownership.require_writable(folder)
 
 
 @contextlib.contextmanager
-def staged(folder: str) -> Iterator[str]:
+def staged(folder: files.AnyPath) -> Iterator[str]:
     """Yields a local folder to write an export in, which then takes the place of any earlier."""
-    if files.is_local(folder) and not files.exists(folder):
-        with files.staged(folder) as scratch:
-            yield scratch
-        return
-    is_export = files.exists(os.path.join(folder, METADATA))
-    with files.scratch_beside(folder if is_export else os.path.dirname(folder)) as prefix:
-        yield (scratch := f"{prefix}export")
-        old, new = _own_files(folder), _own_files(scratch)
-        for path in (os.path.join(folder, name) for name in new if name not in old):
-            if ownership.has_content(path):
+    target = ownership.resolved(folder)
+    with output_folders.staged(target, lambda scratch: _replace(target, scratch)) as scratch:
+        yield scratch
+
+
+def _replace(folder: str, scratch: str) -> None:
+    refusal = f"Another export is writing {folder}. Wait for it, or choose another folder."
+    with files.locked(folder, refusal) as is_locked:
+        if is_locked:
+            link_swap.settle(folder)
+            files.remove_partial(folder)
+        require_free(folder)
+        old_names = export_files.own_files(folder)
+        for name in sorted(set(export_files.own_files(scratch)) - set(old_names)):
+            path = os.path.join(folder, name)
+            # Asked again, since in a bucket it may be one that a rival has just written.
+            if ownership.has_content(path) and name not in export_files.own_files(folder):
                 raise UserError(f"The export would replace your file {path}. Choose a new folder.")
-        # At every moment the metadata is there, and the graph names each asset that is.
-        for name in reversed(old[1:]):
-            files.remove(os.path.join(folder, name))
-        for name in filter(lambda name: files.exists(os.path.join(scratch, name)), new):
-            files.make_folder(os.path.dirname(path := os.path.join(folder, name)))
-            files.publish(os.path.join(scratch, name), path)
-        files.remove(scratch)
-
-
-def _own_files(folder: str) -> list[str]:
-    """In the order in which they are written. Until the graph is there, nothing can load it."""
-    names = filter(_VARIABLES.fullmatch, files.list_names(os.path.join(folder, "variables")))
-    variables = [os.path.join("variables", name) for name in names]
-    return [METADATA, *variables, "fingerprint.pb", _GRAPH, *_assets(folder)]
-
-
-def _assets(folder: str) -> list[str]:
-    with contextlib.suppress(FileNotFoundError, DecodeError):
-        model = saved_model_pb2.SavedModel.FromString(
-            files.read_bytes(os.path.join(folder, _GRAPH))
-        )
-        names = {asset.filename for graph in model.meta_graphs for asset in graph.asset_file_def}
-        return [os.path.join("assets", os.path.basename(name)) for name in sorted(names)]
-    return []
+        if is_locked and link_swap.is_possible(os.path.dirname(scratch)):
+            link_swap.replace(folder, old_names, scratch)
+        else:
+            with staged_uploads.taking_over(folder) as writer:
+                writer.apply(export_bridge.plan(folder, scratch))

@@ -1,6 +1,7 @@
 """A model's weights as `tf.train.Checkpoint` stores them, and so as Model Garden does."""
 
 import os
+import re
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,13 @@ from data_io import files, ownership
 from data_io.errors import UserError, abridged
 from data_io.failures import reaching_through_tensorflow
 from trainer.model import variables
+from trainer.store import output_folders, staged_uploads
 from trainer.store.record import RECORD
+from trainer.store.staged_uploads import Change
 
 _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+_STATE = "checkpoint"  # It names the newest checkpoint. Until it is there, the folder has none.
+_PART = re.compile(r"ckpt-\d+\.(index|data-\d{5}-of-\d{5})")
 
 
 def find(origin: str) -> str | None:
@@ -53,19 +58,34 @@ def read(prefix: str, model: Any) -> dict[int, np.ndarray]:
     return values
 
 
-def require_free(folder: str) -> None:
-    if files.list_names(folder) if files.is_folder(folder) else files.exists(folder):
-        raise UserError(f"{folder} exists. Choose a new folder for the checkpoint.")
+def require_free(folder: files.AnyPath) -> None:
+    """It may hold only what an export that was cut short left there."""
+    folder = ownership.resolved(folder)
+    is_unfinished = any(map(staged_uploads.NAME.fullmatch, files.list_names(folder)))
+    for path in output_folders.contents(folder):
+        if not (is_unfinished and _PART.fullmatch(path.removeprefix(f"{folder}/"))):
+            raise UserError(f"{folder} exists. Choose a new folder for the checkpoint.")
     ownership.require_writable(folder)
 
 
-def write(folder: str, model: Any, step: int) -> None:
+def write(folder: files.AnyPath, model: Any, step: int) -> None:
     """With no state of the optimizer, so Model Garden can evaluate it or start from it."""
+    target, name = ownership.resolved(folder), f"ckpt-{step}"
     root = _around(model, global_step=tf.Variable(step, dtype=tf.int64))
-    with files.staged(folder) as scratch, reaching_through_tensorflow(folder):
-        root.write(os.path.join(scratch, name := f"ckpt-{step}"))
-        with open(os.path.join(scratch, "checkpoint"), "w") as newest:
-            newest.write(f'model_checkpoint_path: "{name}"\n')
+    with output_folders.staged(target, lambda scratch: _move_in(target, scratch)) as scratch:
+        with reaching_through_tensorflow(target):
+            root.write(os.path.join(scratch, name))
+        files.write_atomically(os.path.join(scratch, _STATE), f'model_checkpoint_path: "{name}"\n')
+
+
+def _move_in(folder: str, scratch: str) -> None:
+    require_free(folder)
+    with staged_uploads.taking_over(folder) as writer:
+        require_free(folder)  # A rival may have finished just before.
+        parts = list(filter(_PART.fullmatch, files.list_names(scratch)))
+        unused = set(filter(_PART.fullmatch, files.list_names(folder))) - set(parts)
+        removals = [Change(name, None) for name in sorted(unused)]
+        writer.apply([*removals, *(Change(x, os.path.join(scratch, x)) for x in [*parts, _STATE])])
 
 
 def _around(model: Any, **more: Any) -> tf.train.Checkpoint:
