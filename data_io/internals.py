@@ -48,11 +48,16 @@ def transformation_of(dataset: tf.data.Dataset) -> str:
     return type(dataset).__name__.strip("_").partition("Dataset")[0]
 
 
+def functions_of(dataset: tf.data.Dataset) -> list[tf.types.experimental.ConcreteFunction]:
+    """Those that its last step calls."""
+    return [wrapper.function for wrapper in dataset._functions()]
+
+
 def serialize_iterator(iterator: tf.data.Iterator) -> bytes:
-    """Raises an OpError if some of its state lies outside tf.data, as a Python generator's does."""
-    fail = tf.data.experimental.ExternalStatePolicy.FAIL.value
+    """Without any state of the functions that it calls. Raises an OpError if it cannot be saved."""
+    ignore = tf.data.experimental.ExternalStatePolicy.IGNORE.value
     state = tf.raw_ops.SerializeIterator(
-        resource_handle=iterator._iterator_resource, external_state_policy=fail
+        resource_handle=iterator._iterator_resource, external_state_policy=ignore
     )
     return tf.io.serialize_tensor(state).numpy()
 

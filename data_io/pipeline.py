@@ -237,15 +237,15 @@ def finish(
         dataset = _tagged(dataset, context, plan)
     elif plan.training and dataset.element_spec.tags.shape != [plan.batch_size]:
         dataset = dataset.rebatch(plan.batch_size, drop_remainder=True)  # A wrapper dropped some.
-    if plan.skips_to_start:
-        dataset = dataset.skip(plan.start // context.num_input_pipelines // plan.batch_size)
     if not plan.training:
         dataset = _padded(dataset, plan.batch_size)
     elif plan.options.service:
         policy = tf.data.experimental.service.ShardingPolicy.DYNAMIC
         dataset = dataset.apply(
             tf.data.experimental.service.distribute(policy, plan.options.service)
-        )
+        )    if plan.skips_to_start:
+        dataset = dataset.skip(plan.start // context.num_input_pipelines // plan.batch_size)
+
     specs = tf.nest.flatten(dataset.element_spec)
     batch_bytes = sum((spec.shape.num_elements() or 0) * spec.dtype.size for spec in specs)
     budget = int(plan.options.prefetch_bytes)

@@ -20,6 +20,7 @@ from keras.src.random import seed_generator
 from tensorflow.python.distribute import distribute_lib, mirrored_strategy
 from tensorflow.python.eager import context, def_function
 from tensorflow.python.framework import op_callbacks
+from tf_keras import optimizers as tf_keras_optimizers
 from tf_keras.optimizers import legacy
 from tf_keras.src import backend
 from tf_keras.src.engine import base_layer_utils, keras_tensor
@@ -325,7 +326,9 @@ def copy_decay_exclusions(compiled: Any, optimizer: Any) -> None:
 def excludes_other_variables(optimizer: Any, variables: Sequence[Any]) -> bool:
     """Whether any variable that it excludes from decay is not among these."""
     excluded = set(vars(optimizer).get(_EXCLUDED_VARIABLES, ()))
-    return bool(excluded and excluded - set(map(optimizer._var_key, variables)))
+    if not excluded or not isinstance(optimizer, keras.Optimizer | tf_keras_optimizers.Optimizer):
+        return False  # Model Garden's legacy optimizers keep patterns of names there.
+    return not excluded <= set(map(optimizer._var_key, variables))
 
 
 def _is_setting(value: Any) -> bool:

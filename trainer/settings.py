@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
+import inspect
 import math
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from data_io.dataset import DataOptions
 from data_io.errors import UserError, abridged
@@ -30,6 +32,7 @@ from trainer.monitor import Monitor
 
 Optimizer = Annotated[Any, Having("apply_gradients", "an optimizer")]
 Average = Annotated[GardenAverage, Having("kept", "a GardenAverage")]
+T = TypeVar("T")
 OfStep = Callable[[Any], Any]
 
 
@@ -54,6 +57,21 @@ class Group:
             ) from error
 
 
+def _noting_arguments(kind: type[T]) -> type[T]:
+    """Lets `__post_init__` tell a default from an argument that equals it."""
+    initialize = kind.__init__
+
+    @functools.wraps(initialize)
+    def noting(self: T, *args: Any, **kwargs: Any) -> None:
+        bound = inspect.signature(initialize).bind(self, *args, **kwargs)
+        vars(self)["_arguments"] = set(bound.arguments)
+        initialize(self, *args, **kwargs)
+
+    kind.__init__ = noting  # type: ignore[assignment,method-assign]
+    return kind
+
+
+@_noting_arguments
 @dataclasses.dataclass(frozen=True)
 class Optimization:
     """An optimizer object, or a function that makes one, keeps its own rate and decay."""
@@ -73,12 +91,6 @@ class Optimization:
     groups: Sequence[Annotated[Group, Having("variables", "a Group")]] = ()
     # The fields that the user did not give, with their values. `dataclasses.replace` passes it on.
     not_given: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False, compare=False)
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Optimization":
-        """Notes the arguments, since a value that is given may equal the default."""
-        names = [field.name for field in dataclasses.fields(cls)]
-        vars(instance := super().__new__(cls))["_arguments"] = {*names[: len(args)], *kwargs}
-        return instance
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -30,7 +30,7 @@ __all__ = ["Step", "assert_resumes_exactly", "assert_same_on_any_topology", "ste
 SMALL = Settings(
     train_steps=10,
     global_batch_size=8,
-    optimization=Optimization("sgd", 0.01, "constant", warmup=0),
+    optimization=Optimization("sgd", 0.01, "constant", warmup=0).with_given(()),
     data=DataOptions(holdout=0),
 )
 TOPOLOGIES = ((2, 1), (1, 4), (2, 2))  # Replicas and microbatches, to compare with one of each.

@@ -151,7 +151,7 @@ class Detection(Task):
             "image": tf_keras.Input([self.image_size] * 2 + [3], name="image", dtype=tf.uint8),
             "size": tf_keras.Input([2], name="size", dtype=tf.int32),
         }
-        maps = self.backbone(normalize_pixels(inputs["image"]))
+        maps = backbones.feature_maps(self.backbone, normalize_pixels(inputs["image"]))
         if self.light_last_stage:
             maps = network.cut_short(maps, 2 * self.head_width, self.head_norm)
         counts = [len(mask) for mask in self._masks]

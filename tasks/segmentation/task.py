@@ -171,7 +171,9 @@ class Segmentation(Task):
         pixels = normalize_pixels(tile := tf_keras.Input([side, side, 3], dtype=tf.uint8))
         if self.shrink > 1:
             pixels = tf_keras.layers.AveragePooling2D(self.shrink)(pixels)
-        maps = self.backbone(pooling.Standardized()(pixels) if self.even_exposure else pixels)
+        if self.even_exposure:
+            pixels = pooling.Standardized()(pixels)
+        maps = backbones.feature_maps(self.backbone, pixels)
         logits = network.decoder(maps, side, len(self.classes), self.decoder_width)
         return network.Tiled(tf_keras.Model(tile, logits))
 

@@ -244,7 +244,7 @@ def test_every_setting_of_the_trainer_and_the_reader_has_a_place():
     assert {x for x in keys if not any(re.fullmatch(one, x) for one in places)} == its_own
 
 
-def test_a_registered_task_with_a_dataset_of_its_own_trains_and_is_told_what_it_gives_up(
+def test_a_registered_task_with_a_dataset_of_its_own_trains_and_scores_each_example(
     tmp_path, lockstep
 ):
     from official.core import base_task, config_definitions, exp_factory, task_factory

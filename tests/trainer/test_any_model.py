@@ -247,15 +247,20 @@ def test_a_counter_in_a_layer_counts_steps_and_not_microbatches():
     assert testing.weights_after(task, line_data(), microbatches=4)["cooling/calls"] == 3
 
 
-def test_a_run_names_statistics_methods_and_draws_that_it_cannot_honour(tmp_path, capsys):
+def test_a_run_names_statistics_and_methods_that_it_cannot_honour(tmp_path, capsys):
     class Own(tf_keras.Sequential):
         def train_step(self, data):
             raise AssertionError
 
     task = Regress(lambda: Own([tf_keras.Input([3]), Centred(name="c"), tf_keras.layers.Dense(1)]))
-    task.preprocess = lambda x, seed: (x["x"] + (0 if seed is None else np.random.rand()), x["y"])
     trainer.train(task, line_data(), tmp_path, Settings(1, global_batch_size=8, microbatch_size=4))
     printed = capsys.readouterr().err
     assert "updates c/centre from each microbatch of 4" in printed
     assert "own `train_step` will not be called" in printed
-    assert "np.random, which runs only once for all examples" in printed
+
+
+def test_augmentation_by_numpy_is_refused(tmp_path):
+    task = Regress()
+    task.preprocess = lambda x, seed: (x["x"] + (0 if seed is None else np.random.rand()), x["y"])
+    with pytest.raises(trainer.UserError, match=r"np\.random, which runs only once"):
+        trainer.train(task, line_data(), tmp_path, Settings(1))

@@ -99,7 +99,7 @@ def test_randomness_that_cannot_be_resumed_is_mentioned_once(tmp_path, capsys):
     assert capsys.readouterr().err.count("(UniformCandidateSampler) that no checkpoint") == 1
 
 
-def test_a_task_with_its_own_dataset_is_still_evaluated_exactly(tmp_path, capsys):
+def test_a_task_with_its_own_dataset_is_still_evaluated_exactly(tmp_path):
     class OwnInput(Regress):
         def input_fn(self, context, plan):
             dataset = tf.data.Dataset.from_tensor_slices((DATA["x"], DATA["y"]))
@@ -108,7 +108,6 @@ def test_a_task_with_its_own_dataset_is_still_evaluated_exactly(tmp_path, capsys
     outcome = trainer.train(OwnInput(), None, tmp_path / "run", settings(30), hardware=Hardware(2))
     errors = outcome.model(DATA["x"][:13])[:, 0] - DATA["y"][:13]
     assert outcome.metrics == {"examples": 13, "loss": pytest.approx(np.mean(errors**2))}
-    assert "has its own input_fn" in capsys.readouterr().err
     trainer.export(OwnInput(), tmp_path / "run", tmp_path / "export")
     exported = tf.saved_model.load(str(tmp_path / "export"))
     answer = exported.predict({"input": DATA["x"]})

@@ -31,7 +31,7 @@ def test_a_dataset_trains_resumes_evaluates_and_exports(tmp_path, form, capsys):
         return trainer.train(*arguments, eval_data=data, hardware=Hardware(replicas))
 
     whole = train("whole", 7)
-    assert "only if it gives the same sequence" in capsys.readouterr().err
+    assert "will not repeat" not in capsys.readouterr().err
     train("broken", 4, replicas=2)
     assert train("broken", 7).metrics == pytest.approx(whole.metrics, rel=1e-5)
     answers = whole.model(DATA["x"]).numpy()
@@ -51,7 +51,7 @@ def test_hosts_share_a_datasets_positions_out(start):
     numbers = Dataset.range(10).map(lambda n: {"n": n})
     for host in range(3):
         context = tf.distribute.InputContext(3, host, 3)
-        tags, examples = next(iter(datasets.numbered(numbers, context, True, start)))
+        tags, examples = next(iter(datasets.numbered(numbers, context, True, start, 0)))
         wanted = [n for n in range(start, start + 30) if n % 3 == host]
         assert tags[:10].numpy().tolist() == wanted
         assert examples["n"][:10].numpy().tolist() == [n % 10 for n in wanted]

@@ -98,7 +98,7 @@ def test_new_validation_data_leaves_one_best_and_keeps_the_old_checkpoint(
     scored = json.loads(lockstep("evaluate", model_dir=run, json=True).out)
     assert (scored["step"], f"{scored['loss']:.4g}") == (12, said[1])
     assert f"{said[1]}</strong>at step 12, on 30 examples" in (run / "report.html").read_text()
-    assert Checkpoints(str(run)).steps() == [4, 12, 20]
+    assert Checkpoints(str(run)).steps() == [4, 8, 12, 20]  # 8 ended the first run.
 
 
 def test_a_monitor_that_only_summarize_could_give_is_checked_before_the_first_step(tmp_path):

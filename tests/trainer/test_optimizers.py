@@ -19,7 +19,7 @@ from trainer.engine import optimizers
 from trainer.reporting.log import read_lines
 
 DATA = line_data(8)  # One batch, so that `fit` sees the same at each step.
-PLAIN = Optimization("sgd", 0.1, "constant", 0, momentum=0)
+PLAIN = Optimization("sgd", 0.1, "constant", 0, momentum=0).with_given(())
 
 
 def settings(options=PLAIN, steps=6, **changes):
@@ -234,7 +234,7 @@ def used():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"optimizer": used}, "state of another model"),
+        ({"optimizer": used}, "state from earlier training"),
         ({"optimizer": lambda: keras.optimizers.SGD(use_ema=True)}, "set Optimization.ema_decay"),
         ({"optimizer": lambda: keras.optimizers.SGD(gradient_accumulation_steps=2)}, "MICROBATCH"),
         ({"optimizer": lambda: "adam"}, "str is no optimizer"),
@@ -248,9 +248,9 @@ def test_a_setting_that_cannot_be_honoured_is_refused(options, message):
         testing.step(Regress(), DATA, settings(**options))
 
 
-def test_settings_that_an_optimizer_object_replaces_are_named(capsys):
-    assembled(optimizer=keras.optimizers.SGD, weight_decay=0.1)
-    assert "not used: learning_rate, schedule, warmup, weight_decay." in capsys.readouterr().err
+def test_settings_that_an_optimizer_object_replaces_are_refused():
+    with pytest.raises(trainer.UserError, match=r"not be used: learning_rate, weight_decay\."):
+        assembled(optimizer=keras.optimizers.SGD, weight_decay=0.1)
 
 
 def test_an_optimizer_that_counts_in_python_is_refused():

@@ -75,9 +75,7 @@ def test_a_wrapper_that_miscounts_evaluation_is_refused(tmp_path, change, messag
         trainer.train(Wrapping(wrap), DATA, tmp_path, SETTINGS)
 
 
-def test_a_wrapper_that_drops_training_examples_trains_and_is_told_what_it_gives_up(
-    tmp_path, capsys
-):
+def test_a_wrapper_that_drops_training_examples_resumes_exactly(tmp_path):
     def wrap(dataset, plan):
         return (
             dataset.unbatch().filter(lambda r: r.tags % 3 > 0).batch(5)
@@ -85,8 +83,25 @@ def test_a_wrapper_that_drops_training_examples_trains_and_is_told_what_it_gives
             else dataset
         )
 
-    assert trainer.train(Wrapping(wrap), DATA, tmp_path, SETTINGS).step == 6
-    assert "the order and the place at which a resume continues" in capsys.readouterr().err
+    assert_resumes_exactly(Wrapping(wrap), tmp_path)
+
+
+def test_a_wrapper_that_draws_random_numbers_resumes_exactly(tmp_path):
+    def mix(batch):
+        share = tf.random.uniform([])
+        features = share * batch.features + (1 - share) * batch.features[::-1]
+        return batch._replace(features=features)
+
+    task = Wrapping(lambda dataset, plan: dataset.map(mix) if plan.training else dataset)
+    assert_resumes_exactly(task, tmp_path)
+
+
+def assert_resumes_exactly(task, folder):
+    constant = trainer.Optimization(schedule="constant", warmup=0)
+    for name, steps in ("whole", 6), ("resumed", 3), ("resumed", 6):
+        settings = dataclasses.replace(SETTINGS, train_steps=steps, optimization=constant)
+        trainer.train(task, DATA, folder / name, settings)
+    samples.assert_same_bits(folder / "whole", folder / "resumed")
 
 
 def test_an_export_never_leaves_out_what_a_wrapper_did_to_the_features(tmp_path, capsys):

@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -315,7 +316,8 @@ def _script_for_task_file(given: str) -> Script:
     made = [key for key, value in vars(sys.modules[name]).items() if isinstance(value, Task)]
     names = [*classes, *made] if wanted else classes or made
     if (wanted or len(names) != 1) and wanted not in names:
-        raise UserError(f"{path} defines these tasks: {abridged(names)}. Pass --task={path}:NAME.")
+        flag = shlex.quote(f"--task={path}:NAME")
+        raise UserError(f"{path} defines these tasks: {abridged(names)}. Pass {flag}.")
     if (wanted := wanted or names[0]) in classes:
         return Script(f"import {name}\nrun.task = @{wanted}()", path, [])
     lines = "run.task = @task_in()", f"task_in.module = {name!r}", f"task_in.name = {wanted!r}"

@@ -29,7 +29,7 @@ def with_seeking_and_sharding(feed: Feed, global_batch: int, hosts: int) -> Feed
             "The dataset gives its examples in another order each time that it is read, so "
             "workers cannot share them out. Seed whatever orders them."
         )
-    if feed.element_spec is None or feed.plan.options.service:
+    if feed.element_spec is None:
         return feed
     skips = feed.reorders or (feed.has_own_dataset and not _seeks(feed, global_batch))
     if skips or not (feed.has_own_dataset or feed.stateful_ops):

@@ -1,6 +1,7 @@
 """A profiler trace of some steps, taken on the machines that run them."""
 
 import contextlib
+import shlex
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -58,4 +59,4 @@ class Profiler:
         steps = f"a few seconds from step {self._first} on each host of the pod"
         if not self._pod_trace:
             steps = f"steps {self._first} to {self._last}"
-        say(f"Traced {steps}. View with: xprof {self._folder}")
+        say(f"Traced {steps}. View with: xprof {shlex.quote(self._folder)}")

@@ -14,18 +14,23 @@ from data_io.console import say
 from data_io.pipeline import Plan
 from trainer.cluster.strategy import Cluster
 from trainer.engine.feeding import Feed, for_host
+from trainer.model import graphs
 from trainer.store.iterator_states import IteratorState
 
 MOST_STATE_BYTES = 512 << 20  # Training waits while the state is copied.
+_STATEFUL_OPS = {"PyFunc", "EagerPyFunc", "AssignVariableOp", "AssignAddVariableOp"}
 
 
 class ResumableIterator:
+    _iterator: tf.data.Iterator
+    _start: int  # The `plan.start` that its dataset was made with.
+    _can_be_saved: bool
+
     def __init__(
         self, feed: Feed, plan: Plan, cluster: Cluster, saved: IteratorState | None
     ) -> None:
         """Continues at `plan.start`: from the `saved` state if that fits, or else by skipping."""
         self._feed, self._plan, self._cluster = feed, plan, cluster
-        self._can_be_saved = True
         if saved is not None and self._restore(saved):
             return
         self._open(plan.start)
@@ -68,6 +73,7 @@ class ResumableIterator:
                 hashlib.sha256(examples).hexdigest(),
             ]
         )
+        self._can_be_saved = not _has_state_of_its_own(dataset)
         self._start, self._iterator = start, iter(dataset)
 
     def _restore(self, saved: IteratorState) -> bool:
@@ -84,3 +90,11 @@ class ResumableIterator:
 def _transformations(dataset: tf.data.Dataset) -> list[Any]:
     inputs = map(_transformations, internals.inputs_of(dataset))
     return [internals.transformation_of(dataset), *inputs]
+
+
+def _has_state_of_its_own(dataset: tf.data.Dataset) -> bool:
+    """In Python or in variables. Only reading it again would bring that to its place."""
+    op_types = map(graphs.op_types, internals.functions_of(dataset))
+    if any(types & _STATEFUL_OPS for types in op_types):
+        return True
+    return any(map(_has_state_of_its_own, internals.inputs_of(dataset)))

@@ -172,6 +172,8 @@ def prepare_task(
     They are those of the `earlier` run if there is one, and otherwise come from the chief's data.
     """
     task.run_version = earlier.first_version if earlier else RUN_VERSION
+    if isinstance(task, Adapter):
+        task.optimization()  # It builds a model for that, which must not first happen in a trace.
     present = [source for source in (sources.train, sources.validation) if source is not None]
     for source in present:
         source.check()
@@ -250,6 +252,7 @@ def assemble(
         earlier.order if earlier else None,
         sources.datasets.get(TRAIN),
     )
+    spec = feed.spec  # It refuses input that cannot be batched, before any is read.
     if earlier is None:
         refusals.require_graph_randomness(feed)
         own_input.require_use_of_data(feed, "--data")
@@ -259,12 +262,12 @@ def assemble(
         require_repeatable_evaluation(task)
     total_steps = sampling.total_steps(task, train, settings)
     precision = settings.precision_on(cluster.device)
-    microbatch = memory.choose_microbatch(task, feed.spec, settings, cluster, earlier)
+    microbatch = memory.choose_microbatch(task, spec, settings, cluster, earlier)
     # Neither XLA nor recomputation can exchange statistics between replicas in mid-step.
     can_synchronize = cluster.replicas == 1 or not (settings.xla or settings.recompute)
     model = network.build(
         task,
-        feed.spec,
+        spec,
         strategy,
         seed=settings.seed,
         precision=precision,
@@ -277,7 +280,7 @@ def assemble(
     adapted_layers.restore(model_layers, stored_layers.get("model", {}))
     if frozen := earlier.frozen if earlier else None:
         model.freeze(frozen)
-    drawn, as_built = blueprint.draw(task, model, feed.spec, strategy), model.frozen_parts()
+    drawn, as_built = blueprint.draw(task, model, spec, strategy), model.frozen_parts()
     if initialize:
         initialize(model)
         model.refresh_constants()
@@ -286,7 +289,7 @@ def assemble(
     if is_refrozen:
         frozen = model.frozen_parts()
     if is_refrozen or (not earlier and adapted["model"] != as_adapted):
-        drawn = blueprint.draw(task, model, feed.spec, strategy)
+        drawn = blueprint.draw(task, model, spec, strategy)
     parts = Assembly(
         settings=settings,
         cluster=cluster,

@@ -11,6 +11,7 @@ from data_io import dataset, typed
 from data_io.console import hushed, say
 from data_io.dataset import Data, DataOptions
 from data_io.errors import UserError
+from data_io.hints import accepting_doubts
 from data_io.sources import groups
 from data_io.sources.source import Source
 from data_io.splits import TEST, VALIDATION, split_named
@@ -29,13 +30,30 @@ def stored_sources(
     """The run's own training data, as long as it has not changed, and any that it holds out."""
     if data is None and not run.schema.fields:
         return sources.Sources()
-    return _as_the_run_did(task, run, folder, _open(task, run, folder, data, run.data))
+    with accepting_doubts():
+        return _as_the_run_did(task, run, folder, _open(task, run, folder, data, run.data))
 
 
 def find(
     task: Task, run: RunRecord, folder: str, data: Data | None, split: str | None
 ) -> tuple[Source | None, str]:
-    """The examples, and what to call them."""
+    """The examples, and what to call them. Doubts about the run's own data are not raised anew."""
+    if data is None or sources.location(data) in {run.data, run.eval_data} - {None}:
+        with accepting_doubts():
+            return _find(task, run, folder, data, split)
+    try:
+        return _find(task, run, folder, data, split)
+    except UserError:
+        with contextlib.suppress(UserError), accepting_doubts():  # It may be that data, moved.
+            source, called = _find(task, run, folder, data, split)
+            if called == OWN:
+                return source, called
+        raise
+
+
+def _find(
+    task: Task, run: RunRecord, folder: str, data: Data | None, split: str | None
+) -> tuple[Source | None, str]:
     wants_validation = split is None or split_named(split) == VALIDATION
     if data is None and wants_validation:
         return _own_validation(task, run, folder), OWN

@@ -10,6 +10,7 @@ from data_io import files, remote
 from data_io.console import say
 from data_io.dataset import Data
 from data_io.errors import UserError
+from data_io.hints import accepting_doubts
 from tasks.base import Task
 from trainer.cluster import workers
 from trainer.cluster.signals import StopRequest
@@ -141,14 +142,16 @@ def _open_sources(
     if earlier is None:
         return sources.open_sources(task, data, eval_data, settings)
     holding = not earlier.is_legacy, Examples.load(folder)
-    return sources.open_sources(task, data, eval_data, settings, *holding)
+    with accepting_doubts():
+        return sources.open_sources(task, data, eval_data, settings, *holding)
 
 
 def _resumable_iterator(
     parts: Assembly, folder: str, step: int, is_idle: bool
 ) -> ResumableIterator | None:
-    """None where the step alone says where to go on, and on a pod, whose hosts skip to there."""
-    if is_idle or not parts.feed.plan.skips_to_start or parts.cluster.remote_input:
+    """None where the step alone says where to go on. Input that runs elsewhere skips to there."""
+    runs_elsewhere = parts.cluster.remote_input or parts.settings.input.service
+    if is_idle or runs_elsewhere or not parts.feed.plan.skips_to_start:
         return None
     saved = IteratorStates(folder).load(step, parts.cluster.index)
     return ResumableIterator(parts.feed, parts.plan(step), parts.cluster, saved)

@@ -7,6 +7,7 @@ run can write. The notes hold no path of the run, so it may move.
 import contextlib
 import os
 import shlex
+import sys
 from collections.abc import Sequence
 
 from data_io import files
@@ -64,10 +65,15 @@ def _note_path(modules: Sequence[str], folders: Sequence[str]) -> str:
 
 
 def _is_users_file(origin: str, module: str, folders: Sequence[str]) -> bool:
-    """Whether it lies just where `origin` says, outside of that, and belongs to this user."""
+    """Whether it is this user's file outside `origin`, just where that says or on Python's path.
+
+    Whoever sends a run can ship a file with it, but does not know where it will be unpacked.
+    """
     within_origin = os.path.join(os.path.realpath(origin), "")
-    paths = [os.path.join(folder, *module.split(".")) + ".py" for folder in folders]
-    is_plain = all(
-        os.path.realpath(path) == path and not path.startswith(within_origin) for path in paths
-    )
-    return is_plain and any(os.path.isfile(x) and os.stat(x).st_uid == os.getuid() for x in paths)
+    if any(os.path.realpath(x) != x or f"{x}/".startswith(within_origin) for x in folders):
+        return False
+    if module.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    on_path = [folder for folder in sys.path if os.path.abspath(folder) != os.getcwd()]
+    paths = (os.path.join(folder, *module.split(".")) + ".py" for folder in (*folders, *on_path))
+    return any(os.path.isfile(path) and os.stat(path).st_uid == os.getuid() for path in paths)
