@@ -243,7 +243,8 @@ def finish(
         policy = tf.data.experimental.service.ShardingPolicy.DYNAMIC
         dataset = dataset.apply(
             tf.data.experimental.service.distribute(policy, plan.options.service)
-        )    if plan.skips_to_start:
+        )
+    if plan.skips_to_start:
         dataset = dataset.skip(plan.start // context.num_input_pipelines // plan.batch_size)
 
     specs = tf.nest.flatten(dataset.element_spec)
