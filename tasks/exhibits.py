@@ -94,16 +94,19 @@ class Answers:
         if location is None and not set(outputs) >= _DETECTOR_OUTPUTS:
             return Answers
         location = location or _DETECTIONS
-        if location["folder"] not in sys.path:
+        if location["folder"] and location["folder"] not in sys.path:
             sys.path.append(location["folder"])
         try:
-            return getattr(importlib.import_module(location["module"]), location["class"])
+            found = getattr(importlib.import_module(location["module"]), location["class"])
         except (ImportError, AttributeError) as error:
             raise UserError(
                 f"The export's answers are written by {location['module']}.{location['class']}, "
                 f"which cannot be imported ({error}). Put its file in {location['folder']}, or on "
                 "PYTHONPATH."
             ) from error
+        if not (isinstance(found, type) and issubclass(found, Answers)):
+            raise UserError(f"The export names {location['class']}, which is no kind of Answers.")
+        return found
 
 
 def _cells(name: str, value: Any) -> Iterator[tuple[str, Any]]:

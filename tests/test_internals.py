@@ -2,7 +2,8 @@
 
 import contextlib
 import io
-import socket
+import subprocess
+import sys
 
 import gin
 import keras
@@ -16,7 +17,7 @@ import data_io.internals
 import data_io.order
 import tasks.internals
 from trainer import internals
-from trainer.cluster import loopback, strategy
+from trainer.cluster import strategy
 from trainer.engine import optimizers
 from trainer.model import graphs, variables
 
@@ -108,14 +109,31 @@ def test_a_lookup_table_is_trackable_and_a_number_is_not():
     assert (internals.is_trackable(table), internals.is_trackable(1)) == (True, False)
 
 
-def test_a_service_worker_tells_its_port():
-    service = tf.data.experimental.service
-    dispatcher = service.DispatchServer()
-    loopback.confine(address := f"127.0.0.1:{dispatcher.target.rpartition(':')[2]}")
-    worker = service.WorkerServer(service.WorkerConfig(address, "127.0.0.1:%port%"))
-    loopback.confine(f"127.0.0.1:{internals.bound_port(worker)}")
-    socket.create_connection(("127.0.0.1", internals.bound_port(worker))).close()
-    assert not address.endswith(f":{internals.bound_port(worker)}")
+def test_a_dataset_tells_its_steps_and_its_iterator_can_be_saved():
+    own = data_io.internals
+    dataset = tf.data.Dataset.range(5).map(lambda n: 2 * n, 2)
+    assert [own.transformation_of(x) for x in (dataset, *own.inputs_of(dataset))] == [
+        "ParallelMap",
+        "Range",
+    ]
+    assert "Mul" in graphs.op_types(own.functions_of(dataset)[0])
+    first, second = iter(dataset), iter(dataset)
+    next(first)
+    own.restore_iterator(second, own.serialize_iterator(first))
+    assert list(map(int, second)) == [2, 4, 6, 8]
+    assert list(map(int, own.dataset_from_graph(own.graph_of(dataset), dataset))) == [0, 2, 4, 6, 8]
+
+
+def test_the_cpu_can_be_split_after_tensorflow_has_started():
+    program = """if True:
+        import trainer, tensorflow as tf
+        early = tf.Variable(3)
+        assert trainer.connect(trainer.Hardware(cpu_replicas=2)).replicas == 2
+        with tf.device("CPU:1"):
+            print((early + 1).device, int(early + 1))
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout.endswith("CPU:1 4\n"), done.stderr
 
 
 def test_gin_tells_its_names_what_it_has_passed_and_asks_our_reader_first():

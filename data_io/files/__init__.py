@@ -271,7 +271,7 @@ def interpreting(path: AnyPath) -> Iterator[None]:
     """Around code that takes apart what one of Lockstep's own files held."""
     try:
         yield
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise UserError(f"{path} is damaged ({cause}). Restore it, or make it again.") from error
 

@@ -28,11 +28,13 @@ def test_a_stored_run_scores_the_same_and_resumes_as_it_would_have(
     monkeypatch.syspath_prepend(FIXTURES)  # For the custom task.
     lockstep("inspect", data=packed, verify=True)
     (then,) = samples.logged(run, "validation")
-    now = json.loads(lockstep("evaluate", model_dir=run, data=packed, json=True).out)
+    trust = {"trust": True} if fixture.parent.name == "run-v3" else {}  # Another user made it.
+    now = json.loads(lockstep("evaluate", model_dir=run, data=packed, json=True, **trust).out)
     assert now["loss"] == pytest.approx(then["loss"], rel=1e-3)
 
     printed = lockstep("train", **make.flags(fixture.name, folder, make.LAST_STEP))
     assert f"Resuming after step {make.SAVED_STEP}" in printed.err
+    assert "gives other results" not in printed.err
     expected = json.loads((folder / "losses.json").read_text())
     assert list(samples.losses(run).values()) == pytest.approx(expected, rel=1e-3)
 

@@ -60,3 +60,26 @@ def test_a_library_name_cannot_lead_to_another_librarys_function(arrays, lockste
     binding = "--gin_bindings=Optimization.optimizer=@official.modeling.tf_utils.functools.partial"
     printed = lockstep("train", binding, gin_file="arrays", data=arrays, model_dir="r", status=2)
     assert "there is no official.modeling" in printed.err
+
+
+def test_an_export_from_elsewhere_runs_its_code_only_if_trusted(
+    finished, arrays, tmp_path, lockstep
+):
+    marker, model = tmp_path / "marker", tmp_path / "model"
+    lockstep("export", model_dir=finished, output=model)
+    code = MARKING.format(marker=str(marker)) + "from tasks.exhibits import Answers\n"
+    samples.write(model / "extra.py", code)
+    facts = json.loads((path := model / "assets.extra" / "lockstep.json").read_text())
+    flags = {"model": model, "input": arrays, "output": "answers.csv"}
+
+    location = {"module": "trainer.cli.main", "class": "main", "folder": str(model)}
+    path.write_text(json.dumps(facts | {"answers": location}))
+    assert "no kind of Answers" in lockstep("predict", status=2, **flags).err
+    path.write_text(
+        json.dumps(facts | {"answers": location | {"module": "extra", "class": "Answers"}})
+    )
+    assert "pass --trust" in lockstep("predict", status=2, **flags).err
+    assert not marker.exists()
+    assert str(model) not in sys.path
+    lockstep("predict", trust=True, **flags)
+    assert marker.exists()

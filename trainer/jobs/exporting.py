@@ -157,7 +157,7 @@ def _write_saved_model(
     if renamed := {field: name for field, name in names.items() if name != field}:
         metadata["serving_names"] = renamed
     if answers := task.answer_format.location():
-        metadata["answers"] = answers
+        metadata["answers"] = answers | {"is_noted": True}
         trust.note([answers["module"]], [answers["folder"]])
     if facts := task.export_facts():
         metadata["facts"] = facts

@@ -26,7 +26,7 @@ from trainer.figures import plain
 from trainer.jobs.answer_files import draw, write_rows
 from trainer.jobs.exporting import EXPORT_VERSION
 from trainer.model import tracing
-from trainer.store import export_files
+from trainer.store import export_files, trust
 from trainer.store.export_files import GRAPH, INDEX, METADATA
 
 __all__ = ["Exported", "column", "draw", "is_probabilities", "write_rows"]
@@ -38,7 +38,8 @@ _UNKNOWN_OP = re.compile(r"Op type not registered '([^']+)'")
 
 
 class Exported:
-    def __init__(self, folder: files.AnyPath) -> None:
+    def __init__(self, folder: files.AnyPath, is_trusted: bool = False) -> None:
+        """`is_trusted` stands for --trust."""
         folder = files.absolute(folder)
         path = os.path.join(folder, METADATA)
         if files.exists(folder) and not files.is_folder(folder):
@@ -60,9 +61,10 @@ class Exported:
             self.specs: dict[str, tf.TensorSpec] = tracing.spec_from_json(metadata["inputs"])
             self.pixel_range: PixelRange | None = metadata.get("pixel_range")
             self.table = Schema.from_json(metadata["table"]) if "table" in metadata else None
+            location = _trusted_location(folder, metadata.get("answers"), is_trusted)
         self._module = _load(local, folder)
         self.outputs = sorted(self._module.signatures["serving_default"].structured_outputs)
-        self.answers = Answers.find(metadata.get("answers"), self.outputs)(self.classes)
+        self.answers = Answers.find(location, self.outputs)(self.classes)
         self.answers.facts = metadata.get("facts", {})
         # The variables' index holds a checksum of each.
         parts = (files.read_bytes(os.path.join(local, name)) for name in (GRAPH, INDEX, METADATA))
@@ -107,6 +109,19 @@ class Exported:
                 yield one, row
             else:
                 faults.add(_where(one), "the model's answer to it is not a finite number")
+
+
+def _trusted_location(
+    export: str, location: dict[str, Any] | None, is_trusted: bool
+) -> dict[str, Any] | None:
+    """Of the class that writes its answers. Lockstep's own need no folder on Python's path."""
+    if location is None:
+        return None
+    modules, predates_notes = [location["module"]], not location.get("is_noted")
+    trust.require(
+        export, modules, [location["folder"]], is_trusted=is_trusted, predates_notes=predates_notes
+    )
+    return location if trust.not_locksteps(modules) else location | {"folder": None}
 
 
 def _load(local: str, folder: str) -> Any:

@@ -16,6 +16,7 @@ def define_flags(values: shared.Values) -> None:
     shared.switch(values, "probabilities", "Also write every class's probability.")
     shared.text(values, "draw", "A folder for pictures of the answers, if the task draws them.")
     shared.text(values, "masks", "A folder for a PNG of class indexes for each image.")
+    shared.define_trust(values)
     shared.define_skipping(values)
     shared.define_layout(values)
     shared.define_mapping(values)
@@ -31,7 +32,7 @@ def run(values: shared.Values) -> None:
 
     job = predicting.Job(
         options=shared.data_options(values),
-        model=prediction.Exported(files.absolute(values.model)),
+        model=prediction.Exported(files.absolute(values.model), values.trust),
         **{
             name: values[name].value
             for name in ("input", "output", "split", "probabilities", "draw", "masks")

@@ -91,7 +91,7 @@ def export(job: Rehearsal) -> str:
     if in_python := graphs.python_ops(served.signatures["serving_default"].graph.as_graph_def()):
         raise Failed(f"It calls Python ({abridged(in_python)}), which no other process can do.")
 
-    batch, specs = next(iter(on_one_host(task, feed.plan))), Exported(output).specs
+    batch, specs = next(iter(on_one_host(task, feed.plan))), Exported(output, is_trusted=True).specs
     rows = int(np.sum(batch.tags != PADDING))
     features = tf.nest.map_structure(lambda values: values[:rows], batch.features)
     with state.averaged():
