@@ -73,7 +73,10 @@ def _steps_back(dataset: tf.data.Dataset) -> Iterator[str]:
 
 
 def _with_seeded_shuffles(dataset: tf.data.Dataset, seed: int) -> tf.data.Dataset:
-    """A copy whose shuffles are at their first epoch, and follow `seed` unless they have one."""
+    """A copy whose shuffles are at their first epoch, and follow `seed` unless they have one.
+
+    A shuffle that is the same in every epoch stays as it is. It may divide the data into splits.
+    """
     if not any(_SHUFFLES.match(f"{step}Dataset") for step in _steps_back(dataset)):
         return dataset
     try:
@@ -82,6 +85,8 @@ def _with_seeded_shuffles(dataset: tf.data.Dataset, seed: int) -> tf.data.Datase
         return dataset
     nodes = {node.name: node for node in graph.node}
     for nth, shuffle in enumerate(x for x in list(graph.node) if _SHUFFLES.fullmatch(x.op)):
+        if not any(x.b for name, x in shuffle.attr.items() if name.endswith("_each_iteration")):
+            continue
         first = 0 if shuffle.op.startswith("Random") else 2  # After the dataset and its buffer.
         seeds = [nodes[name].attr["value"].tensor for name in shuffle.input[first : first + 2]]
         if not any(map(tf.make_ndarray, seeds)):

@@ -73,9 +73,16 @@ class Plan:
 
     @classmethod
     def for_evaluation(
-        cls, source: Source | None, batch_size: int, options: InputOptions, **rest: Any
+        cls,
+        source: Source | None,
+        batch_size: int,
+        options: InputOptions,
+        run_seed: int = 0,
+        **rest: Any,
     ) -> "Plan":
-        return cls(source, batch_size, training=False, options=options, **rest)
+        # A task that reads its own data may divide it into splits by the seed, as in training.
+        seed = run_seed if source is None and rest.get("dataset") is None else 0
+        return cls(source, batch_size, training=False, seed=seed, options=options, **rest)
 
     @property
     def has_fields(self) -> bool:

@@ -5,13 +5,17 @@ import fcntl
 import os
 import re
 import shutil
+import socket
+import time
 import uuid
+import zlib
 from collections.abc import Iterator
 
 from data_io.failures import reaching
 from data_io.files import heartbeat
 
 NAME = re.compile(r"\.lockstep-scratch-[0-9a-f]{8}")
+_SECONDS_A_DAY = 24 * 60 * 60
 
 
 @contextlib.contextmanager
@@ -21,8 +25,11 @@ def within(parent: str) -> Iterator[str]:
     with contextlib.ExitStack() as stack:
         with reaching(parent):
             while True:
-                folder = os.path.join(parent, f".lockstep-scratch-{uuid.uuid4().hex[:8]}")
-                os.mkdir(folder, 0o700)
+                folder = os.path.join(parent, f"{_this_machines_prefix()}{uuid.uuid4().hex[:4]}")
+                try:
+                    os.mkdir(folder, 0o700)
+                except FileExistsError:
+                    continue
                 stack.callback(shutil.rmtree, folder, ignore_errors=True)
                 # Until it is locked, another process may take it for abandoned.
                 with contextlib.suppress(BlockingIOError, FileNotFoundError):
@@ -40,11 +47,20 @@ def clear_abandoned(parent: str) -> None:
     for name in filter(NAME.fullmatch, names):
         folder = os.path.join(parent, name)
         with contextlib.suppress(OSError):
-            if os.path.islink(folder) or os.stat(folder).st_uid != os.geteuid():
+            facts = os.lstat(folder)
+            if os.path.islink(folder) or facts.st_uid != os.geteuid():
+                continue
+            # On some cluster file systems, a lock holds only on the machine that took it.
+            is_recent = time.time() - facts.st_mtime < _SECONDS_A_DAY
+            if is_recent and not name.startswith(_this_machines_prefix()):
                 continue
             with _held(folder):
                 shutil.rmtree(folder, ignore_errors=True)
             os.rmdir(folder)  # NFS keeps it for as long as the lock's file is open.
+
+
+def _this_machines_prefix() -> str:
+    return f".lockstep-scratch-{zlib.crc32(socket.gethostname().encode()) & 0xFFFF:04x}"
 
 
 @contextlib.contextmanager

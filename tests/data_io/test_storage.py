@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import pathlib
+import socket
 
 import hypothesis
 import numpy as np
@@ -88,11 +89,26 @@ def test_a_scratch_folder_is_private_and_is_cleared_only_once_it_is_abandoned(
     if not has_flock:
         monkeypatch.setattr(fcntl, "flock", raising(errno.ENOSYS))
         monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.02)
-    abandoned = samples.write(tmp_path / ".lockstep-scratch-00000000/new", "half")
+    with files.scratch_folder(tmp_path) as name:
+        pass
+    abandoned = samples.write(pathlib.Path(name) / "new", "half")
     with files.scratch_folder(tmp_path) as first, files.scratch_folder(tmp_path):
         assert os.stat(first).st_mode & 0o777 == 0o700
         assert not abandoned.parent.exists()
     assert not list(tmp_path.iterdir())
+
+
+def test_another_machines_scratch_folder_is_cleared_only_after_a_day(tmp_path, monkeypatch):
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(socket, "gethostname", lambda: "another machine")
+        with files.scratch_folder(tmp_path) as name:
+            pass
+    theirs = samples.write(pathlib.Path(name) / "new", "half").parent
+    with files.scratch_folder(tmp_path):
+        assert theirs.exists()
+    os.utime(theirs, (0, 0))
+    with files.scratch_folder(tmp_path):
+        assert not theirs.exists()
 
 
 def test_a_file_on_its_way_to_a_bucket_is_private():

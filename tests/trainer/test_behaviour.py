@@ -215,3 +215,34 @@ def test_normalization_uses_the_statistics_that_were_restored(tmp_path, library)
     settings = trainer.Settings(1, optimization=still, init_from=tmp_path / "run")
     started = trainer.train(stale, DATA, tmp_path / "next", settings)
     assert [scored["loss"], started.metrics["loss"]] == pytest.approx([loss, loss])
+
+
+@pytest.mark.parametrize("is_in_task", [True, False], ids=["in the task", "in the model"])
+def test_weights_from_another_run_come_with_its_vocabulary(tmp_path, is_in_task):
+    class Words(Regress):
+        def __init__(self, corpus):
+            super().__init__()
+            self.corpus = corpus
+            self.lookup = self.adapted() if is_in_task else tf.identity
+
+        def adapted(self):
+            (lookup := keras.layers.IntegerLookup()).adapt(self.corpus)
+            return lookup
+
+        def preprocess(self, example, seed):
+            return self.lookup(example["x"]), example["y"]
+
+        def build_model(self):
+            lookup = [] if is_in_task else [self.adapted()]
+            layers = [*lookup, keras.layers.Embedding(9, 1), keras.layers.Flatten()]
+            return keras.Sequential([keras.Input([1], dtype="int64"), *layers])
+
+    first = trainer.train(
+        Words([1000, 1001, 1002, 1003]), IDS, tmp_path / "a", LONGER, eval_data=IDS
+    )
+    still = dataclasses.replace(SGD, learning_rate=0.0)
+    settings = trainer.Settings(1, optimization=still, init_from=tmp_path / "a")
+    other = [1000, 1000, 1002, 1002, 1001, 1003, 7]
+    second = trainer.train(Words(other), IDS, tmp_path / "b", settings, eval_data=IDS)
+    scored = trainer.evaluate(Words(other), tmp_path / "b", IDS)
+    assert [second.metrics["loss"], scored["loss"]] == pytest.approx([first.metrics["loss"]] * 2)

@@ -50,8 +50,11 @@ def test_a_hook_keeps_its_state_when_another_of_its_name_is_put_before_it(tmp_pa
     train(tmp_path, 3, [counter("old")])
     train(tmp_path, 4, [counter("new"), counter("old")])
     assert seen == {"old": 4, "new": 1}
+    train(tmp_path, 5)
+    train(tmp_path, 6, [counter("old"), counter("new")])
+    assert seen == {"old": 5, "new": 2}
     with pytest.raises(trainer.UserError, match="whose saved state is whose"):
-        train(tmp_path, 5, [counter("new"), counter("new"), counter("old")])
+        train(tmp_path, 7, [counter("new"), counter("new"), counter("old")])
 
 
 def test_a_run_can_start_from_one_checkpoint_of_another(tmp_path):

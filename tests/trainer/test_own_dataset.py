@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import random
+import time
 
 import keras
 import numpy as np
@@ -71,6 +72,19 @@ def generator_with_global_randomness(context, plan):
     return tf.data.Dataset.from_generator(examples, output_signature=rows().element_spec).batch(3)
 
 
+def parallel_generators(context, plan):
+    def examples(first):
+        for index in first + np.random.permutation(10):
+            time.sleep(0.001)
+            yield DATA["x"][index] + np.random.rand(), DATA["y"][index]
+
+    def part(first):
+        spec = rows().element_spec
+        return tf.data.Dataset.from_generator(examples, output_signature=spec, args=[first])
+
+    return tf.data.Dataset.range(0, 40, 10).interleave(part, 4, num_parallel_calls=4).batch(4)
+
+
 def train_in_starts(task, folder, *lengths, **more):
     for steps in lengths:
         trainer.train(task, None, folder, dataclasses.replace(SETTINGS, train_steps=steps), **more)
@@ -83,6 +97,7 @@ def train_in_starts(task, folder, *lengths, **more):
         (random_within_interleave, True),
         (keras_augmentation, True),
         (generator_with_global_randomness, False),
+        (parallel_generators, False),
     ],
 )
 def test_a_resume_ends_as_an_unbroken_run(tmp_path, capsys, dataset, is_saved):
@@ -226,3 +241,28 @@ def test_a_dataset_with_an_unseeded_shuffle_resumes_exactly(tmp_path):
             settings = dataclasses.replace(SETTINGS, train_steps=steps)
             trainer.train(Regress(), dataset, tmp_path / folder, settings)
     samples.assert_same_bits(tmp_path / "whole", tmp_path / "resumed")
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize("is_own_input", [True, False], ids=["input_fn", "dataset"])
+def test_splits_that_one_shuffle_makes_stay_apart(tmp_path, seed, is_own_input):
+    """Each row has a weight of its own, so one that was never trained on has a loss of 1."""
+
+    def shuffled():
+        pairs = tf.data.Dataset.from_tensor_slices((np.eye(40, dtype="f"), np.ones(40, "f")))
+        return pairs.shuffle(40, seed, reshuffle_each_iteration=False)
+
+    def model():
+        return keras.Sequential([keras.Input([40]), keras.layers.Dense(1, None, False, "zeros")])
+
+    settings = dataclasses.replace(SETTINGS, seed=7)
+    if is_own_input:
+        task = Own(lambda *_: shuffled().skip(10).batch(5), lambda _: shuffled().take(10).batch(5))
+        task._make_model = model
+        outcome = trainer.train(task, None, tmp_path, settings)
+        assert trainer.evaluate(task, tmp_path)["loss"] == 1
+    else:
+        whole = shuffled()
+        train, validation = whole.skip(10).shuffle(9).batch(5), whole.take(10).batch(5)
+        outcome = trainer.train(Regress(model), train, tmp_path, settings, eval_data=validation)
+    assert outcome.metrics["loss"] == 1

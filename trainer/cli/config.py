@@ -227,7 +227,7 @@ def load(model_dir: str, is_trusted: bool = False) -> Config:
         record.RunRecord.load(model_dir).first_version < 3
     )
     trust.require(model_dir, modules, folders, is_trusted=is_trusted, predates_notes=predates_notes)
-    _apply([script], [*folders, os.getcwd()] if trust.not_locksteps(modules) else [])
+    _apply([script], [*folders, os.getcwd()] if trust.user_modules(modules) else [])
     return Config(folders)
 
 

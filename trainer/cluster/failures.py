@@ -37,7 +37,8 @@ def of_another_worker(error: tf.errors.OpError) -> UserError | RunFailed | None:
     if reported := _REPORT.search(error.message):
         kind, text = reported.groups()
         return UserError(text) if kind == "refusal" else RunFailed(text)
-    if not isinstance(error, LOST_CONNECTION):
+    is_of_own_input = "Iterator" in error.message and "ollective" not in error.message
+    if is_of_own_input or not isinstance(error, LOST_CONNECTION):
         return None
     cause = f"{type(error).__name__}: {textwrap.shorten(error.message, 400)}"
     return RunFailed(

@@ -23,7 +23,7 @@ _FIRST = (
     "Call `train`, or else `trainer.connect(hardware)`, before any other TensorFlow op. Making an "
     "optimizer is one."
 )
-_WIDTH, _WIDE = 512, 1 << 18  # In numbers: of an exchange, and of one of weights.
+_EXCHANGE_WORDS, _BROADCAST_WORDS = 512, 1 << 18  # Of 64 bits.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,11 +68,13 @@ class Cluster:
         first = self.strategy.experimental_local_results(numbers)[0]
         return int(first) * self.workers // self.replicas
 
-    def exchange(self, values: Sequence[int] | np.ndarray, width: int = _WIDTH) -> np.ndarray:
+    def exchange(
+        self, values: Sequence[int] | np.ndarray, width: int = _EXCHANGE_WORDS
+    ) -> np.ndarray:
         """Every worker's `values`, a row each. All wait here for one another.
 
-        They travel in pieces of one `width`, so that all exchanges are one collective. That one
-        still works when the workers have traced different models, and so number the others apart.
+        They travel in pieces of one `width`. One shape means one collective key, which still
+        matches after the workers have traced different models.
         """
         if self.workers == 1:
             return np.array([values])
@@ -83,8 +85,13 @@ class Cluster:
     def broadcast(self, content: bytes) -> bytes:
         """The chief's `content`. Every worker passes as many bytes."""
         words = np.frombuffer(content + bytes(-len(content) % 8), np.int64)
-        pieces = (words[start : start + _WIDE] for start in range(0, len(words), _WIDE))
-        return b"".join(self.exchange(x, _WIDE)[0].tobytes() for x in pieces)[: len(content)]
+        pieces = (
+            words[start : start + _BROADCAST_WORDS]
+            for start in range(0, len(words), _BROADCAST_WORDS)
+        )
+        return b"".join(self.exchange(x, _BROADCAST_WORDS)[0].tobytes() for x in pieces)[
+            : len(content)
+        ]
 
     @functools.cached_property
     def _gather(self) -> tf.types.experimental.GenericFunction:

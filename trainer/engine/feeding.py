@@ -108,7 +108,7 @@ class Feed:
         return first_examples(self.task, self.plan)
 
     @functools.cached_property
-    def repeats(self) -> list[bool]:
+    def is_deterministic(self) -> list[bool]:
         """For each array of `first_examples`: whether it is the same at a second reading."""
         second = first_examples(self.task, self.plan)
         return list(map(are_equal, self.first_examples, second))

@@ -144,10 +144,11 @@ def with_states_matched(progress: Progress, named: Mapping[str, Hook]) -> Progre
     """
     before, now = progress.hook_signatures, {key: _signature(x) for key, x in named.items()}
     states = dict(progress.hooks)
-    for name in {key.partition("~")[0] for key in before.keys() & states.keys()}:
-        old, new = (
-            [key for key in keys if key.partition("~")[0] == name] for keys in (before, now)
-        )
+    for name in {_base_name(key) for key in before.keys() & states.keys()}:
+        old = [key for key in before if _base_name(key) == name]
+        new = [key for key in now if _base_name(key) == name]
+        if not new:  # Its state waits until it comes back.
+            continue
         is_unique = len({before[key] for key in old}) == len(old)
         is_unique &= len({now[key] for key in new}) == len(new)
         origins = {key: was for key in new for was in old if before[was] == now[key]}
@@ -157,10 +158,15 @@ def with_states_matched(progress: Progress, named: Mapping[str, Hook]) -> Progre
         elif len(old) != len(new):
             raise UserError(
                 f"The run had {len(old)} hooks called {name} and now has {len(new)}, so it cannot "
-                "tell whose saved state is whose. Give the new one a name of its own."
+                "tell whose saved state is whose. Restore them, and give any new one another name."
             )
     absent = {key: before[key] for key in states.keys() - now.keys() if key in before}
     return dataclasses.replace(progress, hooks=states, hook_signatures=absent | now)
+
+
+def _base_name(key: str) -> str:
+    """Without the `~N` that `by_name` gives a repeated name."""
+    return key.partition("~")[0]
 
 
 def _signature(hook: Hook) -> str:

@@ -24,7 +24,8 @@ def with_seeking_and_sharding(feed: Feed, global_batch: int, hosts: int) -> Feed
     Raises:
         UserError: If Lockstep must find its place in an input that does not repeat.
     """
-    if feed.plan.dataset is not None and hosts > 1 and not any(feed.repeats):
+    # Augmentation may make some arrays differ. If none repeats, the order itself does not.
+    if feed.plan.dataset is not None and hosts > 1 and not any(feed.is_deterministic):
         raise UserError(
             "The dataset gives its examples in another order each time that it is read, so "
             "workers cannot share them out. Seed whatever orders them."
@@ -32,17 +33,17 @@ def with_seeking_and_sharding(feed: Feed, global_batch: int, hosts: int) -> Feed
     if feed.element_spec is None:
         return feed
     skips = feed.reorders or (feed.has_own_dataset and not _seeks(feed, global_batch))
-    if skips or not (feed.has_own_dataset or feed.stateful_ops):
-        require_repeatable(feed)
     shards = feed.has_own_dataset and hosts > 1 and hosts_overlap(feed, hosts)
-    if shards and not skips:
+    # A wrapper is at fault only if the `preprocess` within it repeats.
+    is_wrapper_of_repeatable = not feed.has_own_dataset and not feed.stateful_ops
+    if skips or shards or is_wrapper_of_repeatable:
         require_repeatable(feed)
     feed.plan = dataclasses.replace(feed.plan, skips_to_start=skips, shards_between_hosts=shards)
     return feed
 
 
 def require_repeatable(feed: Feed) -> None:
-    if all(feed.repeats):
+    if all(feed.is_deterministic):
         return
     loss = "a resume could not find its place" if feed.plan.training else "no score would repeat"
     raise UserError(

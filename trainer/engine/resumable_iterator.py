@@ -18,7 +18,7 @@ from trainer.model import graphs
 from trainer.store.iterator_states import IteratorState
 
 MOST_STATE_BYTES = 512 << 20  # Training waits while the state is copied.
-_STATEFUL_OPS = {"PyFunc", "EagerPyFunc", "AssignVariableOp", "AssignAddVariableOp"}
+_OPS_WITH_OUTSIDE_STATE = {"PyFunc", "EagerPyFunc", "AssignVariableOp", "AssignAddVariableOp"}
 
 
 class ResumableIterator:
@@ -95,6 +95,6 @@ def _transformations(dataset: tf.data.Dataset) -> list[Any]:
 def _has_state_of_its_own(dataset: tf.data.Dataset) -> bool:
     """In Python or in variables. Only reading it again would bring that to its place."""
     op_types = map(graphs.op_types, internals.functions_of(dataset))
-    if any(types & _STATEFUL_OPS for types in op_types):
+    if any(types & _OPS_WITH_OUTSIDE_STATE for types in op_types):
         return True
     return any(map(_has_state_of_its_own, internals.inputs_of(dataset)))

@@ -17,7 +17,7 @@ from trainer.engine.errands import Errand
 from trainer.engine.resumable_iterator import ResumableIterator
 from trainer.engine.run_log import RunLog
 from trainer.engine.state import TrainState
-from trainer.errors import Diverged
+from trainer.errors import Diverged, StorageError
 from trainer.model.proof import Proof, Prover
 from trainer.store.checkpoints import AVERAGES, PROOF, WEIGHTS, Checkpoints, Progress, Values
 from trainer.store.iterator_states import IteratorState, IteratorStates
@@ -71,19 +71,23 @@ class Saver:
         taken = snapshot or self.snapshot(progress.step)
 
         def write() -> None:
+            if self.cluster.is_chief:
+                self._write_checkpoint(progress, taken)
             if taken.iterator:
-                states = IteratorStates(self.model_dir)
-                states.save(progress.step, self.cluster.index, taken.iterator)
-            if not self.cluster.is_chief:
-                return
-            with self.cluster.on_this_machine():
-                proof = {PROOF + name: x for name, x in taken.prove().items()}
-                self.log.try_flush()  # First, or a kill would leave a checkpoint ahead of the log.
-                Checkpoints(self.model_dir).save(progress, {**taken.values, **proof}, self.keep)
-                self.log.try_flush()  # Does nothing unless the first failed.
+                # Without it a resume only takes longer, so it is no reason to end the run.
+                with contextlib.suppress(StorageError, OSError):
+                    states = IteratorStates(self.model_dir)
+                    states.save(progress.step, self.cluster.index, taken.iterator)
 
         if self.cluster.is_chief or taken.iterator:
             self._writing = Errand(write)
+
+    def _write_checkpoint(self, progress: Progress, snapshot: Snapshot) -> None:
+        with self.cluster.on_this_machine():
+            proof = {PROOF + name: x for name, x in snapshot.prove().items()}
+            self.log.try_flush()  # First, or a kill would leave a checkpoint ahead of the log.
+            Checkpoints(self.model_dir).save(progress, {**snapshot.values, **proof}, self.keep)
+            self.log.try_flush()  # Does nothing unless the first failed.
 
     def check(self) -> None:
         if self._writing and self._writing.is_over:

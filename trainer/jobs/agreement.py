@@ -34,7 +34,7 @@ def require_same_job(
         if name not in _OWN_SETTINGS
     }
     job = {**shared, **identity, "validation": validation, "service": settings.input.service}
-    _require_as_chief(cluster, job, _differences)
+    _require_equal_to_chief(cluster, job, _differences)
 
 
 def require_same_run(
@@ -57,8 +57,8 @@ def require_same_run(
         "TRAIN_STEPS": run.total_steps,
         "monitor": str(run.monitor),
     }
-    _require_as_chief(cluster, built, _differences)
-    _require_as_chief(cluster, behaviour, _differences_in_behaviour)
+    _require_equal_to_chief(cluster, built, _differences)
+    _require_equal_to_chief(cluster, behaviour, _differences_in_behaviour)
     if step == 0:
         _take_variables_from_chief(cluster, parts.state)
     proof = {name: values.tolist() for name, values in parts.prover.make().items()}
@@ -67,15 +67,15 @@ def require_same_run(
         stored = {name: np.array(values) for name, values in chiefs.items()}
         return ["what the model outputs"] if parts.prover.differs_from(stored) else []
 
-    _require_as_chief(cluster, proof, differences_in_answers)
+    _require_equal_to_chief(cluster, proof, differences_in_answers)
 
 
 def require_same_evaluation(cluster: Cluster, data: object, examples: Behaviour) -> None:
-    _require_as_chief(cluster, data, _differences)
-    _require_as_chief(cluster, examples, _differences_in_behaviour)
+    _require_equal_to_chief(cluster, data, _differences)
+    _require_equal_to_chief(cluster, examples, _differences_in_behaviour)
 
 
-def _require_as_chief(
+def _require_equal_to_chief(
     cluster: Cluster, own: Any, compare: Callable[[Any, Any], Iterable[str]]
 ) -> None:
     if cluster.workers == 1:

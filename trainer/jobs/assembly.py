@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from data_io import datasets, typed
+from data_io import datasets, files, typed
 from data_io.console import say
 from data_io.errors import UserError
 from data_io.order import Order
@@ -30,7 +31,7 @@ from trainer.model import adapted_layers, network
 from trainer.model.network import Network
 from trainer.model.proof import Prover
 from trainer.settings import Optimization, Settings
-from trainer.store import record
+from trainer.store import checkpoints, record
 from trainer.store.record import RUN_VERSION, RunRecord
 
 _CHECKPOINTS_KEPT = 3
@@ -133,8 +134,9 @@ class Assembly:
             self.microbatch,
             self.settings.input,
             dataset=self.sources.datasets.get(VALIDATION),
+            run_seed=self.settings.seed,
         )
-        if not has_evaluation(self.task, plan):
+        if Feed.of(self.task, plan) is None:
             return None
         return Evaluator(
             task=self.task,
@@ -160,10 +162,6 @@ def settings_for(task: Task, settings: Settings) -> Settings:
     )
 
 
-def has_evaluation(task: Task, plan: Plan) -> bool:
-    return Feed.of(task, plan) is not None
-
-
 def prepare_task(
     task: Task, sources: Sources, earlier: RunRecord | None, cluster: Cluster | None = None
 ) -> None:
@@ -184,20 +182,24 @@ def prepare_task(
         task.schema = sources.train.schema
         if not earlier:
             task.fitted = record.as_json(task.fit(sources.train))
-    adapted_layers.restore(
-        adapted_layers.in_task(task), earlier.adapted_layers.get("task", {}) if earlier else {}
-    )
-    if not earlier:
+    if earlier:
+        adapted_layers.restore(adapted_layers.in_task(task), earlier.adapted_layers.get("task", {}))
+    else:
         task.fitted = workers.from_chief(cluster or local(), task.fitted)
     for source in present:
         task.check(source)
 
 
-def _adapted_as_in_run(
-    layers: Mapping[str, Any], stored: adapted_layers.States | None, cluster: Cluster
-) -> adapted_layers.States:
-    """Gives the layers the `stored` states, or else the chief's, and returns those."""
-    states = workers.from_chief(cluster, stored or adapted_layers.states_of(layers))
+def _adapted_layers_of(origin: str) -> Mapping[str, adapted_layers.States]:
+    """Those of the run that `init_from` names. Its weights go by its vocabularies."""
+    folder = checkpoints.locate(record.run_folder(origin))[0]
+    is_run = files.exists(os.path.join(folder, record.RECORD))
+    return RunRecord.load(folder).adapted_layers if is_run else {}
+
+
+def _take_from_chief(layers: Mapping[str, Any], cluster: Cluster) -> adapted_layers.States:
+    """Gives the layers the states that they have on the chief, and returns those."""
+    states = workers.from_chief(cluster, adapted_layers.states_of(layers))
     adapted_layers.restore(layers, states)
     return states
 
@@ -241,9 +243,10 @@ def assemble(
         settings = pods.fit_settings(settings, train)
     share = settings.replica_batch(cluster.replicas)
     prepare_task(task, sources, earlier, cluster)
-    stored_layers = earlier.adapted_layers if earlier else {}
     task_layers = adapted_layers.in_task(task)
-    adapted = {"task": _adapted_as_in_run(task_layers, stored_layers.get("task"), cluster)}
+    if settings.init_from and not earlier:
+        adapted_layers.restore(task_layers, _adapted_layers_of(settings.init_from).get("task", {}))
+    task_layer_states = _take_from_chief(task_layers, cluster)
     feed = training_feed(
         task,
         train,
@@ -276,19 +279,20 @@ def assemble(
         is_legacy=is_legacy,
     )
     model_layers = adapted_layers.in_model(model.layers)
-    as_adapted = adapted_layers.states_of(model_layers)
-    adapted_layers.restore(model_layers, stored_layers.get("model", {}))
-    if frozen := earlier.frozen if earlier else None:
+    frozen = earlier.frozen if earlier else None
+    if earlier:
+        adapted_layers.restore(model_layers, earlier.adapted_layers.get("model", {}))
+    if frozen:
         model.freeze(frozen)
-    drawn, as_built = blueprint.draw(task, model, spec, strategy), model.frozen_parts()
+    states_as_built, frozen_as_built = _take_from_chief(model_layers, cluster), model.frozen_parts()
+    drawn = blueprint.draw(task, model, spec, strategy)
     if initialize:
         initialize(model)
         model.refresh_constants()
-    adapted["model"] = _adapted_as_in_run(model_layers, stored_layers.get("model"), cluster)
-    is_refrozen = model.frozen_parts() != as_built
-    if is_refrozen:
+    model_layer_states = _take_from_chief(model_layers, cluster)
+    if model.frozen_parts() != frozen_as_built:
         frozen = model.frozen_parts()
-    if is_refrozen or (not earlier and adapted["model"] != as_adapted):
+    if (model_layer_states, model.frozen_parts()) != (states_as_built, frozen_as_built):
         drawn = blueprint.draw(task, model, spec, strategy)
     parts = Assembly(
         settings=settings,
@@ -299,7 +303,7 @@ def assemble(
         total_steps=total_steps,
         blueprint=drawn,
         frozen=frozen,
-        adapted_layers=adapted,
+        adapted_layers={"task": task_layer_states, "model": model_layer_states},
         state=TrainState(
             model,
             strategy,

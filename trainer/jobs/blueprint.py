@@ -62,7 +62,7 @@ def draw(task: Task, network: Network, spec: Batch, strategy: tf.distribute.Stra
     # In training, a weighted term is a plain number by the time that it is logged.
     names = [*scores.in_a_row(Scores(dict.fromkeys(terms), metrics).shown()), "loss"]
     types = graphs.op_types(found.traced)
-    if types & _TABLE_WRITES:
+    if types & _TABLE_WRITES and task.run_version >= 3:
         raise UserError(
             "The step writes to a lookup table, and no checkpoint would hold its entries. Keep "
             "them in a variable, or fill the table in `build_model`."
@@ -79,7 +79,7 @@ def draw(task: Task, network: Network, spec: Batch, strategy: tf.distribute.Stra
 
 def _spec_of(outputs: Any, batch_size: int) -> Any:
     def one(tensor: tf.Tensor) -> tf.TensorSpec:
-        shape = [None if size == batch_size else size for size in tensor.shape]
+        shape = [None if size == batch_size else size for size in tensor.shape or ()]
         return tf.TensorSpec(shape, tensor.dtype)
 
     return tf.nest.map_structure(one, outputs)

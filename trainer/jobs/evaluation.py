@@ -141,7 +141,7 @@ class Scorer:
             if not is_own:
                 scored_data.warn_of_seen_groups(task, run, folder, self.source)
             validation = (
-                self.source if is_own else task_changes.validation_at_hand(task, run, folder)
+                self.source if is_own else task_changes.validation_if_readable(task, run, folder)
             )
             self._behaviour = self._model.behaviour(validation)
             if is_own and self._behaviour:
@@ -172,7 +172,12 @@ class Scorer:
                 self.source, self.scored = scored_data.find(task, run, folder, data, split)
         options = pods.input_options(InputOptions()) if cluster.remote_input else InputOptions()
         plan = pipeline.Plan.for_evaluation(
-            self.source, run.microbatch["size"], options, dataset=dataset, split=split_name
+            self.source,
+            run.microbatch["size"],
+            options,
+            dataset=dataset,
+            split=split_name,
+            run_seed=run.settings["seed"],
         )
         if (feed := Feed.of(task, plan)) is None:
             if split_name != VALIDATION:

@@ -72,7 +72,7 @@ def export(
         scored_data.require_no_test(scorer.scored)
     stored = rebuild(task, folder, run, tf.distribute.get_strategy())
     stored.load(chosen)
-    behaviour = stored.behaviour(task_changes.validation_at_hand(task, run, folder))
+    behaviour = stored.behaviour(task_changes.validation_if_readable(task, run, folder))
     task_changes.require_unchanged(task, run, chosen.progress.step, behaviour)
     network, spec = stored.network, stored.spec
     job, threshold = portable.Job(task, network, run, folder, data), {}

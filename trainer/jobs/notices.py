@@ -109,7 +109,7 @@ def about_the_input(parts: "Assembly") -> Iterator[str]:
             "The data is a tf.data.Dataset, so nothing is held out, and a resume reads it again up "
             "to its place."
         )
-        if not all(parts.feed.repeats):
+        if not all(parts.feed.is_deterministic):
             yield "It draws random numbers that follow no seed, so the run will not repeat exactly."
     elif parts.feed.plan.shards_between_hosts:
         yield f"{name}.input_fn gives every worker the same examples, so Lockstep shares them out."

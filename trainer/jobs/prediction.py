@@ -121,7 +121,7 @@ def _trusted_location(
     trust.require(
         export, modules, [location["folder"]], is_trusted=is_trusted, predates_notes=predates_notes
     )
-    return location if trust.not_locksteps(modules) else location | {"folder": None}
+    return location if trust.user_modules(modules) else location | {"folder": None}
 
 
 def _load(local: str, folder: str) -> Any:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from data_io import files
 from data_io.console import say
@@ -52,9 +54,24 @@ def initialize(task: Task, origin: str | None, network: Network) -> None:
             if id(network.variables.get(n)) not in last or x.shape != network.variables[n].shape
         }
     task.initialize_from_run(network.variables, stored, origin, same_classes)
-    # Each row of a loaded embedding belongs to a word of that run's vocabulary.
-    states = RunRecord.load(folder).adapted_layers.get("model", {})
-    adapted_layers.restore_if_same_size(adapted_layers.in_model(network.layers), states)
+    _take_vocabularies(network, stored, RunRecord.load(folder).adapted_layers.get("model", {}))
+
+
+def _take_vocabularies(
+    network: Network, weights: Mapping[str, np.ndarray], states: adapted_layers.States
+) -> None:
+    """Each row of a loaded embedding belongs to a word of the other run's vocabulary."""
+    layers = adapted_layers.in_model(network.layers)
+    is_resized = any(
+        weights[name].shape[:1] != tuple(variable.shape[:1])
+        and weights[name].shape[1:] == tuple(variable.shape[1:])
+        for name, variable in network.variables.items()
+        if name in weights and variable.shape.rank == 2
+    )
+    if is_resized:  # The model is sized by its vocabulary, and such an embedding starts afresh.
+        adapted_layers.restore_if_same_size(layers, states)
+    else:
+        adapted_layers.restore(layers, states)
 
 
 def restore(folder: str, parts: Assembly, earlier: RunRecord) -> Progress:
@@ -100,7 +117,9 @@ def require_steps_for_changes(
         )
 
 
-def keeping_what_was_kept(folder: str, progress: Progress, last: Period, now: Period) -> Progress:
+def protect_existing_checkpoints(
+    folder: str, progress: Progress, last: Period, now: Period
+) -> Progress:
     """Saves that follow other settings, or a finished run's end, delete no earlier checkpoint."""
     had_finished = progress.is_final(last.total_steps, last.settings["patience"])
     keeps_fewer = now.settings["keep_checkpoints"] < last.settings["keep_checkpoints"]

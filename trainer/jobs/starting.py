@@ -83,34 +83,53 @@ def prepare(
         progress = dataclasses.replace(progress, unscored=is_due and evaluator is not None)
     behaviour = recording.behaviour_of(parts, evaluator)
     now = recording.period(parts, progress, configuration.values(), examples, behaviour)
-    last = None  # The period in which the newest checkpoint was saved.
     if earlier:
-        last = (history.before(earlier.history, now) or earlier.history)[-1]
-        now = now.following(last)
+        now = now.following(_last_saved_period(earlier, now))
     periods = history.continued(earlier.history if earlier else [], now)
     run = recording.new_record(parts, identity, periods, *given, earlier, evaluator)
     agreement.require_same_run(cluster, parts, run, behaviour, progress.step)
-    is_idle = False
-    if earlier and last:
-        is_idle = _is_idle(progress, earlier, now)
-        resuming.require_steps_for_changes(folder, progress, earlier, now, is_idle)
-        if is_idle:
-            for change in now.optimization_changes_from(earlier.history[-1]):
-                say(f"Not applied, since the run has no step left: {change}")
-            periods = [*earlier.history[:-1], history.completed(earlier.history[-1], now)]
-            run = dataclasses.replace(
-                earlier, data=run.data, eval_data=run.eval_data, history=periods
-            )
-        else:
-            progress = resuming.keeping_what_was_kept(folder, progress, last, now)
-        if cluster.is_chief:
-            _mention_changes(folder, parts, progress, last, now, is_idle)
-        progress = resuming.with_sound_best(
-            folder, progress.measured_by(now.yardstick), run.history
-        )
-    run.starts += [progress.step] * (not is_idle)
-    progress, new_examples = progress.measured_by(now.yardstick), None if stored else examples
-    return Start(parts, evaluator, progress, run, new_examples, is_idle, bool(emptied))
+
+    is_idle = earlier is not None and _is_idle(progress, earlier, now)
+    if earlier:
+        progress = _resumed(folder, parts, progress, earlier, now, periods)
+    if earlier and is_idle:
+        periods = [*earlier.history[:-1], history.completed(earlier.history[-1], now)]
+        run = dataclasses.replace(earlier, data=run.data, eval_data=run.eval_data, history=periods)
+    else:
+        run.starts.append(progress.step)
+    return Start(
+        parts=parts,
+        evaluator=evaluator,
+        progress=progress.measured_by(now.yardstick),
+        run=run,
+        examples=None if stored else examples,
+        is_idle=is_idle,
+        replaces_a_run=emptied is not None,
+    )
+
+
+def _last_saved_period(earlier: RunRecord, now: Period) -> Period:
+    """The one in which the newest checkpoint was saved."""
+    return (history.before(earlier.history, now) or earlier.history)[-1]
+
+
+def _resumed(
+    folder: str,
+    parts: Assembly,
+    progress: Progress,
+    earlier: RunRecord,
+    now: Period,
+    periods: list[Period],
+) -> Progress:
+    """Checks and reports what has changed, and returns the progress to go on from."""
+    is_idle, last = _is_idle(progress, earlier, now), _last_saved_period(earlier, now)
+    resuming.require_steps_for_changes(folder, progress, earlier, now, is_idle)
+    if parts.cluster.is_chief:
+        _mention_changes(folder, parts, progress, last, now, is_idle)
+    if not is_idle:
+        progress = resuming.protect_existing_checkpoints(folder, progress, last, now)
+    progress = progress.measured_by(now.yardstick)
+    return resuming.with_sound_best(folder, progress, earlier.history if is_idle else periods)
 
 
 def _ends_unscored(folder: str, progress: Progress, total_steps: int) -> bool:
@@ -141,6 +160,8 @@ def _mention_changes(
     if history.POSTPROCESS in now.changed_behaviour(last):
         say("The task's postprocess gives other results. Exports will now have the new one.")
     if is_idle:
+        for change in now.optimization_changes_from(last):
+            say(f"Not applied, since the run has no step left: {change}")
         return
     for change in now.changes_from(last):
         say(f"Changed since the last start: {change}")

@@ -1,7 +1,6 @@
 """Refusing to evaluate or export with a task that no longer does what the run's did."""
 
 import contextlib
-from collections.abc import Iterable
 
 from data_io.console import hushed
 from data_io.errors import UserError
@@ -39,11 +38,11 @@ def of_input(feed: Feed) -> dict[str, fingerprints.Fingerprint]:
     """Of the first examples of a task's own input, or of a user's dataset."""
     if (feed.element_spec is None and feed.plan.dataset is None) or feed.plan.options.service:
         return {}
-    arrays = enumerate(zip(feed.first_examples, feed.repeats, strict=True))
+    arrays = enumerate(zip(feed.first_examples, feed.is_deterministic, strict=True))
     return {str(nth): fingerprints.of([values]) for nth, (values, repeats) in arrays if repeats}
 
 
-def validation_at_hand(task: Task, run: RunRecord, folder: str) -> Source | None:
+def validation_if_readable(task: Task, run: RunRecord, folder: str) -> Source | None:
     """To try a user's `preprocess` on. Made-up examples show all that a shipped one does."""
     if task.preprocess.__module__.startswith("tasks.") or not run.history[-1].behaviour:
         return None
@@ -53,21 +52,25 @@ def validation_at_hand(task: Task, run: RunRecord, folder: str) -> Source | None
 
 
 def require_unchanged(task: Task, run: RunRecord, step: int, now: Behaviour) -> None:
-    """For the checkpoint of `step`.
+    """For the checkpoint of `step`, which needs the `preprocess` that it was trained with.
 
-    Its weights need the `preprocess` that they were trained with. The rest is the run's latest.
+    The task's other functions may be those of that time, or the run's latest.
     """
-    latest, period = run.history[-1], history.scoring(run.history, step)
-    stored = {name: latest.behaviour.get(name, {}) for name in (LOSSES, VALIDATION_INPUT)}
-    stored[POSTPROCESS] = latest.behaviour.get(POSTPROCESS, {})
-    stored[PREPROCESS] = period.behaviour_on(latest.validation).get(PREPROCESS, {})
-    if changed := fingerprints.differing(stored, now):
+    latest = run.history[-1]
+    then = history.scoring(run.history, step).behaviour_on(latest.validation)
+    since_then = fingerprints.differing(then, now)
+    since_latest = fingerprints.differing(latest.behaviour, now)
+    changed = [PREPROCESS] if PREPROCESS in since_then else []
+    for name in (VALIDATION_INPUT, LOSSES, POSTPROCESS):
+        if name in since_latest and (name in since_then or name not in then):
+            changed.append(name)
+    if changed:
         raise UserError(_refusal(type(task).__name__, step, changed))
 
 
-def _refusal(task_name: str, step: int, changed: Iterable[str]) -> str:
+def _refusal(task_name: str, step: int, changed: list[str]) -> str:
     fix = "To go on with the new one, raise TRAIN_STEPS and resume the run."
-    if list(changed) == [POSTPROCESS]:
+    if changed == [POSTPROCESS]:
         fix = "To keep the new one, run the training command again, which records it."
     return (
         f"{task_name}'s {' and '.join(changed)} gave other results when the checkpoint of step "

@@ -8,6 +8,7 @@ import collections
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import random
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -26,6 +27,7 @@ from trainer.model.network import sparing_the_caller
 # tf.data's own default is the number of cores, which would give each machine another order.
 _CYCLE_LENGTH = 16
 _SALTS_A_HOST = 1 << 23
+_ITEMS_WATCHED, _SECONDS_FOR_LOCK = 32, 10
 # The functions that these hand to tf.data are repeatable already.
 _REPEATABLE_MODULES = ("data_io.", "tensorflow.python.data.")
 
@@ -160,11 +162,14 @@ def _with_own_random_state(generator: Callable[..., Any], seed: int) -> Callable
     def seeded_generator(*args: Any) -> Iterator[Any]:
         key = repr(args)
         passes[key] += 1
-        state = _RandomState(int(files.digest([seed, key, passes[key]])[:8], 16))
-        with state:
+        state = _GlobalRandomState(int(files.digest([seed, key, passes[key]])[:8], 16))
+        with state.installed():
             items = iter(generator(*args))
-        while True:
-            with state:
+        for count in itertools.count():
+            # One that has drawn nothing by now runs as it is, and so in parallel with others.
+            if count == _ITEMS_WATCHED and not state.has_been_drawn_from():
+                yield from items
+            with state.installed():
                 try:
                     item = next(items)
                 except StopIteration:
@@ -174,17 +179,37 @@ def _with_own_random_state(generator: Callable[..., Any], seed: int) -> Callable
     return seeded_generator
 
 
-class _RandomState:
-    """Within it, the global generators of Python and NumPy have this state."""
+class _GlobalRandomState:
+    """A state for the global generators of Python and NumPy."""
+
+    _lock = threading.RLock()
 
     def __init__(self, seed: int) -> None:
         self._python: Any = random.Random(seed).getstate()
         self._numpy: Any = np.random.RandomState(seed).get_state()
+        self._at_first = self._comparable()
 
-    def _swap(self, *_: object) -> None:
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        # A generator may itself read another generator's dataset, and must not wait for ever.
+        is_locked = self._lock.acquire(timeout=_SECONDS_FOR_LOCK)
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+            if is_locked:
+                self._lock.release()
+
+    def has_been_drawn_from(self) -> bool:
+        return self._comparable() != self._at_first
+
+    def _swap(self) -> None:
         python, numpy = random.getstate(), np.random.get_state()
         random.setstate(self._python)
         np.random.set_state(self._numpy)
         self._python, self._numpy = python, numpy
 
-    __enter__ = __exit__ = _swap
+    def _comparable(self) -> tuple[Any, ...]:
+        _, key, position, *_ = self._numpy
+        return self._python, key.tobytes(), position

@@ -1,6 +1,7 @@
 """Writing a SavedModel export. Its folder holds the old model or the new one at every moment.
 
-Only the export's own files are ever replaced.
+Only the export's own files are ever replaced. On a disk with symbolic links, `link_swap` does that
+at no cost. Elsewhere `export_bridge` does, and writes the new variables four times.
 """
 
 import contextlib

@@ -18,7 +18,7 @@ _PACKAGES = ("data_io", "tasks", "trainer")
 
 def note(modules: Sequence[str], folders: Sequence[str]) -> None:
     """That this user stores these imports. Without a home to write in, they will need --trust."""
-    if others := not_locksteps(modules):
+    if others := user_modules(modules):
         with contextlib.suppress(UserError, StorageError, OSError):
             files.write_atomically(_note_path(others, folders), "")
 
@@ -43,7 +43,7 @@ def require(
     Raises:
         UserError: If it names code that is neither Lockstep's nor known to be this user's.
     """
-    others = not_locksteps(modules)
+    others = user_modules(modules)
     if not others or is_trusted or files.exists(_note_path(others, folders)):
         return
     if predates_notes and all(_is_users_file(origin, name, folders) for name in others):
@@ -55,7 +55,7 @@ def require(
     )
 
 
-def not_locksteps(modules: Sequence[str]) -> list[str]:
+def user_modules(modules: Sequence[str]) -> list[str]:
     return sorted({name for name in modules if name.partition(".")[0] not in _PACKAGES})
 
 
