@@ -58,6 +58,21 @@ def build_compiled_parts(model: Any, true: Any, predicted: Any) -> None:
         metrics.build(predicted, metrics._conform_to_outputs(predicted, true))
 
 
+def trainable_changed_since_compile(model: Any) -> list[str]:
+    """The names of such layers, of tf_keras. Its `fit` trains those that `compile` saw unfrozen."""
+    if isinstance(model, keras.Model):
+        return []
+    at_compile = model._compiled_trainable_state.items()
+    return [layer.name for layer, was in at_compile if layer.trainable != was]
+
+
+def mark_as_new_if_unused(optimizer: Any) -> None:
+    """One that has been built and has taken no step has only the state that a new one gets."""
+    flags = [name for name in ("built", "_built", "_slots") if vars(optimizer).get(name)]
+    if flags and int(optimizer.iterations.numpy()) == 0:
+        vars(optimizer).update({name: {} if name == "_slots" else False for name in flags})
+
+
 def compiled_loss(model: Any, true: Any, predicted: Any, weights: Any) -> tf.Tensor:
     """Without the model's own losses, which `compute_loss` would take from its last call."""
     loss = model._compile_loss if isinstance(model, keras.Model) else model.compiled_loss

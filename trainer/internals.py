@@ -35,6 +35,8 @@ skip_autograph(
 
 _KERAS_3_CALL = "current_call_ctx"
 _LEGACY_FUNCTIONS = ("gradient_transformers",)
+# Attributes that look like an optimizer's settings. `compile` and `load_model` leave some of them.
+_BOOKKEEPING = re.compile(r"_?name$|_self_|_hypers_created$")
 _EXCLUDED_VARIABLES = "_exclude_from_weight_decay"
 _RATE_VARIABLE = re.compile(r"^(state/)?(current_)?learning_rate:0$")
 _alone = threading.local()  # Each replica is traced in a thread of its own.
@@ -304,7 +306,7 @@ def optimizer_like(pattern: Any, rate: Any) -> Any:
     made = type(pattern).from_config({**twin.get_config(), "learning_rate": 0.0, "name": "state"})
     # A config leaves out some settings, such as the names that are exempt from decay.
     for name, value in vars(pattern).items():
-        if name not in ("name", "_name") and (_is_setting(value) or name in _LEGACY_FUNCTIONS):
+        if not _BOOKKEEPING.match(name) and (_is_setting(value) or name in _LEGACY_FUNCTIONS):
             vars(made)[name] = value
     if isinstance(made, keras.Optimizer):
         made._tracker.untrack(made._learning_rate)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,8 @@ _OPTIMIZERS = (keras.Optimizer, tf_keras.optimizers.Optimizer, tf_keras.optimize
 _USUAL = {"x": ("x", "image", "inputs", "features"), "y": ("y", "label", "labels", "target")}
 _WEIGHT = "sample_weight"
 _BATCHED_AT_ONCE = 256
+_EXACT_IN_FLOAT32 = 2**24
+_INTEGERS = "integer_columns"  # A key of `fitted`.
 
 
 def from_keras(
@@ -52,10 +55,16 @@ class CompiledModel(Adapter):
     x: Names = None
     y: Names = None
     sample_weight: Names = None
+    _is_spare_complete = False
 
     def build_model(self) -> Any:
         if (model := self._built()) is self._spare:
             raise UserError("The function for from_keras must make a new model at each call.")
+        if self.run_version >= 3 and (changed := internals.trainable_changed_since_compile(model)):
+            raise UserError(
+                f"`trainable` of {abridged(changed)} was changed after `compile`, and tf_keras's "
+                "`fit` would ignore that. Call `compile` after the change."
+            )
         return model
 
     def _built(self) -> Any:
@@ -74,11 +83,16 @@ class CompiledModel(Adapter):
             )
         return model
 
-    @functools.cached_property
+    @property
     def _spare(self) -> Any:
         """A copy that no strategy holds. It has the optimizer's settings and the host's metrics."""
+        return self._holder_of_spare[0]
+
+    @functools.cached_property
+    def _holder_of_spare(self) -> tuple[Any]:
+        """An export would save a model that is itself an attribute of the task."""
         with tf.init_scope(), tf.device("CPU:0"), self._numbering:
-            return self._built()
+            return (self._built(),)
 
     @functools.cached_property
     def _numbering(self) -> internals.Numbering:
@@ -87,7 +101,10 @@ class CompiledModel(Adapter):
 
     def optimization(self) -> Mapping[str, Any]:
         optimizer = self._spare.optimizer  # Under mixed_float16, `compile` wraps it.
-        return {"optimizer": getattr(optimizer, "inner_optimizer", optimizer)}
+        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        # `load_model` builds the optimizer, even one that was saved before its first step.
+        internals.mark_as_new_if_unused(optimizer)
+        return {"optimizer": optimizer}
 
     def notices(self) -> Iterator[str]:
         if self.schema.fields:
@@ -106,11 +123,48 @@ class CompiledModel(Adapter):
     def identity(self) -> Mapping[str, Any]:
         return {"x": self.x, "y": self.y, _WEIGHT: self.sample_weight}
 
+    def _note_integer_columns(self, source: Source) -> None:
+        """Once for a run, from its training data. A task that has a `fit` takes no dataset."""
+        is_due = self.run_version >= 3 and _INTEGERS not in self.fitted
+        if is_due and source.schema.is_table and self.vectorized and not self._declared_inputs:
+            self.fitted = {**self.fitted, _INTEGERS: self._integer_columns(source)}
+
+    def _integer_columns(self, source: Source) -> list[str]:
+        """For a model that does not declare its inputs.
+
+        A table keeps all of its numbers as floats, so this goes by what the model accepts.
+        """
+        whole, large = _whole_columns(source, tf.nest.flatten(self._names(self.schema)[0]))
+        if not whole:
+            return []
+        # As few as will do: a measure that is whole in training may have fractions later.
+        one_more = [[*large, name] for name in whole if name not in large]
+        for integers in (large, *one_more, whole):
+            if self._accepts_as_integers(integers):
+                return integers
+        return [name for name in large if self._accepts_as_integers([name])]
+
+    def _accepts_as_integers(self, integers: Sequence[str]) -> bool:
+        def blank(name: str) -> tf.Tensor:
+            dtype = tf.int64 if name in integers else tf.float32
+            return tf.zeros([1, *self.schema.fields[name].shape], dtype)
+
+        features = tf.nest.map_structure(blank, _without_lists(self._names(self.schema)[0]))
+        with internals.Numbering(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Keras 3 warns at length of a call that fails.
+            model = self._built()  # A call that fails may leave it half built.
+            try:
+                model(features, training=False)
+            except Exception:
+                return False
+        return True
+
     def check(self, source: Source) -> None:
         rule = "a Keras model cannot take a gap. Fill it in, or use arrays.gin"
         for name, field in source.schema.fields.items():
             if field.kind and field.dtype != "string":
                 statistics.require_rows(source, name, np.isfinite, rule)
+        self._note_integer_columns(source)
         for name, dtype in self._input_dtypes.items():
             if "int" in dtype and source.schema.fields[name].dtype == "float64":
                 rule = f"the model takes it as {dtype}. Use whole numbers below 2**53"
@@ -142,13 +196,26 @@ class CompiledModel(Adapter):
         return tf.nest.map_structure(value, _without_lists((x, named)))
 
     @property
+    def _declared_inputs(self) -> dict[str, Any]:
+        """The model's symbolic inputs, by the fields that they get."""
+        names, inputs = self._names(self.schema)[0], _own(self._spare, "input")
+        if inputs is None:
+            return {}
+        by_key = inputs
+        if not isinstance(inputs, Mapping):
+            by_key = {one.name: one for one in tf.nest.flatten(inputs)}
+        # Keras matches a dict to the inputs by name, whatever their order.
+        if isinstance(names, Mapping) and by_key.keys() <= names.keys():
+            names, inputs = [names[key] for key in by_key], list(by_key.values())
+        return dict(zip(tf.nest.flatten(names), tf.nest.flatten(inputs), strict=False))
+
+    @property
     def _input_dtypes(self) -> dict[str, str]:
-        """By field, where the model declares its inputs. float32 would round a large id."""
+        """By field, for those that are not to be float32, which would round a large id."""
         if self.run_version < 3:
             return {}
-        names, inputs = self._names(self.schema)[0], _own(self._spare, "input")
-        pairs = zip(tf.nest.flatten(names), tf.nest.flatten(inputs), strict=False)
-        dtypes = {name: tf.as_dtype(one.dtype).name for name, one in pairs if one is not None}
+        dtypes = {name: tf.as_dtype(one.dtype).name for name, one in self._declared_inputs.items()}
+        dtypes |= dict.fromkeys(self.fitted.get(_INTEGERS, ()), "int64")
         return {name: x for name, x in dtypes.items() if "int" in x or x == "float64"}
 
     def as_batches(self, pairs: tf.data.Dataset) -> tf.data.Dataset:
@@ -164,11 +231,8 @@ class CompiledModel(Adapter):
 
     def _pixels(self, name: str, content: tf.Tensor) -> tf.Tensor:
         """From 0 to 255, at the input's size, as `image_dataset_from_directory` gives."""
-        names, inputs = tf.nest.flatten(self._names(self.schema)[0]), _own(self._spare, "input")
-        shapes = dict(
-            zip(names, (getattr(x, "shape", ()) for x in tf.nest.flatten(inputs)), strict=False)
-        )
-        if len(shape := shapes.get(name, ())) != 4 or None in tuple(shape)[1:]:
+        shape: Any = getattr(self._declared_inputs.get(name), "shape", ())
+        if len(shape) != 4 or None in tuple(shape)[1:]:
             raise UserError(
                 f"'{name}' is text, or an encoded image. For images, give the model an Input of a "
                 "fixed height and width. For text, write a task whose `preprocess` makes numbers."
@@ -182,7 +246,10 @@ class CompiledModel(Adapter):
             return batch.features, batch.targets
         if _WEIGHT in batch.targets:
             return batch.features, batch.targets.get("y"), batch.targets[_WEIGHT]
-        return (batch.features, batch.targets["y"]) if batch.targets else batch.features
+        if batch.targets:
+            return batch.features, batch.targets["y"]
+        # A step would take a bare tuple of inputs for (x, y).
+        return (batch.features,) if isinstance(batch.features, tuple) else batch.features
 
     def complete(self, model: Any, blank: Batch) -> None:
         self._blank = blank
@@ -190,30 +257,34 @@ class CompiledModel(Adapter):
         if not self.schema.fields:
             what += ", which must yield single examples and not batches,"
         with recording.explaining(what):
-            outputs = model(blank.features, training=False)
+            # Outside a replica, a layer could not update a metric of its own.
+            with recording.noting_updates(_metrics_of(model)):
+                outputs = _outputs_for_blanks(model, blank.features)
             targets = blank.targets.get("y") if self.schema.fields else blank.targets
             if targets is not None and getattr(model, "loss", None):
                 internals.build_compiled_parts(model, targets, outputs)
 
     def train_step(self, model: Any, batch: Batch) -> Stepped:
         def step(batch: Batch) -> Any:
-            return with_autograph(model.train_step)(self._as_for_fit(batch))
+            return _logs_with_loss(model, model.train_step, self._as_for_fit(batch))
 
         with _without_its_optimizer(model):
             return stepping.training("The model's `train_step`", step, batch, _metrics_of(model))
 
     def test_step(self, model: Any, batch: Batch) -> Stepped:
         def step(batch: Batch) -> Any:
-            return with_autograph(model.test_step)(self._as_for_fit(batch))
+            return _logs_with_loss(model, model.test_step, self._as_for_fit(batch))
 
         return self._testing.run(step, batch, _metrics_of(model))
 
-    @functools.cached_property
+    @property
     def _completed_spare(self) -> Any:
-        spare = self._spare
-        with tf.init_scope(), self._numbering:
-            self.complete(spare, self._blank)
-        return spare
+        if not self._is_spare_complete:
+            spare = self._spare
+            with tf.init_scope(), self._numbering:
+                self.complete(spare, self._blank)
+            self._is_spare_complete = True
+        return self._spare
 
     @functools.cached_property
     def _testing(self) -> stepping.Testing:
@@ -232,7 +303,9 @@ class CompiledModel(Adapter):
         return self._testing.meters
 
     def infer(self, model: Any, features: Any) -> Any:
-        return with_autograph(model.__call__)(features, training=False)
+        # A layer may update a metric, whose variables are in no checkpoint and no export.
+        with recording.noting_updates(_metrics_of(model)):
+            return with_autograph(model.__call__)(features, training=False)
 
     def postprocess(self, outputs: Any) -> PerExample:
         if isinstance(outputs, Mapping) or len(flat := tf.nest.flatten(outputs)) == 1:
@@ -241,8 +314,31 @@ class CompiledModel(Adapter):
         return dict(zip(tf.nest.flatten(names), flat, strict=True))
 
 
+def _outputs_for_blanks(model: Any, features: Any) -> Any:
+    """Only their shapes matter. The call makes a subclassed model's variables."""
+    try:
+        return model(features, training=False)
+    except tf.errors.InvalidArgumentError:
+        if _own(model, "input") is None:
+            raise
+    # It rejects zeros, as a lookup with num_oov_indices=0 does. A trace needs no values.
+    traced = tf.function(lambda x: model(x, training=False)).get_concrete_function(features)
+    return tf.nest.map_structure(
+        lambda x: tf.zeros([size or 1 for size in x.shape], x.dtype), traced.structured_outputs
+    )
+
+
 def _is_exact_integer(values: np.ndarray) -> np.ndarray:
     return (np.abs(values) < 2**53) & (values == np.floor(values))
+
+
+def _whole_columns(source: Source, names: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Those that hold only whole numbers, and those of them that float32 would round."""
+    whole, large = set(names), set()
+    for _, chunk in source.select(sorted(whole)).scan():
+        whole = {name for name in whole if _is_exact_integer(chunk[name]).all()}
+        large |= {name for name in whole if (np.abs(chunk[name]) > _EXACT_IN_FLOAT32).any()}
+    return sorted(whole), sorted(whole & large)
 
 
 def _without_lists(names: Names) -> Names:
@@ -285,6 +381,17 @@ def _matched(argument: str, own: Names, fields: Sequence[str]) -> Names:
         f"{f' ({abridged(wanted)})' * (own is not None)}. Name them: from_keras(build, "
         f"{argument}={example!r})."
     )
+
+
+def _logs_with_loss(model: Any, step: Callable[[Any], Any], data: Any) -> Any:
+    """tf_keras's steps do not log the result of a `compute_loss` that the user wrote."""
+    if isinstance(model, keras.Model) or type(model).compute_loss is tf_keras.Model.compute_loss:
+        return with_autograph(step)(data)
+    with recording.noting_losses(model) as losses:
+        logs = with_autograph(step)(data)
+    if len(losses) != 1 or "loss" in _metrics_of(model):
+        return logs
+    return {"loss": losses[0], **(logs or {})}
 
 
 def _metrics_of(model: Any) -> dict[str, Any]:

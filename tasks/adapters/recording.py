@@ -17,6 +17,7 @@ import tensorflow as tf
 import tf_keras
 
 from data_io.errors import RunFailed, UserError
+from data_io.internals import with_autograph
 from tasks import internals
 from tasks.objectives import CurrentStep
 
@@ -120,8 +121,15 @@ class Recorder:
     def iterations(self) -> tf.Tensor:
         return tf.cast(self._step, tf.int64)
 
+    # The trainer scales the loss itself, so a LossScaleOptimizer's three methods change nothing.
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         return loss
+
+    def get_scaled_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        return loss
+
+    def get_unscaled_gradients(self, grads: Any) -> Any:
+        return grads
 
     def minimize(self, loss: tf.Tensor, var_list: Any, tape: tf.GradientTape) -> None:
         self.apply(tape.gradient(loss, var_list), var_list)
@@ -152,15 +160,22 @@ class _NotOffered(UserError, AttributeError):
 
 def record(what: str, step: Callable[[], Any], metrics: Mapping[str, Any]) -> Recording:
     """Traces `step`, which messages call `what`."""
-    with contextlib.ExitStack() as stack, explaining(what):
+    with noting_updates(metrics) as recording, explaining(what):
+        recording.logs = dict(step() or {})
+    return recording
+
+
+@contextlib.contextmanager
+def noting_updates(metrics: Mapping[str, Any]) -> Iterator[Recording]:
+    """Meanwhile, these metrics neither read nor write their variables."""
+    with contextlib.ExitStack() as stack:
         for metric in metrics.values():
             for method in (_update_state, _result):
                 bound = functools.partial(method, metric)
                 stack.enter_context(standing_in(metric, method.__name__[1:], bound))
         recording = _current.recording = Recording(metrics)
         stack.callback(delattr, _current, "recording")
-        recording.logs = dict(step() or {})
-    return recording
+        yield recording
 
 
 def of_training(what: str, step: Callable[[], Any], metrics: Mapping[str, Any]) -> Recording:
@@ -189,6 +204,23 @@ def _result(metric: Any) -> tf.Tensor:
     result = tf.constant(0.0)
     _current.recording.results[id(result)] = _name_of(metric), result
     return result
+
+
+@contextlib.contextmanager
+def noting_losses(model: Any) -> Iterator[list[tf.Tensor]]:
+    """Gives what each call of the model's `compute_loss` returns meanwhile."""
+
+    def compute_loss(*args: Any, **kwargs: Any) -> tf.Tensor:
+        loss = with_autograph(type(model).compute_loss)(model, *args, **kwargs)
+        _current.losses.append(loss)
+        return loss
+
+    _current.losses = []
+    try:
+        with standing_in(model, "compute_loss", compute_loss):
+            yield _current.losses
+    finally:
+        del _current.losses
 
 
 @contextlib.contextmanager

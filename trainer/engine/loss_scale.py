@@ -5,9 +5,10 @@ from typing import TypeVar
 import tensorflow as tf
 
 from trainer.cluster import replicas
+from trainer.model.network import FIRST_LOSS_SCALE
 
 T = TypeVar("T")
-_FIRST, _STEPS_TO_DOUBLE = 2.0**15, 2000
+_STEPS_TO_DOUBLE = 2000
 
 
 class NoLossScale:
@@ -30,7 +31,7 @@ class LossScale(NoLossScale):
 
     def __init__(self, strategy: tf.distribute.Strategy, updates_a_step: int) -> None:
         self._strategy, self._updates_a_step = strategy, updates_a_step
-        self._scale = tf.Variable(_FIRST, trainable=False)
+        self._scale = tf.Variable(FIRST_LOSS_SCALE, trainable=False)
         self._good_steps = tf.Variable(0, trainable=False, dtype=tf.int64)
 
     def variables(self) -> dict[str, tf.Variable]:
@@ -59,7 +60,7 @@ class LossScale(NoLossScale):
         """Halving cannot help once the scale is down to 1, or if the run ends before one update."""
         local = self._strategy.experimental_local_results
         scale, good_steps = (local(x)[0] for x in (self._scale, self._good_steps))
-        lowest = _FIRST * 0.5**step if is_last else 1
+        lowest = FIRST_LOSS_SCALE * 0.5**step if is_last else 1
         return int(good_steps) < self._updates_a_step and float(scale) <= max(1, lowest)
 
 

@@ -96,11 +96,22 @@ def make_optimizer(
 ) -> Any:
     """Only LAMB decays weights itself. `updates` does it for the other three, by group."""
     if (pattern := given(options)) is not None:
-        optimizer = internals.optimizer_like(pattern, Rate(rate))
+        optimizer = _like(pattern, Rate(rate))
     else:
         optimizer = _named(options, rate, variables)
     internals.stop_summing_gradients(optimizer)
     return optimizer
+
+
+def _like(pattern: Any, rate: Rate) -> Any:
+    try:
+        return internals.optimizer_like(pattern, rate)
+    except (TypeError, NotImplementedError) as error:
+        raise UserError(
+            f"The optimizer {type(pattern).__name__} cannot be made anew from its config "
+            f"({error}). It must take `learning_rate` and `name`, and its `get_config` must give "
+            "its other arguments. For several optimizers, see docs/custom-loop.md."
+        ) from error
 
 
 def _named(

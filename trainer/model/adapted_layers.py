@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 import tf_keras
 
 from trainer import internals
@@ -50,6 +51,17 @@ def _is_adapted(layer: Any) -> bool:
     if isinstance(layer, _BUCKETS):
         return layer.num_bins is not None
     return isinstance(layer, _NORMALIZATIONS) and layer.input_mean is None
+
+
+def working_variables(layers: Iterable[Any]) -> list[tf.Variable]:
+    """In which tf_keras's `adapt` collects. They have no fixed shape, and no call reads them."""
+    adapting: list[Any] = [layer for layer in layers if isinstance(layer, _LOOKUPS + _BUCKETS)]
+    return [
+        weight
+        for layer in adapting
+        for weight in layer.weights
+        if isinstance(weight, tf.Variable) and not weight.shape.is_fully_defined()
+    ]
 
 
 def states_of(layers: Mapping[str, Any]) -> States:

@@ -26,6 +26,7 @@ _NEUTRAL_SETTINGS = {"name", "dtype", "seed", "synchronized", "use_sync_bn", "tr
 # A Lambda's bytecode holds its file's path and its line. The proof shows any change that matters.
 _NEUTRAL_SETTINGS |= {"function", "module"}
 _LIBRARIES = (tf_keras, keras)
+FIRST_LOSS_SCALE = 2.0**15  # Keras's default too.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Network:
     followers: Sequence[Follower] = ()
     has_weighted_terms: bool = False
     adapter: Adapter | None = None  # The task, if its own steps call the model.
+    loss_scale_ratio: float = 1.0  # A compiled LossScaleOptimizer's first scale, over the usual.
 
     def __call__(self, features: Any, training: bool) -> Any:
         """The outputs, in float32 even under mixed precision, where losses would be too coarse."""
@@ -86,7 +88,8 @@ class Network:
         """By the adapter. Its gradients come unscaled."""
         assert self.adapter
         step = self.adapter.train_step if training else self.adapter.test_step
-        with internals.as_the_only_replica(scale if tf.is_tensor(scale) else None):
+        within_step = scale * self.loss_scale_ratio if tf.is_tensor(scale) else None
+        with internals.as_the_only_replica(within_step):
             return step(self.model, batch)
 
     def survey(self, training: bool) -> Survey:
@@ -256,7 +259,8 @@ def build(
     dropout.pin_dropout(layers)
     if synchronized:
         batch_norm.synchronize_marked(layers, strategy.num_replicas_in_sync)
-    listed = variables.named(model.variables)
+    unsaved = set(map(variables.identity, adapted_layers.working_variables(layers)))
+    listed = variables.named(x for x in model.variables if variables.identity(x) not in unsaved)
     learned = set(map(variables.identity, model.trainable_variables))
     return Network(
         model=model,
@@ -270,7 +274,14 @@ def build(
         is_legacy=is_legacy,
         made=made,
         adapter=task if isinstance(task, Adapter) else None,
+        loss_scale_ratio=_loss_scale_ratio(model) if task.run_version >= 3 else 1.0,
     )
+
+
+def _loss_scale_ratio(model: Any) -> float:
+    """From a higher scale than `fit` starts with, updates that it makes would be skipped."""
+    optimizer = getattr(model, "optimizer", None)
+    return float(getattr(optimizer, "initial_scale", FIRST_LOSS_SCALE)) / FIRST_LOSS_SCALE
 
 
 def _built_model(task: Task, spec: Batch) -> Any:

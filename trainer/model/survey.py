@@ -117,6 +117,7 @@ def _account_for_variables(network: Network, traced: Traced) -> list[str]:
     learned = set(map(variables.identity, model.trainable_variables))
     names = [name for name, x in listed.items() if variables.identity(x) in learned]
     network.variables = listed | others
+    variables.require_fixed_shapes(network.variables)
     names += variables.trainable_among(others, holders)
     network.trainable = {name: network.variables[name] for name in names}
     network.used = variables.in_order_of_use(traced, network.variables.values())

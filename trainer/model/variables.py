@@ -82,6 +82,14 @@ def beyond_the_model(
     return named((x for x in made if id(x) in read), UNLISTED) | outside
 
 
+def require_fixed_shapes(by_name: dict[str, tf.Variable]) -> None:
+    if varying := [name for name, x in by_name.items() if not x.shape.is_fully_defined()]:
+        raise UserError(
+            f"A checkpoint needs variables of a fixed shape, unlike {abridged(varying, 5)}. "
+            "Leave None out of their `shape`."
+        )
+
+
 def keras_objects_of(variables: Iterable[tf.Variable]) -> list[Any]:
     """The layers and the Keras 3 variables that hold these, wherever they are kept."""
     if not (wanted := set(map(identity, variables))):
