@@ -258,11 +258,14 @@ class CompiledModel(Adapter):
             what += ", which must yield single examples and not batches,"
         with recording.explaining(what):
             # Outside a replica, a layer could not update a metric of its own.
-            with recording.noting_updates(_metrics_of(model)):
+            with recording.resting(_metrics_of(model)):
                 outputs = _outputs_for_blanks(model, blank.features)
             targets = blank.targets.get("y") if self.schema.fields else blank.targets
             if targets is not None and getattr(model, "loss", None):
                 internals.build_compiled_parts(model, targets, outputs)
+            elif isinstance(model, tf_keras.Model) and _has_the_usual_step(model):
+                # With only `add_loss`, the loss's metric would appear between two replicas' steps.
+                model.compiled_loss.build(outputs)
 
     def train_step(self, model: Any, batch: Batch) -> Stepped:
         def step(batch: Batch) -> Any:
@@ -293,8 +296,7 @@ class CompiledModel(Adapter):
 
     def loss_of(self, batch: Batch, outputs: Any) -> tf.Tensor:
         spare = self._completed_spare
-        methods = (spare.train_step, spare.compute_loss)
-        if not all(method.__module__.startswith(("keras.", "tf_keras.")) for method in methods):
+        if not _has_the_usual_step(spare):
             return self.train_step(spare, batch).figures["loss"]
         _, targets, weights = keras.utils.unpack_x_y_sample_weight(self._as_for_fit(batch))
         return internals.compiled_loss(spare, targets, outputs, weights)
@@ -304,7 +306,7 @@ class CompiledModel(Adapter):
 
     def infer(self, model: Any, features: Any) -> Any:
         # A layer may update a metric, whose variables are in no checkpoint and no export.
-        with recording.noting_updates(_metrics_of(model)):
+        with recording.resting(_metrics_of(model)):
             return with_autograph(model.__call__)(features, training=False)
 
     def postprocess(self, outputs: Any) -> PerExample:
@@ -312,6 +314,11 @@ class CompiledModel(Adapter):
             return super().postprocess(outputs if isinstance(outputs, Mapping) else flat[0])
         names = _own_names(self._spare, "output") or [f"output_{n}" for n in range(len(flat))]
         return dict(zip(tf.nest.flatten(names), flat, strict=True))
+
+
+def _has_the_usual_step(model: Any) -> bool:
+    methods = (model.train_step, model.compute_loss)
+    return all(method.__module__.startswith(("keras.", "tf_keras.")) for method in methods)
 
 
 def _outputs_for_blanks(model: Any, features: Any) -> Any:

@@ -160,22 +160,25 @@ class _NotOffered(UserError, AttributeError):
 
 def record(what: str, step: Callable[[], Any], metrics: Mapping[str, Any]) -> Recording:
     """Traces `step`, which messages call `what`."""
-    with noting_updates(metrics) as recording, explaining(what):
-        recording.logs = dict(step() or {})
-    return recording
-
-
-@contextlib.contextmanager
-def noting_updates(metrics: Mapping[str, Any]) -> Iterator[Recording]:
-    """Meanwhile, these metrics neither read nor write their variables."""
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, explaining(what):
         for metric in metrics.values():
             for method in (_update_state, _result):
                 bound = functools.partial(method, metric)
                 stack.enter_context(standing_in(metric, method.__name__[1:], bound))
         recording = _current.recording = Recording(metrics)
         stack.callback(delattr, _current, "recording")
-        yield recording
+        recording.logs = dict(step() or {})
+    return recording
+
+
+@contextlib.contextmanager
+def resting(metrics: Mapping[str, Any]) -> Iterator[None]:
+    """Meanwhile, these metrics neither read nor write their variables, in any thread."""
+    with contextlib.ExitStack() as stack:
+        for metric in metrics.values():
+            stack.enter_context(standing_in(metric, "update_state", lambda *_, **__: None))
+            stack.enter_context(standing_in(metric, "result", lambda: tf.constant(0.0)))
+        yield
 
 
 def of_training(what: str, step: Callable[[], Any], metrics: Mapping[str, Any]) -> Recording:

@@ -458,6 +458,7 @@ def several_inputs_and_no_targets(library, folder):
         x, price = library.Input([4], name="x"), library.Input([1], name="price")
         model = library.Model([x, price], library.layers.Dense(1)(x))
         model.add_loss(tf.reduce_mean(tf.square(model.output - price)))
+        model.add_metric(tf.abs(model.output - price), name="error")
         model.compile("adam")
         return model
 
@@ -531,8 +532,9 @@ def test_a_compute_loss_that_tf_keras_does_not_log_is_the_loss(tmp_path):
 
 
 @pytest.mark.long
-def test_a_layer_with_a_metric_trains_on_two_replicas(tmp_path):
-    case, two = layer_with_a_metric(tf_keras, tmp_path), trainer.Hardware(cpu_replicas=2)
+@pytest.mark.parametrize("make", [layer_with_a_metric, several_inputs_and_no_targets])
+def test_a_layer_with_a_metric_trains_on_two_replicas(make, tmp_path):
+    case, two = make(tf_keras, tmp_path), trainer.Hardware(cpu_replicas=2)
     model = trainer.train(case.task(), case.data, tmp_path, SETTINGS, hardware=two).model
     assert_close(weights_of(model), weights_of(fitted_by_keras(case)), case.tolerance)
 
