@@ -40,12 +40,24 @@ def list_children(folder: str) -> list[str]:
 
 def inputs_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     """The datasets that it is made from. A source has none."""
-    return list(dataset._inputs())
+    filenames = getattr(dataset, "_filenames", None)  # Not every reader of files lists these.
+    return list(dataset._inputs()) or (
+        [filenames] if isinstance(filenames, tf.data.Dataset) else []
+    )
 
 
 def transformation_of(dataset: tf.data.Dataset) -> str:
     """The name of its last step, such as 'ParallelMap' or 'Shuffle'."""
     return type(dataset).__name__.strip("_").partition("Dataset")[0]
+
+
+def sliced_tensors_of(dataset: tf.data.Dataset) -> list[tf.Tensor]:
+    """What `from_tensor_slices` was given, if that made it."""
+    return list(dataset._tensors) if transformation_of(dataset) == "TensorSlice" else []
+
+
+def is_file_cache(dataset: tf.data.Dataset) -> bool:
+    return transformation_of(dataset) == "Cache" and bool(dataset._filename.numpy())
 
 
 def functions_of(dataset: tf.data.Dataset) -> list[tf.types.experimental.ConcreteFunction]:

@@ -85,6 +85,16 @@ def parallel_generators(context, plan):
     return tf.data.Dataset.range(0, 40, 10).interleave(part, 4, num_parallel_calls=4).batch(4)
 
 
+def numpy_augmentation_after_a_nested_map(context, plan):
+    def augment(x, y):
+        noisy = tf.numpy_function(lambda x: x + np.float32(np.random.rand()), [x], tf.float32)
+        return tf.ensure_shape(noisy, [3]), y
+
+    parts = tf.data.Dataset.range(0, 40, 10)
+    plain = parts.interleave(lambda first: rows().skip(first).take(10).map(lambda x, y: (x, y)))
+    return plain.map(augment, 4).batch(4)
+
+
 def train_in_starts(task, folder, *lengths, **more):
     for steps in lengths:
         trainer.train(task, None, folder, dataclasses.replace(SETTINGS, train_steps=steps), **more)
@@ -98,6 +108,7 @@ def train_in_starts(task, folder, *lengths, **more):
         (keras_augmentation, True),
         (generator_with_global_randomness, False),
         (parallel_generators, False),
+        (numpy_augmentation_after_a_nested_map, False),
     ],
 )
 def test_a_resume_ends_as_an_unbroken_run(tmp_path, capsys, dataset, is_saved):
@@ -210,8 +221,44 @@ def test_a_split_is_asked_for_by_name_or_refused(tmp_path):
         trainer.evaluate(deaf, tmp_path, split="test")
     with pytest.raises(trainer.UserError, match="--data would not be used"):
         trainer.evaluate(deaf, tmp_path, DATA, split="test")
-    with pytest.raises(trainer.UserError, match="input_fn in validation gave other results"):
-        trainer.evaluate(Own(in_order, lambda plan: rows(1, 6).batch(4)), tmp_path)
+    with pytest.raises(trainer.UserError, match="has no split 'tset'"):
+        trainer.evaluate(task, tmp_path, split="tset")
+    edited = Own(in_order, lambda plan: by_split(plan).map(lambda x, y: (255 * x, y)))
+    for split in None, "test":
+        with pytest.raises(trainer.UserError, match="input_fn in validation gave other results"):
+            trainer.evaluate(edited, tmp_path, split=split)
+    reordered = Own(in_order, lambda plan: rows(0, 5).shuffle(5).batch(2, drop_remainder=True))
+    assert trainer.evaluate(reordered, tmp_path)["examples"] == 5
+
+
+def test_a_resume_within_a_file_caches_first_epoch_is_exact(tmp_path):
+    def cached(context, plan):
+        return rows().repeat(2).map(noisy).cache(str(tmp_path / "cache")).batch(4)
+
+    settings = dataclasses.replace(SETTINGS, input=trainer.InputOptions(prefetch_bytes=1))
+    for folder, steps in ("whole", 14), ("resumed", 2), ("resumed", 14):
+        shorter = dataclasses.replace(settings, train_steps=steps)
+        trainer.train(Own(cached), None, tmp_path / folder, shorter)
+    samples.assert_same_bits(tmp_path / "whole", tmp_path / "resumed")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["resumed", "whole"]
+
+
+def test_a_saved_place_in_a_file_is_not_used_once_the_file_has_changed(tmp_path, capsys):
+    def write(padding):
+        lines = [f"{n % 7}{padding * (n > 35)}" for n in range(4000)]
+        return samples.write(tmp_path / "rows.txt", "\n".join(lines))
+
+    def from_file(context, plan):
+        numbers = tf.data.TextLineDataset(str(tmp_path / "rows.txt")).map(tf.strings.to_number)
+        return numbers.map(lambda n: (tf.fill([3], n / 7), n)).batch(4)
+
+    write("")
+    train_in_starts(Own(from_file), tmp_path / "resumed", 7)
+    write(".000")
+    train_in_starts(Own(from_file), tmp_path / "resumed", 14)
+    printed = capsys.readouterr().err
+    assert "input_fn in training: it gives other results" in printed
+    assert "read again up to its place" in printed
 
 
 def test_data_that_the_task_would_not_read_is_refused(tmp_path):

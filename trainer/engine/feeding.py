@@ -4,10 +4,13 @@
 so all guarantees hold. Batches of (features, targets) are the task's own, and carry none.
 """
 
+import contextlib
 import dataclasses
 import functools
+import os
 import re
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +30,8 @@ from trainer.store.record import Features
 _KEEP_ORDER = {"Map", "ParallelMap", "Batch", "ParallelBatch", "Unbatch", "Rebatch"}
 _KEEP_ORDER |= {"Prefetch", "Options"}
 _SAMPLE_SIZE, _SAMPLE_BATCH_SIZE = 32, 8
+_MOST_FILES = 10_000
+_MANY_EXAMPLES, _MANY_BYTES = 2048, 64 << 20
 _DECODES_IMAGES = re.compile("Decode(AndCrop)?(Image|Jpeg|Png)")
 
 
@@ -108,6 +113,18 @@ class Feed:
         return first_examples(self.task, self.plan)
 
     @functools.cached_property
+    def file_stamps(self) -> list[tuple[int, int]]:
+        """The sizes and times of the files on a disk that the dataset lists, or of some of them."""
+        dataset = call_input_fn(self.task, ONLY_HOST, self.plan)
+        names = sorted(set(_listed_texts(dataset)))
+        stamps = []
+        for name in names[:: 1 + len(names) // _MOST_FILES]:
+            with contextlib.suppress(OSError, ValueError):  # It is no file's name.
+                facts = os.stat(name)
+                stamps.append((facts.st_size, facts.st_mtime_ns))
+        return stamps
+
+    @functools.cached_property
     def is_deterministic(self) -> list[bool]:
         """For each array of `first_examples`: whether it is the same at a second reading."""
         second = first_examples(self.task, self.plan)
@@ -117,6 +134,12 @@ class Feed:
         if not self.plan.has_fields or self.has_own_dataset:
             return Features.OWN
         return Features.PREPROCESSED if self._passes_features_on() else Features.CHANGED
+
+    def many_examples(self, context: tf.distribute.InputContext = ONLY_HOST) -> list[np.ndarray]:
+        """As `first_examples`, but as many as are quick to read."""
+        example_bytes = sum(values[0].nbytes for values in self.first_examples)
+        count = np.clip(_MANY_BYTES // max(1, example_bytes), _SAMPLE_SIZE, _MANY_EXAMPLES)
+        return first_examples(self.task, self.plan, context, int(count))
 
     def _passes_features_on(self) -> bool:
         """Whether any wrapper leaves the features of the first batch as they are."""
@@ -172,14 +195,39 @@ def _is_made_from_batches(dataset: tf.data.Dataset) -> bool:
     return any(map(_is_made_from_batches, internals.inputs_of(dataset)))
 
 
+def _listed_texts(dataset: tf.data.Dataset) -> Iterator[bytes]:
+    for tensor in internals.sliced_tensors_of(dataset):
+        if tensor.dtype == tf.string:
+            yield from np.ravel(tensor.numpy())
+    for earlier in internals.inputs_of(dataset):
+        yield from _listed_texts(earlier)
+
+
 def call_input_fn(
     task: Task, context: tf.distribute.InputContext, plan: Plan, host: int = 0
 ) -> tf.data.Dataset | None:
     """Whatever it draws at random follows the plan's seed, and for augmentation the `host`."""
     if not task.has_own_input or (plan.training and plan.options.service):
         return task.input_fn(context, plan)
-    with input_seeding.seeded(plan.seed, host, plan.training):
-        return task.input_fn(context, plan)
+    try:
+        with input_seeding.seeded(plan, host) as seeding:
+            dataset = task.input_fn(context, plan)
+        if plan.training or not _drops_its_remainder(dataset):
+            return dataset
+        with input_seeding.seeded(plan, host, last_batch_call=seeding.batch_calls):
+            return task.input_fn(context, plan)
+    except (tf.errors.InvalidArgumentError, tf.errors.NotFoundError) as error:
+        raise UserError(
+            f"{type(task).__name__}.input_fn failed for the split '{plan.split}': "
+            f"{textwrap.shorten(error.message, 300)} Check the split's name and its files."
+        ) from error
+
+
+def _drops_its_remainder(dataset: tf.data.Dataset | None) -> bool:
+    spec = getattr(dataset, "element_spec", None)
+    if not isinstance(spec, tuple) or isinstance(spec, Batch):
+        return False
+    return any(one.shape.rank and one.shape[0] is not None for one in tf.nest.flatten(spec))
 
 
 def first_examples(

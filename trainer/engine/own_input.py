@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from data_io.errors import UserError
 from data_io.pipeline import ONLY_HOST, Plan
+from data_io.splits import TRAIN, VALIDATION
 from trainer.engine.feeding import Feed, are_equal, call_input_fn, first_examples
 
-_SHARD_SAMPLE_SIZE, _SHARD_SAMPLE_BYTES = 2048, 64 << 20
 # True shards have only the data's duplicates in common. Taking such data for unsharded is harmless.
 _MOST_SHARED_BETWEEN_SHARDS = 0.1
 
@@ -79,13 +79,25 @@ def unused_data(task: object, flag: str) -> UserError:
     )
 
 
-def require_split(feed: Feed, validation: Plan) -> None:
-    """Refuses a split that the task would answer with its validation data."""
-    if are_equal(feed.first_examples, first_examples(feed.task, validation)):
+def require_split(feed: Feed) -> None:
+    """Refuses a split that the task would answer with the data of another."""
+    for other in (VALIDATION, TRAIN):
+        if other == feed.plan.split or not are_equal(
+            feed.first_examples, examples_if_any(feed, other)
+        ):
+            continue
         raise UserError(
             f"Asked for the split '{feed.plan.split}', {type(feed.task).__name__}.input_fn gives "
-            "its validation data. Have it choose its files by `plan.split`, or drop --split."
+            f"its {other} data. Have it choose its files by `plan.split`, or drop --split."
         )
+
+
+def examples_if_any(feed: Feed, split: str) -> list[np.ndarray]:
+    """The first of another split. There are none if the task cannot read that here."""
+    try:
+        return first_examples(feed.task, dataclasses.replace(feed.plan, split=split))
+    except Exception:
+        return []
 
 
 def _seeks(feed: Feed, global_batch: int) -> bool:
@@ -106,12 +118,10 @@ def _seeks(feed: Feed, global_batch: int) -> bool:
 
 def hosts_overlap(feed: Feed, hosts: int) -> bool:
     """Whether two hosts would get the same examples, in any order."""
-    example_bytes = sum(values[0].nbytes for values in feed.first_examples)
-    count = int(np.clip(_SHARD_SAMPLE_BYTES // max(1, example_bytes), 32, _SHARD_SAMPLE_SIZE))
 
     def examples_of(host: int) -> set[bytes]:
         context = tf.distribute.InputContext(hosts, host, hosts)
-        columns = first_examples(feed.task, feed.plan, context, count)
+        columns = feed.many_examples(context)
         return {b"".join(x.tobytes() for x in row) for row in zip(*columns, strict=True)}
 
     first, last = examples_of(0), examples_of(hosts - 1)

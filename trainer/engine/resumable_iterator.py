@@ -71,10 +71,12 @@ class ResumableIterator:
                 plan.batch_size,
                 _transformations(dataset),
                 hashlib.sha256(examples).hexdigest(),
+                self._feed.file_stamps,  # The state holds places within them.
             ]
         )
         self._can_be_saved = not _has_state_of_its_own(dataset)
         self._start, self._iterator = start, iter(dataset)
+        self._dataset = dataset  # Any file cache lasts only as long as this.
 
     def _restore(self, saved: IteratorState) -> bool:
         self._open(saved.start)
@@ -93,8 +95,10 @@ def _transformations(dataset: tf.data.Dataset) -> list[Any]:
 
 
 def _has_state_of_its_own(dataset: tf.data.Dataset) -> bool:
-    """In Python or in variables. Only reading it again would bring that to its place."""
+    """In Python, in variables or in a cache's files. Only reading it again restores that."""
     op_types = map(graphs.op_types, internals.functions_of(dataset))
-    if any(types & _OPS_WITH_OUTSIDE_STATE for types in op_types):
+    if internals.is_file_cache(dataset) or any(
+        types & _OPS_WITH_OUTSIDE_STATE for types in op_types
+    ):
         return True
     return any(map(_has_state_of_its_own, internals.inputs_of(dataset)))

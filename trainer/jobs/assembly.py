@@ -170,8 +170,6 @@ def prepare_task(
     They are those of the `earlier` run if there is one, and otherwise come from the chief's data.
     """
     task.run_version = earlier.first_version if earlier else RUN_VERSION
-    if isinstance(task, Adapter):
-        task.optimization()  # It builds a model for that, which must not first happen in a trace.
     present = [source for source in (sources.train, sources.validation) if source is not None]
     for source in present:
         source.check()
@@ -186,6 +184,8 @@ def prepare_task(
         adapted_layers.restore(adapted_layers.in_task(task), earlier.adapted_layers.get("task", {}))
     else:
         task.fitted = workers.from_chief(cluster or local(), task.fitted)
+    if isinstance(task, Adapter):
+        task.optimization()  # It builds a model for that, which must not first happen in a trace.
     for source in present:
         task.check(source)
 

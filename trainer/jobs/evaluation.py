@@ -146,6 +146,8 @@ class Scorer:
             self._behaviour = self._model.behaviour(validation)
             if is_own and self._behaviour:
                 self._behaviour[VALIDATION_INPUT] = task_changes.of_input(feed)
+            elif self._behaviour and feed.has_own_dataset and data is None:
+                self._behaviour[VALIDATION_INPUT] = task_changes.of_validation_input(feed)
             if cluster.workers > 1:
                 examples = {VALIDATION_INPUT: task_changes.of_input(feed)}
                 agreement.require_same_evaluation(cluster, sources.identity(self.source), examples)
@@ -179,7 +181,13 @@ class Scorer:
             split=split_name,
             run_seed=run.settings["seed"],
         )
-        if (feed := Feed.of(task, plan)) is None:
+        try:
+            feed = Feed.of(task, plan)
+        except (LookupError, FileNotFoundError):  # As when the task looks the split's name up.
+            if split_name == VALIDATION:
+                raise
+            feed = None
+        if feed is None:
             if split_name != VALIDATION:
                 raise UserError(f"The run in {folder} has no split '{split_name}'. Drop --split.")
             raise UserError(f"The run in {folder} has no validation data. Pass --data or --split.")
@@ -188,7 +196,7 @@ class Scorer:
             if data is not None:
                 own_input.require_use_of_data(feed, "--data")
             if data is None and split_name != VALIDATION and own_input.ignores_data(feed):
-                own_input.require_split(feed, dataclasses.replace(plan, split=VALIDATION))
+                own_input.require_split(feed)
         return feed
 
     def _evaluator_of(self, source: Source | None) -> Evaluator:

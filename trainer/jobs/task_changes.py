@@ -1,13 +1,17 @@
 """Refusing to evaluate or export with a task that no longer does what the run's did."""
 
 import contextlib
+import dataclasses
+
+import numpy as np
 
 from data_io.console import hushed
 from data_io.errors import UserError
 from data_io.pipeline import Batch
 from data_io.sources.source import Source
+from data_io.splits import VALIDATION
 from tasks.base import Task
-from trainer.engine import behaviour
+from trainer.engine import behaviour, own_input
 from trainer.engine.feeding import Feed
 from trainer.jobs import scored_data
 from trainer.jobs.blueprint import Blueprint
@@ -38,8 +42,23 @@ def of_input(feed: Feed) -> dict[str, fingerprints.Fingerprint]:
     """Of the first examples of a task's own input, or of a user's dataset."""
     if (feed.element_spec is None and feed.plan.dataset is None) or feed.plan.options.service:
         return {}
-    arrays = enumerate(zip(feed.first_examples, feed.is_deterministic, strict=True))
-    return {str(nth): fingerprints.of([values]) for nth, (values, repeats) in arrays if repeats}
+    examples = feed.first_examples
+    if feed.has_own_dataset and not feed.plan.training:  # Their order changes no score.
+        examples = [np.sort(values, axis=0) for values in feed.many_examples()]
+    arrays = enumerate(zip(examples, feed.is_deterministic, strict=True))
+    trials = {str(nth): fingerprints.of([values]) for nth, (values, repeats) in arrays if repeats}
+    if feed.has_own_dataset and feed.plan.training and feed.file_stamps:
+        trials["file sizes"] = fingerprints.of([sorted(size for size, _ in feed.file_stamps)])
+    return trials
+
+
+def of_validation_input(feed: Feed) -> dict[str, fingerprints.Fingerprint]:
+    """Given the feed of another split of the task's own, which has the same code."""
+    if not own_input.examples_if_any(feed, VALIDATION):
+        return {}
+    return of_input(
+        dataclasses.replace(feed, plan=dataclasses.replace(feed.plan, split=VALIDATION))
+    )
 
 
 def validation_if_readable(task: Task, run: RunRecord, folder: str) -> Source | None:

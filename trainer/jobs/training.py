@@ -33,6 +33,7 @@ from trainer.engine.timetable import Timetable
 from trainer.jobs import loading, memory, resuming, sources, starting
 from trainer.jobs.assembly import Assembly, settings_for
 from trainer.jobs.evaluation import exhibits_of
+from trainer.model import file_caches
 from trainer.model.network import sparing_the_caller
 from trainer.reporting import report
 from trainer.reporting.log import ChiefLog
@@ -74,6 +75,7 @@ def train(
     say("; this is ".join(filter(None, [f"Running on {cluster.description}", cluster.role])))
     with contextlib.ExitStack() as stack:
         stack.enter_context(cluster.coordinating())
+        stack.callback(file_caches.remove_all)
         settings.replica_batch(cluster.replicas)
         configuration.require_place_in(folder)
         run_folder.require_ours(folder)

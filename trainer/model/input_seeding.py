@@ -4,11 +4,10 @@ While `input_fn` runs, tf.data's transformations are replaced by repeatable ones
 needs no change.
 """
 
-import collections
 import contextlib
 import dataclasses
 import inspect
-import itertools
+import os
 import random
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -18,54 +17,61 @@ from unittest import mock
 import numpy as np
 import tensorflow as tf
 
-from data_io import files
-from data_io.pipeline import Batch
+from data_io.pipeline import Batch, Plan
 from trainer import internals
-from trainer.model import randomness
+from trainer.model import file_caches, python_randomness, randomness
 from trainer.model.network import sparing_the_caller
 
 # tf.data's own default is the number of cores, which would give each machine another order.
 _CYCLE_LENGTH = 16
 _SALTS_A_HOST = 1 << 23
-_ITEMS_WATCHED, _SECONDS_FOR_LOCK = 32, 10
 # The functions that these hand to tf.data are repeatable already.
 _REPEATABLE_MODULES = ("data_io.", "tensorflow.python.data.")
 
 
 @contextlib.contextmanager
-def seeded(seed: int, host: int, training: bool) -> Iterator[None]:
+def seeded(plan: Plan, host: int, last_batch_call: int | None = None) -> Iterator["Seeding"]:
     """Around a call of `input_fn`.
 
     Shuffles are the same on every host, so that shuffling before sharding is right. Augmentation
     differs between hosts. In evaluation, every pass over the dataset is the same.
+
+    Args:
+        plan: What `input_fn` is asked for.
+        host: The number of the input pipeline.
+        last_batch_call: Which call of `batch`, from 1, is to keep its remainder in any case.
     """
-    seeding, thread = _Seeding(seed, host, training), threading.get_ident()
-    replacements: dict[str, Callable[..., tf.data.Dataset]] = {
-        "map": seeding.map,
-        "flat_map": seeding.map,
-        "interleave": seeding.interleave,
-        "filter": seeding.filter,
-        "shuffle": seeding.shuffle,
-        "from_generator": seeding.from_generator,
-    }
+    seeding, thread = Seeding(plan, host, last_batch_call), threading.get_ident()
 
-    def replaced(name: str) -> Callable[..., tf.data.Dataset]:
-        original = getattr(tf.data.Dataset, name)
+    def patch(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
+        original = getattr(owner, name)
 
-        def method(*args: Any, **kwargs: Any) -> tf.data.Dataset:
+        def patched(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != thread:
                 return original(*args, **kwargs)
             arguments = inspect.signature(original).bind(*args, **kwargs).arguments
-            return replacements[name](original, arguments)
+            return replacement(original, arguments)
 
-        return method
+        return mock.patch.object(owner, name, patched)
 
-    methods: dict[str, Any] = {name: replaced(name) for name in replacements}
-    with sparing_the_caller(), mock.patch.multiple(tf.data.Dataset, **methods):
-        random.seed(seed)
-        np.random.seed(seed)
-        tf.random.set_seed(seed)
-        yield
+    with (
+        sparing_the_caller(),
+        patch(tf.data.Dataset, "map", seeding.map),
+        patch(tf.data.Dataset, "flat_map", seeding.map),
+        patch(tf.data.Dataset, "interleave", seeding.interleave),
+        patch(tf.data.Dataset, "filter", seeding.filter),
+        patch(tf.data.Dataset, "shuffle", seeding.shuffle),
+        patch(tf.data.Dataset, "batch", seeding.batch),
+        patch(tf.data.Dataset, "padded_batch", seeding.batch),
+        patch(tf.data.Dataset, "cache", seeding.cache),
+        patch(tf.data.Dataset, "from_generator", seeding.from_generator),
+        patch(tf, "numpy_function", seeding.python_function),
+        patch(tf, "py_function", seeding.python_function),
+    ):
+        random.seed(plan.seed)
+        np.random.seed(plan.seed)
+        tf.random.set_seed(plan.seed)
+        yield seeding
 
 
 Method = Callable[..., tf.data.Dataset]
@@ -73,10 +79,13 @@ Arguments = dict[str, Any]  # Of a call of a Method, by name. The dataset is `se
 
 
 @dataclasses.dataclass
-class _Seeding:
-    seed: int
+class Seeding:
+    """Each public method stands in for the function of its name."""
+
+    plan: Plan
     host: int
-    training: bool
+    last_batch_call: int | None
+    batch_calls: int = 0
     # Shared by all transformations, so that ops that were given equal seeds still draw alike.
     streams: dict[Hashable, int] = dataclasses.field(default_factory=dict)
 
@@ -96,16 +105,36 @@ class _Seeding:
         return original(**arguments) if pairs is None else pairs.map(_without_seed)
 
     def shuffle(self, original: Method, arguments: Arguments) -> tf.data.Dataset:
-        if arguments.get("seed") is None and not tf.executing_eagerly():
+        if arguments.get("seed") is None and _is_within_element():
             arguments["seed"] = _seed_of_outer_element()
-        if not self.training:
+        if not self.plan.training:
             arguments["reshuffle_each_iteration"] = False
         return original(**arguments)
 
     def from_generator(self, original: Method, arguments: Arguments) -> tf.data.Dataset:
-        if self.training:
-            arguments["generator"] = _with_own_random_state(arguments["generator"], self.seed)
+        generator = python_randomness.seeded_generator(arguments["generator"], self.plan.seed)
+        return original(**arguments | {"generator": generator})
+
+    def python_function(self, original: Callable[..., Any], arguments: Arguments) -> Any:
+        if arguments.get("inp") is not None and _is_within_element():
+            arguments["func"] = python_randomness.seeded_function(arguments["func"])
+            arguments["inp"] = [_seed_of_outer_element(), *arguments["inp"]]
         return original(**arguments)
+
+    def batch(self, original: Method, arguments: Arguments) -> tf.data.Dataset:
+        if tf.executing_eagerly():  # Within a function it makes one example, such as a window.
+            self.batch_calls += 1
+            if self.batch_calls == self.last_batch_call:
+                arguments["drop_remainder"] = False
+        return original(**arguments)
+
+    def cache(self, original: Method, arguments: Arguments) -> tf.data.Dataset:
+        filename = arguments.get("filename")
+        if self.plan.is_remote or not isinstance(filename, str | os.PathLike) or not filename:
+            return original(**arguments)
+        return file_caches.private_cache(
+            lambda name: original(**arguments | {"filename": name}), os.fspath(filename)
+        )
 
     def _with_element_seeds(
         self, original: Method, arguments: Arguments, parameter: str
@@ -138,8 +167,13 @@ class _Seeding:
         return None
 
     def _element_seeds(self) -> tf.data.Dataset:
-        seed = self.seed if tf.executing_eagerly() else _seed_of_outer_element()
-        return tf.data.Dataset.random(seed, rerandomize_each_iteration=self.training)
+        seed = _seed_of_outer_element() if _is_within_element() else self.plan.seed
+        return tf.data.Dataset.random(seed, rerandomize_each_iteration=self.plan.training)
+
+
+def _is_within_element() -> bool:
+    """Whether a function is being traced whose random ops follow its element's seed."""
+    return not tf.executing_eagerly() and randomness.current() is not None
 
 
 def _is_left_to_tf_data(cycle_length: Any) -> bool:
@@ -151,65 +185,5 @@ def _without_seed(element: Any, seed: tf.Tensor) -> Any:
 
 
 def _seed_of_outer_element() -> tf.Tensor:
-    """For a dataset that is made within a function, such as that of `interleave`."""
+    """For what is made within a function, such as the datasets of `interleave`."""
     return tf.random.uniform([], 1, tf.int32.max, tf.int64)
-
-
-def _with_own_random_state(generator: Callable[..., Any], seed: int) -> Callable[..., Any]:
-    """Python's and NumPy's global generators then follow the seed, whatever else uses them."""
-    passes: collections.Counter[str] = collections.Counter()
-
-    def seeded_generator(*args: Any) -> Iterator[Any]:
-        key = repr(args)
-        passes[key] += 1
-        state = _GlobalRandomState(int(files.digest([seed, key, passes[key]])[:8], 16))
-        with state.installed():
-            items = iter(generator(*args))
-        for count in itertools.count():
-            # One that has drawn nothing by now runs as it is, and so in parallel with others.
-            if count == _ITEMS_WATCHED and not state.has_been_drawn_from():
-                yield from items
-            with state.installed():
-                try:
-                    item = next(items)
-                except StopIteration:
-                    return
-            yield item
-
-    return seeded_generator
-
-
-class _GlobalRandomState:
-    """A state for the global generators of Python and NumPy."""
-
-    _lock = threading.RLock()
-
-    def __init__(self, seed: int) -> None:
-        self._python: Any = random.Random(seed).getstate()
-        self._numpy: Any = np.random.RandomState(seed).get_state()
-        self._at_first = self._comparable()
-
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        # A generator may itself read another generator's dataset, and must not wait for ever.
-        is_locked = self._lock.acquire(timeout=_SECONDS_FOR_LOCK)
-        self._swap()
-        try:
-            yield
-        finally:
-            self._swap()
-            if is_locked:
-                self._lock.release()
-
-    def has_been_drawn_from(self) -> bool:
-        return self._comparable() != self._at_first
-
-    def _swap(self) -> None:
-        python, numpy = random.getstate(), np.random.get_state()
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        self._python, self._numpy = python, numpy
-
-    def _comparable(self) -> tuple[Any, ...]:
-        _, key, position, *_ = self._numpy
-        return self._python, key.tobytes(), position

@@ -69,13 +69,13 @@ def batch_spec(task: Task, pair: Any, batched: bool) -> Batch:
             raise UserError(
                 f"{name} gives each example a tensor of shape {shape}, and features and targets "
                 "must be dense and of a fixed shape. Resize images, and use tf.ensure_shape. For "
-                f"sequences, use `x.to_tensor(shape=...)` or `tf.pad`. {PAD} A tf.data.Dataset of "
-                "dicts must not be batched."
+                "sequences, use `x.to_tensor(shape=...)`, `tf.pad` or `padded_shapes`. "
+                f"{PAD} A tf.data.Dataset of dicts must not be batched."
             )
         if value.dtype == tf.string:
             raise UserError(
                 f"{name} gives each example a string tensor, and features and targets must be "
-                "numbers. Decode it, or look its words up, in `preprocess`."
+                "numbers. Decode it, look its words up or drop it, in `preprocess` or `input_fn`."
             )
         return tf.TensorSpec([None, *shape], value.dtype)
 
