@@ -371,10 +371,6 @@ def is_trackable(value: object) -> bool:
     return isinstance(value, tf.__internal__.tracking.Trackable)
 
 
-def bound_port(worker: tf.data.experimental.service.WorkerServer) -> int:
-    return int(worker._server.bound_port())
-
-
 def gin_configurables(selector: str | None = None) -> dict[str, Any]:
     """By full name: those that `selector` could mean, or all. Each has `name` and `wrapped`."""
     registry = gin.config._REGISTRY
