@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,15 +20,12 @@ from data_io.schema import ID, Schema
 from data_io.sources import statistics
 from data_io.sources.source import Example, Source
 from tasks import internals
-from tasks.adapters import recording, stepping
+from tasks.adapters import keras_fields, recording, stepping
+from tasks.adapters.keras_fields import USUAL_NAMES, WEIGHT, Names
 from tasks.base import Adapter, PerExample, Stepped
 
-Names = Any  # Fields' names, in the structure in which `fit` would get the arrays.
 _OPTIMIZERS = (keras.Optimizer, tf_keras.optimizers.Optimizer, tf_keras.optimizers.legacy.Optimizer)
-_USUAL = {"x": ("x", "image", "inputs", "features"), "y": ("y", "label", "labels", "target")}
-_WEIGHT = "sample_weight"
 _BATCHED_AT_ONCE = 256
-_EXACT_IN_FLOAT32 = 2**24
 _INTEGERS = "integer_columns"  # A key of `fitted`.
 
 
@@ -108,7 +104,7 @@ class CompiledModel(Adapter):
 
     def notices(self) -> Iterator[str]:
         if self.schema.fields:
-            given = zip(("x", "y", _WEIGHT), self._names(self.schema), strict=True)
+            given = zip(("x", "y", WEIGHT), self._names(self.schema), strict=True)
             yield f"The model gets {', '.join(f'{n} = {x}' for n, x in given if x is not None)}."
         losses = tf.nest.flatten(getattr(self._spare, "loss", None))
         if any(getattr(loss, "reduction", None) == "sum" for loss in losses):
@@ -121,43 +117,14 @@ class CompiledModel(Adapter):
         return list(dict.fromkeys(filter(None, tf.nest.flatten(self._names(schema)))))
 
     def identity(self) -> Mapping[str, Any]:
-        return {"x": self.x, "y": self.y, _WEIGHT: self.sample_weight}
+        return {"x": self.x, "y": self.y, WEIGHT: self.sample_weight}
 
     def _note_integer_columns(self, source: Source) -> None:
         """Once for a run, from its training data. A task that has a `fit` takes no dataset."""
         is_due = self.run_version >= 3 and _INTEGERS not in self.fitted
         if is_due and source.schema.is_table and self.vectorized and not self._declared_inputs:
-            self.fitted = {**self.fitted, _INTEGERS: self._integer_columns(source)}
-
-    def _integer_columns(self, source: Source) -> list[str]:
-        """For a model that does not declare its inputs.
-
-        A table keeps all of its numbers as floats, so this goes by what the model accepts.
-        """
-        whole, large = _whole_columns(source, tf.nest.flatten(self._names(self.schema)[0]))
-        if not whole:
-            return []
-        # As few as will do: a measure that is whole in training may have fractions later.
-        one_more = [[*large, name] for name in whole if name not in large]
-        for integers in (large, *one_more, whole):
-            if self._accepts_as_integers(integers):
-                return integers
-        return [name for name in large if self._accepts_as_integers([name])]
-
-    def _accepts_as_integers(self, integers: Sequence[str]) -> bool:
-        def blank(name: str) -> tf.Tensor:
-            dtype = tf.int64 if name in integers else tf.float32
-            return tf.zeros([1, *self.schema.fields[name].shape], dtype)
-
-        features = tf.nest.map_structure(blank, _without_lists(self._names(self.schema)[0]))
-        with internals.Numbering(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Keras 3 warns at length of a call that fails.
-            model = self._built()  # A call that fails may leave it half built.
-            try:
-                model(features, training=False)
-            except Exception:
-                return False
-        return True
+            columns = keras_fields.integer_columns(self._built, self._names(self.schema)[0], source)
+            self.fitted = {**self.fitted, _INTEGERS: columns}
 
     def check(self, source: Source) -> None:
         rule = "a Keras model cannot take a gap. Fill it in, or use arrays.gin"
@@ -168,16 +135,16 @@ class CompiledModel(Adapter):
         for name, dtype in self._input_dtypes.items():
             if "int" in dtype and source.schema.fields[name].dtype == "float64":
                 rule = f"the model takes it as {dtype}. Use whole numbers below 2**53"
-                statistics.require_rows(source, name, _is_exact_integer, rule)
+                statistics.require_rows(source, name, keras_fields.is_exact_integer, rule)
 
     def _names(self, schema: Schema) -> tuple[Names, Names, Names]:
         model, fields = self._spare, [name for name in schema.fields if name != ID]
-        x = self.x or _matched("x", _own_names(model, "input"), fields)
-        left = [name for name in fields if name not in (*tf.nest.flatten(x), _WEIGHT)]
+        x = self.x or keras_fields.matched("x", keras_fields.declared_names(model, "input"), fields)
+        left = [name for name in fields if name not in (*tf.nest.flatten(x), WEIGHT)]
         y = self.y
-        if y is None and (getattr(model, "loss", None) or set(left) & set(_USUAL["y"])):
-            y = _matched("y", _own_names(model, "output"), left)
-        return x, y, self.sample_weight or (_WEIGHT if _WEIGHT in fields else None)
+        if y is None and (getattr(model, "loss", None) or set(left) & set(USUAL_NAMES["y"])):
+            y = keras_fields.matched("y", keras_fields.declared_names(model, "output"), left)
+        return x, y, self.sample_weight or (WEIGHT if WEIGHT in fields else None)
 
     @property
     def vectorized(self) -> bool:  # type: ignore[override]
@@ -192,22 +159,12 @@ class CompiledModel(Adapter):
             return found
 
         x, *others = self._names(self.schema)
-        named = {key: own for key, own in zip(("y", _WEIGHT), others, strict=True) if own}
-        return tf.nest.map_structure(value, _without_lists((x, named)))
+        named = {key: own for key, own in zip(("y", WEIGHT), others, strict=True) if own}
+        return tf.nest.map_structure(value, keras_fields.without_lists((x, named)))
 
     @property
     def _declared_inputs(self) -> dict[str, Any]:
-        """The model's symbolic inputs, by the fields that they get."""
-        names, inputs = self._names(self.schema)[0], _own(self._spare, "input")
-        if inputs is None:
-            return {}
-        by_key = inputs
-        if not isinstance(inputs, Mapping):
-            by_key = {one.name: one for one in tf.nest.flatten(inputs)}
-        # Keras matches a dict to the inputs by name, whatever their order.
-        if isinstance(names, Mapping) and by_key.keys() <= names.keys():
-            names, inputs = [names[key] for key in by_key], list(by_key.values())
-        return dict(zip(tf.nest.flatten(names), tf.nest.flatten(inputs), strict=False))
+        return keras_fields.declared_inputs(self._spare, self._names(self.schema)[0])
 
     @property
     def _input_dtypes(self) -> dict[str, str]:
@@ -222,7 +179,7 @@ class CompiledModel(Adapter):
         if self.run_version < 3:
             return pairs
         features = tf.nest.flatten(pairs.element_spec[0])[0].shape
-        declared = tf.nest.flatten(_own(self._spare, "input"))[0]
+        declared = tf.nest.flatten(keras_fields.declared(self._spare, "input"))[0]
         if features.rank and (features[0] is None or datasets.has_batching_step(pairs)):
             return pairs
         if declared is not None and features.rank == len(declared.shape):
@@ -244,8 +201,8 @@ class CompiledModel(Adapter):
     def _as_for_fit(self, batch: Batch) -> Any:
         if not self.schema.fields:  # A dataset of pairs.
             return batch.features, batch.targets
-        if _WEIGHT in batch.targets:
-            return batch.features, batch.targets.get("y"), batch.targets[_WEIGHT]
+        if WEIGHT in batch.targets:
+            return batch.features, batch.targets.get("y"), batch.targets[WEIGHT]
         if batch.targets:
             return batch.features, batch.targets["y"]
         # A step would take a bare tuple of inputs for (x, y).
@@ -312,7 +269,9 @@ class CompiledModel(Adapter):
     def postprocess(self, outputs: Any) -> PerExample:
         if isinstance(outputs, Mapping) or len(flat := tf.nest.flatten(outputs)) == 1:
             return super().postprocess(outputs if isinstance(outputs, Mapping) else flat[0])
-        names = _own_names(self._spare, "output") or [f"output_{n}" for n in range(len(flat))]
+        names = keras_fields.declared_names(self._spare, "output") or [
+            f"output_{n}" for n in range(len(flat))
+        ]
         return dict(zip(tf.nest.flatten(names), flat, strict=True))
 
 
@@ -326,67 +285,12 @@ def _outputs_for_blanks(model: Any, features: Any) -> Any:
     try:
         return model(features, training=False)
     except tf.errors.InvalidArgumentError:
-        if _own(model, "input") is None:
+        if keras_fields.declared(model, "input") is None:
             raise
     # It rejects zeros, as a lookup with num_oov_indices=0 does. A trace needs no values.
     traced = tf.function(lambda x: model(x, training=False)).get_concrete_function(features)
     return tf.nest.map_structure(
         lambda x: tf.zeros([size or 1 for size in x.shape], x.dtype), traced.structured_outputs
-    )
-
-
-def _is_exact_integer(values: np.ndarray) -> np.ndarray:
-    return (np.abs(values) < 2**53) & (values == np.floor(values))
-
-
-def _whole_columns(source: Source, names: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Those that hold only whole numbers, and those of them that float32 would round."""
-    whole, large = set(names), set()
-    for _, chunk in source.select(sorted(whole)).scan():
-        whole = {name for name in whole if _is_exact_integer(chunk[name]).all()}
-        large |= {name for name in whole if (np.abs(chunk[name]) > _EXACT_IN_FLOAT32).any()}
-    return sorted(whole), sorted(whole & large)
-
-
-def _without_lists(names: Names) -> Names:
-    """tf.data would take a list for one tensor."""
-    if isinstance(names, Mapping):
-        return {key: _without_lists(inner) for key, inner in names.items()}
-    return tuple(map(_without_lists, names)) if isinstance(names, list | tuple) else names
-
-
-def _own(model: Any, side: str) -> Any:
-    """Its symbolic inputs or outputs, in their structure. A subclassed model has none."""
-    flat = getattr(model, f"{side}s", None)
-    if not flat or isinstance(model, keras.Sequential | tf_keras.Sequential):
-        return flat[0] if flat else None
-    return getattr(model, side)
-
-
-def _own_names(model: Any, side: str) -> Names:
-    if isinstance(own := _own(model, side), Mapping):
-        return {name: name for name in own}
-    if own is None:
-        return None
-    flat = tf.nest.flatten(own)
-    names = getattr(model, f"{side}_names", None) or [tensor.name for tensor in flat]
-    return tf.nest.pack_sequence_as(own, list(names))
-
-
-def _matched(argument: str, own: Names, fields: Sequence[str]) -> Names:
-    """The fields for the model's inputs or outputs, which have these names of their `own`."""
-    wanted = tf.nest.flatten(own)
-    if set(wanted) <= set(fields):
-        return own
-    usual = [name for name in _USUAL[argument] if name in fields]
-    others = [name for name in fields if name not in (*_USUAL["y"], _WEIGHT)]
-    if len(wanted) == 1 and len(found := usual or others) == 1:
-        return tf.nest.pack_sequence_as(own, found)
-    example = tf.nest.map_structure(lambda _: "FIELD", own)
-    raise UserError(
-        f"Cannot tell which of the fields {abridged(fields)} are the model's {argument}"
-        f"{f' ({abridged(wanted)})' * (own is not None)}. Name them: from_keras(build, "
-        f"{argument}={example!r})."
     )
 
 

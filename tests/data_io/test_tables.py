@@ -87,9 +87,9 @@ def test_whole_numbers_are_class_indexes(folder):
     assert listing.classes == [str(n) for n in range(11)]
 
 
-def test_a_stray_word_among_class_indexes_is_pointed_out(folder, capsys):
-    assert read(folder, "id,label\na,0\nb,1\nc,about 1\n").classes == ["0", "1", "about 1"]
-    assert "line 4: the label 'about 1'" in capsys.readouterr().err
+def test_a_stray_word_among_class_indexes_is_refused(folder):
+    with pytest.raises(UserError, match="line 4: the label 'about 1'"):
+        read(folder, "id,label\na,0\nb,1\nc,about 1\n")
 
 
 def test_a_plain_list_needs_no_header(folder):

@@ -136,7 +136,7 @@ class Assembly:
             dataset=self.sources.datasets.get(VALIDATION),
             run_seed=self.settings.seed,
         )
-        if Feed.of(self.task, plan) is None:
+        if not has_evaluation(self.task, plan):
             return None
         return Evaluator(
             task=self.task,
@@ -160,6 +160,10 @@ def settings_for(task: Task, settings: Settings) -> Settings:
     return dataclasses.replace(settings, optimization=options).with_optimization(
         task.optimization()
     )
+
+
+def has_evaluation(task: Task, plan: Plan) -> bool:
+    return Feed.of(task, plan) is not None
 
 
 def prepare_task(
