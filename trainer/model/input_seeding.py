@@ -151,8 +151,14 @@ class Seeding:
             else:
                 seeds = tf.bitcast(seed, tf.int32)[None]
                 salt = (randomness.PREPROCESS + self.host * _SALTS_A_HOST) % 2**32
-            pinnings.append(randomness.Pinning(seeds, salt=salt, streams=self.streams))
-            with randomness.pinned(pinnings[-1]):
+            pinning = randomness.Pinning(
+                seeds,
+                salt=salt,
+                streams=self.streams,
+                uses_stateless_ops=not isinstance(element, Batch),
+            )
+            pinnings.append(pinning)
+            with randomness.pinned(pinning):
                 unpacked = element if type(element) is tuple else (element,)
                 return internals.with_autograph(function)(*unpacked)
 

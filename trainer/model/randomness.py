@@ -48,6 +48,8 @@ class Pinning:
     salt: int = MODEL
     only_dropout: bool = False  # As runs of format version 1 have it.
     recomputes: bool = False  # Whether blocks do so. Not in inference, nor within a block.
+    # For one element on a CPU. One stateless op takes far less time there than `noise` does.
+    uses_stateless_ops: bool = False
     # The loops around it are the trainer's, and must make no difference.
     graph: tf.Graph = dataclasses.field(default_factory=tf.compat.v1.get_default_graph)
     draws: list[Draw] = dataclasses.field(default_factory=list)
@@ -167,7 +169,15 @@ def _swap_stateful(pinning: Pinning, op: tf.Operation, kind: str) -> Sequence[tf
     if kind not in _BY_ROWS and kind not in _WHOLE:
         return None
     draw = pinning.next_draw(op.name, op.outputs[0].shape, kind in _BY_ROWS)
-    keys = pinning.keys(draw.tie, pinning.salt_of(op.get_attr("seed2")))
+    salt = pinning.salt_of(op.get_attr("seed2"))
+    if (
+        pinning.uses_stateless_ops
+        and kind in _STATELESS
+        and not graphs.loop_counters(pinning.graph)
+    ):
+        seed = tf.reshape(pinning.seeds, [2]) + tf.constant([0, salt % 2**31])
+        return [_STATELESS[kind](shape=op.inputs[0], seed=seed, dtype=op.outputs[0].dtype)]
+    keys = pinning.keys(draw.tie, salt)
     if kind in _WHOLE:
         return tf.nest.flatten(_WHOLE[kind](op, tf.cast(noise.bits(keys, [2]), tf.int32)))
     result = _BY_ROWS[kind](op, lambda shape: noise.bits(keys, shape, draw.axis))
@@ -229,6 +239,11 @@ _BY_ROWS: dict[str, Callable[..., tf.Tensor]] = {
     "RandomUniformFullInt": _of_shape(noise.whole_numbers),
     "RandomUniformInt": lambda op, bits: noise.between(bits(op.inputs[0]), *op.inputs[-2:]),
     "Multinomial": _categories,
+}
+_STATELESS = {
+    "RandomUniform": tf.raw_ops.StatelessRandomUniform,
+    "RandomStandardNormal": tf.raw_ops.StatelessRandomNormal,
+    "TruncatedNormal": tf.raw_ops.StatelessTruncatedNormal,
 }
 # From the op, and one seed for all of its result.
 _WHOLE: dict[str, Callable[..., Any]] = {
