@@ -327,7 +327,7 @@ def copy_decay_exclusions(compiled: Any, optimizer: Any) -> None:
 
 def excludes_other_variables(optimizer: Any, variables: Sequence[Any]) -> bool:
     """Whether any variable that it excludes from decay is not among these."""
-    excluded = set(vars(optimizer).get(_EXCLUDED_VARIABLES, ()))
+    excluded = set(vars(optimizer).get(_EXCLUDED_VARIABLES) or ())
     if not excluded or not isinstance(optimizer, keras.Optimizer | tf_keras_optimizers.Optimizer):
         return False  # Model Garden's legacy optimizers keep patterns of names there.
     return not excluded <= set(map(optimizer._var_key, variables))

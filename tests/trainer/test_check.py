@@ -69,9 +69,10 @@ def in_python(example, seed):
     ]
 
 
-class FromTheStart(Regress):
+class SeeksTooFar(Regress):
     def input_fn(self, context, plan):
-        return tf.data.Dataset.from_tensor_slices((DATA["x"], DATA["y"])).batch(8)
+        rows = tf.data.Dataset.from_tensor_slices((DATA["x"], DATA["y"]))
+        return rows.skip(plan.start and plan.start + 1).batch(8)
 
 
 UNEVEN = {"microbatches", "replicas"}
@@ -89,7 +90,7 @@ FAULTS = {
         "no gradient for first/kernel",
     ),
     "python": (lambda: planted(preprocess=in_python), {"export", "tpu"}, "calls Python"),
-    "own input": (FromTheStart, {"resume"}, "must start after `plan.start`"),
+    "own input": (SeeksTooFar, {"resume"}, "must start after `plan.start`"),
     "logarithm": (
         lambda: planted(lambda: layers.Lambda(tf.math.log)),
         {"loss", "gradients", "evaluation"},
