@@ -66,10 +66,15 @@ def has_batching_step(dataset: tf.data.Dataset) -> bool:
     return next(steps, "Unbatch") != "Unbatch"
 
 
-def _steps_back(dataset: tf.data.Dataset) -> Iterator[str]:
-    yield internals.transformation_of(dataset)
+def with_ancestors(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    """It, then each dataset that it is made from, back to the sources."""
+    yield dataset
     for earlier in internals.inputs_of(dataset):
-        yield from _steps_back(earlier)
+        yield from with_ancestors(earlier)
+
+
+def _steps_back(dataset: tf.data.Dataset) -> Iterator[str]:
+    return map(internals.transformation_of, with_ancestors(dataset))
 
 
 def _with_seeded_shuffles(dataset: tf.data.Dataset, seed: int) -> tf.data.Dataset:

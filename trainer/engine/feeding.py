@@ -190,17 +190,14 @@ def _reorders_batches(dataset: tf.data.Dataset) -> bool:
 
 
 def _is_made_from_batches(dataset: tf.data.Dataset) -> bool:
-    if isinstance(dataset.element_spec, Batch):
-        return True
-    return any(map(_is_made_from_batches, internals.inputs_of(dataset)))
+    return any(isinstance(one.element_spec, Batch) for one in datasets.with_ancestors(dataset))
 
 
 def _listed_texts(dataset: tf.data.Dataset) -> Iterator[bytes]:
-    for tensor in internals.sliced_tensors_of(dataset):
-        if tensor.dtype == tf.string:
-            yield from np.ravel(tensor.numpy())
-    for earlier in internals.inputs_of(dataset):
-        yield from _listed_texts(earlier)
+    for one in datasets.with_ancestors(dataset):
+        for tensor in internals.sliced_tensors_of(one):
+            if tensor.dtype == tf.string:
+                yield from np.ravel(tensor.numpy())
 
 
 def call_input_fn(

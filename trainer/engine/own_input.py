@@ -81,15 +81,14 @@ def unused_data(task: object, flag: str) -> UserError:
 
 def require_split(feed: Feed) -> None:
     """Refuses a split that the task would answer with the data of another."""
-    for other in (VALIDATION, TRAIN):
-        if other == feed.plan.split or not are_equal(
-            feed.first_examples, examples_if_any(feed, other)
-        ):
-            continue
-        raise UserError(
-            f"Asked for the split '{feed.plan.split}', {type(feed.task).__name__}.input_fn gives "
-            f"its {other} data. Have it choose its files by `plan.split`, or drop --split."
-        )
+    others = [split for split in (VALIDATION, TRAIN) if split != feed.plan.split]
+    for other in others:
+        if are_equal(feed.first_examples, examples_if_any(feed, other)):
+            raise UserError(
+                f"Asked for the split '{feed.plan.split}', {type(feed.task).__name__}.input_fn "
+                f"gives its {other} data. Have it choose its files by `plan.split`, or drop "
+                "--split."
+            )
 
 
 def examples_if_any(feed: Feed, split: str) -> list[np.ndarray]:

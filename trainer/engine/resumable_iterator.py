@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from data_io import files, internals
+from data_io import datasets, files, internals
 from data_io.console import say
 from data_io.pipeline import Plan
 from trainer.cluster.strategy import Cluster
@@ -74,7 +74,7 @@ class ResumableIterator:
                 self._feed.file_stamps,  # The state holds places within them.
             ]
         )
-        self._can_be_saved = not _has_state_of_its_own(dataset)
+        self._can_be_saved = not any(map(_has_state_of_its_own, datasets.with_ancestors(dataset)))
         self._start, self._iterator = start, iter(dataset)
         self._dataset = dataset  # Any file cache lasts only as long as this.
 
@@ -97,8 +97,5 @@ def _transformations(dataset: tf.data.Dataset) -> list[Any]:
 def _has_state_of_its_own(dataset: tf.data.Dataset) -> bool:
     """In Python, in variables or in a cache's files. Only reading it again restores that."""
     op_types = map(graphs.op_types, internals.functions_of(dataset))
-    if internals.is_file_cache(dataset) or any(
-        types & _OPS_WITH_OUTSIDE_STATE for types in op_types
-    ):
-        return True
-    return any(map(_has_state_of_its_own, internals.inputs_of(dataset)))
+    calls_stateful_code = any(types & _OPS_WITH_OUTSIDE_STATE for types in op_types)
+    return calls_stateful_code or internals.is_file_cache(dataset)
