@@ -23,7 +23,7 @@ from data_io.sources.tfrecord.source import TFRecordSource
 from tests.stand_ins import bucket as stand_in
 from tests.stand_ins import pod
 from trainer import Settings
-from trainer.jobs import pods
+from trainer.jobs.setup import pods
 
 PHOTOS, BATCH, DATA = 3000, 60, "gs://b/photos"
 SCALE = 64  # ImageNet and the client's block, both this many times smaller.

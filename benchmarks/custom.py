@@ -16,11 +16,11 @@ from data_io.pipeline import Batch
 from data_io.sources.arrays.source import ArraySource
 from data_io.sources.source import Example
 from tasks import Task
-from tasks.base import PerExample
+from tasks.protocols import PerExample
 from trainer import Optimization, Settings
 from trainer.cluster import strategy
-from trainer.jobs.assembly import Assembly, assemble
-from trainer.jobs.sources import Sources
+from trainer.jobs.setup.assembly import Assembly, assemble
+from trainer.jobs.setup.sources import Sources
 
 _TABLE_ROWS, _BATCH = 1_000_000, 256
 

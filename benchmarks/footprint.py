@@ -17,7 +17,7 @@ from benchmarks.harness import lockstep_parts
 from benchmarks.turns import training
 from benchmarks.workspace import Workspace
 from data_io.sources.tfrecord import examples, framing
-from trainer.jobs import memory
+from trainer.jobs.setup import memory
 from trainer.reporting.log import read_lines
 
 

@@ -12,9 +12,9 @@ import tensorflow as tf
 from benchmarks.turns import Contender
 from trainer.cli import config
 from trainer.cluster import strategy
-from trainer.engine.feeding import on_one_host
-from trainer.jobs import sources
-from trainer.jobs.assembly import Assembly, assemble, prepare_task, training_feed
+from trainer.engine.input.feeding import on_one_host
+from trainer.jobs.setup import sources
+from trainer.jobs.setup.assembly import Assembly, assemble, prepare_task, training_feed
 
 
 def compare(

@@ -36,7 +36,7 @@ _BINDINGS = (
 )
 # Each start is a fork of a process that has imported TensorFlow and run none of it.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["trainer.jobs.training", "tasks.classification"])
+_PROCESSES.set_forkserver_preload(["trainer.jobs.train.training", "tasks.classification"])
 
 
 @dataclasses.dataclass

@@ -6,8 +6,8 @@ import sys
 import time
 
 import trainer  # noqa: F401
-from trainer.main import main
-from trainer.runners import Trainer
+from trainer.cli.main import main
+from trainer.engine.runners import Trainer
 
 starts, ends, train = [], [], Trainer.train
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from benchmarks.harness import lockstep_parts
 from benchmarks.workspace import Workspace
 from tests.stand_ins import network
-from trainer.jobs.checking import tpu
+from trainer.jobs.check import tpu
 
 
 def tpu_memory(space: Workspace) -> None:

@@ -14,7 +14,7 @@ from benchmarks.images import COPIES
 from benchmarks.turns import Contender, fitting, training
 from benchmarks.workspace import Workspace
 from data_io import pipeline
-from trainer.jobs.assembly import Assembly
+from trainer.jobs.setup.assembly import Assembly
 
 
 def _lockstep(parts: Assembly, steps: int, dataset: Any = None) -> Contender:

@@ -8,13 +8,16 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from data_io import files, image_cache
-from data_io.account import Account
-from data_io.console import say
+from data_io.base.console import say
+from data_io.base.errors import Faults, UserError, abridged
+from data_io.base.splits import TEST, TRAIN, VALIDATION, split_named
+from data_io.base.text import as_meant
+from data_io.base.typed import Fraction, Whole, check_fields
 from data_io.discover import understand, understand_frame
-from data_io.errors import Faults, UserError, abridged
 from data_io.formats.listing import Listing
 from data_io.hints import SIXTEEN_BITS, BoxFrame, ColumnKind, Hints, Layout, refuse_doubt
+from data_io.inspection.account import Account
+from data_io.packing import image_cache
 from data_io.schema import MASK, Schema
 from data_io.sources import groups, holdout
 from data_io.sources.arrays.source import ArraySource
@@ -22,10 +25,8 @@ from data_io.sources.joined import Joined
 from data_io.sources.source import Source
 from data_io.sources.tfrecord.schemas import RecordFields
 from data_io.sources.views import Renumbered
-from data_io.splits import TEST, TRAIN, VALIDATION, split_named
-from data_io.tables.parts import is_frame
-from data_io.text import as_meant
-from data_io.typed import Fraction, Whole, check_fields
+from data_io.storage import files
+from data_io.tabular.parts import is_frame
 
 
 class DataFrame(Protocol):
@@ -75,13 +76,12 @@ class DataOptions:
                 f"DataOptions.pixel_range is {self.pixel_range}. Give black first, as in (0, 4096)."
             )
 
-    def hints(self, is_legacy: bool = False) -> Hints:
+    def hints(self) -> Hints:
         return Hints(
             self.layout,
             self.images,
             self.box_frame,
             self.pixel_range,
-            is_legacy=is_legacy,
             group=self.group,
             mask_ignore=self.mask_ignore,
             columns=self.columns,

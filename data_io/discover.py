@@ -7,22 +7,27 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from data_io import files, grouping, remote
-from data_io.account import Account
-from data_io.console import say
-from data_io.errors import Faults, UserError
-from data_io.formats import cvat, labelme, layouts, legends, lists, mask_files, yolo_config
+from data_io.base import grouping
+from data_io.base.console import say
+from data_io.base.errors import Faults, UserError
+from data_io.formats import layouts
+from data_io.formats.detection import cvat, labelme, yolo_config
+from data_io.formats.image_lists import lists
 from data_io.formats.layouts import TITLES, Claims
 from data_io.formats.listing import Listing
+from data_io.formats.segmentation import mask_files, mask_palettes
 from data_io.formats.tree import Tree, has_image_name
 from data_io.hints import Hints, Layout
+from data_io.inspection.account import Account
 from data_io.sources import lines, user_file
 from data_io.sources.arrays import layout as arrays
 from data_io.sources.source import Source
-from data_io.sources.tfrecord import class_files, foreign, packed
+from data_io.sources.tfrecord import foreign, packed
+from data_io.sources.tfrecord.classes import class_files
 from data_io.sources.tfrecord.schemas import RecordFields
-from data_io.tables import finding, opening
-from data_io.text import read_start
+from data_io.storage import files, remote
+from data_io.storage.text_files import read_start
+from data_io.tabular import finding, opening
 
 _STRAYS = 10  # So few images beside records or arrays, or the reverse, are not the data.
 _IN_PLACE = ("tfrecords", "arrays", "text", "columns")
@@ -124,7 +129,7 @@ def _of_files(
 
 def _with_legend(tree: Tree, listing: Listing) -> Listing:
     if listing.has_masks and not listing.legend:
-        legends.complete(tree, listing)
+        mask_palettes.complete(tree, listing)
     return listing
 
 
@@ -167,7 +172,9 @@ def _of_folder(tree: Tree, mapping: RecordFields, faults: Faults) -> Account:
     if tables := finding.in_folder(tree):
         account = _in_place(root, root, "columns", tables, mapping, faults, tree.hints)
         return dataclasses.replace(account, tree=tree)
-    masks = mask_files.pairs(tree) if files.is_local(root) and not tree.hints.is_legacy else {}
+    masks = (
+        mask_files.pairs(tree) if files.is_local(root) and not tree.hints.takes_first_layout else {}
+    )
     tree.set_aside(masks.values())
     found = _claims(tree)
     if tree.hints.masks is not False and any(map(lists.has_masks, found.get("table", ()))):
@@ -215,7 +222,7 @@ def _without_strays(tree: Tree, found: Claims) -> Claims:
     if "tfrecords" in found or images >= _STRAYS + len(found.get("arrays", ())):
         found.pop("arrays", None)
     if (records := found.get("tfrecords")) and images >= _STRAYS + len(records):
-        if tree.hints.is_legacy:
+        if tree.hints.takes_first_layout:
             del found["tfrecords"]
         elif len(found) == 1:
             found["folders"] = tree.images
@@ -256,7 +263,7 @@ def _in_place(
         sources = dict(foreign.open_records(root, paths, mapping, faults, hints, pattern))
         beside = class_files.beside(root, paths)
     elif layout == "arrays":
-        sources = dict(arrays.open_arrays(root, paths, hints.is_legacy))
+        sources = dict(arrays.open_arrays(root, paths, hints.infers_splits))
         beside = [x for x in [os.path.join(root, arrays.CLASSES)] if files.exists(x)]
     elif layout == "columns":
         sources, paths = opening.open_files(root, paths, faults, hints)

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from data_io.console import say
-from data_io.errors import UserError
+from data_io.base.console import say
+from data_io.base.errors import UserError
 
 Layout: TypeAlias = Literal[
     "tfrecords",
@@ -65,8 +65,13 @@ class Hints:
     pixel_range: PixelRange | None = None  # Of images with more than 8 bits.
     # The layout was given for a run's training data, and need not fit this.
     is_other_data: bool = False
-    # For a run begun before Lockstep looked for doubts. Its record shows any other reading.
-    is_legacy: bool = False
+    # Whether splits also come from lists, YAML files, and the names of neighbouring files and
+    # folders. If not, only a folder or file that is plainly named for a split makes one.
+    infers_splits: bool = True
+    # Whether to take the first layout that fits, and look no further, in place of refusing a doubt.
+    takes_first_layout: bool = False
+    # Whether to compare what the data states twice, such as class names and counts of records.
+    cross_checks: bool = True
     group: str | None = None  # A column, or a pattern of file names.
     masks: bool | None = None  # Whether they are wanted. None takes any that are files.
     mask_ignore: int | None = None  # The value of pixels that count for nothing.
@@ -78,7 +83,7 @@ class Hints:
     @property
     def is_settled(self) -> bool:
         """Whether to go on, though something about the layout is doubtful."""
-        return self.layout is not None or self.is_legacy
+        return self.layout is not None or self.takes_first_layout
 
     def refuse_unless_settled(self, doubt: str, fix: str, layout: Layout) -> None:
         """For data that may well be right as it is, which the user says by naming its layout."""

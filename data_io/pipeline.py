@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from data_io import datasets, internals
-from data_io.errors import UserError
-from data_io.graphs import untuned
-from data_io.images.native.permit import Permit, granting
+from data_io import user_datasets
+from data_io.base import internals
+from data_io.base.errors import UserError
+from data_io.base.graphs import untuned
+from data_io.base.parallel import core_count
+from data_io.base.splits import TRAIN, VALIDATION
+from data_io.images.native.availability import Permit, granting
 from data_io.order import FULL_SHUFFLE_BYTES, Order, example_seeds
-from data_io.parallel import core_count
 from data_io.sources.source import Example, InputOptions, Source
-from data_io.splits import TRAIN, VALIDATION
 
 Preprocess = Callable[[Example, tf.Tensor | None], tuple[Any, Any]]
 PADDING = -1
@@ -89,7 +90,7 @@ class Plan:
         """Whether there are examples for `preprocess`."""
         if self.dataset is None:
             return self.source is not None
-        return bool(datasets.schema_of(self.dataset).fields)
+        return bool(user_datasets.schema_of(self.dataset).fields)
 
     def examples_a_request(self, hosts: int = 1) -> int:
         """For one host, where the order has no strips."""
@@ -169,7 +170,7 @@ def read(context: tf.distribute.InputContext, plan: Plan) -> tf.data.Dataset:
     """This host's (tags, examples), in groups of any size."""
     source, options = plan.source, plan.options
     if plan.dataset is not None:
-        return datasets.numbered(plan.dataset, context, plan.training, plan.start, plan.seed)
+        return user_datasets.numbered(plan.dataset, context, plan.training, plan.start, plan.seed)
     if source is None:
         raise UserError("No data was given. Pass --data.")
     chunk = plan.examples_a_request(context.num_input_pipelines)

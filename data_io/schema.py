@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from data_io.errors import UserError, abridged, suggest
+from data_io.base.errors import UserError, abridged, suggest
 from data_io.hints import Legend, PixelRange
 
 Example = dict[str, Any]  # Values by field: of one example, or with a first axis of many.

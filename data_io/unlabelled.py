@@ -9,19 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from data_io import dataset, discover, files, images
-from data_io.console import say
-from data_io.errors import BadExample, Faults, UserError
-from data_io.formats import mask_files
+from data_io import dataset, discover, images
+from data_io.base.console import say
+from data_io.base.errors import BadExample, Faults, UserError
+from data_io.base.parallel import ordered_map
+from data_io.formats.image_lists.table import PATH_HEADERS, read_table
 from data_io.formats.listing import Listing
-from data_io.formats.table import PATH_HEADERS, read_table
+from data_io.formats.segmentation import mask_files
 from data_io.formats.tree import Tree, is_image, readable
 from data_io.hints import Hints, PixelRange, accepting_doubts
 from data_io.images import depth
-from data_io.parallel import ordered_map
 from data_io.schema import IMAGE
 from data_io.sources import user_file
 from data_io.sources.source import UNUSABLE, Source, usable
+from data_io.storage import files
 
 
 class Input(NamedTuple):

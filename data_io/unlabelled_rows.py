@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from data_io import dataset, discover
-from data_io.errors import Faults, UserError, abridged
+from data_io.base.errors import Faults, UserError, abridged
 from data_io.formats.listing import Listing
 from data_io.schema import Field, Schema
 from data_io.sources.source import Source

@@ -2,8 +2,9 @@
 
 from data_io.pipeline import Batch
 from tasks.adapters.compiled import from_keras
-from tasks.base import Task, Variant, without_the_model
+from tasks.base import Task, without_the_model
 from tasks.objectives import MovingAverage, Objective, Weighted
+from tasks.protocols import Variant
 
 __all__ = [
     "Batch",

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from tasks.exhibits import Table
 
 _SHOWN = (0.8, 0.9, 0.95, 0.99)

@@ -10,17 +10,26 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from data_io.errors import UserError, require_choice
+from data_io.base.errors import UserError, require_choice
+from data_io.base.typed import Amount, Count, Fraction, check_argument
 from data_io.schema import ID, Schema
 from data_io.sources import statistics
 from data_io.sources.source import Example, Source
-from data_io.typed import Amount, Count, Fraction, check_argument
-from tasks.base import Observed, PerExample, Resummarize, Task
+from tasks.base import Task
 from tasks.exhibits import Answers, Exhibit
 from tasks.models import backbones
 from tasks.models.layers import Backbone
 from tasks.objectives import Weighted
 from tasks.outputs import KINDS, Output, standardize
+from tasks.protocols import (
+    DataPreferences,
+    Exporting,
+    Observed,
+    PerExample,
+    Reporting,
+    Resummarize,
+    Starting,
+)
 from tasks.tables import columns
 from tasks.tables.answers import ByColumn
 from tasks.tables.inputs import Inputs
@@ -81,7 +90,7 @@ class _Standardized:
 
 @gin.configurable
 @dataclasses.dataclass
-class Arrays(Task):
+class Arrays(Task, DataPreferences, Starting, Reporting, Exporting):
     inputs: Sequence[str] | None = None  # None takes a table's other columns, but for its ids.
     # Each output's kind, or a dict of its 'kind' and optionally its 'weight' and 'metrics'. For a
     # table, the names will do.

@@ -9,28 +9,31 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from data_io.console import say
-from data_io.errors import UserError, abridged, suggest
+from data_io.base.console import say
+from data_io.base.errors import UserError, abridged, suggest
+from data_io.base.typed import Amount, Count, Fraction, Range, Share, Whole, check_argument
 from data_io.hints import PixelRange
-from data_io.images import decode, depth, is_image_field, is_picture_shaped, painting
+from data_io.images import decode, depth, graph_rendering, is_image_field, is_picture_shaped
 from data_io.images.rendering import Look, render
 from data_io.schema import IMAGE, LABEL, Field, Schema
 from data_io.sources import statistics
 from data_io.sources.source import Example, Source
-from data_io.typed import Amount, Count, Fraction, Range, Share, Whole, check_argument
 from tasks import alarms, confusion, sizing, suspects, transforms
-from tasks.base import (
-    UNQUANTIZED,
-    Observed,
-    PerExample,
-    Portable,
-    Resummarize,
-    Task,
-    without_the_model,
-)
+from tasks.base import Task, without_the_model
 from tasks.exhibits import Exhibit, Gallery
 from tasks.models import backbones, pooling, pretrained
 from tasks.models.layers import Backbone, normalize_pixels
+from tasks.protocols import (
+    UNQUANTIZED,
+    DataPreferences,
+    Exporting,
+    Observed,
+    PerExample,
+    Portable,
+    Reporting,
+    Resummarize,
+    Starting,
+)
 
 _AUTO_SIZES = (16, 96)
 _MISTAKES_SHOWN = 24
@@ -50,7 +53,7 @@ _AUTO: Mapping[str, tuple[Any, Any]] = {
 
 @gin.configurable
 @dataclasses.dataclass
-class ImageClassification(Task):
+class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting):
     image_size: Count | tuple[Count, Count] | None = None  # None takes it from the data.
     backbone: Backbone = backbones.small_net
     pretrained: str | None = None  # A Hugging Face name or a folder, for `timm_resnet`.
@@ -208,10 +211,10 @@ class ImageClassification(Task):
             return render(image, look)[0]
         if self.interpolation == "bilinear":  # The native kernel makes only squares.
             crop, _ = decode.decode_crop(image, look.window, max(self.shape))
-            return painting.finish(painting.resize(crop, self.shape), look)
+            return graph_rendering.finish(graph_rendering.resize(crop, self.shape), look)
         crop, _ = decode.decode_crop(image, look.window)
         pixels = tf.image.resize(crop, self.shape, "bicubic", antialias=True)
-        return painting.finish(tf.clip_by_value(pixels, 0, 255), look)
+        return graph_rendering.finish(tf.clip_by_value(pixels, 0, 255), look)
 
     def build_model(self) -> tf_keras.Model:
         images = tf_keras.Input([*self.shape, 3], dtype=tf.uint8)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from data_io.schema import BOX_LABEL, MASK, Schema
 from data_io.unlabelled import Input
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from data_io.errors import UserError
-from data_io.typed import Count, Share, check_fields
+from data_io.base.errors import UserError
+from data_io.base.typed import Count, Share, check_fields
 
 _current = threading.local()  # Each replica is traced in a thread of its own.
 

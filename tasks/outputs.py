@@ -12,8 +12,8 @@ from data_io.schema import Field
 from data_io.sources import statistics
 from data_io.sources.source import Source
 from tasks import confusion
-from tasks.base import PerExample
 from tasks.exhibits import Exhibit, Scatter
+from tasks.protocols import PerExample
 
 Score = Callable[[np.ndarray, np.ndarray], float | None]
 Scores = Mapping[str, float]

@@ -4,9 +4,9 @@ import math
 
 import tensorflow as tf
 
-from data_io.images.painting import flip as flip
-from data_io.images.painting import relight as relight
-from data_io.images.painting import resize as resize
+from data_io.images.graph_rendering import flip as flip
+from data_io.images.graph_rendering import relight as relight
+from data_io.images.graph_rendering import resize as resize
 
 _CROP_ATTEMPTS = 10
 CROP_DRAWS = 2 * _CROP_ATTEMPTS + 2

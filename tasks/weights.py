@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import tensorflow as tf
 
-from data_io.console import say
-from data_io.errors import abridged
+from data_io.base.console import say
+from data_io.base.errors import abridged
 
 
 def load_partly(

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from data_io import files
-from data_io.errors import Faults
+from data_io.base.errors import Faults
+from data_io.storage import files
 from data_io.unlabelled import Input
-from trainer.jobs.prediction import Exported
+from trainer.jobs.predict.predictor import Exported
 from trainer.model import tracing
-from trainer.store import exports
+from trainer.store.outputs import exports
 
 # Any mix of the two gives another answer.
 ANSWERS = {"old": 1111.0, "new": 2222.0}

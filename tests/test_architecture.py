@@ -17,26 +17,29 @@ LAYERS = {
         "store",
         "model",
         "cluster",
-        "errors figures internals monitor settings",
+        "errors internals metric_values monitor rules settings",
     ],
     "tasks": [
         "__init__ adapters arrays classification detection garden segmentation",
         "tables",
         "alarms models outputs sizing suspects transforms",
+        "adapter",
         "base",
+        "protocols",
         "confusion",
         "exhibits internals objectives weights",
     ],
     "data_io": [
-        "dataset describe discover lookalikes summary unlabelled unlabelled_rows",
-        "account image_cache pack",
-        "conversion tables",
+        "__init__ dataset discover unlabelled unlabelled_rows",
+        "inspection",
+        "packing tabular",
         "formats",
         "pipeline",
         "sources",
-        "datasets images order permutation",
-        "__init__ console errors failures files graphs internals limits moved parallel remote "
-        "grouping hints ownership cache schema spill splits text typed",
+        "images order permutation user_datasets",
+        "storage",
+        "hints schema",
+        "base",
     ],
 }
 TASK_WORDS = re.compile(
@@ -95,7 +98,7 @@ def task_words(tree):
 
 def test_trainer_knows_no_concrete_task():
     known = {name.split(".")[1] for name in imports_of("trainer") if name.startswith("tasks.")}
-    assert known == {"base", "exhibits", "objectives"}
+    assert known == {"adapter", "base", "exhibits", "objectives", "protocols"}
     for path, tree in modules("trainer").items():
         assert list(task_words(tree)) == [], path
 

@@ -13,12 +13,12 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-import data_io.internals
+import data_io.base.internals
 import data_io.order
 import tasks.internals
 from trainer import internals
 from trainer.cluster import strategy
-from trainer.engine import optimizers
+from trainer.engine.optim import optimizers
 from trainer.model import graphs, variables
 
 
@@ -32,20 +32,21 @@ def test_a_skipped_package_is_not_rewritten_but_the_users_function_within_it_is(
     with pytest.raises(TypeError, match="as a Python `bool`"):
         unconverted(branching)
     assert (
-        tf.function(lambda x: data_io.internals.with_autograph(branching)(x))(tf.constant(-2)) == 2
+        tf.function(lambda x: data_io.base.internals.with_autograph(branching)(x))(tf.constant(-2))
+        == 2
     )
-    rules = data_io.internals.autograph_config.CONVERSION_RULES
+    rules = data_io.base.internals.autograph_config.CONVERSION_RULES
     assert [rule.get_action(data_io.order).name for rule in rules].count("DO_NOT_CONVERT") == 1
 
 
 def test_a_stream_seeks_and_a_listing_tells_absence(tmp_path):
     (tmp_path / "file").write_bytes(b"abcdef")
-    stream = data_io.internals.open_stream(str(tmp_path / "file"), 2)
+    stream = data_io.base.internals.open_stream(str(tmp_path / "file"), 2)
     stream.seek(3)
     assert (stream.read(9), stream.tell()) == (b"def", 6)
-    assert data_io.internals.list_children(str(tmp_path)) == ["file"]
+    assert data_io.base.internals.list_children(str(tmp_path)) == ["file"]
     with pytest.raises(tf.errors.NotFoundError):
-        data_io.internals.list_children(str(tmp_path / "absent"))
+        data_io.base.internals.list_children(str(tmp_path / "absent"))
 
 
 @pytest.mark.parametrize("library", [tf_keras, keras])
@@ -110,7 +111,7 @@ def test_a_lookup_table_is_trackable_and_a_number_is_not():
 
 
 def test_a_dataset_tells_its_steps_and_its_iterator_can_be_saved():
-    own = data_io.internals
+    own = data_io.base.internals
     dataset = tf.data.Dataset.range(5).map(lambda n: 2 * n, 2)
     assert [own.transformation_of(x) for x in (dataset, *own.inputs_of(dataset))] == [
         "ParallelMap",

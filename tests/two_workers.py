@@ -18,7 +18,7 @@ from trainer.engine.saving import Saver
 from trainer.errors import RunFailed
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["trainer", "trainer.jobs.training", __name__])
+_FORKS.set_forkserver_preload(["trainer", "trainer.jobs.train.training", __name__])
 DATA = line_data(48)
 SGD = trainer.Optimization("sgd", 0.05, "constant", warmup=0, momentum=0.0)
 SETTINGS = trainer.Settings(12, global_batch_size=8, steps_per_loop=2, optimization=SGD)

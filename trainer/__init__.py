@@ -5,8 +5,6 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-import data_io.moved  # noqa: F401
-
 # TensorFlow reads these as it is imported, so import `trainer` first.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -18,18 +16,18 @@ if "tensorflow" not in sys.modules:
     os.environ.setdefault("GCS_READ_CACHE_BLOCK_SIZE_MB", "0")
 
 if TYPE_CHECKING:
+    from data_io.base.errors import StorageError, UserError
     from data_io.dataset import DataOptions
-    from data_io.errors import StorageError, UserError
     from data_io.sources.source import InputOptions
     from data_io.sources.tfrecord.schemas import RecordFields
     from trainer.cluster.strategy import Hardware, connect
     from trainer.engine.hooks import After, Event
     from trainer.engine.plateau import ReduceOnPlateau
-    from trainer.jobs.checking.check import check
-    from trainer.jobs.evaluation import evaluate
-    from trainer.jobs.exporting import export
-    from trainer.jobs.loading import load
-    from trainer.jobs.training import Outcome, train
+    from trainer.jobs.check.checks import check
+    from trainer.jobs.evaluate.evaluation import evaluate
+    from trainer.jobs.evaluate.loading import load
+    from trainer.jobs.export.exporting import export
+    from trainer.jobs.train.training import Outcome, train
     from trainer.settings import Group, Optimization, Settings
 
 __all__ = [
@@ -62,18 +60,18 @@ _HOMES = {
     "Hardware": "trainer.cluster.strategy",
     "InputOptions": "data_io.sources.source",
     "Optimization": "trainer.settings",
-    "Outcome": "trainer.jobs.training",
+    "Outcome": "trainer.jobs.train.training",
     "ReduceOnPlateau": "trainer.engine.plateau",
     "RecordFields": "data_io.sources.tfrecord.schemas",
     "Settings": "trainer.settings",
-    "StorageError": "data_io.errors",
-    "UserError": "data_io.errors",
-    "check": "trainer.jobs.checking.check",
+    "StorageError": "data_io.base.errors",
+    "UserError": "data_io.base.errors",
+    "check": "trainer.jobs.check.checks",
     "connect": "trainer.cluster.strategy",
-    "evaluate": "trainer.jobs.evaluation",
-    "export": "trainer.jobs.exporting",
-    "load": "trainer.jobs.loading",
-    "train": "trainer.jobs.training",
+    "evaluate": "trainer.jobs.evaluate.evaluation",
+    "export": "trainer.jobs.export.exporting",
+    "load": "trainer.jobs.evaluate.loading",
+    "train": "trainer.jobs.train.training",
 }
 
 

@@ -1,6 +1,6 @@
 """Ways for a run to end early that are not the user's mistake."""
 
-from data_io.errors import RunFailed, StorageError
+from data_io.base.errors import RunFailed, StorageError
 
 __all__ = ["Diverged", "RunFailed", "Stopped", "StorageError"]
 

@@ -25,12 +25,12 @@ from tf_keras.optimizers import legacy
 from tf_keras.src import backend
 from tf_keras.src.engine import base_layer_utils, keras_tensor
 
-from data_io.internals import skip_autograph
-from data_io.internals import with_autograph as with_autograph
+from data_io.base.internals import skip_autograph
+from data_io.base.internals import with_autograph as with_autograph
 
 # These reach a user's code only through `with_autograph`.
 skip_autograph(
-    "trainer.cluster", "trainer.engine", "trainer.jobs.blueprint", "trainer.model", __name__
+    "trainer.cluster", "trainer.engine", "trainer.jobs.setup.behaviour", "trainer.model", __name__
 )
 
 _KERAS_3_CALL = "current_call_ctx"

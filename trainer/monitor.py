@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from data_io.errors import UserError, suggest
+from data_io.base.errors import UserError, suggest
 
 Rank = tuple[float, float]  # Higher is better.
 

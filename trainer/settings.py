@@ -10,12 +10,8 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
-from data_io.dataset import DataOptions
-from data_io.errors import UserError, abridged
-from data_io.order import RUN_BYTES
-from data_io.sources.source import InputOptions
-from data_io.sources.tfrecord.schemas import RecordFields
-from data_io.typed import (
+from data_io.base.errors import UserError, abridged
+from data_io.base.typed import (
     Amount,
     Bytes,
     Count,
@@ -27,6 +23,10 @@ from data_io.typed import (
     check_fields,
     unchecked,
 )
+from data_io.dataset import DataOptions
+from data_io.order import RUN_BYTES
+from data_io.sources.source import InputOptions
+from data_io.sources.tfrecord.schemas import RecordFields
 from tasks.objectives import GardenAverage
 from trainer.monitor import Monitor
 

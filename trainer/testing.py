@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from data_io.console import hushed
+from data_io.base.console import hushed
+from data_io.base.errors import UserError
 from data_io.dataset import Data, DataOptions
-from data_io.errors import UserError
 from tasks.base import Task
 from trainer.cluster.strategy import Hardware, connect, local
-from trainer.engine.feeding import on_one_host
-from trainer.jobs import resuming, sources
-from trainer.jobs.assembly import Assembly, assemble
+from trainer.engine.input.feeding import on_one_host
+from trainer.jobs.setup import sources
+from trainer.jobs.setup.assembly import Assembly, assemble
+from trainer.jobs.train import resuming
 from trainer.model.network import sparing_the_caller
 from trainer.settings import Optimization, Settings
 from trainer.store import checkpoints

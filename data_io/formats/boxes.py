@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 
 from data_io import images
-from data_io.errors import BadExample, UserError
+from data_io.base.errors import BadExample, UserError
 from data_io.formats.listing import Box, Item, Listing
 from data_io.hints import Hints
 from data_io.images import StoredImage, turned_box
@@ -45,7 +45,8 @@ def in_upright_fractions(
         notes[_SCALED if is_scaled else _OTHER_SIZE] += 1
         frame = declared if is_scaled else frame
     if (
-        not (in_fractions or hints.is_legacy)
+        hints.cross_checks
+        and not in_fractions
         and item.boxes
         and all(0 < max(x.edges) <= 1 for x in item.boxes)
     ):
@@ -98,7 +99,7 @@ def _fits(box: Box, size: Size) -> bool:
 
 def _goes_by_annotation(boxes: Sequence[Box], declared: Size, actual: Size, hints: Hints) -> bool:
     """Either the image was resized since, or the size was written wrongly."""
-    if hints.box_frame or hints.is_legacy or not boxes:
+    if hints.box_frame or not boxes:
         return hints.box_frame == "annotation"
     if all(abs(a - b) <= 1 for a, b in zip(declared, actual, strict=True)):
         return False

@@ -3,10 +3,8 @@
 import collections
 import re
 
-from data_io.errors import UserError, abridged
-from data_io.formats.listing import Item, Listing, sorted_classes
-from data_io.formats.tree import Tree
-from data_io.splits import (
+from data_io.base.errors import UserError, abridged
+from data_io.base.splits import (
     TEST,
     TRAIN,
     is_generic,
@@ -16,7 +14,9 @@ from data_io.splits import (
     telling_words,
     words_of,
 )
-from data_io.text import clean
+from data_io.base.text import clean
+from data_io.formats.listing import Item, Listing, sorted_classes
+from data_io.formats.tree import Tree
 
 Folder = tuple[str, ...]
 Places = dict[Folder, tuple[str, str | None]]  # The split and the class of each that holds images.
@@ -66,7 +66,7 @@ def _places(tree: Tree, folders: set[Folder]) -> Places:
 
     def splits_at(level: int) -> dict[str, str]:
         names = names_at(level)
-        if tree.hints.is_legacy:
+        if not tree.hints.infers_splits:
             return {name: split for name in names if (split := split_named(name))}
         return splits_of_siblings(names)
 
@@ -100,7 +100,7 @@ def _places(tree: Tree, folders: set[Folder]) -> Places:
 def _within_a_split(tree: Tree, folders: set[Folder], start: Folder, split: str) -> Places:
     """Passes over a folder that only wraps the split, as in train/train and test/images."""
     level = len(start)
-    while not tree.hints.is_legacy and len(names := {_name(f, level) for f in folders}) == 1:
+    while tree.hints.infers_splits and len(names := {_name(f, level) for f in folders}) == 1:
         (name,) = names
         wraps = name and (is_generic(name) or name in (start[-1], "unknown"))
         if not wraps or not (split == TEST or all(len(f) > level + 1 for f in folders)):

@@ -7,29 +7,17 @@ import os
 import re
 from collections.abc import Sequence
 
-from data_io.console import say
-from data_io.errors import BadExample, Faults, UserError, abridged
-from data_io.formats import (
-    boxes,
-    coco,
-    columns,
-    cvat,
-    folders,
-    json_rows,
-    kitti,
-    labelme,
-    leftovers,
-    lists,
-    mask_files,
-    split_lists,
-    voc,
-    yolo,
-)
+from data_io.base.console import say
+from data_io.base.errors import BadExample, Faults, UserError, abridged
+from data_io.base.splits import TEST, TRAIN, split_named
+from data_io.formats import boxes, folders, split_lists, unread_files
+from data_io.formats.detection import coco, cvat, kitti, labelme, voc, yolo
+from data_io.formats.image_lists import columns, json_rows, lists
+from data_io.formats.image_lists.table import PATH_HEADERS, Table, read_table
 from data_io.formats.listing import Item, Listing
-from data_io.formats.table import PATH_HEADERS, Table, read_table
+from data_io.formats.segmentation import mask_files
 from data_io.formats.tree import Tree
 from data_io.hints import Layout, accepting_doubts
-from data_io.splits import TEST, TRAIN, split_named
 
 TITLES: dict[Layout, str] = {
     "tfrecords": "TFRecords",
@@ -53,7 +41,7 @@ _LIKE_A_LABEL = re.compile(r"label|class|categ|diagnos|^dx$|target|species|breed
 
 
 def claims(tree: Tree) -> Claims:
-    """In the order in which a legacy run tried them."""
+    """In the order that `Hints.takes_first_layout` goes by."""
     found: Claims = {
         "coco": coco.annotation_files(tree),
         "voc": voc.annotation_files(tree),
@@ -81,7 +69,7 @@ def _tables(tree: Tree, taken: set[str], is_alone: bool) -> list[str]:
     for path in (
         x for x in paths if not tree.has_image_called(os.path.splitext(x)[0]) or x.endswith(".csv")
     ):
-        if leftovers.names_images(tree, path):
+        if unread_files.names_images(tree, path):
             with contextlib.suppress(UserError):  # It is then a leftover.
                 table = read_table(path)
                 found += [path] * (is_alone or _has_labels(table))
@@ -118,24 +106,24 @@ def two_fit(tree: Tree, found: Claims) -> UserError:
 
 def read_folder(tree: Tree, found: Claims, faults: Faults) -> tuple[Layout, Listing]:
     hints, layout, listing = tree.hints, tree.hints.layout, None
-    if layout is None and len(found) > 1 and not hints.is_legacy:
+    if layout is None and len(found) > 1 and not hints.takes_first_layout:
         raise two_fit(tree, found)
     if layout is None:
         layout = next(iter(found), "folders")
-        if layout == "table" and hints.is_legacy:
+        if layout == "table" and hints.takes_first_layout:
             layout = "table" if len(set(map(os.path.dirname, tree.images))) == 1 else "folders"
         elif layout == "table" and (listing := class_folders(tree)):
             layout, listing = "folders", _with_tables(tree, listing, found["table"])
     if listing is None:
         listing = _read_or_explain(tree, layout, found.get(layout, []), faults)
-    if hints.is_legacy:
+    if hints.takes_first_layout:
         return layout, listing
     if named := split_lists.among(tree, _unread(tree, listing)):
         gathered = Faults(skip=True)
         split_lists.apply(tree, listing, named, gathered)
         faults.add_all(gathered.found, len(listing.items), "lists of each split's images")
     split_lists.apply_flags(tree, listing, _unread(tree, listing))
-    listing.described_by += leftovers.restating(tree, listing, _unread(tree, listing))
+    listing.described_by += unread_files.restating(tree, listing, _unread(tree, listing))
     if layout == "table" and not listing.unlabelled:
         listing.unlabelled = _unnamed_test_images(tree, listing)
     if not hints.is_settled:
@@ -179,7 +167,7 @@ def _read_or_explain(tree: Tree, layout: Layout, paths: Sequence[str], faults: F
     try:
         return read(tree, layout, paths, faults)
     except UserError:
-        if layout == "folders" and (unread := leftovers.about_the_images(tree, tree.others)):
+        if layout == "folders" and (unread := unread_files.about_the_images(tree, tree.others)):
             raise _not_understood(tree, unread, "") from None
         raise
 
@@ -223,7 +211,7 @@ def _check_boxes(tree: Tree, layout: Layout, listing: Listing) -> None:
             "annotations were exported with their objects."
         )
     # No real box lies within the first pixel, so such edges are fractions.
-    if largest is not None and largest < 1.5 and (layout == "table" or not tree.hints.is_legacy):
+    if largest is not None and largest < 1.5 and (layout == "table" or tree.hints.cross_checks):
         listing.in_fractions = True
     if not tree.hints.is_settled:
         astray, sampled = boxes.outside_their_images(listing)
@@ -315,9 +303,9 @@ def _unread(tree: Tree, listing: Listing) -> list[str]:
 
 def _refuse_doubts(tree: Tree, layout: Layout, listing: Listing) -> None:
     forced = f" To read it as {TITLES[layout]} all the same, pass --layout={layout}."
-    for path in leftovers.emptied(tree, _unread(tree, listing)):
+    for path in unread_files.emptied(tree, _unread(tree, listing)):
         raise UserError(f"{path} is empty, as a failed export leaves it. Restore or remove it.")
-    if unread := leftovers.about_the_images(tree, _unread(tree, listing)):
+    if unread := unread_files.about_the_images(tree, _unread(tree, listing)):
         raise _not_understood(tree, unread, forced)
     if layout == "folders" and (doubt := folders.doubt(listing)):
         raise UserError(

@@ -6,10 +6,10 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
+from data_io.base.limits import MAX_CLASSES
+from data_io.base.text import as_meant, clean
 from data_io.hints import Hints, Legend
-from data_io.limits import MAX_CLASSES
-from data_io.text import as_meant, clean
 
 
 class Box(NamedTuple):

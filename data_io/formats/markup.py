@@ -5,10 +5,11 @@ from xml.etree.ElementTree import Element, ParseError
 import defusedxml
 import defusedxml.ElementTree
 
-from data_io import files
-from data_io.errors import BadExample
-from data_io.limits import MAX_NESTING
-from data_io.text import TOO_DEEP, clean, read_text
+from data_io.base.errors import BadExample
+from data_io.base.limits import MAX_NESTING
+from data_io.base.text import TOO_DEEP, clean
+from data_io.storage import files
+from data_io.storage.text_files import read_text
 
 
 def parse(path: str, tag: str) -> Element:

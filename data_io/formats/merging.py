@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from data_io.console import say
-from data_io.errors import UserError
+from data_io.base.console import say
+from data_io.base.errors import UserError
+from data_io.base.splits import TEST, TRAIN, VALIDATION, split_of_path
 from data_io.formats.listing import Item
 from data_io.formats.tree import Tree
-from data_io.splits import TEST, TRAIN, VALIDATION, split_of_path
 
 
 def split_of_file(tree: Tree, path: str) -> str | None:
@@ -15,7 +15,7 @@ def split_of_file(tree: Tree, path: str) -> str | None:
 
 def merged(tree: Tree, parts: Mapping[str, Sequence[Item]]) -> list[Item]:
     """From the items of each file. Those that are named for a split have the first say."""
-    if tree.hints.is_legacy:
+    if not tree.hints.infers_splits:
         return [item for own in parts.values() for item in own]
     order, items = [TRAIN, VALIDATION, TEST, None], list[Item]()
     first: dict[str, tuple[str, Item]] = {}

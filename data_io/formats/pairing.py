@@ -5,9 +5,9 @@ import itertools
 import os
 import re
 
+from data_io.base.splits import telling_words, words_of
 from data_io.formats.tree import Tree
-from data_io.splits import telling_words, words_of
-from data_io.text import read_start
+from data_io.storage.text_files import read_start
 
 _LABEL_FOLDER = re.compile(r"(yolo|txt|ann|annot)s?")
 _FILES_TO_TRY = 100  # That are not empty.

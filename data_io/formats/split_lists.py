@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterable, Mapping
 
-from data_io.errors import BadExample, Faults, UserError
+from data_io.base.errors import BadExample, Faults, UserError
+from data_io.base.splits import TEST, TRAIN, split_within, words_of
+from data_io.base.text import clean
 from data_io.formats.listing import Listing
 from data_io.formats.tree import Tree, has_image_name
-from data_io.splits import TEST, TRAIN, split_within, words_of
-from data_io.text import clean, read_names, read_start
+from data_io.storage.text_files import read_names, read_start
 
 _LINES_TO_TRY = 20
 

@@ -6,13 +6,13 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-from data_io import files, ownership
-from data_io.errors import BadExample, UserError, abridged
-from data_io.failures import reaching
+from data_io.base.errors import BadExample, UserError, abridged
+from data_io.base.splits import split_named, splits_of_folders
+from data_io.base.text import clean
 from data_io.hints import Hints
 from data_io.images import EXTENSIONS
-from data_io.splits import split_named, splits_of_folders
-from data_io.text import clean
+from data_io.storage import files, ownership
+from data_io.storage.failures import reaching
 
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"}
 _IMAGE_START = re.compile(

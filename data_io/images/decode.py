@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from data_io.errors import BadExample
-from data_io.graphs import traced_once
+from data_io.base.errors import BadExample
+from data_io.base.graphs import traced_once
 from data_io.images.host import EXIF_SEARCH_BYTES, LIGHT_INK, has_channels_first
 
 # From an image's int32 (height, width) to the int32 (top, left, height, width) to keep.

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from data_io.errors import BadExample
+from data_io.base.errors import BadExample
 from data_io.hints import SIXTEEN_BITS, Hints, PixelRange
 
 Pixels = TypeVar("Pixels", np.ndarray, tf.Tensor)
@@ -58,7 +58,7 @@ def range_of_array(lowest: float, highest: float, is_float: bool) -> PixelRange 
 
 def rule(found: Sequence[int], hints: Hints) -> PixelRange | None:
     """For files with those extremes. None if their high byte serves."""
-    if not len(found) or hints.is_legacy:
+    if not len(found):
         return None
     chosen = tuple(hints.pixel_range or range_of(int(min(found)), int(max(found))))
     return None if chosen == SIXTEEN_BITS else (chosen[0], chosen[1])

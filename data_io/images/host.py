@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from data_io import files
-from data_io.errors import BadExample
+from data_io.base.errors import BadExample
+from data_io.base.limits import MAX_PIXELS, MAX_RECORD_BYTES, MAX_SIDE
 from data_io.hints import PixelRange
 from data_io.images import depth
-from data_io.limits import MAX_PIXELS, MAX_RECORD_BYTES, MAX_SIDE
 from data_io.schema import Field
+from data_io.storage import files
 
 EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")

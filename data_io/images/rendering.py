@@ -2,10 +2,10 @@
 
 import tensorflow as tf
 
-from data_io.images import painting
+from data_io.images import graph_rendering
+from data_io.images.graph_rendering import Look
 from data_io.images.native import loading
-from data_io.images.native.permit import Permit, permitted_kernel
-from data_io.images.painting import Look
+from data_io.images.native.availability import Permit, permitted_kernel
 
 __all__ = ["Look", "render"]
 
@@ -18,7 +18,7 @@ def render(image: tf.Tensor, look: Look) -> tuple[tf.Tensor, tf.Tensor]:
     The bytes are the same whether the native kernel or the graph makes them.
     """
     with tf.name_scope(_SCOPE):
-        return (permitted_kernel() or painting).paint(image, look)
+        return (permitted_kernel() or graph_rendering).paint(image, look)
 
 
 def is_used_in(graph: tf.Graph) -> bool:

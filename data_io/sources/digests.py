@@ -10,8 +10,8 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from data_io import spill
 from data_io.schema import IMAGE, Example, Field
+from data_io.storage import spill
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from data_io import cache, grouping
-from data_io.console import say
-from data_io.errors import UserError
+from data_io.base import grouping
+from data_io.base.console import say
+from data_io.base.errors import UserError
 from data_io.hints import Hints
 from data_io.schema import GROUP
 from data_io.sources import digests, holdout
 from data_io.sources.source import Indexes, Source
+from data_io.storage import cache
 
 KEY = "image/group/"  # In a record, followed by the rule that gave the group.
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from data_io import files, spill
-from data_io.errors import UserError
+from data_io.base.errors import UserError
+from data_io.base.splits import TRAIN, VALIDATION
 from data_io.order import RUN_BYTES, Order
 from data_io.permutation import mix, permute
 from data_io.sources.digests import among, of_bytes
 from data_io.sources.source import Source
 from data_io.sources.views import View
-from data_io.splits import TRAIN, VALIDATION
+from data_io.storage import files, spill
 
 DEFAULT_FRACTION = 0.1
 _MOST_HELD_OUT = 50_000

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from data_io import files, spill
 from data_io.schema import Schema
 from data_io.sources.source import Indexes, InputOptions, Source
+from data_io.storage import files, spill
 
 _AT_ONCE = 4 << 20  # Bytes.
 

@@ -10,11 +10,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from data_io.errors import Faults, UserError
+from data_io.base.errors import Faults, UserError
+from data_io.base.splits import TRAIN, split_of_path
+from data_io.base.text import TOO_DEEP, parse_json
 from data_io.schema import Example, Field, Schema
 from data_io.sources.source import Indexes, InputOptions, Source
-from data_io.splits import TRAIN, split_of_path
-from data_io.text import TOO_DEEP, parse_json, read_text
+from data_io.storage.text_files import read_text
 
 PLAIN, JSON = (".txt",), (".jsonl", ".ndjson")
 Row = dict[str, Any]

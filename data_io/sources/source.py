@@ -11,18 +11,19 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from data_io import cache, images, spill
-from data_io.console import progress
-from data_io.errors import BadExample, UserError
-from data_io.failures import naming_failed_files
-from data_io.graphs import untuned
+from data_io import images
+from data_io.base.console import progress
+from data_io.base.errors import BadExample, UserError
+from data_io.base.graphs import untuned
+from data_io.base.limits import MAX_VALUE
+from data_io.base.typed import Bytes, Whole, check_fields
 from data_io.images import decode
-from data_io.limits import MAX_VALUE
 from data_io.order import FULL_SHUFFLE_BYTES, RUN_BYTES, Order
 from data_io.schema import IMAGE, LABEL, Example, Field, Schema
 from data_io.sources import digests
 from data_io.sources.tfrecord.examples import Values, values_of
-from data_io.typed import Bytes, Whole, check_fields
+from data_io.storage import cache, spill
+from data_io.storage.failures import naming_failed_files
 
 Indexes = Sequence[int] | np.ndarray
 S = TypeVar("S", bound="Source")

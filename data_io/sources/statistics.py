@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from data_io.errors import UserError, abridged
-from data_io.limits import MAX_CLASSES
+from data_io.base.errors import UserError, abridged
+from data_io.base.limits import MAX_CLASSES
 from data_io.schema import Field
 from data_io.sources.source import Source
 

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from data_io import files
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from data_io.order import RUN_BYTES, Order
 from data_io.schema import Example, Schema
 from data_io.sources.source import Indexes, InputOptions, Source
+from data_io.storage import files
 
 # A split's files: its rows, with a number in place of each text; the texts; and where each ends.
 ROWS, TEXTS, ENDS = "rows", "texts", "ends"

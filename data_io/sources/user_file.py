@@ -7,10 +7,10 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from data_io import files
-from data_io.errors import UserError
+from data_io.base.errors import UserError
+from data_io.base.splits import split_named
 from data_io.sources.source import InputOptions, Source
-from data_io.splits import split_named
+from data_io.storage import files
 
 _FUNCTION = "open_splits"
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from data_io.errors import UserError, abridged
+from data_io.base.errors import UserError, abridged
 from data_io.schema import Example, Schema
 from data_io.sources.source import Indexes, InputOptions, Source
 

@@ -11,18 +11,19 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from data_io import datasets
-from data_io.errors import UserError, abridged
+from data_io import user_datasets
+from data_io.base.errors import UserError, abridged
+from data_io.base.internals import with_autograph
 from data_io.images import decode
-from data_io.internals import with_autograph
 from data_io.pipeline import Batch
 from data_io.schema import ID, Schema
 from data_io.sources import statistics
 from data_io.sources.source import Example, Source
 from tasks import internals
+from tasks.adapter import Adapter, Stepped
 from tasks.adapters import keras_fields, recording, stepping
 from tasks.adapters.keras_fields import USUAL_NAMES, WEIGHT, Names
-from tasks.base import Adapter, PerExample, Stepped
+from tasks.protocols import PerExample
 
 _OPTIMIZERS = (keras.Optimizer, tf_keras.optimizers.Optimizer, tf_keras.optimizers.legacy.Optimizer)
 _BATCHED_AT_ONCE = 256
@@ -56,7 +57,9 @@ class CompiledModel(Adapter):
     def build_model(self) -> Any:
         if (model := self._built()) is self._spare:
             raise UserError("The function for from_keras must make a new model at each call.")
-        if self.run_version >= 3 and (changed := internals.trainable_changed_since_compile(model)):
+        if "trainable_check" not in self.disabled_features and (
+            changed := internals.trainable_changed_since_compile(model)
+        ):
             raise UserError(
                 f"`trainable` of {abridged(changed)} was changed after `compile`, and tf_keras's "
                 "`fit` would ignore that. Call `compile` after the change."
@@ -121,7 +124,7 @@ class CompiledModel(Adapter):
 
     def _note_integer_columns(self, source: Source) -> None:
         """Once for a run, from its training data. A task that has a `fit` takes no dataset."""
-        is_due = self.run_version >= 3 and _INTEGERS not in self.fitted
+        is_due = "input_dtypes" not in self.disabled_features and _INTEGERS not in self.fitted
         if is_due and source.schema.is_table and self.vectorized and not self._declared_inputs:
             columns = keras_fields.integer_columns(self._built, self._names(self.schema)[0], source)
             self.fitted = {**self.fitted, _INTEGERS: columns}
@@ -169,18 +172,18 @@ class CompiledModel(Adapter):
     @property
     def _input_dtypes(self) -> dict[str, str]:
         """By field, for those that are not to be float32, which would round a large id."""
-        if self.run_version < 3:
+        if "input_dtypes" in self.disabled_features:
             return {}
         dtypes = {name: tf.as_dtype(one.dtype).name for name, one in self._declared_inputs.items()}
         dtypes |= dict.fromkeys(self.fitted.get(_INTEGERS, ()), "int64")
         return {name: x for name, x in dtypes.items() if "int" in x or x == "float64"}
 
     def as_batches(self, pairs: tf.data.Dataset) -> tf.data.Dataset:
-        if self.run_version < 3:
+        if "batching_of_pairs" in self.disabled_features:
             return pairs
         features = tf.nest.flatten(pairs.element_spec[0])[0].shape
         declared = tf.nest.flatten(keras_fields.declared(self._spare, "input"))[0]
-        if features.rank and (features[0] is None or datasets.has_batching_step(pairs)):
+        if features.rank and (features[0] is None or user_datasets.has_batching_step(pairs)):
             return pairs
         if declared is not None and features.rank == len(declared.shape):
             return pairs

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from data_io.errors import UserError, abridged
+from data_io.base.errors import UserError, abridged
 from data_io.sources.source import Source
 from tasks import internals
 

@@ -16,8 +16,8 @@ import keras
 import tensorflow as tf
 import tf_keras
 
-from data_io.errors import RunFailed, UserError
-from data_io.internals import with_autograph
+from data_io.base.errors import RunFailed, UserError
+from data_io.base.internals import with_autograph
 from tasks import internals
 from tasks.objectives import CurrentStep
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from data_io.pipeline import PADDING, Batch
 from tasks import internals
+from tasks.adapter import Stepped
 from tasks.adapters import recording
 from tasks.adapters.recording import Recording, Update
-from tasks.base import Stepped
 
 Step = Callable[[Batch], Any]
 

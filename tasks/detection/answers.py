@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from data_io import images
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from data_io.images import decode, drawing
 from tasks.exhibits import Answers, Row
 

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from data_io.images import decode, painting
+from data_io.images import decode, graph_rendering
 from tasks import transforms
 
 
@@ -29,7 +29,7 @@ def letterbox(
     """For tasks that go on in floats: the square, the image's own size, and the box it occupies."""
     pixels, size = decode.decode_crop(image, transforms.whole, side)
     frame = frame_of(size, side, zoom, place)
-    return painting.framed(pixels, frame, side), size, edges_of(frame)
+    return graph_rendering.framed(pixels, frame, side), size, edges_of(frame)
 
 
 def fitted_size(size: tf.Tensor, side: int) -> tf.Tensor:

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tf_keras
 from tf_keras import layers
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from tasks.detection.anchors import IGNORED, STRIDES
 from tasks.detection.augment import area
 from tasks.models.layers import ConvNorm, Stage, doubled

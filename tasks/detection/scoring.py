@@ -11,7 +11,7 @@ from pycocotools.cocoeval import COCOeval
 
 from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL
 from data_io.sources.source import Example, Source
-from tasks.base import Observed, Resummarize
+from tasks.protocols import Observed, Resummarize
 
 BOX_FIELDS = (*BOX_EDGES, BOX_LABEL, *BOX_FLAGS)
 

@@ -11,29 +11,32 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from data_io.errors import UserError, abridged
-from data_io.images import decode, drawing, painting
+from data_io.base.errors import UserError, abridged
+from data_io.base.internals import with_autograph
+from data_io.base.typed import Amount, Count, Share, check_fields
+from data_io.images import decode, drawing, graph_rendering
 from data_io.images.rendering import Look, render
-from data_io.internals import with_autograph
 from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL, IMAGE, Schema
 from data_io.sources import holdout
 from data_io.sources.source import Example, Source
-from data_io.typed import Amount, Count, Share, check_fields
 from tasks import suspects, transforms
-from tasks.base import (
-    UNQUANTIZED,
-    Observed,
-    PerExample,
-    Portable,
-    Resummarize,
-    Task,
-    without_the_model,
-)
+from tasks.base import Task, without_the_model
 from tasks.detection import augment, network, scoring
 from tasks.detection.anchors import STRIDES, Slots, fit_anchors
 from tasks.exhibits import Exhibit, Gallery, Table
 from tasks.models import backbones, pretrained
 from tasks.models.layers import Backbone, normalize_pixels
+from tasks.protocols import (
+    UNQUANTIZED,
+    DataPreferences,
+    Exporting,
+    Observed,
+    PerExample,
+    Portable,
+    Reporting,
+    Resummarize,
+    Starting,
+)
 
 _IMAGES_FOR_ANCHORS = 1000
 _LEAST_VISIBLE = 0.25  # Less of an object than this is neither an object nor background.
@@ -42,7 +45,7 @@ _IMAGES_SHOWN = 12
 
 @gin.configurable
 @dataclasses.dataclass
-class Detection(Task):
+class Detection(Task, DataPreferences, Starting, Reporting, Exporting):
     image_size: Count = 256
     backbone: Backbone = functools.partial(backbones.small_net, stages=4)  # noqa: RUF009
     pretrained: str | None = None
@@ -257,7 +260,7 @@ class Detection(Task):
             found, shown = run(features["image"]), augment.fitted_size(features["size"], side)
             return {**found, "boxes": np.clip(found["boxes"] / _as_edges(shown), 0, 1)}
 
-        fit = f"the whole image, scaled to fit at the top left, on a grey of {painting.GREY}"
+        fit = f"the whole image, scaled to fit at the top left, on a grey of {graph_rendering.GREY}"
         return Portable((side, side), answer, detections, {"pixels": fit})
 
     def preview(self, features: Any, targets: Any) -> tuple[np.ndarray, str]:
@@ -271,7 +274,7 @@ class Detection(Task):
 
 def _size_within_the_grey(pixels: tf.Tensor) -> tf.Tensor:
     """Boxes are clipped to the image before suppression, and a portable model is told no size."""
-    differs = tf.cast(tf.cast(pixels, tf.int32) != painting.GREY, tf.int32)
+    differs = tf.cast(tf.cast(pixels, tf.int32) != graph_rendering.GREY, tf.int32)
     counting = np.arange(1, pixels.shape[1] + 1, dtype=np.int32)
     ends = [tf.reduce_max(tf.reduce_max(differs, [n, 3]) * counting, axis=1) for n in (2, 1)]
     return tf.cast(tf.stack(ends, axis=1), tf.float32)

@@ -11,10 +11,11 @@ from typing import Any
 
 import yaml
 
-from data_io import files
-from data_io.errors import UserError, suggest
-from data_io.limits import MAX_NESTING
-from data_io.text import parse_yaml, read_text, too_deep
+from data_io.base.errors import UserError, suggest
+from data_io.base.limits import MAX_NESTING
+from data_io.base.text import parse_yaml, too_deep
+from data_io.storage import files
+from data_io.storage.text_files import read_text
 from tasks import internals
 from tasks.adapters.recording import explaining
 

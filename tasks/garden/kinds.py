@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from data_io.console import say
-from data_io.errors import UserError
+from data_io.base.console import say
+from data_io.base.errors import UserError
+from data_io.base.internals import with_autograph
 from data_io.images import decode, is_image_field
-from data_io.internals import with_autograph
 from data_io.pipeline import Batch
 from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL, IMAGE, LABEL, Example, Field, Schema
 from data_io.sources.source import Source
 from data_io.sources.tfrecord import schemas
 from data_io.sources.tfrecord.whole import WholeRecords
 from data_io.sources.views import View
-from tasks.base import PerExample
+from tasks.protocols import PerExample
 
 Fitted = Mapping[str, Any]
 

@@ -8,8 +8,8 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
-from data_io import files
-from data_io.errors import UserError
+from data_io.base.errors import UserError
+from data_io.storage import files
 from tasks.adapters.recording import explaining
 from tasks.adapters.stepping import Testing
 from tasks.garden import experiment, kinds, reading, settings

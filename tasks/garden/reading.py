@@ -10,15 +10,16 @@ from unittest import mock
 
 import tensorflow as tf
 
-from data_io import discover, files
+from data_io import discover
+from data_io.base.errors import UserError
+from data_io.base.internals import with_autograph
+from data_io.base.splits import TRAIN
 from data_io.dataset import Data
-from data_io.errors import UserError
 from data_io.formats.tree import Tree
 from data_io.hints import Hints
-from data_io.internals import with_autograph
 from data_io.sources import user_file
 from data_io.sources.tfrecord import foreign, packed
-from data_io.splits import TRAIN
+from data_io.storage import files
 from tasks.adapters.recording import explaining
 
 Stage = Callable[..., Any] | None

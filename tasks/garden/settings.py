@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from tasks.adapters.recording import explaining
 from tasks.garden.experiment import flattened
 from tasks.objectives import GardenAverage

@@ -12,24 +12,26 @@ from typing import Any
 import gin
 import tensorflow as tf
 
-from data_io import files, pipeline
-from data_io.console import say
+from data_io import pipeline
+from data_io.base.console import say
+from data_io.base.errors import StorageError, UserError, abridged
+from data_io.base.internals import with_autograph
+from data_io.base.splits import TRAIN
 from data_io.dataset import Data, DataOptions, report_skipped
-from data_io.errors import StorageError, UserError, abridged
 from data_io.hints import Hints, refuse_doubt
-from data_io.internals import with_autograph
 from data_io.pipeline import Batch
 from data_io.schema import IMAGE, Example, Schema
 from data_io.sources.source import Source
 from data_io.sources.tfrecord.examples import serialize_in_graph
 from data_io.sources.tfrecord.whole import RECORD, open_whole
-from data_io.splits import TRAIN
+from data_io.storage import files
+from tasks.adapter import Adapter, Stepped
 from tasks.adapters import stepping
 from tasks.adapters.recording import Recorder, explaining
-from tasks.base import Adapter, Observed, PerExample, Stepped
 from tasks.garden import experiment, reading, settings
 from tasks.garden.experiment import Overrides
 from tasks.garden.parts import TRAIN_DATA, VALIDATION_DATA, Parts
+from tasks.protocols import Observed, PerExample
 
 # Evaluation and export go by the overrides that a run began with, so only these may change.
 _MAY_CHANGE = re.compile(r"(trainer|runtime)\.|task\.(train_data|init_)|.*(input_path|batch_size)$")

@@ -7,8 +7,8 @@ import gin
 import tensorflow as tf
 import tf_keras
 
-from data_io.errors import UserError, require_choice
-from data_io.typed import Count, Whole
+from data_io.base.errors import UserError, require_choice
+from data_io.base.typed import Count, Whole
 from tasks.models.layers import NORM_EPSILON, NORM_MOMENTUM, ConvNorm, Stage
 
 _SMALL_IMAGE = 32

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tf_keras
 from tf_keras import layers
 
-from data_io.errors import require_choice
+from data_io.base.errors import require_choice
 
 # From normalised images to feature maps, each half the size of the one before.
 Backbone = Callable[[tf.Tensor], Sequence[tf.Tensor]]

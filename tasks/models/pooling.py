@@ -7,8 +7,8 @@ import tensorflow as tf
 import tf_keras
 from tf_keras import layers
 
-from tasks.base import UNQUANTIZED
 from tasks.models.layers import doubled
+from tasks.protocols import UNQUANTIZED
 
 _WIDTH = 64
 _GAIN = 4.0  # A new head must grow sure within a few hundred small steps.

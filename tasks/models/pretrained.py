@@ -11,7 +11,7 @@ import safetensors.numpy
 import tensorflow as tf
 from tf_keras import layers
 
-from data_io.errors import UserError, abridged
+from data_io.base.errors import UserError, abridged
 from tasks import weights
 from tasks.models.layers import ConvNorm
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tasks.base import Observed
+from tasks.protocols import Observed
 
 
 def _by_class(observed: Observed, times: np.ndarray) -> dict[str, np.ndarray]:

@@ -11,27 +11,30 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from data_io.console import say
-from data_io.errors import UserError, abridged
-from data_io.images import decode, drawing, is_image_field, painting
+from data_io.base.console import say
+from data_io.base.errors import UserError, abridged
+from data_io.base.typed import Amount, Count, Fraction, Share, check_fields
+from data_io.images import decode, drawing, graph_rendering, is_image_field
 from data_io.schema import IGNORED, IMAGE, MASK, Schema
 from data_io.sources.source import Example, Source
-from data_io.typed import Amount, Count, Fraction, Share, check_fields
 from tasks import confusion, sizing, suspects, transforms
-from tasks.base import (
-    UNQUANTIZED,
-    Observed,
-    PerExample,
-    Portable,
-    Resummarize,
-    Serve,
-    Task,
-    without_the_model,
-)
+from tasks.base import Task, without_the_model
 from tasks.exhibits import Exhibit, Gallery
 from tasks.models import backbones, pooling, pretrained
 from tasks.models.layers import Backbone, normalize_pixels
-from tasks.segmentation import crops, network, scoring, survey
+from tasks.protocols import (
+    UNQUANTIZED,
+    DataPreferences,
+    Exporting,
+    Observed,
+    PerExample,
+    Portable,
+    Reporting,
+    Resummarize,
+    Serve,
+    Starting,
+)
+from tasks.segmentation import crops, mask_statistics, network, scoring
 from tasks.segmentation.answers import Masks
 from tasks.segmentation.tiling import Tiling
 
@@ -42,7 +45,7 @@ _BYTES_SHOWN, _IMAGES_SHOWN = 32 << 20, 12  # For the report, every mask comes t
 
 @gin.configurable
 @dataclasses.dataclass
-class Segmentation(Task):
+class Segmentation(Task, DataPreferences, Starting, Reporting, Exporting):
     image_size: Count | None = None  # A tile's side, in the image's own pixels. None fits it.
     backbone: Backbone = backbones.small_net
     pretrained: str | None = None
@@ -80,7 +83,7 @@ class Segmentation(Task):
         return [IMAGE, MASK]
 
     def fit(self, source: Source) -> Mapping[str, Any]:
-        found, legend = survey.of(source), source.schema.legend
+        found, legend = mask_statistics.of(source), source.schema.legend
         if not found.is_marked.any():
             raise UserError(
                 "No training mask marks a pixel. If all the defects are in the test split, as "
@@ -99,7 +102,7 @@ class Segmentation(Task):
 
     def check(self, source: Source) -> None:
         found, shapes = (
-            survey.of(source),
+            mask_statistics.of(source),
             [source.schema.fields[x].shape[:2] for x in (IMAGE, MASK)],
         )
         if all(shapes) and shapes[0] != shapes[1]:
@@ -124,7 +127,7 @@ class Segmentation(Task):
         return Tiling(self.image_size or self.fitted["image_size"])
 
     def weigh_examples(self, source: Source) -> np.ndarray | None:
-        is_marked, wanted = survey.of(source).is_marked, self.marked_images
+        is_marked, wanted = mask_statistics.of(source).is_marked, self.marked_images
         if (share := is_marked.mean()) >= wanted:
             return None
         return np.where(is_marked, wanted / share, (1 - wanted) / (1 - share))
@@ -159,12 +162,12 @@ class Segmentation(Task):
         side = tf.cast(self._tiling.side * (1 + self.zoom * (2 * zoom - 1)) + 0.5, tf.int32)
         window = crops.window(mask, tf.maximum(side, 1), crop, self.marked_crops)
         size = tf.maximum(window[2:] * self._tiling.side // tf.maximum(side, 1), 1)
-        pixels = painting.resize(decode.decode_crop(image, lambda _: window)[0], size)
-        pixels = tf.cast(painting.relight(pixels, light, self.lighting) + 0.5, tf.uint8)
+        pixels = graph_rendering.resize(decode.decode_crop(image, lambda _: window)[0], size)
+        pixels = tf.cast(graph_rendering.relight(pixels, light, self.lighting) + 0.5, tf.uint8)
         mask = tf.slice(mask, tf.pad(window[:2], [[0, 1]]), tf.concat([window[2:], [1]], 0))
         mask = tf.ensure_shape(tf.image.resize(mask, size, "nearest"), [None, None, 1])
         flips = transforms.choose_flips(flips, self.flip_vertical, self.flip_horizontal)
-        return painting.flip(pixels, flips), painting.flip(mask, flips)
+        return graph_rendering.flip(pixels, flips), graph_rendering.flip(mask, flips)
 
     def build_model(self) -> tf_keras.Model:
         side = self._tiling.side
@@ -282,4 +285,6 @@ def _chances(model: Callable[[Any], Any], tiles: tf.Tensor) -> tf.Tensor:
 
 def _overlay(observed: Observed, nth: int, example: Example) -> np.ndarray:
     pixels = decode.decode(tf.constant(example[IMAGE])).numpy()
-    return drawing.draw_mask(pixels, observed["small_mask"][nth], survey.on_host(example[MASK]))
+    return drawing.draw_mask(
+        pixels, observed["small_mask"][nth], mask_statistics.on_host(example[MASK])
+    )

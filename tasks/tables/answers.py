@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterator
 
-from data_io.console import say
+from data_io.base.console import say
 from data_io.schema import Field
 from data_io.unlabelled import Input
 from tasks.exhibits import Answers, Row

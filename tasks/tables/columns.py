@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from data_io.console import say
-from data_io.errors import UserError, abridged, suggest
+from data_io.base.console import say
+from data_io.base.errors import UserError, abridged, suggest
 from data_io.schema import Schema
 from data_io.sources.source import Source
-from data_io.tables import profile
+from data_io.tabular import profile
 from tasks.outputs import KINDS, Output
 from tasks.tables import inputs, outputs
 

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from data_io.console import say
-from data_io.errors import UserError, abridged
+from data_io.base.console import say
+from data_io.base.errors import UserError, abridged
 from data_io.schema import Field
 from data_io.sources import statistics
 from data_io.sources.source import Source
 from tasks import confusion
-from tasks.base import PerExample
 from tasks.exhibits import Exhibit, Table
 from tasks.outputs import Binary, Classification, Output, Regression
+from tasks.protocols import PerExample
 from tasks.tables import spelling
 
 _SKEWED = 1.0

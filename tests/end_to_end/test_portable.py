@@ -11,7 +11,7 @@ import tensorflow as tf
 from PIL import Image
 
 from tests import samples
-from trainer.jobs import runtimes
+from trainer.jobs.export import runtimes
 
 LINE = """
 import json, sys, zipfile

@@ -139,7 +139,11 @@ def test_a_worker_that_is_frozen_at_the_start_does_not_deafen_the_launcher(array
 @pytest.mark.long
 def test_a_worker_that_never_joins_is_replaced(arrays, tmp_path, start):
     impatient = "from trainer.cluster import launcher; launcher._JOIN_SECONDS = 20"
-    program = (sys.executable, "-c", f"{impatient}; from trainer.main import console; console()")
+    program = (
+        sys.executable,
+        "-c",
+        f"{impatient}; from trainer.cli.main import console; console()",
+    )
     job = start(*TWO_WORKERS, program=program, **tiny_run("arrays.gin", arrays, tmp_path / "run"))
     os.kill(job.pid_of("worker 1"), signal.SIGSTOP)
     assert "worker 1 has not joined after 20 s" in job.ends_with(0)

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from data_io import files, pipeline
+from data_io import pipeline
 from data_io.order import Order
 from data_io.sources.source import InputOptions
 from data_io.sources.tfrecord.schemas import RecordFields
+from data_io.storage import files
 from tests import samples
-from trainer.jobs import answer_files
+from trainer.jobs.predict import prediction_files
 from trainer.store.examples import Examples
 
 
@@ -86,5 +87,5 @@ def test_a_runs_examples_and_earlier_answers_are_known_again_in_a_bucket(bucket)
     found = Examples.load(bucket.url)
     assert (found.trained.tolist(), found.held.tolist()) == ([0, 1, 2, 3, 4], [2])
     for name in ("a.csv", "a.parquet"):
-        answer_files.write_rows(path := f"{bucket.url}/{name}", [{"id": 0, "score": 0.5}])
-        assert answer_files.looks_like_answers(path, ["score"])
+        prediction_files.write_rows(path := f"{bucket.url}/{name}", [{"id": 0, "score": 0.5}])
+        assert prediction_files.looks_like_answers(path, ["score"])

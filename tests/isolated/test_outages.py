@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from data_io import files
+from data_io.storage import files
 from tests import samples
 from trainer import StorageError
 from trainer.cli.main import main

@@ -7,11 +7,11 @@ import shutil
 import pytest
 import tensorflow as tf
 
-from data_io import files
-from data_io.errors import UserError
+from data_io.base.errors import UserError
+from data_io.storage import files
 from tests import small_exports
 from tests.small_exports import contents, export, held_by
-from trainer.store import object_checkpoints
+from trainer.store.outputs import object_checkpoints
 
 
 @pytest.fixture(scope="module")

@@ -9,13 +9,13 @@ from tf_keras import layers
 from data_io.sources.arrays.source import ArraySource
 from tests import samples
 from tests.stand_ins import bridge, tpu
-from tests.trainer import test_losses
-from tests.trainer.test_any_model import spectral
+from tests.trainer.engine import test_losses
+from tests.trainer.model.test_any_model import spectral
 from trainer import Group, Hardware, Optimization, Settings
 from trainer.cli import config
 from trainer.cluster.strategy import connect
-from trainer.jobs import sources
-from trainer.jobs.assembly import assemble
+from trainer.jobs.setup import sources
+from trainer.jobs.setup.assembly import assemble
 
 # Smaller than shipped, with the same kinds of layer and the same optimizers.
 RECIPES = {

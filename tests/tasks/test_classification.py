@@ -8,7 +8,7 @@ import safetensors.numpy
 import tensorflow as tf
 import tf_keras
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from tasks import confusion, transforms
 from tasks.classification import ImageClassification
 from tasks.models import backbones, pooling, pretrained

@@ -17,19 +17,19 @@ from typing import Any
 
 import gin
 
-from data_io import files, ownership
-from data_io.console import say
+from data_io.base.console import say
+from data_io.base.errors import UserError, abridged
 from data_io.dataset import DataOptions
-from data_io.errors import UserError, abridged
 from data_io.sources.source import InputOptions
 from data_io.sources.tfrecord.schemas import RecordFields
+from data_io.storage import files, ownership
 from tasks.base import Task
 from trainer import internals
 from trainer.cli import gin_checks, libraries, recipes
 from trainer.cli.gin_files import GINS_OWN_HEADING, Binding, Script
 from trainer.engine.hooks import After, Hook
 from trainer.engine.plateau import ReduceOnPlateau
-from trainer.jobs.starting import Configuration
+from trainer.jobs.train.starting import Configuration
 from trainer.settings import Group, Optimization, Settings
 from trainer.store import record, run_folder, trust
 from trainer.store.checkpoints import Checkpoints
@@ -204,7 +204,7 @@ def parse(
 
 def _holds_a_legacy_run(folder: str) -> bool:
     has_run = files.exists(os.path.join(folder, RECORD)) and Checkpoints(folder).steps()
-    return bool(has_run) and record.RunRecord.load(folder).is_legacy
+    return bool(has_run) and not record.RunRecord.load(folder).rules.resumes_with_shipped_recipes
 
 
 def load(model_dir: str, is_trusted: bool = False) -> Config:
@@ -224,7 +224,7 @@ def load(model_dir: str, is_trusted: bool = False) -> Config:
     folders = [line.removeprefix(_IMPORT_PATH) for line in noted]
     modules = _code_named_by(script)
     predates_notes = files.exists(os.path.join(model_dir, RECORD)) and (
-        record.RunRecord.load(model_dir).first_version < 3
+        not record.RunRecord.load(model_dir).rules.has_trust_notes
     )
     trust.require(model_dir, modules, folders, is_trusted=is_trusted, predates_notes=predates_notes)
     _apply([script], [*folders, os.getcwd()] if trust.user_modules(modules) else [])

@@ -4,8 +4,8 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 
-from data_io import typed
-from data_io.errors import UserError, suggest
+from data_io.base import typed
+from data_io.base.errors import UserError, suggest
 from trainer import internals
 from trainer.cli import recipes
 from trainer.cli.gin_files import Binding, Macro, Reference, Script

@@ -10,9 +10,10 @@ from typing import Any
 
 from gin import config_parser
 
-from data_io.errors import UserError
-from data_io.limits import MAX_NESTING
-from data_io.text import TOO_DEEP, read_text, too_deep
+from data_io.base.errors import UserError
+from data_io.base.limits import MAX_NESTING
+from data_io.base.text import TOO_DEEP, too_deep
+from data_io.storage.text_files import read_text
 from trainer.cli import recipes
 
 GINS_OWN_HEADING = "\n# " + "=" * 78 + "\n"

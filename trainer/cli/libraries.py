@@ -4,7 +4,7 @@ import pydoc
 
 import gin
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from trainer import internals
 from trainer.cli.gin_files import Reference, Script
 

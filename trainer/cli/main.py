@@ -14,8 +14,8 @@ from typing import NoReturn
 
 from absl import flags
 
-from data_io.console import PrintableStream, say
-from data_io.errors import UserError, suggest
+from data_io.base.console import PrintableStream, say
+from data_io.base.errors import UserError, suggest
 from trainer.cluster import processes
 from trainer.errors import RunFailed, Stopped
 
@@ -45,7 +45,7 @@ def console() -> NoReturn:
         if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
             logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)
     if sys.argv[1:2] == ["train"] and not set(sys.argv) & set(_HELP):
-        _import_quickly("trainer.jobs.training")
+        _import_quickly("trainer.jobs.train.training")
     try:
         status = main(sys.argv[1:])
         sys.stdout.flush()

@@ -4,7 +4,7 @@ import inspect
 import os
 from typing import Any
 
-from data_io.errors import UserError, suggest
+from data_io.base.errors import UserError, suggest
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 # A wheel holds them inside this package: a top-level `gin` would hide gin-config.

@@ -7,7 +7,7 @@ import time
 
 import tensorflow as tf
 
-from data_io.errors import RunFailed, UserError
+from data_io.base.errors import RunFailed, UserError
 from trainer import internals
 
 LOST_CONNECTION = (

@@ -6,8 +6,8 @@ import re
 import shutil
 import subprocess
 
-from data_io.console import say
-from data_io.errors import UserError
+from data_io.base.console import say
+from data_io.base.errors import UserError
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from trainer.cluster import internals
 
 ALLOW_OPEN_PORTS = "LOCKSTEP_ALLOW_OPEN_PORTS"

@@ -7,8 +7,8 @@ import time
 
 import tensorflow as tf
 
-from data_io.console import say
-from data_io.errors import UserError
+from data_io.base.console import say
+from data_io.base.errors import UserError
 from trainer.cluster import loopback
 from trainer.cluster.processes import Child
 from trainer.cluster.signals import StopRequest

@@ -9,7 +9,7 @@ import itertools
 import os
 import re
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from trainer.cluster import gpus
 
 _FIRST_PORT, _PORT_BLOCKS, _PORTS_A_BLOCK = 20000, 600, 16

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from trainer import internals
 from trainer.cluster import failures, gpus, loopback, processes, replicas, slurm
 from trainer.errors import RunFailed

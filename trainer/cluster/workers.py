@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from data_io import files
-from data_io.errors import UserError
+from data_io.base.errors import UserError
+from data_io.storage import files
 from trainer.cluster.strategy import Cluster
 
 

@@ -17,14 +17,14 @@ from typing import Any
 
 import numpy as np
 
-from data_io import files
-from data_io.console import say
-from data_io.errors import RunFailed, UserError, require_choice
+from data_io.base.console import say
+from data_io.base.errors import RunFailed, UserError, require_choice
+from data_io.storage import files
 from trainer.cluster.strategy import Cluster
+from trainer.engine.optim.updates import AS_SCHEDULED
 from trainer.engine.run_log import RunLog
 from trainer.engine.state import TrainState
-from trainer.engine.updates import AS_SCHEDULED
-from trainer.figures import named_apart, plain
+from trainer.metric_values import named_apart, plain
 from trainer.store.progress import HOOK_STATE_BYTES, Progress
 
 KINDS = LOOP, EVALUATION, SAVE, END = "loop", "evaluation", "save", "end"

@@ -11,16 +11,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from data_io.console import say
+from data_io.base.console import say
 from trainer.cluster.signals import StopRequest
 from trainer.cluster.strategy import Cluster
-from trainer.engine.errands import Errand
+from trainer.engine.background import Errand
 from trainer.engine.hooks import END, EVALUATION, LOOP, SAVE, Hooks
+from trainer.engine.loop_schedule import Timetable
 from trainer.engine.profiling import Profiler
 from trainer.engine.run_log import RunLog
 from trainer.engine.runners import Evaluation, Evaluator, Rows, Trainer
 from trainer.engine.saving import Saver, Snapshot
-from trainer.engine.timetable import Timetable
 from trainer.errors import Diverged, Stopped
 from trainer.monitor import Monitor
 from trainer.store.checkpoints import Progress

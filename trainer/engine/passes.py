@@ -9,8 +9,12 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from data_io.base.optional import with_defaults
 from data_io.pipeline import Batch
 from tasks.base import Task
+from tasks.protocols import (
+    CustomLosses,
+)
 from trainer.cluster import replicas
 from trainer.engine import sharing, steps
 from trainer.engine.sharing import Whole
@@ -23,12 +27,16 @@ T = TypeVar("T")
 
 def looks_first(task: Task, network: Network) -> bool:
     """Whether a microbatch's gradient depends on the rest of the global batch."""
-    return task.whole_batch or network.has_weighted_terms
+    return with_defaults(task, CustomLosses).whole_batch or network.has_weighted_terms
 
 
 def turns(task: Task, network: Network) -> list[Sequence[Aim]]:
     """The aims of each gradient that a step takes."""
-    return [[aim] for aim in network.aims] if task.in_turn else [network.aims]
+    return (
+        [[aim] for aim in network.aims]
+        if with_defaults(task, CustomLosses).in_turn
+        else [network.aims]
+    )
 
 
 def sees_batches_twice(task: Task, network: Network) -> bool:

@@ -3,8 +3,8 @@
 import dataclasses
 import math
 
-from data_io.console import say
-from data_io.typed import Amount, Count, Fraction, check_fields
+from data_io.base.console import say
+from data_io.base.typed import Amount, Count, Fraction, check_fields
 from trainer.engine.hooks import EVALUATION, Event
 from trainer.monitor import Monitor
 

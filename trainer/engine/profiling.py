@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import tensorflow as tf
 
-from data_io.console import say
+from data_io.base.console import say
 from trainer.cluster.strategy import Cluster
 
 _POD_SECONDS = (2.0, 10.0)  # The shortest and the longest trace of a pod.

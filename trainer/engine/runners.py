@@ -9,15 +9,20 @@ import orbit
 import tensorflow as tf
 
 from data_io import pipeline
-from data_io.parallel import core_count
+from data_io.base.optional import with_defaults
+from data_io.base.parallel import core_count
 from data_io.pipeline import PADDING, Batch
 from tasks.base import Task, is_without_the_model
+from tasks.protocols import (
+    CustomLosses,
+)
 from trainer import internals
 from trainer.cluster.strategy import gather, loop_device, on_devices
-from trainer.engine import passes, scores, steps
-from trainer.engine.feeding import Feed, distribute
+from trainer.engine import passes, steps
+from trainer.engine.evaluation.aggregation import Evaluation, Rows, Tally
+from trainer.engine.input.feeding import Feed, distribute
 from trainer.engine.state import TrainState
-from trainer.engine.tally import Evaluation, Rows, Tally
+from trainer.model import scores
 from trainer.model.network import Network
 from trainer.model.objectives import Aim
 
@@ -196,11 +201,18 @@ class Evaluator(orbit.AbstractEvaluator):
     @property
     def summarizes_apart(self) -> bool:
         """Whether `summarize` may run while the variables change."""
-        return is_without_the_model(self._task.summarize) and not self._task.whole_batch
+        return (
+            is_without_the_model(self._task.summarize)
+            and not with_defaults(self._task, CustomLosses).whole_batch
+        )
 
     def summarize(self, parts: Sequence[Rows]) -> Evaluation:
         """From the rows of a whole pass, on the host alone."""
-        with self._weights() if self._task.whole_batch else contextlib.nullcontext():
+        with (
+            self._weights()
+            if with_defaults(self._task, CustomLosses).whole_batch
+            else contextlib.nullcontext()
+        ):
             return self._tally.conclude(parts)
 
     def _many_steps(self, iterator: Any, left: tf.Tensor) -> tuple[dict[str, Any], tf.Tensor]:

@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from data_io.console import say
+from data_io.base.console import say
 from trainer.cluster.strategy import Cluster
-from trainer.engine.errands import Errand
-from trainer.engine.resumable_iterator import ResumableIterator
+from trainer.engine.background import Errand
+from trainer.engine.input.resumable_iterator import ResumableIterator
 from trainer.engine.run_log import RunLog
 from trainer.engine.state import TrainState
 from trainer.errors import Diverged, StorageError
-from trainer.model.proof import Proof, Prover
+from trainer.model.reference_outputs import Proof, Prover
 from trainer.store.checkpoints import AVERAGES, PROOF, WEIGHTS, Checkpoints, Progress, Values
 from trainer.store.iterator_states import IteratorState, IteratorStates
 

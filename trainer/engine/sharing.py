@@ -12,12 +12,17 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from data_io.base.optional import with_defaults
 from data_io.pipeline import Batch
 from tasks.base import Task
+from tasks.protocols import (
+    CustomLosses,
+)
 from trainer.cluster import replicas
-from trainer.engine.scores import Score, Scores, Sums
-from trainer.model import graphs, randomness
+from trainer.model import graphs
 from trainer.model.network import Network
+from trainer.model.randomness import seeded_ops
+from trainer.model.scores import Score, Scores, Sums
 
 
 class Whole(NamedTuple):
@@ -72,7 +77,7 @@ class WholeBatch(ByExample):
         order = tf.argsort(everyone.tags, stable=True)  # Whichever replica had which examples.
         outputs = [x for x in tf.nest.flatten(rows) if x.dtype.is_floating]
         everyone = tf.nest.map_structure(lambda x: tf.gather(x, order), everyone)
-        with self.network.pinned(everyone, True, self.global_batch, randomness.WHOLE_BATCH):
+        with self.network.pinned(everyone, True, self.global_batch, seeded_ops.WHOLE_BATCH):
             with tf.GradientTape(persistent=True) as tape:
                 tape.watch(outputs)
                 ordered = tf.nest.map_structure(lambda x: tf.gather(x, order), rows)
@@ -98,7 +103,9 @@ class WholeBatch(ByExample):
 
 
 def of(task: Task, network: Network, global_batch: int) -> ByExample:
-    return (WholeBatch if task.whole_batch else ByExample)(task, network, global_batch)
+    return (WholeBatch if with_defaults(task, CustomLosses).whole_batch else ByExample)(
+        task, network, global_batch
+    )
 
 
 def as_rows(network: Network, outputs: Any, size: int) -> Any:

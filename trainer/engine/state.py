@@ -10,13 +10,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from data_io.errors import UserError, suggest
+from data_io.base.errors import UserError, suggest
 from tasks.objectives import GardenAverage
 from trainer.cluster import replicas
 from trainer.cluster.strategy import on_devices
-from trainer.engine import groups, schedules
-from trainer.engine.loss_scale import LossScale, NoLossScale
-from trainer.engine.updates import Updater
+from trainer.engine.optim import groups, schedules
+from trainer.engine.optim.loss_scale import LossScale, NoLossScale
+from trainer.engine.optim.updates import Updater
 from trainer.model.network import Network
 from trainer.settings import Optimization
 from trainer.store.checkpoints import AVERAGES, WEIGHTS

@@ -5,14 +5,18 @@ from typing import Any
 
 import tensorflow as tf
 
+from data_io.base.optional import with_defaults
 from data_io.pipeline import PADDING, Batch
 from tasks.base import Task
+from tasks.protocols import (
+    CustomLosses,
+)
 from trainer.cluster import replicas
-from trainer.engine import scores, sharing
-from trainer.engine.loss_scale import scaled
+from trainer.engine import sharing
+from trainer.engine.optim.loss_scale import scaled
 from trainer.engine.sharing import Whole
 from trainer.engine.state import TrainState
-from trainer.model import variables
+from trainer.model import scores, variables
 from trainer.model.network import Network
 from trainer.model.objectives import Aim
 
@@ -111,7 +115,9 @@ def evaluate(
     size, rows = batch.tags.shape[0], dict[str, Any]()
     with network.pinned(batch, training=False):
         outputs = network.outputs_of(batch, training=False)
-        if task.whole_batch:  # The host scores it, once it has put the batches together.
+        if with_defaults(
+            task, CustomLosses
+        ).whole_batch:  # The host scores it, once it has put the batches together.
             held = batch._replace(features=sharing.as_rows(network, outputs, size))
             rows = {"figures": {"loss": tf.zeros([size])}, "held": held}
         else:
@@ -121,7 +127,7 @@ def evaluate(
         if network.survey(training=False).has_batch_losses:
             rest = _without_padding(network, batch, rest)
         shown["model_loss"] = tf.broadcast_to(by_row + rest, [size])
-        if not network.is_legacy:  # Its earlier evaluations left that out.
+        if network.rules.validates_with_model_loss:
             shown["loss"] += shown["model_loss"]
     return {"tags": batch.tags, **rows}
 

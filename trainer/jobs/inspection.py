@@ -5,17 +5,22 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from data_io import files, images, ownership, pipeline
-from data_io.console import say
+from data_io import images, pipeline
+from data_io.base.console import say
+from data_io.base.errors import UserError
+from data_io.base.optional import with_defaults
 from data_io.dataset import Data
-from data_io.errors import UserError
 from data_io.images import drawing
-from data_io.summary import readable
+from data_io.inspection.summary import readable
+from data_io.storage import files, ownership
 from tasks.base import Task
-from trainer.engine.feeding import on_one_host
-from trainer.jobs import sources
-from trainer.jobs.assembly import prepare_task, training_feed
-from trainer.jobs.evaluation import stored_sources
+from tasks.protocols import (
+    Reporting,
+)
+from trainer.engine.input.feeding import on_one_host
+from trainer.jobs.evaluate.evaluation import stored_sources
+from trainer.jobs.setup import sources
+from trainer.jobs.setup.assembly import prepare_task, training_feed
 from trainer.settings import Settings
 from trainer.store.record import RunRecord
 
@@ -59,7 +64,10 @@ def claim_sheet(path: str) -> ownership.Output:
 def _write_sheet(task: Task, plan: pipeline.Plan, output: ownership.Output) -> None:
     uncached = dataclasses.replace(plan.options, cache_bytes=0, service=None)
     batch = on_one_host(task, dataclasses.replace(plan, options=uncached)).take(1).unbatch()
-    shown = (task.preview(*tf.nest.map_structure(np.asarray, one[:2])) for one in batch)
+    shown = (
+        with_defaults(task, Reporting).preview(*tf.nest.map_structure(np.asarray, one[:2]))
+        for one in batch
+    )
     if not (pictures := [picture for picture in shown if picture]):
         raise UserError(f"{type(task).__name__} draws no pictures. Implement its `preview`.")
     output.write(images.encode(drawing.contact_sheet(pictures), "PNG"))

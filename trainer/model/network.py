@@ -12,14 +12,18 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from data_io.pipeline import Batch, blank_batch
-from tasks.base import Adapter, Stepped, Task
+from tasks.adapter import Adapter, Stepped
+from tasks.base import Task
 from tasks.objectives import at_step
 from trainer import internals
-from trainer.model import adapted_layers, batch_norm, dropout, mixed_keras, randomness, variables
+from trainer.model import variables
+from trainer.model.layers import adapted_layers, batch_norm, mixed_keras
 from trainer.model.objectives import Aim, Follower
-from trainer.model.randomness import Draw, Pinning
+from trainer.model.randomness import dropout, seeded_ops
+from trainer.model.randomness.seeded_ops import Draw, Pinning
+from trainer.rules import Rules
 
 # Layer settings that leave the learned function alone, so a resume may change them.
 _NEUTRAL_SETTINGS = {"name", "dtype", "seed", "synchronized", "use_sync_bn", "trainable"}
@@ -58,7 +62,7 @@ class Network:
     seed: int = 0
     precision: str = "float32"
     recomputed: bool = False
-    is_legacy: bool = False  # Of a run begun at format version 1, which keeps its ways.
+    rules: Rules = dataclasses.field(default_factory=Rules)
     made: Sequence[tf.Variable] = ()  # By `build_model`, whether or not the model lists them.
     used: Sequence[tf.Variable] = ()  # In the order in which a step reads them.
     constraints: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Keras 3's.
@@ -97,7 +101,7 @@ class Network:
 
     @contextlib.contextmanager
     def pinned(
-        self, batch: Batch, training: bool, global_batch: int = 1, salt: int = randomness.MODEL
+        self, batch: Batch, training: bool, global_batch: int = 1, salt: int = seeded_ops.MODEL
     ) -> Iterator[Pinning]:
         """Around all that is computed for a batch, so that its randomness follows the examples."""
 
@@ -105,11 +109,16 @@ class Network:
             step = batch.tags[0] // global_batch if training else tf.constant(0, tf.int64)
             return tf.stack([tf.cast(step, tf.uint32), tf.constant(self.seed, tf.uint32)])[None]
 
-        draws = self.survey(training).draws if salt == randomness.MODEL else ()
+        draws = self.survey(training).draws if salt == seeded_ops.MODEL else ()
         pinning = Pinning(
-            batch.seeds, step_seeds, draws, salt, only_dropout=self.is_legacy, recomputes=training
+            batch.seeds,
+            step_seeds,
+            draws,
+            salt,
+            only_dropout=not self.rules.seeds_every_random_op,
+            recomputes=training,
         )
-        with at_step(self.step), randomness.pinned(pinning):
+        with at_step(self.step), seeded_ops.pinned(pinning):
             yield pinning
 
     def in_order_of_making(self) -> dict[str, tf.Variable]:
@@ -244,14 +253,14 @@ def build(
     precision: str = "float32",
     recomputed: bool = False,
     synchronized: bool = False,
-    is_legacy: bool = False,
+    rules: Rules = Rules(),  # noqa: B008
 ) -> Network:
     # Both libraries number unnamed layers, and draw initial weights, from global state.
     internals.restart_layer_numbering()
     for library in _LIBRARIES:
         library.utils.set_random_seed(seed)
     with _with_precision(precision), strategy.scope(), variables.noting_creations() as made:
-        model = _built_model(task, spec)
+        model = _built_model(task, spec, rules)
     with strategy.scope():
         once = tf.VariableAggregation.ONLY_FIRST_REPLICA
         step = tf.Variable(0, trainable=False, dtype=tf.int64, aggregation=once)
@@ -271,10 +280,10 @@ def build(
         seed=seed,
         precision=_narrowest_precision(layers, precision),
         recomputed=recomputed,
-        is_legacy=is_legacy,
+        rules=rules,
         made=made,
         adapter=task if isinstance(task, Adapter) else None,
-        loss_scale_ratio=_loss_scale_ratio(model) if task.run_version >= 3 else 1.0,
+        loss_scale_ratio=_loss_scale_ratio(model) if rules.starts_at_compiled_loss_scale else 1.0,
     )
 
 
@@ -284,10 +293,9 @@ def _loss_scale_ratio(model: Any) -> float:
     return float(getattr(optimizer, "initial_scale", FIRST_LOSS_SCALE)) / FIRST_LOSS_SCALE
 
 
-def _built_model(task: Task, spec: Batch) -> Any:
+def _built_model(task: Task, spec: Batch, rules: Rules) -> Any:
     """With all of its variables."""
-    # An earlier run has the variables that tf_keras made of such layers.
-    wraps = task.run_version >= 3
+    wraps = rules.wraps_keras_3_layers
     with mixed_keras.wrapping_keras_3_layers() if wraps else contextlib.nullcontext():
         model = task.build_model()
     if not isinstance(model, tf_keras.layers.Layer | keras.Layer):

@@ -7,9 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from data_io.errors import UserError, abridged, suggest
+from data_io.base.errors import UserError, abridged, suggest
+from data_io.base.optional import with_defaults
 from tasks.base import Task
 from tasks.objectives import MovingAverage, Objective
+from tasks.protocols import (
+    CustomLosses,
+)
 from trainer.model import variables
 
 
@@ -43,7 +47,10 @@ def resolve(
     trainable: Sequence[str],
 ) -> tuple[list[Aim], list[Follower]]:
     """`named` has all variables, in the order in which they were made."""
-    where, given = f"{type(task).__name__}.objectives", task.objectives(model)
+    where, given = (
+        f"{type(task).__name__}.objectives",
+        with_defaults(task, CustomLosses).objectives(model),
+    )
     kinds = (Objective, MovingAverage)
     if not isinstance(given, Mapping) or not all(isinstance(x, kinds) for x in given.values()):
         raise UserError(f"{where} must return a dict of named Objectives and MovingAverages.")

@@ -14,9 +14,10 @@ import keras
 import tensorflow as tf
 import tf_keras
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from trainer import internals
-from trainer.model import graphs, randomness
+from trainer.model import graphs
+from trainer.model.randomness import seeded_ops
 
 _NORMS = (tf_keras.layers.BatchNormalization, keras.layers.BatchNormalization)
 
@@ -57,7 +58,7 @@ def watching(model: Any) -> Iterator[list[Call]]:
             layer.call = call
 
 
-def unsealed(calls: Sequence[Call], losses: Sequence[tf.Tensor], is_legacy: bool) -> set[int]:
+def unsealed(calls: Sequence[Call], losses: Sequence[tf.Tensor], are_ops_seeded: bool) -> set[int]:
     """The ids of the layers that are not sealed. A legacy run's draws could not be made again."""
     needed, graph = graphs.ancestors(losses), losses[-1].graph
     in_norms = {op for call in calls if isinstance(call.layer, _NORMS) for op in call.ops}
@@ -76,7 +77,8 @@ def unsealed(calls: Sequence[Call], losses: Sequence[tf.Tensor], is_legacy: bool
             [x for x in _floats(some) if x.ref() not in crossing] for some in (taken, given)
         )
         is_unpinned = (
-            graphs.is_random(op.type) and (is_legacy or "Stateless" not in op.type) for op in inside
+            graphs.is_random(op.type) and (not are_ops_seeded or "Stateless" not in op.type)
+            for op in inside
         )
         return not (
             any(op.graph is not graph for op in call.ops[:1])
@@ -139,7 +141,7 @@ def _recompute(block: Any) -> None:
     plain = internals.with_autograph(call)
 
     def recomputed(*args: Any, **kwargs: Any) -> Any:
-        pinning, training = randomness.current(), internals.is_training(block)
+        pinning, training = seeded_ops.current(), internals.is_training(block)
         if not pinning or not pinning.recomputes or not _floats((args, kwargs)):
             return plain(*args, **kwargs)
         same_draws, results = pinning.fork(), list[Any]()
@@ -154,7 +156,7 @@ def _recompute(block: Any) -> None:
                     results.append(plain(*own_args, **own_kwargs))
                 return _floats(results[0])
             with (
-                randomness.pinned(same_draws.fork()) as again,
+                seeded_ops.pinned(same_draws.fork()) as again,
                 again.within_a_block(),
                 _held(block),
             ):

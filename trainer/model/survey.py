@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from data_io.pipeline import Batch, blank_batch
 from trainer import internals
-from trainer.model import graphs, mixed_keras, recompute, tracing, variables
+from trainer.model import graphs, recompute, tracing, variables
 from trainer.model.graphs import Traced
+from trainer.model.layers import mixed_keras
 from trainer.model.network import Network, Survey
 
 # What a step computes from a batch and the model's outputs. The last is the loss.
@@ -33,7 +34,7 @@ def complete(
         traced, losses = _trace(network, spec, size, strategy, figures, training=True)
     if network.recomputed:
         recompute.recompute_blocks(
-            network.model, recompute.unsealed(calls, losses, network.is_legacy)
+            network.model, recompute.unsealed(calls, losses, network.rules.seeds_every_random_op)
         )
     # Most models have neither, and save a trace.
     if not network.adapter and (network.survey(True).draws or len(losses) > 1):
@@ -87,7 +88,9 @@ def _with_writes(
 ) -> Survey:
     norms = {variables.identity(x) for norm in network.batch_norms() for x in norm.variables}
     # A legacy run's generators are not pinned, and must advance with each microbatch.
-    own = {} if network.is_legacy else variables.named(network.model.variables)
+    own = (
+        {} if not network.rules.seeds_every_random_op else variables.named(network.model.variables)
+    )
     names = {
         id(handle): name
         for name, variable in network.variables.items()
@@ -111,8 +114,12 @@ def _account_for_variables(network: Network, traced: Traced) -> list[str]:
     own = set(map(variables.identity, model.variables))
     listed = {name: x for name, x in network.variables.items() if variables.identity(x) in own}
     others = variables.beyond_the_model(traced, [*listed.values(), network.step], network.made)
-    left_out = [x.name for x in others.values() if x.trainable] if network.is_legacy else []
-    others = {} if network.is_legacy else others
+    left_out = (
+        [x.name for x in others.values() if x.trainable]
+        if not network.rules.tracks_unlisted_variables
+        else []
+    )
+    others = {} if not network.rules.tracks_unlisted_variables else others
     holders = variables.keras_objects_of(others.values())
     learned = set(map(variables.identity, model.trainable_variables))
     names = [name for name, x in listed.items() if variables.identity(x) in learned]

@@ -6,15 +6,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
+from data_io.base.optional import with_defaults
 from data_io.pipeline import Batch
 from data_io.schema import PAD
 from tasks.base import Task
+from tasks.protocols import (
+    Exporting,
+)
 from trainer import internals
 from trainer.model import graphs
 from trainer.model.graphs import Traced
 from trainer.model.graphs import op_types as op_types
-from trainer.model.randomness import Pinning, pinned
+from trainer.model.randomness.seeded_ops import Pinning, pinned
 
 _PRIMES = (43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97)
 
@@ -102,7 +106,7 @@ def stateful_randomness(types: set[str]) -> list[str]:
 
 def fields_behind_features(task: Task) -> list[str]:
     """The fields that the model's input depends on, which are those that an export must take."""
-    specs = task.serving_specs()
+    specs = with_defaults(task, Exporting).serving_specs()
     traced = trace_preprocess(task, specs, training=False)
     example = traced.structured_input_signature[0][0]
     inputs = iter(traced.inputs)

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 import tf_keras
 
-from data_io.errors import UserError, abridged
+from data_io.base.errors import UserError, abridged
 from trainer import internals
 from trainer.model.graphs import Traced
 

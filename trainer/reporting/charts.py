@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from data_io.splits import TRAIN, VALIDATION
+from data_io.base.splits import TRAIN, VALIDATION
 
 Points = Sequence[tuple[float, float]]
 _MOST_POINTS, _MOST_DOTS = 1000, 30

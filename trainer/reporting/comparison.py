@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from typing import Any
 
-from data_io import files, ownership
+from data_io.base.errors import UserError
+from data_io.base.splits import VALIDATION
 from data_io.discover import common_folder
-from data_io.errors import UserError
-from data_io.splits import VALIDATION
+from data_io.storage import files, ownership
 from tasks.exhibits import Table
 from trainer.reporting import charts, report
 from trainer.store import history, record

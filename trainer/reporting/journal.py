@@ -3,7 +3,7 @@
 import collections
 import os
 
-from data_io import files
+from data_io.storage import files
 
 
 class Journal:

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from data_io import files
-from data_io.console import say
-from data_io.errors import StorageError
-from data_io.splits import TRAIN, VALIDATION
-from trainer.engine.errands import Errand
+from data_io.base.console import say
+from data_io.base.errors import StorageError
+from data_io.base.splits import TRAIN, VALIDATION
+from data_io.storage import files
+from trainer.engine.background import Errand
 from trainer.engine.run_log import RunLog
-from trainer.figures import named_apart, plain
+from trainer.metric_values import named_apart, plain
 from trainer.reporting import events
 from trainer.reporting.journal import Journal
 from trainer.reporting.progress import ProgressDisplay

@@ -7,8 +7,8 @@ from typing import Any
 
 import tqdm
 
-from data_io.console import printable, say
-from trainer.figures import plain
+from data_io.base.console import printable, say
+from trainer.metric_values import plain
 
 _SECONDS_BETWEEN_LINES = 2
 _NOT_SHOWN = ("learning_rate", "gradient_norm", "trained_on", "groups")

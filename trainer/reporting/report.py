@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from data_io import files, images
-from data_io.splits import TRAIN, VALIDATION
+from data_io import images
+from data_io.base.splits import TRAIN, VALIDATION
+from data_io.storage import files
 from tasks.exhibits import Exhibit, Gallery, Scatter, Table
 from trainer.monitor import Monitor
 from trainer.reporting import charts

@@ -14,10 +14,10 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
-from data_io import files
-from data_io.console import say
-from data_io.errors import UserError, abridged
-from data_io.failures import reaching_through_tensorflow
+from data_io.base.console import say
+from data_io.base.errors import UserError, abridged
+from data_io.storage import files
+from data_io.storage.failures import reaching_through_tensorflow
 from trainer.model.network import Network
 from trainer.store.progress import CHECKPOINT_VERSION, Progress
 from trainer.store.record import RECORD

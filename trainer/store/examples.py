@@ -7,9 +7,9 @@ import zipfile
 
 import numpy as np
 
-from data_io import files, spill
 from data_io.sources import digests
 from data_io.sources.source import Source
+from data_io.storage import files, spill
 
 EXAMPLES = "trained_on.npz"
 

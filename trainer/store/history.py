@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from data_io import files
+from data_io.storage import files
 from trainer.store import fingerprints
 from trainer.store.changes import changes
 from trainer.store.fingerprints import Behaviour

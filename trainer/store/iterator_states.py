@@ -10,7 +10,7 @@ import json
 import os
 import re
 
-from data_io import files
+from data_io.storage import files
 
 ITERATOR_VERSION = 1
 _NAME = re.compile(r"step-(\d+)-worker-\d+")

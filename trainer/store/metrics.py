@@ -5,8 +5,8 @@ import json
 import os
 from typing import Any
 
-from data_io import files
-from data_io.splits import TRAIN, VALIDATION
+from data_io.base.splits import TRAIN, VALIDATION
+from data_io.storage import files
 
 METRICS = "metrics.jsonl"
 HOOKS = "hooks"  # The split of what they log.

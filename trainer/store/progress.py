@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from data_io import files
+from data_io.storage import files
 from trainer.monitor import Rank
+from trainer.store import migrations
 
 CHECKPOINT_VERSION = 3
 HOOK_STATE_BYTES = 60_000
@@ -67,10 +68,8 @@ class Progress:
     @classmethod
     def from_text(cls, text: bytes, path: str) -> "Progress":
         stored = json.loads(text)
-        files.require_version(path, stored.pop("version"), CHECKPOINT_VERSION)
-        if (rank := stored["best_rank"]) and math.isnan(rank[0]):  # Version 1 let NaN be the best.
-            rank[0] = -math.inf
-        if "earlier_bests" in stored:  # Its name in version 2.
-            stored["kept_steps"] = stored.pop("earlier_bests")
+        version = stored.pop("version")
+        files.require_version(path, version, CHECKPOINT_VERSION)
+        migrations.migrate_progress(stored, version)
         stored |= {name: tuple(x) for name, x in stored.items() if isinstance(x, list)}
         return cls(**stored)

@@ -7,17 +7,20 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from data_io import files
 from data_io import order as orders
-from data_io.errors import UserError
+from data_io.base.errors import UserError
+from data_io.base.text import as_json
 from data_io.order import ORDER_VERSION, Order
 from data_io.schema import Schema
+from data_io.storage import files
 from trainer.monitor import Monitor
+from trainer.rules import Rules
 from trainer.settings import Settings
+from trainer.store import migrations
 from trainer.store.changes import changes
 from trainer.store.history import Period
 
-RUN_VERSION = 3
+RUN_VERSION = 4
 RECORD = "run.json"
 _CHANGES_SHOWN = 8
 
@@ -46,10 +49,9 @@ class RunRecord:
     microbatch: dict[str, Any]
     starts: list[int]  # The step at each start.
     features: Features = Features.UNKNOWN
-    is_legacy: bool = True  # Begun at version 1, whose ways it keeps. docs/formats.md lists them.
+    rules: Rules = dataclasses.field(default_factory=Rules)
     frozen: dict[str, list[Any]] | None = None  # Only if `Task.initialize` changed that.
     history: list[Period] = dataclasses.field(default_factory=list)  # Its last is the run now.
-    first_version: int = 2  # Of this format, when the run began. Not stored before version 3.
     # What `adapt` taught the layers of the "task" and of the "model".
     adapted_layers: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
@@ -67,22 +69,24 @@ class RunRecord:
                 f"{model_dir} holds no run and no checkpoint: it has no {RECORD}. Train first, or "
                 "check --model_dir."
             )
-        stored = files.read_versioned(path, RUN_VERSION)
         with files.interpreting(path):
+            stored = json.loads(files.read_bytes(path))
+            version = int(stored.pop("version"))
+            files.require_version(path, version, RUN_VERSION)
+            migrations.migrate_run_record(stored, version)
             return cls._from_json(stored, path)
 
     @classmethod
     def _from_json(cls, stored: dict[str, Any], path: str) -> "RunRecord":
         if order := stored.pop("order"):
             files.require_version(f"The example order in {path}", order["version"], ORDER_VERSION)
-        for holder in (stored, *stored.get("history", ())):
+        for holder in (stored, *stored["history"]):
             # With the defaults of any settings that have been added since.
             holder["settings"] = as_json(Settings.from_json(holder["settings"]).to_json())
-        only = {name: stored[name] for name in ("settings", "total_steps", "monitor", "validation")}
-        periods = stored.get("history") or [{"after": 0, "task": {}, **only}]
-        stored["history"] = [Period(**period) for period in periods]
+        stored["history"] = [Period(**period) for period in stored["history"]]
         stored["monitor"] = Monitor.parse(stored["monitor"])
-        stored["features"] = Features(stored.get("features", Features.UNKNOWN))
+        stored["features"] = Features(stored["features"])
+        stored["rules"] = Rules(**stored["rules"])
         stored["order"] = order and orders.from_json(order)
         return cls(Schema.from_json(stored.pop("schema")), **stored)
 
@@ -98,11 +102,6 @@ def run_folder(model_dir: str | os.PathLike[str]) -> str:
             "Use a path without * ? [ or a backslash."
         )
     return path
-
-
-def as_json(content: Any) -> Any:
-    """As it will come back from the disk, so that a new run and a resumed one see the same."""
-    return json.loads(json.dumps(content, default=lambda value: value.tolist()))
 
 
 def require_same(model_dir: str, stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:

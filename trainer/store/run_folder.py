@@ -4,9 +4,9 @@ import itertools
 import os
 from collections.abc import Iterator
 
-from data_io import files, ownership
-from data_io.errors import UserError
-from data_io.splits import VALIDATION
+from data_io.base.errors import UserError
+from data_io.base.splits import VALIDATION
+from data_io.storage import files, ownership
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.examples import EXAMPLES, Examples
 from trainer.store.metrics import METRICS, read_lines
@@ -40,7 +40,9 @@ def _foreign_files(folder: str) -> Iterator[str]:
     elif not logged and b'"starts": [' not in files.read_bytes(record):
         yield record
     if ownership.has_content(examples) and not Examples.load(folder):
-        is_damaged = ownership.has_content(record) and not RunRecord.load(folder).is_legacy
+        is_damaged = (
+            ownership.has_content(record) and RunRecord.load(folder).rules.holds_out_by_content
+        )
         yield from [examples] * (not is_damaged)
     yield from foreign_report(folder)
     yield from Checkpoints(folder).foreign_files(logged)

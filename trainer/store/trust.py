@@ -10,8 +10,8 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from data_io import files
-from data_io.errors import StorageError, UserError, abridged
+from data_io.base.errors import StorageError, UserError, abridged
+from data_io.storage import files
 
 _PACKAGES = ("data_io", "tasks", "trainer")
 

@@ -12,12 +12,12 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from data_io import cache
-from data_io.errors import StorageError, UserError
+from data_io.base.errors import StorageError, UserError
+from data_io.images.graph_rendering import Look
+from data_io.images.graph_rendering import paint as in_graph
 from data_io.images.native import build
 from data_io.images.native.ops import Kernel
-from data_io.images.painting import Look
-from data_io.images.painting import paint as in_graph
+from data_io.storage import cache
 
 SWITCH = "LOCKSTEP_NATIVE"
 

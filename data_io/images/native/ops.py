@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from data_io.images import decode
-from data_io.images.painting import GREY, Look, gain_and_offset
+from data_io.images.graph_rendering import GREY, Look, gain_and_offset
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import google_crc32c
 import numpy as np
 
-from data_io import cache, files
-from data_io.console import progress
-from data_io.errors import UserError
-from data_io.limits import MAX_VALUE
+from data_io.base.console import progress
+from data_io.base.errors import UserError
+from data_io.base.limits import MAX_VALUE
 from data_io.schema import Field
 from data_io.sources.arrays.watch import Watch
 from data_io.sources.source import usable
+from data_io.storage import cache, files
 
 _SURVEY_BYTES = 8 << 20
 

@@ -5,26 +5,28 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from data_io import files
-from data_io.errors import UserError
+from data_io.base.errors import UserError
+from data_io.base.splits import TRAIN, split_named
 from data_io.sources.arrays import npy
 from data_io.sources.arrays.column import Column, Part
 from data_io.sources.arrays.source import ArraySource
-from data_io.splits import TRAIN, split_named
-from data_io.text import read_names
+from data_io.storage import files
+from data_io.storage.text_files import read_names
 
 EXTENSIONS, CLASSES = (".npy", ".npz"), "classes.txt"
 # `x_1` and `x_2` are two arrays. A part has a padded number, or says that it is one.
 _PART = re.compile(r"(.+?)[-_.](?:(?:part|shard)[-_]?(\d+)|(\d{3,}|0\d))(?:-of-(\d+))?")
 
 
-def open_arrays(root: str, paths: Sequence[str], is_legacy: bool = False) -> dict[str, ArraySource]:
+def open_arrays(
+    root: str, paths: Sequence[str], infers_splits: bool = True
+) -> dict[str, ArraySource]:
     """A source for each split. `paths` are the array files below `root`."""
     found: dict[str, dict[str, list[Part]]] = collections.defaultdict(dict)
     for path in sorted(paths, key=_natural):
         for split, name, part in _parts(root, path):
             found[split].setdefault(name, []).append(part)
-    if not is_legacy and TRAIN in found:
+    if infers_splits and TRAIN in found:
         _sort_out(found)
     names = os.path.join(root, CLASSES)
     classes = read_names(names) if files.exists(names) else []

@@ -9,8 +9,8 @@ import zlib
 
 import numpy as np
 
-from data_io import cache, files
-from data_io.errors import UserError
+from data_io.base.errors import UserError
+from data_io.storage import cache, files
 
 _HEADER_READERS = {
     (1, 0): np.lib.format.read_array_header_1_0,

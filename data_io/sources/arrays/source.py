@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from data_io import files
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from data_io.schema import PAD, Schema
 from data_io.sources.arrays.column import Column, Part
 from data_io.sources.source import UNUSABLE, Example, Indexes, InputOptions, Source
+from data_io.storage import files
 
 
 class ArraySource(Source):

@@ -6,7 +6,7 @@ import os
 import signal
 from collections.abc import Iterator
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 
 
 class Watch:

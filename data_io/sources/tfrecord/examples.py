@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from data_io.errors import BadExample
+from data_io.base.errors import BadExample
 from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL, LABEL, Example, Field, Schema
 
 Values = Mapping[str, Any]  # Each key's list of values.

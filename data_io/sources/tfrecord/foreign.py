@@ -11,25 +11,18 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from data_io import cache, files
-from data_io.console import progress, say
-from data_io.errors import BadExample, Faults, UserError
+from data_io.base.console import progress, say
+from data_io.base.errors import BadExample, Faults, UserError
+from data_io.base.parallel import ordered_map
+from data_io.base.splits import TEST, TRAIN, split_of_path, splits_of_folders
 from data_io.hints import Hints
 from data_io.images import depth
-from data_io.parallel import ordered_map
 from data_io.schema import BOX_LABEL, ID, IMAGE, LABEL, Field, Schema
-from data_io.sources.tfrecord import (
-    box_cleaning,
-    class_files,
-    examples,
-    forms,
-    framing,
-    schemas,
-    shard_sets,
-)
+from data_io.sources.tfrecord import box_cleaning, examples, forms, framing, schemas, shard_sets
+from data_io.sources.tfrecord.classes import class_files
 from data_io.sources.tfrecord.index import INDEX_VERSION, Index, Shard, merge_shapes, scan_file
 from data_io.sources.tfrecord.source import TFRecordSource
-from data_io.splits import TEST, TRAIN, split_of_path, splits_of_folders
+from data_io.storage import cache, files
 
 _RECORD_NAME = re.compile(r"\.(tfrecords?|tfrec|records?)\b|-\d+-of-\d+$", re.IGNORECASE)
 _SMALL_SHARD = 10  # Records. A writer whose shards have fewer may well leave some empty.
@@ -56,7 +49,7 @@ def open_records(
 ) -> dict[str, TFRecordSource]:
     """A source for each split that the paths below `root` name. `pattern` chose them, if any."""
     by_split, beside = by_splits(root, paths), class_files.beside(root, paths)
-    stated = {} if hints.is_legacy else class_files.shard_lengths(beside)
+    stated = {} if not hints.cross_checks else class_files.shard_lengths(beside)
     require_all_shards(paths, pattern, hints)
     # Each split is recognised alone, since test files often have no labels.
     fields = {x: _recognise(group, mapping, x == TEST, hints) for x, group in by_split.items()}
@@ -67,7 +60,7 @@ def open_records(
             schemas.has_boxes(dtypes)
             and fields[split].keys().isdisjoint([LABEL, BOX_LABEL])
             and IMAGE in fields[split]
-            and not hints.is_legacy
+            and hints.cross_checks
         ):
             late = schemas.recognise(group[0], dtypes, mapping)
             fields[split] |= {name: late[name] for name in schemas.BOX_FIELDS if name in late}
@@ -82,7 +75,7 @@ def open_records(
     require_whole(shard_sets.miscounted(stated, counts), not faults.skip)
     labelled = next((f for f in fields.values() if LABEL in f or BOX_LABEL in f), {})
     names = schemas.name_classes(
-        root, labelled, list(indexes.values()), mapping, beside, hints.is_legacy
+        root, labelled, list(indexes.values()), mapping, beside, hints.cross_checks
     )
     extremes = [value for index in indexes.values() for value in index.extremes]
     classes = Schema({}, tuple(names.values()), tuple(names), depth.rule(extremes, hints))
@@ -108,7 +101,7 @@ def require_whole(lacks: Iterable[str], is_strict: bool) -> None:
 def require_all_shards(paths: Sequence[str], pattern: str | None, hints: Hints) -> None:
     """All of a folder's, or all that the glob `pattern` asks for."""
     if pattern is None:
-        require_whole(shard_sets.missing(paths), is_strict=not hints.is_legacy)
+        require_whole(shard_sets.missing(paths), is_strict=hints.cross_checks)
         return
     for lack in shard_sets.missing(paths, pattern):
         hints.refuse_unless_settled(lack, "Copy the data again", "tfrecords")
@@ -167,7 +160,7 @@ def _recognise(
     for record in itertools.islice((r for r in records if not r.fault), _RECORDS_TO_RECOGNISE):
         with contextlib.suppress(BadExample):  # The scan reports it.
             values, found = examples.deserialize(record.payload)
-            if not sample and not hints.is_legacy:
+            if not sample and hints.cross_checks:
                 forms.refuse_sequences(paths[0], record.payload)
             sample += [values] * (size < _SAMPLE_BYTES)
             dtypes, size = found | dtypes, size + len(record.payload)

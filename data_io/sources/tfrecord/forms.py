@@ -8,7 +8,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from data_io import images
-from data_io.errors import BadExample, UserError
+from data_io.base.errors import BadExample, UserError
 from data_io.schema import Field
 from data_io.sources.tfrecord.examples import Values
 

@@ -13,8 +13,8 @@ from typing import IO
 
 import google_crc32c
 
-from data_io import files
-from data_io.limits import MAX_RECORD_BYTES
+from data_io.base.limits import MAX_RECORD_BYTES
+from data_io.storage import files
 
 HEADER_BYTES, FOOTER_BYTES = 12, 4
 ALL_IS_LOST = "all from here on is lost"

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from data_io import files, images
-from data_io.errors import BadExample, StorageError, UserError
+from data_io import images
+from data_io.base.errors import BadExample, StorageError, UserError
+from data_io.base.limits import MAX_CLASSES
 from data_io.images import depth
-from data_io.limits import MAX_CLASSES
 from data_io.schema import BOX_EDGES, BOX_LABEL, IMAGE, LABEL, Field
 from data_io.sources import digests
-from data_io.sources.tfrecord import examples, framing, turning
+from data_io.sources.tfrecord import examples, exif_boxes, framing
+from data_io.storage import files
 
 INDEX_VERSION = 2
 ORIGINAL_DIGEST = "\0digest"  # Beside the values of a record that is being packed, not in it.
@@ -198,7 +199,10 @@ def scan_file(
             continue
         if digests.has_image(fields):
             extremes += depth.extremes(values[fields[IMAGE].key][0])
-            if BOX_LABEL in fields and (turn := turning.orientation_of_boxes(values, fields)) > 1:
+            if (
+                BOX_LABEL in fields
+                and (turn := exif_boxes.orientation_of_boxes(values, fields)) > 1
+            ):
                 turned.append([kept, turn])
         kept += 1
         if not decodable:

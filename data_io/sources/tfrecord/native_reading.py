@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from data_io import files
+from data_io.images.native.availability import permitted_kernel
 from data_io.images.native.ops import Kernel
-from data_io.images.native.permit import permitted_kernel
 from data_io.sources.tfrecord import framing
 from data_io.sources.tfrecord.index import Shard
 from data_io.sources.tfrecord.reading import Catalogue
+from data_io.storage import files
 
 _ALIGNED = 8  # A slice of strings that starts at a multiple of this is not copied.
 

@@ -8,14 +8,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from data_io import files
-from data_io.errors import BadExample, UserError
-from data_io.limits import MAX_RECORD_BYTES
+from data_io.base.errors import BadExample, UserError
+from data_io.base.limits import MAX_RECORD_BYTES
+from data_io.base.splits import TEST, TRAIN, VALIDATION
 from data_io.schema import Schema
 from data_io.sources.tfrecord import examples, framing
 from data_io.sources.tfrecord.index import Index, IndexBuilder, Shard
 from data_io.sources.tfrecord.source import SHARD_BYTES, TFRecordSource
-from data_io.splits import TEST, TRAIN, VALIDATION
+from data_io.storage import files
 
 PACKED_VERSION = 2  # Written only for what it adds: `pixel_range`, `legend` and tables.
 MANIFEST = "manifest.json"

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from data_io import files
 from data_io.order import RUN_BYTES, Order
 from data_io.sources.tfrecord.source import TFRecordSource
 from data_io.sources.views import View
+from data_io.storage import files
 
 
 class Picked(View):

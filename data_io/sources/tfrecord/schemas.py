@@ -4,11 +4,11 @@ import dataclasses
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from data_io.errors import UserError, abridged
+from data_io.base.errors import UserError, abridged
+from data_io.base.typed import Count, check_fields
 from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL, ID, IMAGE, LABEL, Field
-from data_io.sources.tfrecord import class_files, class_names
+from data_io.sources.tfrecord.classes import class_files, class_names
 from data_io.sources.tfrecord.index import Index
-from data_io.typed import Count, check_fields
 
 # ImageNet and TF-slim, then Kaggle and TFDS. `pack` writes the first of each.
 IMAGE_KEYS = ("image/encoded", "image", "image_raw")
@@ -94,15 +94,17 @@ def name_classes(
     indexes: Sequence[Index],
     mapping: RecordFields,
     name_files: Sequence[str] | None = None,
-    is_legacy: bool = False,
+    cross_checks: bool = True,
 ) -> dict[int | str, str]:
     """Each stored label's name, in class order. It may lack labels that the records use."""
-    if not (texts := class_names.from_records(folder, indexes, not (is_legacy or mapping.classes))):
+    if not (
+        texts := class_names.from_records(folder, indexes, cross_checks and not mapping.classes)
+    ):
         return {}
     if not (numbers := [label for label in texts if isinstance(label, int)]):
         return class_names.of_strings(folder, texts, mapping.classes)
     if mapping.classes:
         return class_names.numbered(list(map(str, mapping.classes)), mapping.first_label, numbers)
-    paths = class_files.beside(folder, []) if name_files is None or is_legacy else name_files
-    file = class_files.declared(paths, compares=not is_legacy)
-    return class_names.of_numbers(folder, fields, texts, mapping.first_label, file, is_legacy)
+    paths = class_files.beside(folder, []) if name_files is None or not cross_checks else name_files
+    file = class_files.declared(paths, compares=cross_checks)
+    return class_names.of_numbers(folder, fields, texts, mapping.first_label, file, cross_checks)

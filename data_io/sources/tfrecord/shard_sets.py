@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from data_io.errors import abridged
+from data_io.base.errors import abridged
 
 _NUMBERED = re.compile(r"(.*?)(\d+)([-_]of[-_])(\d+)(\D*)")
 

@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from data_io import files, remote
-from data_io.errors import BadExample, UserError
+from data_io.base.errors import BadExample, UserError
+from data_io.base.limits import MAX_RECORDS
 from data_io.images import decode
-from data_io.limits import MAX_RECORDS
 from data_io.order import RUN_BYTES, Order
 from data_io.schema import BOX_EDGES, ID, IMAGE, LABEL, Example, Field, Schema
 from data_io.sources import digests
 from data_io.sources.source import Indexes, InputOptions, Source
-from data_io.sources.tfrecord import box_cleaning, examples, framing, reading, turning
+from data_io.sources.tfrecord import box_cleaning, examples, exif_boxes, framing, reading
 from data_io.sources.tfrecord.index import Shard, check_record
 from data_io.sources.tfrecord.native_reading import NativeReader
+from data_io.storage import files, remote
 
 SHARD_BYTES = (100_000_000, 200_000_000)
 _PARSE_BYTES = 4 << 20
@@ -159,7 +159,7 @@ class TFRecordSource(Source):
                 if self._box_edges:
                     values = box_cleaning.cleaned_values(values, self._box_edges)
                 if turn := self._turns.get(index):
-                    values = turning.turned_values(values, self._all_fields, turn)
+                    values = exif_boxes.turned_values(values, self._all_fields, turn)
                 yield index, values
             except BadExample as fault:
                 yield index, fault
@@ -192,7 +192,7 @@ class TFRecordSource(Source):
         read = functools.partial(
             self._read, options, dataclasses.replace(self.schema, fields=fields)
         )
-        return turning.reading_turned(read, requests, tf.constant(orientations))
+        return exif_boxes.reading_turned(read, requests, tf.constant(orientations))
 
     def parse(self, records: tf.Tensor, schema: Schema) -> Example:
         if not self._box_edges or not any(map(box_cleaning.is_per_box, schema.fields.values())):

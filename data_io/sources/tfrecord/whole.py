@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from data_io.console import say
-from data_io.errors import BadExample, Faults, UserError
+from data_io.base.console import say
+from data_io.base.errors import BadExample, Faults, UserError
 from data_io.hints import Hints
 from data_io.schema import Example, Field, Schema
 from data_io.sources.source import Indexes, Source

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from trainer.cli.commands import shared
 
 if TYPE_CHECKING:
-    from data_io.cache import Entry
+    from data_io.storage.cache import Entry
 
 _DAY = 24 * 60 * 60
 
@@ -27,7 +27,7 @@ def define_flags(values: shared.Values) -> None:
 
 
 def run(values: shared.Values) -> None:
-    from data_io import cache, files
+    from data_io.storage import cache, files
 
     found = list(cache.entries())
     if values.prune:
@@ -47,7 +47,7 @@ def run(values: shared.Values) -> None:
 def _table(entries: Sequence["Entry"]) -> str:
     from tabulate import tabulate
 
-    from data_io.cache import KINDS
+    from data_io.storage.cache import KINDS
 
     groups = collections.defaultdict(list)
     for entry in entries:

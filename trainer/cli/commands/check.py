@@ -9,11 +9,11 @@ import json
 import textwrap
 from typing import TYPE_CHECKING
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from trainer.cli.commands import shared
 
 if TYPE_CHECKING:
-    from trainer.jobs.checking.check import Check
+    from trainer.jobs.check.checks import Check
 
 _MARKS = {True: "ok", False: "FAILED", None: "not run"}
 
@@ -31,7 +31,7 @@ def define_flags(values: shared.Values) -> None:
 
 def run(values: shared.Values) -> None:
     from trainer.cluster.strategy import Hardware, connect
-    from trainer.jobs.checking.check import check
+    from trainer.jobs.check.checks import check
 
     def show(name: str, one: "Check") -> None:
         if not values.json:

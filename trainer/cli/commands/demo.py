@@ -57,7 +57,7 @@ def _write_digits(folder: str) -> None:
     from PIL import Image
     from sklearn.datasets import load_digits
 
-    from data_io import files
+    from data_io.storage import files
 
     if os.path.isdir(folder):
         return

@@ -23,8 +23,8 @@ def define_flags(values: shared.Values) -> None:
 
 
 def run(values: shared.Values) -> None:
-    from data_io import files, ownership
-    from trainer.jobs.diagnosis import diagnose, wording
+    from data_io.storage import files, ownership
+    from trainer.jobs.diagnose import diagnosis, wording
 
     hardware, config = shared.hardware(values), shared.config(values)
     settings = shared.settings(values, config)
@@ -34,7 +34,7 @@ def run(values: shared.Values) -> None:
         lambda path: wording.is_our_gin(files.read_bytes(path)),
         inputs=config.files,
     )
-    found = diagnose.diagnose(
+    found = diagnosis.diagnose(
         config.task(), values.data, settings, hardware, values.seconds, values.target
     )
     if output:

@@ -8,6 +8,10 @@ import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from data_io.base.optional import with_defaults
+from tasks.protocols import (
+    Reporting,
+)
 from trainer.cli.commands import shared
 
 if TYPE_CHECKING:
@@ -32,7 +36,7 @@ def run(values: shared.Values) -> None:
 
     from trainer.cli import config
     from trainer.cluster import strategy
-    from trainer.jobs import evaluation
+    from trainer.jobs.evaluate import evaluation
     from trainer.store import record
     from trainer.store.checkpoints import Checkpoints
 
@@ -51,7 +55,7 @@ def run(values: shared.Values) -> None:
 def _readable(task: "Task", figures: Mapping[str, Any]) -> str:
     from tabulate import tabulate
 
-    from trainer.engine.intervals import Intervals
+    from trainer.engine.evaluation.intervals import Intervals
     from trainer.reporting.progress import format_figures
 
     overlap = "It is not known how many of them it was trained on."
@@ -66,7 +70,7 @@ def _readable(task: "Task", figures: Mapping[str, Any]) -> str:
     spread = Intervals(figures["intervals"], figures["groups"])
     for table in [
         *[spread.table("", figures)] * bool(spread.bounds),
-        *task.printed_tables(figures),
+        *with_defaults(task, Reporting).printed_tables(figures),
     ]:
         style = {"floatfmt": ".4f", "missingval": "-", "disable_numparse": [0]}
         parts.append(tabulate(table.rows, table.header, **style))

@@ -30,7 +30,7 @@ def define_flags(values: shared.Values) -> None:
 
 def run(values: shared.Values) -> None:
     from trainer.cli import config
-    from trainer.jobs import exporting
+    from trainer.jobs.export import exporting
     from trainer.store import record
 
     task = config.load(record.run_folder(values.model_dir), values.trust).task()

@@ -8,7 +8,11 @@ Examples:
 
 import json
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
+from data_io.base.optional import with_defaults
+from tasks.protocols import (
+    DataPreferences,
+)
 from trainer.cli.commands import shared
 
 _FOR_DATA_ALONE = ["verify", "gin_file", "gin_bindings", "task", "skip_bad", "skip_budget"]
@@ -56,8 +60,9 @@ def _inspect_data(values: shared.Values) -> None:
 
     import tensorflow as tf
 
-    from data_io import dataset, describe, lookalikes
-    from data_io.errors import Faults
+    from data_io import dataset
+    from data_io.base.errors import Faults
+    from data_io.inspection import describe, near_duplicates
     from tasks.exhibits import recipe_that_draws
     from trainer.cli import config
     from trainer.jobs import inspection
@@ -66,15 +71,23 @@ def _inspect_data(values: shared.Values) -> None:
         inspection.claim_sheet(values.contact_sheet)
     options = shared.settings(values, given := shared.config(values)).data
     task = given.task_if_any()
-    hints = dataclasses.replace(options.hints(), tabular=task.reads_columns if task else None)
+    hints = dataclasses.replace(
+        options.hints(),
+        tabular=with_defaults(task, DataPreferences).reads_columns if task else None,
+    )
     faults = Faults(skip=True, budget=0) if values.verify else None
     splits, account = dataset.open_with_account(values.data, options, faults, hints)
-    summary = describe.describe(splits, task.target_fields() if task else ()) | account.to_json()
+    summary = (
+        describe.describe(
+            splits, with_defaults(task, DataPreferences).target_fields() if task else ()
+        )
+        | account.to_json()
+    )
     if faults:
         summary["faults"] = [*faults.found, *describe.verify(splits)]
     if not summary.get("faults") and not any(x.needs_packing for x in splits.values()):
         with contextlib.suppress(UserError, tf.errors.OpError):  # `--verify` names the record.
-            summary["near_duplicates"] = lookalikes.find(splits)
+            summary["near_duplicates"] = near_duplicates.find(splits)
     print(json.dumps(summary) if values.json else inspection.readable(summary))
     if summary.get("faults"):
         raise UserError(

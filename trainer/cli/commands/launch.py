@@ -4,7 +4,7 @@ Example:
   lockstep launch --workers=2 -- train --gin_file=arrays.gin --data=arrays --model_dir=run
 """
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from trainer.cli.commands import shared
 from trainer.cluster import launcher
 

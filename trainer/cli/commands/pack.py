@@ -6,7 +6,7 @@ Example:
 
 import os
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from trainer.cli.commands import shared
 
 
@@ -23,9 +23,11 @@ def define_flags(values: shared.Values) -> None:
 
 
 def run(values: shared.Values) -> None:
-    from data_io import dataset, discover, files, ownership, pack
+    from data_io import dataset, discover
+    from data_io.packing import pack
     from data_io.sources import groups
     from data_io.sources.tfrecord import packed
+    from data_io.storage import files, ownership
 
     options, output = shared.data_options(values), files.absolute(values.output)
     ownership.require_writable(output)

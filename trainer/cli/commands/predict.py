@@ -4,7 +4,7 @@ Example:
   lockstep predict --model=model --input=new_photos --output=answers.csv
 """
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from trainer.cli.commands import shared
 
 
@@ -27,12 +27,12 @@ def run(values: shared.Values) -> None:
         raise UserError(
             f"--output is {values.output}. Give it the extension .jsonl, .csv or .parquet."
         )
-    from data_io import files
-    from trainer.jobs import predicting, prediction
+    from data_io.storage import files
+    from trainer.jobs.predict import prediction_job, predictor
 
-    job = predicting.Job(
+    job = prediction_job.Job(
         options=shared.data_options(values),
-        model=prediction.Exported(files.absolute(values.model), values.trust),
+        model=predictor.Exported(files.absolute(values.model), values.trust),
         **{
             name: values[name].value
             for name in ("input", "output", "split", "probabilities", "draw", "masks")

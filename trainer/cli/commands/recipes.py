@@ -6,7 +6,7 @@ Example:
 
 import pathlib
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from trainer.cli import recipes
 from trainer.cli.commands import shared
 

@@ -10,7 +10,7 @@ Examples:
 
 from absl import flags
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from trainer.cli.commands import shared
 
 
@@ -35,10 +35,10 @@ def run(values: shared.Values) -> None:
 
 
 def _of_one_run(values: shared.Values) -> None:
-    from data_io.console import hushed, say
+    from data_io.base.console import hushed, say
     from trainer.cli import config
     from trainer.cluster.strategy import Hardware
-    from trainer.jobs import evaluation, scored_data
+    from trainer.jobs.evaluate import evaluation, scored_data
     from trainer.reporting import report
     from trainer.store import record, run_folder
     from trainer.store.checkpoints import Checkpoints

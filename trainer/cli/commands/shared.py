@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from absl import flags
 
-from data_io.errors import UserError, require_choice
+from data_io.base.errors import UserError, require_choice
 from data_io.hints import COLUMN_KINDS, LAYOUTS
 
 if TYPE_CHECKING:

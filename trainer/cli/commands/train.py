@@ -9,7 +9,7 @@ import re
 
 from absl import flags
 
-from data_io.errors import UserError
+from data_io.base.errors import UserError
 from trainer.cli.commands import shared
 
 
@@ -43,7 +43,7 @@ def run(values: shared.Values) -> None:
 
     from trainer.cluster import service
     from trainer.cluster.strategy import connect
-    from trainer.jobs import training
+    from trainer.jobs.train import training
 
     hardware = shared.hardware(values)
     with connect(hardware).watching_peers():  # A worker may fail on its own gin file or task.

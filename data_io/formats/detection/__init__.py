@@ -1,0 +1,1 @@
+"""Annotation formats that give boxes or outlines."""

@@ -1,0 +1,1 @@
+"""CSV and JSON files that list images with their labels."""

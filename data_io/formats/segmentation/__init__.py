@@ -1,0 +1,1 @@
+"""Masks, and what the values in them stand for."""

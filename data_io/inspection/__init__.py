@@ -1,0 +1,1 @@
+"""Describing data: counts, near-duplicates, and what became of each file."""

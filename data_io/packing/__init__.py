@@ -1,0 +1,1 @@
+"""Writing examples as TFRecords, for `lockstep pack` and for the image cache."""

@@ -1,0 +1,1 @@
+"""The class names of other people's TFRecords."""

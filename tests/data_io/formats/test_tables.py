@@ -1,0 +1,120 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from data_io.base.errors import Faults, UserError
+from data_io.formats.image_lists import lists
+from tests.samples import write, write_images
+
+CLEAN = "path,label,split\nimg/a.jpg,café,train\nimg/b.jpg,dog,val\nimg/c.jpg,dog,train\n"
+MEANING = [
+    ("img/a.jpg", "café", "train"),
+    ("img/b.jpg", "dog", "validation"),
+    ("img/c.jpg", "dog", "train"),
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_images(tmp_path_factory.mktemp("table"), "img/a.jpg", "img/b.jpg", "img/c.jpg")
+
+
+def read(folder, content):
+    return lists.read(str(write(folder / "labels.csv", content)), Faults())
+
+
+def meaning(listing):
+    return [(item.name, item.label, item.split) for item in listing.items]
+
+
+CHANGES = [
+    lambda text: text.replace("path,label,split", " File Name , Label,SPLIT "),
+    lambda text: text.replace("img/", "img\\"),
+    lambda text: text.replace("img/", "C:\\Users\\me\\img\\"),
+    lambda text: text.replace("img/", "").replace(".jpg", ""),
+    lambda text: text.replace("dog", '"dog"'),
+    lambda text: text.replace("é", "e\u0301"),
+    lambda text: text.replace("\n", ",,\n"),
+    lambda text: text.replace("\n", "\n,,\n\n"),
+    lambda text: "My labels\nFile,labels.csv\n\n" + text,
+    lambda text: text.rstrip("\n"),
+]
+
+
+@settings(max_examples=300)
+@given(
+    st.sets(st.integers(0, len(CHANGES) - 1)),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"]),
+)
+def test_every_resaving_means_the_same(folder, changes, delimiter, newline, encoding):
+    text = CLEAN
+    for change in sorted(changes - {5} if encoding == "cp1252" else changes):
+        text = CHANGES[change](text)
+    content = text.replace(",", delimiter).replace("\n", newline).encode(encoding)
+    assert meaning(read(folder, content)) == MEANING
+
+
+WORDS = st.sampled_from(
+    [*CLEAN.replace("\n", ",").split(","), *',;\t\n"\0', "1", "-1", "1.5", "xmin", "²"]
+)
+
+
+@settings(max_examples=400)
+@given(
+    st.one_of(
+        st.binary(max_size=60),
+        st.lists(WORDS, max_size=25).map("".join),
+        st.lists(WORDS, max_size=12).map(lambda words: CLEAN[:17] + "".join(words)),
+    )
+)
+def test_anything_ends_in_data_or_an_error_that_names_the_file(folder, content):
+    try:
+        listing = read(folder, content)
+    except UserError as error:
+        assert "labels.csv" in str(error)
+    else:
+        assert all(
+            (folder / item.name).exists() and item.label in listing.classes
+            for item in listing.items
+        )
+
+
+def test_whole_numbers_are_class_indexes(folder):
+    listing = read(folder, "id;diagnosis\na;10\nb;2,0\nc;2.000000000000000000e+00\n")
+    assert [item.label for item in listing.items] == ["10", "2", "2"]
+    assert listing.classes == [str(n) for n in range(11)]
+
+
+def test_a_stray_word_among_class_indexes_is_refused(folder):
+    with pytest.raises(UserError, match="line 4: the label 'about 1'"):
+        read(folder, "id,label\na,0\nb,1\nc,about 1\n")
+
+
+def test_a_plain_list_needs_no_header(folder):
+    assert meaning(read(folder, "img/a.jpg,cat\n")) == [("img/a.jpg", "cat", "train")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("path,label\na,cat\nb,Cat\n", "look like the same word"),
+        ("path,label\na,cat\nb,cat.\n", "look like the same word"),
+        ("path,label\na,1\nb,#DIV/0!\n", "line 3: its label is missing"),
+        ("path;label;xmin;ymin;xmax;ymax\na;x;1.200;2,5;1.491;9\n", "'1.200' could have a"),
+        ("path,label\na,cat\na,dog\n", "line 3.*another label"),
+        ("path,label\na,cat\nb,\n", "line 3: its label is missing"),
+        ("path,label\na,1\nb,-1\n", "line 3: the label -1 is out of range"),
+        ("path,label\na,1\nb,1.000\n", "could be 1 or 1000"),
+        ("path,label\na,cat\nz,dog\n", "line 3: the image 'z'"),
+        ("path,label,class\na,cat,1\n", "'label' and 'class' mean the same"),
+        ("path,age,site\na,1,2\n", "Name it 'label'"),
+        ("path,label\na,cat, big\n", "line 2 has 3 values"),
+        ("path,label,split\na,cat,holdout\n", "its split is 'holdout'"),
+        ('path,label\na,"cat\nb,dog\n', "line 2.*quote"),
+    ],
+)
+def test_an_ambiguity_is_named_and_not_guessed(folder, content, message):
+    with pytest.raises(UserError, match=message):
+        read(folder, content)

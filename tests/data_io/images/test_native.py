@@ -1,0 +1,221 @@
+"""The native kernel gives the graph's bytes, the graph's errors and the graph's records."""
+
+import dataclasses
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from data_io import pipeline
+from data_io.images import graph_rendering, rendering
+from data_io.images.graph_rendering import Look
+from data_io.images.native import build, loading
+from data_io.images.native.availability import Permit, granting
+from data_io.order import Order
+from data_io.sources.source import InputOptions
+from data_io.sources.tfrecord.schemas import RecordFields
+from tasks import transforms
+from tasks.detection import augment
+from tests import pictures, samples
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("cc") and os.path.exists("/usr/include/jpeglib.h")),
+    reason="needs a C compiler and libjpeg-turbo's headers",
+)
+TEXT, DRAWS = tf.TensorSpec([], tf.string), tf.TensorSpec([transforms.CROP_DRAWS + 7])
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    found = loading.load()
+    assert not isinstance(found, str), found
+    return found
+
+
+def cropped(side, lighting):
+    def look(draws):
+        def window(size):
+            return transforms.random_window(size, draws[7:], 0.02, 3, False)
+
+        return Look(side, window, None, lighting, draws[:2], not lighting, draws[2:4] < 0.5)
+
+    return look
+
+
+def letterboxed(draws):
+    def frame(size):
+        return augment.frame_of(size, 37, 0.3 + 1.5 * draws[4], draws[5:7])
+
+    return Look(37, transforms.whole, frame, 0.5, draws[:2], True, draws[2:4] < 0.5)
+
+
+def painter(paint, look, spec=TEXT):
+    traced = tf.function(lambda image, draws: paint(image, look(draws)), [spec, DRAWS])
+    return lambda image, draws: [part.numpy().tobytes() for part in traced(image, draws)]
+
+
+def outcome(paint, *arguments):
+    try:
+        return paint(*arguments)
+    except tf.errors.InvalidArgumentError as error:
+        return error.message
+
+
+@pytest.mark.parametrize(
+    "look", [cropped(9, 0), cropped(32, 0.4), cropped(150, 0), letterboxed], ids=range(4)
+)
+def test_any_file_gives_the_graphs_bytes_whether_or_not_it_is_kept_decoded(kernel, look):
+    rng, keeping = np.random.default_rng(0), dataclasses.replace(kernel, memo_bytes=4 << 20)
+    in_graph, *native = (painter(one.paint, look) for one in (graph_rendering, kernel, keeping))
+    for nth in range(120):
+        content = pictures.random_file(rng)
+        for draws in rng.random((3, DRAWS.shape[0]), np.float32):
+            assert [paint(content, draws) for paint in native] == [in_graph(content, draws)] * 2, (
+                nth
+            )
+
+
+@pytest.mark.parametrize("channels", [(), (1,), (3,), (4,)])
+def test_arrays_give_the_graphs_bytes(kernel, channels):
+    rng, spec = np.random.default_rng(1), tf.TensorSpec([None, None, *channels], tf.uint8)
+    in_graph, native = (
+        painter(one.paint, cropped(12, 0.2), spec) for one in (graph_rendering, kernel)
+    )
+    for _ in range(30):
+        pixels = rng.integers(0, 256, (*rng.integers(1, 140, 2), *channels), np.uint8)
+        draws = rng.random(DRAWS.shape[0], np.float32)
+        assert native(pixels, draws) == in_graph(pixels, draws)
+
+
+def test_damaged_files_give_the_graphs_bytes_or_fail_as_it_does(kernel):
+    rng, failures = np.random.default_rng(2), 0
+    in_graph, native = (painter(one.paint, cropped(20, 0)) for one in (graph_rendering, kernel))
+    for nth in range(400):
+        content = bytearray(pictures.random_file(rng, 90))
+        for place in rng.integers(0, len(content), rng.integers(1, 4)):
+            content[place] = rng.integers(256)
+        if content[:2] != b"\xff\xd8":  # A wrong size in other headers can ask for gigabytes.
+            content = content[:2] + content[:20]
+        content = bytes(content[: rng.integers(len(content))] if nth % 4 == 0 else content)
+        draws = rng.random(DRAWS.shape[0], np.float32)
+        wanted, got = (outcome(paint, content, draws) for paint in (in_graph, native))
+        assert isinstance(got, str) if isinstance(wanted, str) else got == wanted, nth
+        failures += isinstance(wanted, str)
+    assert 50 < failures < 350
+
+
+def renders_alone(kernel, content, **options):
+    box, nothing = [0, 0, 8, 8], tf.zeros([0], tf.uint8)
+    return bool(kernel.ops.lockstep_render(content, nothing, box, box, [False] * 2, **options)[1])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"progressive": True}, {"restart_marker_blocks": 2}, {"image_format": "BMP"}],
+    ids=str,
+)
+def test_the_kernel_itself_decodes_ordinary_files(kernel, options):
+    assert renders_alone(kernel, samples.encode(samples.picture(), **options), side=8)
+
+
+def test_an_image_is_kept_only_within_the_budget(kernel):
+    def known(memo_bytes):
+        """Whether each of two visits found a PNG already decoded."""
+        keeping = dataclasses.replace(kernel, memo_bytes=memo_bytes)
+
+        def visit(content):
+            is_known = kernel.ops.lockstep_measure(content, memo_bytes=memo_bytes)[1]
+            return is_known, keeping.paint(content, Look(8, transforms.whole))
+
+        contents = [samples.encode(samples.picture(7, (1500, 1000)), "PNG", compress_level=0)] * 2
+        visits = tf.data.Dataset.from_tensor_slices(contents).map(visit)
+        return [bool(is_known) for is_known, _ in visits]
+
+    assert known(5_000_000) == [False, False]
+    assert known(50_000_000) == [False, True]
+
+
+def test_a_kernel_that_gives_other_bytes_is_not_used(kernel, monkeypatch):
+    assert loading.first_difference(kernel) is None
+    monkeypatch.setattr(graph_rendering, "GREY", 115)
+    assert loading.first_difference(kernel) == "raw pixels"
+
+
+@pytest.mark.long
+def test_the_portable_code_gives_the_same_bytes(tmp_path):
+    build.build(library := tmp_path / "portable.so", ["-DLOCKSTEP_PORTABLE"])
+    program = (
+        "import tensorflow as tf; from data_io.images.native import loading, ops;"
+        f"print(loading.first_difference(ops.Kernel(tf.load_op_library('{library}'))))"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, cwd=samples.ROOT)
+    assert done.stdout == b"None\n", done.stderr
+
+
+def test_with_no_compiler_the_graph_serves_and_says_why(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-cc")
+    monkeypatch.setattr(build, "library_name", lambda: "never-built.so")
+    monkeypatch.setattr(loading, "_load_once", loading._load_once.__wrapped__)
+    assert "there is no C compiler, no-such-cc" in rendering.way(Permit())
+    with granting(Permit()):
+        pixels, _ = rendering.render(np.full((3, 3), 7, np.uint8), Look(2, transforms.whole))
+    assert pixels.numpy().tolist() == [[[7] * 3] * 2] * 2
+
+
+def numbered(folder):
+    sizes = np.random.default_rng(3).integers(0, 9000, 300)
+    for shard in range(3):
+        rows = [{"n": [n], "filler": [os.urandom(sizes[n])]} for n in range(shard, 300, 3)]
+        samples.write_records(folder / f"part-{shard}", rows)
+    return samples.opened(folder, fields=RecordFields(images=False))["train"]
+
+
+def read_natively(source, order, count, **options):
+    plan = pipeline.Plan(source, 1, True, 0, 0, order, InputOptions(**options))
+    dataset = pipeline.read(pipeline.ONLY_HOST, plan)
+    assert b"LockstepFetch" in dataset._as_serialized_graph().numpy()
+    return dataset.rebatch(count).take(1).get_single_element()[1]
+
+
+def drop_from_the_systems_cache(folder):
+    for path in folder.iterdir():
+        with open(path) as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@pytest.mark.parametrize("kept_by", ["Lockstep", "the system", "no one"])
+@pytest.mark.parametrize("order", [Order(300, 1), Order(300, 1, 8, 5)], ids=["full", "strips"])
+def test_records_are_those_that_tensorflow_reads(kernel, tmp_path, order, kept_by):
+    source = numbered(tmp_path)
+    stored = [x.numpy() for x in tf.data.TFRecordDataset(sorted(map(str, tmp_path.iterdir())))]
+    fillers = [tf.train.Example.FromString(x).features.feature["filler"] for x in stored]
+    if kept_by == "no one":
+        drop_from_the_systems_cache(tmp_path)
+    got = read_natively(source, order, 700, cache_bytes=(kept_by == "Lockstep") << 30)
+    due = order.indexes(tf.range(700, dtype=tf.int64)).numpy()
+    assert got["filler"].numpy().tolist() == [fillers[n].bytes_list.value[0] for n in due]
+
+
+@pytest.mark.parametrize("place", [0, 9, 20, 5000, -1, None])
+def test_a_changed_or_cut_record_is_an_error_that_names_its_file(kernel, tmp_path, place):
+    source, content = numbered(tmp_path), bytearray((tmp_path / "part-1").read_bytes())
+    if place is None:
+        del content[-1]
+    else:
+        content[place] ^= 1
+    (tmp_path / "part-1").write_bytes(content)
+    with pytest.raises(tf.errors.DataLossError, match="part-1; a damaged record"):
+        read_natively(source, Order(300, 1), 300, cache_bytes=0)
+
+
+def test_a_small_uncached_set_is_asked_for_an_epoch_at_a_time(tmp_path, monkeypatch):
+    source = numbered(tmp_path)
+    monkeypatch.setattr(type(source), "examples_a_request", lambda *_: 10)
+    plan = pipeline.Plan(source, 1, True, 0, 0, Order(300, 1), InputOptions(cache_bytes=0))
+    assert (plan.examples_a_request(), plan.examples_a_request(hosts=2)) == (300, 150)
+    assert dataclasses.replace(plan, options=InputOptions()).examples_a_request() == 10

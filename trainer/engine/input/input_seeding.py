@@ -1,0 +1,196 @@
+"""Makes the dataset of a user's `input_fn` a function of the run's seed.
+
+While `input_fn` runs, tf.data's transformations are replaced by repeatable ones. The user's code
+needs no change.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+import os
+import random
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+
+from data_io.pipeline import Batch, Plan
+from trainer import internals
+from trainer.engine.input import file_caches, python_randomness
+from trainer.model.network import sparing_the_caller
+from trainer.model.randomness import seeded_ops
+
+# tf.data's own default is the number of cores, which would give each machine another order.
+_CYCLE_LENGTH = 16
+_SALTS_A_HOST = 1 << 23
+# The functions that these hand to tf.data are repeatable already.
+_REPEATABLE_MODULES = ("data_io.", "tensorflow.python.data.")
+
+
+@contextlib.contextmanager
+def seeded(plan: Plan, host: int, last_batch_call: int | None = None) -> Iterator["Seeding"]:
+    """Around a call of `input_fn`.
+
+    Shuffles are the same on every host, so that shuffling before sharding is right. Augmentation
+    differs between hosts. In evaluation, every pass over the dataset is the same.
+
+    Args:
+        plan: What `input_fn` is asked for.
+        host: The number of the input pipeline.
+        last_batch_call: Which call of `batch`, from 1, is to keep its remainder in any case.
+    """
+    seeding, thread = Seeding(plan, host, last_batch_call), threading.get_ident()
+
+    def patch(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
+        original = getattr(owner, name)
+
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return original(*args, **kwargs)
+            arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+            return replacement(original, arguments)
+
+        return mock.patch.object(owner, name, patched)
+
+    with (
+        sparing_the_caller(),
+        patch(tf.data.Dataset, "map", seeding.map),
+        patch(tf.data.Dataset, "flat_map", seeding.map),
+        patch(tf.data.Dataset, "interleave", seeding.interleave),
+        patch(tf.data.Dataset, "filter", seeding.filter),
+        patch(tf.data.Dataset, "shuffle", seeding.shuffle),
+        patch(tf.data.Dataset, "batch", seeding.batch),
+        patch(tf.data.Dataset, "padded_batch", seeding.batch),
+        patch(tf.data.Dataset, "cache", seeding.cache),
+        patch(tf.data.Dataset, "from_generator", seeding.from_generator),
+        patch(tf, "numpy_function", seeding.python_function),
+        patch(tf, "py_function", seeding.python_function),
+    ):
+        random.seed(plan.seed)
+        np.random.seed(plan.seed)
+        tf.random.set_seed(plan.seed)
+        yield seeding
+
+
+Method = Callable[..., tf.data.Dataset]
+Arguments = dict[str, Any]  # Of a call of a Method, by name. The dataset is `self`.
+
+
+@dataclasses.dataclass
+class Seeding:
+    """Each public method stands in for the function of its name."""
+
+    plan: Plan
+    host: int
+    last_batch_call: int | None
+    batch_calls: int = 0
+    # Shared by all transformations, so that ops that were given equal seeds still draw alike.
+    streams: dict[Hashable, int] = dataclasses.field(default_factory=dict)
+
+    def map(self, original: Method, arguments: Arguments) -> tf.data.Dataset:
+        arguments.pop("deterministic", None)
+        seeded_dataset = self._with_element_seeds(original, arguments, "map_func")
+        return original(**arguments) if seeded_dataset is None else seeded_dataset
+
+    def interleave(self, original: Method, arguments: Arguments) -> tf.data.Dataset:
+        if _is_left_to_tf_data(arguments.get("cycle_length")):
+            parallel_calls = arguments.get("num_parallel_calls") or 1
+            arguments["cycle_length"] = max(_CYCLE_LENGTH, parallel_calls)
+        return self.map(original, arguments)
+
+    def filter(self, original: Method, arguments: Arguments) -> tf.data.Dataset:
+        pairs = self._with_element_seeds(original, arguments, "predicate")
+        return original(**arguments) if pairs is None else pairs.map(_without_seed)
+
+    def shuffle(self, original: Method, arguments: Arguments) -> tf.data.Dataset:
+        if arguments.get("seed") is None and _is_within_element():
+            arguments["seed"] = _seed_of_outer_element()
+        if not self.plan.training:
+            arguments["reshuffle_each_iteration"] = False
+        return original(**arguments)
+
+    def from_generator(self, original: Method, arguments: Arguments) -> tf.data.Dataset:
+        generator = python_randomness.seeded_generator(arguments["generator"], self.plan.seed)
+        return original(**arguments | {"generator": generator})
+
+    def python_function(self, original: Callable[..., Any], arguments: Arguments) -> Any:
+        if arguments.get("inp") is not None and _is_within_element():
+            arguments["func"] = python_randomness.seeded_function(arguments["func"])
+            arguments["inp"] = [_seed_of_outer_element(), *arguments["inp"]]
+        return original(**arguments)
+
+    def batch(self, original: Method, arguments: Arguments) -> tf.data.Dataset:
+        if tf.executing_eagerly():  # Within a function it makes one example, such as a window.
+            self.batch_calls += 1
+            if self.batch_calls == self.last_batch_call:
+                arguments["drop_remainder"] = False
+        return original(**arguments)
+
+    def cache(self, original: Method, arguments: Arguments) -> tf.data.Dataset:
+        filename = arguments.get("filename")
+        if self.plan.is_remote or not isinstance(filename, str | os.PathLike) or not filename:
+            return original(**arguments)
+        return file_caches.private_cache(
+            lambda name: original(**arguments | {"filename": name}), os.fspath(filename)
+        )
+
+    def _with_element_seeds(
+        self, original: Method, arguments: Arguments, parameter: str
+    ) -> tf.data.Dataset | None:
+        """The transformation of (element, seed) pairs. None if its function draws nothing."""
+        dataset, function = arguments["self"], arguments[parameter]
+        if (getattr(function, "__module__", None) or "").startswith(_REPEATABLE_MODULES):
+            return None
+        pinnings: list[seeded_ops.Pinning] = []
+
+        def call(element: Any, seed: tf.Tensor) -> Any:
+            if isinstance(element, Batch):  # Its own seeds follow its place in the run.
+                seeds, salt = tf.reshape(element.seeds, [-1, 2])[:1], seeded_ops.WHOLE_BATCH
+            else:
+                seeds = tf.bitcast(seed, tf.int32)[None]
+                salt = (seeded_ops.PREPROCESS + self.host * _SALTS_A_HOST) % 2**32
+            pinning = seeded_ops.Pinning(
+                seeds,
+                salt=salt,
+                streams=self.streams,
+                uses_stateless_ops=not isinstance(element, Batch),
+            )
+            pinnings.append(pinning)
+            with seeded_ops.pinned(pinning):
+                unpacked = element if type(element) is tuple else (element,)
+                return internals.with_autograph(function)(*unpacked)
+
+        outer = seeded_ops.current()
+        draws_before = len(outer.draws) if outer else 0
+        pairs = tf.data.Dataset.zip((dataset, self._element_seeds()))
+        result = original(**{**arguments, "self": pairs, parameter: call})
+        if any(pinning.draws or pinning.sources for pinning in pinnings):
+            return result
+        if outer:  # The seed that was drawn for the pairs is not needed after all.
+            del outer.draws[draws_before:]
+        return None
+
+    def _element_seeds(self) -> tf.data.Dataset:
+        seed = _seed_of_outer_element() if _is_within_element() else self.plan.seed
+        return tf.data.Dataset.random(seed, rerandomize_each_iteration=self.plan.training)
+
+
+def _is_within_element() -> bool:
+    """Whether a function is being traced whose random ops follow its element's seed."""
+    return not tf.executing_eagerly() and seeded_ops.current() is not None
+
+
+def _is_left_to_tf_data(cycle_length: Any) -> bool:
+    return cycle_length is None or (isinstance(cycle_length, int) and cycle_length < 0)
+
+
+def _without_seed(element: Any, seed: tf.Tensor) -> Any:
+    return element
+
+
+def _seed_of_outer_element() -> tf.Tensor:
+    """For what is made within a function, such as the datasets of `interleave`."""
+    return tf.random.uniform([], 1, tf.int32.max, tf.int64)

@@ -1,0 +1,93 @@
+"""Makes Python's and NumPy's global generators follow a seed, within code that tf.data calls."""
+
+import collections
+import contextlib
+import itertools
+import random
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from data_io.storage import files
+
+# Code that draws must run alone. Code that has not drawn in so many calls runs in parallel again.
+_CALLS_WATCHED = 32
+_SECONDS_FOR_LOCK = 10
+
+
+def seeded_generator(generator: Callable[..., Any], seed: int) -> Callable[..., Any]:
+    """For `Dataset.from_generator`. Each pass with each set of arguments has its own state."""
+    passes: collections.Counter[str] = collections.Counter()
+
+    def generate(*args: Any) -> Iterator[Any]:
+        key = repr(args)
+        passes[key] += 1
+        state = _GlobalRandomState(int(files.digest([seed, key, passes[key]])[:8], 16))
+        with state.installed():
+            items = iter(generator(*args))
+        for count in itertools.count():
+            if count == _CALLS_WATCHED and not state.has_been_drawn_from():
+                yield from items
+            with state.installed():
+                try:
+                    item = next(items)
+                except StopIteration:
+                    return
+            yield item
+
+    return generate
+
+
+def seeded_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For `tf.numpy_function`. It takes a seed before its own arguments."""
+    calls, draws = itertools.count(), False
+
+    def call(seed: Any, *args: Any) -> Any:
+        nonlocal draws
+        if next(calls) >= _CALLS_WATCHED and not draws:
+            return function(*args)
+        state = _GlobalRandomState(int(seed))
+        with state.installed():
+            result = function(*args)
+        draws = draws or state.has_been_drawn_from()
+        return result
+
+    return call
+
+
+class _GlobalRandomState:
+    """A state for the global generators of Python and NumPy."""
+
+    _lock = threading.RLock()
+
+    def __init__(self, seed: int) -> None:
+        self._python: Any = random.Random(seed).getstate()
+        self._numpy: Any = np.random.RandomState(seed).get_state()
+        self._at_first = self._comparable()
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        # A generator may itself read another generator's dataset, and must not wait for ever.
+        is_locked = self._lock.acquire(timeout=_SECONDS_FOR_LOCK)
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+            if is_locked:
+                self._lock.release()
+
+    def has_been_drawn_from(self) -> bool:
+        return self._comparable() != self._at_first
+
+    def _swap(self) -> None:
+        python, numpy = random.getstate(), np.random.get_state()
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        self._python, self._numpy = python, numpy
+
+    def _comparable(self) -> tuple[Any, ...]:
+        _, key, position, *_ = self._numpy
+        return self._python, key.tobytes(), position

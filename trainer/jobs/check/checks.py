@@ -1,0 +1,122 @@
+"""The checks, in order. One that fails does not stop the others."""
+
+import contextlib
+import dataclasses
+import functools
+import tempfile
+from collections.abc import Callable, Iterator
+
+from data_io.base.console import hushed
+from data_io.base.errors import RunFailed, UserError
+from data_io.dataset import Data
+from tasks.base import Task
+from trainer.cluster.strategy import Hardware, connect
+from trainer.jobs.check import learning, storing, tpu
+from trainer.jobs.check.rehearsal import Failed, NotRun, Rehearsal
+from trainer.jobs.check.topology import Topologies
+from trainer.jobs.setup import sources
+from trainer.model.network import sparing_the_caller
+from trainer.settings import Settings
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    ok: bool | None  # None if it could not be run.
+    detail: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Checks:
+    checks: dict[str, Check]
+
+    @property
+    def ok(self) -> bool:
+        return all(one.ok is not False for one in self.checks.values())
+
+
+@sparing_the_caller()
+def check(
+    task: Task | Callable[[], Task],
+    data: Data | None,
+    settings: Settings,
+    *,
+    tpu_type: str | None = None,
+    on_check: Callable[[str, Check], None] = lambda name, one: None,
+) -> Checks:
+    """Rehearses a job on the CPU, with a small batch. It leaves no run behind.
+
+    `on_check` hears of each check as it ends.
+    """
+    if tpu_type:
+        tpu.require_compiler(tpu_type)
+    with contextlib.suppress(UserError):  # The check of replicas then says why it is not run.
+        connect(Hardware(cpu_replicas=2))
+    found: dict[str, Check] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, one in _run(task, data, settings, tpu_type, scratch):
+            on_check(name, found.setdefault(name, one))
+    return Checks(found)
+
+
+def _run(
+    task: Task | Callable[[], Task],
+    data: Data | None,
+    settings: Settings,
+    tpu_type: str | None,
+    scratch: str,
+) -> Iterator[tuple[str, Check]]:
+    jobs: list[Rehearsal] = []
+
+    def open_data() -> str:
+        jobs.append(Rehearsal(task, data, settings, scratch))
+        train, validation = jobs[0].sources.train, jobs[0].sources.validation
+        for source in filter(None, (train, validation)):
+            source.check()
+        if train is None:
+            return "The task has its own."
+        return f"{len(train):,} training and {len(validation or ()):,} validation examples."
+
+    def build() -> str:
+        jobs[0].build()
+        variables = jobs[0].parts.state.network.trainable.values()
+        return f"{sum(x.shape.num_elements() for x in variables):,} trainable weights."
+
+    for name, first in (("data", open_data), ("model", build)):
+        yield name, (one := _attempt(first))
+        if not one.ok:
+            return
+    job, topologies = jobs[0], Topologies(jobs[0])
+    others = {
+        "loss": lambda: learning.loss(job),
+        "gradients": lambda: learning.gradients(job),
+        "microbatches": topologies.microbatches,
+        "replicas": topologies.replicas,
+        "evaluation": lambda: storing.evaluation(job),
+        "resume": lambda: storing.resume(job),
+        "export": lambda: storing.export(job),
+        "tpu": lambda: tpu.traces(job),
+        **({"tpu_memory": lambda: tpu.memory(job, tpu_type)} if tpu_type else {}),
+    }
+    for name, other in others.items():
+        with hushed():  # Each further copy of the model would give the first one's notices again.
+            one = _attempt(functools.partial(_naming_bad_examples, job, other))
+        yield name, one
+
+
+def _naming_bad_examples(job: Rehearsal, function: Callable[[], str]) -> str:
+    with sources.naming_bad_examples(job.sources, job.parts.order, lambda: range(0)):
+        return function()
+
+
+def _attempt(function: Callable[[], str]) -> Check:
+    try:
+        return Check(True, function())
+    except NotRun as reason:
+        return Check(None, str(reason))
+    except (UserError, RunFailed) as error:
+        return Check(False, error.message)
+    except Failed as error:
+        return Check(False, str(error))
+    except Exception as error:  # Finding these in the user's code is what a rehearsal is for.
+        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+        return Check(False, f"{type(error).__name__}: {' '.join(lines)[-600:]}")

@@ -1,0 +1,1 @@
+"""Loading and scoring the checkpoints of a stored run."""

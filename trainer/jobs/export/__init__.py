@@ -1,0 +1,1 @@
+"""Exporting a checkpoint as a SavedModel, a TFLite file or an ONNX file."""

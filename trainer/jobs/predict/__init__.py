@@ -1,0 +1,1 @@
+"""Running an export over new inputs."""

@@ -1,0 +1,79 @@
+"""Turns what any earlier version stored into today's format. No other module knows old formats.
+
+Each function takes parsed JSON of one version, and changes it in place to be of the next.
+docs/formats.md says what each version holds.
+"""
+
+import math
+from typing import Any
+
+from data_io.hints import SIXTEEN_BITS
+
+Stored = dict[str, Any]
+
+# The `Rules` that differ from a new run's, for a run that began at that version or earlier.
+_RULES_UP_TO_VERSION_2 = {
+    "wraps_keras_3_layers": False,
+    "refuses_lookup_table_writes": False,
+    "starts_at_compiled_loss_scale": False,
+    "explicit_defaults_override_compiled_optimizer": False,
+    "disabled_adapter_features": ["input_dtypes", "batching_of_pairs", "trainable_check"],
+    "has_trust_notes": False,
+}
+_RULES_OF_VERSION_1 = {
+    "holds_out_by_content": False,
+    "hint_overrides": {
+        "box_frame": "image",
+        "pixel_range": list(SIXTEEN_BITS),
+        "infers_splits": False,
+        "takes_first_layout": True,
+        "cross_checks": False,
+    },
+    "synchronizes_batch_norm": False,
+    "seeds_every_random_op": False,
+    "tracks_unlisted_variables": False,
+    "validates_with_model_loss": False,
+    "checks_repeatable_evaluation": False,
+    "resumes_with_shipped_recipes": False,
+}
+
+
+def migrate_run_record(record: Stored, version: int) -> None:
+    """Brings the content of run.json up to date."""
+    for migrate in (_run_from_1, _run_from_2, _run_from_3)[version - 1 :]:
+        migrate(record)
+
+
+def migrate_progress(progress: Stored, version: int) -> None:
+    """Brings a checkpoint's `progress` tensor up to date."""
+    for migrate in (_progress_from_1, _progress_from_2)[version - 1 :]:
+        migrate(progress)
+
+
+def _run_from_1(record: Stored) -> None:
+    period = {name: record[name] for name in ("settings", "total_steps", "monitor", "validation")}
+    record["history"] = [{"after": 0, "task": {}, **period}]
+    record["features"] = "unknown"
+    record["is_legacy"] = True
+
+
+def _run_from_2(record: Stored) -> None:
+    record["first_version"] = 2
+
+
+def _run_from_3(record: Stored) -> None:
+    record["rules"] = {}
+    if record.pop("first_version") < 3:
+        record["rules"] |= _RULES_UP_TO_VERSION_2
+    if record.pop("is_legacy"):
+        record["rules"] |= _RULES_OF_VERSION_1
+
+
+def _progress_from_1(progress: Stored) -> None:
+    rank = progress["best_rank"]
+    if rank and math.isnan(rank[0]):  # NaN could be the best, and then no score would beat it.
+        rank[0] = -math.inf
+
+
+def _progress_from_2(progress: Stored) -> None:
+    progress["kept_steps"] = progress.pop("earlier_bests", [])

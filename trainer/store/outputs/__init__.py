@@ -1,0 +1,1 @@
+"""Writing exports and predictions, so that a crash leaves the old result or the new one."""

@@ -1,0 +1,61 @@
+"""A folder that a command writes: where it is made, and how it comes to its place."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Callable, Iterator
+
+from data_io.storage import files, heartbeat, scratch_folders
+from data_io.storage.failures import reaching
+from trainer.store.outputs import link_swap, staged_uploads
+
+
+@contextlib.contextmanager
+def staged(folder: str, move_in: Callable[[str], None]) -> Iterator[str]:
+    """Yields a local path at which to write a folder.
+
+    If nothing is at `folder` on a disk, one rename puts it there. Otherwise `move_in` is called
+    with that path, whose parent is private scratch space.
+    """
+    home = folder  # If it is there, it may be a mounted volume that no rename can enter.
+    if files.is_local(folder):
+        scratch_folders.clear_abandoned(os.path.dirname(folder))
+        if not files.exists(folder):
+            home = os.path.dirname(folder)
+    with files.scratch_folder(home) as private:
+        scratch = os.path.join(private, "new")
+        yield scratch
+        if not (files.is_local(folder) and _rename_if_absent(scratch, folder)):
+            move_in(scratch)
+
+
+def _rename_if_absent(scratch: str, folder: str) -> bool:
+    if files.exists(folder):
+        return False
+    files.sync_all(scratch)
+    with reaching(folder):
+        try:
+            os.rename(scratch, folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            return False  # A rival was quicker.
+    return True
+
+
+def contents(folder: str) -> Iterator[str]:
+    """The path of each file at or below `folder`, other than locks and work in progress."""
+    if not files.is_folder(folder):
+        if files.exists(folder):
+            yield folder
+        return
+    for name in files.list_names(folder):
+        if not _is_work_in_progress(name):
+            yield from contents(os.path.join(folder, name))
+
+
+def _is_work_in_progress(name: str) -> bool:
+    patterns = (scratch_folders.NAME, staged_uploads.NAME, heartbeat.MARKER)
+    if name in (".lock", link_swap.WORK_FOLDER) or name.startswith(files.PARTIAL):
+        return True
+    return any(pattern.fullmatch(name) for pattern in patterns)
