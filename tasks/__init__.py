@@ -1,4 +1,4 @@
-"""What is learned. Subclass `Task` to train a model of your own."""
+"""`Task`, its optional protocols, and the shipped tasks. Subclass `Task` for your own model."""
 
 from data_io.pipeline import Batch
 from tasks.adapters.compiled import from_keras

@@ -20,7 +20,7 @@ from data_io.sources import statistics
 from data_io.sources.source import Example, Source
 from tasks import alarms, confusion, sizing, suspects, transforms
 from tasks.base import Task, without_the_model
-from tasks.exhibits import Exhibit, Gallery
+from tasks.exhibits import Exhibit, Gallery, Table
 from tasks.models import backbones, pooling, pretrained
 from tasks.models.layers import Backbone, normalize_pixels
 from tasks.protocols import (
@@ -33,6 +33,7 @@ from tasks.protocols import (
     Reporting,
     Resummarize,
     Starting,
+    Variant,
 )
 
 _AUTO_SIZES = (16, 96)
@@ -390,6 +391,12 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
     def serving_specs(self) -> Mapping[str, tf.TensorSpec]:
         image = self.fields(self.schema)[0]
         return {**super().serving_specs(), image: tf.TensorSpec([], tf.string)}
+
+    def cheaper_variants(self) -> Sequence[Variant]:
+        return sizing.smaller_input_variants(self)
+
+    def printed_tables(self, summary: Mapping[str, Any]) -> Sequence[Table]:
+        return confusion.printed_tables(summary)
 
     def preview(self, features: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, str]:
         return features, self.classes[targets]

@@ -1,4 +1,4 @@
-"""How a task shows its results: parts of the run's report, and the answers of its export."""
+"""How a task shows its results: sections of the run's report, and its export's predictions."""
 
 import dataclasses
 import importlib
@@ -6,119 +6,195 @@ import inspect
 import pathlib
 import sys
 import types
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from data_io.base.errors import UserError
-from data_io.schema import BOX_LABEL, MASK, Schema
 from data_io.unlabelled import Input
 
-Row = dict[str, Any]  # One example's answer, as plain numbers, text and lists.
-
-# Exports with these outputs name no class, so that earlier releases can open them.
-_DETECTOR_OUTPUTS = {"boxes", "labels", "scores"}
-_DETECTIONS = {
-    "module": "tasks.detection.answers",
-    "class": "Detections",
-    "folder": str(pathlib.Path(__file__).absolute().parents[1]),
-}
+# One example's prediction, as plain numbers, text and lists.
+Row = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
+    """A table, for the report or for `lockstep evaluate` to print.
+
+    Attributes:
+        title: The heading above it in the report.
+        header: The name of each column.
+        rows: The cells, a sequence for each row. None is a missing value.
+        shaded: Whether the report colours each count by its fraction of the row.
+    """
+
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str | int | float | None]]
-    shaded: bool = False  # Colours each count by its share of the row.
+    shaded: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Gallery:
+    """A grid of captioned pictures in the report.
+
+    Attributes:
+        title: The heading above it.
+        pictures: For each picture, its uint8 RGB pixels and its caption.
+    """
+
     title: str
-    pictures: Sequence[tuple[np.ndarray, str]]  # uint8 RGB pixels, and a caption.
+    pictures: Sequence[tuple[np.ndarray, str]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Scatter:
-    """Predicted against true values."""
+    """A plot of predicted against true values in the report.
+
+    Attributes:
+        title: The heading above it.
+        true: The true value of each point.
+        predicted: The predicted value of each point.
+    """
 
     title: str
     true: np.ndarray
     predicted: np.ndarray
 
 
-Exhibit = Table | Gallery | Scatter  # Plain data: the report does the HTML.
+# A section of the report. It is plain data, which the report turns into HTML.
+Exhibit = Table | Gallery | Scatter
 
 
 class Answers:
-    """How `predict` writes and draws what an export answers. Subclass it to change either."""
+    """How `lockstep predict` writes and draws an export's predictions.
 
-    png_output: str | None = None  # An output that holds a PNG, for `predict --masks` to save.
-    facts: Mapping[str, Any] = types.MappingProxyType({})  # The task's `export_facts`.
+    To change either, subclass it in a module that can be imported, and set the subclass as the
+    task's `answer_format`.
+
+    Attributes:
+        classes: The names of the export's classes.
+        facts: What the task's `export_facts` returned.
+        png_output: The name of an output that holds a PNG, which `predict --masks` saves as a file.
+    """
+
+    png_output: str | None = None
+    facts: Mapping[str, Any] = types.MappingProxyType({})
 
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes = classes
 
     def watched(self, inputs: Iterator[Input]) -> Iterator[Input]:
-        """The same inputs. A subclass can say what is odd about them."""
+        """Passes the inputs on to the model. Override it to remark on any that look odd.
+
+        Args:
+            inputs: All that is to be predicted. Each has an `id` and its raw `fields`.
+
+        Returns:
+            The same inputs, in the same order.
+        """
         return inputs
 
     def row(self, outputs: Row) -> Row:
-        """What to write of one example's part of `postprocess`'s results."""
+        """Chooses what to write for one example.
+
+        Args:
+            outputs: The example's part of the export's outputs, as plain numbers, text and lists.
+
+        Returns:
+            JSON values by name. The default is the outputs as they are.
+        """
         return outputs
 
     def lines(self, row: Row) -> Iterator[Row]:
-        """A row, with its `id`, as lines of a CSV file. By default each number gets a column."""
-        yield dict(cell for name, value in row.items() for cell in _cells(name, value))
+        """Flattens one example's row for a CSV or Parquet file.
+
+        Args:
+            row: What the method `row` returned, with the example's `id` added.
+
+        Yields:
+            The cells of each line, by column. The default is one line, in which each item of a list
+            has a column of its own.
+        """
+        line: Row = {}
+        for name, value in row.items():
+            line.update(_flatten(name, value))
+        yield line
 
     def draw(self, inputs: Mapping[str, Any], row: Row) -> np.ndarray:
-        """uint8 RGB pixels for `predict --draw`. `inputs` are what the export was given."""
+        """Draws one example's prediction, for `lockstep predict --draw`.
+
+        Args:
+            inputs: The raw fields that the export was given.
+            row: What the method `row` returned.
+
+        Returns:
+            uint8 RGB pixels.
+
+        Raises:
+            UserError: If there is nothing to draw, which is the default.
+        """
         raise UserError("This export's task draws no pictures. Drop --draw.")
 
+    @staticmethod
+    def is_written_on_request(name: str) -> bool:
+        """Returns whether the output of this name is written only with `--probabilities`."""
+        return name.endswith("probabilities")
+
     @classmethod
-    def location(cls) -> dict[str, str] | None:
-        """Where `predict` can import a user's subclass from."""
-        if cls is Answers:
-            return None
+    def location(cls) -> dict[str, str]:
+        """Says where `lockstep predict` can import this class from. An export stores the result.
+
+        Returns:
+            The `module`, the `class`, and the `folder` that must be on Python's path.
+
+        Raises:
+            UserError: If the class is defined in the main script, a function or another class.
+        """
         if cls.__module__ == "__main__" or cls.__qualname__ != cls.__name__:
             raise UserError(f"`predict` could not import {cls.__qualname__}. Move it to a module.")
         file = pathlib.Path(inspect.getfile(cls)).absolute()
-        folder = str(file.parents[cls.__module__.count(".") + (file.stem == "__init__")])
+        package_depth = cls.__module__.count(".")
+        if file.stem == "__init__":
+            package_depth += 1
+        folder = str(file.parents[package_depth])
         return {"module": cls.__module__, "class": cls.__name__, "folder": folder}
 
     @staticmethod
-    def find(location: Mapping[str, str] | None, outputs: Collection[str]) -> "type[Answers]":
-        """The class at `location`. Without one, the names of the export's outputs tell."""
-        if location is None and not set(outputs) >= _DETECTOR_OUTPUTS:
-            return Answers
-        location = location or _DETECTIONS
-        if location["folder"] and location["folder"] not in sys.path:
-            sys.path.append(location["folder"])
+    def find(location: Mapping[str, Any]) -> "type[Answers]":
+        """Imports the class that an export names.
+
+        Args:
+            location: What the method `location` returned. Its `folder` is added to Python's path,
+                unless that is None.
+
+        Raises:
+            UserError: If the class cannot be imported, or is not a subclass of `Answers`.
+        """
+        folder = location["folder"]
+        if folder and folder not in sys.path:
+            sys.path.append(folder)
         try:
-            found = getattr(importlib.import_module(location["module"]), location["class"])
+            module = importlib.import_module(location["module"])
+            answers_class = getattr(module, location["class"])
         except (ImportError, AttributeError) as error:
             raise UserError(
                 f"The export's answers are written by {location['module']}.{location['class']}, "
-                f"which cannot be imported ({error}). Put its file in {location['folder']}, or on "
-                "PYTHONPATH."
+                f"which cannot be imported ({error}). Put its file in {folder}, or on PYTHONPATH."
             ) from error
-        if not (isinstance(found, type) and issubclass(found, Answers)):
+        if not (isinstance(answers_class, type) and issubclass(answers_class, Answers)):
             raise UserError(f"The export names {location['class']}, which is no kind of Answers.")
-        return found
+        return answers_class
 
 
-def _cells(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yields each scalar of a nested list, under a name such as `spot_0_1`."""
     if not isinstance(value, list):
         yield name, value
         return
-    for nth, item in enumerate(value):
-        yield from _cells(f"{name}_{nth}", item)
+    for index, item in enumerate(value):
+        yield from _flatten(f"{name}_{index}", item)
 
 
-def recipe_that_draws(schemas: Iterable[Schema]) -> str:
-    """For a contact sheet of data with these splits, when no task is named."""
-    fields = {name for schema in schemas for name in schema.fields}
-    recipes = {BOX_LABEL: "detect.gin", MASK: "segment.gin"}
-    return next((recipes[name] for name in recipes if name in fields), "classify_small.gin")
+from tasks.recipes import recipe_that_draws as recipe_that_draws  # noqa: E402  # ALIAS

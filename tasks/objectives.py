@@ -1,4 +1,4 @@
-"""What a task can say about its losses, beyond one value for each example."""
+"""What a task can say about its losses: their weights, which variables they train, and the step."""
 
 import contextlib
 import dataclasses
@@ -17,8 +17,13 @@ _current = threading.local()  # Each replica is traced in a thread of its own.
 class Weighted(NamedTuple):
     """A loss term or a metric that means `sum(values * weights) / sum(weights)`.
 
-    Both sums run over the global batch, or over the whole evaluation set. The first axis of
-    `values` is the batch. `weights` has the same axes, or the first of them.
+    Return it from `losses` or `metrics` for a mean over tokens, pixels or weighted examples. Both
+    sums run over the global batch, or in evaluation over the whole split.
+
+    Attributes:
+        values: A tensor whose first axis is the batch. It must be finite even where its weight is
+            0, since a NaN would reach the gradient.
+        weights: A tensor with the shape of `values`, or with its first axes.
     """
 
     values: tf.Tensor
@@ -27,11 +32,20 @@ class Weighted(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """Some variables, and the loss terms whose sum an optimizer of their own minimises."""
+    """Some variables, and the loss terms that train them with an optimizer of their own.
+
+    Attributes:
+        terms: Names from the task's `losses`. Their sum is minimised.
+        variables: A layer, a model or a variable, or a list of those.
+        every: The number of steps from one update to the next.
+
+    Raises:
+        UserError: If an attribute has the wrong type, or is out of range.
+    """
 
     terms: Sequence[str]
-    variables: Any  # A layer, a model or a variable, or a list of those.
-    every: Count = 1  # It is updated at every so many steps.
+    variables: Any
+    every: Count = 1
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -39,11 +53,21 @@ class Objective:
 
 @dataclasses.dataclass(frozen=True)
 class MovingAverage:
-    """Variables that get no gradient. They start as a copy `of` others, and then follow those."""
+    """Variables that get no gradient, and instead follow an exponential average of others.
+
+    Attributes:
+        variables: The followers: a layer, a model or a variable, or a list of those. They start as
+            a copy, and are updated after each step.
+        of: The variables that they follow, in the same form.
+        decay: The fraction of the average that a step keeps, or a function from the step to that.
+
+    Raises:
+        UserError: If an attribute has the wrong type, or is out of range.
+    """
 
     variables: Any
     of: Any
-    decay: Share | Callable[[tf.Tensor], tf.Tensor] = 0.99  # What a step keeps, perhaps by step.
+    decay: Share | Callable[[tf.Tensor], tf.Tensor] = 0.99
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -66,24 +90,27 @@ class GardenAverage:
 
 
 class CurrentStep:
-    """`Task.step`. Unlike a property, it lets a task use that name for something of its own."""
+    """The descriptor behind `Task.step`. Unlike a property, it lets a task assign to that name."""
 
-    def __get__(self, task: object, kind: type | None = None) -> tf.Tensor:
+    def __get__(self, task: object, owner: type | None = None) -> tf.Tensor:
         if task is None:
             raise AttributeError("step")
-        if (variable := getattr(_current, "step", None)) is None:
-            raise _NoStep("`self.step` is known only in `losses`, `metrics` and `observe`.")
+        variable = getattr(_current, "step", None)
+        if variable is None:
+            raise _StepUnknown("`self.step` is known only in `losses`, `metrics` and `observe`.")
         return tf.cast(variable, tf.float32)
 
 
-class _NoStep(UserError, AttributeError):
-    """So that `hasattr` and `inspect` can pass over it."""
+class _StepUnknown(UserError, AttributeError):
+    """Raised when `Task.step` is read outside a step. `hasattr` and `inspect` pass over it."""
 
 
 @contextlib.contextmanager
 def at_step(variable: tf.Variable) -> Iterator[None]:
-    before, _current.step = getattr(_current, "step", None), variable
+    """Makes `Task.step` read `variable` within the block, in this thread."""
+    previous = getattr(_current, "step", None)
+    _current.step = variable
     try:
         yield
     finally:
-        _current.step = before
+        _current.step = previous

@@ -19,7 +19,7 @@ from data_io.images.rendering import Look, render
 from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL, IMAGE, Schema
 from data_io.sources import holdout
 from data_io.sources.source import Example, Source
-from tasks import suspects, transforms
+from tasks import confusion, sizing, suspects, transforms
 from tasks.base import Task, without_the_model
 from tasks.detection import augment, network, scoring
 from tasks.detection.anchors import STRIDES, Slots, fit_anchors
@@ -36,6 +36,7 @@ from tasks.protocols import (
     Reporting,
     Resummarize,
     Starting,
+    Variant,
 )
 
 _IMAGES_FOR_ANCHORS = 1000
@@ -262,6 +263,12 @@ class Detection(Task, DataPreferences, Starting, Reporting, Exporting):
 
         fit = f"the whole image, scaled to fit at the top left, on a grey of {graph_rendering.GREY}"
         return Portable((side, side), answer, detections, {"pixels": fit})
+
+    def cheaper_variants(self) -> Sequence[Variant]:
+        return sizing.smaller_input_variants(self)
+
+    def printed_tables(self, summary: Mapping[str, Any]) -> Sequence[Table]:
+        return confusion.printed_tables(summary)
 
     def preview(self, features: Any, targets: Any) -> tuple[np.ndarray, str]:
         rows = np.column_stack([targets["boxes"], targets["classes"]])[targets["classes"] >= 0]

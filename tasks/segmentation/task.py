@@ -19,7 +19,7 @@ from data_io.schema import IGNORED, IMAGE, MASK, Schema
 from data_io.sources.source import Example, Source
 from tasks import confusion, sizing, suspects, transforms
 from tasks.base import Task, without_the_model
-from tasks.exhibits import Exhibit, Gallery
+from tasks.exhibits import Exhibit, Gallery, Table
 from tasks.models import backbones, pooling, pretrained
 from tasks.models.layers import Backbone, normalize_pixels
 from tasks.protocols import (
@@ -33,6 +33,7 @@ from tasks.protocols import (
     Resummarize,
     Serve,
     Starting,
+    Variant,
 )
 from tasks.segmentation import crops, mask_statistics, network, scoring
 from tasks.segmentation.answers import Masks
@@ -270,6 +271,12 @@ class Segmentation(Task, DataPreferences, Starting, Reporting, Exporting):
 
         fit = "a tile at the image's own scale. A smaller image is padded with its mean"
         return Portable((self._tiling.side,) * 2, answer, logits, {"pixels": fit})
+
+    def cheaper_variants(self) -> Sequence[Variant]:
+        return sizing.smaller_input_variants(self)
+
+    def printed_tables(self, summary: Mapping[str, Any]) -> Sequence[Table]:
+        return confusion.printed_tables(summary)
 
     def preview(self, features: Any, targets: Any) -> tuple[np.ndarray, str]:
         mask = targets["mask"][0]

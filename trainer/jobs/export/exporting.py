@@ -18,6 +18,7 @@ from data_io.schema import IMAGE
 from data_io.storage import files, ownership
 from data_io.storage.failures import reaching_through_tensorflow
 from tasks.base import Task
+from tasks.exhibits import Answers
 from tasks.protocols import (
     Exporting,
 )
@@ -164,7 +165,8 @@ def _write_saved_model(
     metadata = metadata | {"inputs": tracing.spec_to_json(specs)}
     if renamed := {field: name for field, name in names.items() if name != field}:
         metadata["serving_names"] = renamed
-    if answers := with_defaults(task, Exporting).answer_format.location():
+    if (answer_format := with_defaults(task, Exporting).answer_format) is not Answers:
+        answers = answer_format.location()
         metadata["answers"] = answers | {"is_noted": True}
         trust.note([answers["module"]], [answers["folder"]])
     if facts := with_defaults(task, Exporting).export_facts():

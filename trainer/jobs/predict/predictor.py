@@ -29,6 +29,7 @@ from trainer.model import tracing
 from trainer.store import trust
 from trainer.store.outputs import export_files
 from trainer.store.outputs.export_files import GRAPH, INDEX, METADATA
+from trainer.store.outputs.export_migrations import migrate_export_metadata
 
 __all__ = ["Exported", "column", "draw", "is_probabilities", "write_rows"]
 
@@ -65,7 +66,8 @@ class Exported:
             location = _trusted_location(folder, metadata.get("answers"), is_trusted)
         self._module = _load(local, folder)
         self.outputs = sorted(self._module.signatures["serving_default"].structured_outputs)
-        self.answers = Answers.find(location, self.outputs)(self.classes)
+        location = location or migrate_export_metadata(metadata, self.outputs)["answers"]
+        self.answers = Answers.find(location)(self.classes)
         self.answers.facts = metadata.get("facts", {})
         # The variables' index holds a checksum of each.
         parts = (files.read_bytes(os.path.join(local, name)) for name in (GRAPH, INDEX, METADATA))
