@@ -10,9 +10,10 @@ import traceback
 import keras
 import numpy as np
 import tensorflow as tf
+import tf_keras
 
 import trainer
-from tests.samples import Regress, line_data
+from tests.samples import Regress, line_data, sequential
 from trainer.cluster.launcher import free_ports
 from trainer.engine.saving import Saver
 from trainer.errors import RunFailed
@@ -46,6 +47,18 @@ def run(scenario, folder, *arguments):
         with open(log) as file:
             texts.append(file.read())
     return [worker.exitcode for worker in workers], texts
+
+
+def run_alone(scenario, *arguments):
+    """Calls `scenario(...)` in one process, outside any cluster. Returns its status."""
+    process = _FORKS.Process(target=scenario, args=arguments)
+    try:
+        process.start()
+        process.join(200)
+    finally:
+        process.kill()
+        process.join()
+    return process.exitcode
 
 
 def _work(scenario, cluster, index, log, *arguments):
@@ -93,6 +106,30 @@ def from_files(index, folder, files, killed_at=None):
 
     Saver.save = save_or_die  # A hook would run on the chief alone.
     trainer.train(FromFiles(files), None, folder, dataclasses.replace(SETTINGS, checkpoint_every=4))
+
+
+def with_state_of_every_kind(folder, killed_at=None):
+    """Dropout, batch statistics, Adam's moments and averages, saved in the middle of epochs."""
+
+    def kill(event):
+        if event.kind == "loop" and event.step == killed_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def make_model():
+        layers = tf_keras.layers
+        hidden = [layers.Dense(4), layers.BatchNormalization(), layers.Dropout(0.3)]
+        return sequential(*hidden, layers.Dense(1))
+
+    adam = trainer.Optimization("adamw", 0.05, ema_decay=0.9)
+    settings = dataclasses.replace(SETTINGS, checkpoint_every=4, optimization=adam)
+    trainer.train(Regress(make_model), DATA, folder, settings, hooks=[kill])
+
+
+def losing_the_chief(index, folder):
+    def kill(event):  # Hooks run on the chief alone.
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    trainer.train(Regress(), DATA, folder, SETTINGS, hooks=[kill])
 
 
 def with_own_starts(index, folder):

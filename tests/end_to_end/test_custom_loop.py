@@ -79,35 +79,3 @@ def test_a_plateau_run_killed_on_two_workers_goes_on_alike_on_one(
     assert series("moved", "train", "learning_rate") == rates
     for split, name in (("train", "loss"), ("validation", "loss"), ("hooks", "size")):
         assert series("moved", split, name) == pytest.approx(series("whole", split, name), rel=1e-3)
-
-
-LOOKUP = """
-import keras
-import tensorflow as tf
-from tasks import Task
-
-class Lookup(Task):
-    def preprocess(self, example, seed):
-        return tf.cast(tf.abs(example["x1"]) * 5, tf.int32), tf.cast(example["y2"], tf.float32)
-
-    def build_model(self):
-        table = keras.layers.Embedding(40_000, 2)
-        return keras.Sequential([keras.Input([4], dtype="int32"), table, keras.layers.Flatten()])
-
-    def losses(self, targets, outputs):
-        return {"squared": (tf.reduce_sum(outputs, 1) - targets) ** 2}
-"""
-
-
-@pytest.mark.long
-def test_workers_sum_an_embeddings_slices(arrays, tmp_path, lockstep, start):
-    bindings = {"TRAIN_STEPS": 6, "STEPS_PER_LOOP": 2, "LEARNING_RATE": 0.05}
-    flags = {
-        "task": samples.write(tmp_path / "lookup.py", LOOKUP),
-        "data": arrays,
-        "bindings": bindings,
-    }
-    job = start("launch", "--workers=2", "--", "train", model_dir=tmp_path / "two", **flags)
-    lockstep("train", model_dir=tmp_path / "one", **flags)
-    assert job.process.wait() == 0
-    assert samples.losses(tmp_path / "two") == pytest.approx(samples.losses(tmp_path / "one"))

@@ -49,11 +49,11 @@ def test_they_work_with_every_command(database, tmp_path, lockstep):
     assert len(pictures) == 14
     assert all((picture[..., 0] - picture[..., 1]).max() > 120 for picture in pictures)
 
-    scores = (
-        json.loads(lockstep("evaluate", model_dir="run", json=True, **flags).out) | {"scored": ""}
-        for flags in ({}, {"data": "packed"})
-    )
-    assert next(scores) == next(scores)
+    own = json.loads(lockstep("evaluate", model_dir="run", json=True).out)
+    packed = json.loads(lockstep("evaluate", model_dir="run", data="packed", json=True).out)
+    # A source names its own fingerprint, so its packed copy is not known for the same data.
+    assert own["chose_checkpoint"]
+    assert packed == own | {"scored": packed["scored"], "chose_checkpoint": False}
 
 
 def test_a_new_source_is_renumbered_and_verified_without_saying_how(database, tmp_path, lockstep):

@@ -97,13 +97,8 @@ def test_workers_survive_a_kill_stop_together_and_hand_over_to_one(tmp_path, loc
     assert [x["examples"] for x in samples.logged(tmp_path / "moved", "validation")] == [1] * 20
 
 
-@pytest.mark.parametrize(
-    "fate",
-    [signal.SIGKILL, signal.SIGSTOP],
-    ids=["dead", "frozen"],
-)
 @pytest.mark.long
-def test_a_lost_peer_ends_the_other_worker(arrays, tmp_path, start, fate):
+def test_a_frozen_peer_ends_the_other_worker(arrays, tmp_path, start):
     cluster = {"worker": [f"127.0.0.1:{port}" for port in launcher.free_ports(2)]}
     line = tiny_run("arrays.gin", arrays, tmp_path / "run", **LONG | {"TRAIN_STEPS": 10**7})
     configs = [
@@ -111,7 +106,7 @@ def test_a_lost_peer_ends_the_other_worker(arrays, tmp_path, start, fate):
     ]
     chief, other = (start("train", environment={"TF_CONFIG": text}, **line) for text in configs)
     chief.until(Checkpoints(str(tmp_path / "run")).steps)
-    chief.process.send_signal(fate)
+    chief.process.send_signal(signal.SIGSTOP)
     assert "Another worker" in other.ends_with(1)
 
 
@@ -152,8 +147,8 @@ def test_a_worker_that_never_joins_is_replaced(arrays, tmp_path, start):
 
 @pytest.mark.long
 def test_kills_at_random_moments_change_no_bit(tmp_path):
-    outcome = soak.soak(tmp_path, kills=10, seed=0)
-    assert (outcome.kills, outcome.identical, outcome.each_step_once) == (10, True, True)
+    outcome = soak.soak(tmp_path, kills=5, seed=0)  # One of each kind.
+    assert (outcome.kills, outcome.identical, outcome.each_step_once) == (5, True, True)
     assert outcome.during_an_evaluation
 
 
@@ -182,6 +177,24 @@ def test_continuous_evaluation_follows_a_trainer_to_its_end(arrays, tmp_path, lo
     assert scored[-1]["loss"] == pytest.approx(
         samples.logged(tmp_path / "run", "validation")[-1]["loss"]
     )
+
+
+def test_a_run_learns_through_the_data_service(arrays, tmp_path, lockstep, start):
+    service = start("data_service", workers=1, port=0)
+    lockstep("pack", input=arrays, output=tmp_path / "packed")
+    (address,) = service.finds(r"--data_service=(\S+)")
+    service.finds("Ready")
+    brisk = {"TRAIN_STEPS": 200, "STEPS_PER_LOOP": 100, "CHECKPOINT_EVERY": 200}
+    line = tiny_run(
+        "arrays.gin", tmp_path / "packed", tmp_path / "run", LEARNING_RATE=0.02, **brisk
+    )
+    assert "no fixed order" in lockstep("train", data_service=address, **line).err
+    (scored,) = samples.logged(tmp_path / "run", "validation")
+    assert scored["examples"] == 60
+    assert scored["y2/accuracy"] > 0.7
+    service.process.terminate()
+    service.ends_with(143)
+    assert gone(service.pid_of("worker 0"))
 
 
 @pytest.mark.long

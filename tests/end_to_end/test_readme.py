@@ -4,14 +4,11 @@ import re
 import shlex
 import shutil
 
-import pytest
-
 from tests import samples
 
 SHORT = ["--gin_bindings=TRAIN_STEPS=2", "--gin_bindings=GLOBAL_BATCH_SIZE=2"]
 
 
-@pytest.mark.long
 def test_the_readmes_commands_make_what_it_promises(
     shapes, arrays, voc, tmp_path, monkeypatch, lockstep
 ):

@@ -1,10 +1,31 @@
-"""Two workers are one job."""
+"""Two workers are one job, and a process that is killed loses nothing."""
+
+import signal
 
 import numpy as np
 import pytest
 
 import trainer
 from tests import samples, two_workers
+
+
+def test_a_run_that_is_killed_resumes_bit_for_bit(tmp_path, capsys):
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    scenario = two_workers.with_state_of_every_kind
+    assert two_workers.run_alone(scenario, broken, 10) == -signal.SIGKILL
+    scenario(broken)
+    assert "Resuming after step" in capsys.readouterr().err  # 4, or 8 if that was written in time.
+    scenario(whole)
+    samples.assert_same_bits(whole, broken)
+    assert samples.losses(broken) == samples.losses(whole)
+    assert [line["step"] for line in samples.logged(broken)] == [2, 4, 6, 8, 10, 12]
+
+
+def test_a_lost_peer_ends_the_other_worker_with_the_fix(tmp_path):
+    statuses, printed = two_workers.run(two_workers.losing_the_chief, tmp_path / "run")
+    assert statuses == [-signal.SIGKILL, 1], printed
+    assert "Another worker died or failed. Start all workers again" in printed[1]
+    assert "Traceback" not in printed[1]
 
 
 def test_an_own_input_that_is_killed_ends_as_an_unbroken_run(tmp_path):

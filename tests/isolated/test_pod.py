@@ -30,7 +30,6 @@ def on_pod(pod, start, tmp_path):
     return begin
 
 
-@pytest.mark.long
 def test_a_pod_trains_as_one_cpu_does_and_saves_on_its_coordinator(
     bucket, on_pod, arrays, tmp_path, lockstep
 ):

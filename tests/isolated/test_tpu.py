@@ -28,11 +28,24 @@ RECIPES = {
     "finetune_detector.gin": ("voc", {"IMAGE_SIZE": 64}),
     "segment.gin": ("marked", {"IMAGE_SIZE": 32}),
 }
-QUICK = {("arrays.gin", 2, 0.9)}
+# Microbatches and averages wrap any model alike, so one recipe has each without the other.
 CASES = [
-    pytest.param(*case, marks=() if case in QUICK else pytest.mark.long)
-    for recipe in RECIPES
-    for case in ((recipe, size, decay) for size in (None, 2) for decay in (None, 0.9))
+    ("arrays.gin", 2, 0.9),
+    *(
+        pytest.param(*case, marks=pytest.mark.long)
+        for case in [
+            ("arrays.gin", None, None),
+            ("arrays.gin", 2, None),
+            ("arrays.gin", None, 0.9),
+            ("arrays.gin on a table", None, None),
+            ("classify_small.gin", 2, 0.9),
+            ("classify_resnet50.gin", 2, None),
+            ("finetune_resnet18.gin", None, None),
+            ("detect.gin", 2, 0.9),
+            ("finetune_detector.gin", None, None),
+            ("segment.gin", None, None),
+        ]
+    ),
 ]
 
 
