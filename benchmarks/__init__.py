@@ -1,1 +1,1 @@
-"""Speed and memory, as ratios against peers in the same run. See docs/benchmarks.md."""
+"""Measurements of Lockstep's speed and memory, beside other libraries. See docs/benchmarks.md."""

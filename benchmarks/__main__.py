@@ -14,52 +14,77 @@ from pathlib import Path
 from benchmarks.workspace import Workspace
 from tests.stand_ins import network
 
-HOMES = {
-    **dict.fromkeys(("images", "detector"), "images"),
-    **dict.fromkeys(("storage", "arrays", "seek", "mixing"), "inputs"),
-    **dict.fromkeys(("mlp", "cnn", "limit"), "training"),
-    **dict.fromkeys(("large_arrays", "long_run", "scale", "microbatches"), "footprint"),
-    **dict.fromkeys(("embedding", "contrastive"), "custom"),
-    **dict.fromkeys(("start", "saves"), "starts"),
-    **dict.fromkeys(("table_scores", "table_input", "large_table"), "tables"),
-    "garden": "garden",
-    "planted": "diagnosis",
-    "tpu_memory": "tpu",
-    "bucket": "bucket",
+# Each benchmark is the function of its name in one of these modules.
+_BENCHMARKS_BY_MODULE = {
+    "images": ("images", "detector"),
+    "inputs": ("storage", "arrays", "seek", "mixing"),
+    "training": ("mlp", "cnn", "limit"),
+    "footprint": ("large_arrays", "long_run", "scale", "microbatches"),
+    "custom": ("embedding", "contrastive"),
+    "starts": ("start", "saves"),
+    "tables": ("table_scores", "table_input", "large_table"),
+    "garden": ("garden",),
+    "diagnosis": ("planted",),
+    "tpu": ("tpu_memory",),
+    "bucket": ("bucket",),
 }
+_MODULE_OF = {name: module for module, names in _BENCHMARKS_BY_MODULE.items() for name in names}
+_NEED_SLOW_STORAGE = ("storage", "planted")
+_NEED_NETWORK_ISOLATION = ("tpu_memory", "bucket")
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument(
-    "names", nargs="*", metavar="NAME", help=f"Of: {', '.join(HOMES)}. By default all."
-)
-parser.add_argument(
-    "--data", type=Path, required=True, help="A folder with photos/, neu/, bccd/ and tables/."
-)
-parser.add_argument("--torch_python", help="A Python that has PyTorch, OpenCV, DALI and Grain.")
-parser.add_argument("--jax_python", help="A Python that has jax[tpu], for tpu_memory.")
-parser.add_argument("--rounds", type=int, default=5)
-parser.add_argument("--scratch", type=Path, help="Keep the made data here. Needs 25 GB.")
-parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
-options = parser.parse_args()
-if unknown := set(options.names) - set(HOMES):
-    parser.error(f"unknown benchmarks: {', '.join(unknown)}")
 
-with tempfile.TemporaryDirectory() as temporary:
-    folder = (options.scratch or Path(temporary)).resolve()
-    folder.mkdir(parents=True, exist_ok=True)
-    os.environ["LOCKSTEP_CACHE"] = str(folder / "cache")
-    space = Workspace(
-        folder, options.data, options.rounds, options.torch_python, options.jax_python
+def main() -> None:
+    options = _parse_arguments()
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = (options.scratch or Path(temporary)).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        os.environ["LOCKSTEP_CACHE"] = str(folder / "cache")
+        workspace = Workspace(
+            folder, options.data, options.rounds, options.torch_python, options.jax_python
+        )
+        for name in options.names or _MODULE_OF:
+            if options.here:
+                module = importlib.import_module(f"benchmarks.{_MODULE_OF[name]}")
+                getattr(module, name)(workspace)
+            else:
+                _run_in_new_process(name, workspace)
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"Any of: {', '.join(_MODULE_OF)}. By default all."
     )
-    for name in options.names or HOMES:
-        if options.here:
-            getattr(importlib.import_module(f"benchmarks.{HOMES[name]}"), name)(space)
-            continue
-        flags = [f"--data={options.data}", f"--rounds={options.rounds}", f"--scratch={folder}"]
-        flags += [f"--torch_python={options.torch_python}"] if options.torch_python else []
-        flags += [f"--jax_python={options.jax_python}"] if options.jax_python else []
-        environment = space.slow_environment() if name in ("storage", "planted") else None
-        command = [sys.executable, "-m", "benchmarks", "--here", name, *flags]
-        if name in ("tpu_memory", "bucket"):
-            command = network.isolated(command)
-        subprocess.run(command, env=environment, check=True)
+    parser.add_argument(
+        "--data", type=Path, required=True, help="A folder with photos/, neu/, bccd/ and tables/."
+    )
+    parser.add_argument("--torch_python", help="A Python that has PyTorch, OpenCV, DALI and Grain.")
+    parser.add_argument("--jax_python", help="A Python that has jax[tpu], for tpu_memory.")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--scratch", type=Path, help="Keep the generated data here. Needs 25 GB.")
+    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(_MODULE_OF):
+        parser.error(f"unknown benchmarks: {', '.join(unknown)}")
+    return options
+
+
+def _run_in_new_process(name: str, workspace: Workspace) -> None:
+    command = [
+        *(sys.executable, "-m", "benchmarks", "--here", name),
+        f"--data={workspace.data}",
+        f"--rounds={workspace.rounds}",
+        f"--scratch={workspace.folder}",
+    ]
+    if workspace.torch_python:
+        command.append(f"--torch_python={workspace.torch_python}")
+    if workspace.jax_python:
+        command.append(f"--jax_python={workspace.jax_python}")
+    if name in _NEED_NETWORK_ISOLATION:
+        command = network.isolated(command)
+    environment = workspace.slow_storage_environment() if name in _NEED_SLOW_STORAGE else None
+    subprocess.run(command, env=environment, check=True)
+
+
+if __name__ == "__main__":
+    main()

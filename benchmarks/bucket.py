@@ -1,4 +1,4 @@
-"""Reading from a bucket: TensorFlow's own client, and the tests' stand-in for the server."""
+"""Measures reads from a bucket, with TensorFlow's own client and the tests' stand-in server."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.harness import compare, drain, lockstep_input
+from benchmarks.harness import binding_flags, compare, lockstep_input, measure_batches
 from benchmarks.workspace import Workspace, lockstep
 from data_io import pipeline
 from data_io.order import Order
@@ -25,54 +25,69 @@ from tests.stand_ins import pod
 from trainer import Settings
 from trainer.jobs.setup import pods
 
-PHOTOS, BATCH, DATA = 3000, 60, "gs://b/photos"
-SCALE = 64  # ImageNet and the client's block, both this many times smaller.
-HOSTS, SHARDS, RECORDS_A_SHARD, RECORD_BYTES = 8, 1024, 1251, 110_000 // SCALE
+_PHOTOS = 3000
+_BATCH_SIZE = 60
+_DATA = "gs://b/photos"
+
+_SCALE = 64  # ImageNet's records and the client's block are both made this many times smaller.
+_HOSTS = 8
+_SHARDS = 1024
+_RECORDS_PER_SHARD = 1251
+_RECORD_BYTES = 110_000 // _SCALE
 
 
-def bucket(space: Workspace) -> None:
-    home = space.fresh("buckets") / "b"
-    shutil.copytree(space.photos(PHOTOS // 250), home / "photos")
+def bucket(workspace: Workspace) -> None:
+    """Measures the bytes fetched and the cost of latency, on one machine and on a stand-in pod."""
+    home = workspace.empty_path("buckets") / "b"
+    shutil.copytree(workspace.packed_photos(_PHOTOS // 250), home / "photos")
     size = sum(shard.stat().st_size for shard in home.glob("photos/train-*"))
     with stand_in.serving(home.parent) as server:
         print(f"\n## Bytes fetched by a whole run, over the {size / 1e6:.0f} MB of photos\n")
         for epochs in (1, 3):
             server.reset()
-            lockstep(*_training(f"one{epochs}", epochs))
-            print(f"one machine, {epochs} epochs: {_traffic(server, size)}", flush=True)
+            lockstep(*_train_arguments(f"one{epochs}", epochs))
+            print(f"one machine, {epochs} epochs: {_describe_traffic(server, size)}", flush=True)
         with pod.running() as hosts:
 
             def on_pod(delay_ms: int, *bindings: str) -> float:
                 shutil.rmtree(home / "pod", ignore_errors=True)
                 server.reset(delay_ms=delay_ms)
-                command = hosts.command(*_training("pod", 3, *bindings), "--tpu=pod")
+                command = hosts.command(*_train_arguments("pod", 3, *bindings), "--tpu=pod")
                 subprocess.run(command, check=True, capture_output=True)
                 lines = map(json.loads, (home / "pod/metrics.jsonl").read_text().splitlines())
                 return 1 / np.mean([1 / line["examples_per_second"] for line in lines])
 
             for bindings in ((), ("InputOptions.cache_bytes = 0",)):
                 on_pod(0, *bindings)
-                print(f"two pod hosts, 3 epochs {bindings}: {_traffic(server, size)}", flush=True)
-            _compare_delays("Three epochs on a pod, with its first read", on_pod, space.rounds)
+                traffic = _describe_traffic(server, size)
+                print(f"two pod hosts, 3 epochs {bindings}: {traffic}", flush=True)
+            _compare_delays("Three epochs on a pod, with its first read", on_pod, workspace.rounds)
 
-        crops = lockstep_input("classify_resnet50.gin", DATA, f"GLOBAL_BATCH_SIZE = {BATCH}")
+        crops = lockstep_input("classify_resnet50.gin", _DATA, f"GLOBAL_BATCH_SIZE = {_BATCH_SIZE}")
 
         def on_one_machine(delay_ms: int) -> float:
             server.reset(delay_ms=delay_ms)
-            return drain(crops, 2 * PHOTOS // BATCH, BATCH, skip=PHOTOS // BATCH)
+            return measure_batches(
+                crops, 2 * _PHOTOS // _BATCH_SIZE, _BATCH_SIZE, skip=_PHOTOS // _BATCH_SIZE
+            )
 
-        _compare_delays("The second and third epoch of input", on_one_machine, space.rounds)
-        _scaled_imagenet(server)
+        _compare_delays("The second and third epoch of input", on_one_machine, workspace.rounds)
+        _measure_scaled_imagenet(server)
 
 
-def _training(name: str, epochs: int, *bindings: str) -> list[str]:
+def _train_arguments(name: str, epochs: int, *bindings: str) -> list[str]:
     small = ["IMAGE_SIZE = 32", "small_net.width = 2", "Settings.precision = 'float32'"]
-    run = [f"EPOCHS = {epochs}", f"GLOBAL_BATCH_SIZE = {BATCH}", *small, *bindings]
-    flags = [f"--data={DATA}", f"--model_dir=gs://b/{name}", "--holdout=0"]
-    return ["train", "--gin_file=classify_small.gin", *flags, *(f"--gin_bindings={b}" for b in run)]
+    length = [f"EPOCHS = {epochs}", f"GLOBAL_BATCH_SIZE = {_BATCH_SIZE}"]
+    flags = [f"--data={_DATA}", f"--model_dir=gs://b/{name}", "--holdout=0"]
+    return [
+        "train",
+        "--gin_file=classify_small.gin",
+        *flags,
+        *binding_flags([*length, *small, *bindings]),
+    ]
 
 
-def _traffic(server: stand_in.Bucket, size: int) -> str:
+def _describe_traffic(server: stand_in.Bucket, size: int) -> str:
     counts = server.traffic()
     return f"{counts['bytes read'] / size:.2f} times, in {counts['requests']:,} requests"
 
@@ -82,34 +97,39 @@ def _compare_delays(title: str, rate: Callable[[int], float], rounds: int) -> No
     compare(title, contenders, [("50 ms a request", "0 ms a request")], rounds)
 
 
-def _scaled_imagenet(server: stand_in.Bucket) -> None:
-    """Data too large for a pod's hosts to keep. The block can be set only for a new process."""
-    (folder := server.local("gs://b/scaled")).mkdir()
-    for shard in range(SHARDS):
-        (folder / str(shard)).write_bytes(_record() * RECORDS_A_SHARD)
+def _measure_scaled_imagenet(server: stand_in.Bucket) -> None:
+    """Measures one host's reads of data that is too large for a pod to keep in memory."""
+    folder = server.local("gs://b/scaled")
+    folder.mkdir()
+    for shard in range(_SHARDS):
+        (folder / str(shard)).write_bytes(_record() * _RECORDS_PER_SHARD)
     server.reset()
-    block = {"GCS_READ_CACHE_BLOCK_SIZE_MB": str(64 // SCALE)}
+    # The client's block size can be set only for a new process.
+    block = {"GCS_READ_CACHE_BLOCK_SIZE_MB": str(64 // _SCALE)}
     subprocess.run([sys.executable, "-m", __name__], env=os.environ | block, check=True)
-    share = SHARDS * RECORDS_A_SHARD * len(_record()) // HOSTS
-    print(f"\nOne of {HOSTS} hosts, over its share of a scaled ImageNet: {_traffic(server, share)}")
+    host_bytes = _SHARDS * _RECORDS_PER_SHARD * len(_record()) // _HOSTS
+    traffic = _describe_traffic(server, host_bytes)
+    print(f"\nOne of {_HOSTS} hosts, over its part of a scaled ImageNet: {traffic}")
 
 
 def _record() -> bytes:
-    return framing.frame(examples.serialize({"image": [bytes(RECORD_BYTES)]}))
+    return framing.frame(examples.serialize({"image": [bytes(_RECORD_BYTES)]}))
 
 
 def _read_one_hosts_epoch() -> None:
-    numbers, length = np.arange(RECORDS_A_SHARD), len(_record())
-    index = Index(numbers * length, numbers * 0 + length, numbers + 1, numbers[:0], [], [], [], "")
-    source = TFRecordSource([Shard(f"gs://b/scaled/{n}", index) for n in range(SHARDS)], Schema())
-    options = InputOptions(cache_bytes=0, block_bytes=(64 << 20) // SCALE)
+    numbers = np.arange(_RECORDS_PER_SHARD)
+    lengths = np.full(_RECORDS_PER_SHARD, len(_record()))
+    index = Index(numbers * lengths, lengths, numbers + 1, numbers[:0], [], [], [], "")
+    shards = [Shard(f"gs://b/scaled/{number}", index) for number in range(_SHARDS)]
+    source = TFRecordSource(shards, Schema())
+    options = InputOptions(cache_bytes=0, block_bytes=(64 << 20) // _SCALE)
     # The order is that of the full size, so strips and blocks keep their proportion.
     run_bytes = pods.fit_settings(Settings(input=InputOptions(cache_bytes=0)), source).run_bytes
-    order = Order.for_records(len(source), 0, RECORD_BYTES * SCALE, run_bytes)
+    order = Order.for_records(len(source), 0, _RECORD_BYTES * _SCALE, run_bytes)
     plan = pipeline.Plan.for_training(
         source, 1, seed=0, order=order, options=options, stop=len(source)
     )
-    host = tf.distribute.InputContext(HOSTS, 0, HOSTS)
+    host = tf.distribute.InputContext(_HOSTS, 0, _HOSTS)
     for _ in pipeline.read(host, plan):
         pass
 

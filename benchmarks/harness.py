@@ -1,11 +1,13 @@
-"""Contenders taking turns, so that a noisy machine disturbs them all alike."""
+"""Compares contenders in alternating turns, so that a noisy machine disturbs them all alike."""
 
 import contextlib
 import gc
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 import tensorflow as tf
 
@@ -20,26 +22,39 @@ from trainer.jobs.setup.assembly import Assembly, assemble, prepare_task, traini
 def compare(
     title: str, contenders: Mapping[str, Contender], ratios: Sequence[tuple[str, str]], rounds: int
 ) -> None:
-    """Prints each one's median and range, and those of the ratios within each round."""
+    """Prints the median and range of each contender's rate, and of the ratios within each round.
+
+    Args:
+        title: The heading to print.
+        contenders: The contenders by name. Each takes one turn in every round.
+        ratios: The (numerator, denominator) names of the ratios to print.
+        rounds: How many rounds to run.
+    """
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
             rates[name].append(contender())
-            gc.collect()  # Ends the input threads that it left.
+            gc.collect()  # Ends the input threads that the contender left running.
     print(f"\n## {title}\n")
-    for name, found in rates.items():
-        print(f"{name:<58}{spread(found, ',.0f')} examples/s")
+    for name in contenders:
+        print(f"{name:<58}{format_spread(rates[name], ',.0f')} examples/s")
     for ours, theirs in ratios:
-        found = [a / b for a, b in zip(rates[ours], rates[theirs], strict=True)]
-        print(f"  {ours} / {theirs}: {spread(found, '.2f')}", flush=True)
+        speedups = [our / their for our, their in zip(rates[ours], rates[theirs], strict=True)]
+        print(f"  {ours} / {theirs}: {format_spread(speedups, '.2f')}", flush=True)
 
 
-def spread(values: Sequence[float], form: str) -> str:
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+def lockstep_over_others(contenders: Iterable[str]) -> list[tuple[str, str]]:
+    """Returns the `ratios` that compare the contender "Lockstep" with each of the others."""
+    return [("Lockstep", name) for name in contenders if name != "Lockstep"]
 
 
-def drain(batches: Iterable[object], count: int, batch_size: int, skip: int = 1) -> float:
-    """The rate of `count` batches, after `skip` that pay for starting up."""
+def format_spread(values: Sequence[float], spec: str) -> str:
+    """Formats values as "median (minimum to maximum)"."""
+    return f"{statistics.median(values):{spec}} ({min(values):{spec}} to {max(values):{spec}})"
+
+
+def measure_batches(batches: Iterable[object], count: int, batch_size: int, skip: int = 1) -> float:
+    """Returns the examples a second over `count` batches, after `skip` batches of warm-up."""
     iterator = iter(batches)
     for _ in range(skip):
         next(iterator)
@@ -50,34 +65,44 @@ def drain(batches: Iterable[object], count: int, batch_size: int, skip: int = 1)
 
 
 @contextlib.contextmanager
-def in_a_process(
-    command: Sequence[object], environment: Mapping[str, str]
-) -> Iterator[Callable[[str], Contender]]:
-    """Contenders by name, in a process that prints a line when ready, and one for each turn."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(list(map(str, command)), env=environment, **pipes) as process:
+def peer_process(module: str, *arguments: object) -> Iterator[Callable[[str], Contender]]:
+    """Runs a module in another process, and yields a function that gives its contenders by name.
 
-        def turn(name: str) -> float:
+    The module prints one line when it is ready. It then reads a name from each line of its input,
+    and prints that contender's rate.
+    """
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+
+        def take_turn(name: str) -> float:
             print(name, file=process.stdin, flush=True)
             return float(process.stdout.readline())
 
         process.stdout.readline()
-        yield lambda name: lambda: turn(name)
+        yield lambda name: partial(take_turn, name)
+
+
+def binding_flags(bindings: Iterable[str]) -> list[str]:
+    """Returns a `--gin_bindings` flag for each binding."""
+    return [f"--gin_bindings={binding}" for binding in bindings]
 
 
 def lockstep_input(recipe: str, data: str | None, *bindings: str) -> tf.data.Dataset:
-    """The batches exactly as a run gets them, with the order's guarantees on."""
+    """Returns the training batches exactly as a run gets them, in the guaranteed order."""
     parsed = config.parse([recipe], ["DataOptions.holdout = 0", *bindings])
-    task, settings = parsed.task(), parsed.settings()
-    opened = sources.open_sources(task, data, None, settings)
-    prepare_task(task, opened, None)
-    feed = training_feed(task, opened.train, settings, settings.global_batch_size)
+    task = parsed.task()
+    settings = parsed.settings()
+    splits = sources.open_sources(task, data, None, settings)
+    prepare_task(task, splits, None)
+    feed = training_feed(task, splits.train, settings, settings.global_batch_size)
     return on_one_host(task, feed.plan)
 
 
-def lockstep_parts(recipe: str, data: str | None, *bindings: str) -> Assembly:
+def assemble_recipe(recipe: str, data: str | None, *bindings: str) -> Assembly:
+    """Builds a recipe's model, optimizer and input on the local device, with no run folder."""
     parsed = config.parse([recipe], ["DataOptions.holdout = 0", *bindings])
-    task, settings = parsed.task(), parsed.settings()
-    return assemble(
-        task, sources.open_sources(task, data, None, settings), settings, strategy.local()
-    )
+    task = parsed.task()
+    settings = parsed.settings()
+    splits = sources.open_sources(task, data, None, settings)
+    return assemble(task, splits, settings, strategy.local())

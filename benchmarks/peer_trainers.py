@@ -1,4 +1,4 @@
-"""Keras 3 `fit` and Model Garden's trainer on a small CNN, in a process without Lockstep.
+"""Runs Keras 3 `fit` and Model Garden's trainer on a small CNN, in a process without Lockstep.
 
 Each line on standard input names a peer, which takes one turn and prints its examples a second.
 """
@@ -14,13 +14,13 @@ from official.core import base_trainer, config_definitions
 from official.vision.tasks.image_classification import ImageClassificationTask
 
 from benchmarks import peers
-from benchmarks.turns import Contender, fitting, training
+from benchmarks.turns import Contender, keras_fit_contender, trainer_contender
 
 _CLASSES = 10
 
 
 def _small_cnn(library: Any, side: int, dtype: str) -> Any:
-    """`small_net`, from stock layers."""
+    """Builds Lockstep's `small_net` from the stock layers of either Keras."""
     layers = library.layers
     features = images = library.Input([side, side, 3], dtype=dtype)
     if dtype == "uint8":
@@ -31,19 +31,23 @@ def _small_cnn(library: Any, side: int, dtype: str) -> Any:
     return library.Model(images, layers.Dense(_CLASSES)(layers.GlobalAveragePooling2D()(features)))
 
 
-def keras_fit(packed: str, side: int, batch: int, steps: int, cached: bool) -> Contender:
+def keras_fit(packed: str, side: int, batch_size: int, steps: int, cached: bool) -> Contender:
     model = _small_cnn(keras, side, "uint8")
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile("adamw", loss, metrics=["accuracy"], steps_per_execution=10)
     if cached:
-        batches = peers.cached_tf_data_input(packed, side, batch)
+        batches = peers.cached_tf_data_input(packed, side, batch_size)
     else:
-        batches = peers.tf_data_input(packed, peers.tuned_crop(side), batch)
-    return fitting(partial(model.fit, batches, steps_per_epoch=steps, shuffle=False), steps, batch)
+        batches = peers.tf_data_input(packed, peers.tuned_crop(side), batch_size)
+    return keras_fit_contender(
+        partial(model.fit, batches, steps_per_epoch=steps, shuffle=False), steps, batch_size
+    )
 
 
-def model_garden(packed: str, side: int, batch: int, steps: int, cached: bool) -> Contender:
-    task = ImageClassificationTask(peers.model_garden_config(packed, side, batch, _CLASSES, cached))
+def model_garden(packed: str, side: int, batch_size: int, steps: int, cached: bool) -> Contender:
+    task = ImageClassificationTask(
+        peers.model_garden_config(packed, side, batch_size, _CLASSES, cached)
+    )
     trainer = base_trainer.Trainer(
         config_definitions.ExperimentConfig(task=task.task_config),
         task,
@@ -51,14 +55,14 @@ def model_garden(packed: str, side: int, batch: int, steps: int, cached: bool) -
         tf_keras.optimizers.legacy.Adam(),  # Its fused kernel is faster than any AdamW.
         evaluate=False,
     )
-    return training(trainer, steps, batch)
+    return trainer_contender(trainer, steps, batch_size)
 
 
 if __name__ == "__main__":
-    packed, (side, batch, steps, cached) = sys.argv[1], map(int, sys.argv[2:])
-    makers = keras_fit, model_garden
-    turns = {make.__name__: make(packed, side, batch, steps, bool(cached)) for make in makers}
+    packed, side, batch_size, steps, caching = sys.argv[1:]
+    arguments = (packed, int(side), int(batch_size), int(steps), caching == "cached")
+    contenders = {"keras_fit": keras_fit(*arguments), "model_garden": model_garden(*arguments)}
     print("ready", flush=True)
     for name in sys.stdin:
-        print(turns[name.strip()](), flush=True)
-        gc.collect()  # Ends the input threads that it left.
+        print(contenders[name.strip()](), flush=True)
+        gc.collect()  # Ends the input threads that the contender left running.

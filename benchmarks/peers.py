@@ -1,40 +1,41 @@
-"""The other ways to read JPEGs into random crops, each with every setting that helps it."""
+"""tf.data and Model Garden pipelines from JPEGs to random crops, each tuned as far as it goes."""
 
 import glob
 import math
 import os
-import subprocess
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import tensorflow as tf
 from official.vision.configs import image_classification as configs
 from official.vision.tasks.image_classification import ImageClassificationTask
 
-AUTO, CORES = tf.data.AUTOTUNE, len(os.sched_getaffinity(0))
-Crop = Callable[[tf.Tensor], tf.Tensor]  # From a JPEG to uint8 pixels.
+CORES = len(os.sched_getaffinity(0))
+Crop = Callable[[tf.Tensor], tf.Tensor]  # From an image to the uint8 pixels of a random crop.
 
 
 def model_garden_config(
-    packed: str, side: int, batch: int, classes: int, cached: bool = False
+    packed: str, side: int, batch_size: int, classes: int, cached: bool = False
 ) -> configs.ImageClassificationTask:
     return configs.ImageClassificationTask(
         model=configs.ImageClassificationModel(num_classes=classes, input_size=[side, side, 3]),
         train_data=configs.DataConfig(
-            input_path=f"{packed}/train-*", is_training=True, global_batch_size=batch, cache=cached
+            input_path=f"{packed}/train-*",
+            is_training=True,
+            global_batch_size=batch_size,
+            cache=cached,
         ),
     )
 
 
-def model_garden_input(packed: str, side: int, batch: int) -> tf.data.Dataset:
-    """It normalises in the pipeline, and gives float32."""
-    config = model_garden_config(packed, side, batch, 1001)
+def model_garden_input(packed: str, side: int, batch_size: int) -> tf.data.Dataset:
+    """Returns Model Garden's ImageNet input, which normalises the pixels and gives float32."""
+    config = model_garden_config(packed, side, batch_size, 1001)
     return ImageClassificationTask(config).build_inputs(config.train_data)
 
 
 def _random_window(shape: tf.Tensor) -> tf.Tensor:
-    """(top, left, height, width), drawn as Lockstep, PyTorch and DALI draw it."""
+    """Returns a random (top, left, height, width), sampled as Lockstep, PyTorch and DALI do."""
     full = tf.cast(shape[:2], tf.float32)
     side = tf.sqrt(tf.random.uniform([10, 1], 0.08, 1) * tf.reduce_prod(full))
     stretch = tf.exp(tf.random.uniform([10, 1], -0.5, 0.5) * [math.log(3 / 4), math.log(4 / 3)])
@@ -43,25 +44,26 @@ def _random_window(shape: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.concat([tf.random.uniform([2]) * (full - sides), sides], 0), tf.int32)
 
 
-def _finish(crop: tf.Tensor, side: int) -> tf.Tensor:
-    """Only the resizing of floats is vectorised."""
+def _resize_and_flip(crop: tf.Tensor, side: int) -> tf.Tensor:
+    # TensorFlow's resizing is vectorised only for floats, so casting first is faster.
     floats = tf.cast(tf.ensure_shape(crop, [None, None, 3]), tf.float32)
     return tf.image.random_flip_left_right(tf.cast(tf.image.resize(floats, [side, side]), tf.uint8))
 
 
-def crop_of_pixels(side: int) -> Crop:
+def decoded_crop(side: int) -> Crop:
+    """Crops an image that is already decoded."""
+
     def crop(pixels: tf.Tensor) -> tf.Tensor:
         window = _random_window(tf.shape(pixels))
-        return _finish(
-            tf.slice(pixels, [*tf.unstack(window[:2]), 0], [*tf.unstack(window[2:]), 3]), side
-        )
+        top, left, height, width = tf.unstack(window)
+        return _resize_and_flip(tf.slice(pixels, [top, left, 0], [height, width, 3]), side)
 
     return crop
 
 
 def guide_crop(side: int) -> Crop:
-    """Decode, then crop, as TensorFlow's image guides do."""
-    return lambda content: crop_of_pixels(side)(tf.io.decode_jpeg(content, 3))
+    """Decodes the whole image and then crops it, as TensorFlow's image guides do."""
+    return lambda content: decoded_crop(side)(tf.io.decode_jpeg(content, 3))
 
 
 def tuned_crop(side: int) -> Crop:
@@ -72,9 +74,13 @@ def tuned_crop(side: int) -> Crop:
         decode = partial(
             tf.image.decode_and_crop_jpeg, fancy_upscaling=False, dct_method="INTEGER_FAST"
         )
-        ways = [lambda r=r: decode(content, window // r, 3, r) for r in (1, 2, 4, 8)]
+
+        def decode_shrunk(factor: int) -> tf.Tensor:
+            return decode(content, window // factor, channels=3, ratio=factor)
+
+        branches = [partial(decode_shrunk, factor) for factor in (1, 2, 4, 8)]
         halvings = tf.cast(tf.reduce_min(window[2:]) >= [2 * side, 4 * side, 8 * side], tf.int32)
-        return _finish(tf.switch_case(tf.reduce_sum(halvings), ways), side)
+        return _resize_and_flip(tf.switch_case(tf.reduce_sum(halvings), branches), side)
 
     return crop
 
@@ -92,29 +98,29 @@ def _examples(packed: str) -> tf.data.Dataset:
     return tf.data.TFRecordDataset(glob.glob(f"{packed}/train-*")).map(parse)
 
 
-def _batches(examples: tf.data.Dataset, crop: Crop, batch: int) -> tf.data.Dataset:
-    """Unordered, with one call a core, and prefetched."""
-    crops = (
-        examples.shuffle(1024).repeat().map(lambda x, y: (crop(x), y), CORES, deterministic=False)
-    )
-    return crops.batch(batch, drop_remainder=True).prefetch(AUTO)
+def _batches(examples: tf.data.Dataset, crop: Crop, batch_size: int) -> tf.data.Dataset:
+    """Shuffles, crops and batches, in any order and with one parallel call for each core."""
+    shuffled = examples.shuffle(1024).repeat()
+    crops = shuffled.map(lambda image, label: (crop(image), label), CORES, deterministic=False)
+    return crops.batch(batch_size, drop_remainder=True).prefetch(tf.data.AUTOTUNE)
 
 
-def tf_data_input(packed: str, crop: Crop, batch: int) -> tf.data.Dataset:
-    return _batches(_examples(packed), crop, batch)
+def tf_data_input(packed: str, crop: Crop, batch_size: int) -> tf.data.Dataset:
+    return _batches(_examples(packed), crop, batch_size)
 
 
-def cached_tf_data_input(packed: str, side: int, batch: int) -> tf.data.Dataset:
-    """Each image is decoded once."""
-    decoded = _examples(packed).map(lambda x, y: (tf.io.decode_jpeg(x, 3), y)).cache()
+def cached_tf_data_input(packed: str, side: int, batch_size: int) -> tf.data.Dataset:
+    """Decodes each image once, now, and crops from the cache."""
+    decoded = _examples(packed).map(lambda jpeg, label: (tf.io.decode_jpeg(jpeg, 3), label)).cache()
     for _ in decoded:
         pass
-    return _batches(decoded, crop_of_pixels(side), batch)
+    return _batches(decoded, decoded_crop(side), batch_size)
 
 
-def file_an_image_input(paths: list[str], side: int, batch: int, reads: int) -> tf.data.Dataset:
-    """Interleaving has threads of its own, where a map would wait in those that decode."""
+def image_files_input(paths: list[str], side: int, batch_size: int, reads: int) -> tf.data.Dataset:
+    """Reads one file for each image, with `reads` requests in flight."""
     names = tf.data.Dataset.from_tensor_slices(paths).shuffle(len(paths)).repeat()
+    # Interleaving has threads of its own. A map would wait in the threads that decode.
     contents = names.interleave(
         lambda path: tf.data.Dataset.from_tensors(path).map(tf.io.read_file),
         cycle_length=reads,
@@ -124,10 +130,4 @@ def file_an_image_input(paths: list[str], side: int, batch: int, reads: int) -> 
     options = tf.data.Options()
     options.threading.private_threadpool_size = reads + CORES
     crops = contents.map(tuned_crop(side), CORES, deterministic=False)
-    return crops.batch(batch).prefetch(AUTO).with_options(options)
-
-
-def outside_rate(python: str, loader: str, folder: Path, *numbers: int) -> float:
-    script = Path(__file__).with_name("outside_loaders.py")
-    command = [python, "-P", script, loader, folder, *map(str, numbers)]
-    return float(subprocess.run(command, check=True, capture_output=True, text=True).stdout)
+    return crops.batch(batch_size).prefetch(tf.data.AUTOTUNE).with_options(options)

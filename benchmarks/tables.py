@@ -1,4 +1,4 @@
-"""Tables: accuracy against boosted trees, input against tf.data's CSV reader, and memory."""
+"""Measures tables: accuracy beside boosted trees, input beside tf.data's CSV reader, and memory."""
 
 import itertools
 import time
@@ -13,99 +13,127 @@ import tensorflow as tf
 from sklearn import ensemble
 
 import trainer
-from benchmarks.footprint import watch
-from benchmarks.harness import compare, drain, lockstep_input, spread
+from benchmarks.footprint import measure_command
+from benchmarks.harness import (
+    compare,
+    format_spread,
+    lockstep_input,
+    lockstep_over_others,
+    measure_batches,
+)
 from benchmarks.workspace import Workspace
 from tasks.arrays import Arrays
 from trainer.reporting.log import read_lines
 
-_TARGETS = {"diamonds": "price", "penguins": "species"}
-_ROWS_A_GROUP = 1_000_000
+_TARGET_COLUMNS = {"diamonds": "price", "penguins": "species"}
+_ROWS_PER_GROUP = 1_000_000
 
 
-def table_scores(space: Workspace) -> None:
-    """Each round has another random fifth as its test split, which chooses nothing."""
+def table_scores(workspace: Workspace) -> None:
+    """Compares `arrays.gin` with boosted trees. Each round tests on another random fifth."""
     print("\n## The default recipe against HistGradientBoosting\n")
-    for name, target in _TARGETS.items():
-        frame, found = pd.read_csv(space.data / "tables" / f"{name}.csv"), []
-        is_amount = pd.api.types.is_numeric_dtype(frame[target])
-        for seed in range(space.rounds):
+    train_path = workspace.folder / "train.csv"
+    for name, target in _TARGET_COLUMNS.items():
+        frame = pd.read_csv(workspace.data / "tables" / f"{name}.csv")
+        metric = "r2" if pd.api.types.is_numeric_dtype(frame[target]) else "accuracy"
+        our_scores = []
+        tree_scores = []
+        seconds = []
+        for seed in range(workspace.rounds):
             test = frame.sample(frac=0.2, random_state=seed)
-            (train := frame.drop(test.index)).to_csv(space.folder / "train.csv", index=False)
-            run = space.fresh("run")
-            seconds = watch(*_training(space.folder / "train.csv", run, target)).seconds
-            figures = trainer.evaluate(Arrays(outputs=[target]), run, test)
-            ours = figures[f"{target}/r2" if is_amount else f"{target}/accuracy"]
-            found.append((ours, _boosted_score(train, test, target, is_amount), seconds))
-        ours, theirs, seconds = zip(*found, strict=True)
+            train = frame.drop(test.index)
+            train.to_csv(train_path, index=False)
+            run = workspace.empty_path("run")
+            seconds.append(measure_command(*_train_arguments(train_path, run, target)).seconds)
+            metrics = trainer.evaluate(Arrays(outputs=[target]), run, test)
+            our_scores.append(metrics[f"{target}/{metric}"])
+            tree_scores.append(_score_boosted_trees(train, test, target))
+        leads = np.subtract(our_scores, tree_scores)
         print(
-            f"{name}: {spread(ours, '.4f')} in {spread(seconds, '.0f')} s; boosted trees "
-            f"{spread(theirs, '.4f')}; ahead by {spread(np.subtract(ours, theirs), '.4f')}",
+            f"{name}: {format_spread(our_scores, '.4f')} in {format_spread(seconds, '.0f')} s; "
+            f"boosted trees {format_spread(tree_scores, '.4f')}; "
+            f"ahead by {format_spread(leads, '.4f')}",
             flush=True,
         )
 
 
-def _boosted_score(train: pd.DataFrame, test: pd.DataFrame, target: str, is_amount: bool) -> float:
-    inputs = pd.concat([train, test]).drop(columns=target)
-    inputs = inputs.astype(dict.fromkeys(inputs.select_dtypes(exclude="number"), "category"))
-    kinds = ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoostingRegressor
-    model = kinds[is_amount](random_state=0).fit(inputs[: len(train)], train[target])
-    return model.score(inputs[len(train) :], test[target])
-
-
-def table_input(space: Workspace) -> None:
-    """Lockstep's batches are ready for the model. The peer's are only parsed."""
-    path, batch = space.folder / "diamonds.csv", 256
-    pd.concat([pd.read_csv(space.data / "tables" / "diamonds.csv")] * 20).to_csv(path, index=False)
+def table_input(workspace: Workspace) -> None:
+    """Compares Lockstep's finished batches with those that `make_csv_dataset` only parses."""
+    batch_size = 256
+    path = str(workspace.folder / "diamonds.csv")
+    diamonds = pd.read_csv(workspace.data / "tables" / "diamonds.csv")
+    pd.concat([diamonds] * 20).to_csv(path, index=False)
     started = time.perf_counter()
-    ours = lockstep_input("arrays.gin", str(path), "OUTPUTS = ['price']")
+    ours = lockstep_input("arrays.gin", path, "OUTPUTS = ['price']")
     print(f"Converting and fitting, once: {time.perf_counter() - started:.1f} s")
-    read = partial(tf.data.experimental.make_csv_dataset, batch_size=batch, label_name="price")
+
+    read = partial(tf.data.experimental.make_csv_dataset, batch_size=batch_size, label_name="price")
     peers = {
-        "make_csv_dataset": read(str(path)),
-        "with two readers, in any order": read([str(path)] * 2, num_parallel_reads=2, sloppy=True),
-        "without shuffling": read(str(path), shuffle=False),
+        "make_csv_dataset": read(path),
+        "with two readers, in any order": read([path] * 2, num_parallel_reads=2, sloppy=True),
+        "without shuffling": read(path, shuffle=False),
     }
-    contenders = {"Lockstep": partial(drain, ours, 8000, batch, skip=100)}
-    contenders |= {name: partial(drain, x, 1000, batch, skip=100) for name, x in peers.items()}
-    compare("Diamonds, 20 times over", contenders, [("Lockstep", x) for x in peers], space.rounds)
+    contenders = {"Lockstep": partial(measure_batches, ours, 8000, batch_size, skip=100)}
+    for name, dataset in peers.items():
+        contenders[name] = partial(measure_batches, dataset, 1000, batch_size, skip=100)
+    ratios = lockstep_over_others(contenders)
+    compare("Diamonds, 20 times over", contenders, ratios, workspace.rounds)
 
 
-def large_table(space: Workspace) -> None:
+def large_table(workspace: Workspace) -> None:
+    """Checks that memory does not grow with the rows, and that two workers equal one."""
     print("\n## Parquet on two workers\n")
-    for groups in (5, 50):
-        _write_parquet(path := space.folder / f"{groups}.parquet", groups)
+    # The two workers go first, so that they find the cache empty and convert the table.
+    launchers = {"two workers": ["launch", "--workers=2", "--"], "one worker": []}
+    for row_groups in (5, 50):
+        path = workspace.folder / f"{row_groups}.parquet"
+        if not path.exists():
+            _write_parquet(path, row_groups)
+        size = f"{path.stat().st_size / 1e9:.2f} GB, {row_groups * _ROWS_PER_GROUP:,} rows"
         losses = []
-        for launch in (["launch", "--workers=2", "--"], []):  # So the workers do the converting.
-            run = space.fresh("run")
-            usage = watch(*launch, *_training(path, run, "y"), "--gin_bindings=TRAIN_STEPS=1000")
+        for name, launcher in launchers.items():
+            run = workspace.empty_path("run")
+            arguments = _train_arguments(path, run, "y")
+            usage = measure_command(*launcher, *arguments, "--gin_bindings=TRAIN_STEPS=1000")
             losses.append([line["loss"] for line in read_lines(str(run))])
-            size = f"{path.stat().st_size / 1e9:.2f} GB, {groups * _ROWS_A_GROUP:,} rows"
-            print(f"{size}, {'two workers' if launch else 'one worker'}: {usage}", flush=True)
+            print(f"{size}, {name}: {usage}", flush=True)
         print(f"  Their losses differ by at most {np.abs(np.divide(*losses) - 1).max():.1e}")
 
 
-def _write_parquet(path: Path, groups: int) -> None:
-    """An id, 21 measurements, one with gaps, two categories and a target: 100 bytes a row."""
-    if path.exists():
-        return
-    random, size = np.random.default_rng(0), _ROWS_A_GROUP
+def _score_boosted_trees(train: pd.DataFrame, test: pd.DataFrame, target: str) -> float:
+    """Returns R² for a numeric target, and otherwise accuracy."""
+    inputs = pd.concat([train, test]).drop(columns=target)
+    inputs = inputs.astype(dict.fromkeys(inputs.select_dtypes(exclude="number"), "category"))
+    if pd.api.types.is_numeric_dtype(train[target]):
+        model = ensemble.HistGradientBoostingRegressor(random_state=0)
+    else:
+        model = ensemble.HistGradientBoostingClassifier(random_state=0)
+    model.fit(inputs[: len(train)], train[target])
+    return model.score(inputs[len(train) :], test[target])
 
-    def group(nth: int) -> pa.Table:
-        numbers, shop = random.normal(size=(21, size)).astype("f4"), random.integers(500, size=size)
-        columns = {f"x{n}": values for n, values in enumerate(numbers)}
-        columns["x0"] = pa.array(numbers[0], mask=shop % 20 == 0)
-        columns["shop"] = pa.array([f"shop {n}" for n in range(500)]).take(shop)
-        columns["size"] = pa.array(["S", "M", "L"]).take(random.integers(3, size=size))
-        target = numbers[0] * numbers[1] + shop % 7 + random.normal(size=size)
-        return pa.table({"id": nth * size + np.arange(size), **columns, "y": target})
 
-    first = group(0)
+def _write_parquet(path: Path, row_groups: int) -> None:
+    rng = np.random.default_rng(0)
+    tables = (_random_row_group(rng, index * _ROWS_PER_GROUP) for index in range(row_groups))
+    first = next(tables)
     with pyarrow.parquet.ParquetWriter(path, first.schema) as writer:
-        for table in itertools.chain([first], map(group, range(1, groups))):
+        for table in itertools.chain([first], tables):
             writer.write_table(table)
 
 
-def _training(data: Path, run: Path, target: str) -> list[str]:
+def _random_row_group(rng: np.random.Generator, first_id: int) -> pa.Table:
+    """Returns rows of 100 bytes: an id, 21 numbers, two categories and a target."""
+    size = _ROWS_PER_GROUP
+    numbers = rng.normal(size=(21, size)).astype(np.float32)
+    shop = rng.integers(500, size=size)
+    columns = {f"x{index}": values for index, values in enumerate(numbers)}
+    columns["x0"] = pa.array(numbers[0], mask=shop % 20 == 0)  # It has missing values.
+    columns["shop"] = pa.array([f"shop {index}" for index in range(500)]).take(shop)
+    columns["size"] = pa.array(["S", "M", "L"]).take(rng.integers(3, size=size))
+    target = numbers[0] * numbers[1] + shop % 7 + rng.normal(size=size)
+    return pa.table({"id": first_id + np.arange(size), **columns, "y": target})
+
+
+def _train_arguments(data: Path, run: Path, target: str) -> list[str]:
     flags = [f"--data={data}", f"--model_dir={run}", f"--gin_bindings=OUTPUTS=[{target!r}]"]
     return ["train", "--gin_file=arrays.gin", *flags]

@@ -1,89 +1,100 @@
-"""Training end to end, with the same model and batch. Normalisation is paid for by all."""
+"""Measures whole training steps, with input and normalisation, beside Keras and Model Garden."""
 
-import os
-import sys
 from functools import partial
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.harness import compare, in_a_process, lockstep_parts
-from benchmarks.images import COPIES
-from benchmarks.turns import Contender, fitting, training
+from benchmarks.harness import assemble_recipe, compare, lockstep_over_others, peer_process
+from benchmarks.images import PHOTO_COPIES
+from benchmarks.turns import Contender, keras_fit_contender, trainer_contender
 from benchmarks.workspace import Workspace
 from data_io import pipeline
 from trainer.jobs.setup.assembly import Assembly
 
 
-def _lockstep(parts: Assembly, steps: int, dataset: Any = None) -> Contender:
-    return training(parts.trainer(dataset=dataset), steps, parts.settings.global_batch_size)
+def mlp(workspace: Workspace) -> None:
+    """Compares `arrays.gin` with Keras `fit` on the same model."""
+    batch_size = 256
+    steps = 1536
+    folder = workspace.arrays(400_000)
+    rows = steps * batch_size
+    inputs = [np.load(f"{folder}/{name}.npy")[:rows] for name in ("x1", "x2")]
+    targets = [np.load(f"{folder}/{name}.npy")[:rows] for name in ("y1", "y2")]
+
+    contenders = {"Lockstep": _lockstep_contender(assemble_recipe("arrays.gin", folder), steps)}
+    for steps_per_execution in (1, 32, 256):
+        model = _compiled_mlp(inputs, steps_per_execution)
+        fit = partial(model.fit, inputs, targets, batch_size)
+        name = f"Keras 3 fit, steps_per_execution={steps_per_execution}"
+        contenders[name] = keras_fit_contender(fit, steps, batch_size)
+    compare("An MLP from arrays", contenders, lockstep_over_others(contenders), workspace.rounds)
 
 
-def mlp(space: Workspace) -> None:
-    folder, batch, rows = space.arrays(400_000), 256, 1536 * 256
-    x1, x2, y1, y2 = (np.load(f"{folder}/{name}.npy")[:rows] for name in ("x1", "x2", "y1", "y2"))
+def cnn(workspace: Workspace) -> None:
+    """Compares a small CNN under Lockstep, Keras `fit` and Model Garden's trainer.
 
-    def fit(steps_per_execution: int) -> Contender:
-        inputs = [keras.Input(x.shape[1:]) for x in (x1, x2)]
-        scaled = [keras.layers.Normalization(mean=0.5, variance=1 / 12)(x) for x in inputs]
-        hidden = keras.layers.Dense(256, "swish")(keras.layers.Concatenate()(scaled))
-        hidden = keras.layers.Dense(256, "swish")(hidden)
-        model = keras.Model(inputs, [keras.layers.Dense(1)(hidden), keras.layers.Dense(3)(hidden)])
-        losses = ["mse", keras.losses.SparseCategoricalCrossentropy(from_logits=True)]
-        model.compile(
-            "adamw",
-            losses,
-            metrics=[["mae"], ["accuracy"]],
-            steps_per_execution=steps_per_execution,
-        )
-        return fitting(partial(model.fit, [x1, x2], [y1, y2], batch), rows // batch, batch)
-
-    contenders = {"Lockstep": _lockstep(lockstep_parts("arrays.gin", folder), rows // batch)}
-    contenders |= {f"Keras 3 fit, steps_per_execution={n}": fit(n) for n in (1, 32, 256)}
-    compare(
-        "An MLP from arrays",
-        contenders,
-        [("Lockstep", name) for name in list(contenders)[1:]],
-        space.rounds,
-    )
-
-
-def cnn(space: Workspace) -> None:
-    """Importing `trainer` has turned oneDNN on, for the peers' process too."""
-    side, batch, steps = 64, 32, 300
+    Importing `trainer` has turned oneDNN on, and the peers' process inherits that.
+    """
+    side = 64
+    batch_size = 32
+    steps = 300
     bindings = [
         "ImageClassification.backbone = @small_net",
         f"IMAGE_SIZE = {side}",
-        f"GLOBAL_BATCH_SIZE = {batch}",
+        f"GLOBAL_BATCH_SIZE = {batch_size}",
         "Optimization.optimizer = 'adamw'",
         "LEARNING_RATE = 0.001",
     ]
-    sets = {"more JPEGs than a cache holds": space.photos(COPIES), "cached JPEGs": space.photos()}
-    for cached, (title, packed) in enumerate(sets.items()):
-        command = [sys.executable, "-m", "benchmarks.peer_trainers", packed, side, batch, steps]
-        with in_a_process([*command, cached], os.environ) as peer:
+    cases = [
+        ("more JPEGs than a cache holds", workspace.packed_photos(PHOTO_COPIES), "uncached"),
+        ("cached JPEGs", workspace.packed_photos(), "cached"),
+    ]
+    for title, packed, caching in cases:
+        arguments = [packed, side, batch_size, steps, caching]
+        with peer_process("benchmarks.peer_trainers", *arguments) as peer:
+            job = assemble_recipe("classify_resnet50.gin", packed, *bindings)
             contenders = {
-                "Lockstep": _lockstep(
-                    lockstep_parts("classify_resnet50.gin", packed, *bindings), steps
-                ),
+                "Lockstep": _lockstep_contender(job, steps),
                 "Keras 3 fit": peer("keras_fit"),
                 "Model Garden's trainer": peer("model_garden"),
             }
-            ratios = [("Lockstep", name) for name in list(contenders)[1:]]
-            compare(f"A small CNN from {title}", contenders, ratios, space.rounds)
+            ratios = lockstep_over_others(contenders)
+            compare(f"A small CNN from {title}", contenders, ratios, workspace.rounds)
 
 
-def limit(space: Workspace) -> None:
-    bindings = "resnet.depth = 18", "IMAGE_SIZE = 128", "GLOBAL_BATCH_SIZE = 16"
-    parts = lockstep_parts("classify_resnet50.gin", space.photos(), *bindings)
-    one = next(iter(parts.task.input_fn(pipeline.ONLY_HOST, parts.plan())))
-    cached = tf.data.Dataset.from_tensors(one).repeat()
-    contenders = {"with input": _lockstep(parts, 20), "cached batch": _lockstep(parts, 20, cached)}
-    compare(
-        "A compute-bound run (ResNet-18)",
-        contenders,
-        [("with input", "cached batch")],
-        space.rounds,
+def limit(workspace: Workspace) -> None:
+    """Compares a compute-bound run with the same steps on one cached batch."""
+    bindings = ["resnet.depth = 18", "IMAGE_SIZE = 128", "GLOBAL_BATCH_SIZE = 16"]
+    job = assemble_recipe("classify_resnet50.gin", workspace.packed_photos(), *bindings)
+    first_batch = next(iter(job.task.input_fn(pipeline.ONLY_HOST, job.plan())))
+    cached = tf.data.Dataset.from_tensors(first_batch).repeat()
+    contenders = {
+        "with input": _lockstep_contender(job, steps=20),
+        "cached batch": _lockstep_contender(job, steps=20, dataset=cached),
+    }
+    ratios = [("with input", "cached batch")]
+    compare("A compute-bound run (ResNet-18)", contenders, ratios, workspace.rounds)
+
+
+def _lockstep_contender(
+    job: Assembly, steps: int, dataset: tf.data.Dataset | None = None
+) -> Contender:
+    return trainer_contender(job.trainer(dataset=dataset), steps, job.settings.global_batch_size)
+
+
+def _compiled_mlp(arrays: list[np.ndarray], steps_per_execution: int) -> keras.Model:
+    """Builds the model of `arrays.gin` from stock Keras layers."""
+    inputs = [keras.Input(array.shape[1:]) for array in arrays]
+    scaled = [keras.layers.Normalization(mean=0.5, variance=1 / 12)(tensor) for tensor in inputs]
+    hidden = keras.layers.Dense(256, "swish")(keras.layers.Concatenate()(scaled))
+    hidden = keras.layers.Dense(256, "swish")(hidden)
+    model = keras.Model(inputs, [keras.layers.Dense(1)(hidden), keras.layers.Dense(3)(hidden)])
+    model.compile(
+        "adamw",
+        loss=["mse", keras.losses.SparseCategoricalCrossentropy(from_logits=True)],
+        metrics=[["mae"], ["accuracy"]],
+        steps_per_execution=steps_per_execution,
     )
+    return model

@@ -1,4 +1,7 @@
-"""Timing one turn. It imports nothing of Lockstep's, so that peers' processes can use it."""
+"""Makes contenders: functions that take one timed turn, and return their examples a second.
+
+This module imports nothing of Lockstep's, so that the peers' processes can use it.
+"""
 
 import gc
 import time
@@ -8,70 +11,80 @@ import keras
 import orbit
 import tensorflow as tf
 
-Contender = Callable[[], float]  # One turn. Returns examples a second.
+Contender = Callable[[], float]
 TURN_SECONDS = 6
 
 
-def timed(work: Callable[[], object], examples: int) -> Contender:
-    """Runs `work` once now, so that its tracing is not counted."""
+def function_contender(work: Callable[[], object], examples: int) -> Contender:
+    """Times calls of `work`. It calls `work` once now, so that tracing is not counted."""
     work()
-    return lambda: _rate(work, examples)
+    return lambda: _measure_call(work, examples)
 
 
-def draining(dataset: Iterable[object], batch: int) -> Contender:
-    """Each turn starts the dataset, and empties its buffers before it counts."""
+def dataset_contender(dataset: Iterable[object], batch_size: int) -> Contender:
+    """Times a dataset. Each turn starts it afresh, and empties its buffers before it counts."""
 
-    def turn() -> float:
-        next(batches := iter(dataset))
-        for seconds in (1, TURN_SECONDS):
-            started, count = time.perf_counter(), 0
-            while (elapsed := time.perf_counter() - started) < seconds:
-                next(batches)
-                count += batch
-        return count / elapsed
+    def take_turn() -> float:
+        batches = iter(dataset)
+        next(batches)
+        calls_per_second(lambda: next(batches), seconds=1)
+        return batch_size * calls_per_second(lambda: next(batches), TURN_SECONDS)
 
-    return turn
+    return take_turn
 
 
-def fitting(fit: Callable[..., object], steps: int, batch: int) -> Contender:
-    """Of a `fit` of `steps`. As in `training`, its start and its first tenth are left out."""
+def keras_fit_contender(fit: Callable[..., object], steps: int, batch_size: int) -> Contender:
+    """Times a `fit` of `steps` steps. As for a trainer, the first tenth is not counted."""
 
-    def turn() -> float:
-        marks: list[tuple[int, float]] = []
+    def take_turn() -> float:
+        step_times: list[tuple[int, float]] = []
 
-        def mark(step: int, logs: object) -> None:
+        def note_time(step: int, logs: object) -> None:
             if step >= steps // 10:
-                marks.append((step, time.perf_counter()))
+                step_times.append((step, time.perf_counter()))
 
-        fit(callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=mark)], verbose=0)
-        (first, started), (last, ended) = marks[0], marks[-1]
-        return (last - first) * batch / (ended - started)
+        fit(callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=note_time)], verbose=0)
+        first_step, started = step_times[0]
+        last_step, ended = step_times[-1]
+        return (last_step - first_step) * batch_size / (ended - started)
 
-    turn()  # Traces.
-    return turn
+    take_turn()  # Traces the step.
+    return take_turn
 
 
-def training(
-    trainer: orbit.StandardTrainer, steps: int, batch: int, lead: float = 0.1
+def trainer_contender(
+    trainer: orbit.StandardTrainer, steps: int, batch_size: int, warmup: float = 0.1
 ) -> Contender:
-    """Each turn starts its own input, or buffers would fill in the other contenders' time.
+    """Times `steps` steps of an Orbit trainer, after the fraction `warmup` of as many.
 
-    They fill during the `lead`, a share of `steps` that is run first and is not timed.
+    Each turn starts its own input, whose buffers fill during the warm-up. An input that stayed open
+    would fill them during the other contenders' turns.
     """
 
-    def turn(steps: int = steps) -> float:
-        trainer.train(tf.constant(1 + int(steps * lead)))
-        rate = _rate(lambda: trainer.train(tf.constant(steps)), steps * batch)
-        del trainer._train_iter  # As `Trainer.end_input` does, which the peer lacks.
+    def take_turn(steps: int = steps) -> float:
+        trainer.train(tf.constant(1 + int(steps * warmup)))
+        rate = _measure_call(lambda: trainer.train(tf.constant(steps)), steps * batch_size)
+        # Ends the input as `Trainer.end_input` does, which Model Garden's trainer lacks.
+        del trainer._train_iter
         trainer._train_iter = None
         gc.collect()
         return rate
 
-    turn(1)  # Traces.
-    return turn
+    take_turn(steps=1)  # Traces the step.
+    return take_turn
 
 
-def _rate(work: Callable[[], object], examples: int) -> float:
+def calls_per_second(work: Callable[[], object], seconds: float) -> float:
+    """Calls `work` repeatedly for that long, and returns the rate."""
+    started = time.perf_counter()
+    count = 0
+    while (elapsed := time.perf_counter() - started) < seconds:
+        work()
+        count += 1
+    return count / elapsed
+
+
+def _measure_call(work: Callable[[], object], examples: int) -> float:
     started = time.perf_counter()
     work()
     return examples / (time.perf_counter() - started)
