@@ -21,7 +21,7 @@ from trainer.engine.input.feeding import on_one_host
 from trainer.jobs.setup import sources
 from trainer.jobs.setup.assembly import Assembly, assemble
 from trainer.jobs.train import resuming
-from trainer.model.network import sparing_the_caller
+from trainer.model.building import preserving_global_state
 from trainer.settings import Optimization, Settings
 from trainer.store import checkpoints
 
@@ -56,7 +56,7 @@ class Step:
         return self.figures["loss"]
 
 
-@sparing_the_caller()
+@preserving_global_state()
 def step(
     task: Task,
     data: Data | None,
@@ -72,7 +72,7 @@ def step(
     return Step(features, targets, weights, *parts.gradients()(batch))
 
 
-@sparing_the_caller()
+@preserving_global_state()
 def weights_after(
     task: Task,
     data: Data | None,
@@ -106,7 +106,7 @@ def assert_same_on_any_topology(
         )
 
 
-@sparing_the_caller()
+@preserving_global_state()
 def assert_resumes_exactly(
     task: Task, data: Data | None, settings: Settings = SMALL, *, steps: int = 4
 ) -> None:

@@ -1,30 +1,37 @@
-"""Work that the host does while the devices train."""
+"""Futures for the work that the host does while the devices train."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
 from threading import Thread
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
 
-class Errand(Generic[T]):
-    """It starts at once, in a thread that does not keep the process alive."""
+def start(work: Callable[[], T]) -> Future[T]:
+    """Runs `work` in a new thread. Unlike an executor's, it does not keep the process alive."""
+    future = Future[T]()
+    Thread(target=_settle, args=(future, work, BaseException), daemon=True).start()
+    return future
 
+
+def run_now(work: Callable[[], T]) -> Future[T]:
+    """Runs `work` in this thread, and keeps any error for whoever asks for the result."""
+    future = Future[T]()
+    _settle(future, work, Exception)
+    return future
+
+
+def _settle(future: Future[T], work: Callable[[], T], kept_errors: type[BaseException]) -> None:
+    try:
+        future.set_result(work())
+    except kept_errors as error:
+        future.set_exception(error)
+
+
+class Errand(Future[T]):  # ALIAS, by hand
     def __init__(self, work: Callable[[], T]) -> None:
-        self._outcome = Future[T]()
-        Thread(target=self._run, args=(work,), daemon=True).start()
+        super().__init__()
+        Thread(target=_settle, args=(self, work, BaseException), daemon=True).start()
 
-    def _run(self, work: Callable[[], T]) -> None:
-        try:
-            self._outcome.set_result(work())
-        except BaseException as error:
-            self._outcome.set_exception(error)
-
-    @property
-    def is_over(self) -> bool:
-        return self._outcome.done()
-
-    def result(self) -> T:
-        """Waits for it, and raises what it raised."""
-        return self._outcome.result()
+    is_over = property(Future.done)

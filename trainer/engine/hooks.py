@@ -1,17 +1,14 @@
-"""A user's code in the host's loop.
+"""Users' code in the host's loop.
 
-Hooks run on the chief alone. What they decide goes to every worker, and into the run's `Progress`
-with whatever they remember, so that a checkpoint holds all of it.
+Hooks run on the chief alone. What they decide goes to every worker. It also goes into the run's
+`Progress`, with whatever they remember, so that a checkpoint holds all of it.
 """
 
 import collections
 import copy
 import dataclasses
-import functools
-import inspect
 import json
 import numbers
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,28 +16,39 @@ import numpy as np
 
 from data_io.base.console import say
 from data_io.base.errors import RunFailed, UserError, require_choice
-from data_io.storage import files
 from trainer.cluster.strategy import Cluster
-from trainer.engine.optim.updates import AS_SCHEDULED
+from trainer.engine.optim.updates import RateAdjustment
 from trainer.engine.run_log import RunLog
 from trainer.engine.state import TrainState
 from trainer.metric_values import named_apart, plain
 from trainer.store.progress import HOOK_STATE_BYTES, Progress
 
-KINDS = LOOP, EVALUATION, SAVE, END = "loop", "evaluation", "save", "end"
+LOOP = "loop"
+EVALUATION = "evaluation"
+SAVE = "save"
+END = "end"
+KINDS = (LOOP, EVALUATION, SAVE, END)
 Hook = Callable[["Event"], object]
 
 
 @dataclasses.dataclass(eq=False)
 class Event(Mapping[str, Any]):
-    """What a hook is handed. As a mapping, it holds the newest figures."""
+    """What a hook is called with. As a mapping, it holds the newest metrics: `event["loss"]`.
+
+    Attributes:
+        kind: What has just happened: 'loop', 'evaluation', 'save' or 'end'.
+        step: How many training steps are done.
+        figures: The newest metrics, as a dict.
+        state: This hook's own dict, for JSON values. It is saved with the run.
+    """
 
     kind: str
-    step: int  # How many are done.
+    step: int
     figures: Mapping[str, Any]
-    state: dict[str, Any]  # This hook's own, for JSON values. It is saved with the run.
-    _run: "Hooks"
-    rates: dict[str, list[float]]  # By objective: a factor of the schedule, and a term to add.
+    state: dict[str, Any]
+    _runner: "HookRunner"
+    # What the hook has decided so far. `HookRunner` reads it once the hook returns.
+    rates: dict[str, RateAdjustment]
     logged: dict[str, Any] = dataclasses.field(default_factory=dict)
     images: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     stops: bool = False
@@ -56,47 +64,86 @@ class Event(Mapping[str, Any]):
 
     @property
     def model(self) -> Any:
-        """A copy, on this machine, with the weights that evaluation would use."""
-        return self._run.model()
+        """A copy of the Keras model on this machine, with the weights that evaluation would use."""
+        return self._runner.get_model()
 
     def learning_rate(self, objective: str | None = None) -> float:
-        """Of the next step."""
-        name = self._objectives(objective)[0]
-        return self._run.state.updaters[name].rate_on_host(self.step, self.rates[name])
+        """Returns the learning rate of the next step.
+
+        Args:
+            objective: The name of one of the task's objectives. By default, the first.
+
+        Raises:
+            UserError: If the task has no such objective.
+        """
+        name = self._objective_names(objective)[0]
+        return self._runner.state.updaters[name].rate_on_host(self.step, self.rates[name])
 
     def set_learning_rate(self, rate: float | None, objective: str | None = None) -> None:
-        """It then stays there, in place of the schedule. None goes back to the schedule."""
-        for name in self._objectives(objective):
-            self.rates[name] = list(AS_SCHEDULED) if rate is None else [0.0, _amount(rate)]
+        """Fixes the learning rate from the next step on, in place of the schedule.
+
+        Args:
+            rate: The new rate. None goes back to the schedule.
+            objective: The name of one of the task's objectives. By default, all of them.
+
+        Raises:
+            UserError: If the rate is negative or not finite, or there is no such objective.
+        """
+        for name in self._objective_names(objective):
+            if rate is None:
+                self.rates[name] = RateAdjustment()
+            else:
+                self.rates[name] = RateAdjustment(factor=0.0, offset=_non_negative(rate))
 
     def scale_learning_rate(self, factor: float, objective: str | None = None) -> None:
-        """For the rest of the run. A schedule keeps its shape."""
-        for name in self._objectives(objective):
-            self.rates[name] = [_amount(factor) * part for part in self.rates[name]]
+        """Multiplies the learning rate for the rest of the run. A schedule keeps its shape.
+
+        Args:
+            factor: What to multiply by.
+            objective: The name of one of the task's objectives. By default, all of them.
+
+        Raises:
+            UserError: If the factor is negative or not finite, or there is no such objective.
+        """
+        factor = _non_negative(factor)
+        for name in self._objective_names(objective):
+            before = self.rates[name]
+            self.rates[name] = RateAdjustment(factor * before.factor, factor * before.offset)
 
     def stop(self) -> None:
         """Ends the run at this step, after an evaluation and a save."""
         self.stops = True
 
     def log(self, name: str, value: float) -> None:
+        """Adds a number to metrics.jsonl and to TensorBoard, at this step."""
         number = plain(value)
         self.logged[name] = float(number) if isinstance(number, numbers.Real) else number
 
     def log_image(self, name: str, pixels: Any) -> None:
-        """For TensorBoard: [height, width] or [height, width, channels], uint8 or from 0 to 1."""
-        values = np.asarray(pixels)
-        if values.ndim not in (2, 3) or values.shape[2:] not in ((), (1,), (3,), (4,)):
-            raise UserError(f"The image '{name}' has the shape {values.shape}. Log one at a time.")
-        is_bytes = values.dtype == np.uint8
-        self.images[name] = values if is_bytes else (values.clip(0, 1) * 255).round().astype("B")
+        """Adds an image to TensorBoard, at this step.
 
-    def _objectives(self, name: str | None) -> list[str]:
-        if name is not None:
-            require_choice("The objective", name, self.rates)
-        return list(self.rates) if name is None else [name]
+        Args:
+            name: Its title.
+            pixels: [height, width] or [height, width, channels], as uint8 or floats from 0 to 1.
+
+        Raises:
+            UserError: If `pixels` is not a single image.
+        """
+        image = np.asarray(pixels)
+        if image.ndim not in (2, 3) or image.shape[2:] not in ((), (1,), (3,), (4,)):
+            raise UserError(f"The image '{name}' has the shape {image.shape}. Log one at a time.")
+        if image.dtype != np.uint8:
+            image = (image.clip(0, 1) * 255).round().astype(np.uint8)
+        self.images[name] = image
+
+    def _objective_names(self, objective: str | None) -> list[str]:
+        if objective is None:
+            return list(self.rates)
+        require_choice("The objective", objective, self.rates)
+        return [objective]
 
 
-def _amount(value: float) -> float:
+def _non_negative(value: float) -> float:
     if not 0 <= float(value) < np.inf:
         raise UserError(f"A hook set or scaled the learning rate by {value}. Use 0 or more.")
     return float(value)
@@ -104,7 +151,15 @@ def _amount(value: float) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class After:
-    """A hook that hears of only one kind of event."""
+    """Wraps a hook, so that it is called for only one kind of event.
+
+    Args:
+        kind: 'loop', 'evaluation', 'save' or 'end'.
+        hook: A function that takes an `Event`.
+
+    Raises:
+        UserError: If there is no such kind.
+    """
 
     kind: str
     hook: Hook
@@ -117,89 +172,47 @@ class After:
             self.hook(event)
 
 
-def by_name(hooks: Sequence[Hook]) -> dict[str, Hook]:
-    """A hook's state goes by its name, so that others can be added at a resume."""
+def name_hooks(hooks: Sequence[Hook]) -> dict[str, Hook]:
+    """Names each hook. Its saved state goes by that name, so others can be added at a resume.
+
+    Raises:
+        UserError: If `hooks` is not a list of functions or callable objects.
+    """
     if not isinstance(hooks, list | tuple) or not all(map(callable, hooks)):
         raise UserError(f"hooks is {hooks!r}. Use a list of functions that take one event.")
-    named, uses = {}, collections.Counter[str]()
+    named = {}
+    repeats: collections.Counter[str] = collections.Counter()
     for hook in hooks:
         inner = hook.hook if isinstance(hook, After) else hook
         name = getattr(inner, "__name__", type(inner).__name__)
         if isinstance(inner, type):
             raise UserError(f"The hook {name} is a class. Write {name}(), or @{name}() in gin.")
-        # Those of Orbit are written for the figures of an evaluation.
-        is_action = any(kind.__module__.startswith("orbit.") for kind in type(hook).__mro__)
-        named[f"{name}~{uses[name]}" if uses[name] else name] = (
-            After(EVALUATION, hook) if is_action else hook
-        )
-        uses[name] += 1
+        # Orbit's actions are written for the metrics of an evaluation.
+        if any(base.__module__.startswith("orbit.") for base in type(hook).__mro__):
+            hook = After(EVALUATION, hook)
+        unique_name = f"{name}~{repeats[name]}" if repeats[name] else name
+        named[unique_name] = hook
+        repeats[name] += 1
     return named
 
 
-def with_states_matched(progress: Progress, named: Mapping[str, Hook]) -> Progress:
-    """Gives each hook the state that it had, though others of its name have come or gone.
-
-    Raises:
-        UserError: If several have one name, and nothing tells whose state is whose.
-    """
-    before, now = progress.hook_signatures, {key: _signature(x) for key, x in named.items()}
-    states = dict(progress.hooks)
-    for name in {_base_name(key) for key in before.keys() & states.keys()}:
-        old = [key for key in before if _base_name(key) == name]
-        new = [key for key in now if _base_name(key) == name]
-        if not new:  # Its state waits until it comes back.
-            continue
-        is_unique = len({before[key] for key in old}) == len(old)
-        is_unique &= len({now[key] for key in new}) == len(new)
-        origins = {key: was for key in new for was in old if before[was] == now[key]}
-        if is_unique and len(origins) == min(len(old), len(new)):
-            states = {key: state for key, state in states.items() if key not in old}
-            states |= {key: progress.hooks[x] for key, x in origins.items() if x in progress.hooks}
-        elif len(old) != len(new):
+def refuse_evaluation_hooks(hooks: Mapping[str, Hook]) -> None:
+    """For a run without validation data. Raises UserError if a hook waits for evaluations."""
+    for name, hook in hooks.items():
+        if getattr(hook, "kind", None) == EVALUATION:
             raise UserError(
-                f"The run had {len(old)} hooks called {name} and now has {len(new)}, so it cannot "
-                "tell whose saved state is whose. Restore them, and give any new one another name."
+                f"The hook {name} waits for evaluations, and this run has no validation data. Give "
+                "it some, or drop the hook."
             )
-    absent = {key: before[key] for key in states.keys() - now.keys() if key in before}
-    return dataclasses.replace(progress, hooks=states, hook_signatures=absent | now)
 
 
-def _base_name(key: str) -> str:
-    """Without the `~N` that `by_name` gives a repeated name."""
-    return key.partition("~")[0]
-
-
-def _signature(hook: Hook) -> str:
-    """Tells hooks of one name apart, by their code and the plain values that they hold."""
-    inner = hook.hook if isinstance(hook, After) else hook
-    parts = [getattr(hook, "kind", None)]
-    if isinstance(inner, functools.partial):
-        parts += [*inner.args, *inner.keywords.values()]
-        inner = inner.func
-    parts += getattr(getattr(inner, "__self__", inner), "__dict__", {}).values()
-    if inspect.isfunction(inner):
-        code = inner.__code__
-        parts += [inner.__qualname__, code.co_code.hex(), *code.co_names, *code.co_consts]
-        parts += [*inspect.getclosurevars(inner).nonlocals.values(), *(inner.__defaults__ or ())]
-    return files.digest([str(x) for x in parts if isinstance(x, str | int | float | os.PathLike)])
-
-
-def require_no_evaluations(named: Mapping[str, Hook]) -> None:
-    """Of the hooks of a run that has nothing to evaluate on."""
-    if idle := [name for name, hook in named.items() if getattr(hook, "kind", "") == EVALUATION]:
-        raise UserError(
-            f"The hook {idle[0]} waits for evaluations, and this run has no validation data. Give "
-            "it some, or drop the hook."
-        )
-
-
-def about_the_rates(progress: Progress) -> Iterator[str]:
-    """What hooks decided before a resume, which still holds."""
-    for name, (factor, fixed) in progress.rates.items():
+def describe_rate_adjustments(progress: Progress) -> Iterator[str]:
+    """Sentences about what hooks did to the learning rates before a resume, which still holds."""
+    for name, (factor, offset) in progress.rates.items():
         rate = f"the learning rate of '{name}'" if len(progress.rates) > 1 else "the learning rate"
-        if not factor:
+        if factor == 0:
             yield (
-                f"A hook has set {rate} to {fixed:.3g}. That holds, whatever the settings say, "
+                f"A hook has set {rate} to {offset:.3g}. That holds, whatever the settings say, "
                 "until a hook calls `set_learning_rate(None)`."
             )
         elif factor != 1:
@@ -207,79 +220,98 @@ def about_the_rates(progress: Progress) -> Iterator[str]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Hooks:
-    named: Mapping[str, Hook]
+class HookRunner:
+    """Calls a run's hooks on the chief, and tells the other workers what they decided."""
+
+    by_name: Mapping[str, Hook]
     cluster: Cluster
     state: TrainState
     log: RunLog
     total_steps: int
-    model: Callable[[], Any]
+    get_model: Callable[[], Any]
 
-    def hear_of(self, kind: str) -> bool:
-        others = [other for other in KINDS if other != kind]
-        return any(getattr(hook, "kind", None) not in others for hook in self.named.values())
+    def any_listens_to(self, kind: str) -> bool:
+        """Whether any hook may act on this kind of event."""
+        other_kinds = [other for other in KINDS if other != kind]
+        return any(getattr(hook, "kind", None) not in other_kinds for hook in self.by_name.values())
 
     def call(
-        self, kind: str, progress: Progress, figures: Mapping[str, Any]
+        self, kind: str, progress: Progress, metrics: Mapping[str, Any]
     ) -> tuple[Progress, Exception | None]:
-        """The progress with their decisions, and the first failure. A failed hook has no effect."""
+        """Returns the progress with the hooks' decisions, and the first failure of any.
+
+        A hook that fails has no effect. Every worker must call this at the same point.
+        """
         failure = None
-        for name, hook in self.named.items() if self.cluster.is_chief else ():
-            try:
-                progress = self._call_one(name, hook, kind, progress, figures)
-            except Exception as error:
-                say(f"The hook {name} failed after the {kind} at step {progress.step:,}.")
-                failure = failure or error
+        if self.cluster.is_chief:
+            for name in self.by_name:
+                try:
+                    progress = self._call_one(name, kind, progress, metrics)
+                except Exception as error:
+                    say(f"The hook {name} failed after the {kind} at step {progress.step:,}.")
+                    failure = failure or error
         if self.cluster.workers > 1:
-            progress, failure = self._shared(progress, failure)
+            progress, failure = self._broadcast_decisions(progress, failure)
         self.state.adjust_rates(progress.rates)
         return progress, failure
 
     def _call_one(
-        self, name: str, hook: Hook, kind: str, progress: Progress, figures: Mapping[str, Any]
+        self, name: str, kind: str, progress: Progress, metrics: Mapping[str, Any]
     ) -> Progress:
-        own, rates = copy.deepcopy(progress.hooks.get(name, {})), self._rates(progress)
-        hook(event := Event(kind, progress.step, dict(figures), own, self, dict(rates)))
-        states = {**progress.hooks, name: event.state}
-        progress = dataclasses.replace(
-            progress,
-            hooks=_as_stored(name, {key: state for key, state in states.items() if state}),
-            rates=progress.rates if event.rates == rates else event.rates,
-            stopped_of=self.total_steps if event.stops else progress.stopped_of,
-        )
+        rates_before = self._rates(progress)
+        hook_state = copy.deepcopy(progress.hooks.get(name, {}))
+        event = Event(kind, progress.step, dict(metrics), hook_state, self, dict(rates_before))
+        self.by_name[name](event)
+
+        states = _as_stored(name, {**progress.hooks, name: event.state})
+        progress = dataclasses.replace(progress, hooks=states)
+        if event.rates != rates_before:
+            rates = {objective: list(rate) for objective, rate in event.rates.items()}
+            progress = dataclasses.replace(progress, rates=rates)
+        if event.stops:
+            progress = dataclasses.replace(progress, stopped_of=self.total_steps)
         if event.logged or event.images:
             self.log.hook(progress.step, kind, named_apart(event.logged), event.images)
         return progress
 
-    def _rates(self, progress: Progress) -> dict[str, list[float]]:
-        return {name: progress.rates.get(name, list(AS_SCHEDULED)) for name in self.state.updaters}
+    def _rates(self, progress: Progress) -> dict[str, RateAdjustment]:
+        return {name: RateAdjustment(*progress.rates.get(name, ())) for name in self.state.updaters}
 
-    def _shared(
+    def _broadcast_decisions(
         self, progress: Progress, failure: Exception | None
     ) -> tuple[Progress, Exception | None]:
         rates = self._rates(progress)
-        bits = np.array(list(rates.values()), np.float64).view(np.int64).ravel().tolist()
+        # Workers exchange only int64, so the rates travel as their bits.
+        rate_bits = np.array(list(rates.values()), np.float64).view(np.int64).ravel().tolist()
         rows = self.cluster.exchange(
-            [self.cluster.is_chief, failure is not None, progress.stopped_of or 0, *bits]
+            [self.cluster.is_chief, failure is not None, progress.stopped_of or 0, *rate_bits]
         )
         if self.cluster.is_chief:
             return progress, failure
-        _, failed, stopped_of, *bits = rows[rows[:, 0].argmax()].tolist()
-        pairs = np.array(bits, np.int64).view(np.float64).reshape(-1, 2).tolist()
-        rates = dict(zip(rates, pairs, strict=True))
-        failure = RunFailed("A hook failed on the chief, which says why.") if failed else None
-        return dataclasses.replace(progress, rates=rates, stopped_of=stopped_of or None), failure
+
+        chiefs_row = rows[rows[:, 0].argmax()]
+        _, has_failed, stopped_of, *rate_bits = chiefs_row.tolist()
+        chiefs_rates = np.array(rate_bits, np.int64).view(np.float64).reshape(-1, 2).tolist()
+        progress = dataclasses.replace(
+            progress,
+            rates=dict(zip(rates, chiefs_rates, strict=True)),
+            stopped_of=stopped_of or None,
+        )
+        if has_failed:
+            return progress, RunFailed("A hook failed on the chief, which says why.")
+        return progress, None
 
 
-def _as_stored(name: str, states: Mapping[str, Any]) -> dict[str, Any]:
-    """As they will come back from a checkpoint, so that a resumed hook sees the same."""
+def _as_stored(changed_by: str, states: Mapping[str, Any]) -> dict[str, Any]:
+    """The states as a checkpoint will give them back, so that a resumed hook sees the same."""
+    non_empty = {name: state for name, state in states.items() if state}
     try:
-        text = json.dumps(states, default=lambda value: np.asarray(value).astype(float).tolist())
+        text = json.dumps(non_empty, default=lambda value: np.asarray(value).astype(float).tolist())
     except (TypeError, ValueError) as error:
-        raise UserError(f"The state of the hook {name} is not JSON ({error}).") from error
+        raise UserError(f"The state of the hook {changed_by} is not JSON ({error}).") from error
     if len(text) > HOOK_STATE_BYTES:
         raise UserError(
-            f"With {name}, the hooks' state takes {len(text):,} bytes, and a checkpoint holds "
-            f"{HOOK_STATE_BYTES:,}. Keep the rest in a file."
+            f"With {changed_by}, the hooks' state takes {len(text):,} bytes, and a checkpoint "
+            f"holds {HOOK_STATE_BYTES:,}. Keep the rest in a file."
         )
     return json.loads(text)

@@ -1,12 +1,14 @@
-"""The host's outer loop: train, log, evaluate, save, stop. Hooks follow each.
+"""The host's loop: train, log, evaluate, save. Users' hooks are called after each.
 
-The devices train on while the log and checkpoints are written, and an evaluation is summed up.
+That order is what makes a run survive a crash: a checkpoint is never ahead of the log, and it
+says whether its step still has to be evaluated.
 """
 
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from typing import Any
 
 import tensorflow as tf
@@ -14,30 +16,35 @@ import tensorflow as tf
 from data_io.base.console import say
 from trainer.cluster.signals import StopRequest
 from trainer.cluster.strategy import Cluster
-from trainer.engine.background import Errand
-from trainer.engine.hooks import END, EVALUATION, LOOP, SAVE, Hooks
-from trainer.engine.loop_schedule import Timetable
+from trainer.engine import background
+from trainer.engine.evaluation.aggregation import Evaluation
+from trainer.engine.evaluation.eval_step import EvalOutput
+from trainer.engine.hooks import END, EVALUATION, LOOP, SAVE, HookRunner
+from trainer.engine.loop_schedule import LoopSchedule
 from trainer.engine.profiling import Profiler
 from trainer.engine.run_log import RunLog
-from trainer.engine.runners import Evaluation, Evaluator, Rows, Trainer
+from trainer.engine.runners import Evaluator, LoopSummary, Trainer
 from trainer.engine.saving import Saver, Snapshot
 from trainer.errors import Diverged, Stopped
 from trainer.monitor import Monitor
-from trainer.store.checkpoints import Progress
+from trainer.store.progress import Progress
 
 
 @dataclasses.dataclass(frozen=True)
-class Stretch:
-    """What one loop on the devices came to."""
+class TrainedSteps:
+    """The result of one loop on the devices."""
 
-    step: int  # Its last.
-    figures: Mapping[str, float]
+    last_step: int
+    metrics: Mapping[str, float]
+    summary: LoopSummary
     seconds: float
 
 
 @dataclasses.dataclass(kw_only=True)
 class Loop:
-    timetable: Timetable
+    """Takes a run from `progress` to its end, or to a stop. Every worker runs one."""
+
+    schedule: LoopSchedule
     monitor: Monitor
     cluster: Cluster
     trainer: Trainer
@@ -45,145 +52,158 @@ class Loop:
     saver: Saver
     log: RunLog
     profiler: Profiler
-    hooks: Hooks
+    hooks: HookRunner
     progress: Progress
-    best: Evaluation | None = None  # If it was made in this process.
-    _figures: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The newest.
-    # The loop that ran while the step before it was scored, or its error. It is not yet logged.
-    _ahead: Stretch | Exception | None = None
-    _scored_step: int | None = None
-    _failure: Exception | None = None  # Of a hook. It is raised once the run is saved.
+
+    best_evaluation: Evaluation | None = None  # Only if this process made it.
+    _latest_metrics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    _latest_evaluated_step: int | None = None
+    _latest_save_time: float = 0.0
+    _trained_ahead: Future[TrainedSteps] | None = None  # See `_summarize`.
+    _hook_failure: Exception | None = None  # It is raised once the run is saved.
 
     def run(self, stop: StopRequest) -> None:
-        timetable, saved_at = self.timetable, time.monotonic()
+        """Runs until the run is finished.
+
+        Raises:
+            Stopped: After saving, if any worker got a signal.
+            Diverged: If a loss, a gradient or a weight is not finite.
+        """
         self.saver.state.adjust_rates(self.progress.rates)
+        self._latest_save_time = time.monotonic()
         with self.saver.finishing():
             while not self.finished:
+                # A resumed run may first owe the evaluation of the step that it was saved at.
                 if not self.progress.unscored:
-                    self._accept(self._ahead or self._train())
+                    trained = self._take_trained_ahead() or self._train()
+                    self._require_finite(trained)
+                    self._log(trained)
+
                 snapshot = None
                 if self.evaluator and self.progress.unscored:
-                    # Taken first, so that it can be saved whatever becomes of the variables.
                     snapshot = self.saver.snapshot(self.progress.step)
                     with self._saving_on_failure(snapshot):
                         self._evaluate(self.evaluator, stop)
-                self.saver.check()
-                overdue = timetable.is_save_overdue(time.monotonic() - saved_at)
-                signal, overdue = self.cluster.exchange([stop.signal, overdue]).max(axis=0)
-                if timetable.saves(self.progress) or overdue or signal or self._failure:
-                    self.saver.save(self.progress, snapshot)
-                    self._after_saving(SAVE, self._figures)
-                    saved_at = time.monotonic()
-                if signal and not self.finished:
-                    self._stop(int(signal))
 
-    def end(self, figures: Mapping[str, Any]) -> None:
-        """Once the best weights are in the model, whose `figures` these are."""
-        self._after_saving(END, figures)
+                signal = self._save_if_due(snapshot, stop)
+                if signal and not self.finished:
+                    self._stop(signal)
+
+    def end(self, best_metrics: Mapping[str, Any]) -> None:
+        """Calls the hooks for the last time. Call it once the best weights are in the model."""
+        self._call_hooks_after_saving(END, best_metrics)
         self.log.flush()
 
     @property
     def finished(self) -> bool:
-        return self.timetable.is_over(self.progress) and not self.progress.unscored
+        return self.schedule.is_over(self.progress) and not self.progress.unscored
 
-    def _train(self) -> Stretch:
-        done = self.progress.step
-        step = self.timetable.next_pause(done)
-        with self.profiler.around(done + 1, step):
-            started = time.monotonic()
-            figures = self.trainer.train(tf.constant(step - done))
-            return Stretch(step, figures, time.monotonic() - started)
+    # Train.
 
-    def _accept(self, stretch: Stretch | Exception) -> None:
-        if isinstance(stretch, Exception):
-            raise stretch
-        step, count, self._ahead = stretch.step, stretch.step - self.progress.step, None
-        self._require_finite_steps()
-        if self.saver.state.loss_scale.skips_every_update(step, step == self.timetable.total_steps):
-            what = f"The gradients are not finite at step {step}, so float16 skips every update"
-            raise self.saver.diverged(what, step)
-        progress = dataclasses.replace(self.progress, step=step, stopped_of=None)
-        is_due = self.evaluator is not None and self.timetable.evaluates(progress)
-        self.progress = dataclasses.replace(progress, unscored=is_due)
-        examples = count * self.timetable.settings.global_batch_size
-        self.log.train(
-            step, stretch.figures, examples, stretch.seconds, self.trainer.seconds_waited
-        )
-        self._call_hooks(LOOP, stretch.figures)
+    def _train(self) -> TrainedSteps:
+        steps_done = self.progress.step
+        last_step = self.schedule.next_pause(steps_done)
+        with self.profiler.around(steps_done + 1, last_step):
+            started_at = time.monotonic()
+            metrics = self.trainer.train(tf.constant(last_step - steps_done))
+            seconds = time.monotonic() - started_at
+        return TrainedSteps(last_step, metrics, self.trainer.summary, seconds)
 
-    def _require_finite_steps(self) -> None:
-        """A gradient that is not finite spoils the next step's loss, so the first is the cause."""
-        loss, gradient = self.trainer.first_bad_loss, self.trainer.first_bad_gradient
-        if gradient and (not loss or gradient < loss):
-            raise self.saver.diverged(f"The gradient is not finite at step {gradient}", gradient)
-        if loss:
-            raise self.saver.diverged(f"The loss is not finite at step {loss}", loss)
+    def _take_trained_ahead(self) -> TrainedSteps | None:
+        future = self._trained_ahead
+        self._trained_ahead = None
+        return future.result() if future else None
+
+    def _require_finite(self, trained: TrainedSteps) -> None:
+        loss_step = int(trained.summary.first_nonfinite_loss_step)
+        gradient_step = int(trained.summary.first_nonfinite_gradient_step)
+        # A gradient that is not finite spoils the next step's loss, so the earlier is the cause.
+        if gradient_step and (not loss_step or gradient_step < loss_step):
+            cause = f"The gradient is not finite at step {gradient_step}"
+            raise self.saver.diverged(cause, gradient_step)
+        if loss_step:
+            raise self.saver.diverged(f"The loss is not finite at step {loss_step}", loss_step)
+
+        step = trained.last_step
+        if self.saver.state.loss_scale.skips_every_update(step, step == self.schedule.total_steps):
+            cause = f"The gradients are not finite at step {step}, so float16 skips every update"
+            raise self.saver.diverged(cause, step)
+
+    # Log.
+
+    def _log(self, trained: TrainedSteps) -> None:
+        """Moves `progress` on to the last of the steps, and reports them."""
+        step_count = trained.last_step - self.progress.step
+        progress = dataclasses.replace(self.progress, step=trained.last_step, stopped_of=None)
+        needs_evaluation = self.evaluator is not None and self.schedule.is_evaluation_due(progress)
+        self.progress = dataclasses.replace(progress, unscored=needs_evaluation)
+
+        examples = step_count * self.schedule.settings.global_batch_size
+        input_wait = trained.summary.input_wait_seconds
+        self.log.train(trained.last_step, trained.metrics, examples, trained.seconds, input_wait)
+        self._call_hooks(LOOP, trained.metrics)
+
+    # Evaluate.
 
     def _evaluate(self, evaluator: Evaluator, stop: StopRequest) -> None:
-        """Leaves the step unscored if a stop comes first. The next start then begins here."""
-        parts: list[Rows] = []
-        step = self.progress.step
-        with contextlib.closing(evaluator.loops()) as loops:
-            while not (is_cut := self._on_any_worker(stop.signal)) and (part := next(loops, None)):
-                parts.append(part)
-        if is_cut:
+        """If a stop comes first, the step stays unscored, and the next start begins here."""
+        outputs = self._run_evaluation_loops(evaluator, stop)
+        if outputs is None:
             return
-        evaluation = stop.unless_signalled(self._summing_up(evaluator, parts))
+        evaluation = self._summarize(evaluator, outputs, stop)
         if self._on_any_worker(evaluation is None) or evaluation is None:
             return
-        if evaluation.not_finite == evaluation.figures["examples"] > 1:
+
+        step = self.progress.step
+        # If every example fails, the model is at fault. If only some do, the data is.
+        if evaluation.nonfinite_count == evaluation.figures["examples"] > 1:
             raise self.saver.diverged(f"The validation loss is not finite at step {step}", step)
-        rank = self.monitor.rank({"step": step, **evaluation.require_finite().figures})
-        self.progress = self.progress.after_evaluation(rank)
-        if is_best := self.progress.best_step == step:
-            self.best = evaluation
-        self.log.validation(step, evaluation.figures, is_best)
-        self._scored_step = step
-        self._call_hooks(EVALUATION, evaluation.figures)
+        metrics = evaluation.require_finite().figures
 
-    def _summing_up(self, evaluator: Evaluator, parts: list[Rows]) -> Callable[[], Evaluation]:
-        """Trains the next loop meanwhile, if no result could change that loop.
+        self.progress = self.progress.after_evaluation(self.monitor.rank({"step": step, **metrics}))
+        self._latest_evaluated_step = step
+        is_best = self.progress.best_step == step
+        if is_best:
+            self.best_evaluation = evaluation
+        self.log.validation(step, metrics, is_best)
+        self._call_hooks(EVALUATION, metrics)
 
-        If the run then stops, that loop is dropped: the snapshot is of the step before it.
+    def _run_evaluation_loops(
+        self, evaluator: Evaluator, stop: StopRequest
+    ) -> list[EvalOutput] | None:
+        """Returns None if any worker gets a signal before the last loop."""
+        outputs: list[EvalOutput] = []
+        with contextlib.closing(evaluator.loops()) as loops:
+            while not self._on_any_worker(bool(stop.signal)):
+                output = next(loops, None)
+                if output is None:
+                    return outputs
+                outputs.append(output)
+        return None
+
+    def _summarize(
+        self, evaluator: Evaluator, outputs: list[EvalOutput], stop: StopRequest
+    ) -> Evaluation | None:
+        """Computes the metrics on the host. Returns None if a signal comes first.
+
+        The devices train the next loop meanwhile, if no result could change that loop. Should the
+        run then stop, that loop is dropped, since the snapshot is of the step before it.
         """
-        is_last = self.timetable.is_over(self.progress)
-        if is_last or not evaluator.summarizes_apart or self._on_any_worker(bool(self.hooks.named)):
-            return lambda: evaluator.summarize(parts)
+        can_train_ahead = (
+            not self.schedule.is_over(self.progress)
+            and evaluator.can_summarize_during_training
+            and not self._on_any_worker(bool(self.hooks.by_name))
+        )
+        if not can_train_ahead:
+            return stop.unless_signalled(lambda: evaluator.summarize(outputs))
 
-        def summarize() -> Evaluation:
+        def summarize_on_this_machine() -> Evaluation:
             with self.cluster.on_this_machine():
-                return evaluator.summarize(parts)
+                return evaluator.summarize(outputs)
 
-        errand = Errand(summarize)
-        try:
-            self._ahead = self._train()
-        except Exception as error:
-            self._ahead = error
-        return errand.result
-
-    def _call_hooks(self, kind: str, figures: Mapping[str, Any]) -> None:
-        before, self._figures = self.progress, figures
-        self.progress, failure = self.hooks.call(kind, before, figures)
-        self._failure = self._failure or failure
-        is_stopped = self.progress.stopped_of != before.stopped_of and kind != END
-        if is_stopped and self.evaluator and self._scored_step != before.step:
-            self.progress = dataclasses.replace(self.progress, unscored=True)
-
-    def _after_saving(self, kind: str, figures: Mapping[str, Any]) -> None:
-        saved = self.progress
-        if self.hooks.hear_of(kind):  # Such a hook may look for the checkpoint.
-            self.saver.wait()
-        self._call_hooks(kind, figures)
-        if self.progress != saved:
-            self.saver.amend(self.progress)
-        if self._failure:
-            self.saver.wait()
-            self.cluster.exchange([0])  # No worker leaves before the chief has saved.
-            say(f"Saved at step {saved.step:,}. Mend the hook, and run the command again.")
-            raise self._failure
-
-    def _on_any_worker(self, condition: int) -> bool:
-        return bool(self.cluster.exchange([condition]).any())
+        evaluation = background.start(summarize_on_this_machine)
+        self._trained_ahead = background.run_now(self._train)
+        return stop.unless_signalled(evaluation.result)
 
     @contextlib.contextmanager
     def _saving_on_failure(self, snapshot: Snapshot) -> Iterator[None]:
@@ -200,9 +220,53 @@ class Loop:
             say(f"Saved at step {before.step:,}, whose evaluation failed and will be run again.")
             raise
 
+    # Save, and stop.
+
+    def _save_if_due(self, snapshot: Snapshot | None, stop: StopRequest) -> int:
+        """Saves if any worker has a reason to. Returns the signal that any has got, or 0."""
+        self.saver.raise_if_failed()
+        is_overdue = self.schedule.is_save_overdue(time.monotonic() - self._latest_save_time)
+        signal, is_overdue = self.cluster.exchange([stop.signal, is_overdue]).max(axis=0)
+        if self.schedule.is_save_due(self.progress) or is_overdue or signal or self._hook_failure:
+            self.saver.save(self.progress, snapshot)
+            self._call_hooks_after_saving(SAVE, self._latest_metrics)
+            self._latest_save_time = time.monotonic()
+        return int(signal)
+
     def _stop(self, signal: int) -> None:
-        self.saver.wait()
-        self.cluster.exchange([0])  # No worker leaves before the chief has saved.
+        self._wait_for_the_chief_to_save()
         self.log.flush()
         say(f"Saved at step {self.progress.step:,} and stopped. Run the same command to carry on.")
         raise Stopped(signal)
+
+    def _wait_for_the_chief_to_save(self) -> None:
+        self.saver.wait()
+        self.cluster.exchange([0])  # A barrier.
+
+    def _on_any_worker(self, condition: bool) -> bool:
+        return bool(self.cluster.exchange([condition]).any())
+
+    # Hooks.
+
+    def _call_hooks(self, kind: str, metrics: Mapping[str, Any]) -> None:
+        before = self.progress
+        self._latest_metrics = metrics
+        self.progress, failure = self.hooks.call(kind, before, metrics)
+        self._hook_failure = self._hook_failure or failure
+
+        # A run that a hook stops is evaluated at its last step, like any other.
+        was_stopped = self.progress.stopped_of != before.stopped_of and kind != END
+        if was_stopped and self.evaluator and self._latest_evaluated_step != before.step:
+            self.progress = dataclasses.replace(self.progress, unscored=True)
+
+    def _call_hooks_after_saving(self, kind: str, metrics: Mapping[str, Any]) -> None:
+        saved = self.progress
+        if self.hooks.any_listens_to(kind):  # Such a hook may look for the checkpoint.
+            self.saver.wait()
+        self._call_hooks(kind, metrics)
+        if self.progress != saved:
+            self.saver.amend(self.progress)
+        if self._hook_failure:
+            self._wait_for_the_chief_to_save()
+            say(f"Saved at step {saved.step:,}. Mend the hook, and run the command again.")
+            raise self._hook_failure

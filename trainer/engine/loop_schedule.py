@@ -1,14 +1,16 @@
-"""When the host takes over from the devices, and what is then due."""
+"""At which steps the host takes over from the devices, and what is then due."""
 
 import dataclasses
 import math
 
 from trainer.settings import Settings
-from trainer.store.checkpoints import Progress
+from trainer.store.progress import Progress
 
 
 @dataclasses.dataclass(frozen=True)
-class Timetable:
+class LoopSchedule:
+    """The intervals of `settings`, for a run of `total_steps`."""
+
     settings: Settings
     total_steps: int
 
@@ -17,33 +19,40 @@ class Timetable:
         assert self.settings.eval_every != "auto"  # The task has chosen by now.
         return self.settings.eval_every
 
-    def is_over(self, progress: Progress) -> bool:
-        return progress.is_final(self.total_steps, self.settings.patience)
-
     @property
-    def profiled(self) -> tuple[int, int]:
-        """The first and last step to trace. Zeros for none."""
+    def profiled_steps(self) -> tuple[int, int]:
+        """The first and the last step for the profiler to trace. Both are 0 if there are none."""
         first, last = self.settings.profile_steps or (0, 0)
         return first, min(last, self.total_steps)
 
-    def next_pause(self, step: int) -> int:
-        """Pauses fall on multiples, so that they are the same wherever the run was resumed."""
-        settings, (first, last) = self.settings, self.profiled
-        periods = settings.steps_per_loop, self._eval_every, settings.checkpoint_every
-        multiples = [(step // period + 1) * period for period in periods if period]
-        edges = [edge for edge in (first - 1, last, self.total_steps) if edge > step]
-        return min(edges + multiples)
+    def next_pause(self, steps_done: int) -> int:
+        """The last step of the next loop on the devices.
 
-    def evaluates(self, progress: Progress) -> bool:
+        Pauses fall on multiples of the intervals, so they are the same wherever a run was resumed.
+        """
+        intervals = (self.settings.steps_per_loop, self._eval_every, self.settings.checkpoint_every)
+        multiples = [(steps_done // interval + 1) * interval for interval in intervals if interval]
+        first_profiled, last_profiled = self.profiled_steps
+        boundaries = (first_profiled - 1, last_profiled, self.total_steps)
+        return min(multiples + [step for step in boundaries if step > steps_done])
+
+    def is_over(self, progress: Progress) -> bool:
+        """Whether training has reached its last step, or was stopped by patience or a hook."""
+        return progress.is_final(self.total_steps, self.settings.patience)
+
+    def is_evaluation_due(self, progress: Progress) -> bool:
         return _is_multiple(progress.step, self._eval_every) or self.is_over(progress)
 
-    def saves(self, progress: Progress) -> bool:
-        is_due = _is_multiple(progress.step, self.settings.checkpoint_every)
-        return is_due or progress.best_step == progress.step or self.is_over(progress)
+    def is_save_due(self, progress: Progress) -> bool:
+        return (
+            _is_multiple(progress.step, self.settings.checkpoint_every)
+            or progress.best_step == progress.step
+            or self.is_over(progress)
+        )
 
     def is_save_overdue(self, seconds_since_save: float) -> bool:
         return seconds_since_save >= (self.settings.checkpoint_seconds or math.inf)
 
 
-def _is_multiple(step: int, period: int | None) -> bool:
-    return period is not None and step % period == 0
+def _is_multiple(step: int, interval: int | None) -> bool:
+    return interval is not None and step % interval == 0

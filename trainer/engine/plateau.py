@@ -1,4 +1,4 @@
-"""A hook that lowers the learning rate when a validation figure has stopped improving."""
+"""A hook that lowers the learning rate when a validation metric has stopped improving."""
 
 import dataclasses
 import math
@@ -11,12 +11,27 @@ from trainer.monitor import Monitor
 
 @dataclasses.dataclass(frozen=True)
 class ReduceOnPlateau:
+    """A hook that lowers the learning rate when a validation metric has stopped improving.
+
+    Its count is saved with the run, so a resume does not change when the rate falls.
+
+    Args:
+        monitor: The metric to watch, as 'min:loss' or 'max:accuracy'.
+        factor: What to multiply the learning rate by.
+        patience: How many evaluations in a row may pass without a gain.
+        min_delta: The largest improvement that still counts as no gain.
+        min_learning_rate: The rate is never lowered beyond this.
+
+    Raises:
+        UserError: If an argument has the wrong type or range.
+    """
+
     kind = EVALUATION
 
     monitor: str = "min:loss"
     factor: Fraction = 0.1
-    patience: Count = 3  # Evaluations in a row without a gain.
-    min_delta: Amount = 0.0  # The most that is still no gain.
+    patience: Count = 3
+    min_delta: Amount = 0.0
     min_learning_rate: Amount = 0.0
 
     def __post_init__(self) -> None:
@@ -26,11 +41,16 @@ class ReduceOnPlateau:
     def __call__(self, event: Event) -> None:
         if event.kind != self.kind:
             return
-        score, state = Monitor.parse(self.monitor).rank(event)[0], event.state
-        if score > state.get("best", -math.inf) + self.min_delta:
-            state.update(best=score, waited=0)
+        score = Monitor.parse(self.monitor).rank(event)[0]  # Higher is always better.
+        if score > event.state.get("best", -math.inf) + self.min_delta:
+            event.state.update(best=score, waited=0)
             return
-        state["waited"] = (state.get("waited", 0) + 1) % self.patience
-        if not state["waited"] and (rate := event.learning_rate()) > self.min_learning_rate:
+        event.state["waited"] = event.state.get("waited", 0) + 1
+        if event.state["waited"] < self.patience:
+            return
+
+        event.state["waited"] = 0
+        rate = event.learning_rate()
+        if rate > self.min_learning_rate:
             event.scale_learning_rate(max(self.factor, self.min_learning_rate / rate))
             say(f"step {event.step:,}: no gain, so the rate falls to {event.learning_rate():.3g}")

@@ -11,52 +11,61 @@ import tensorflow as tf
 from data_io.base.console import say
 from trainer.cluster.strategy import Cluster
 
-_POD_SECONDS = (2.0, 10.0)  # The shortest and the longest trace of a pod.
-_WORKER_PORT, _PROFILER_PORT = ":8470", ":8466"  # A Cloud TPU host's.
+_MIN_POD_TRACE_SECONDS = 2.0
+_MAX_POD_TRACE_SECONDS = 10.0
+# The ports of a Cloud TPU host.
+_WORKER_PORT = ":8470"
+_PROFILER_PORT = ":8466"
 
 
 class Profiler:
-    def __init__(self, cluster: Cluster, model_dir: str, first: int, last: int) -> None:
-        self._cluster, self._folder = cluster, f"{model_dir}/tensorboard"
-        self._first, self._last = first, last
-        self._is_on = False
-        self._seconds_a_step = 0.0
+    """Traces the steps from `first_step` to `last_step` into the run's TensorBoard folder."""
+
+    def __init__(self, cluster: Cluster, model_dir: str, first_step: int, last_step: int) -> None:
+        self._cluster = cluster
+        self._folder = f"{model_dir}/tensorboard"
+        self._first_step = first_step
+        self._last_step = last_step
+        self._is_tracing = False
+        self._seconds_per_step = 0.0
         self._pod_trace: Future[None] | None = None
 
     @contextlib.contextmanager
-    def around(self, first: int, last: int) -> Iterator[None]:
-        """Around the loop that runs these steps."""
-        if self._cluster.is_chief and first == self._first:
+    def around(self, first_step: int, last_step: int) -> Iterator[None]:
+        """Put it around every device loop, with the steps that the loop runs."""
+        if self._cluster.is_chief and first_step == self._first_step:
             self._start()
-        started = time.monotonic()
-        with tf.profiler.experimental.Trace("train", step_num=last, _r=1):
+        started_at = time.monotonic()
+        with tf.profiler.experimental.Trace("train", step_num=last_step, _r=1):
             yield
-        self._seconds_a_step = (time.monotonic() - started) / (last - first + 1)
-        if self._is_on and last == self._last:
+        self._seconds_per_step = (time.monotonic() - started_at) / (last_step - first_step + 1)
+        if self._is_tracing and last_step == self._last_step:
             self._stop()
 
     def _start(self) -> None:
-        self._is_on = True
+        self._is_tracing = True
         if not self._cluster.remote_input:
             tf.profiler.experimental.start(self._folder)
             return
-        # Other machines can only be asked for a length of time, and they write the trace.
+        # A pod's hosts can only be asked for a length of time, and they write the trace themselves.
         hosts = self._cluster.strategy.cluster_resolver.cluster_spec().job_tasks("worker")
         addresses = ",".join(host.replace(_WORKER_PORT, _PROFILER_PORT) for host in hosts)
-        expected = self._seconds_a_step * (self._last - self._first + 1)
-        seconds = min(max(expected, _POD_SECONDS[0]), _POD_SECONDS[1])
+        expected_seconds = self._seconds_per_step * (self._last_step - self._first_step + 1)
+        seconds = min(max(expected_seconds, _MIN_POD_TRACE_SECONDS), _MAX_POD_TRACE_SECONDS)
         self._pod_trace = ThreadPoolExecutor(1).submit(
             tf.profiler.experimental.client.trace, addresses, self._folder, round(1000 * seconds)
         )
 
     def _stop(self) -> None:
-        self._is_on = False
+        self._is_tracing = False
         try:
-            self._pod_trace.result() if self._pod_trace else tf.profiler.experimental.stop()
-        except tf.errors.OpError as error:  # No reason to end the run.
+            if self._pod_trace:
+                self._pod_trace.result()
+                traced = f"a few seconds from step {self._first_step} on each host of the pod"
+            else:
+                tf.profiler.experimental.stop()
+                traced = f"steps {self._first_step} to {self._last_step}"
+        except tf.errors.OpError as error:  # That is no reason to end the run.
             say(f"The profiler wrote no trace: {error.message.splitlines()[0]}")
             return
-        steps = f"a few seconds from step {self._first} on each host of the pod"
-        if not self._pod_trace:
-            steps = f"steps {self._first} to {self._last}"
-        say(f"Traced {steps}. View with: xprof {shlex.quote(self._folder)}")
+        say(f"Traced {traced}. View with: xprof {shlex.quote(self._folder)}")

@@ -1,4 +1,4 @@
-"""What the loop reports to."""
+"""The interface through which the loop reports. `reporting.log` implements it for the chief."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,26 +7,26 @@ import numpy as np
 
 
 class RunLog:
-    """This one does nothing, as on every worker but the chief."""
+    """A log that writes nothing, as every worker but the chief has."""
 
     def train(
-        self, step: int, figures: Mapping[str, float], examples: int, seconds: float, waited: float
+        self, step: int, metrics: Mapping[str, float], examples: int, seconds: float, waited: float
     ) -> None:
-        pass
+        """Logs a loop that ended at `step`. Of its `seconds`, `waited` were spent on input."""
 
-    def validation(self, step: int, figures: Mapping[str, Any], is_best: bool) -> None:
-        pass
+    def validation(self, step: int, metrics: Mapping[str, Any], is_best: bool) -> None:
+        """Logs an evaluation."""
 
     def hook(
-        self, step: int, after: str, figures: Mapping[str, Any], images: Mapping[str, np.ndarray]
+        self, step: int, after: str, metrics: Mapping[str, Any], images: Mapping[str, np.ndarray]
     ) -> None:
-        pass
+        """Logs what a hook gave `Event.log` and `Event.log_image`, `after` that kind of event."""
 
     def flush(self) -> None:
-        pass
+        """Writes all that has been logged, or raises."""
 
     def try_flush(self) -> None:
-        pass
+        """Like `flush`, but if the storage fails, keeps the lines for the next try."""
 
     def close(self) -> None:
-        pass
+        """Ends the log, however the run has ended."""

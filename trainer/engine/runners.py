@@ -1,39 +1,56 @@
-"""Orbit runners. They also work under a stock `orbit.Controller`."""
+"""The loops that run on the devices, as Orbit runners. A stock `orbit.Controller` can run them."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import orbit
 import tensorflow as tf
 
 from data_io import pipeline
-from data_io.base.optional import with_defaults
 from data_io.base.parallel import core_count
 from data_io.pipeline import PADDING, Batch
 from tasks.base import Task, is_without_the_model
-from tasks.protocols import (
-    CustomLosses,
-)
 from trainer import internals
 from trainer.cluster.strategy import gather, loop_device, on_devices
-from trainer.engine import passes, steps
-from trainer.engine.evaluation.aggregation import Evaluation, Rows, Tally
-from trainer.engine.input.feeding import Feed, distribute
+from trainer.engine import steps
+from trainer.engine.evaluation.aggregation import Aggregator, Evaluation
+from trainer.engine.evaluation.eval_step import EvalOutput, eval_step
+from trainer.engine.gradients import choose_gradient_method
+from trainer.engine.input.feeding import distribute
+from trainer.engine.input.task_input import inspect_input
+from trainer.engine.microbatches import Microbatches, ReplicaCall
 from trainer.engine.state import TrainState
 from trainer.model import scores
 from trainer.model.network import Network
-from trainer.model.objectives import Aim
+from trainer.model.objectives import ResolvedObjective
 
-__all__ = ["Evaluation", "Evaluator", "Rows", "Trainer"]
+_MAX_EVAL_BYTES_PER_LOOP = 32 << 20  # Results wait on the device until their loop ends.
+_MAX_EVAL_STEPS_PER_LOOP = 1000
 
-_BYTES_A_LOOP = 32 << 20  # Of evaluation's rows, which wait on the device until its loop ends.
-_MOST_STEPS_A_LOOP = 1000
+
+class LoopSummary(NamedTuple):
+    """What one call of `Trainer.train` added up on the device."""
+
+    metrics: dict[str, Any]  # Summed over the steps, as are the gradient norms.
+    gradient_norms: dict[str, Any]
+    step_count: Any
+    last_step: Any
+    input_wait_seconds: Any
+    # The first step at which each was NaN or infinite, or 0 if there was none.
+    first_nonfinite_loss_step: Any
+    first_nonfinite_gradient_step: Any
 
 
 class Trainer(orbit.StandardTrainer):
-    """Runs many steps in one call, in a loop on the device."""
+    """Runs many training steps in one call, in a `tf.while_loop` beside the devices.
+
+    Attributes:
+        summary: The `LoopSummary` of the newest call of `train`, in Python numbers.
+    """
+
+    summary: LoopSummary
 
     def __init__(
         self,
@@ -41,109 +58,151 @@ class Trainer(orbit.StandardTrainer):
         task: Task,
         state: TrainState,
         dataset: Any,
-        figure_names: Sequence[str],
-        global_batch: int,
-        microbatches: int,
+        global_batch_size: int,
+        microbatch_count: int,
         xla: bool = False,
     ) -> None:
+        """Makes the loop's own variables. Nothing is traced until the first call of `train`.
+
+        Args:
+            task: Gives the losses and the metrics.
+            state: The weights and the optimizers.
+            dataset: A distributed dataset of batches, as `Microbatches` takes them.
+            global_batch_size: The number of examples in one update.
+            microbatch_count: Into how many parts each replica splits its examples.
+            xla: Whether to compile forward, loss and backward with XLA.
+        """
         super().__init__(dataset)
-        self._state, self._turns = state, passes.turns(task, state.network)
-        self._holds_batches = passes.sees_batches_twice(task, state.network)
-        self._passes = passes.Passes(
-            task, state, len(figure_names), global_batch, microbatches, xla
-        )
-        self._names = [*(aim.figure("gradient_norm") for aim in state.network.aims), *figure_names]
+        self._state = state
+        self._strategy = state.strategy
+        method = choose_gradient_method(task, state.network, global_batch_size, state.loss_scale)
+        self._microbatches = Microbatches(method, state.strategy, microbatch_count, xla)
+
+        norms = dict.fromkeys(state.updaters, 0.0)
+        self._summed_structure = (state.network.info.training_metrics, norms)
+        summed_count = len(tf.nest.flatten(self._summed_structure))
         with tf.device(loop_device(state.strategy)):
-            self._sums = tf.Variable(tf.zeros([len(self._names)], tf.float64))
+            self._sums = tf.Variable(tf.zeros([summed_count], tf.float64))
             self._last_step = tf.Variable(0, dtype=tf.int64)
-            self._first_bad_steps = tf.Variable([0, 0], dtype=tf.int64)
-            self._waited = tf.Variable(0, dtype=tf.float64)
-        # In the last loop, the first step at which each was not finite, or 0.
-        self.first_bad_loss = self.first_bad_gradient = 0
-        self.seconds_waited = 0.0  # For input, in the last loop.
+            self._first_nonfinite_steps = tf.Variable([0, 0], dtype=tf.int64)
+            self._input_wait = tf.Variable(0, dtype=tf.float64)
+            # Holds a whole `LoopSummary`, so that the host reads from a pod once a loop.
+            self._packed_summary = tf.Variable([], shape=[None], dtype=tf.float64)
 
     def train_step(self, iterator: Any) -> None:
-        held = self._next(iterator) if self._holds_batches else None
+        """Trains on one global batch. `steps.train_step` is what each replica does."""
+        network = self._state.network
+        reused_batch = self._next_batch(iterator) if network.reuses_batches else None
+
+        def next_batch() -> Batch:
+            return reused_batch or self._next_batch(iterator)
+
         results = []
-        for aims in self._turns:
-            update = functools.partial(self._update, aims)
-            means, step = self._passes.run(lambda: held or self._next(iterator), aims, update)
-            results.append(means)
-        if len(results) > 1:  # Each turn's norm, and the figures from before the first update.
-            means = tf.concat([*(one[:1] for one in results), results[0][1:]], 0)
-        self._sums.assign_add(tf.cast(means, tf.float64))
+        for objectives in network.update_groups:
+            gradients = self._microbatches.forward_and_backward(objectives, next_batch)
+            replica_step = self._replica_step(objectives, gradients)
+            per_replica = self._strategy.run(replica_step, gradients.args)
+            results.append(self._strategy.experimental_local_results(per_replica)[0])
+        self._add_to_sums(results)
+
+    def _replica_step(
+        self, objectives: Sequence[ResolvedObjective], gradients: ReplicaCall
+    ) -> Callable[..., steps.StepResult]:
+        def replica_step(*args: Any) -> steps.StepResult:
+            forward_and_backward = functools.partial(gradients.function, *args)
+            return steps.train_step(self._state, objectives, forward_and_backward)
+
+        return replica_step
+
+    def _add_to_sums(self, results: Sequence[steps.StepResult]) -> None:
+        """Takes a result for each update group. The metrics are from before the first update."""
+        metrics = results[0].metrics
+        norms = {name: norm for result in results for name, norm in result.gradient_norms.items()}
+        step = results[-1].steps_done
+        self._sums.assign_add(tf.cast(scores.pack((metrics, norms)), tf.float64))
         self._last_step.assign(step)
-        loss, gradient_norms = means[-1], means[: len(self._state.updaters)]
-        is_bad = ~tf.math.is_finite([loss, tf.reduce_sum(gradient_norms)])
-        is_first = is_bad & (self._first_bad_steps == 0)
-        self._first_bad_steps.assign(tf.where(is_first, step, self._first_bad_steps))
 
-    def _update(self, aims: Sequence[Aim], gradients: steps.Tensors) -> tuple[tf.Tensor, tf.Tensor]:
-        """The figures, and the number of steps that are then done."""
-        means = steps.apply(self._state, gradients, aims)
-        if aims[-1].name == self._state.network.aims[-1].name:
-            self._state.advance()
-        # Or the MLIR bridge may find this result in the midst of an earlier TPU program.
-        with tf.control_dependencies([means]):
-            return means, tf.identity(self._state.step.read_value())
+        is_nonfinite = ~tf.math.is_finite([metrics["loss"], tf.add_n(list(norms.values()))])
+        is_first = is_nonfinite & (self._first_nonfinite_steps == 0)
+        self._first_nonfinite_steps.assign(tf.where(is_first, step, self._first_nonfinite_steps))
 
-    def _next(self, iterator: Any) -> Batch:
-        # A pass of a loop starts when the one before has ended, so the devices are idle by now.
-        # The MLIR bridge would reject a timestamp that waits for a TPU program in the same pass.
-        asked = tf.timestamp()
-        with tf.control_dependencies([asked]):
+    def _next_batch(self, iterator: Any) -> Batch:
+        """Returns the next batch, and adds the time that it took to the input wait."""
+        # A step starts when the one before has ended, so the devices are idle by now. The MLIR
+        # bridge would reject a timestamp that waits for a TPU program of the same step.
+        requested_at = tf.timestamp()
+        with tf.control_dependencies([requested_at]):
             batch = next(iterator)
-        with tf.control_dependencies(self._state.strategy.experimental_local_results(batch.tags)):
-            self._waited.assign_add(tf.maximum((arrived := tf.timestamp()) - asked, 0))
+        with tf.control_dependencies(self._strategy.experimental_local_results(batch.tags)):
+            arrived_at = tf.timestamp()
+            self._input_wait.assign_add(tf.maximum(arrived_at - requested_at, 0))
         if not isinstance(batch.tags, tf.Tensor) or core_count() > 1:
             return batch
-        with tf.control_dependencies(
-            [arrived]
-        ):  # Or the one thread reads the clock after the step.
+        # A single thread would otherwise run the step first, and read the clock afterwards.
+        with tf.control_dependencies([arrived_at]):
             return tf.nest.map_structure(tf.identity, batch, expand_composites=True)
 
     def create_train_loop_fn(self) -> Callable[[Any, tf.Tensor], Any]:
-        step = internals.with_autograph(self.train_step)  # A subclass may need it.
+        """Like Orbit's own loop, but without AutoGraph, which would slow every start down."""
+        train_step = internals.with_autograph(self.train_step)  # A subclass may need it.
 
-        def run(iterator: Any, count: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            for total in (self._sums, self._waited, self._first_bad_steps):
+        def train_loop(iterator: Any, step_count: tf.Tensor) -> None:
+            for total in (self._sums, self._input_wait, self._first_nonfinite_steps):
                 total.assign(tf.zeros_like(total))
 
-            def one_step(done: tf.Tensor) -> list[tf.Tensor]:
-                with tf.name_scope(""):  # As in Orbit's own loop, which AutoGraph must rewrite.
-                    step(iterator)
-                return [done + 1]
+            def loop_body(index: tf.Tensor) -> list[tf.Tensor]:
+                with tf.name_scope(""):  # As in Orbit's loop.
+                    train_step(iterator)
+                return [index + 1]
 
-            tf.while_loop(lambda done: done < count, one_step, [tf.zeros_like(count)])
-            self._state.merge_statistics()
-            means = self._sums / tf.cast(count, tf.float64)
-            return means, self._last_step + 0, self._waited + 0, self._first_bad_steps + 0
+            tf.while_loop(lambda index: index < step_count, loop_body, [tf.zeros_like(step_count)])
+            self._state.synchronize_statistics()
+            self._packed_summary.assign(self._pack_summary(step_count))
 
-        compiled = on_devices(self._state.strategy, run, autograph=False)
+        return _on_loop_device(self._strategy)(tf.function(train_loop, autograph=False))
 
-        def run_and_keep(iterator: Any, count: tf.Tensor) -> None:
-            self._results = [value.numpy().tolist() for value in compiled(iterator, count)]
+    def _pack_summary(self, step_count: tf.Tensor) -> tf.Tensor:
+        metrics, norms = scores.unpack(self._sums.read_value(), self._summed_structure)
+        loss_step, gradient_step = tf.unstack(self._first_nonfinite_steps.read_value())
+        summary = LoopSummary(
+            metrics, norms, step_count, self._last_step, self._input_wait, loss_step, gradient_step
+        )
+        return scores.pack(tf.nest.map_structure(lambda x: tf.cast(x, tf.float64), summary))
 
-        return run_and_keep
+    def train_loop_end(self) -> dict[str, float]:
+        """Returns what is logged for the loop: its mean loss, metrics and norms, and the rates."""
+        structure = LoopSummary(*self._summed_structure, 0, 0, 0, 0, 0)
+        summary = tf.nest.pack_sequence_as(structure, self._packed_summary.numpy().tolist())
+        self.summary = summary
+
+        means = tf.nest.map_structure(lambda total: total / summary.step_count, summary.metrics)
+        logged = {"loss": means["loss"], **scores.divide_by_weights(means)}
+        for name, updater in self._state.updaters.items():
+            norm = summary.gradient_norms[name] / summary.step_count
+            logged[updater.objective.qualify("gradient_norm")] = norm
+        for updater in self._state.updaters.values():
+            rate = updater.rate_on_host(int(summary.last_step) - 1)
+            logged[updater.objective.qualify("learning_rate")] = rate
+        return logged
 
     def end_input(self) -> None:
         """Stops the input's threads. The next `train` starts `train_dataset` from its beginning."""
         internals.drop_iterator(self)
 
-    def train_loop_end(self) -> dict[str, float]:
-        means, step, self.seconds_waited, first_bad_steps = self._results
-        self.first_bad_loss, self.first_bad_gradient = first_bad_steps
-        figures = scores.divided(dict(zip(self._names, means, strict=True)))
-        norms = {name: figures.pop(name) for name in self._names[: len(self._state.updaters)]}
-        rates = {
-            updater.aim.figure("learning_rate"): updater.rate_on_host(step - 1)
-            for updater in self._state.updaters.values()
-        }
-        return {"loss": figures["loss"], **figures, **norms, **rates}
+
+@contextlib.contextmanager
+def _on_loop_device(strategy: tf.distribute.Strategy) -> Generator[None, None, None]:
+    with tf.device(loop_device(strategy)):
+        yield
 
 
 class Evaluator(orbit.AbstractEvaluator):
-    """Counts every example once. Every worker gets the same result."""
+    """Scores every example of a split exactly once. Every worker gets the same result.
+
+    Attributes:
+        feed: What the task's `input_fn` yields for evaluation.
+        source: The examples, or None if they have no indexes by which to count them.
+    """
 
     def __init__(
         self,
@@ -153,89 +212,101 @@ class Evaluator(orbit.AbstractEvaluator):
         strategy: tf.distribute.Strategy,
         plan: pipeline.Plan,
         weights: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
-        steps_per_loop: int = _MOST_STEPS_A_LOOP,
-        global_batch: int = 1,
+        steps_per_loop: int = _MAX_EVAL_STEPS_PER_LOOP,
+        global_batch_size: int = 1,
     ) -> None:
-        self._task, self._network, self._strategy = task, network, strategy
-        self._weights, self._global_batch = weights, global_batch
-        self._steps_per_loop = min(steps_per_loop, _MOST_STEPS_A_LOOP)
+        """Reads no data yet.
+
+        Args:
+            task: Gives the losses and the metrics.
+            network: The model to score.
+            strategy: The strategy under which `network` was built.
+            plan: Which examples to read, and in what batches.
+            weights: A context manager that puts the weights to score in the model.
+            steps_per_loop: The most steps that run before the host gets their results.
+            global_batch_size: That of training, for losses that depend on it.
+        """
+        self._task = task
+        self._network = network
+        self._strategy = strategy
+        self._weights = weights
+        self._global_batch_size = global_batch_size
+        self._steps_per_loop = min(steps_per_loop, _MAX_EVAL_STEPS_PER_LOOP)
         self._dataset = None
-        self.feed = Feed.of(task, plan)
+        self.feed = inspect_input(task, plan)
         self._plan = self.feed.plan if self.feed else plan
-        # None if the examples have no numbers, by which to tell that each came once.
-        self.source = None if self.feed is None else self.feed.source
-        self._tally = Tally(task, network, self.source, global_batch)
+        self.source = self.feed.source if self.feed else None
+        self._aggregator = Aggregator(task, network, self.source, global_batch_size)
         self._step = tf.function(self._gathered_step)
-        self._loop = on_devices(strategy, self._many_steps)
+        self._loop = on_devices(strategy, self._eval_loop)
 
     def evaluate(self, num_steps: tf.Tensor | int = -1) -> dict[str, float]:
         """For Orbit, whose summaries take only numbers. It always makes one whole pass."""
-        return {
-            name: value
-            for name, value in self.run().require_finite().figures.items()
-            if isinstance(value, int | float)
-        }
+        metrics = self.run().require_finite().figures
+        return {name: value for name, value in metrics.items() if isinstance(value, int | float)}
 
-    def rehearse(self) -> None:
-        """Traces its step now, so that a fault in that comes to light before any training."""
+    def run(self) -> Evaluation:
+        """Makes one whole pass, and computes its metrics."""
+        return self.summarize(list(self.loops()))
+
+    def trace(self) -> None:
+        """Traces the step now, so that a fault in it comes to light before any training."""
         self._step.get_concrete_function(self._new_iterator())
+
+    def loops(self) -> Generator[EvalOutput, None, None]:
+        """Makes one pass, and yields each device loop's results. It may be closed between two."""
+        iterator = self._new_iterator()
+        size = tf.int64.max if self.source is None else len(self.source)
+        remaining = tf.constant(size, tf.int64)
+        self._aggregator.reset()
+        with self._weights():
+            while remaining > 0:
+                output, remaining = self._loop(iterator, remaining)
+                yield self._aggregator.consume(output)
+
+    @property
+    def can_summarize_during_training(self) -> bool:
+        """Whether `summarize` may run while the variables change."""
+        reads_no_variable = is_without_the_model(self._task.summarize)
+        return reads_no_variable and not self._network.has_whole_batch_loss
+
+    def summarize(self, outputs: Sequence[EvalOutput]) -> Evaluation:
+        """Computes the metrics on the host, from all that `loops` yielded."""
+        needs_weights = self._network.has_whole_batch_loss
+        with self._weights() if needs_weights else contextlib.nullcontext():
+            return self._aggregator.summarize(outputs)
 
     def _new_iterator(self) -> Any:
         if self._dataset is None:
             self._dataset = distribute(self._strategy, self._task, self._plan)
         return iter(self._dataset)
 
-    def run(self) -> Evaluation:
-        return self.summarize(list(self.loops()))
+    def _eval_loop(self, iterator: Any, remaining: tf.Tensor) -> tuple[EvalOutput, tf.Tensor]:
+        """Returns the results of many steps, and how many examples then remain."""
+        structure = self._step.get_concrete_function(iterator).structured_outputs
+        specs = tf.nest.flatten(structure)
+        step_bytes = sum((spec.shape.num_elements() or 1) * spec.dtype.size for spec in specs)
+        max_steps = max(1, min(self._steps_per_loop, _MAX_EVAL_BYTES_PER_LOOP // step_bytes))
 
-    def loops(self) -> Generator[Rows, None, None]:
-        """One pass, as the rows of each loop on the devices. It may be closed between two."""
-        iterator, source = self._new_iterator(), self.source
-        left = tf.constant(tf.int64.max if source is None else len(source), tf.int64)
-        self._tally.start()
-        with self._weights():
-            while left > 0:
-                rows, left = self._loop(iterator, left)
-                yield self._tally.take(rows)
-
-    @property
-    def summarizes_apart(self) -> bool:
-        """Whether `summarize` may run while the variables change."""
-        return (
-            is_without_the_model(self._task.summarize)
-            and not with_defaults(self._task, CustomLosses).whole_batch
-        )
-
-    def summarize(self, parts: Sequence[Rows]) -> Evaluation:
-        """From the rows of a whole pass, on the host alone."""
-        with (
-            self._weights()
-            if with_defaults(self._task, CustomLosses).whole_batch
-            else contextlib.nullcontext()
-        ):
-            return self._tally.conclude(parts)
-
-    def _many_steps(self, iterator: Any, left: tf.Tensor) -> tuple[dict[str, Any], tf.Tensor]:
-        """The rows of many steps, and how many examples are then left."""
-        one_step = self._step.get_concrete_function(iterator).structured_outputs
-        kinds = tf.nest.flatten(one_step)
-        step_bytes = sum((kind.shape.num_elements() or 1) * kind.dtype.size for kind in kinds)
-        most_steps = max(1, min(self._steps_per_loop, _BYTES_A_LOOP // step_bytes))
-        columns = [tf.TensorArray(kind.dtype, 0, dynamic_size=True) for kind in kinds]
-        done = tf.constant(0)
-        while done < most_steps and left > 0:
-            rows = self._step(iterator)
-            pairs = zip(columns, tf.nest.flatten(rows), strict=True)
-            columns = [column.write(done, values) for column, values in pairs]
-            real = tf.math.count_nonzero(rows["tags"] != PADDING)
+        columns = [tf.TensorArray(spec.dtype, 0, dynamic_size=True) for spec in specs]
+        index = tf.constant(0)
+        while index < max_steps and remaining > 0:
+            output = self._step(iterator)
+            pairs = zip(columns, tf.nest.flatten(output), strict=True)
+            columns = [column.write(index, values) for column, values in pairs]
+            real_count = tf.math.count_nonzero(output.tags != PADDING)
             # A task's own data has no known length. It has ended when a step is all padding.
-            done, left = done + 1, tf.where(real > 0, left - real, real)
-        return tf.nest.pack_sequence_as(one_step, [column.concat() for column in columns]), left
+            remaining = tf.where(real_count > 0, remaining - real_count, real_count)
+            index += 1
+        concatenated = [column.concat() for column in columns]
+        return tf.nest.pack_sequence_as(structure, concatenated), remaining
 
-    def _gathered_step(self, iterator: Any) -> dict[str, Any]:
-        def evaluate(batch: Batch) -> dict[str, Any]:
-            measured = self._tally.measured
-            return steps.evaluate(self._task, self._network, batch, self._global_batch, measured)
+    def _gathered_step(self, iterator: Any) -> EvalOutput:
+        def replica_step(batch: Batch) -> EvalOutput:
+            metric_names = self._aggregator.keras_metric_names
+            return eval_step(
+                self._task, self._network, batch, self._global_batch_size, metric_names
+            )
 
-        rows = self._strategy.run(evaluate, (next(iterator),))
-        return tf.nest.map_structure(lambda values: gather(self._strategy, values), rows)
+        per_replica = self._strategy.run(replica_step, (next(iterator),))
+        return tf.nest.map_structure(lambda values: gather(self._strategy, values), per_replica)

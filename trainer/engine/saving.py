@@ -1,6 +1,7 @@
-"""From a run's variables to its checkpoints, which are written while training goes on.
+"""Writes checkpoints in the background, while training goes on.
 
-One is written at a time, and nothing that is not finite. Until it is whole, the one before stands.
+One is written at a time, and never one with a value that is not finite. Until a new checkpoint is
+whole, the one before it stands.
 """
 
 import contextlib
@@ -8,95 +9,95 @@ import dataclasses
 import functools
 import shlex
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 
 import numpy as np
 
 from data_io.base.console import say
+from data_io.base.errors import StorageError
 from trainer.cluster.strategy import Cluster
-from trainer.engine.background import Errand
+from trainer.engine import background
 from trainer.engine.input.resumable_iterator import ResumableIterator
 from trainer.engine.run_log import RunLog
 from trainer.engine.state import TrainState
-from trainer.errors import Diverged, StorageError
-from trainer.model.reference_outputs import Proof, Prover
-from trainer.store.checkpoints import AVERAGES, PROOF, WEIGHTS, Checkpoints, Progress, Values
+from trainer.errors import Diverged
+from trainer.model.reference_outputs import ModelProbe, ReferenceOutputs
+from trainer.store.checkpoints import AVERAGES, PROOF, WEIGHTS, Checkpoints, Values
 from trainer.store.iterator_states import IteratorState, IteratorStates
+from trainer.store.progress import Progress
 
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
-    """A step's state, which later steps leave as it is."""
+    """The state after one step. Later steps leave it as it is."""
 
     values: Values
-    prove: Callable[[], Proof]
-    iterator: IteratorState | None
+    get_reference_outputs: Callable[[], ReferenceOutputs]
+    iterator_state: IteratorState | None
 
 
 @dataclasses.dataclass
 class Saver:
+    """The chief writes the checkpoint, and each worker the state of its own iterator."""
+
     state: TrainState
     model_dir: str
-    keep: int
-    cluster: Cluster  # Its chief writes the checkpoint, and each worker its iterator's state.
-    prover: Prover
+    keep: int  # How many of the newest checkpoints to keep.
+    cluster: Cluster
+    probe: ModelProbe
     log: RunLog
     iterator: ResumableIterator | None = None
-    _writing: Errand[None] | None = None
+    _writing: Future[None] | None = None
 
     def snapshot(self, step: int) -> Snapshot:
+        """Takes the present state, which is that after `step`.
+
+        Raises:
+            Diverged: If a variable that training changes is not finite.
+        """
         values = self.state.values()
-        if not all(
-            np.isfinite(values[name]).all() for name in values.keys() - self.state.constants
-        ):
+        changing_names = values.keys() - self.state.constant_names  # A mask may hold infinities.
+        if not all(np.isfinite(values[name]).all() for name in changing_names):
             raise self.diverged(f"The weights are not finite after step {step}", step)
-        iterator = self.iterator.state() if self.iterator else None
+        iterator_state = self.iterator.state() if self.iterator else None
+
         if self.cluster.device == "CPU" and self.cluster.replicas == 1:
-            # A forward pass takes a moment on an accelerator, but here longer than all the rest.
+            # Here a forward pass takes longer than the rest of a save, so it is left for later.
             weights = {
                 name: values.get(AVERAGES + name, values[WEIGHTS + name])
                 for name in self.state.network.variables
             }
-            return Snapshot(values, functools.partial(self._prove_apart, weights, step), iterator)
+            compute = functools.partial(self._detached_probe, weights, step)
+            return Snapshot(values, compute, iterator_state)
         with self.state.averaged():
-            proof = self.prover.make()
-        return Snapshot(values, lambda: proof, iterator)
-
-    @functools.cached_property
-    def _prove_apart(self) -> Callable[[Values, int], Proof]:
-        return self.prover.apart()
+            reference_outputs = self.probe.compute()
+        return Snapshot(values, lambda: reference_outputs, iterator_state)
 
     def save(self, progress: Progress, snapshot: Snapshot | None = None) -> None:
-        """Begins it. A failure is raised by `check` or `wait`."""
+        """Begins to save `snapshot`, or the present state. `wait` raises any failure."""
         self.wait()
-        taken = snapshot or self.snapshot(progress.step)
+        snapshot = snapshot or self.snapshot(progress.step)
+        if self.cluster.is_chief or snapshot.iterator_state:
+            self._writing = background.start(functools.partial(self._write, progress, snapshot))
 
-        def write() -> None:
-            if self.cluster.is_chief:
-                self._write_checkpoint(progress, taken)
-            if taken.iterator:
-                # Without it a resume only takes longer, so it is no reason to end the run.
-                with contextlib.suppress(StorageError, OSError):
-                    states = IteratorStates(self.model_dir)
-                    states.save(progress.step, self.cluster.index, taken.iterator)
-
-        if self.cluster.is_chief or taken.iterator:
-            self._writing = Errand(write)
-
-    def _write_checkpoint(self, progress: Progress, snapshot: Snapshot) -> None:
-        with self.cluster.on_this_machine():
-            proof = {PROOF + name: x for name, x in snapshot.prove().items()}
-            self.log.try_flush()  # First, or a kill would leave a checkpoint ahead of the log.
-            Checkpoints(self.model_dir).save(progress, {**snapshot.values, **proof}, self.keep)
-            self.log.try_flush()  # Does nothing unless the first failed.
-
-    def check(self) -> None:
-        if self._writing and self._writing.is_over:
-            self.wait()
+    def amend(self, progress: Progress) -> None:
+        """Replaces the `Progress` in the checkpoint of its step."""
+        self.wait()
+        if self.cluster.is_chief:
+            self.log.try_flush()
+            Checkpoints(self.model_dir).amend(progress)
 
     def wait(self) -> None:
-        writing, self._writing = self._writing, None
+        """Waits for the save that is under way, and raises its failure."""
+        writing = self._writing
+        self._writing = None
         if writing:
             writing.result()
+
+    def raise_if_failed(self) -> None:
+        """Raises the failure of a save that has ended, without waiting for one that has not."""
+        if self._writing and self._writing.done():
+            self.wait()
 
     @contextlib.contextmanager
     def finishing(self) -> Iterator[None]:
@@ -111,21 +112,37 @@ class Saver:
             raise
         self.wait()
 
-    def amend(self, progress: Progress) -> None:
-        """Of a step that is saved already."""
+    def diverged(self, cause: str, step: int) -> Diverged:
+        """The error for a run that diverged at `step`, which names the last good checkpoint."""
         self.wait()
-        if self.cluster.is_chief:
-            self.log.try_flush()
-            Checkpoints(self.model_dir).amend(progress)
-
-    def diverged(self, what: str, step: int) -> Diverged:
-        """The error to raise, which says what is left to go back to."""
-        self.wait()
-        kept = "Nothing was saved."
-        if saved := Checkpoints(self.model_dir).steps():
-            kept = f"The last good checkpoint is of step {saved[-1]}."
+        saved_steps = Checkpoints(self.model_dir).steps()
+        fallback = "Nothing was saved."
+        if saved_steps:
+            fallback = f"The last good checkpoint is of step {saved_steps[-1]}."
         return Diverged(
-            f"{what}. {kept} Lower LEARNING_RATE, set Optimization.clip_norm, or look at that "
+            f"{cause}. {fallback} Lower LEARNING_RATE, set Optimization.clip_norm, or look at that "
             f"step's examples: lockstep inspect --model_dir={shlex.quote(self.model_dir)} "
             f"--step={step}"
         )
+
+    @functools.cached_property
+    def _detached_probe(self) -> Callable[[Values, int], ReferenceOutputs]:
+        return self.probe.detached()
+
+    def _write(self, progress: Progress, snapshot: Snapshot) -> None:
+        if self.cluster.is_chief:
+            self._write_checkpoint(progress, snapshot)
+        if snapshot.iterator_state:
+            # Without it a resume only takes longer, so a failure is no reason to end the run.
+            with contextlib.suppress(StorageError, OSError):
+                states = IteratorStates(self.model_dir)
+                states.save(progress.step, self.cluster.index, snapshot.iterator_state)
+
+    def _write_checkpoint(self, progress: Progress, snapshot: Snapshot) -> None:
+        with self.cluster.on_this_machine():
+            values = dict(snapshot.values)
+            for name, outputs in snapshot.get_reference_outputs().items():
+                values[PROOF + name] = outputs
+            self.log.try_flush()  # First, or a kill would leave a checkpoint ahead of the log.
+            Checkpoints(self.model_dir).save(progress, values, self.keep)
+            self.log.try_flush()  # This does nothing unless the first failed.

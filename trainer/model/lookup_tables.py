@@ -11,27 +11,32 @@ from trainer.model.graphs import Traced
 
 
 def read_by(traced: Traced) -> list[Any]:
-    """In order of use. Keras 3 does not tell TensorFlow which of them its layers hold."""
-    of_variables = {id(handle) for x in traced.variables for handle in internals.handles(x)}
+    """The resources, other than variables, that `traced` reads, in the order of their use."""
+    variable_handles = {
+        id(handle) for variable in traced.variables for handle in internals.handles(variable)
+    }
     handles = [
         handle
         for handle in traced.captured_inputs
-        if handle.dtype == tf.resource and id(handle) not in of_variables
+        if handle.dtype == tf.resource and id(handle) not in variable_handles
     ]
     if not handles:
         return []
-    kind = tf.saved_model.experimental.TrackableResource
-    resources = (one for one in gc.get_objects() if issubclass(type(one), kind))
-    owners = {id(internals.handle_of(resource)): resource for resource in resources}
-    return [owners[id(handle)] for handle in handles if id(handle) in owners]
+    # Keras 3 does not tell TensorFlow which resources its layers hold, so all objects are searched.
+    owner_of_handle = {
+        id(internals.handle_of(candidate)): candidate
+        for candidate in gc.get_objects()
+        if issubclass(type(candidate), tf.saved_model.experimental.TrackableResource)
+    }
+    return [owner_of_handle[id(handle)] for handle in handles if id(handle) in owner_of_handle]
 
 
 def digests(traced: Traced) -> list[str]:
-    """Of the contents of each table."""
+    """A digest of the entries of each table that `traced` reads."""
     return [_digest(table) for table in read_by(traced) if hasattr(table, "export")]
 
 
 def _digest(table: Any) -> str:
-    keys, values = (column.numpy().tolist() for column in table.export())
-    entries = sorted(zip(keys, values, strict=True))
+    keys, values = table.export()
+    entries = sorted(zip(keys.numpy().tolist(), values.numpy().tolist(), strict=True))
     return hashlib.sha256(repr(entries).encode()).hexdigest()[:20]

@@ -1,4 +1,4 @@
-"""A task's model, built and traced once: the names of its figures, and what identifies it."""
+"""What a run logs and records about its model: the names of its metrics, and its identity."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,30 +7,34 @@ from typing import Any
 import tensorflow as tf
 
 from data_io.base.errors import UserError
-from data_io.base.optional import with_defaults
 from data_io.base.text import as_json
 from data_io.pipeline import Batch
-from tasks.adapter import Stepped
 from tasks.base import Task
-from tasks.protocols import (
-    CustomLosses,
-)
-from trainer.model import graphs, lookup_tables, objectives, scores, survey, tracing, variables
-from trainer.model.network import Network
+from trainer.model import graphs, lookup_tables, tracing
+from trainer.model.building import BuiltModel
 from trainer.model.scores import Scores
+from trainer.model.trace_facts import Trace
 
 # A subclassed model may call these directly, where no layer's settings would show a change.
 _ACTIVATIONS = {"Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh", "Softplus", "Erf"}
-_TABLE_READS, _TABLE_WRITES = {"LookupTableFindV2"}, {"LookupTableInsertV2", "LookupTableRemoveV2"}
+_TABLE_READS = {"LookupTableFindV2"}
+_TABLE_WRITES = {"LookupTableInsertV2", "LookupTableRemoveV2"}
+# Layer settings that leave the learned function alone, so a resume may change them.
+_NEUTRAL_SETTINGS = {"name", "dtype", "seed", "synchronized", "use_sync_bn", "trainable"}
+# A Lambda's bytecode holds its file's path and its line. The reference outputs show real changes.
+_NEUTRAL_SETTINGS |= {"function", "module"}
 
 
-@dataclasses.dataclass(frozen=True)
-class Blueprint:
-    figure_names: list[str]
-    stateful_ops: list[str]
-    identity: dict[str, Any]
-    output_spec: Any = None  # Of the model in training, with None for the batch size.
-    left_out: Sequence[str] = ()  # Trainable variables that a legacy run neither trains nor saves.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """Plain data about a model and its task's losses."""
+
+    # The structure of a training step's metrics: 0.0, or a `WeightedSum` of zeros, by name.
+    training_metrics: dict[str, Any]
+    identity: dict[str, Any]  # JSON that a resume may not change.
+    output_spec: Any  # In training, with None for the batch size. None for an adapter's model.
+    unseeded_random_ops: list[str]  # Types of ops whose state no checkpoint holds.
+    untracked_variables: Sequence[str]  # Trainable ones that the run's rules leave out.
 
 
 def task_identity(task: Task) -> dict[str, Any]:
@@ -38,35 +42,16 @@ def task_identity(task: Task) -> dict[str, Any]:
     return as_json({"task": type(task).__name__, "task's": task.identity()})
 
 
-def draw(task: Task, network: Network, spec: Batch, strategy: tf.distribute.Strategy) -> Blueprint:
-    """Also completes the network."""
-    seen: list[Scores] = []  # Those of training come first.
-    output_specs: list[Any] = []
-    handed: set[int] = set()  # The variables for which an adapter's step gives a gradient.
+def describe_model(
+    built: BuiltModel, spec: Batch, trace: Trace, untracked_variables: Sequence[str]
+) -> ModelInfo:
+    """Describes a model by the trace of its training.
 
-    def figures(batch: Batch, outputs: Any) -> list[tf.Tensor]:
-        seen.append(Scores.of(task, batch, outputs))
-        output_specs.append(None if network.adapter else _spec_of(outputs, batch.tags.shape[0]))
-        if isinstance(outputs, Stepped):
-            handed.update(variables.identity(variable) for _, variable in outputs.gradients)
-        return [tf.add_n(tf.nest.flatten(seen[-1].terms))]
-
-    found = survey.complete(network, spec, strategy, figures)
-    terms, metrics = seen[0]
-    if network.adapter:  # Its optimizer would not decay the others either.
-        pairs = network.trainable.items()
-        network.trainable = {name: x for name, x in pairs if variables.identity(x) in handed}
-    network.has_weighted_terms = bool(seen[0].weighted_terms)
-    network.aims, network.followers = objectives.resolve(
-        task, network.model, list(terms), network.in_order_of_making(), list(network.trainable)
-    )
-    for follower in network.followers:
-        network.trainable.pop(follower.variable, None)
-    _require_trainable(task, network)
-    # In training, a weighted term is a plain number by the time that it is logged.
-    names = [*scores.in_a_row(Scores(dict.fromkeys(terms), metrics).shown()), "loss"]
-    types = graphs.op_types(found.traced)
-    if types & _TABLE_WRITES and network.rules.refuses_lookup_table_writes:
+    Raises:
+        UserError: If the step writes to a lookup table.
+    """
+    op_types = graphs.op_types(trace.function)
+    if op_types & _TABLE_WRITES and built.rules.refuses_lookup_table_writes:
         raise UserError(
             "The step writes to a lookup table, and no checkpoint would hold its entries. Keep "
             "them in a variable, or fill the table in `build_model`."
@@ -74,30 +59,59 @@ def draw(task: Task, network: Network, spec: Batch, strategy: tf.distribute.Stra
     identity = {
         "features": tracing.spec_to_json(spec.features),
         "targets": tracing.spec_to_json(spec.targets),
-        "model": {"layer": network.describe_layers(), "activations": sorted(types & _ACTIVATIONS)},
-        "lookup tables": lookup_tables.digests(found.traced) if types & _TABLE_READS else [],
+        "model": {
+            "layer": _layer_settings(built.layers),
+            "activations": sorted(op_types & _ACTIVATIONS),
+        },
+        "lookup tables": lookup_tables.digests(trace.function) if op_types & _TABLE_READS else [],
     }
-    unpinned = graphs.unpinned_randomness(found.traced)
-    return Blueprint(names, unpinned, as_json(identity), output_specs[0], found.left_out)
+    return ModelInfo(
+        training_metrics=_training_metrics(trace.scores),
+        identity=as_json(identity),
+        output_spec=None if built.adapter else _output_spec(trace),
+        unseeded_random_ops=graphs.unseeded_random_ops(trace.function),
+        untracked_variables=untracked_variables,
+    )
 
 
-def _spec_of(outputs: Any, batch_size: int) -> Any:
-    def one(tensor: tf.Tensor) -> tf.TensorSpec:
-        shape = [None if size == batch_size else size for size in tensor.shape or ()]
+def _training_metrics(scores: Scores) -> dict[str, Any]:
+    # A weighted loss term is a plain number by the time that it is logged.
+    terms: dict[str, Any] = dict.fromkeys(scores.terms, 0.0)
+    metrics = tf.nest.map_structure(lambda _: 0.0, scores.metrics)
+    return {**Scores(terms, metrics).logged(), "loss": 0.0}
+
+
+def _output_spec(trace: Trace) -> Any:
+    def spec_of(tensor: tf.Tensor) -> tf.TensorSpec:
+        shape = [None if size == trace.batch_size else size for size in tensor.shape or ()]
         return tf.TensorSpec(shape, tensor.dtype)
 
-    return tf.nest.map_structure(one, outputs)
+    return tf.nest.map_structure(spec_of, trace.outputs)
 
 
-def _require_trainable(task: Task, network: Network) -> None:
-    name = type(task).__name__
-    if not network.trainable:
-        raise UserError(f"The model of {name} has nothing to train. Unfreeze a layer.")
-    if (
-        with_defaults(task, CustomLosses).whole_batch
-        and network.survey(training=True).mixes_examples
-    ):
-        raise UserError(
-            f"The model of {name} compares or pools the examples of a batch, and sees only a "
-            "microbatch. Return a row for each example, and compare them in `losses`."
-        )
+def _layer_settings(layers: Sequence[Any]) -> dict[str, dict[str, Any]]:
+    """The plain settings of each of Keras's own layers, such as its activation."""
+    described: dict[str, dict[str, Any]] = {}
+    for layer in layers:
+        is_built_in = type(layer).__module__.startswith(("keras.", "tf_keras."))
+        if not is_built_in or hasattr(layer, "layers"):
+            continue
+        described[f"{len(described)} ({type(layer).__name__})"] = {
+            name: value
+            for name, value in _config_or_nothing(layer).items()
+            if name not in _NEUTRAL_SETTINGS and _is_plain(value)
+        }
+    return described
+
+
+def _config_or_nothing(layer: Any) -> dict[str, Any]:
+    try:
+        return layer.get_config()
+    except Exception:  # As for an activation that is an object of the user's.
+        return {}
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, str | int | float)

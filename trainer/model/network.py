@@ -1,183 +1,85 @@
-"""A task's model, built and seen in one way whether it is of tf_keras or of Keras 3."""
+"""A built model together with all that training needs to know about it. It is made in one go."""
 
-import contextlib
 import dataclasses
-import random
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
-from unittest import mock
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 import tensorflow as tf
-import tf_keras
 
 from data_io.base.errors import UserError
-from data_io.pipeline import Batch, blank_batch
-from tasks.adapter import Adapter, Stepped
+from data_io.base.optional import with_defaults
+from data_io.pipeline import Batch
 from tasks.base import Task
-from tasks.objectives import at_step
-from trainer import internals
+from tasks.protocols import CustomLosses
 from trainer.model import variables
-from trainer.model.layers import adapted_layers, batch_norm, mixed_keras
-from trainer.model.objectives import Aim, Follower
-from trainer.model.randomness import dropout, seeded_ops
-from trainer.model.randomness.seeded_ops import Draw, Pinning
-from trainer.rules import Rules
-
-# Layer settings that leave the learned function alone, so a resume may change them.
-_NEUTRAL_SETTINGS = {"name", "dtype", "seed", "synchronized", "use_sync_bn", "trainable"}
-# A Lambda's bytecode holds its file's path and its line. The proof shows any change that matters.
-_NEUTRAL_SETTINGS |= {"function", "module"}
-_LIBRARIES = (tf_keras, keras)
-FIRST_LOSS_SCALE = 2.0**15  # Keras's default too.
+from trainer.model.building import BuiltModel
+from trainer.model.layers import mixed_keras, recompute
+from trainer.model.model_info import ModelInfo, describe_model
+from trainer.model.objectives import AveragedVariable, ResolvedObjective, resolve_objectives
+from trainer.model.randomness.seeded_ops import RandomOp
+from trainer.model.trace_facts import Trace, TraceFacts, trace_forward
 
 
-@dataclasses.dataclass(frozen=True)
-class Survey:
-    """What one trace, of training or of inference, showed."""
+class ModelLosses(NamedTuple):
+    """The model's own losses, from `add_loss` and regularizers."""
 
-    draws: Sequence[Draw] = ()
-    has_losses: bool = False
-    by_row: Sequence[int] = ()  # Which of the model's own losses have a row for each example.
-    has_batch_losses: bool = False  # Whether any of the others depends on the examples.
-    shared_outputs: Sequence[int] = ()  # Which outputs have no row for each example.
-    mixes_examples: bool = False  # Whether an output is neither a row for each nor a constant.
-    written: Sequence[str] = ()  # The variables that a call changes, apart from BatchNorm's.
-    writes_examples: bool = False  # Whether what it writes to those depends on the examples.
-    changed: Sequence[tf.Variable] = ()  # All that a call changes, listed by the model or not.
-    has_slices: bool = False  # Whether an adapter's step gives any gradient as slices of a table.
-    divides_by_examples: bool = False  # Whether the loss is divided by a sum over the batch.
+    per_example: tf.Tensor  # The sum of those that have a row for each example, or a scalar 0.
+    per_batch: tf.Tensor  # The sum of the others.
 
 
-@dataclasses.dataclass
-class Network:
-    """`blueprint.draw` completes it with what only a trace can show."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Network(BuiltModel):
+    """A model as the trainer sees it. `trace_network` makes one."""
 
-    model: Any
-    layers: list[Any]
-    variables: dict[str, tf.Variable]  # By names that are the same in every process.
+    # All that a step reads, by their names in a checkpoint, whether or not the model lists them.
+    variables: dict[str, tf.Variable]
     trainable: dict[str, tf.Variable]
-    step: tf.Variable  # How many steps these weights have had.
-    seed: int = 0
-    precision: str = "float32"
-    recomputed: bool = False
-    rules: Rules = dataclasses.field(default_factory=Rules)
-    made: Sequence[tf.Variable] = ()  # By `build_model`, whether or not the model lists them.
-    used: Sequence[tf.Variable] = ()  # In the order in which a step reads them.
-    constraints: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Keras 3's.
-    surveys: dict[bool, Survey] = dataclasses.field(default_factory=dict)  # By `training`.
-    aims: Sequence[Aim] = ()
-    followers: Sequence[Follower] = ()
-    has_weighted_terms: bool = False
-    adapter: Adapter | None = None  # The task, if its own steps call the model.
-    loss_scale_ratio: float = 1.0  # A compiled LossScaleOptimizer's first scale, over the usual.
+    variables_in_order_of_use: Sequence[tf.Variable]
+    constraints: Mapping[str, Any]  # Those of Keras 3's trainable variables, by name.
 
-    def __call__(self, features: Any, training: bool) -> Any:
-        """The outputs, in float32 even under mixed precision, where losses would be too coarse."""
-        if self.adapter:
-            outputs = self.adapter.infer(self.model, features)
-        else:
-            outputs = internals.with_autograph(self.model.__call__)(features, training=training)
-        halves = (tf.float16, tf.bfloat16)
-        return tf.nest.map_structure(
-            lambda x: tf.cast(x, tf.float32) if x.dtype in halves else x, outputs
-        )
+    objectives: Sequence[ResolvedObjective]
+    # The objectives whose gradients are taken together. A step updates each group in turn.
+    update_groups: Sequence[Sequence[ResolvedObjective]]
+    averaged_variables: Sequence[AveragedVariable]  # Of the task's `MovingAverage`s.
+    has_whole_batch_loss: bool
+    has_weighted_terms: bool
 
-    def outputs_of(self, batch: Batch, training: bool) -> Any:
-        """What the task's `losses` get."""
-        return self.step_on(batch, training) if self.adapter else self(batch.features, training)
-
-    def step_on(self, batch: Batch, training: bool, scale: tf.Tensor | float = 1.0) -> Stepped:
-        """By the adapter. Its gradients come unscaled."""
-        assert self.adapter
-        step = self.adapter.train_step if training else self.adapter.test_step
-        within_step = scale * self.loss_scale_ratio if tf.is_tensor(scale) else None
-        with internals.as_the_only_replica(within_step):
-            return step(self.model, batch)
-
-    def survey(self, training: bool) -> Survey:
-        return self.surveys.get(training, Survey())
-
-    @contextlib.contextmanager
-    def pinned(
-        self, batch: Batch, training: bool, global_batch: int = 1, salt: int = seeded_ops.MODEL
-    ) -> Iterator[Pinning]:
-        """Around all that is computed for a batch, so that its randomness follows the examples."""
-
-        def step_seeds() -> tf.Tensor:
-            step = batch.tags[0] // global_batch if training else tf.constant(0, tf.int64)
-            return tf.stack([tf.cast(step, tf.uint32), tf.constant(self.seed, tf.uint32)])[None]
-
-        draws = self.survey(training).draws if salt == seeded_ops.MODEL else ()
-        pinning = Pinning(
-            batch.seeds,
-            step_seeds,
-            draws,
-            salt,
-            only_dropout=not self.rules.seeds_every_random_op,
-            recomputes=training,
-        )
-        with at_step(self.step), seeded_ops.pinned(pinning):
-            yield pinning
-
-    def in_order_of_making(self) -> dict[str, tf.Variable]:
-        """Unlike a layer's own lists, this order does not depend on what is frozen."""
-        places = {variables.identity(x): nth for nth, x in enumerate(self.made)}
-        pairs = self.variables.items()
-        return dict(sorted(pairs, key=lambda x: places.get(variables.identity(x[1]), -1)))
-
-    def refresh_constants(self) -> None:
-        """Call it after assigning the variables, and before the model is traced."""
-        adapted_layers.refresh_constants(self.layers)
-
-    def regularization(self) -> tf.Tensor:
-        """The sum of the model's own losses, from its last call."""
-        return _total(self.model.losses)
-
-    def own_losses(self, training: bool, global_batch: int) -> tuple[tf.Tensor, tf.Tensor]:
-        """From its last call: those with a row for each example, and the sum of the others.
-
-        Keras sums such rows over the batch. Here their mean over the global batch is that sum.
-        """
-        losses, by_row = self.model.losses, self.survey(training).by_row
-        rows = (tf.cast(losses[nth], tf.float32) for nth in by_row)
-        summed = [tf.reduce_sum(x, list(range(1, x.shape.rank))) * global_batch for x in rows]
-        others = _total([x for nth, x in enumerate(losses) if nth not in by_row])
-        return tf.add_n(summed or [tf.zeros([])]), others
-
-    def frozen_parts(self) -> dict[str, list[Any]]:
-        """The numbers of the frozen layers, and the names of the variables that are not trained."""
-        layers = [nth for nth, layer in enumerate(self.layers) if not layer.trainable]
-        frozen = set(map(variables.identity, self.model.non_trainable_variables))
-        names = [name for name, x in self.variables.items() if variables.identity(x) in frozen]
-        return {"layers": layers, "variables": sorted(names)}
-
-    def freeze(self, parts: Mapping[str, Sequence[Any]]) -> None:
-        """To just what `frozen_parts` gave."""
-        for nth, layer in enumerate(self.layers):  # Each comes before those within it.
-            layer.trainable = nth not in parts["layers"]
-        frozen = {variables.identity(self.variables[name]) for name in parts["variables"]}
-        for variable in self.model.variables:
-            if isinstance(variable, keras.Variable):
-                variable.trainable = variables.identity(variable) not in frozen
+    training_facts: TraceFacts
+    inference_facts: TraceFacts
+    info: ModelInfo
 
     @property
-    def own_variables(self) -> list[tf.Variable]:
-        """Those that `build_model` made, and so the strategy holds."""
-        return [x for name, x in self.variables.items() if not name.startswith(variables.OUTSIDE)]
+    def loss_needs_global_batch(self) -> bool:
+        """Whether a microbatch's gradient depends on the rest of the global batch."""
+        return self.has_whole_batch_loss or self.has_weighted_terms
 
     @property
-    def advancing(self) -> list[tf.Variable]:
-        """What each call changes whatever the examples are, as spectral normalisation does."""
-        found = self.survey(training=True)
-        return [] if found.writes_examples else [self.variables[name] for name in found.written]
+    def reuses_batches(self) -> bool:
+        """Whether a step reads its examples twice. A replica is then fed all of them at once."""
+        return self.loss_needs_global_batch or len(self.update_groups) > 1
 
     @property
-    def own_statistics(self) -> Sequence[str]:
-        """The variables, other than BatchNorm's, that each call changes by its examples."""
-        found = self.survey(training=True)
-        return found.written if found.writes_examples else ()
+    def distributed_variables(self) -> list[tf.Variable]:
+        """Those that `build_model` made, and that the strategy therefore holds."""
+        return [
+            variable
+            for name, variable in self.variables.items()
+            if not name.startswith(variables.OUTSIDE)
+        ]
+
+    @property
+    def advanced_by_each_call(self) -> list[tf.Variable]:
+        """The variables that a call changes whatever its examples, as in spectral normalisation."""
+        if self.training_facts.assigns_from_examples:
+            return []
+        return [self.variables[name] for name in self.training_facts.assigned_names]
+
+    @property
+    def custom_statistics(self) -> Sequence[str]:
+        """The names of the variables, BatchNorm's apart, that a call sets from its examples."""
+        facts = self.training_facts
+        return facts.assigned_names if facts.assigns_from_examples else ()
 
     @property
     def uses_microbatch_statistics(self) -> bool:
@@ -187,170 +89,169 @@ class Network:
     def uses_replica_statistics(self) -> bool:
         return not all(getattr(norm, "synchronized", False) for norm in self.batch_norms())
 
-    def batch_norms(self) -> list[Any]:
-        return [x for x in self.layers if "BatchNormalization" in type(x).__name__ and x.trainable]
+    def _facts(self, training: bool) -> TraceFacts:
+        return self.training_facts if training else self.inference_facts
 
-    def describe_layers(self) -> dict[str, dict[str, Any]]:
-        """Each layer's plain settings, such as its activation, for comparing two models."""
-        described: dict[str, dict[str, Any]] = {}
-        for layer in self.layers:
-            if type(layer).__module__.startswith(("keras.", "tf_keras.")) and not hasattr(
-                layer, "layers"
-            ):
-                settings = _config_of(layer).items()
-                described[f"{len(described)} ({type(layer).__name__})"] = {
-                    name: value
-                    for name, value in settings
-                    if name not in _NEUTRAL_SETTINGS and _is_plain(value)
-                }
-        return described
+    def random_ops(self, training: bool) -> Sequence[RandomOp]:
+        return self._facts(training).random_ops
 
+    def model_losses(self, training: bool, global_batch_size: int) -> ModelLosses:
+        """The model's own losses, from its last call.
 
-def _config_of(layer: Any) -> dict[str, Any]:
-    """Empty if Keras cannot write one, as for an activation that is an object of the user's."""
-    try:
-        return layer.get_config()
-    except Exception:
-        return {}
+        Keras sums a loss that has a row for each example over the batch. Those rows are multiplied
+        by the global batch size here, so that their mean is that sum.
+        """
+        per_example = []
+        per_batch = [tf.zeros([])]
+        for index, loss in enumerate(self.model.losses):
+            loss = tf.cast(loss, tf.float32)
+            if index in self._facts(training).per_example_losses:
+                other_axes = list(range(1, loss.shape.rank))
+                per_example.append(tf.reduce_sum(loss, other_axes) * global_batch_size)
+            else:
+                per_batch.append(tf.reduce_sum(loss))
+        return ModelLosses(tf.add_n(per_example or [tf.zeros([])]), tf.add_n(per_batch))
 
+    def outputs_as_rows(self, outputs: Any, batch_size: int) -> Any:
+        """Repeats an output such as a temperature for each example, so that all can be gathered."""
+        tensors = tf.nest.flatten(outputs)
+        for index in self.training_facts.shared_outputs:
+            tensors[index] = tf.repeat(tensors[index][None], batch_size, 0)
+        return tf.nest.pack_sequence_as(outputs, tensors)
 
-def _total(losses: Sequence[tf.Tensor]) -> tf.Tensor:
-    return tf.add_n([tf.zeros([]), *(tf.reduce_sum(tf.cast(x, tf.float32)) for x in losses)])
-
-
-def _has_kept_its_first_batch_size(layer: Any) -> bool:
-    """Such a Sequential builds itself again for a second size, which must not happen in a step."""
-    inputs = layer.inputs if isinstance(layer, tf_keras.Sequential) else None
-    return bool(inputs and inputs[0].shape[0] is not None)
-
-
-def _is_plain(value: object) -> bool:
-    if isinstance(value, tuple | list):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, str | int | float)
+    def outputs_from_rows(self, rows: Any) -> Any:
+        """Undoes `outputs_as_rows`."""
+        tensors = tf.nest.flatten(rows)
+        for index in self.training_facts.shared_outputs:
+            tensors[index] = tensors[index][0]
+        return tf.nest.pack_sequence_as(rows, tensors)
 
 
-@contextlib.contextmanager
-def sparing_the_caller() -> Iterator[None]:
-    """Around a job. `build` seeds every generator and sets Keras's policies, and this undoes it."""
-    python, numpy = random.getstate(), np.random.get_state()
-    policy = tf_keras.mixed_precision.global_policy()
-    try:
-        with internals.keeping_global_state():
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        tf_keras.mixed_precision.set_global_policy(policy)
-
-
-def build(
-    task: Task,
-    spec: Batch,
-    strategy: tf.distribute.Strategy,
-    *,
-    seed: int = 0,
-    precision: str = "float32",
-    recomputed: bool = False,
-    synchronized: bool = False,
-    rules: Rules = Rules(),  # noqa: B008
+def trace_network(
+    task: Task, built: BuiltModel, spec: Batch, strategy: tf.distribute.Strategy
 ) -> Network:
-    # Both libraries number unnamed layers, and draw initial weights, from global state.
-    internals.restart_layer_numbering()
-    for library in _LIBRARIES:
-        library.utils.set_random_seed(seed)
-    with _with_precision(precision), strategy.scope(), variables.noting_creations() as made:
-        model = _built_model(task, spec, rules)
-    with strategy.scope():
-        once = tf.VariableAggregation.ONLY_FIRST_REPLICA
-        step = tf.Variable(0, trainable=False, dtype=tf.int64, aggregation=once)
-    layers = mixed_keras.layers_within(model)
-    dropout.pin_dropout(layers)
-    if synchronized:
-        batch_norm.synchronize_marked(layers, strategy.num_replicas_in_sync)
-    unsaved = set(map(variables.identity, adapted_layers.working_variables(layers)))
-    listed = variables.named(x for x in model.variables if variables.identity(x) not in unsaved)
-    learned = set(map(variables.identity, model.trainable_variables))
+    """Traces a built model, and describes it as it is frozen now. Call it again if that changes.
+
+    Raises:
+        UserError: If a variable could not be saved or trained, if the objectives do not fit the
+            model, or if the task's losses have the wrong shape.
+    """
+    trace = _trace_training(task, built, spec, strategy)
+    inference_facts = TraceFacts()
+    # Most models have neither random ops nor losses of their own, and are spared this trace.
+    if not built.adapter and (trace.facts.random_ops or trace.model_losses):
+        inference_facts = trace_forward(task, built, spec, strategy, training=False).facts
+
+    accounted = _account_for_variables(built, trace)
+    trainable_names = accounted.trainable_names
+    if built.adapter:  # Its own optimizer would not even decay a variable that has no gradient.
+        with_gradient = [variable for _, variable in trace.outputs.gradients]
+        names_with_gradient = set(variables.names_of(accounted.by_name, with_gradient))
+        trainable_names = [name for name in trainable_names if name in names_with_gradient]
+
+    objectives, averaged_variables = resolve_objectives(
+        task,
+        built.model,
+        list(trace.scores.terms),
+        variables.in_order_of_creation(accounted.by_name, built.created_variables),
+        trainable_names,
+    )
+    averaged_names = {average.name for average in averaged_variables}
+    trainable = {
+        name: accounted.by_name[name] for name in trainable_names if name not in averaged_names
+    }
+    losses = with_defaults(task, CustomLosses)
+    _require_trainable(task, trainable, losses.whole_batch and trace.facts.mixes_examples)
+
     return Network(
-        model=model,
-        layers=layers,
-        variables=listed,
-        trainable={name: x for name, x in listed.items() if variables.identity(x) in learned},
-        step=step,
-        seed=seed,
-        precision=_narrowest_precision(layers, precision),
-        recomputed=recomputed,
-        rules=rules,
-        made=made,
-        adapter=task if isinstance(task, Adapter) else None,
-        loss_scale_ratio=_loss_scale_ratio(model) if rules.starts_at_compiled_loss_scale else 1.0,
+        **{field.name: getattr(built, field.name) for field in dataclasses.fields(BuiltModel)},
+        variables=accounted.by_name,
+        trainable=trainable,
+        variables_in_order_of_use=variables.in_order_of_use(
+            trace.function, accounted.by_name.values()
+        ),
+        constraints=_keras_3_constraints(built, trainable, accounted.unlisted_owners),
+        objectives=objectives,
+        update_groups=[[objective] for objective in objectives] if losses.in_turn else [objectives],
+        averaged_variables=averaged_variables,
+        has_whole_batch_loss=losses.whole_batch,
+        has_weighted_terms=bool(trace.scores.weighted_terms),
+        training_facts=trace.facts,
+        inference_facts=inference_facts,
+        info=describe_model(built, spec, trace, accounted.untracked_names),
     )
 
 
-def _loss_scale_ratio(model: Any) -> float:
-    """From a higher scale than `fit` starts with, updates that it makes would be skipped."""
-    optimizer = getattr(model, "optimizer", None)
-    return float(getattr(optimizer, "initial_scale", FIRST_LOSS_SCALE)) / FIRST_LOSS_SCALE
+def _trace_training(
+    task: Task, built: BuiltModel, spec: Batch, strategy: tf.distribute.Strategy
+) -> Trace:
+    """If the model recomputes, this also sets that up for the blocks where the trace allows it."""
+    if not built.recomputes:
+        return trace_forward(task, built, spec, strategy, training=True)
+    with recompute.recording_calls(built.model) as calls:
+        trace = trace_forward(task, built, spec, strategy, training=True)
+    losses = [*trace.model_losses, trace.task_loss]
+    unsafe_blocks = recompute.unsafe_blocks(calls, losses, built.rules.seeds_every_random_op)
+    recompute.recompute_blocks(built.model, unsafe_blocks)
+    return trace
 
 
-def _built_model(task: Task, spec: Batch, rules: Rules) -> Any:
-    """With all of its variables."""
-    wraps = rules.wraps_keras_3_layers
-    with mixed_keras.wrapping_keras_3_layers() if wraps else contextlib.nullcontext():
-        model = task.build_model()
-    if not isinstance(model, tf_keras.layers.Layer | keras.Layer):
-        raise UserError(f"{type(task).__name__}.build_model must return a Keras model.")
-    _require_stateless(mixed_keras.layers_within(model))
-    if isinstance(task, Adapter):
-        task.complete(model, blank_batch(spec, 1))
-    elif not getattr(model, "inputs", None):  # A subclassed model builds on its first call.
-        model(blank_batch(spec, 1).features, training=False)
-    if any(map(_has_kept_its_first_batch_size, internals.layers_within(model))):
-        model(blank_batch(spec, 2).features, training=False)
-    return model
+class _AccountedVariables(NamedTuple):
+    by_name: dict[str, tf.Variable]
+    trainable_names: list[str]
+    unlisted_owners: list[Any]  # The Keras objects that hold variables the model does not list.
+    untracked_names: list[str]
 
 
-def _require_stateless(layers: Sequence[Any]) -> None:
-    for layer in layers:
-        if hasattr(layer, "cell") and getattr(layer, "stateful", False):
-            raise UserError(
-                f"The layer '{layer.name}' has stateful=True, so it takes each row of a batch to "
-                "continue that row of the batch before. Lockstep shuffles the examples and shares "
-                "them between replicas, so no row does. Set stateful=False, and make each example "
-                "a longer sequence."
-            )
+def _account_for_variables(built: BuiltModel, trace: Trace) -> _AccountedVariables:
+    """Finds every variable that the step reads, so that each is saved, and trained or frozen."""
+    still_listed = variables.names_of(built.listed_variables, built.model.variables)
+    listed = {name: built.listed_variables[name] for name in still_listed}
+    unlisted = variables.unlisted_variables(
+        trace.function, [*listed.values(), built.step], built.created_variables
+    )
+    untracked_names = []
+    if not built.rules.tracks_unlisted_variables:
+        untracked_names = [variable.name for variable in unlisted.values() if variable.trainable]
+        unlisted = {}
+
+    variables.require_fixed_shapes(listed | unlisted)
+    owners = variables.keras_owners(unlisted.values())
+    trainable_names = variables.names_of(listed, built.model.trainable_variables)
+    trainable_names += variables.trainable_among_unlisted(unlisted, owners)
+    return _AccountedVariables(listed | unlisted, trainable_names, owners, untracked_names)
 
 
-@contextlib.contextmanager
-def _with_precision(precision: str) -> Iterator[None]:
-    """For all layers that are made meanwhile, also those that are loaded from a file."""
-    with contextlib.ExitStack() as stack:
-        for library in _LIBRARIES:
-            stack.callback(library.mixed_precision.set_global_policy, "float32")
-            if precision == "float32":
-                library.mixed_precision.set_global_policy(precision)
-                continue
-            library.mixed_precision.set_global_policy(f"mixed_{precision}")
-            loader = _loading_with_global_policy(library)
-            stack.enter_context(mock.patch.object(library.layers.Layer, "from_config", loader))
-        yield
+def _keras_3_constraints(
+    built: BuiltModel, trainable: Mapping[str, tf.Variable], unlisted_owners: Sequence[Any]
+) -> dict[str, Any]:
+    candidates = [*built.model.variables, *unlisted_owners]
+    for layer in built.layers:
+        if isinstance(layer, mixed_keras.Keras3Layer):
+            candidates += layer.inner.weights
+    by_identity = {
+        variables.identity(candidate): candidate.constraint
+        for candidate in candidates
+        if isinstance(candidate, keras.Variable) and candidate.constraint
+    }
+    return {
+        name: by_identity[variables.identity(variable)]
+        for name, variable in trainable.items()
+        if variables.identity(variable) in by_identity
+    }
 
 
-def _loading_with_global_policy(library: Any) -> Any:
-    """A file names float32 for every layer that was built with no policy of its own."""
-    from_config = library.layers.Layer.from_config.__func__
+def _require_trainable(
+    task: Task, trainable: Mapping[str, tf.Variable], mixes_whole_batch: bool
+) -> None:
+    name = type(task).__name__
+    if not trainable:
+        raise UserError(f"The model of {name} has nothing to train. Unfreeze a layer.")
+    if mixes_whole_batch:
+        raise UserError(
+            f"The model of {name} compares or pools the examples of a batch, and sees only a "
+            "microbatch. Return a row for each example, and compare them in `losses`."
+        )
 
-    def without_float32(kind: type, config: dict[str, Any]) -> Any:
-        policy = config.get("dtype")
-        name = policy.get("config", {}).get("name") if isinstance(policy, dict) else policy
-        if name == "float32" and not issubclass(kind, library.layers.InputLayer):
-            config = {key: value for key, value in config.items() if key != "dtype"}
-        return from_config(kind, config)
 
-    return classmethod(without_float32)
-
-
-def _narrowest_precision(layers: Sequence[Any], asked: str) -> str:
-    """A model may set a policy itself, and in float16 its loss must then be scaled all the same."""
-    used = {asked, *(layer.compute_dtype for layer in layers)}
-    return next(name for name in ("float16", "bfloat16", asked) if name in used)
+from trainer.model.building import preserving_global_state as sparing_the_caller  # noqa: E402, F401  # ALIAS

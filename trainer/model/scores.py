@@ -1,7 +1,8 @@
-"""A task's loss terms and metrics, checked, as float32 rows with one for each example."""
+"""Calls a task's `losses` and `metrics`, and checks that each gives a value for every example."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import tensorflow as tf
 
@@ -10,91 +11,93 @@ from data_io.base.optional import with_defaults
 from data_io.pipeline import Batch
 from tasks.base import Task
 from tasks.objectives import Weighted
-from tasks.protocols import (
-    CustomLosses,
-    KerasMetrics,
-)
+from tasks.protocols import CustomLosses
 from trainer import internals
 from trainer.metric_values import named_apart
 
-_WEIGHT = "\0weight"  # Ends the name under which a weighted metric's weight travels.
+Structure = TypeVar("Structure")
 
 
-class Sums(NamedTuple):
-    """A `Weighted`, summed within each example. Unlike means, these add up over any batches."""
+class WeightedSum(NamedTuple):
+    """A `Weighted` as a numerator and a denominator, which add up over any batches."""
 
     total: tf.Tensor
     weight: tf.Tensor
 
 
-Score: TypeAlias = tf.Tensor | Sums
+Score: TypeAlias = tf.Tensor | WeightedSum  # A loss term or a metric, in float32.
 
 
 class Scores(NamedTuple):
+    """A task's loss terms and metrics, by the names that the task gave them."""
+
     terms: dict[str, Score]
     metrics: dict[str, Score]
 
-    @classmethod
-    def of(cls, task: Task, batch: Batch, outputs: Any) -> "Scores":
-        losses, metrics = map(internals.with_autograph, (task.losses, task.metrics))
-        terms = _checked(task, "losses", losses(batch.targets, outputs), batch)
-        return cls(terms, _checked(task, "metrics", metrics(batch.targets, outputs), batch))
-
     @property
-    def weighted_terms(self) -> dict[str, Sums]:
-        return {name: term for name, term in self.terms.items() if isinstance(term, Sums)}
+    def weighted_terms(self) -> dict[str, WeightedSum]:
+        return {name: term for name, term in self.terms.items() if isinstance(term, WeightedSum)}
 
-    def shown(self) -> dict[str, Score]:
-        """The terms if there are several, and the metrics."""
-        return named_apart({**(self.terms if len(self.terms) > 1 else {}), **self.metrics})
-
-
-def in_a_row(figures: Mapping[str, Score]) -> dict[str, tf.Tensor]:
-    """With two entries for each `Sums`, which `divided` makes one again."""
-    flat: dict[str, tf.Tensor] = {}
-    for name, one in figures.items():
-        flat |= (
-            {name: one.total, name + _WEIGHT: one.weight} if isinstance(one, Sums) else {name: one}
-        )
-    return flat
+    def logged(self) -> dict[str, Score]:
+        """What the log shows beside the loss: its terms if there are several, and the metrics."""
+        terms = self.terms if len(self.terms) > 1 else {}
+        return named_apart({**terms, **self.metrics})
 
 
-def divided(flat: Mapping[str, float]) -> dict[str, float]:
-    """A metric that had no weight at all has no value."""
-    weights = {name: flat.get(name + _WEIGHT, 1) for name in flat if not name.endswith(_WEIGHT)}
-    return {name: flat[name] / (weight or float("nan")) for name, weight in weights.items()}
+def score_batch(task: Task, batch: Batch, outputs: Any) -> Scores:
+    """Returns the task's loss terms and metrics, each with a value for every example.
+
+    Raises:
+        UserError: If the task returns anything else.
+    """
+    terms = internals.with_autograph(task.losses)(batch.targets, outputs)
+    terms = _as_scores(task, "losses", terms, batch)
+    metrics = internals.with_autograph(task.metrics)(batch.targets, outputs)
+    return Scores(terms, _as_scores(task, "metrics", metrics, batch))
 
 
-def evaluated(task: Task, batch: Batch, outputs: Any, measured: Sequence[str]) -> dict[str, Any]:
-    """All that the host needs of each example. `measured` names the Keras metric objects."""
-    scores, size = Scores.of(task, batch, outputs), tf.shape(batch.tags)
-    plain = [term for term in scores.terms.values() if not isinstance(term, Sums)]
-    metric_inputs = internals.with_autograph(with_defaults(task, KerasMetrics).metric_inputs)
-    inputs = {name: tuple(metric_inputs(name, batch.targets, outputs)) for name in measured}
-    for name, arguments in inputs.items():
-        for one in arguments:
-            _require_rows(f"{type(task).__name__}.metric_inputs", name, one, batch)
+def pack(scalars: Any) -> tf.Tensor:
+    """A structure of scalars as one vector, which one op can all-reduce or accumulate."""
+    return tf.stack(tf.nest.flatten(scalars))
+
+
+def unpack(vector: tf.Tensor, structure: Structure) -> Structure:
+    """Undoes `pack`."""
+    return tf.nest.pack_sequence_as(structure, tf.unstack(vector))
+
+
+def divide_by_weights(scores: Mapping[str, Any]) -> dict[str, float]:
+    """Turns each `WeightedSum` of numbers into its mean. With no weight at all, that is NaN."""
     return {
-        "figures": {**scores.shown(), "loss": tf.add_n(plain) if plain else tf.zeros(size)},
-        "weighted_terms": scores.weighted_terms,  # They join the loss once their weights are known.
-        "observed": dict(internals.with_autograph(task.observe)(batch.targets, outputs)),
-        "measured": inputs,
+        name: score.total / (score.weight or math.nan) if isinstance(score, WeightedSum) else score
+        for name, score in scores.items()
     }
 
 
-def _checked(task: Task, method: str, values: Any, batch: Batch) -> dict[str, Score]:
-    where = f"{type(task).__name__}.{method}"
-    if not isinstance(values, dict):
+def require_rows(where: str, name: str, values: Any, batch: Batch) -> None:
+    """Raises UserError unless the first axis of `values` is the batch."""
+    shape = getattr(values, "shape", None)
+    if shape is None or not shape.rank or not shape[:1].is_compatible_with(batch.tags.shape):
+        raise UserError(
+            f"{where} gives '{name}' the shape {shape} for a batch of {batch.tags.shape[0]}. It "
+            "needs tensors whose first axis is the batch."
+        )
+
+
+def _as_scores(task: Task, method_name: str, returned: Any, batch: Batch) -> dict[str, Score]:
+    where = f"{type(task).__name__}.{method_name}"
+    if not isinstance(returned, dict):
         raise UserError(f"{where} must return a dict of named tensors, such as {{'name': values}}.")
-    checked: dict[str, Score] = {}
-    for name, value in values.items():
+    allows_scalars = with_defaults(task, CustomLosses).whole_batch
+    scores: dict[str, Score] = {}
+    for name, value in returned.items():
         if isinstance(value, Weighted):
-            checked[name] = _summed(where, name, value, batch)
+            scores[name] = _sum_within_examples(where, name, value, batch)
             continue
         if hasattr(value, "update_state"):
             raise UserError(f"{where} gives a Keras metric. Return it from `keras_metrics`.")
         value = tf.cast(value, tf.float32)
-        if with_defaults(task, CustomLosses).whole_batch and value.shape.rank == 0:
+        if allows_scalars and value.shape.rank == 0:
             value = tf.fill(batch.tags.shape, value)
         if not value.shape.is_compatible_with(batch.tags.shape):
             raise UserError(
@@ -102,34 +105,31 @@ def _checked(task: Task, method: str, values: Any, batch: Batch) -> dict[str, Sc
                 f"{batch.tags.shape[0]}. Return one value an example: reduce over the other axes, "
                 "and not over the batch. For a mean over tokens or pixels, return tasks.Weighted."
             )
-        checked[name] = value
-    return checked
+        scores[name] = value
+    return scores
 
 
-def _summed(where: str, name: str, given: Weighted, batch: Batch) -> Sums:
-    values, weights = (tf.cast(part, tf.float32) for part in given)
-    _require_rows(where, name, values, batch)
-    rank, own_rank = values.shape.rank, weights.shape.rank
-    if own_rank > rank or any(
-        own != other and own != 1 and None not in (own, other)
-        for own, other in zip(weights.shape, values.shape, strict=False)
-    ):
+def _sum_within_examples(where: str, name: str, weighted: Weighted, batch: Batch) -> WeightedSum:
+    values = tf.cast(weighted.values, tf.float32)
+    weights = tf.cast(weighted.weights, tf.float32)
+    require_rows(where, name, values, batch)
+    if not _matches_first_axes(weights.shape, values.shape):
         raise UserError(
             f"{where} weighs '{name}', of shape {values.shape}, by weights of shape "
             f"{weights.shape}. Give them its shape, or its first axes."
         )
-    weights = weights[(..., *[None] * (rank - own_rank))] + tf.zeros_like(values)
-    axes = list(range(1, rank))
-    # What has no weight counts for nothing, even if it is NaN.
-    return Sums(
-        tf.reduce_sum(tf.math.multiply_no_nan(values, weights), axes), tf.reduce_sum(weights, axes)
+    new_axes = [tf.newaxis] * (values.shape.rank - weights.shape.rank)
+    weights = weights[(..., *new_axes)] + tf.zeros_like(values)
+    axes = list(range(1, values.shape.rank))
+    # A value that has no weight counts for nothing, even if it is NaN.
+    total = tf.reduce_sum(tf.math.multiply_no_nan(values, weights), axes)
+    return WeightedSum(total, tf.reduce_sum(weights, axes))
+
+
+def _matches_first_axes(weights: tf.TensorShape, values: tf.TensorShape) -> bool:
+    if weights.rank > values.rank:
+        return False
+    return all(
+        weight_size in (value_size, 1, None) or value_size is None
+        for weight_size, value_size in zip(weights, values, strict=False)
     )
-
-
-def _require_rows(where: str, name: str, values: Any, batch: Batch) -> None:
-    shape = getattr(values, "shape", None)
-    if shape is None or not shape.rank or not shape[:1].is_compatible_with(batch.tags.shape):
-        raise UserError(
-            f"{where} gives '{name}' the shape {shape} for a batch of {batch.tags.shape[0]}. It "
-            "needs tensors whose first axis is the batch."
-        )

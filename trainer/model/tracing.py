@@ -1,4 +1,4 @@
-"""What can be learnt about a task by tracing it, before any data is read."""
+"""Traces a task's `preprocess` to learn the specs of its batches, before any data is read."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
@@ -11,114 +11,130 @@ from data_io.base.optional import with_defaults
 from data_io.pipeline import Batch
 from data_io.schema import PAD
 from tasks.base import Task
-from tasks.protocols import (
-    Exporting,
-)
+from tasks.protocols import Exporting
 from trainer import internals
 from trainer.model import graphs
 from trainer.model.graphs import Traced
-from trainer.model.graphs import op_types as op_types
-from trainer.model.randomness.seeded_ops import Pinning, pinned
+from trainer.model.randomness import seeded_ops
 
 _PRIMES = (43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97)
 
 
 def trace(function: Callable[..., Any], *specs: Any) -> Traced:
-    converted = internals.with_autograph(function)  # Unless it is of a package that needs none.
+    """Traces `function`, with AutoGraph unless it is of a package that needs none."""
+    converted = internals.with_autograph(function)
     return tf.function(converted, autograph=False).get_concrete_function(*specs)
 
 
 def unusual_size(tensors: Iterable[Any]) -> int:
-    """A batch size that divides none of their axes, so that a batch axis stands out."""
-    lengths = {length for one in tensors for length in one.shape or () if length}
-    return next((x for x in _PRIMES if all(length % x for length in lengths)), _PRIMES[0])
+    """A batch size that divides no axis of these tensors, so that a batch axis stands out."""
+    lengths = {length for tensor in tensors for length in tensor.shape or () if length}
+    for prime in _PRIMES:
+        if all(length % prime != 0 for length in lengths):
+            return prime
+    return _PRIMES[0]
 
 
 def trace_preprocess(
     task: Task,
     specs: Mapping[str, tf.TensorSpec],
     training: bool,
-    size: int | None = None,
+    batch_size: int | None = None,
     around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
 ) -> Traced:
-    """`preprocess` for one example, or for `size` of them if the task is vectorized."""
-    batch = [size] if task.vectorized else []
-    example = {
-        name: (tf.RaggedTensorSpec if batch and None in spec.shape else tf.TensorSpec)(
-            batch + spec.shape, spec.dtype
-        )
-        for name, spec in specs.items()
-    }
-    seed = tf.TensorSpec([*batch, 2], tf.int32) if training else None
+    """Traces the task's `preprocess`.
+
+    Args:
+        task: The task.
+        specs: Those of one example's fields.
+        training: Whether `preprocess` gets a seed.
+        batch_size: How many examples it gets at once, if the task is vectorized.
+        around: Gives a context manager to put around the call, within the graph.
+
+    Raises:
+        UserError: If `preprocess` does not return a pair.
+    """
+    batch_shape = [batch_size] if task.vectorized else []
+    example_spec = {}
+    for name, spec in specs.items():
+        is_ragged = task.vectorized and None in spec.shape
+        spec_class = tf.RaggedTensorSpec if is_ragged else tf.TensorSpec
+        example_spec[name] = spec_class(batch_shape + spec.shape, spec.dtype)
+    seed_spec = tf.TensorSpec([*batch_shape, 2], tf.int32) if training else None
 
     def preprocess(example: Any, seed: tf.Tensor | None) -> Any:
         with around(), contextlib.nullcontext() if training else internals.in_inference():
             return internals.with_autograph(task.preprocess)(example, seed)
 
-    traced = trace(preprocess, example, seed)
-    if (
-        not isinstance(traced.structured_outputs, tuple | list)
-        or len(traced.structured_outputs) != 2
-    ):
+    traced = trace(preprocess, example_spec, seed_spec)
+    results = traced.structured_outputs
+    if not isinstance(results, tuple | list) or len(results) != 2:
         raise UserError(f"{type(task).__name__}.preprocess must return (features, targets).")
     return traced
 
 
 def batch_spec(task: Task, pair: Any, batched: bool) -> Batch:
-    """The spec of a batch of any size, from tensors or specs of (features, targets)."""
+    """The spec of a batch of any size, from the tensors or specs of (features, targets).
 
-    def one(value: Any) -> tf.TensorSpec:
-        shape, name = value.shape[1:] if batched else value.shape, type(task).__name__
+    Raises:
+        UserError: If any is text, ragged, sparse or of varying shape.
+    """
+    task_name = type(task).__name__
+
+    def spec_of(value: Any) -> tf.TensorSpec:
+        shape = value.shape[1:] if batched else value.shape
         if not isinstance(value, tf.Tensor | tf.TensorSpec) or not shape.is_fully_defined():
             raise UserError(
-                f"{name} gives each example a tensor of shape {shape}, and features and targets "
-                "must be dense and of a fixed shape. Resize images, and use tf.ensure_shape. For "
-                "sequences, use `x.to_tensor(shape=...)`, `tf.pad` or `padded_shapes`. "
-                f"{PAD} A tf.data.Dataset of dicts must not be batched."
+                f"{task_name} gives each example a tensor of shape {shape}, and features and "
+                "targets must be dense and of a fixed shape. Resize images, and use "
+                "tf.ensure_shape. For sequences, use `x.to_tensor(shape=...)`, `tf.pad` or "
+                f"`padded_shapes`. {PAD} A tf.data.Dataset of dicts must not be batched."
             )
         if value.dtype == tf.string:
             raise UserError(
-                f"{name} gives each example a string tensor, and features and targets must be "
+                f"{task_name} gives each example a string tensor, and features and targets must be "
                 "numbers. Decode it, look its words up or drop it, in `preprocess` or `input_fn`."
             )
         return tf.TensorSpec([None, *shape], value.dtype)
 
-    features, targets = tf.nest.map_structure(one, tuple(pair[:2]))
-    return Batch(
-        features, targets, tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, 2], tf.int32)
-    )
+    features, targets = tf.nest.map_structure(spec_of, tuple(pair[:2]))
+    tags = tf.TensorSpec([None], tf.int64)
+    seeds = tf.TensorSpec([None, 2], tf.int32)
+    return Batch(features, targets, tags, seeds)
 
 
-def input_spec(task: Task, element_spec: Any) -> tuple[Batch, set[str]]:
-    """The spec of batches with `element_spec`. Without one, that and the ops of `preprocess`."""
-    if element_spec is not None:
-        return batch_spec(task, element_spec, batched=True), set()
-    fields = {name: field.spec for name, field in task.schema.fields.items()}
-    # Pinned, or a generator would make a variable here.
-    traced = trace_preprocess(task, fields, True, around=lambda: pinned(Pinning(tf.zeros([1, 2]))))
-    return batch_spec(task, traced.structured_outputs, task.vectorized), op_types(traced)
+def preprocessed_spec(task: Task) -> Batch:
+    """The spec of the batches that the task's `preprocess` leads to in training."""
+    specs = {name: field.spec for name, field in task.schema.fields.items()}
 
+    def seeding() -> contextlib.AbstractContextManager[Any]:
+        """Without it, a seed generator would create its variable within this trace."""
+        return seeded_ops.seeding(seeded_ops.SeedContext(tf.zeros([1, 2])))
 
-def stateful_randomness(types: set[str]) -> list[str]:
-    """Those of these op types that draw from a generator, whose state no checkpoint holds."""
-    return sorted(t for t in types if graphs.is_random(t) and not t.startswith("Stateless"))
+    traced = trace_preprocess(task, specs, training=True, around=seeding)
+    return batch_spec(task, traced.structured_outputs, batched=task.vectorized)
 
 
 def fields_behind_features(task: Task) -> list[str]:
     """The fields that the model's input depends on, which are those that an export must take."""
     specs = with_defaults(task, Exporting).serving_specs()
     traced = trace_preprocess(task, specs, training=False)
-    example = traced.structured_input_signature[0][0]
-    inputs = iter(traced.inputs)
-    placeholders = {
-        name: [next(inputs) for _ in tf.nest.flatten(example[name], expand_composites=True)]
-        for name in sorted(example)
-    }
-    reached = graphs.ancestors(tf.nest.flatten(traced.structured_outputs[0]))
-    return [name for name in specs if any(tensor.op in reached for tensor in placeholders[name])]
+    (example_spec, _), _ = traced.structured_input_signature
+    features, _ = traced.structured_outputs
+    ops_behind_features = graphs.ancestors(tf.nest.flatten(features))
+
+    # The graph's inputs are the fields' tensors, sorted by name. A ragged field has several.
+    graph_inputs = iter(traced.inputs)
+    needed = set()
+    for name in sorted(example_spec):
+        for _ in tf.nest.flatten(example_spec[name], expand_composites=True):
+            if next(graph_inputs).op in ops_behind_features:
+                needed.add(name)
+    return [name for name in specs if name in needed]
 
 
 def spec_to_json(structure: Any) -> Any:
+    """A structure of batched specs, each as text such as `float32[32, 32, 3]`."""
     if isinstance(structure, tf.TensorSpec):
         return f"{structure.dtype.name}{structure.shape.as_list()[1:]}"
     if isinstance(structure, Mapping):
@@ -127,9 +143,10 @@ def spec_to_json(structure: Any) -> Any:
 
 
 def spec_from_json(content: Any) -> Any:
+    """Undoes `spec_to_json`."""
     if isinstance(content, str):
         dtype, _, sizes = content.rstrip("]").partition("[")
-        shape = (None if x == "None" else int(x) for x in sizes.replace(",", " ").split())
+        shape = [None if size == "None" else int(size) for size in sizes.replace(",", " ").split()]
         return tf.TensorSpec([None, *shape], dtype)
     if isinstance(content, dict):
         return {name: spec_from_json(value) for name, value in content.items()}

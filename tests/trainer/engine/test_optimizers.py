@@ -15,7 +15,7 @@ from tests import samples
 from tests.samples import Regress, line_data
 from tests.trainer.engine.test_steps import assembled
 from trainer import Group, Optimization, testing
-from trainer.engine.optim import optimizers
+from trainer.engine.optim import optimizers, schedules
 from trainer.reporting.log import read_lines
 
 DATA = line_data(8)  # One batch, so that `fit` sees the same at each step.
@@ -139,7 +139,7 @@ def test_gin_names_any_optimizer_and_its_run_resumes_from_its_own_config(
     ],
 )
 def test_a_schedule_may_be_any_function_of_the_step(options, rates):
-    rate = optimizers.make_schedule(Optimization(**{"learning_rate": 1, "warmup": 0} | options), 20)
+    rate = schedules.make_schedule(Optimization(**{"learning_rate": 1, "warmup": 0} | options), 20)
     assert [float(rate(tf.constant(step, tf.int64))) for step in (0, 5, 10)] == pytest.approx(rates)
 
 

@@ -1,3 +1,5 @@
+"""The training and evaluation steps, against values that are worked out in NumPy."""
+
 import weakref
 from unittest import mock
 
@@ -14,8 +16,9 @@ from tasks.models.layers import ConvNorm, Stage
 from tests.samples import Regress, line_data, sequential
 from trainer import Hardware, Optimization, Settings, UserError
 from trainer.cluster.strategy import connect
-from trainer.engine import runners, steps
-from trainer.engine.optim import optimizers
+from trainer.engine import runners
+from trainer.engine.gradients import choose_gradient_method
+from trainer.engine.optim import schedules
 from trainer.engine.runners import Trainer
 from trainer.jobs.setup.assembly import assemble
 from trainer.jobs.setup.sources import Sources
@@ -39,6 +42,12 @@ def weights_of(parts):
     return [variable.numpy() for variable in parts.state.network.variables.values()]
 
 
+def contribution_of(parts, batch, global_batch_size):
+    network = parts.state.network
+    method = choose_gradient_method(parts.task, network, global_batch_size)
+    return method.compute_gradients(network.objectives, batch)
+
+
 def after_steps(parts, count=5):
     parts.trainer().train(tf.constant(count))
     return weights_of(parts)
@@ -60,10 +69,10 @@ def test_a_microbatch_gives_its_share_of_the_gradient_and_the_loss():
     )
     kernel, bias = weights_of(parts)
     batch = Batch(DATA["x"], DATA["y"], tf.range(16, dtype=tf.int64), tf.zeros([16, 2], tf.int32))
-    *found, figures = steps.gradients(parts.task, parts.state.network, batch, global_batch=64)
-    assert_close(found, [g / 4 for g in line_gradient(kernel, bias, l2=0.3)])
+    gradients, metrics = contribution_of(parts, batch, global_batch_size=64)
+    assert_close(gradients.values(), [g / 4 for g in line_gradient(kernel, bias, l2=0.3)])
     loss = np.mean(((DATA["x"] @ kernel + bias)[:, 0] - DATA["y"]) ** 2) + 0.3 * np.sum(kernel**2)
-    assert figures.numpy() == pytest.approx([loss / 4])
+    assert metrics["loss"].numpy() == pytest.approx(loss / 4)
 
 
 def numpy_update(name, weight, gradient, slots, step, rate=0.1, decay=0.05):
@@ -189,11 +198,7 @@ def test_recomputing_changes_neither_the_weights_nor_the_running_statistics():
         batch = Batch(
             DATA["x"], DATA["y"], tf.range(16, dtype=tf.int64), tf.zeros([16, 2], tf.int32)
         )
-        graph = (
-            tf.function(lambda: steps.gradients(parts.task, parts.state.network, batch, 16))
-            .get_concrete_function()
-            .graph
-        )
+        graph = tf.function(lambda: contribution_of(parts, batch, 16)).get_concrete_function().graph
         return after_steps(parts), sum(op.type == "Conv2D" for op in graph.get_operations())
 
     (plain, once), (recomputed, twice) = run(False), run(True)
@@ -276,7 +281,7 @@ def test_a_stock_orbit_controller_trains_saves_and_resumes_to_the_same_weights(t
 )
 def test_schedules_warm_up_then_decay(schedule, rates):
     options = Optimization(learning_rate=1, schedule=schedule, warmup=10, drop_at=(60, 0.9))
-    rate = optimizers.make_schedule(options, 110)
+    rate = schedules.make_schedule(options, 110)
     assert [float(rate(tf.constant(step))) for step in (0, 9, 60, 109)] == pytest.approx(
         rates, abs=1e-6
     )
@@ -294,7 +299,7 @@ def test_a_loss_that_is_not_one_value_an_example_is_refused(loss):
 def test_evaluation_returns_to_the_host_once_a_loop_and_not_once_a_batch(
     monkeypatch, most_steps, calls
 ):
-    monkeypatch.setattr(runners, "_MOST_STEPS_A_LOOP", most_steps)
+    monkeypatch.setattr(runners, "_MAX_EVAL_STEPS_PER_LOOP", most_steps)
     parts = assembled(replicas=2, settings={"global_batch_size": 2})
     evaluator, (kernel, bias) = parts.evaluator(), weights_of(parts)
     evaluator._loop = mock.Mock(wraps=evaluator._loop)

@@ -12,22 +12,23 @@ from data_io.order import example_seeds
 from data_io.pipeline import Plan
 from data_io.sources.arrays.source import ArraySource
 from tests.samples import Regress, line_data
-from trainer.engine.input.feeding import Feed, on_one_host
+from trainer.engine.input.feeding import on_one_host
+from trainer.engine.input.task_input import inspect_input
 from trainer.model import graphs
 from trainer.model.randomness import seeded_ops
-from trainer.model.randomness.seeded_ops import Pinning
+from trainer.model.randomness.seeded_ops import SeedContext
 
 
 def pinned(function, first=0, count=43):
     def run():
         seeds = example_seeds(0, tf.range(first, first + count, dtype=tf.int64))
-        with seeded_ops.pinned(
-            Pinning(tf.ensure_shape(seeds, [count, 2]), lambda: tf.constant([[5, 0]]))
+        with seeded_ops.seeding(
+            SeedContext(tf.ensure_shape(seeds, [count, 2]), lambda: tf.constant([[5, 0]]))
         ):
             return function(count)
 
     traced = tf.function(run).get_concrete_function()
-    assert graphs.unpinned_randomness(traced) == []
+    assert graphs.unseeded_random_ops(traced) == []
     return traced().numpy()
 
 
@@ -81,7 +82,7 @@ def preprocessed(preprocess, vectorized, batch, start=0):
     )
     task.preprocess, task.vectorized, task.schema = preprocess, vectorized, source.schema
     plan = Plan.for_training(source, batch, seed=0, order=source.order(0), start=start)
-    batches = on_one_host(task, Feed.of(task, plan).plan).unbatch().take(16 - start)
+    batches = on_one_host(task, inspect_input(task, plan).plan).unbatch().take(16 - start)
     return np.array([[one.features, one.targets] for one in batches])
 
 

@@ -1,4 +1,4 @@
-"""How far an evaluation's figures could move, had it met other examples of the same kind."""
+"""95% confidence intervals for an evaluation's metrics, by the bootstrap."""
 
 import dataclasses
 import math
@@ -6,78 +6,98 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from data_io.base.optional import with_defaults
 from data_io.sources.source import Source
 from tasks.base import Task
 from tasks.exhibits import Table
-from tasks.protocols import (
-    Reporting,
-)
+from tasks.protocols import Reporting
 from trainer.engine.evaluation.aggregation import Evaluation
 from trainer.model import scores
 
-_TAIL = 0.025
-_RESAMPLES, _RESAMPLES_OF_MANY, _MANY = 1000, 200, 2000
+_TAIL_PROBABILITY = 0.025
+_RESAMPLES = 1000
+_RESAMPLES_OF_A_LARGE_SPLIT = 200
+_LARGE_SPLIT = 2000  # Examples.
 
 
 @dataclasses.dataclass(frozen=True)
 class Intervals:
-    bounds: dict[str, list[float]]  # By figure.
-    groups: int | None  # None if each example stands alone.
+    """The intervals of one evaluation. `evaluate --json` prints both fields."""
+
+    bounds: dict[str, list[float]]  # The lower and the upper bound, by the metric's name.
+    groups: int | None  # How many were resampled. None if each example stands alone.
 
     @property
     def basis(self) -> str:
+        """What was resampled, in words."""
         return "single examples" if self.groups is None else f"{self.groups:,} groups"
 
-    def table(self, title: str, figures: Mapping[str, Any]) -> Table:
+    def table(self, title: str, metrics: Mapping[str, Any]) -> Table:
+        """Each metric's value beside its interval."""
         header = ["figure", "value", f"95% interval, over {self.basis}"]
-        rows = [[name, figures[name], in_words(pair)] for name, pair in self.bounds.items()]
+        rows = [[name, metrics[name], format_bounds(pair)] for name, pair in self.bounds.items()]
         return Table(title, header, rows)
 
 
-def in_words(bounds: list[float]) -> str:
-    return "{:.3g} to {:.3g}".format(*bounds)
+def format_bounds(bounds: list[float]) -> str:
+    low, high = bounds
+    return f"{low:.3g} to {high:.3g}"
 
 
-def of(task: Task, evaluation: Evaluation, source: Source | None) -> Intervals:
-    """By the bootstrap. It draws whole groups, since the examples of one are no new evidence."""
-    size = evaluation.figures["examples"]
-    numbers = None if source is None else source.group_numbers()
-    group = np.arange(size) if numbers is None else np.unique(numbers, return_inverse=True)[1]
-    count, summarize = (
-        int(group.max()) + 1,
-        with_defaults(task, Reporting).resummarizer(evaluation.observed, source),
-    )
+def bootstrap(task: Task, evaluation: Evaluation, source: Source | None) -> Intervals:
+    """Resamples whole groups, since the examples of one group are not independent evidence."""
+    example_count = evaluation.figures["examples"]
+    group_numbers = None if source is None else source.group_numbers()
+    if group_numbers is None:
+        group_of_example = np.arange(example_count)
+    else:
+        group_of_example = np.unique(group_numbers, return_inverse=True)[1]
+    group_count = int(group_of_example.max()) + 1
+    reported_groups = None if group_numbers is None else group_count
+    if group_count == 1:
+        return Intervals({}, reported_groups)
 
-    def figures(times: np.ndarray) -> dict[str, Any]:
-        means = {name: times @ rows / times.sum() for name, rows in evaluation.rows.items()}
-        return scores.divided(means) | dict(summarize(times) if summarize else {})
+    resummarize = with_defaults(task, Reporting).resummarizer(evaluation.observed, source)
 
-    # Not those that a task has replaced by figures of its own, which cannot be resampled.
-    values = {
-        name: value
-        for name, value in figures(np.ones(size)).items()
-        if isinstance(found := evaluation.figures.get(name), float)
-        and math.isclose(found, math.nan if value is None else value, rel_tol=1e-4)
-    }
-    random = np.random.default_rng(0)
-    draws = [
-        figures(
-            np.bincount(random.integers(count, size=count), minlength=count)[group].astype(float)
+    def metrics_with_repeats(repeats: np.ndarray) -> dict[str, Any]:
+        """The metrics, had each example come so many times."""
+        means = tf.nest.map_structure(
+            lambda values: repeats @ values / repeats.sum(), evaluation.per_example_metrics
         )
-        for _ in range((_RESAMPLES if size <= _MANY else _RESAMPLES_OF_MANY) * (count > 1))
+        return scores.divide_by_weights(means) | dict(resummarize(repeats) if resummarize else {})
+
+    # A task's `summarize` may have replaced a mean by a value that cannot be resampled.
+    names = [
+        name
+        for name, value in metrics_with_repeats(np.ones(example_count)).items()
+        if name != "loss" and _is_same_number(evaluation.figures.get(name), value)
     ]
+
+    generator = np.random.default_rng(0)
+    resamples = []
+    for _ in range(_RESAMPLES if example_count <= _LARGE_SPLIT else _RESAMPLES_OF_A_LARGE_SPLIT):
+        drawn_groups = generator.integers(group_count, size=group_count)
+        group_repeats = np.bincount(drawn_groups, minlength=group_count)
+        resamples.append(metrics_with_repeats(group_repeats[group_of_example].astype(float)))
+
     bounds = {
-        name: _bounds(np.array([draw[name] for draw in draws], float), count)
-        for name in values
-        if draws and name != "loss"
+        name: _bounds(np.array([resample[name] for resample in resamples], float), group_count)
+        for name in names
     }
-    return Intervals(bounds, None if numbers is None else count)
+    return Intervals(bounds, reported_groups)
 
 
-def _bounds(draws: np.ndarray, count: int) -> list[float]:
-    low, high = np.nanquantile(draws, [_TAIL, 1 - _TAIL]).tolist()
+def _is_same_number(reported: Any, recomputed: float | None) -> bool:
+    if not isinstance(reported, float) or recomputed is None:
+        return False
+    return math.isclose(reported, recomputed, rel_tol=1e-4)
+
+
+def _bounds(resampled_values: np.ndarray, group_count: int) -> list[float]:
+    quantiles = [_TAIL_PROBABILITY, 1 - _TAIL_PROBABILITY]
+    low, high = np.nanquantile(resampled_values, quantiles).tolist()
     if low == high == 1:  # No resample can show a mistake that was not seen. This bound is exact.
-        low = _TAIL ** (1 / count)
+        low = _TAIL_PROBABILITY ** (1 / group_count)
     return [low, high]

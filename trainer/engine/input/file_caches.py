@@ -17,7 +17,7 @@ _removals: list[Callable[[], object]] = []
 
 
 def private_cache(cache: Callable[[str], tf.data.Dataset], filename: str) -> tf.data.Dataset:
-    """Calls `cache` with another name, unless a whole cache is there to be read."""
+    """Calls `cache` with a file in a scratch folder, unless `filename` is a whole cache already."""
     if files.exists(f"{filename}.index"):
         return cache(filename)
     parent = os.path.dirname(files.absolute(filename))
@@ -32,6 +32,6 @@ def private_cache(cache: Callable[[str], tf.data.Dataset], filename: str) -> tf.
 
 
 def remove_all() -> None:
-    """At the end of a job. The command exits without collecting its datasets."""
+    """Call it at the end of a job, since the command exits without collecting its datasets."""
     while _removals:
         _removals.pop()()

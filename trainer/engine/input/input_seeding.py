@@ -20,19 +20,21 @@ import tensorflow as tf
 from data_io.pipeline import Batch, Plan
 from trainer import internals
 from trainer.engine.input import file_caches, python_randomness
-from trainer.model.network import sparing_the_caller
+from trainer.model.building import preserving_global_state
 from trainer.model.randomness import seeded_ops
 
 # tf.data's own default is the number of cores, which would give each machine another order.
 _CYCLE_LENGTH = 16
-_SALTS_A_HOST = 1 << 23
-# The functions that these hand to tf.data are repeatable already.
+_SALTS_PER_HOST = 1 << 23
+# The functions that these modules hand to tf.data are repeatable already.
 _REPEATABLE_MODULES = ("data_io.", "tensorflow.python.data.")
 
 
 @contextlib.contextmanager
-def seeded(plan: Plan, host: int, last_batch_call: int | None = None) -> Iterator["Seeding"]:
-    """Around a call of `input_fn`.
+def seeded(
+    plan: Plan, host: int, last_batch_call: int | None = None
+) -> Iterator["SeededTransformations"]:
+    """Makes the transformations that are called within the block repeatable.
 
     Shuffles are the same on every host, so that shuffling before sharding is right. Augmentation
     differs between hosts. In evaluation, every pass over the dataset is the same.
@@ -42,7 +44,8 @@ def seeded(plan: Plan, host: int, last_batch_call: int | None = None) -> Iterato
         host: The number of the input pipeline.
         last_batch_call: Which call of `batch`, from 1, is to keep its remainder in any case.
     """
-    seeding, thread = Seeding(plan, host, last_batch_call), threading.get_ident()
+    seeding = SeededTransformations(plan, host, last_batch_call)
+    thread = threading.get_ident()
 
     def patch(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
         original = getattr(owner, name)
@@ -56,7 +59,7 @@ def seeded(plan: Plan, host: int, last_batch_call: int | None = None) -> Iterato
         return mock.patch.object(owner, name, patched)
 
     with (
-        sparing_the_caller(),
+        preserving_global_state(),
         patch(tf.data.Dataset, "map", seeding.map),
         patch(tf.data.Dataset, "flat_map", seeding.map),
         patch(tf.data.Dataset, "interleave", seeding.interleave),
@@ -76,19 +79,19 @@ def seeded(plan: Plan, host: int, last_batch_call: int | None = None) -> Iterato
 
 
 Method = Callable[..., tf.data.Dataset]
-Arguments = dict[str, Any]  # Of a call of a Method, by name. The dataset is `self`.
+Arguments = dict[str, Any]  # Those of a call of a Method, by name. The dataset is `self`.
 
 
 @dataclasses.dataclass
-class Seeding:
-    """Each public method stands in for the function of its name."""
+class SeededTransformations:
+    """Each public method replaces the function of its name, which it gets as `original`."""
 
     plan: Plan
     host: int
     last_batch_call: int | None
     batch_calls: int = 0
     # Shared by all transformations, so that ops that were given equal seeds still draw alike.
-    streams: dict[Hashable, int] = dataclasses.field(default_factory=dict)
+    salt_offsets: dict[Hashable, int] = dataclasses.field(default_factory=dict)
 
     def map(self, original: Method, arguments: Arguments) -> tf.data.Dataset:
         arguments.pop("deterministic", None)
@@ -140,37 +143,42 @@ class Seeding:
     def _with_element_seeds(
         self, original: Method, arguments: Arguments, parameter: str
     ) -> tf.data.Dataset | None:
-        """The transformation of (element, seed) pairs. None if its function draws nothing."""
-        dataset, function = arguments["self"], arguments[parameter]
+        """Applies the transformation to (element, seed) pairs, so its function can be seeded.
+
+        Returns None if the function turns out to have no random ops.
+        """
+        dataset = arguments["self"]
+        function = arguments[parameter]
         if (getattr(function, "__module__", None) or "").startswith(_REPEATABLE_MODULES):
             return None
-        pinnings: list[seeded_ops.Pinning] = []
+        contexts: list[seeded_ops.SeedContext] = []
 
         def call(element: Any, seed: tf.Tensor) -> Any:
             if isinstance(element, Batch):  # Its own seeds follow its place in the run.
-                seeds, salt = tf.reshape(element.seeds, [-1, 2])[:1], seeded_ops.WHOLE_BATCH
+                seeds = tf.reshape(element.seeds, [-1, 2])[:1]
+                salt = seeded_ops.WHOLE_BATCH
             else:
                 seeds = tf.bitcast(seed, tf.int32)[None]
-                salt = (seeded_ops.PREPROCESS + self.host * _SALTS_A_HOST) % 2**32
-            pinning = seeded_ops.Pinning(
+                salt = (seeded_ops.PREPROCESS + self.host * _SALTS_PER_HOST) % 2**32
+            context = seeded_ops.SeedContext(
                 seeds,
                 salt=salt,
-                streams=self.streams,
+                salt_offsets=self.salt_offsets,
                 uses_stateless_ops=not isinstance(element, Batch),
             )
-            pinnings.append(pinning)
-            with seeded_ops.pinned(pinning):
+            contexts.append(context)
+            with seeded_ops.seeding(context):
                 unpacked = element if type(element) is tuple else (element,)
                 return internals.with_autograph(function)(*unpacked)
 
         outer = seeded_ops.current()
-        draws_before = len(outer.draws) if outer else 0
+        op_count_before = len(outer.random_ops) if outer else 0
         pairs = tf.data.Dataset.zip((dataset, self._element_seeds()))
         result = original(**{**arguments, "self": pairs, parameter: call})
-        if any(pinning.draws or pinning.sources for pinning in pinnings):
+        if any(context.random_ops or context.seed_tensors for context in contexts):
             return result
         if outer:  # The seed that was drawn for the pairs is not needed after all.
-            del outer.draws[draws_before:]
+            del outer.random_ops[op_count_before:]
         return None
 
     def _element_seeds(self) -> tf.data.Dataset:
@@ -192,5 +200,8 @@ def _without_seed(element: Any, seed: tf.Tensor) -> Any:
 
 
 def _seed_of_outer_element() -> tf.Tensor:
-    """For what is made within a function, such as the datasets of `interleave`."""
+    """A seed for what is made within a function, such as the datasets of `interleave`.
+
+    This random op is seeded like any other, and so follows the function's element.
+    """
     return tf.random.uniform([], 1, tf.int32.max, tf.int64)

@@ -12,13 +12,14 @@ import numpy as np
 
 from data_io.storage import files
 
-# Code that draws must run alone. Code that has not drawn in so many calls runs in parallel again.
+# Code that draws random numbers must hold a lock. Code that has drawn none in this many calls is
+# left alone from then on, so that it can run in parallel.
 _CALLS_WATCHED = 32
 _SECONDS_FOR_LOCK = 10
 
 
 def seeded_generator(generator: Callable[..., Any], seed: int) -> Callable[..., Any]:
-    """For `Dataset.from_generator`. Each pass with each set of arguments has its own state."""
+    """Wraps the generator of `Dataset.from_generator`. Each pass over it gets its own state."""
     passes: collections.Counter[str] = collections.Counter()
 
     def generate(*args: Any) -> Iterator[Any]:
@@ -41,8 +42,9 @@ def seeded_generator(generator: Callable[..., Any], seed: int) -> Callable[..., 
 
 
 def seeded_function(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For `tf.numpy_function`. It takes a seed before its own arguments."""
-    calls, draws = itertools.count(), False
+    """Wraps the function of `tf.numpy_function`. The result takes a seed as its first argument."""
+    calls = itertools.count()
+    draws = False
 
     def call(seed: Any, *args: Any) -> Any:
         nonlocal draws
@@ -65,10 +67,11 @@ class _GlobalRandomState:
     def __init__(self, seed: int) -> None:
         self._python: Any = random.Random(seed).getstate()
         self._numpy: Any = np.random.RandomState(seed).get_state()
-        self._at_first = self._comparable()
+        self._initial_state = self._comparable()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
+        """Within it, the global generators have this state."""
         # A generator may itself read another generator's dataset, and must not wait for ever.
         is_locked = self._lock.acquire(timeout=_SECONDS_FOR_LOCK)
         self._swap()
@@ -80,13 +83,15 @@ class _GlobalRandomState:
                 self._lock.release()
 
     def has_been_drawn_from(self) -> bool:
-        return self._comparable() != self._at_first
+        return self._comparable() != self._initial_state
 
     def _swap(self) -> None:
-        python, numpy = random.getstate(), np.random.get_state()
+        python = random.getstate()
+        numpy = np.random.get_state()
         random.setstate(self._python)
         np.random.set_state(self._numpy)
-        self._python, self._numpy = python, numpy
+        self._python = python
+        self._numpy = numpy
 
     def _comparable(self) -> tuple[Any, ...]:
         _, key, position, *_ = self._numpy

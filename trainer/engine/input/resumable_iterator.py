@@ -15,7 +15,8 @@ from data_io.base.console import say
 from data_io.pipeline import Plan
 from data_io.storage import files
 from trainer.cluster.strategy import Cluster
-from trainer.engine.input.feeding import Feed, for_host
+from trainer.engine.input.feeding import for_host
+from trainer.engine.input.task_input import TaskInput
 from trainer.model import graphs
 from trainer.store.iterator_states import IteratorState
 
@@ -24,15 +25,19 @@ _OPS_WITH_OUTSIDE_STATE = {"PyFunc", "EagerPyFunc", "AssignVariableOp", "AssignA
 
 
 class ResumableIterator:
+    """Gives batches as a distributed iterator does, and can save and restore its place."""
+
     _iterator: tf.data.Iterator
     _start: int  # The `plan.start` that its dataset was made with.
     _can_be_saved: bool
 
     def __init__(
-        self, feed: Feed, plan: Plan, cluster: Cluster, saved: IteratorState | None
+        self, task_input: TaskInput, plan: Plan, cluster: Cluster, saved: IteratorState | None
     ) -> None:
         """Continues at `plan.start`: from the `saved` state if that fits, or else by skipping."""
-        self._feed, self._plan, self._cluster = feed, plan, cluster
+        self._task_input = task_input
+        self._plan = plan
+        self._cluster = cluster
         if saved is not None and self._restore(saved):
             return
         self._open(plan.start)
@@ -52,7 +57,7 @@ class ResumableIterator:
         )
 
     def state(self) -> IteratorState | None:
-        """None if tf.data cannot save it, or if it is too large. It then never tries again."""
+        """The present state. Once tf.data cannot save it, or it is too large, always None."""
         if not self._can_be_saved:
             return None
         try:
@@ -60,31 +65,33 @@ class ResumableIterator:
         except tf.errors.OpError:
             content = b""
         self._can_be_saved = 0 < len(content) <= MOST_STATE_BYTES
-        return IteratorState(self._pipeline, self._start, content) if self._can_be_saved else None
+        if not self._can_be_saved:
+            return None
+        return IteratorState(self._pipeline_digest, self._start, content)
 
     def _open(self, start: int) -> None:
-        cluster, plan = self._cluster, dataclasses.replace(self._plan, start=start)
+        cluster = self._cluster
+        plan = dataclasses.replace(self._plan, start=start)
         context = tf.distribute.InputContext(cluster.workers, cluster.index, cluster.replicas)
-        dataset = for_host(self._feed.task, context, plan)
-        examples = b"".join(values.tobytes() for values in self._feed.first_examples)
-        self._pipeline = files.digest(
+        dataset = for_host(self._task_input.task, context, plan)
+        examples = b"".join(values.tobytes() for values in self._task_input.first_examples)
+        self._pipeline_digest = files.digest(
             [
                 cluster.workers,
                 plan.batch_size,
                 _transformations(dataset),
                 hashlib.sha256(examples).hexdigest(),
-                self._feed.file_stamps,  # The state holds places within them.
+                self._task_input.file_stamps,  # The state holds places within them.
             ]
         )
-        self._can_be_saved = not any(
-            map(_has_state_of_its_own, user_datasets.with_ancestors(dataset))
-        )
-        self._start, self._iterator = start, iter(dataset)
+        self._can_be_saved = not any(map(_has_unsaved_state, user_datasets.with_ancestors(dataset)))
+        self._start = start
+        self._iterator = iter(dataset)
         self._dataset = dataset  # Any file cache lasts only as long as this.
 
     def _restore(self, saved: IteratorState) -> bool:
         self._open(saved.start)
-        if saved.pipeline != self._pipeline:
+        if saved.pipeline != self._pipeline_digest:
             return False
         try:
             internals.restore_iterator(self._iterator, saved.content)
@@ -98,8 +105,8 @@ def _transformations(dataset: tf.data.Dataset) -> list[Any]:
     return [internals.transformation_of(dataset), *inputs]
 
 
-def _has_state_of_its_own(dataset: tf.data.Dataset) -> bool:
-    """In Python, in variables or in a cache's files. Only reading it again restores that."""
+def _has_unsaved_state(dataset: tf.data.Dataset) -> bool:
+    """Whether it keeps state in Python, variables or files, which only a rereading restores."""
     op_types = map(graphs.op_types, internals.functions_of(dataset))
     calls_stateful_code = any(types & _OPS_WITH_OUTSIDE_STATE for types in op_types)
     return calls_stateful_code or internals.is_file_cache(dataset)

@@ -1,8 +1,9 @@
-"""One aim's optimizer, and what surrounds it: clipping, decay, groups and constraints."""
+"""One objective's optimizer, with what surrounds it: clipping, decay, groups and constraints."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -12,194 +13,266 @@ from data_io.base.errors import UserError
 from trainer import internals
 from trainer.cluster import replicas
 from trainer.engine.optim import optimizers
-from trainer.engine.optim.groups import Groups, Number, is_always
-from trainer.engine.optim.loss_scale import scaled
+from trainer.engine.optim.groups import Number, ParameterGroups, is_always
+from trainer.engine.optim.loss_scale import scaled, values_of
 from trainer.model import variables
 from trainer.model.network import Network
-from trainer.model.objectives import Aim
+from trainer.model.objectives import ResolvedObjective
 from trainer.settings import Optimization
 
-Gradients = dict[str, tf.Tensor]  # By their variables' names.
-# An adjustment, which hooks set. The rate is the schedule's times the first, plus the second.
-AS_SCHEDULED = (1.0, 0.0)
-_SMALL_TABLE = 1 << 16  # Up to this many numbers, a dense update is as quick.
-_DECAY_IN_GRADIENT, _DECAY_APART = ("sgd", "lars"), ("adamw",)
+Gradients = dict[str, tf.Tensor]  # By their variables' names. An embedding's may be IndexedSlices.
+_MAX_DENSE_EMBEDDING_SIZE = 1 << 16  # Up to this many numbers, a dense update is as quick.
+# The optimizers whose weight decay Lockstep applies. Any other applies its own.
+_COUPLED_DECAY = ("sgd", "lars")
+_DECOUPLED_DECAY = ("adamw",)
+
+
+class RateAdjustment(NamedTuple):
+    """What hooks have made of the learning rate: it is `schedule * factor + offset`."""
+
+    factor: float = 1.0
+    offset: float = 0.0
 
 
 class Updater:
-    """Make it within the strategy's scope."""
+    """Updates the variables of one objective. Make it within the strategy's scope."""
 
-    def __init__(self, aim: Aim, network: Network, options: Optimization, total_steps: int) -> None:
-        self.aim, self.options, self._step = aim, options, network.step
-        self.weights = {name: network.trainable[name] for name in aim.variables}
-        # Its own trainer would hand the optimizer a table's slices as they came.
-        self._keeps_slices = network.adapter is not None
-        self._groups = Groups(options.groups, total_steps, network.step)
-        if options.optimizer not in (*_DECAY_IN_GRADIENT, *_DECAY_APART) and any(
-            group.weight_decay is not None for group in options.groups
-        ):
-            raise UserError(
-                f"{optimizers.kind(options)} decays weights itself, so a group cannot have its own "
-                "weight_decay. Use 'sgd', 'adamw' or 'lars', or the optimizer's own exclusions."
-            )
+    def __init__(
+        self,
+        objective: ResolvedObjective,
+        network: Network,
+        options: Optimization,
+        total_steps: int,
+    ) -> None:
+        """Creates the optimizer and its variables.
+
+        Raises:
+            UserError: If the optimizer cannot decay weights as the options say.
+        """
+        self.objective = objective
+        self.options = options
+        self.weights = {name: network.trainable[name] for name in objective.variables}
+        self._step = network.step
+        # An adapter's own trainer would hand the optimizer an embedding's slices as they came.
+        self._passes_slices_unchanged = network.adapter is not None
+        self._groups = ParameterGroups(options.groups, total_steps, network.step)
+        self._applies_weight_decay = options.optimizer in (*_COUPLED_DECAY, *_DECOUPLED_DECAY)
+        self._require_decay_by_group_is_possible()
+
         self._schedule = optimizers.schedule_of(options, total_steps)
-        self.adjustment: tuple[float, ...] = AS_SCHEDULED
-        self._adjustment = tf.Variable(self.adjustment, trainable=False)
-        # Called op by op, it takes a millisecond.
-        self._scheduled = tf.function(self._schedule, autograph=False)
-        with variables.noting_creations() as self._made:
-            self._rule = optimizers.make_optimizer(
-                options, lambda: self.rate(self._step), self.weights.values()
-            )
-            # Keras 3's optimizers may ask for what only its own variables have.
-            listed = network.model.variables if isinstance(self._rule, keras.Optimizer) else ()
-            own = {variables.identity(x): x for x in listed}
-            self._as_given = {n: own.get(variables.identity(x), x) for n, x in self.weights.items()}
-            self._keep_decay_exclusions(network)
-            internals.build_optimizer(self._rule, list(self._as_given.values()))
-        # An optimizer applies the constraints of all variables but the unwrapped ones of Keras 3.
-        unwrapped = {n for n, x in self._as_given.items() if not isinstance(x, keras.Variable)}
-        self._constraints = {n: x for n, x in network.constraints.items() if n in unwrapped}
+        # Called op by op, a schedule takes a millisecond.
+        self._schedule_in_graph = tf.function(self._schedule, autograph=False)
+        self._adjustment = RateAdjustment()
+        self._adjustment_variable = tf.Variable(list(self._adjustment), trainable=False)
 
-    def _keep_decay_exclusions(self, network: Network) -> None:
-        adapter, compiled = network.adapter, getattr(network.model, "optimizer", None)
+        with variables.recording_creations() as self._optimizer_variables:
+            self._optimizer = optimizers.make_optimizer(options, self.rate, self.weights.values())
+            self._optimized = self._weights_as_the_optimizer_takes_them(network)
+            self._copy_decay_exclusions(network)
+            internals.build_optimizer(self._optimizer, list(self._optimized.values()))
+        # An optimizer applies all constraints but those of unwrapped Keras 3 variables.
+        self._constraints = {
+            name: constraint
+            for name, constraint in network.constraints.items()
+            if name in self._optimized and not isinstance(self._optimized[name], keras.Variable)
+        }
+
+    # The step calls these three, in this order.
+
+    def select(self, gradients: Mapping[str, tf.Tensor]) -> Gradients:
+        """This objective's gradients, ready to all-reduce. Only large embeddings' stay sparse."""
+        is_compiled = internals.is_being_compiled()
+        selected = {}
+        for name, weight in self.weights.items():
+            gradient = gradients[name]
+            is_large = np.prod(weight.shape) > _MAX_DENSE_EMBEDDING_SIZE
+            may_stay_sparse = (
+                (is_large or self._passes_slices_unchanged)
+                and not is_compiled
+                and replicas.can_sum_as_it_is(gradient)
+            )
+            selected[name] = gradient if may_stay_sparse else tf.convert_to_tensor(gradient)
+        return selected
+
+    def clip(
+        self, gradients: Gradients, is_finite: tf.Tensor | bool
+    ) -> tuple[Gradients, tf.Tensor]:
+        """Returns the gradients clipped by their global norm, and that norm from before.
+
+        The norm of an update that the loss scale skips is given as 0.
+        """
+        deduplicated = {name: _sum_duplicate_rows(gradients[name]) for name in self.weights}
+        norm = self._global_norm(deduplicated)
+        if not self._passes_slices_unchanged:
+            gradients = deduplicated
+        if self.options.clip_norm:
+            # `norm - norm` is NaN if the norm is infinite, so that such a step is noticed.
+            factor = tf.minimum(self.options.clip_norm / norm, 1.0) + (norm - norm)
+            gradients = {name: scaled(gradient, factor) for name, gradient in gradients.items()}
+        return gradients, norm if is_finite is True else tf.where(is_finite, norm, 0.0)
+
+    def apply(self, gradients: Gradients, is_finite: tf.Tensor | bool) -> None:
+        """Updates the weights, unless the gradients overflowed or the objective is not due."""
+        is_due = is_finite
+        if self.objective.every > 1:
+            is_due &= (self._step + 1) % self.objective.every == 0
+        replicas.only_if(is_due, self._update_weights, gradients)
+
+    # The learning rate, and the optimizer's state.
+
+    def rate(self) -> tf.Tensor:
+        """The learning rate of the present step, in a graph."""
+        factor, offset = tf.unstack(self._adjustment_variable.read_value())
+        return self._schedule(self._step.read_value()) * factor + offset
+
+    def rate_on_host(self, step: int, adjustment: Sequence[float] | None = None) -> float:
+        """The learning rate after `step` steps, by default with the present adjustment."""
+        factor, offset = adjustment or self._adjustment
+        return float(self._schedule_in_graph(tf.constant(step, tf.int64))) * factor + offset
+
+    def adjust_rate(self, adjustment: RateAdjustment) -> None:
+        if adjustment != self._adjustment:
+            self._adjustment = adjustment
+            self._adjustment_variable.assign(list(adjustment))
+
+    def variables(self) -> dict[str, tf.Variable]:
+        """The optimizer's state, by the names in a checkpoint."""
+        prefix = self.objective.qualify("optimizer") + "/"
+        if not isinstance(self.options.optimizer, str):
+            state = internals.without_settings(self._optimizer, self._optimizer_variables)
+            return variables.by_name(state, prefix)
+        named = {f"{prefix}iterations": self._optimizer.iterations}
+        for slot in self._optimizer.get_slot_names():
+            for name, weight in self.weights.items():
+                named[f"{prefix}{slot}/{name}"] = self._optimizer.get_slot(weight, slot)
+        return named
+
+    # Setting the optimizer up.
+
+    def _require_decay_by_group_is_possible(self) -> None:
+        is_asked_for = any(group.weight_decay is not None for group in self.options.groups)
+        if is_asked_for and not self._applies_weight_decay:
+            raise UserError(
+                f"{optimizers.display_name(self.options)} decays weights itself, so a group cannot "
+                "have its own weight_decay. Use 'sgd', 'adamw' or 'lars', or the optimizer's own "
+                "exclusions."
+            )
+
+    def _weights_as_the_optimizer_takes_them(self, network: Network) -> dict[str, Any]:
+        """Keras 3's optimizers may ask for attributes that only its own variables have."""
+        if not isinstance(self._optimizer, keras.Optimizer):
+            return self.weights
+        wrappers = {variables.identity(wrapper): wrapper for wrapper in network.model.variables}
+        return {
+            name: wrappers.get(variables.identity(weight), weight)
+            for name, weight in self.weights.items()
+        }
+
+    def _copy_decay_exclusions(self, network: Network) -> None:
+        """A compiled optimizer names the variables of the model that it was compiled with."""
+        compiled_optimizer = getattr(network.model, "optimizer", None)
         if (
-            adapter
-            and compiled
-            and self.options.optimizer is adapter.optimization().get("optimizer")
+            network.adapter
+            and compiled_optimizer
+            and self.options.optimizer is network.adapter.optimization().get("optimizer")
         ):
-            internals.copy_decay_exclusions(compiled, self._rule)
-        if internals.excludes_other_variables(self._rule, list(network.variables.values())):
+            internals.copy_decay_exclusions(compiled_optimizer, self._optimizer)
+        if internals.excludes_other_variables(self._optimizer, list(network.variables.values())):
             raise UserError(
                 "The optimizer's exclude_from_weight_decay has variables of another model than "
                 "the one that was built. Use var_names in place of var_list."
             )
 
-    def variables(self) -> dict[str, tf.Variable]:
-        """The optimizer's state, by its names in a checkpoint."""
-        prefix, rule = self.aim.figure("optimizer") + "/", self._rule
-        if not isinstance(self.options.optimizer, str):
-            return variables.named(internals.without_settings(rule, self._made), prefix)
-        return {f"{prefix}iterations": rule.iterations} | {
-            f"{prefix}{slot}/{name}": rule.get_slot(weight, slot)
-            for slot in rule.get_slot_names()
-            for name, weight in self.weights.items()
-        }
+    # The update.
 
-    def rate(self, step: tf.Variable) -> tf.Tensor:
-        factor, fixed = tf.unstack(self._adjustment.read_value())
-        return self._schedule(step.read_value()) * factor + fixed
-
-    def rate_on_host(self, step: int, adjustment: Sequence[float] | None = None) -> float:
-        factor, fixed = adjustment or self.adjustment
-        return float(self._scheduled(tf.constant(step, tf.int64))) * factor + fixed
-
-    def adjust(self, adjustment: Sequence[float]) -> None:
-        if tuple(adjustment) != self.adjustment:
-            self.adjustment = tuple(adjustment)
-            self._adjustment.assign(adjustment)
-
-    def take(self, gradients: Iterator[tf.Tensor]) -> Gradients:
-        """The next gradients, one for each variable. A large table's are summed as slices."""
-        taken = dict(zip(self.weights, gradients, strict=False))
-        is_compiled = internals.is_being_compiled()
-        large = {
-            name
-            for name, weight in self.weights.items()
-            if (np.prod(weight.shape) > _SMALL_TABLE or self._keeps_slices)
-            and replicas.can_sum_as_it_is(taken[name])
-        }
-        return {
-            n: x if n in large and not is_compiled else tf.convert_to_tensor(x)
-            for n, x in taken.items()
-        }
-
-    def update(self, gradients: Gradients, is_finite: tf.Tensor | bool) -> tf.Tensor:
-        """From gradients that are summed over the replicas. Returns their norm before clipping."""
-        joined = {name: _each_row_once(gradients[name]) for name in self.weights}
-        gradients, norm = gradients if self._keeps_slices else joined, self._norm(joined)
-        if self.options.clip_norm:
-            # NaN if the norm is infinite, so that such a step is not passed over in silence.
-            factor = tf.minimum(self.options.clip_norm / norm, 1.0) + (norm - norm)
-            gradients = {name: scaled(x, factor) for name, x in gradients.items()}
-        is_due = is_finite
-        if self.aim.every > 1:
-            is_due &= (self._step + 1) % self.aim.every == 0
-        replicas.only_if(is_due, self._apply, gradients)
-        return norm if is_finite is True else tf.where(is_finite, norm, 0.0)
-
-    def _norm(self, gradients: Gradients) -> tf.Tensor:
-        """Without those of frozen variables."""
-        halves = []
+    def _global_norm(self, gradients: Gradients) -> tf.Tensor:
+        """It leaves out the variables that a group freezes at this step."""
+        half_squares = []
         for name, gradient in gradients.items():
-            half = tf.cast(tf.nn.l2_loss(getattr(gradient, "values", gradient)), tf.float32)
-            rate = self._groups.rate(name)
-            halves.append(half if is_always(rate, 1) else tf.where(rate > 0, half, 0.0))
-        return tf.sqrt(2 * tf.add_n(halves))
+            half_square = tf.cast(tf.nn.l2_loss(values_of(gradient)), tf.float32)
+            rate_factor = self._groups.rate_factor(name)
+            if not is_always(rate_factor, 1):
+                half_square = tf.where(rate_factor > 0, half_square, 0.0)
+            half_squares.append(half_square)
+        return tf.sqrt(2 * tf.add_n(half_squares))
 
-    def _apply(self, gradients: Gradients) -> None:
-        weights, rates = self.weights, {name: self._groups.rate(name) for name in self.weights}
-        before = {n: _read(weights[n]) for n, rate in rates.items() if not is_always(rate, 1)}
-        gradients = self._decay({n: self._as_applied(n, x) for n, x in gradients.items()})
-        optimizers.apply(self._rule, [(gradients[name], x) for name, x in self._as_given.items()])
-        # Scaling the change is the one way to scale the rate that every optimizer allows.
-        moved = {
-            name: _part_way(x, _read(weights[name]), rates[name]) for name, x in before.items()
+    def _update_weights(self, gradients: Gradients) -> None:
+        rate_factors = {name: self._groups.rate_factor(name) for name in self.weights}
+        values_before = {
+            name: self._read(name)
+            for name, factor in rate_factors.items()
+            if not is_always(factor, 1)
         }
-        self._assign(moved)
-        self._assign(
-            {
-                n: internals.with_autograph(x)(_read(weights[n]))
-                for n, x in self._constraints.items()
-            }
-        )
 
-    def _decay(self, gradients: Gradients) -> Gradients:
-        """SGD's is added to the gradient, as in the standard ImageNet recipe. AdamW's is apart."""
+        gradients = {name: self._dense_if_needed(name, value) for name, value in gradients.items()}
+        gradients = self._apply_weight_decay(gradients)
+        pairs = [(gradients[name], weight) for name, weight in self._optimized.items()]
+        optimizers.apply_summed_gradients(self._optimizer, pairs)
+
+        # Scaling the change is the one way to give a group its own rate that any optimizer allows.
+        rescaled = {
+            name: _interpolate(before, self._read(name), rate_factors[name])
+            for name, before in values_before.items()
+        }
+        self._assign(rescaled)
+        constrained = {
+            name: internals.with_autograph(constraint)(self._read(name))
+            for name, constraint in self._constraints.items()
+        }
+        self._assign(constrained)
+
+    def _apply_weight_decay(self, gradients: Gradients) -> Gradients:
+        """SGD adds it to the gradients, as the ImageNet recipe does. AdamW shrinks the weights."""
         decays = {name: self._weight_decay(name) for name in self.weights}
-        decayed = {n: _read(self.weights[n]) for n, x in decays.items() if not is_always(x, 0)}
-        if self.options.optimizer in _DECAY_IN_GRADIENT:
-            return gradients | {n: gradients[n] + scaled(x, decays[n]) for n, x in decayed.items()}
-        rate = self.rate(self._step) if decayed else 0
-        self._assign({name: x - scaled(x, rate * decays[name]) for name, x in decayed.items()})
+        values = {name: self._read(name) for name in decays if not is_always(decays[name], 0)}
+        if not values:
+            return gradients
+        if self.options.optimizer in _COUPLED_DECAY:
+            return gradients | {
+                name: gradients[name] + scaled(value, decays[name])
+                for name, value in values.items()
+            }
+        rate = self.rate()
+        self._assign(
+            {name: value - scaled(value, rate * decays[name]) for name, value in values.items()}
+        )
         return gradients
 
     def _weight_decay(self, name: str) -> Number:
-        if self.options.optimizer not in (*_DECAY_IN_GRADIENT, *_DECAY_APART):
+        if not self._applies_weight_decay:
             return 0.0
-        usual = self.options.weight_decay * optimizers.decays(self.weights[name])
-        return self._groups.weight_decay(name, usual)
+        is_decayed = optimizers.is_decayed_by_default(self.weights[name])
+        return self._groups.weight_decay(name, self.options.weight_decay if is_decayed else 0.0)
 
-    def _assign(self, values: dict[str, tf.Tensor]) -> None:
-        replicas.assign([self.weights[name] for name in values], list(values.values()))
-
-    def _as_applied(self, name: str, gradient: tf.Tensor) -> tf.Tensor:
-        """Sparse only if that gives the same weights."""
+    def _dense_if_needed(self, name: str, gradient: tf.Tensor) -> tf.Tensor:
+        """A gradient stays sparse only if that gives the same weights as a dense one."""
         stays_sparse = (
             isinstance(gradient, tf.IndexedSlices)
             and is_always(self._weight_decay(name), 0)
-            and (self._keeps_slices or self._updates_only_touched_rows)
+            and (self._passes_slices_unchanged or self._sparse_update_equals_dense)
         )
         return gradient if stays_sparse else tf.convert_to_tensor(gradient)
 
     @functools.cached_property
-    def _updates_only_touched_rows(self) -> bool:
+    def _sparse_update_equals_dense(self) -> bool:
         with ThreadPoolExecutor(1) as pool:  # A new thread is in no graph and in no strategy.
-            return pool.submit(optimizers.updates_only_touched_rows, self.options).result()
+            return pool.submit(optimizers.sparse_update_equals_dense, self.options).result()
+
+    def _read(self, name: str) -> tf.Tensor:
+        return self.weights[name].read_value()
+
+    def _assign(self, values: dict[str, tf.Tensor]) -> None:
+        replicas.assign([self.weights[name] for name in values], list(values.values()))
 
 
-def _read(variable: tf.Variable) -> tf.Tensor:
-    return variable.read_value()
+def _interpolate(start: tf.Tensor, end: tf.Tensor, fraction: Number) -> tf.Tensor:
+    return start + tf.math.multiply_no_nan(end - start, tf.cast(fraction, start.dtype))
 
 
-def _part_way(start: tf.Tensor, end: tf.Tensor, share: Number) -> tf.Tensor:
-    return start + tf.math.multiply_no_nan(end - start, tf.cast(share, start.dtype))
-
-
-def _each_row_once(gradient: tf.Tensor) -> tf.Tensor:
-    """A row that several examples looked up has a slice for each, and optimizers square those."""
+def _sum_duplicate_rows(gradient: tf.Tensor) -> tf.Tensor:
+    """A row that several examples looked up has a slice for each, which optimizers would square."""
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
-    rows, places = tf.unique(gradient.indices)
-    values = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
+    rows, segment_ids = tf.unique(gradient.indices)
+    values = tf.math.unsorted_segment_sum(gradient.values, segment_ids, tf.size(rows))
     return tf.IndexedSlices(values, rows, gradient.dense_shape)

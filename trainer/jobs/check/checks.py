@@ -15,7 +15,7 @@ from trainer.jobs.check import learning, storing, tpu
 from trainer.jobs.check.rehearsal import Failed, NotRun, Rehearsal
 from trainer.jobs.check.topology import Topologies
 from trainer.jobs.setup import sources
-from trainer.model.network import sparing_the_caller
+from trainer.model.building import preserving_global_state
 from trainer.settings import Settings
 
 
@@ -34,7 +34,7 @@ class Checks:
         return all(one.ok is not False for one in self.checks.values())
 
 
-@sparing_the_caller()
+@preserving_global_state()
 def check(
     task: Task | Callable[[], Task],
     data: Data | None,

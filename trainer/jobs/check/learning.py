@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from data_io.base.errors import abridged
 from data_io.pipeline import Batch
-from trainer.engine import steps
+from trainer.engine.gradients import choose_gradient_method
 from trainer.jobs.check.rehearsal import Failed, Rehearsal
-from trainer.model.scores import Scores
+from trainer.model.scores import score_batch
 from trainer.store import checkpoints
 
 _MOST_STEPS, _MOST_BATCHES = 20, 8
@@ -47,7 +47,7 @@ def loss(job: Rehearsal) -> str:
             raise Failed(f"Not finite at step {len(losses) + 1}: {abridged(bad)}. {fix}")
         losses.append(figures["loss"])
     course = f"from {losses[0]:.4g} to {min(losses[1:]):.4g} in {len(losses)} steps on one batch"
-    if len(state.network.aims) > 1:  # They may pull against each other, as a GAN's do.
+    if len(state.network.objectives) > 1:  # They may pull against each other, as a GAN's do.
         return f"It stays finite, {course}."
     if min(losses[1:]) >= losses[0]:
         raise Failed(f"It does not fall: {course}. {_LOWER}")
@@ -60,7 +60,7 @@ def gradients(job: Rehearsal) -> str:
 
     @tf.function
     def largest(batch: Batch) -> dict[str, tf.Tensor]:
-        with network.pinned(batch, training=True):
+        with network.seeding(batch, training=True):
             found = (_of_its_step if network.adapter else _of_the_losses)(job, batch)
         unconnected[:] = [name for name in network.trainable if found[name] is None]
         dense = {name: tf.convert_to_tensor(x) for name, x in found.items() if x is not None}
@@ -90,9 +90,9 @@ def gradients(job: Rehearsal) -> str:
 def _of_the_losses(job: Rehearsal, batch: Batch) -> dict[str, tf.Tensor | None]:
     network, found = job.parts.state.network, dict[str, tf.Tensor | None]()
     with tf.GradientTape(persistent=True) as tape:
-        terms = Scores.of(job.task, batch, network(batch.features, training=True)).terms
-        own = sum(network.own_losses(True, 1))
-    for aim in network.aims:
+        terms = score_batch(job.task, batch, network(batch.features, training=True)).terms
+        own = sum(network.model_losses(True, 1))
+    for aim in network.objectives:
         losses = [own, *tf.nest.flatten([terms[name] for name in aim.terms])]
         found |= tape.gradient(losses, {x: network.trainable[x] for x in aim.variables})
     return found
@@ -100,5 +100,5 @@ def _of_the_losses(job: Rehearsal, batch: Batch) -> dict[str, tf.Tensor | None]:
 
 def _of_its_step(job: Rehearsal, batch: Batch) -> dict[str, tf.Tensor | None]:
     network = job.parts.state.network
-    found = steps.gradients(job.task, network, batch, batch.tags.shape[0])
-    return dict(zip(network.aims[0].variables, found, strict=False))
+    method = choose_gradient_method(job.task, network, batch.tags.shape[0])
+    return method.compute_gradients(network.objectives, batch).gradients

@@ -12,7 +12,8 @@ from data_io.base.errors import Faults, abridged
 from data_io.pipeline import PADDING, Plan
 from data_io.sources import holdout
 from data_io.sources.source import Source
-from trainer.engine.input.feeding import Feed, has_preprocess, on_one_host
+from trainer.engine.input.feeding import on_one_host
+from trainer.engine.input.task_input import has_preprocess, inspect_input
 from trainer.engine.run_log import RunLog
 from trainer.engine.saving import Saver
 from trainer.jobs.check.rehearsal import BATCH, Failed, NotRun, Rehearsal
@@ -30,7 +31,7 @@ def resume(job: Rehearsal) -> str:
     *_, reached = job.batches(3)
     resumed = next(job.batches(1, step=2))
     if not all(map(np.array_equal, *map(tf.nest.flatten, (reached, resumed)))):
-        ops = job.parts.feed.stateful_ops
+        ops = job.parts.feed.unseeded_ops
         cause = (
             f"`preprocess` draws by {abridged(ops)}"
             if ops
@@ -44,7 +45,7 @@ def resume(job: Rehearsal) -> str:
         parts.trainer(step).train(tf.constant(2))
     first, second = job.parts.state.values(), other.state.values()
     if differing := [name for name in first if not np.array_equal(first[name], second[name])]:
-        ops = job.parts.blueprint.stateful_ops
+        ops = job.parts.model_info.unseeded_random_ops
         cause = f"the model draws by {abridged(ops)}" if ops else "it keeps state outside variables"
         raise Failed(f"Two steps after a restore, {abridged(differing, 3)} differ: {cause}.")
     return "Two steps after a restore, every variable is equal bit for bit."
@@ -53,7 +54,7 @@ def resume(job: Rehearsal) -> str:
 def _save(job: Rehearsal, name: str) -> tuple[str, int]:
     folder, parts = os.path.join(job.scratch, name), job.parts
     job.record.save(folder)
-    saver = Saver(parts.state, folder, 1, parts.cluster, parts.prover, RunLog())
+    saver = Saver(parts.state, folder, 1, parts.cluster, parts.probe, RunLog())
     with saver.finishing():
         saver.save(Progress(step := int(parts.state.step)))
     return folder, step
@@ -85,7 +86,10 @@ def evaluation(job: Rehearsal) -> str:
 
 def export(job: Rehearsal) -> str:
     task, state, source = job.task, job.parts.state, _sample(job)
-    feed = Feed.of(task, Plan.for_evaluation(source, BATCH, job.settings.input)) or job.parts.feed
+    feed = (
+        inspect_input(task, Plan.for_evaluation(source, BATCH, job.settings.input))
+        or job.parts.feed
+    )
     folder = _save(job, "exported")[0]
     exporting.export(job.new_task(), folder, output := os.path.join(folder, "export"))
     served = tf.saved_model.load(output)

@@ -22,7 +22,7 @@ from trainer.jobs.check.learning import for_a_while
 from trainer.jobs.check.rehearsal import BATCH, Failed, NotRun, Rehearsal
 from trainer.jobs.setup.assembly import Assembly
 from trainer.model.network import Network
-from trainer.model.scores import Scores
+from trainer.model.scores import score_batch
 from trainer.store import checkpoints
 
 _MICROBATCH, _MOST_BATCHES = 2, 6
@@ -50,7 +50,7 @@ class Topologies:
                 f"The BatchNorm layer '{self._norms[0].name}' sees one microbatch, so the run "
                 "depends on MICROBATCH_SIZE. Use GroupNorm or frozen statistics."
             )
-        written = self._job.parts.state.network.own_statistics
+        written = self._job.parts.state.network.custom_statistics
         if written and self._job.asked.microbatch_size:
             raise Failed(
                 f"The model updates {abridged(written, 3)} from each microbatch, so the run "
@@ -141,16 +141,16 @@ def _cause(one: Assembly, other: Assembly, size: int, batch: Batch) -> str:
 def _values(parts: Assembly, batch: Batch) -> dict[str, tf.Tensor]:
     """A row for each example, by keys that sort in the order of computing."""
     network, size, found = parts.state.network, batch.tags.shape[0], list[tuple[str, Any]]()
-    with network.pinned(batch, True, BATCH) as pinning, pinning.within_a_block():
+    with network.seeding(batch, True, BATCH) as pinning, pinning.without_recomputation():
         with _noting_results(network, found):
             outputs = network(batch.features, training=True)
         terms = (
             {}
             if with_defaults(parts.task, CustomLosses).whole_batch
-            else Scores.of(parts.task, batch, outputs).terms
+            else score_batch(parts.task, batch, outputs).terms
         )
     found += [(f"The loss term '{name}'", values) for name, values in terms.items()]
-    own = tf.broadcast_to(sum(network.own_losses(True, BATCH)), [size])
+    own = tf.broadcast_to(sum(network.model_losses(True, BATCH)), [size])
     found.append(("The model's own loss, from `add_loss` or a regularizer,", own))
     graph = tf.compat.v1.get_default_graph()
     rows = (

@@ -1,5 +1,6 @@
 """Whether the job could run on a TPU pod, as far as that can be told without one."""
 
+import functools
 import importlib.metadata
 import importlib.util
 import json
@@ -16,7 +17,9 @@ from data_io import pipeline
 from data_io.base.errors import UserError, abridged, require_choice
 from data_io.pipeline import ONLY_HOST, Batch, blank_batch
 from trainer.cluster import rehearsal
-from trainer.engine import passes, steps
+from trainer.engine import steps
+from trainer.engine.evaluation.eval_step import eval_step
+from trainer.engine.gradients import choose_gradient_method
 from trainer.jobs import extras
 from trainer.jobs.check.rehearsal import BATCH, Failed, Rehearsal
 from trainer.jobs.setup.assembly import Assembly
@@ -71,15 +74,16 @@ def traces(job: Rehearsal) -> str:
 def steps_of(parts: Assembly) -> dict[str, Callable[[Batch], object]]:
     task, state, size = parts.task, parts.state, parts.settings.global_batch_size
 
-    def training(batch: Batch) -> tf.Tensor:
-        for aims in passes.turns(task, state.network):
-            found = steps.gradients(task, state.network, batch, size, aims=aims)
-            means = steps.apply(state, found, aims)
-        state.advance()
-        return means
+    method = choose_gradient_method(task, state.network, size)
+
+    def training(batch: Batch) -> steps.StepResult:
+        for objectives in state.network.update_groups:
+            forward_and_backward = functools.partial(method.compute_gradients, objectives, batch)
+            result = steps.train_step(state, objectives, forward_and_backward)
+        return result
 
     def evaluation(batch: Batch) -> object:
-        return steps.evaluate(task, state.network, batch, size)
+        return eval_step(task, state.network, batch, size)
 
     return {"training": training, "evaluation": evaluation}
 

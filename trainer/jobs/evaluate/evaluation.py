@@ -24,17 +24,19 @@ from tasks.protocols import (
 from trainer.cluster import workers
 from trainer.cluster.strategy import Hardware, connect
 from trainer.engine.evaluation import intervals
+from trainer.engine.evaluation.aggregation import Evaluation
 from trainer.engine.input import own_input
-from trainer.engine.input.feeding import Feed
-from trainer.engine.runners import Evaluation, Evaluator
+from trainer.engine.input.task_input import TaskInput, inspect_input
+from trainer.engine.runners import Evaluator
 from trainer.jobs.evaluate import scored_data, task_changes
 from trainer.jobs.evaluate.scored_data import stored_sources
 from trainer.jobs.setup import agreement, pods, sources
 from trainer.jobs.setup.assembly import prepare_task
-from trainer.model import model_info, network, tracing
+from trainer.model import building, model_info, tracing
+from trainer.model.building import build_model
 from trainer.model.layers import adapted_layers
-from trainer.model.network import Network
-from trainer.model.reference_outputs import Prover
+from trainer.model.network import Network, trace_network
+from trainer.model.reference_outputs import ModelProbe
 from trainer.settings import Settings
 from trainer.store import record
 from trainer.store.checkpoints import Checkpoint, Checkpoints, Damaged
@@ -56,7 +58,7 @@ _POLL_SECONDS = 1.0
 _MOST_SUSPECTED = 20_000
 
 
-@network.sparing_the_caller()
+@building.preserving_global_state()
 def evaluate(
     task: Task,
     model_dir: str | os.PathLike[str],
@@ -83,20 +85,19 @@ class StoredModel:
     run: RunRecord
     network: Network
     spec: pipeline.Batch
-    blueprint: model_info.Blueprint
-    prover: Prover
+    probe: ModelProbe
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Refuses a model that gives other outputs with these weights than it did."""
         checkpoint.load_into(self.network)
-        self.prover.verify(checkpoint.proof, checkpoint.path)
+        self.probe.verify(checkpoint.proof, checkpoint.path)
 
     def behaviour(self, validation: Source | None) -> Behaviour:
         """Empty for a run that stored none to compare with."""
         if not self.run.history[-1].behaviour:
             return {}
         return task_changes.measure(
-            self.task, self.network, self.spec, self.blueprint, self.prover, validation
+            self.task, self.network, self.spec, self.network.info, self.probe, validation
         )
 
 
@@ -109,17 +110,17 @@ def rebuild(
     pair = [tracing.spec_from_json(run.identity[name]) for name in ("features", "targets")]
     spec = stored = tracing.batch_spec(task, pair, batched=True)
     if features_of(task, run) is Features.PREPROCESSED:
-        spec, _ = tracing.input_spec(task, None)
+        spec = tracing.preprocessed_spec(task)
         if has_own_input(task) and tracing.spec_to_json(spec.targets) != run.identity["targets"]:
             spec = spec._replace(targets=stored.targets)  # Its wrapper changes them, as mixup does.
-    model = network.build(task, spec, strategy, seed=run.settings["seed"], rules=run.rules)
+    model = build_model(task, spec, strategy, seed=run.settings["seed"], rules=run.rules)
     adapted = run.adapted_layers.get("model", {})
     adapted_layers.restore(adapted_layers.in_model(model.layers), adapted)
     if run.frozen:
         model.freeze(run.frozen)
-    drawn = model_info.draw(task, model, spec, strategy)
-    record.require_same(folder, run.identity, drawn.identity)
-    return StoredModel(task, run, model, spec, drawn, Prover(model, spec, strategy, device))
+    network = trace_network(task, model, spec, strategy)
+    record.require_same(folder, run.identity, network.info.identity)
+    return StoredModel(task, run, network, spec, ModelProbe(network, spec, strategy, device))
 
 
 def features_of(task: Task, run: RunRecord) -> Features:
@@ -161,7 +162,7 @@ class Scorer:
         self._plan, self._global_batch = feed.plan, int(run.settings["global_batch_size"])
         self._evaluator = self._evaluator_of(self.source)
 
-    def _open(self, run: RunRecord, folder: str, data: Data | None, split: str | None) -> Feed:
+    def _open(self, run: RunRecord, folder: str, data: Data | None, split: str | None) -> TaskInput:
         """Finds the examples to score, and sets `source` and `scored`."""
         task, cluster, dataset = self._task, self._cluster, None
         split_name = split_named(split or VALIDATION) or str(split)
@@ -189,7 +190,7 @@ class Scorer:
             run_seed=run.settings["seed"],
         )
         try:
-            feed = Feed.of(task, plan)
+            feed = inspect_input(task, plan)
         except (LookupError, FileNotFoundError):  # As when the task looks the split's name up.
             if split_name == VALIDATION:
                 raise
@@ -212,7 +213,7 @@ class Scorer:
             network=self._model.network,
             strategy=self._cluster.strategy,
             plan=dataclasses.replace(self._plan, source=source),
-            global_batch=self._global_batch,
+            global_batch_size=self._global_batch,
         )
 
     def exhibits(self, checkpoint: Checkpoint) -> Sequence[Exhibit]:
@@ -246,7 +247,7 @@ class Scorer:
 
     def figures(self, checkpoint: Checkpoint) -> dict[str, Any]:
         evaluation, progress = self.score(checkpoint), checkpoint.progress
-        found = intervals.of(self._task, evaluation, self._evaluator.source)
+        found = intervals.bootstrap(self._task, evaluation, self._evaluator.source)
         return {
             "step": progress.step,
             **evaluation.figures,
@@ -263,7 +264,7 @@ def exhibits_of(
     task: Task, evaluation: Evaluation, source: Source | None
 ) -> tuple[list[Exhibit], intervals.Intervals]:
     """Of the best checkpoint's validation."""
-    found = intervals.of(task, evaluation, source)
+    found = intervals.bootstrap(task, evaluation, source)
     scores = found.table(
         "Scores on the examples that also chose this checkpoint", evaluation.figures
     )

@@ -10,13 +10,14 @@ import tensorflow as tf
 from tasks.base import Task
 from trainer.engine.state import TrainState
 from trainer.jobs.evaluate.evaluation import rebuild
-from trainer.model.network import Network, sparing_the_caller
+from trainer.model.building import preserving_global_state
+from trainer.model.network import Network
 from trainer.store import record
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.record import RunRecord
 
 
-@sparing_the_caller()
+@preserving_global_state()
 def load(task: Task, model_dir: str | os.PathLike[str], *, checkpoint: str | int = "best") -> Any:
     """In float32, with the weights that `evaluate` scores."""
     folder, strategy = record.run_folder(model_dir), tf.distribute.get_strategy()
@@ -34,13 +35,13 @@ class Twin:
 
     @functools.cached_property
     def _network(self) -> Network:
-        with sparing_the_caller():  # A task may keep parts of the model that it builds.
+        with preserving_global_state():  # A task may keep parts of the model that it builds.
             task = copy.copy(self._task)
             return rebuild(task, self._folder, self._run, tf.distribute.get_strategy()).network
 
     def __call__(self) -> Any:
         state = self._state
-        for name, variable in (state.network.variables | state.averages).items():
+        for name, variable in (state.network.variables | state.averages.variables).items():
             own = state.strategy.experimental_local_results(variable)[0]
             self._network.variables[name].assign(own.numpy())
         self._network.refresh_constants()

@@ -12,12 +12,12 @@ from data_io.pipeline import Batch
 from data_io.sources.source import Source
 from tasks.base import Task
 from trainer.engine.input import own_input
-from trainer.engine.input.feeding import Feed
+from trainer.engine.input.task_input import TaskInput
 from trainer.jobs.evaluate import scored_data
 from trainer.jobs.setup import behaviour
-from trainer.model.model_info import Blueprint
+from trainer.model.model_info import ModelInfo
 from trainer.model.network import Network
-from trainer.model.reference_outputs import Prover
+from trainer.model.reference_outputs import ModelProbe
 from trainer.store import fingerprints, history
 from trainer.store.fingerprints import Behaviour
 from trainer.store.history import LOSSES, POSTPROCESS, PREPROCESS, VALIDATION_INPUT
@@ -28,24 +28,24 @@ def measure(
     task: Task,
     network: Network,
     spec: Batch,
-    drawn: Blueprint,
-    prover: Prover,
+    drawn: ModelInfo,
+    probe: ModelProbe,
     validation: Source | None,
 ) -> Behaviour:
     """All that needs no training input. `validation` must be the run's own."""
     return {
         PREPROCESS: behaviour.of_preprocess(task, None, validation),
-        **behaviour.of_outputs(task, network, spec, drawn.output_spec, prover.output_spec),
+        **behaviour.of_outputs(task, network, spec, drawn.output_spec, probe.output_spec),
     }
 
 
-def of_input(feed: Feed) -> dict[str, fingerprints.Fingerprint]:
+def of_input(feed: TaskInput) -> dict[str, fingerprints.Fingerprint]:
     """Of the first examples of a task's own input, or of a user's dataset."""
     if (feed.element_spec is None and feed.plan.dataset is None) or feed.plan.options.service:
         return {}
     examples = feed.first_examples
     if feed.has_own_dataset and not feed.plan.training:  # Their order changes no score.
-        examples = [np.sort(values, axis=0) for values in feed.many_examples()]
+        examples = [np.sort(values, axis=0) for values in feed.large_sample()]
     arrays = enumerate(zip(examples, feed.is_deterministic, strict=True))
     trials = {str(nth): fingerprints.of([values]) for nth, (values, repeats) in arrays if repeats}
     if feed.has_own_dataset and feed.plan.training and feed.file_stamps:
@@ -53,7 +53,7 @@ def of_input(feed: Feed) -> dict[str, fingerprints.Fingerprint]:
     return trials
 
 
-def of_validation_input(feed: Feed) -> dict[str, fingerprints.Fingerprint]:
+def of_validation_input(feed: TaskInput) -> dict[str, fingerprints.Fingerprint]:
     """Given the feed of another split of the task's own, which has the same code."""
     if not own_input.examples_if_any(feed, VALIDATION):
         return {}

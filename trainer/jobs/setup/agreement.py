@@ -52,7 +52,7 @@ def require_same_run(
         )
     network = parts.state.network
     built = {
-        **parts.blueprint.identity,
+        **parts.model_info.identity,
         "variable": {name: list(x.shape) for name, x in parts.state.variables().items()},
         "trainable variables": list(network.trainable),
         "TRAIN_STEPS": run.total_steps,
@@ -62,11 +62,11 @@ def require_same_run(
     _require_equal_to_chief(cluster, behaviour, _differences_in_behaviour)
     if step == 0:
         _take_variables_from_chief(cluster, parts.state)
-    proof = {name: values.tolist() for name, values in parts.prover.make().items()}
+    proof = {name: values.tolist() for name, values in parts.probe.compute().items()}
 
     def differences_in_answers(chiefs: Any, own: Any) -> list[str]:
         stored = {name: np.array(values) for name, values in chiefs.items()}
-        return ["what the model outputs"] if parts.prover.differs_from(stored) else []
+        return ["what the model outputs"] if parts.probe.describe_difference(stored) else []
 
     _require_equal_to_chief(cluster, proof, differences_in_answers)
 

@@ -23,18 +23,21 @@ from tasks.adapter import Adapter
 from tasks.base import Task
 from trainer.cluster import replicas, workers
 from trainer.cluster.strategy import Cluster, local
-from trainer.engine import passes
+from trainer.engine.gradients import StepOutput, choose_gradient_method
 from trainer.engine.input import own_input
-from trainer.engine.input.feeding import Feed, distribute, require_repeatable_evaluation
+from trainer.engine.input.feeding import distribute
+from trainer.engine.input.task_input import TaskInput, inspect_input, require_repeatable_evaluation
+from trainer.engine.microbatches import Microbatches
 from trainer.engine.runners import Evaluator, Trainer
 from trainer.engine.state import TrainState
 from trainer.jobs.setup import memory, notices, pods, refusals, sampling
 from trainer.jobs.setup.sources import Sources
-from trainer.model import model_info, network, scores
+from trainer.model import scores
+from trainer.model.building import build_model
 from trainer.model.layers import adapted_layers
-from trainer.model.model_info import Blueprint
-from trainer.model.network import Network
-from trainer.model.reference_outputs import Prover
+from trainer.model.model_info import ModelInfo
+from trainer.model.network import Network, trace_network
+from trainer.model.reference_outputs import ModelProbe
 from trainer.rules import Rules
 from trainer.settings import Optimization, Settings
 from trainer.store import checkpoints, record
@@ -48,11 +51,10 @@ class Assembly:
     settings: Settings
     cluster: Cluster
     sources: Sources
-    feed: Feed  # Of training.
+    feed: TaskInput  # Of training.
     microbatch: int
     total_steps: int
     state: TrainState
-    blueprint: Blueprint
     # These two are as a run's record has them.
     frozen: dict[str, list[Any]] | None = None
     adapted_layers: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
@@ -66,6 +68,10 @@ class Assembly:
         return self.feed.plan.order
 
     @property
+    def model_info(self) -> ModelInfo:
+        return self.state.network.info
+
+    @property
     def spec(self) -> Batch:
         return self.feed.spec
 
@@ -74,15 +80,13 @@ class Assembly:
         return self.settings.replica_batch(self.cluster.replicas) // self.microbatch
 
     @functools.cached_property
-    def prover(self) -> Prover:
-        return Prover(self.state.network, self.spec, self.cluster.strategy, self.cluster.device)
+    def probe(self) -> ModelProbe:
+        return ModelProbe(self.state.network, self.spec, self.cluster.strategy, self.cluster.device)
 
     def plan(self, step: int = 0, last_step: int | None = None) -> Plan:
         size = self.settings.global_batch_size
         stop = last_step and last_step * size
-        pieces = (
-            self.microbatches if passes.sees_batches_twice(self.task, self.state.network) else 1
-        )
+        pieces = self.microbatches if self.state.network.reuses_batches else 1
         return dataclasses.replace(
             self.feed.plan, batch_size=self.microbatch * pieces, start=step * size, stop=stop
         )
@@ -97,40 +101,42 @@ class Assembly:
             task=self.task,
             state=self.state,
             dataset=dataset,
-            figure_names=self.blueprint.figure_names,
-            global_batch=self.settings.global_batch_size,
-            microbatches=self.microbatches,
+            global_batch_size=self.settings.global_batch_size,
+            microbatch_count=self.microbatches,
             xla=self.settings.xla,
         )
 
     def gradients(self) -> Callable[[Batch], tuple[dict[str, np.ndarray], dict[str, float]]]:
-        """A function from a global batch to its gradients and figures. It applies nothing."""
-        strategy, names, size = (
-            self.cluster.strategy,
-            self.blueprint.figure_names,
-            self.settings.global_batch_size,
-        )
-        aims = self.state.network.aims
-        over = passes.Passes(
-            self.task, self.state, len(names), size, self.microbatches, self.settings.xla
-        )
-
-        def summed(values: list[tf.Tensor]) -> list[tf.Tensor]:
-            *found, figures = replicas.summed(list(map(tf.convert_to_tensor, values)))
-            return [*(x / self.state.loss_scale.factor() for x in found), figures]
+        """A function from a global batch to its gradients and metrics. It applies nothing."""
+        strategy = self.cluster.strategy
+        state = self.state
+        size = self.settings.global_batch_size
+        method = choose_gradient_method(self.task, state.network, size, state.loss_scale)
+        microbatches = Microbatches(method, strategy, self.microbatches, self.settings.xla)
 
         @tf.function
-        def graph(shares: Batch) -> list[tf.Tensor]:
-            return over.run(lambda: shares, aims, summed)
+        def summed_output(replica_batches: Batch) -> StepOutput:
+            call = microbatches.forward_and_backward(
+                state.network.objectives, lambda: replica_batches
+            )
+
+            def replica_step(*args: Any) -> StepOutput:
+                output = tf.nest.map_structure(tf.convert_to_tensor, call.function(*args))
+                gradients, metrics = replicas.summed(output)
+                scale = state.loss_scale.factor()
+                return StepOutput(
+                    {name: value / scale for name, value in gradients.items()}, metrics
+                )
+
+            return strategy.experimental_local_results(strategy.run(replica_step, call.args))[0]
 
         def of_batch(batch: Batch) -> tuple[dict[str, np.ndarray], dict[str, float]]:
-            shares = strategy.experimental_distribute_values_from_function(
+            replica_batches = strategy.experimental_distribute_values_from_function(
                 lambda on: replicas.piece(batch, on.replica_id_in_sync_group, self.cluster.replicas)
             )
-            *found, figures = (values.numpy() for values in graph(shares))
-            variables = (name for aim in aims for name in aim.variables)
-            named = dict(zip(names, figures.tolist(), strict=True))
-            return dict(zip(variables, found, strict=True)), scores.divided(named)
+            output = summed_output(replica_batches)
+            gradients = {name: value.numpy() for name, value in output.gradients.items()}
+            return gradients, scores.divide_by_weights(tf.nest.map_structure(float, output.metrics))
 
         return of_batch
 
@@ -151,7 +157,7 @@ class Assembly:
             plan=plan,
             weights=self.state.averaged,
             steps_per_loop=self.settings.steps_per_loop,
-            global_batch=self.settings.global_batch_size,
+            global_batch_size=self.settings.global_batch_size,
         )
 
 
@@ -178,7 +184,7 @@ def _apply_rules(task: Task, earlier: RunRecord | None) -> Rules:
 
 
 def has_evaluation(task: Task, plan: Plan) -> bool:
-    return Feed.of(task, plan) is not None
+    return inspect_input(task, plan) is not None
 
 
 def prepare_task(
@@ -230,14 +236,14 @@ def training_feed(
     batch_size: int,
     order: Order | None = None,
     dataset: tf.data.Dataset | None = None,
-) -> Feed:
+) -> TaskInput:
     """In a new order, unless given the one that a run already has."""
     if train is not None:
         order = sampling.order_for(task, train, settings, order)
     plan = Plan.for_training(
         train, batch_size, seed=settings.seed, order=order, options=settings.input, dataset=dataset
     )
-    if (feed := Feed.of(task, plan)) is None:
+    if (feed := inspect_input(task, plan)) is None:
         raise UserError("No data was given. Pass --data.")
     return feed
 
@@ -287,14 +293,14 @@ def assemble(
     microbatch = memory.choose_microbatch(task, spec, settings, cluster, earlier)
     # Neither XLA nor recomputation can exchange statistics between replicas in mid-step.
     can_synchronize = cluster.replicas == 1 or not (settings.xla or settings.recompute)
-    model = network.build(
+    model = build_model(
         task,
         spec,
         strategy,
         seed=settings.seed,
         precision=precision,
-        recomputed=settings.recompute,
-        synchronized=can_synchronize and rules.synchronizes_batch_norm,
+        recomputes=settings.recompute,
+        synchronizes_batch_norm=can_synchronize and rules.synchronizes_batch_norm,
         rules=rules,
     )
     model_layers = adapted_layers.in_model(model.layers)
@@ -304,15 +310,15 @@ def assemble(
     if frozen:
         model.freeze(frozen)
     states_as_built, frozen_as_built = _take_from_chief(model_layers, cluster), model.frozen_parts()
-    drawn = model_info.draw(task, model, spec, strategy)
+    network = trace_network(task, model, spec, strategy)
     if initialize:
-        initialize(model)
+        initialize(network)
         model.refresh_constants()
     model_layer_states = _take_from_chief(model_layers, cluster)
     if model.frozen_parts() != frozen_as_built:
         frozen = model.frozen_parts()
     if (model_layer_states, model.frozen_parts()) != (states_as_built, frozen_as_built):
-        drawn = model_info.draw(task, model, spec, strategy)
+        network = trace_network(task, model, spec, strategy)
     parts = Assembly(
         settings=settings,
         cluster=cluster,
@@ -320,17 +326,14 @@ def assemble(
         feed=feed,
         microbatch=microbatch,
         total_steps=total_steps,
-        blueprint=drawn,
         frozen=frozen,
         adapted_layers={"task": task_layer_states, "model": model_layer_states},
         state=TrainState(
-            model,
+            network,
             strategy,
             settings.optimization,
             total_steps,
-            scale_loss=model.precision == "float16",
-            by_objective=settings.objectives,
-            updates_a_step=len(passes.turns(task, model)),
+            optimization_by_objective=settings.objectives,
         ),
     )
     if cluster.is_chief:

@@ -19,12 +19,12 @@ from data_io.sources.source import Source
 from tasks.base import Task
 from tasks.objectives import at_step
 from trainer import internals
-from trainer.engine.input.feeding import has_preprocess
+from trainer.engine.input.task_input import has_preprocess
 from trainer.model import lookup_tables, synthetic_inputs, tracing
 from trainer.model.graphs import Traced
 from trainer.model.network import Network
 from trainer.model.randomness import augmentation, seeded_ops
-from trainer.model.scores import Score, Scores, Sums
+from trainer.model.scores import Score, WeightedSum, score_batch
 from trainer.store import fingerprints
 from trainer.store.fingerprints import Behaviour, Fingerprint
 from trainer.store.history import LOSSES, METRIC, POSTPROCESS, REAL_TRIAL
@@ -35,14 +35,14 @@ _STEPS_APART = 300  # Between two trials, so that a loss that is annealed shows 
 
 
 def of_preprocess(
-    task: Task, survey: augmentation.Survey | None, validation: Source | None = None
+    task: Task, survey: augmentation.PreprocessTrace | None, validation: Source | None = None
 ) -> Trials:
     """In evaluation, unless given the `survey` of training."""
     trials: Trials = {}
     if not (task.schema.fields and has_preprocess(task)):
         return trials
     with _trying():
-        traced = (survey or augmentation.survey(task, training=False)).traced
+        traced = (survey or augmentation.trace_randomness(task, training=False)).function
         if tables := lookup_tables.digests(traced):
             trials["lookup tables"] = fingerprints.of(tables)
         for within in synthetic_inputs.RANGES:
@@ -83,7 +83,7 @@ def of_outputs(
         if network.adapter:
             loss = network.adapter.loss_of(batch, outputs)
             return {} if loss is None else {LOSSES: loss}
-        terms, metrics = Scores.of(task, batch, outputs)
+        terms, metrics = score_batch(task, batch, outputs)
         means = {METRIC + name: _mean(values) for name, values in metrics.items()}
         return {LOSSES: tf.add_n([_mean(term) for term in terms.values()]), **means}
 
@@ -103,7 +103,7 @@ def _on_made_up(
     function: Callable[[Batch, Any], dict[str, Any]], batch: Batch, outputs: Any, network: Network
 ) -> Behaviour:
     def pinned(batch: Batch, outputs: Any, step: tf.Tensor) -> dict[str, Any]:
-        with at_step(step), seeded_ops.pinned(seeded_ops.Pinning(tf.zeros([1, 2], tf.int32))):
+        with at_step(step), seeded_ops.seeding(seeded_ops.SeedContext(tf.zeros([1, 2], tf.int32))):
             return function(batch, outputs)
 
     behaviour: Behaviour = {}
@@ -127,12 +127,12 @@ def _on_made_up(
 def _made_up_weights(variable: tf.Variable) -> tf.Tensor:
     """Positive, as a variance must be, and small enough that a deep model stays finite."""
     inputs = int(np.prod(variable.shape[:-1])) or 1
-    within = synthetic_inputs.Range("weights", 0.1 / inputs, 1 / inputs, 1)
+    within = synthetic_inputs.ValueRange("weights", 0.1 / inputs, 1 / inputs, 1)
     return synthetic_inputs.tensors(tf.TensorSpec(variable.shape, variable.dtype), within)
 
 
 def _mean(score: Score) -> tf.Tensor:
-    if isinstance(score, Sums):
+    if isinstance(score, WeightedSum):
         return tf.math.divide_no_nan(tf.reduce_sum(score.total), tf.reduce_sum(score.weight))
     return tf.reduce_mean(score)
 

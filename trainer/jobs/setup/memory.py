@@ -13,8 +13,9 @@ from data_io.base.errors import UserError
 from data_io.pipeline import Batch, blank_batch
 from tasks.base import Task
 from trainer.cluster.strategy import Cluster, on_devices
-from trainer.engine import steps
-from trainer.model import model_info, network
+from trainer.engine.gradients import StepOutput, choose_gradient_method
+from trainer.model.building import build_model
+from trainer.model.network import trace_network
 from trainer.settings import Settings, divisors
 from trainer.store.record import RunRecord
 
@@ -112,23 +113,24 @@ def step_meter(
                 f"or {fix}."
             ) from error
     with tf.device(name):
-        model = network.build(
+        built = build_model(
             task,
             spec,
             tf.distribute.get_strategy(),
             precision=precision,
-            recomputed=settings.recompute,
+            recomputes=settings.recompute,
         )
-        model_info.draw(task, model, spec, tf.distribute.get_strategy())
+        model = trace_network(task, built, spec, tf.distribute.get_strategy())
         # Stand-ins for the accumulators, two optimizer slots and the averages.
         copies = 3 + bool(settings.optimization.ema_decay)
         ballast = [tf.ones_like(w) for w in model.trainable.values() for _ in range(copies)]
+    method = choose_gradient_method(task, model, settings.global_batch_size)
     step = tf.function(
-        lambda batch: steps.gradients(task, model, batch, settings.global_batch_size),
+        lambda batch: method.compute_gradients(model.objectives, batch),
         jit_compile=settings.xla or device == "TPU",
     )
 
-    def on_first_device(batch: Batch) -> steps.Tensors:
+    def on_first_device(batch: Batch) -> StepOutput:
         with tf.device(name):
             return step(batch)
 
@@ -138,7 +140,7 @@ def step_meter(
         if before is not None:
             tf.config.experimental.reset_memory_stats(name)
         try:
-            run(blank_batch(spec, size))[-1].numpy()
+            float(run(blank_batch(spec, size)).metrics["loss"])  # type: ignore[arg-type]
         except tf.errors.ResourceExhaustedError:
             return None
         if before is None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from data_io.base.errors import abridged
 from data_io.base.splits import TRAIN
 from trainer.engine.input.own_input import hosts_overlap
-from trainer.model.randomness.seeded_ops import Tie
+from trainer.model.randomness.seeded_ops import SeededBy
 from trainer.store.progress import Progress
 
 if TYPE_CHECKING:
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 _TOLERABLE_WASTE = 4  # Bytes fetched for each that is used.
 _TIES = {
-    Tie.STEP: "They follow the step, and are the same for its whole batch.",
-    Tie.MICROBATCH: "A resume is exact, but they differ with the replicas and microbatches.",
+    SeededBy.STEP: "They follow the step, and are the same for its whole batch.",
+    SeededBy.MICROBATCH: "A resume is exact, but they differ with the replicas and microbatches.",
 }
 
 
@@ -42,12 +42,12 @@ def about_the_adapter(parts: "Assembly") -> Iterator[str]:
     ]
     if changed:
         yield f"Lockstep's settings overrule the task's own: {'; '.join(changed)}."
-    if parts.microbatches > 1 and network.survey(training=True).has_slices:
+    if parts.microbatches > 1 and network.training_facts.has_sparse_gradients:
         yield (
             "Microbatches make an embedding's gradient dense. An optimizer that clips it "
             "slice by slice then gives slightly other weights than without MICROBATCH_SIZE."
         )
-    if network.survey(training=True).divides_by_examples:
+    if network.training_facts.divides_loss_by_batch_sum:
         yield (
             "The loss is divided by a sum over the examples that one replica holds at once, so "
             "results depend on the topology: on the number of replicas, and on MICROBATCH_SIZE."
@@ -66,21 +66,21 @@ def about_the_model(parts: "Assembly") -> Iterator[str]:
             "BatchNorm sees one replica's share of each batch, so results depend on the number of "
             "replicas. See docs/guarantees.md."
         )
-    if parts.microbatches > 1 and (written := network.own_statistics):
+    if parts.microbatches > 1 and (written := network.custom_statistics):
         yield (
             f"The model updates {abridged(written, 3)} from each microbatch of {parts.microbatch}, "
             "so results depend on that size."
         )
-    if ops := parts.blueprint.stateful_ops:
+    if ops := parts.model_info.unseeded_random_ops:
         yield (
             f"The model draws random numbers ({', '.join(ops)}) that no checkpoint holds, so a "
             "resumed run will not match an unbroken one exactly."
         )
-    draws = [draw for draw in network.survey(training=True).draws if not draw.is_seed]
+    draws = [draw for draw in network.training_facts.random_ops if not draw.is_seed]
     for tie, meaning in _TIES.items():
-        if names := [draw.name for draw in draws if draw.tie is tie]:
+        if names := [draw.name for draw in draws if draw.seeded_by is tie]:
             yield f"Some random numbers ({abridged(names, 3)}) belong to no example. {meaning}"
-    if names := list(parts.blueprint.left_out):
+    if names := list(parts.model_info.untracked_variables):
         yield (
             f"This run was begun without the variables {abridged(names, 5)}, which are neither "
             "trained nor saved. A new run would train them."
@@ -99,7 +99,7 @@ def _own_training(model: Any) -> list[str]:
 
 def about_the_input(parts: "Assembly") -> Iterator[str]:
     name = type(parts.task).__name__
-    if ops := parts.feed.stateful_ops:
+    if ops := parts.feed.unseeded_ops:
         yield (
             f"{name}.preprocess draws random numbers ({', '.join(ops)}) without its seed, so "
             "augmentation will not repeat. Use tf.random.stateless_* with that seed."
@@ -121,7 +121,7 @@ def about_the_input(parts: "Assembly") -> Iterator[str]:
 
 
 def about_the_images(parts: "Assembly") -> Iterator[str]:
-    if way := parts.feed.way_with_images(parts.cluster.remote_input):
+    if way := parts.feed.describe_image_decoding(parts.cluster.remote_input):
         yield f"Images are prepared by {way}."
 
 
@@ -166,7 +166,7 @@ def about_the_new_rates(
     """A schedule spans the whole run, so another length moves the rate."""
     lines = [line for line in log if line["split"] == TRAIN and line["step"] == progress.step]
     for objective, updater in parts.state.updaters.items():
-        name = updater.aim.figure("learning_rate")
+        name = updater.objective.qualify("learning_rate")
         before = lines[-1].get(name) if lines else None
         rate = updater.rate_on_host(progress.step, progress.rates.get(objective))
         if before is not None and not math.isclose(before, rate, rel_tol=0.1):

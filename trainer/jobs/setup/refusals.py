@@ -5,7 +5,7 @@ from typing import Any
 
 from data_io.base import text
 from data_io.base.errors import UserError, abridged
-from trainer.engine.input.feeding import Feed
+from trainer.engine.input.task_input import TaskInput
 from trainer.model.randomness.augmentation import IN_NUMPY
 from trainer.settings import Optimization, Settings
 from trainer.store.record import RunRecord
@@ -53,8 +53,8 @@ def _require_used(
         )
 
 
-def require_graph_randomness(feed: Feed) -> None:
-    if IN_NUMPY in feed.stateful_ops:
+def require_graph_randomness(feed: TaskInput) -> None:
+    if IN_NUMPY in feed.unseeded_ops:
         raise UserError(
             f"{type(feed.task).__name__}.preprocess draws from np.random, which runs only once, "
             "so every example would get the same augmentation. Draw from tf.random."

@@ -37,8 +37,10 @@ def identity(task: Task, opened: sources.Sources, settings: Settings) -> dict[st
     """What a resume may not change, as far as that is known before the model is built."""
     if opened.train is not None:
         task.schema = opened.train.schema
-    usual = optimizers.kind(settings.optimization)
-    kinds = {name: optimizers.kind(options) for name, options in settings.objectives.items()}
+    usual = optimizers.display_name(settings.optimization)
+    kinds = {
+        name: optimizers.display_name(options) for name, options in settings.objectives.items()
+    }
     others = [f"{kind} for {name}" for name, kind in sorted(kinds.items()) if kind != usual]
     return {
         **model_info.task_identity(task),
@@ -57,13 +59,13 @@ def monitor(parts: Assembly) -> Monitor:
 
 def require_monitored_figure(folder: str, parts: Assembly, evaluator: Evaluator) -> None:
     """Only an evaluation shows what `summarize` gives, so a new name in the settings costs one."""
-    known, wanted = {"step", "examples", *parts.blueprint.figure_names}, monitor(parts)
+    known, wanted = {"step", "examples", *parts.model_info.training_metrics}, monitor(parts)
     known = {
         name
         for name in (*known, *with_defaults(parts.task, KerasMetrics).keras_metrics())
         if name.isprintable()
     }
-    known |= {"model_loss"} if parts.state.network.survey(False).has_losses else set()
+    known |= {"model_loss"} if parts.state.network.inference_facts.has_model_losses else set()
     if type(parts.task).summarize is Task.summarize:
         wanted.require_among(known)
     elif wanted.name not in known and wanted.name != parts.task.monitor:
@@ -75,9 +77,9 @@ def require_monitored_figure(folder: str, parts: Assembly, evaluator: Evaluator)
 def behaviour_of(parts: Assembly, evaluator: Evaluator | None) -> Behaviour:
     task, network, feed = parts.task, parts.state.network, parts.feed
     measured = task_changes.measure(
-        task, network, parts.spec, parts.blueprint, parts.prover, parts.sources.validation
+        task, network, parts.spec, parts.model_info, parts.probe, parts.sources.validation
     )
-    measured[AUGMENTATION] = behaviour.of_preprocess(task, feed.survey)
+    measured[AUGMENTATION] = behaviour.of_preprocess(task, feed.preprocess_trace)
     measured[TRAINING_INPUT] = task_changes.of_input(feed)
     if evaluator and evaluator.feed:
         measured[VALIDATION_INPUT] = task_changes.of_input(evaluator.feed)
@@ -153,7 +155,7 @@ def new_record(
         schema=parts.task.schema,
         fitted=parts.task.fitted,
         order=parts.order,
-        identity=known | parts.blueprint.identity,
+        identity=known | parts.model_info.identity,
         validation=periods[-1].validation,
         data=sources.location(data),
         eval_data=sources.location(eval_data),
@@ -165,7 +167,7 @@ def new_record(
             "reason": memory.grounds(parts.settings, parts.cluster),
         },
         starts=[*earlier.starts] if earlier else [],
-        features=evaluated.features(),
+        features=evaluated.origin_of_features(),
         rules=parts.state.network.rules,
         frozen=parts.frozen,
         history=periods,

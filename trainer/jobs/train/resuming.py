@@ -55,7 +55,9 @@ def initialize(task: Task, origin: str | None, network: Network) -> None:
     classes = task.schema.classes
     if not (same_classes := RunRecord.load(folder).schema.classes == classes):
         sizes = {len(classes), 1} if len(classes) == 2 else {len(classes)}
-        last = set(map(id, variables.last_layers(network.used, sizes)))
+        last = set(
+            map(id, variables.output_layer_variables(network.variables_in_order_of_use, sizes))
+        )
         stored = {
             n: x
             for n, x in stored.items()
@@ -85,7 +87,7 @@ def _take_vocabularies(
 
 
 def restore(folder: str, parts: Assembly, earlier: RunRecord) -> Progress:
-    record.require_same(folder, earlier.identity, parts.blueprint.identity)
+    record.require_same(folder, earlier.identity, parts.model_info.identity)
     checkpoint = Checkpoints(folder).choose("latest")
     variables = parts.state.variables()
     # The loss scale belongs to float16 alone, and precision may change between starts.
@@ -96,7 +98,7 @@ def restore(folder: str, parts: Assembly, earlier: RunRecord) -> Progress:
     checkpoints.assign(variables, values, checkpoint.path)
     parts.state.network.refresh_constants()
     with parts.state.averaged():
-        parts.prover.verify(checkpoint.proof, checkpoint.path)
+        parts.probe.verify(checkpoint.proof, checkpoint.path)
     progress = checkpoint.progress
     yardstick = progress.yardstick or earlier.history[0].yardstick  # Version 1 stored none.
     return dataclasses.replace(progress, yardstick=yardstick)

@@ -76,7 +76,7 @@ def prepare(
         _require_sound_input(evaluator, given[1])
         with memory.advising(parts.microbatch), sources.naming_bad_examples(opened):
             if parts.state.network.adapter:
-                evaluator.rehearse()
+                evaluator.trace()
             recording.require_monitored_figure(folder, parts, evaluator)
 
     if earlier:

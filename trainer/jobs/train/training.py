@@ -16,18 +16,18 @@ from trainer.cluster import workers
 from trainer.cluster.signals import StopRequest
 from trainer.cluster.strategy import Cluster, Hardware, connect
 from trainer.engine.evaluation import intervals
+from trainer.engine.hook_states import match_states_to_hooks
 from trainer.engine.hooks import (
     Hook,
-    Hooks,
-    about_the_rates,
-    by_name,
-    require_no_evaluations,
-    with_states_matched,
+    HookRunner,
+    describe_rate_adjustments,
+    name_hooks,
+    refuse_evaluation_hooks,
 )
 from trainer.engine.input import file_caches
 from trainer.engine.input.resumable_iterator import ResumableIterator
 from trainer.engine.loop import Loop
-from trainer.engine.loop_schedule import Timetable
+from trainer.engine.loop_schedule import LoopSchedule
 from trainer.engine.profiling import Profiler
 from trainer.engine.run_log import RunLog
 from trainer.engine.saving import Saver
@@ -36,7 +36,7 @@ from trainer.jobs.evaluate.evaluation import exhibits_of
 from trainer.jobs.setup import memory, sources
 from trainer.jobs.setup.assembly import Assembly, settings_for
 from trainer.jobs.train import resuming, starting
-from trainer.model.network import sparing_the_caller
+from trainer.model.building import preserving_global_state
 from trainer.reporting import report
 from trainer.reporting.log import ChiefLog
 from trainer.settings import Settings
@@ -55,7 +55,7 @@ class Outcome:
     metrics: dict[str, Any]  # The best checkpoint's validation figures.
 
 
-@sparing_the_caller()
+@preserving_global_state()
 def train(
     task: Task,
     data: Data | None,
@@ -73,7 +73,11 @@ def train(
     `data` is a path, a DataFrame, a dict of arrays or a dataset. None is for an own `input_fn`.
     `on_start` is called on the chief with the run's folder, once the run has been accepted.
     """
-    folder, named_hooks, cluster = record.run_folder(model_dir), by_name(hooks), connect(hardware)
+    folder, named_hooks, cluster = (
+        record.run_folder(model_dir),
+        name_hooks(hooks),
+        connect(hardware),
+    )
     say("; this is ".join(filter(None, [f"Running on {cluster.description}", cluster.role])))
     with contextlib.ExitStack() as stack:
         stack.enter_context(cluster.coordinating())
@@ -96,27 +100,27 @@ def train(
         )
         parts, run, progress = start.parts, start.run, start.progress
         if start.evaluator is None:
-            require_no_evaluations(named_hooks)
-        progress = with_states_matched(progress, named_hooks)
+            refuse_evaluation_hooks(named_hooks)
+        progress = match_states_to_hooks(progress, named_hooks)
 
         log = _open_folder(folder, start, configuration) if cluster.is_chief else RunLog()
         stack.callback(log.close)
         if on_start and cluster.is_chief:
             on_start(folder)
-        timetable = Timetable(parts.settings, parts.total_steps)
+        timetable = LoopSchedule(parts.settings, parts.total_steps)
         model = loading.Twin(task, folder, run, parts.state)
         iterator = _resumable_iterator(parts, folder, progress.step, start.is_idle)
         keep = run.settings["keep_checkpoints"]
         loop = Loop(
-            timetable=timetable,
+            schedule=timetable,
             monitor=run.monitor,
             cluster=cluster,
             trainer=parts.trainer(progress.step, iterator, last_step=parts.total_steps),
             evaluator=start.evaluator,
-            saver=Saver(parts.state, folder, keep, cluster, parts.prover, log, iterator),
+            saver=Saver(parts.state, folder, keep, cluster, parts.probe, log, iterator),
             log=log,
-            profiler=Profiler(cluster, folder, *timetable.profiled),
-            hooks=Hooks(named_hooks, cluster, parts.state, log, parts.total_steps, model),
+            profiler=Profiler(cluster, folder, *timetable.profiled_steps),
+            hooks=HookRunner(named_hooks, cluster, parts.state, log, parts.total_steps, model),
             progress=progress,
         )
         _announce(parts, loop, run.history[-1].trained_on)
@@ -235,7 +239,7 @@ def _announce(parts: Assembly, loop: Loop, trained_on: int | None) -> None:
         f"{start}: {weights:,} weights, "
         f"{parts.total_steps:,} steps of {parts.settings.global_batch_size} examples{pieces}"
     )
-    for notice in about_the_rates(loop.progress):
+    for notice in describe_rate_adjustments(loop.progress):
         say(notice)
 
 
@@ -250,8 +254,8 @@ def _conclude(folder: str, parts: Assembly, loop: Loop, run: RunRecord) -> Outco
     if parts.cluster.is_chief and newest.best_step != progress.best_step:
         store.amend(progress)
     best.load_into(state.network)
-    state.reset_averages()
-    evaluation = loop.best if progress.best_step == loop.progress.best_step else None
+    state.averages.reset()
+    evaluation = loop.best_evaluation if progress.best_step == loop.progress.best_step else None
     if evaluation is None and loop.evaluator:
         evaluation = loop.evaluator.run().require_finite()
     if parts.cluster.is_chief:
@@ -268,7 +272,7 @@ def _conclude(folder: str, parts: Assembly, loop: Loop, run: RunRecord) -> Outco
             found = f" Best validation {name}: {score:.4g}, at step {best.progress.step:,}."
         if spread and (bounds := spread.bounds.get(name)):
             found += (
-                f" Over {spread.basis}, its 95% interval is {intervals.in_words(bounds)}, and "
+                f" Over {spread.basis}, its 95% interval is {intervals.format_bounds(bounds)}, and "
                 "those also chose the step."
             )
         if trained_on := run.history[-1].trained_on:

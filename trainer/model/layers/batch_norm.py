@@ -6,12 +6,13 @@ from typing import Any
 from trainer import internals
 
 
-def synchronize_marked(layers: Iterable[Any], replicas: int) -> None:
-    """On one replica the far faster fused kernel serves, and gives the same numbers."""
+def synchronize_marked(layers: Iterable[Any], replica_count: int) -> None:
+    """Synchronises the marked layers. One replica gets the same numbers from the fused kernel."""
     for layer in layers:
         if not getattr(layer, "synchronize_if_possible", False):
             continue
-        if replicas > 1:
-            layer.synchronized, layer.fused = True, False
+        if replica_count > 1:
+            layer.synchronized = True
+            layer.fused = False
         else:
             internals.drop_bessels_correction(layer)

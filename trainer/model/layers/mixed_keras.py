@@ -30,17 +30,18 @@ class Keras3Layer(tf_keras.layers.Layer):
 
     @property
     def trainable_weights(self) -> list[tf.Variable]:
-        return [x.value for x in self.inner.trainable_weights] if self.trainable else []
+        trained = self.inner.trainable_weights if self.trainable else []
+        return [weight.value for weight in trained]
 
     @property
     def non_trainable_weights(self) -> list[tf.Variable]:
         frozen = self.inner.non_trainable_weights if self.trainable else self.inner.weights
-        return [x.value for x in frozen]
+        return [weight.value for weight in frozen]
 
 
 @contextlib.contextmanager
 def wrapping_keras_3_layers() -> Iterator[None]:
-    """While a model is built: a Keras 3 layer that gets tf_keras's symbolic tensors is wrapped."""
+    """Within it, a Keras 3 layer that is called on tf_keras's symbolic tensors is wrapped."""
     call = keras.Layer.__call__
 
     def call_or_wrap(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
@@ -62,9 +63,9 @@ def _for_keras_3(value: Any) -> Any:
 
 
 def layers_within(model: Any) -> list[Any]:
-    """All of them, also within wrapped ones."""
+    """The model and all of its layers, also those within wrapped Keras 3 layers."""
     layers = internals.layers_within(model)
-    wrapped = {id(x.inner): x.inner for x in layers if isinstance(x, Keras3Layer)}
+    wrapped = {id(layer.inner): layer.inner for layer in layers if isinstance(layer, Keras3Layer)}
     return layers + [
         layer for inner in wrapped.values() for layer in internals.layers_within(inner)
     ]

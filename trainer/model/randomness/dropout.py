@@ -1,9 +1,8 @@
-"""Plain Dropout layers, whose masks stored runs depend on. They never change.
+"""Seeds plain Dropout layers by the example.
 
-`randomness` would serve for these too, with other masks.
+`seeded_ops` would serve for these too, but with other masks, and stored runs depend on these.
 """
 
-import contextlib
 import functools
 from collections.abc import Iterable
 from typing import Any
@@ -14,32 +13,32 @@ import tf_keras
 
 from trainer.model.randomness import noise, seeded_ops
 
-_SALTS_A_CALL = 1 << 22
+_SALT_STRIDE = 1 << 22  # Between the calls of a layer that is called more than once.
 
 
-def seeded(seeds: tf.Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Pins these layers, and nothing else."""
-    return seeded_ops.pinned(seeded_ops.Pinning(seeds, only_dropout=True))
+def seed_dropout_layers(layers: Iterable[Any]) -> None:
+    """Replaces the `call` of each plain Dropout layer. Its index among `layers` is its salt."""
+    for index, layer in enumerate(layers):
+        is_plain = type(layer) in (tf_keras.layers.Dropout, keras.layers.Dropout)
+        if is_plain and layer.noise_shape is None and 0 < layer.rate < 1:
+            layer.call = functools.partial(_seeded_dropout, layer.call, layer.rate, index)
 
 
-def pin_dropout(layers: Iterable[Any]) -> None:
-    for salt, layer in enumerate(layers):
-        plain = type(layer) in (tf_keras.layers.Dropout, keras.layers.Dropout)
-        if plain and layer.noise_shape is None and 0 < layer.rate < 1:
-            layer.call = functools.partial(_dropout, layer.call, layer.rate, salt)
-
-
-def _dropout(
-    own_call: Any, rate: float, salt: int, inputs: tf.Tensor, training: bool | None = None
+def _seeded_dropout(
+    original_call: Any, rate: float, salt: int, inputs: tf.Tensor, training: bool | None = None
 ) -> tf.Tensor:
-    if not training or not (pinning := seeded_ops.current()):
-        return own_call(inputs, training=training)
-    if pinning.only_dropout:
-        keys, axis = noise.keys(pinning.seeds, salt), 0
+    context = seeded_ops.current()
+    if not training or context is None:
+        return original_call(inputs, training=training)
+
+    if context.only_dropout:
+        keys = noise.keys(context.seeds, salt)
+        batch_axis = 0
     else:
-        draw = pinning.next_draw(tf.get_current_name_scope(), inputs.shape)
-        keys = pinning.keys(draw.tie, salt + _SALTS_A_CALL * pinning.calls["dropout", salt] % 2**32)
-        axis = draw.axis
-        pinning.calls["dropout", salt] += 1
-    kept = noise.uniform(noise.bits(keys, tf.shape(inputs), axis)) >= rate
-    return inputs * tf.cast(tf.ensure_shape(kept, inputs.shape), inputs.dtype) / (1 - rate)
+        random_op = context.record_op(tf.get_current_name_scope(), inputs.shape)
+        earlier_calls = context.call_counts["dropout", salt]
+        context.call_counts["dropout", salt] += 1
+        keys = context.keys(random_op.seeded_by, salt + _SALT_STRIDE * earlier_calls % 2**32)
+        batch_axis = random_op.batch_axis
+    is_kept = noise.uniform(noise.bits(keys, tf.shape(inputs), batch_axis)) >= rate
+    return inputs * tf.cast(tf.ensure_shape(is_kept, inputs.shape), inputs.dtype) / (1 - rate)

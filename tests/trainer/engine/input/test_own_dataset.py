@@ -16,7 +16,8 @@ from data_io.schema import Schema
 from tests import samples
 from tests.samples import Regress, line_data
 from trainer.engine.input import own_input, resumable_iterator
-from trainer.engine.input.feeding import Feed, for_host
+from trainer.engine.input.feeding import for_host
+from trainer.engine.input.task_input import inspect_input
 
 DATA = line_data(40)
 SGD = trainer.Optimization("sgd", 0.01, "constant", warmup=0)
@@ -136,7 +137,7 @@ def stream(dataset, count, seed=0, start=0, hosts=1, host=0):
     """The targets that one host trains on."""
     task = Own(dataset)
     task.schema = Schema()
-    feed = Feed.of(task, Plan.for_training(None, 4, seed=seed, order=None))
+    feed = inspect_input(task, Plan.for_training(None, 4, seed=seed, order=None))
     plan = own_input.with_seeking_and_sharding(feed, 8, hosts).plan
     context = tf.distribute.InputContext(hosts, host, hosts)
     batches = for_host(task, context, dataclasses.replace(plan, start=start))

@@ -14,6 +14,8 @@ from tests import samples
 from trainer.cli import config
 from trainer.cluster import launcher, strategy
 from trainer.engine import steps
+from trainer.engine.evaluation.eval_step import eval_step
+from trainer.engine.gradients import choose_gradient_method
 from trainer.jobs.setup import sources
 from trainer.jobs.setup.assembly import assemble
 from trainer.store.checkpoints import Checkpoints
@@ -75,8 +77,12 @@ def test_input_runs_in_another_process_and_the_step_compiles_in_bfloat16(
 
     @tf.function(jit_compile=True)
     def replica_steps(batch):
-        scored = steps.evaluate(task, network, batch)
-        return steps.apply(parts.state, steps.gradients(task, network, batch, 4)), scored
+        scored = eval_step(task, network, batch)
+        method, objectives = choose_gradient_method(task, network, 4), network.objectives
+        result = steps.train_step(
+            parts.state, objectives, lambda: method.compute_gradients(objectives, batch)
+        )
+        return tf.nest.flatten(result), scored
 
     before = [weight.numpy() for weight in network.trainable.values()]
     means, scored = replica_steps(batch)

@@ -67,7 +67,9 @@ def test_a_mixture_of_boxes_resumes_bit_for_bit_and_is_scored_on_its_own_data(
 def interval_of(right, groups=None):
     source = with_numbers(ArraySource.from_memory({"x": right}), groups)
     figures = {"examples": len(right), "right": right.mean()}
-    found = intervals.of(samples.Regress(), Evaluation(figures, {}, rows={"right": right}), source)
+    found = intervals.bootstrap(
+        samples.Regress(), Evaluation(figures, {}, rows={"right": right}), source
+    )
     return found.bounds["right"]
 
 

@@ -1,0 +1,206 @@
+"""Gradient accumulation: a replica's examples go through the model a microbatch at a time.
+
+The loops over microbatches are outside `strategy.run`, because synchronised BatchNorm cannot
+exchange its statistics from a loop within it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import tensorflow as tf
+
+from data_io.pipeline import Batch
+from trainer.cluster import replicas
+from trainer.engine.gradients import GradientMethod, StepOutput
+from trainer.engine.loss_reduction import GlobalBatchValues
+from trainer.model import scores
+from trainer.model.objectives import ResolvedObjective
+
+T = TypeVar("T")
+
+
+class ReplicaCall(NamedTuple):
+    """A function to call within `strategy.run`, and the per-replica arguments to run it with."""
+
+    function: Callable[..., StepOutput]
+    args: tuple[Any, ...]
+
+
+class Microbatches:
+    """Runs a `GradientMethod` over all of a replica's examples of one step."""
+
+    def __init__(
+        self, method: GradientMethod, strategy: tf.distribute.Strategy, count: int, xla: bool
+    ) -> None:
+        self._method = method
+        self._network = method.network
+        self._strategy = strategy
+        self._count = count
+        self._size = method.global_batch_size // count // strategy.num_replicas_in_sync
+        self._xla = xla
+        # Replicas cannot exchange values within what XLA compiles, so that takes a separate pass.
+        self._accumulates = count > 1 or (xla and self._network.loss_needs_global_batch)
+        if self._accumulates:
+            with strategy.scope():
+                self._gradient_sums = {
+                    name: _replica_local_zeros(weight.shape, weight.dtype)
+                    for name, weight in self._network.trainable.items()
+                }
+                metric_count = len(tf.nest.flatten(self._network.info.training_metrics))
+                self._metric_sums = _replica_local_zeros([metric_count], tf.float32)
+
+    def forward_and_backward(
+        self, objectives: Sequence[ResolvedObjective], next_batch: Callable[[], Batch]
+    ) -> ReplicaCall:
+        """Returns the call that gives each replica its contribution to the global batch.
+
+        With one microbatch, that call does the work, so that the whole step is one program on the
+        device. With several, they run now, and the call only collects their sum.
+
+        Args:
+            objectives: Those whose variables get a gradient.
+            next_batch: Gives each replica its next microbatch. If the network `reuses_batches`, it
+                gives all of the replica's examples of this step, each time.
+        """
+        compute_gradients = self._compiled(
+            functools.partial(self._method.compute_gradients, objectives)
+        )
+        if not self._accumulates:
+            return ReplicaCall(compute_gradients, (next_batch(),))
+
+        # A variable that each call advances, as in spectral normalisation, advances once a step.
+        rewind = self._checkpoint_in_graph(self._network.advanced_by_each_call)
+        global_values = GlobalBatchValues()
+        if self._network.loss_needs_global_batch:
+            global_values = self._exchange_global_values(next_batch(), rewind)
+
+        def accumulate(batch: Batch, values: GlobalBatchValues, index: tf.Tensor) -> tf.Tensor:
+            values = values._replace(per_example=self._microbatch(values.per_example, index))
+            return self._add(compute_gradients(self._microbatch(batch, index), values))
+
+        def accumulate_microbatch(index: tf.Tensor) -> list[tf.Tensor]:
+            rewind()
+            self._strategy.run(accumulate, (next_batch(), global_values, index))
+            return [index + 1]
+
+        tf.while_loop(lambda index: index < self._count, accumulate_microbatch, [tf.constant(0)])
+        return ReplicaCall(functools.partial(self._take_sums, objectives), ())
+
+    def _add(self, output: StepOutput) -> tf.Tensor:
+        """Adds to this replica's own sums, without talking to the other replicas."""
+        packed_metrics = scores.pack(output.metrics)
+        additions = [
+            self._gradient_sums[name].assign_add(tf.convert_to_tensor(gradient))
+            for name, gradient in output.gradients.items()
+        ]
+        additions.append(self._metric_sums.assign_add(packed_metrics))
+        with tf.control_dependencies(additions):  # A TPU program needs a result.
+            return tf.identity(packed_metrics)
+
+    def _take_sums(self, objectives: Sequence[ResolvedObjective]) -> StepOutput:
+        """Returns this replica's sums, and sets them to zero for the next step."""
+        gradients = {
+            name: _read_and_reset(self._gradient_sums[name])
+            for objective in objectives
+            for name in objective.variables
+        }
+        packed_metrics = _read_and_reset(self._metric_sums)
+        metrics = scores.unpack(packed_metrics, self._network.info.training_metrics)
+        return StepOutput(gradients, metrics)
+
+    def _exchange_global_values(
+        self, replica_batch: Batch, rewind: Callable[[], None]
+    ) -> GlobalBatchValues:
+        """Runs the microbatches forward only, to learn what each needs from the others.
+
+        It changes no variable. Random ops are seeded, so the pass for the gradients repeats it.
+        """
+        network = self._network
+        strategy = self._strategy
+        reduction = self._method.reduction
+        restore_untrained = self._checkpoint_in_graph(
+            [variable for variable in network.distributed_variables if not variable.trainable]
+        )
+
+        def forward(batch: Batch) -> Any:
+            with network.seeding(batch, True, self._method.global_batch_size):
+                outputs = network(batch.features, training=True)
+                return reduction.values_to_exchange(reduction.per_example(batch, outputs))
+
+        def forward_microbatch(replica_batch: Batch, index: tf.Tensor) -> Any:
+            return self._compiled(forward)(self._microbatch(replica_batch, index))
+
+        @tf.function
+        def forward_on_replicas(replica_batch: Batch, index: tf.Tensor) -> Any:
+            return strategy.run(forward_microbatch, (replica_batch, index))
+
+        # Traced first, because the loop's variables must have the structure of its results.
+        traced = forward_on_replicas.get_concrete_function(
+            replica_batch, tf.TensorSpec([], tf.int32)
+        )
+        microbatch_values = strategy.experimental_local_results(traced.structured_outputs)[0]
+
+        def zeros_for_replica_batch() -> Any:
+            row_count = self._size * self._count
+            return tf.nest.map_structure(
+                lambda rows: tf.zeros([row_count, *rows.shape[1:]], rows.dtype), microbatch_values
+            )
+
+        def shift_in(values: Any, new_values: Any) -> Any:
+            """Appends a microbatch's rows and drops as many, since a loop's shapes are fixed."""
+            return tf.nest.map_structure(
+                lambda rows, new: tf.concat([rows[self._size :], new], 0), values, new_values
+            )
+
+        def collect_microbatch(index: tf.Tensor, values: Any) -> tuple[tf.Tensor, Any]:
+            values = strategy.run(shift_in, (values, traced(replica_batch, index)))
+            rewind()
+            return index + 1, values
+
+        _, values = tf.while_loop(
+            lambda index, _: index < self._count,
+            collect_microbatch,
+            (tf.constant(0), strategy.run(zeros_for_replica_batch)),
+        )
+        restore_untrained()
+        return strategy.run(reduction.exchange, (replica_batch, values))
+
+    def _checkpoint_in_graph(self, variables: Sequence[tf.Variable]) -> Callable[[], None]:
+        """Returns a function that gives the variables back the values that they have now."""
+        if not variables:
+            return lambda: None
+
+        def read() -> list[tf.Tensor]:
+            return [variable.read_value() for variable in variables]
+
+        def write(values: list[tf.Tensor]) -> None:
+            replicas.assign(variables, values)
+
+        values = self._strategy.run(read)
+        return lambda: self._strategy.run(write, (values,))
+
+    def _microbatch(self, rows: T, index: tf.Tensor) -> T:
+        """The microbatch at `index`. Rows that are a single microbatch are returned as they are."""
+        tensors = tf.nest.flatten(rows)
+        if not tensors:
+            return rows
+        return replicas.piece(rows, index, tensors[0].shape[0] // self._size)
+
+    def _compiled(self, function: Callable[..., T]) -> Callable[..., T]:
+        return tf.function(function, jit_compile=True) if self._xla else function
+
+
+def _replica_local_zeros(shape: Sequence[int], dtype: tf.DType) -> tf.Variable:
+    return tf.Variable(
+        tf.zeros(shape, dtype),
+        trainable=False,
+        synchronization=tf.VariableSynchronization.ON_READ,
+        aggregation=tf.VariableAggregation.SUM,
+    )
+
+
+def _read_and_reset(variable: tf.Variable) -> tf.Tensor:
+    value = variable.read_value()
+    variable.assign(tf.zeros(variable.shape, variable.dtype))
+    return value
