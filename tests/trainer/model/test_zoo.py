@@ -8,16 +8,39 @@ import tensorflow as tf
 
 import trainer
 from tests import zoo
-from trainer import Hardware, Optimization, Settings
+from trainer import Hardware, Optimization, Settings, testing
 
 SGD = Optimization("sgd", 0.02, "constant", 0, momentum=0.0)
 SIX_STEPS = Settings(6, global_batch_size=zoo.ROWS, optimization=SGD)
-QUICK = {("plain_ops", zoo.tf_keras)}
-CASES = [
-    pytest.param(
-        *case, id=f"{case[0]}-{case[1].__name__}", marks=() if case in QUICK else pytest.mark.long
-    )
-    for case in zoo.CASES
+# A model's randomness is checked briefly in one library, and fully in the other. The brief check
+# does not suit batch statistics, which differ between topologies.
+BRIEFLY_IN_KERAS_3 = {"transformer", "lstm", "vae", "penalties", "augmenting", "large_embedding"}
+SLOW = {"lstm", "mobilenet", "garden_residual"}
+WITH_STATISTICS = {"mobilenet", "garden_residual"}
+
+
+def is_brief(name, library):
+    return (library is zoo.keras) == (name in BRIEFLY_IN_KERAS_3)
+
+
+def case(name, library, *, is_quick):
+    marks = () if is_quick else pytest.mark.long
+    return pytest.param(name, library, id=f"{name}-{library.__name__}", marks=marks)
+
+
+AGAINST_KERAS = [
+    case(name, library, is_quick=is_brief(name, library) and name not in SLOW)
+    for name, library in zoo.CASES
+]
+BRIEF = [
+    case(name, library, is_quick=name not in SLOW)
+    for name, library in zoo.CASES
+    if is_brief(name, library) and name not in WITH_STATISTICS
+]
+FULL = [
+    case(name, library, is_quick=name == "plain_ops")
+    for name, library in zoo.CASES
+    if not is_brief(name, library) or name.startswith("garden")
 ]
 
 
@@ -26,7 +49,7 @@ def assert_same_weights(first, second, what):
         np.testing.assert_allclose(one, other, rtol=1e-5, atol=1e-5, err_msg=what)
 
 
-@pytest.mark.parametrize(("name", "library"), CASES)
+@pytest.mark.parametrize(("name", "library"), AGAINST_KERAS)
 def test_without_randomness_six_steps_equal_those_of_plain_keras(tmp_path, name, library):
     task, start = zoo.Zoo(name, library, 0.0), []
     task.initialize = lambda model: start.extend(model.get_weights())
@@ -43,31 +66,35 @@ def test_without_randomness_six_steps_equal_those_of_plain_keras(tmp_path, name,
         assert outcome.metrics["loss"] == pytest.approx(loss, rel=1e-4)
 
 
-@pytest.mark.parametrize(("name", "library"), CASES)
+@pytest.mark.parametrize(("name", "library"), BRIEF)
+def test_with_randomness_replicas_with_microbatches_give_the_same_weights(name, library):
+    task = zoo.Zoo(name, library, 0.3)
+    testing.assert_same_on_any_topology(task, zoo.DATA, topologies=[(2, 2)])
+
+
+@pytest.mark.parametrize(("name", "library"), FULL)
 def test_with_randomness_every_way_of_running_gives_the_same_weights(tmp_path, name, library):
     def train(folder, rate=0.3, replicas=None, **changes):
         settings = dataclasses.replace(SIX_STEPS, **changes)
         arguments = zoo.Zoo(name, library, rate), zoo.DATA, tmp_path / folder, settings
         return trainer.train(*arguments, eval_data=zoo.DATA, hardware=Hardware(replicas))
 
-    has_statistics = name in ("mobilenet", "garden_residual")
-    base = {"microbatch_size": 8} if has_statistics else {}
+    if name in WITH_STATISTICS:  # Every pass must then see the same eight examples.
+        base = {"microbatch_size": 8}
+        first_half, second_half = base | {"recompute": True}, base
+    else:
+        base = {}
+        first_half, second_half = {"recompute": True, "replicas": 2}, {"microbatch_size": 2}
     first = train("first", **base)
-    train("resumed", train_steps=3, **base)
-    ways = {
-        "resumed": base | {"monitor": "min:examples"},  # So that the last step is the best.
-        "recomputed": base | {"recompute": True},
-        "replicas": {"replicas": 2},
-        **({} if has_statistics else {"microbatches": {"microbatch_size": 2}}),
-    }
-    for way, changes in ways.items():
-        other = train(way, **changes)
-        if way == "replicas" and has_statistics:  # Running statistics move once, and not twice.
-            pairs = zip(first.model.trainable_weights, other.model.trainable_weights, strict=True)
-            assert all(np.allclose(a.numpy(), b.numpy(), atol=1e-5) for a, b in pairs)
-        else:
-            assert_same_weights(first.model, other.model, way)
-            assert other.metrics["loss"] == pytest.approx(first.metrics["loss"], rel=1e-4)
+    train("resumed", train_steps=3, **first_half)
+    # With this monitor, the last step is the best.
+    resumed = train("resumed", monitor="min:examples", **second_half)
+    assert_same_weights(first.model, resumed.model, "resumed")
+    assert resumed.metrics["loss"] == pytest.approx(first.metrics["loss"], rel=1e-4)
+    if name in WITH_STATISTICS:  # On replicas, running statistics move once, and not twice.
+        replicated = train("replicas", replicas=2)
+        pairs = zip(first.model.trainable_weights, replicated.model.trainable_weights, strict=True)
+        assert all(np.allclose(a.numpy(), b.numpy(), atol=1e-5) for a, b in pairs)
 
     task = zoo.Zoo(name, library, 0.3)
     trainer.export(task, tmp_path / "first", tmp_path / "export")
