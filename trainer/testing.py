@@ -43,7 +43,15 @@ with contextlib.suppress(UserError):  # Asking for replicas then says so.
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """A run's first step, up to its update."""
+    """A run's first step, up to its update. All values are in NumPy.
+
+    Attributes:
+        features: The model's inputs for the global batch.
+        targets: The targets for the global batch.
+        weights: The initial value of each variable, by name.
+        gradients: The gradient of each trainable variable, before any clipping or decay.
+        figures: The `loss`, its terms if there are several, and the task's metrics.
+    """
 
     features: Any  # The global batch, in NumPy.
     targets: Any
@@ -65,6 +73,18 @@ def step(
     replicas: int = 1,
     microbatches: int = 1,
 ) -> Step:
+    """Computes the loss and the gradients of a run's first step, and applies nothing.
+
+    Args:
+        task: The task to test. A copy of it is used.
+        data: The training data, as for `train`.
+        settings: The default is plain SGD on batches of 8, with nothing held out.
+        replicas: How many replicas share each batch: 1 or 2.
+        microbatches: Into how many microbatches each replica cuts its part.
+
+    Raises:
+        UserError: If the batch cannot be cut up evenly, or `train` would refuse the task.
+    """
     parts = _assembled(task, data, settings, replicas, microbatches)
     plan = dataclasses.replace(parts.plan(), batch_size=settings.global_batch_size)
     batch, weights = next(iter(on_one_host(parts.task, plan))), _weights(parts)
@@ -82,6 +102,19 @@ def weights_after(
     replicas: int = 1,
     microbatches: int = 1,
 ) -> Arrays:
+    """Trains for a few steps, and returns the value of each variable by name.
+
+    Args:
+        task: The task to test. A copy of it is used.
+        data: The training data, as for `train`.
+        settings: The default is plain SGD on batches of 8, with nothing held out.
+        steps: How many steps to train.
+        replicas: How many replicas share each batch: 1 or 2.
+        microbatches: Into how many microbatches each replica cuts its part.
+
+    Raises:
+        UserError: If the batch cannot be cut up evenly, or `train` would refuse the task.
+    """
     parts = _assembled(task, data, settings, replicas, microbatches)
     _train(parts, 0, steps)
     return _weights(parts)
@@ -96,6 +129,19 @@ def assert_same_on_any_topology(
     tolerance: float = 1e-5,
     topologies: Sequence[tuple[int, int]] = TOPOLOGIES,
 ) -> None:
+    """Asserts that training gives the same weights with any replicas and microbatches.
+
+    Args:
+        task: The task to test. A copy of it is used.
+        data: The training data, as for `train`.
+        settings: The default is plain SGD on batches of 8, with nothing held out.
+        steps: How many steps to train on each topology.
+        tolerance: The largest absolute difference that any weight may have.
+        topologies: Pairs of replicas and microbatches. Each is compared with one of each.
+
+    Raises:
+        AssertionError: If a weight differs or is not finite. The message names the variable.
+    """
     one = weights_after(task, data, settings, steps=steps)
     for replicas, microbatches in topologies:
         other = weights_after(
@@ -110,7 +156,19 @@ def assert_same_on_any_topology(
 def assert_resumes_exactly(
     task: Task, data: Data | None, settings: Settings = SMALL, *, steps: int = 4
 ) -> None:
-    """Halfway, a new model takes over all that a checkpoint would hold."""
+    """Asserts that a run that is resumed halfway ends exactly as an unbroken one does.
+
+    Halfway, a new model takes over all that a checkpoint would hold.
+
+    Args:
+        task: The task to test. A copy of it is used.
+        data: The training data, as for `train`.
+        settings: The default is plain SGD on batches of 8, with nothing held out.
+        steps: How many steps to train in all.
+
+    Raises:
+        AssertionError: If a variable of the model or the optimizer differs or is not finite.
+    """
     unbroken, half = _assembled(task, data, settings), steps // 2
     trainer = unbroken.trainer()
     trainer.train(tf.constant(half))

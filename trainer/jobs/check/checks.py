@@ -21,12 +21,16 @@ from trainer.settings import Settings
 
 @dataclasses.dataclass(frozen=True)
 class Check:
+    """The result of one check, with a sentence on what it found."""
+
     ok: bool | None  # None if it could not be run.
     detail: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Checks:
+    """The results of all the checks that were tried, by name and in order."""
+
     checks: dict[str, Check]
 
     @property
@@ -43,9 +47,26 @@ def check(
     tpu_type: str | None = None,
     on_check: Callable[[str, Check], None] = lambda name, one: None,
 ) -> Checks:
-    """Rehearses a job on the CPU, with a small batch. It leaves no run behind.
+    """Rehearses a job on the CPU, with a small batch, and leaves no run behind.
 
-    `on_check` hears of each check as it ends.
+    It opens the data and builds the model. If both work, it checks the loss, the gradients,
+    microbatches, replicas, evaluation, resuming, exporting and tracing for a TPU. A failure of one
+    of those does not stop the others.
+
+    Args:
+        task: The task, or a function that makes it. A function also shows the faults of the task's
+            constructor, since each copy of the model then gets a task of its own.
+        data: The training data, as for `train`.
+        settings: The settings of the real run.
+        tpu_type: A kind of chip, such as "v5e". The TPU compiler then finds the largest microbatch
+            that fits on it. This needs the extra `tpu-compiler`, and no TPU.
+        on_check: It is called with the name and the result of each check, as that check ends.
+
+    Returns:
+        The results. `ok` is true if none failed, and `checks` has each one's `ok` and `detail`.
+
+    Raises:
+        UserError: If `tpu_type` is unknown, or the TPU compiler is not installed.
     """
     if tpu_type:
         tpu.require_compiler(tpu_type)

@@ -68,9 +68,26 @@ def evaluate(
     checkpoint: str | int = "best",
     hardware: Hardware = Hardware(),  # noqa: B008
 ) -> dict[str, Any]:
-    """Scores a checkpoint: on the run's own validation data, unless given other data or a split.
+    """Scores a checkpoint of a run. Each example counts exactly once, on any hardware.
 
-    `scored` says what that was, and `trained_on` how many of its examples the training data has.
+    Args:
+        task: The task that the run was trained with.
+        model_dir: The run's folder.
+        data: What to score. The default is the data that the run was trained and validated on.
+        split: Which split of the data to score, such as "test". The default is validation.
+        checkpoint: "best", "latest" or the number of a step.
+        hardware: Where to run. It need not be what the run was trained on.
+
+    Returns:
+        The metrics by name. Beside them, `step` is the checkpoint's, and `scored` describes the
+        examples. `trained_on` counts those that are in the training data too, or is None if that
+        is not known. `chose_checkpoint` says whether these examples made this checkpoint the best.
+        `intervals` has the metrics' 95% intervals. If the examples are grouped, those come from
+        resampling whole groups, which `groups` counts.
+
+    Raises:
+        UserError: If the checkpoint or the data cannot be found, or if the task no longer computes
+            what it did when the checkpoint was trained.
     """
     folder = record.run_folder(model_dir)
     chosen = Checkpoints(folder).choose(checkpoint)

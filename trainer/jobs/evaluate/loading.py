@@ -19,7 +19,16 @@ from trainer.store.record import RunRecord
 
 @preserving_global_state()
 def load(task: Task, model_dir: str | os.PathLike[str], *, checkpoint: str | int = "best") -> Any:
-    """In float32, with the weights that `evaluate` scores."""
+    """Returns a run's Keras model in float32, with the weights that `evaluate` scores.
+
+    Args:
+        task: The task that the run was trained with.
+        model_dir: The run's folder.
+        checkpoint: "best", "latest" or the number of a step.
+
+    Raises:
+        UserError: If the checkpoint cannot be found, or if the task now builds another model.
+    """
     folder, strategy = record.run_folder(model_dir), tf.distribute.get_strategy()
     run, chosen = RunRecord.load(folder), Checkpoints(folder).choose(checkpoint)
     stored = rebuild(task, folder, run, strategy)

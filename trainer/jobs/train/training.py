@@ -49,6 +49,15 @@ from trainer.store.record import RunRecord
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
+    """What `train` returns.
+
+    Attributes:
+        model: The Keras model, with the best checkpoint's weights. `export` writes the same ones.
+        step: The last step that was trained.
+        best_step: The step of the best checkpoint, or None if none was evaluated.
+        metrics: The best checkpoint's validation metrics. It is empty without validation data.
+    """
+
     model: Any  # With the best checkpoint's weights, which are those that `export` writes.
     step: int  # The last one.
     best_step: int | None
@@ -68,10 +77,36 @@ def train(
     on_start: Callable[[str], None] | None = None,
     configuration: starting.Configuration = starting.Configuration(),  # noqa: B008
 ) -> Outcome:
-    """Trains and evaluates, resuming if `model_dir` holds a run.
+    """Trains a task, evaluates it as it goes, and writes a report. Call it again to resume.
 
-    `data` is a path, a DataFrame, a dict of arrays or a dataset. None is for an own `input_fn`.
-    `on_start` is called on the chief with the run's folder, once the run has been accepted.
+    Everything is checked before anything is written to `model_dir`. A run that is already
+    finished trains no further, and gives the same outcome again.
+
+    Args:
+        task: What to train: the model, the preprocessing, the losses and the metrics.
+        data: A path, a DataFrame, a dict of arrays or a `tf.data.Dataset`. Pass None for a task
+            that reads its own data in `input_fn`.
+        model_dir: The run's folder, on this machine or in a bucket. If it holds a checkpoint, the
+            run goes on from the newest one.
+        settings: The run's length, batch size, optimizer and so on.
+        eval_data: What to validate on. The default is the validation split of `data`, or else a
+            part that is held out from training.
+        hardware: Where to run. The default is to use what this machine or its cluster has.
+        hooks: Functions to call after each loop of steps, evaluation and save, and at the end.
+        on_start: The command line's callback. The chief calls it with the run's folder, once the
+            run has been accepted.
+        configuration: How the command line keeps its gin config with the run. A Python program
+            leaves it out.
+
+    Returns:
+        The model with the best checkpoint's weights, and that checkpoint's validation metrics.
+
+    Raises:
+        UserError: If the task, the data or the settings cannot be used, or if `model_dir` holds a
+            different run. The message names the cause and the fix.
+        StorageError: If a file cannot be read or written.
+        Diverged: If a loss, a gradient or a weight is not finite.
+        Stopped: If a signal stopped the run. It has been saved, and can be resumed.
     """
     folder, named_hooks, cluster = (
         record.run_folder(model_dir),
