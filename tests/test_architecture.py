@@ -115,7 +115,7 @@ def private_uses(tree):
 @pytest.mark.parametrize("package", LAYERS)
 def test_other_libraries_private_names_stay_in_one_module(package):
     for path, tree in modules(package).items():
-        assert path.name == "internals.py" or list(private_uses(tree)) == [], path
+        assert "internals" in (path.stem, path.parent.name) or list(private_uses(tree)) == [], path
 
 
 def test_these_checks_can_fail():

@@ -1,8 +1,6 @@
 """Ways for a run to end early that are not the user's mistake."""
 
-from data_io.base.errors import RunFailed, StorageError
-
-__all__ = ["Diverged", "RunFailed", "Stopped", "StorageError"]
+from data_io.base.errors import RunFailed
 
 
 class Diverged(RunFailed):
@@ -15,3 +13,6 @@ class Stopped(BaseException):
     def __init__(self, signal_number: int) -> None:
         super().__init__(f"Stopped by signal {signal_number} after saving")
         self.exit_status = 128 + signal_number
+
+
+from data_io.base.errors import StorageError as StorageError  # noqa: E402  # ALIAS

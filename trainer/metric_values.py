@@ -1,4 +1,4 @@
-"""Figures, the named results of a step or an evaluation, as they may be logged and printed."""
+"""Prepares metrics for logging and printing: names that do not clash, and strict JSON values."""
 
 import math
 from collections.abc import Mapping
@@ -6,27 +6,36 @@ from typing import Any
 
 import numpy as np
 
-# What Lockstep itself puts beside a task's figures.
-OWN_NAMES = frozenset(
+# What Lockstep itself logs or prints beside a task's metrics.
+RESERVED_NAMES = frozenset(
     {"step", "split", "loss", "model_loss", "examples", "scored", "trained_on"}
     | {"intervals", "groups", "chose_checkpoint"}
     | {"learning_rate", "gradient_norm", "examples_per_second", "input_wait"}
 )
 
 
-def named_apart(figures: Mapping[str, Any], own: frozenset[str] = OWN_NAMES) -> dict[str, Any]:
-    """A task's figures, with `task/` before any name that would replace one of Lockstep's."""
-    return {f"task/{name}" if name in own else name: value for name, value in figures.items()}
+def prefix_reserved_names(
+    metrics: Mapping[str, Any], reserved: frozenset[str] = RESERVED_NAMES
+) -> dict[str, Any]:
+    """A task's metrics, with `task/` before any name that would replace one of Lockstep's."""
+    return {f"task/{name}" if name in reserved else name: value for name, value in metrics.items()}
 
 
-def plain(value: Any) -> Any:
-    """As strict JSON can hold it. NaN and infinity are no result, and become None."""
+def to_strict_json(value: Any) -> Any:
+    """Turns arrays and tensors into lists and numbers. NaN and infinity become None."""
     if isinstance(value, Mapping):
-        return {plain(key): plain(item) for key, item in value.items()}
+        return {to_strict_json(key): to_strict_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [to_strict_json(item) for item in value]
     if hasattr(value, "__array__"):
-        return plain(np.asarray(value).tolist())
+        return to_strict_json(np.asarray(value).tolist())
     if isinstance(value, float) and not math.isfinite(value):
         return None
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value
+
+
+OWN_NAMES = RESERVED_NAMES  # ALIAS
+named_apart = prefix_reserved_names  # ALIAS
+plain = to_strict_json  # ALIAS

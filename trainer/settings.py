@@ -33,18 +33,31 @@ from trainer.monitor import Monitor
 Optimizer = Annotated[Any, Having("apply_gradients", "an optimizer")]
 Average = Annotated[GardenAverage, Having("kept", "a GardenAverage")]
 T = TypeVar("T")
-OfStep = Callable[[Any], Any]
+FunctionOfStep = Callable[[Any], Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """Variables that are updated in a way of their own."""
+    """Variables that have their own learning rate or weight decay, or that are frozen.
 
-    variables: str = ""  # A regular expression that is found in their names.
-    rate: Amount = 1.0  # As a multiple of the optimizer's.
-    weight_decay: Amount | None = None  # Of all of them, in place of the usual.
+    A variable belongs to the first group in `Optimization.groups` that matches and has not ended.
+
+    Args:
+        variables: A regular expression, which is searched for in each variable's name.
+        rate: Their learning rate, as a multiple of the optimizer's.
+        weight_decay: Their weight decay, for biases and norms too. None keeps the usual one.
+        frozen: Whether to leave them unchanged.
+        until: The step at which the group ends. Below 1, a fraction of the run. None is never.
+
+    Raises:
+        UserError: If an argument has the wrong type or range.
+    """
+
+    variables: str = ""
+    rate: Amount = 1.0
+    weight_decay: Amount | None = None
     frozen: bool = False
-    until: Amount | None = None  # When it ends. Below 1, a share of the run. Otherwise steps.
+    until: Amount | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -57,49 +70,72 @@ class Group:
             ) from error
 
 
-def _noting_arguments(kind: type[T]) -> type[T]:
+def _recording_argument_names(cls: type[T]) -> type[T]:
     """Lets `__post_init__` tell a default from an argument that equals it."""
-    initialize = kind.__init__
+    original_init = cls.__init__
 
-    @functools.wraps(initialize)
-    def noting(self: T, *args: Any, **kwargs: Any) -> None:
-        bound = inspect.signature(initialize).bind(self, *args, **kwargs)
-        vars(self)["_arguments"] = set(bound.arguments)
-        initialize(self, *args, **kwargs)
+    @functools.wraps(original_init)
+    def init(self: T, *args: Any, **kwargs: Any) -> None:
+        bound = inspect.signature(original_init).bind(self, *args, **kwargs)
+        vars(self)["_argument_names"] = set(bound.arguments)
+        original_init(self, *args, **kwargs)
 
-    kind.__init__ = noting  # type: ignore[assignment,method-assign]
-    return kind
+    cls.__init__ = init  # type: ignore[assignment,method-assign]
+    return cls
 
 
-@_noting_arguments
+@_recording_argument_names
 @dataclasses.dataclass(frozen=True)
 class Optimization:
-    """An optimizer object, or a function that makes one, keeps its own rate and decay."""
+    """How gradients become updates: the optimizer, its schedule, decay, clipping and averaging.
+
+    Args:
+        optimizer: 'sgd', 'adamw', 'lars' or 'lamb'. Or an optimizer of Keras 3, tf_keras or Model
+            Garden, or a function that makes one. That keeps its own rate and weight decay.
+        learning_rate: The peak of the schedule. Or a function from the step to the rate.
+        schedule: 'cosine', 'linear', 'step' or 'constant'. Or a function from the step to the rate.
+        warmup: The steps over which the rate rises to its peak. Below 1, a fraction of the run.
+        drop_at: The steps at which 'step' divides the rate by ten. Below 1, fractions of the run.
+        momentum: That of SGD and LARS, and the first beta of AdamW and LAMB.
+        weight_decay: For kernels and embeddings, and not for biases and norms.
+        clip_norm: The largest global norm of the gradient, which is that of the whole batch.
+        ema_decay: Keeps a moving average of the weights, which evaluation and export then use.
+        beta_2: The second beta of AdamW and LAMB.
+        epsilon: That of AdamW and LAMB. None is 1e-7 for AdamW, and 1e-6 for LAMB.
+        final_learning_rate: The lowest rate that a schedule falls to.
+        groups: `Group`s of variables that have a rate or a decay of their own.
+        not_given: For Lockstep's own use. The fields that the user left out, with their values.
+
+    Raises:
+        UserError: If an argument has the wrong type or range.
+    """
 
     optimizer: Literal["sgd", "adamw", "lars", "lamb"] | Optimizer | Callable[[], Any] = "adamw"
-    learning_rate: Amount | OfStep = 1e-3  # The peak. A function gives the rate at every step.
-    schedule: Literal["cosine", "linear", "step", "constant"] | OfStep = "cosine"
-    warmup: Amount = 0.05  # Below 1, a share of the run. Otherwise steps.
-    drop_at: Sequence[Amount] = (1 / 3, 2 / 3, 8 / 9)  # Where 'step' divides by ten, likewise.
+    learning_rate: Amount | FunctionOfStep = 1e-3
+    schedule: Literal["cosine", "linear", "step", "constant"] | FunctionOfStep = "cosine"
+    warmup: Amount = 0.05
+    drop_at: Sequence[Amount] = (1 / 3, 2 / 3, 8 / 9)
     momentum: Share = 0.9
-    weight_decay: Amount = 0.0  # Of matrices and kernels, not of biases and norms.
-    clip_norm: Amount | None = None  # Of the whole batch's gradient.
-    ema_decay: Fraction | Average | None = None  # Evaluation and export then use averaged weights.
-    beta_2: Fraction = 0.999  # Of AdamW and LAMB.
-    epsilon: Amount | None = None  # Likewise. None is 1e-7 for AdamW, and 1e-6 for LAMB.
-    final_learning_rate: Amount = 0.0  # The least that a schedule falls to.
+    weight_decay: Amount = 0.0
+    clip_norm: Amount | None = None
+    ema_decay: Fraction | Average | None = None
+    beta_2: Fraction = 0.999
+    epsilon: Amount | None = None
+    final_learning_rate: Amount = 0.0
     groups: Sequence[Annotated[Group, Having("variables", "a Group")]] = ()
-    # The fields that the user did not give, with their values. `dataclasses.replace` passes it on.
+    # A field, so that `dataclasses.replace` passes it on.
     not_given: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_fields(self)
-        arguments = vars(self).pop("_arguments")
+        argument_names = vars(self).pop("_argument_names")
         values = _values_of(self)
         if self.not_given is None:
-            not_given = {name: values[name] for name in values.keys() - arguments}
-        else:
-            not_given = {name: x for name, x in self.not_given.items() if values[name] is x}
+            not_given = {name: values[name] for name in values.keys() - argument_names}
+        else:  # This is a copy. A field that `dataclasses.replace` changed now counts as given.
+            not_given = {
+                name: value for name, value in self.not_given.items() if values[name] is value
+            }
         object.__setattr__(self, "not_given", not_given)
 
     def is_given(self, name: str) -> bool:
@@ -114,31 +150,63 @@ class Optimization:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    # If None, `epochs` or else the task gives the length. For 'auto', see `Task.usual_settings`.
+    """Everything about a run, other than its task, its data and its hardware.
+
+    Args:
+        train_steps: The run's length. With None, `epochs` or else the task gives it. With 'auto',
+            the task's `usual_settings` does.
+        epochs: The run's length in passes over the training data.
+        global_batch_size: The examples in one update, over all replicas.
+        microbatch_size: The examples that a replica holds at once. None is all of its part of the
+            global batch, and 'auto' is the most that fit in memory.
+        memory_budget: The bytes that 'auto' may use on each replica.
+        seed: Fixes the initial weights, the order of the examples, and every random op.
+        steps_per_loop: The steps between returns to the host, and so between lines of the log.
+        checkpoint_every: The steps between checkpoints. The last step is always saved.
+        checkpoint_seconds: Also saves once this long has passed since the last checkpoint.
+        keep_checkpoints: How many of the newest to keep, beside the best. None is as many as the
+            run kept before, or else 3.
+        eval_every: The steps between evaluations. The last step is always evaluated.
+        monitor: The metric that picks the best checkpoint, as 'min:NAME' or 'max:NAME'. None is
+            the task's own.
+        patience: Stops after this many evaluations without a new best.
+        precision: That of the model's computation. 'auto' is bfloat16 on a TPU, and else float32.
+        recompute: Whether to recompute activations in the backward pass, to save memory.
+        xla: Whether to compile the forward and backward pass. It is for GPUs: a TPU always does.
+        init_from: A run, or a checkpoint, whose weights a new run starts from.
+        profile_steps: The first and the last step for the profiler to trace.
+        run_bytes: The size of one read of neighbouring records. It is fixed with the run's order.
+        optimization: The optimizer and its schedule.
+        data: How the data is read and split.
+        input: How the input pipeline uses memory and threads.
+        objectives: By name, the `Optimization` of each objective that is to have its own.
+
+    Raises:
+        UserError: If an argument has the wrong type or range.
+    """
+
     train_steps: Count | Literal["auto"] | None = None
     epochs: Amount | None = None
     global_batch_size: Count = 32
-    microbatch_size: Count | Literal["auto"] | None = None  # A replica's. None is its whole share.
-    memory_budget: Bytes | None = None  # What 'auto' may use on each replica.
+    microbatch_size: Count | Literal["auto"] | None = None
+    memory_budget: Bytes | None = None
     seed: Annotated[int, Range(0, 2**32 - 1, whole=True)] = 0
-    steps_per_loop: Count = 50  # Steps between returns to the host, and between log lines.
+    steps_per_loop: Count = 50
     checkpoint_every: Count | None = 500
     checkpoint_seconds: Amount | None = None
-    # The newest. The best is kept too. None is as many as the run kept before, or else 3.
     keep_checkpoints: Count | None = None
-    eval_every: Count | Literal["auto"] | None = 500  # The last step is always evaluated and saved.
-    monitor: str | None = None  # In place of the task's. 'min:NAME' or 'max:NAME'.
-    patience: Count | None = None  # Stop after this many evaluations without a new best.
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # See `precision_on`.
-    recompute: bool = False  # Recompute activations in the backward pass, to save memory.
-    xla: bool = False  # Compile the forward and backward pass. For GPUs: a TPU always does.
-    init_from: str | None = None  # A run, or a checkpoint, whose weights a new run starts from.
-    profile_steps: tuple[Whole, Whole] | None = None  # Trace from the first of these to the second.
-    run_bytes: Count = RUN_BYTES  # The length of a shuffled read. Fixed with the run's order.
+    eval_every: Count | Literal["auto"] | None = 500
+    monitor: str | None = None
+    patience: Count | None = None
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    recompute: bool = False
+    xla: bool = False
+    init_from: str | None = None
+    profile_steps: tuple[Whole, Whole] | None = None
+    run_bytes: Count = RUN_BYTES
     optimization: Optimization = dataclasses.field(default_factory=Optimization)
     data: DataOptions = dataclasses.field(default_factory=DataOptions)
     input: InputOptions = dataclasses.field(default_factory=InputOptions)
-    # For those of the task's objectives that are not to be optimized by `optimization`.
     objectives: Mapping[str, Annotated[Optimization, Having("schedule", "an Optimization")]] = (
         dataclasses.field(default_factory=dict)
     )
@@ -152,7 +220,7 @@ class Settings:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Settings":
-        """As they were stored, unchecked: the release that ran with them may have checked less."""
+        """Stored settings. They are not checked, since a run that has used them must still open."""
         data = {**content["data"], "fields": unchecked(RecordFields, content["data"]["fields"])}
         nested: dict[str, Any] = {
             "optimization": unchecked(Optimization, content["optimization"]),
@@ -162,23 +230,27 @@ class Settings:
         return unchecked(cls, content | nested)
 
     def to_json(self) -> dict[str, Any]:
-        """An optimizer or a function is only described, so that a change to it can be reported."""
-        return _described(self)
+        """The settings as JSON. An optimizer or a function is described, so a change shows."""
+        return _describe_as_json(self)
 
-    def with_optimization(self, own: Mapping[str, Any]) -> "Settings":
-        """With a task's `own` values for those fields of `optimization` that are not set."""
-        usual, options = Optimization(), self.optimization
+    def with_optimization(self, task_values: Mapping[str, Any]) -> "Settings":
+        """A copy with the task's values for the fields of `optimization` that the user left out."""
+        defaults = Optimization()
+        options = self.optimization
         taken = {
             name: value
-            for name, value in own.items()
-            if not options.is_given(name) and getattr(options, name) == getattr(usual, name)
+            for name, value in task_values.items()
+            if not options.is_given(name) and getattr(options, name) == getattr(defaults, name)
         }
         not_given = {**(options.not_given or {}), **taken}
         options = dataclasses.replace(options, **taken, not_given=not_given)
         return dataclasses.replace(self, optimization=options)
 
     def total_steps(self, examples: int | None, by_default: int | None = None) -> int:
-        """`by_default` is how many examples to train on, if no length is set."""
+        """The run's length, for so many training `examples`.
+
+        `by_default` is how many examples to train on in all, if no length is set.
+        """
         assert self.train_steps != "auto"  # The task has chosen by now.
         if self.train_steps:
             return self.train_steps
@@ -189,26 +261,27 @@ class Settings:
         return math.ceil(self.epochs * examples / self.global_batch_size)
 
     def precision_on(self, device: str) -> str:
-        """A TPU has no float16."""
+        """The precision to use on a 'CPU', 'GPU' or 'TPU'. A TPU has no float16."""
         if device == "TPU" and self.precision in ("auto", "float16"):
             return "bfloat16"
         return "float32" if self.precision == "auto" else self.precision
 
     def replica_batch(self, replicas: int) -> int:
+        """Each replica's examples in a step. Raises UserError if the sizes do not divide."""
         size = self.global_batch_size
         if size % replicas:
             raise UserError(
                 f"GLOBAL_BATCH_SIZE is {size}, which {replicas} replicas cannot share equally. "
-                f"Use a multiple of {replicas}, such as {-(-size // replicas) * replicas}."
+                f"Use a multiple of {replicas}, such as {math.ceil(size / replicas) * replicas}."
             )
-        share = size // replicas
-        if isinstance(self.microbatch_size, int) and share % self.microbatch_size:
+        per_replica = size // replicas
+        if isinstance(self.microbatch_size, int) and per_replica % self.microbatch_size:
             raise UserError(
                 f"MICROBATCH_SIZE is {self.microbatch_size}, which does not divide a replica's "
-                f"{share} examples (GLOBAL_BATCH_SIZE {size} over {replicas} replicas). "
-                f"Use one of: {abridged(divisors(share))}."
+                f"{per_replica} examples (GLOBAL_BATCH_SIZE {size} over {replicas} replicas). "
+                f"Use one of: {abridged(divisors(per_replica))}."
             )
-        return share
+        return per_replica
 
 
 def _values_of(settings: Any) -> dict[str, Any]:
@@ -216,13 +289,13 @@ def _values_of(settings: Any) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in names}
 
 
-def _described(value: Any) -> Any:
+def _describe_as_json(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = _values_of(value)
     if isinstance(value, Mapping):
-        return {name: _described(item) for name, item in value.items()}
+        return {name: _describe_as_json(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_described(item) for item in value]
+        return [_describe_as_json(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "__qualname__"):
@@ -230,11 +303,12 @@ def _described(value: Any) -> Any:
     if not (callable(value) or hasattr(value, "get_config")):
         return value
     described = {"class": type(value).__name__}
-    with contextlib.suppress(
-        AttributeError, NotImplementedError
-    ):  # A schedule need have no config.
+    # A schedule need have no config.
+    with contextlib.suppress(AttributeError, NotImplementedError):
         described |= {
-            name: _described(x) for name, x in value.get_config().items() if name != "name"
+            name: _describe_as_json(item)
+            for name, item in value.get_config().items()
+            if name != "name"
         }
     return described
 

@@ -97,11 +97,11 @@ def reads_variables(*tensors: tf.Tensor) -> bool:
 def writes(ops: Iterable[tf.Operation]) -> Iterator[tuple[tf.Operation, tf.Tensor]]:
     """Each op that changes a variable, itself or in a branch or a loop, and that one's handle."""
     for op in ops:
-        read_only_inputs = [] if _WRITING_OPS.match(op.type) else internals.only_read_by(op)
-        if read_only_inputs is None:  # It neither writes nor calls a function.
+        read_only_indexes = [] if _WRITING_OPS.match(op.type) else internals.only_read_by(op)
+        if read_only_indexes is None:  # It neither writes nor calls a function.
             continue
         for index, tensor in enumerate(op.inputs):
-            if tensor.dtype == tf.resource and index not in read_only_inputs:
+            if tensor.dtype == tf.resource and index not in read_only_indexes:
                 for handle in _eager_sources(tensor):
                     yield op, handle
 

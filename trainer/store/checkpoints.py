@@ -1,7 +1,7 @@
 """Checkpoints: TensorFlow's checksummed bundles of named tensors, written whole or not at all.
 
-They are written from plain values, not by `tf.train.Checkpoint`. So only the chief need save, the
-names do not depend on the topology or the Keras version, and a restore must match exactly.
+They are written from plain values, and not by `tf.train.Checkpoint`. So only the chief need save,
+the names do not depend on the hardware or the Keras version, and a restore must match exactly.
 """
 
 import contextlib
@@ -19,143 +19,111 @@ from data_io.base.errors import UserError, abridged
 from data_io.storage import files
 from data_io.storage.failures import reaching_through_tensorflow
 from trainer.model.network import Network
-from trainer.store.progress import CHECKPOINT_VERSION, Progress
+from trainer.store.progress import Progress
 from trainer.store.record import RECORD
 
-__all__ = ["CHECKPOINT_VERSION", "Checkpoint", "Checkpoints", "Damaged", "Progress", "assign"]
-
 Values = Mapping[str, np.ndarray]
-WEIGHTS, AVERAGES, PROOF = "model/", "average/", "proof/"  # How their tensors' names start.
-_PROGRESS, _PROGRESS_BYTES = "progress", 1 << 16  # It is the first tensor in the data file.
-_DATA, _INDEX = ".data-00000-of-00001", ".index"
-_SUFFIXES = (_DATA, _INDEX)  # The index comes last, and marks it as whole.
-# Progress that changed after the save. A checkpoint's two files cannot be replaced at once.
+
+# The prefixes of the tensors' names.
+WEIGHTS = "model/"
+AVERAGES = "average/"
+REFERENCE_OUTPUTS = "proof/"
+
+_PROGRESS = "progress"  # It is the first tensor in the data file...
+_PROGRESS_BYTES = 1 << 16  # ...and lies within this many bytes.
+
+# A checkpoint's files. The index is written last, and marks the checkpoint as whole.
+_DATA = ".data-00000-of-00001"
+_INDEX = ".index"
+# Holds progress that changed after the save, since the two others cannot be replaced at once.
 _AMENDMENT = ".progress.json"
-_NAME = re.compile(rf"ckpt-(\d+)({'|'.join(map(re.escape, _SUFFIXES))})")
-_OUR_START = re.compile(rb'.{5,7}\{"version": \d+, "step": ', re.DOTALL)  # After its length.
+_FILE_NAME = re.compile(rf"ckpt-(\d+)({re.escape(_DATA)}|{re.escape(_INDEX)})")
+
+# How Lockstep's own files start. A string tensor has its length and a checksum before it.
+_OUR_DATA_START = re.compile(rb'.{5,7}\{"version": \d+, "step": ', re.DOTALL)
 _OUR_POINTER = re.compile(rb'model_checkpoint_path: "ckpt-\d+"\n|')
+
+
+class DamagedCheckpoint(Exception):
+    """A checkpoint's files were fetched without a failure, and are not a whole checkpoint."""
+
+    def __init__(self, path: str, cause: str) -> None:
+        super().__init__(f"The checkpoint {path} is damaged ({cause})")
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint that has been read into memory."""
+
     path: str
     progress: Progress
-    values: dict[str, np.ndarray]
-    proof: Values = dataclasses.field(default_factory=dict)  # Version 1 has none.
+    values: dict[str, np.ndarray]  # By the names of `TrainState.variables`.
+    proof: Values = dataclasses.field(default_factory=dict)  # The reference outputs, if any.
 
     def weights(self) -> dict[str, np.ndarray]:
         """The model's variables as they were evaluated: averaged, if the run keeps averages."""
-        return {
-            name.removeprefix(prefix): value
-            for prefix in (WEIGHTS, AVERAGES)
-            for name, value in self.values.items()
-            if name.startswith(prefix)
-        }
+        return _with_prefix(self.values, WEIGHTS) | _with_prefix(self.values, AVERAGES)
 
     def load_into(self, network: Network) -> None:
-        assign(network.variables, self.weights(), self.path)
+        """Gives the network these `weights`, and this step."""
+        assign_exactly(network.variables, self.weights(), self.path)
         network.step.assign(self.progress.step)
         network.refresh_constants()
 
 
-class Damaged(Exception):
-    pass
-
-
-def _damage(path: str, cause: str) -> Damaged:
-    return Damaged(f"The checkpoint {path} is damaged ({cause})")
-
-
-def _parse(local: str, path: str, only_progress: bool) -> Checkpoint:
-    """The checkpoint `path`, from its files at `local`."""
-    try:
-        reader = tf.compat.v1.train.NewCheckpointReader(local)
-        progress = Progress.from_text(reader.get_tensor(_PROGRESS), path)
-        names = () if only_progress else reader.get_variable_to_shape_map().keys() - {_PROGRESS}
-        values = {name: reader.get_tensor(name) for name in names}
-    except (tf.errors.OpError, ValueError, IndexError, RuntimeError) as error:
-        raise _damage(path, str(error).splitlines()[0].replace(local, path)) from error
-    proof = {n.removeprefix(PROOF): values.pop(n) for n in list(values) if n.startswith(PROOF)}
-    return Checkpoint(path, progress, values, proof)
-
-
-def assign(
-    variables: Mapping[str, tf.Variable], values: Mapping[str, np.ndarray], origin: str
-) -> None:
-    """Fills every variable, and uses every value."""
-    shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
-    stored = {name: np.shape(value) for name, value in values.items()}
-    if differing := sorted(
-        n for n in shapes.keys() | stored.keys() if shapes.get(n) != stored.get(n)
-    ):
-        changes = (f"{n} (saved: {stored.get(n)}, now: {shapes.get(n)})" for n in differing)
-        raise UserError(
-            f"{origin} does not fit this model and optimizer: {abridged(changes, 3)}. "
-            "Restore the earlier settings, or use a new model_dir."
-        )
-    for name, variable in variables.items():
-        variable.assign(values[name])
-
-
-def locate(path: str) -> tuple[str, str]:
-    """A run's folder and which checkpoint, from a path to that folder or to a checkpoint in it."""
-    inside = re.fullmatch(r"(.+)/checkpoints(?:/ckpt-(\d+)(?:\.index)?)?", path)
-    if inside and files.exists(os.path.join(inside[1], RECORD)):
-        return inside[1], inside[2] or "best"
-    return path, "best"
-
-
 class Checkpoints:
+    """The checkpoints in one run's folder."""
+
     def __init__(self, model_dir: str) -> None:
         self.folder = os.path.join(model_dir, "checkpoints")
-        self._pointer = os.path.join(self.folder, "checkpoint")
+        self._pointer_path = os.path.join(self.folder, "checkpoint")
 
     def steps(self) -> list[int]:
+        """The steps of all checkpoints that were written to their end, in rising order."""
         return sorted(step for step, suffix in self._files() if suffix == _INDEX)
 
-    def _files(self) -> list[tuple[int, str]]:
-        matches = map(_NAME.fullmatch, files.list_names(self.folder))
-        return [(int(match[1]), match[2]) for match in matches if match]
-
     def path(self, step: int) -> str:
+        """The prefix of the checkpoint's files."""
         return os.path.join(self.folder, f"ckpt-{step}")
 
+    def _files(self) -> list[tuple[int, str]]:
+        """The step and the suffix of each data file and index."""
+        matches = map(_FILE_NAME.fullmatch, files.list_names(self.folder))
+        return [(int(match[1]), match[2]) for match in matches if match]
+
+    # Reading.
+
     def read(self, step: int, only_progress: bool = False) -> Checkpoint:
-        """Reads every value, which checks every checksum."""
-        checkpoint = self._read_files(path := self.path(step), only_progress)
-        # Without a sound amendment, the next start just works it out again.
+        """Reads every value, which checks every checksum.
+
+        Raises:
+            DamagedCheckpoint: If it cannot be read, though the storage works.
+        """
+        path = self.path(step)
+        checkpoint = _read_bundle(path, only_progress)
+        # If the amendment is missing or damaged, the next start works it out again.
         with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
             amended = Progress.from_text(files.read_bytes(path + _AMENDMENT), path)
             return dataclasses.replace(checkpoint, progress=amended)
         return checkpoint
 
-    def _read_files(self, path: str, only_progress: bool) -> Checkpoint:
-        """TensorFlow's reader reports failing storage as it does damage.
-
-        So only a private copy, which was fetched without a failure, can show damage.
-        """
-        if files.is_local(path):
-            with contextlib.suppress(Damaged):
-                return _parse(path, path, only_progress)
-        with tempfile.TemporaryDirectory() as folder:
-            copy = os.path.join(folder, "ckpt")
-            try:
-                files.fetch(path + _INDEX, copy + _INDEX)
-                if only_progress:
-                    start = files.read_range(path + _DATA, 0, _PROGRESS_BYTES)
-                    files.write_atomically(copy + _DATA, start)
-                else:
-                    files.fetch(path + _DATA, copy + _DATA)
-            except FileNotFoundError as error:
-                raise _damage(path, f"{error.filename} is missing") from error
-            return _parse(copy, path, only_progress)
+    def sound(self, step: int) -> Checkpoint | None:
+        """Like `read`, but returns None for a damaged checkpoint."""
+        with contextlib.suppress(DamagedCheckpoint):
+            return self.read(step)
+        return None
 
     def newest(self) -> Checkpoint | None:
-        """The newest that is sound. None only if there is none at all."""
-        for step in reversed(steps := self.steps()):
+        """The newest that is not damaged. None only if there is no checkpoint at all.
+
+        Raises:
+            UserError: If all are damaged.
+        """
+        steps = self.steps()
+        for step in reversed(steps):
             try:
                 return self.read(step)
-            except Damaged as damage:
+            except DamagedCheckpoint as damage:
                 if step == steps[0]:
                     raise UserError(
                         f"{damage}, and there is no earlier one. Restore it, or delete "
@@ -164,40 +132,60 @@ class Checkpoints:
                 say(f"{damage}. Using the one before.")
         return None
 
-    def sound(self, step: int) -> Checkpoint | None:
-        with contextlib.suppress(Damaged):
-            return self.read(step)
-        return None
-
     def choose(self, which: str | int, fix: str | None = None) -> Checkpoint:
-        """'best' (the newest, if nothing was evaluated), 'latest', or a step."""
-        if (newest := self.newest()) is None:
+        """Reads the checkpoint that a user has asked for.
+
+        Args:
+            which: 'best', 'latest' or a step. If nothing was evaluated, the best is the latest.
+            fix: What to advise if it cannot be read. By default, to pass another --checkpoint.
+
+        Raises:
+            UserError: If it is missing or damaged.
+        """
+        newest = self.newest()
+        if newest is None:
             raise UserError(
                 f"{self.folder} holds no checkpoint. Train first, or check --model_dir."
             )
-        step = {"best": newest.progress.best_step, "latest": None}.get(str(which), which)
-        if step in (None, newest.progress.step):
+        step = newest.progress.best_step if which == "best" else which
+        if step in (None, "latest", newest.progress.step):
             return newest
-        options = fix or f"Pass --checkpoint with one of: latest, {abridged(self.steps())}."
-        if not str(step).isdecimal() or int(str(step)) not in self.steps():
-            raise UserError(f"{self.folder} has no checkpoint '{step}'. {options}")
-        try:
-            return self.read(int(str(step)))
-        except Damaged as damage:
-            raise UserError(f"{damage}. {options}") from damage
 
-    def save(self, progress: Progress, values: Mapping[str, np.ndarray], keep: int) -> None:
-        """Deletes old checkpoints only once the new one is safely on the disk."""
-        if progress.step in self.steps():  # The run resumed here, and has the same values still.
+        fix = fix or f"Pass --checkpoint with one of: latest, {abridged(self.steps())}."
+        step_text = str(step)
+        if not step_text.isdecimal() or int(step_text) not in self.steps():
+            raise UserError(f"{self.folder} has no checkpoint '{step}'. {fix}")
+        try:
+            return self.read(int(step_text))
+        except DamagedCheckpoint as damage:
+            raise UserError(f"{damage}. {fix}") from damage
+
+    # Writing.
+
+    def save(self, progress: Progress, values: Values, keep: int) -> None:
+        """Writes a checkpoint. Once it is safely stored, deletes all but the `keep` newest."""
+        if progress.step in self.steps():  # The run resumed here, and still has the same values.
             self.amend(progress)
         else:
             self._write(self.path(progress.step), {_PROGRESS: progress.to_text(), **values})
         files.sync(self.folder)
-        self._prune(keep)
+        self._delete_old(keep)
         self._point_to(progress.step)
 
     def amend(self, progress: Progress) -> None:
+        """Replaces the `Progress` of the checkpoint at its step."""
         files.write_atomically(self.path(progress.step) + _AMENDMENT, progress.to_text())
+
+    def set_aside_after(self, step: int) -> None:
+        """Renames the damaged checkpoints that a resume passed over, and clears partial ones."""
+        files.remove_partial(self.folder)
+        for later_step in [other for other in self.steps() if other > step]:
+            for suffix in (_INDEX, _DATA):
+                path = self.path(later_step) + suffix
+                if files.exists(path):
+                    files.rename(path, f"{path}.damaged")
+        if step:
+            self._point_to(step)
 
     def _write(self, path: str, tensors: Mapping[str, object]) -> None:
         files.remove(path + _AMENDMENT)
@@ -209,46 +197,124 @@ class Checkpoints:
                     shape_and_slices=[""] * len(tensors),
                     tensors=[tf.constant(value) for value in tensors.values()],
                 )
-            for suffix in _SUFFIXES:
+            for suffix in (_DATA, _INDEX):
                 files.publish(f"{scratch}ckpt{suffix}", path + suffix)
-
-    def set_aside_after(self, step: int) -> None:
-        """Renames damaged checkpoints that a resume passed over, and clears half-written ones."""
-        files.remove_partial(self.folder)
-        for later in (other for other in self.steps() if other > step):
-            for name in (self.path(later) + suffix for suffix in reversed(_SUFFIXES)):
-                if files.exists(name):
-                    files.rename(name, f"{name}.damaged")
-        if step:
-            self._point_to(step)
 
     def _point_to(self, step: int) -> None:
         """Lets `tf.train.latest_checkpoint` work. Lockstep itself goes by the files' names."""
-        files.write_atomically(self._pointer, f'model_checkpoint_path: "ckpt-{step}"\n')
+        files.write_atomically(self._pointer_path, f'model_checkpoint_path: "ckpt-{step}"\n')
 
-    def _prune(self, keep: int) -> None:
-        kept = set(self.steps()[-keep:])
-        for step in list(kept):  # A resume may fall back to any of them, and then needs its best.
-            with contextlib.suppress(Damaged):
-                kept.update(self.read(step, only_progress=True).progress.steps_to_keep)
-        for step in sorted({step for step, _ in self._files()} - kept):
-            if self._is_ours(step):  # The data file tells, so it goes last.
-                for suffix in (_INDEX, _AMENDMENT, _DATA):
+    def _delete_old(self, keep: int) -> None:
+        newest_steps = self.steps()[-keep:]
+        kept_steps = set(newest_steps)
+        for step in newest_steps:  # A resume may fall back to any of them, and then needs its best.
+            with contextlib.suppress(DamagedCheckpoint):
+                kept_steps.update(self.read(step, only_progress=True).progress.steps_to_keep)
+        for step in sorted({step for step, _ in self._files()} - kept_steps):
+            if self._is_ours(step):
+                for suffix in (_INDEX, _AMENDMENT, _DATA):  # The data file shows whose they are.
                     files.remove(self.path(step) + suffix)
+
+    # Telling Lockstep's files from a user's.
+
+    def foreign_files(self, logged_steps: Collection[int]) -> Iterator[str]:
+        """The files that are named like a run's checkpoints, and that Lockstep did not write.
+
+        A checkpoint too damaged to recognise is Lockstep's if the run's log has its step.
+        """
+        checkpoint_files = self._files()
+        for step, suffix in checkpoint_files:
+            is_logged = step in logged_steps and (step, _INDEX) in checkpoint_files
+            if not is_logged and not self._is_ours(step):
+                yield self.path(step) + suffix
+        pointer = self._pointer_path
+        if files.exists(pointer) and not _OUR_POINTER.fullmatch(files.read_bytes(pointer)):
+            yield pointer
 
     def _is_ours(self, step: int) -> bool:
         with contextlib.suppress(FileNotFoundError):
-            return bool(_OUR_START.match(files.read_range(self.path(step) + _DATA, 0, 64)))
+            return bool(_OUR_DATA_START.match(files.read_range(self.path(step) + _DATA, 0, 64)))
         return False
 
-    def foreign_files(self, logged_steps: Collection[int]) -> Iterator[str]:
-        """Files that are named as ours would be. A damaged one of ours is known by the log."""
-        found = self._files()
-        for step, suffix in found:
-            is_logged = step in logged_steps and (step, _INDEX) in found
-            if not is_logged and not self._is_ours(step):
-                yield self.path(step) + suffix
-        if files.exists(self._pointer) and not _OUR_POINTER.fullmatch(
-            files.read_bytes(self._pointer)
-        ):
-            yield self._pointer
+
+def assign_exactly(variables: Mapping[str, tf.Variable], values: Values, origin: str) -> None:
+    """Assigns each value to the variable of its name.
+
+    Raises:
+        UserError: Unless every variable gets a value of its shape, and every value is used.
+    """
+    shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
+    saved_shapes = {name: np.shape(value) for name, value in values.items()}
+    mismatches = [
+        f"{name} (saved: {saved_shapes.get(name)}, now: {shapes.get(name)})"
+        for name in sorted(shapes.keys() | saved_shapes.keys())
+        if shapes.get(name) != saved_shapes.get(name)
+    ]
+    if mismatches:
+        raise UserError(
+            f"{origin} does not fit this model and optimizer: {abridged(mismatches, 3)}. "
+            "Restore the earlier settings, or use a new model_dir."
+        )
+    for name, variable in variables.items():
+        variable.assign(values[name])
+
+
+def locate(path: str) -> tuple[str, str]:
+    """Splits a path to a run or to one of its checkpoints into the folder and the checkpoint."""
+    match = re.fullmatch(r"(?P<folder>.+)/checkpoints(/ckpt-(?P<step>\d+)(\.index)?)?", path)
+    if match and files.exists(os.path.join(match["folder"], RECORD)):
+        return match["folder"], match["step"] or "best"
+    return path, "best"
+
+
+def _read_bundle(path: str, only_progress: bool) -> Checkpoint:
+    """TensorFlow's reader reports failing storage just as it reports damage.
+
+    So only a private copy, which was fetched without a failure, can show that there is damage.
+    """
+    if files.is_local(path):
+        with contextlib.suppress(DamagedCheckpoint):
+            return _parse_bundle(path, path, only_progress)
+    with tempfile.TemporaryDirectory() as folder:
+        copy = os.path.join(folder, "ckpt")
+        try:
+            files.fetch(path + _INDEX, copy + _INDEX)
+            if only_progress:
+                start_of_data = files.read_range(path + _DATA, 0, _PROGRESS_BYTES)
+                files.write_atomically(copy + _DATA, start_of_data)
+            else:
+                files.fetch(path + _DATA, copy + _DATA)
+        except FileNotFoundError as error:
+            raise DamagedCheckpoint(path, f"{error.filename} is missing") from error
+        return _parse_bundle(copy, path, only_progress)
+
+
+def _parse_bundle(local_path: str, path: str, only_progress: bool) -> Checkpoint:
+    """Reads the checkpoint `path` from its copy at `local_path`."""
+    try:
+        reader = tf.compat.v1.train.NewCheckpointReader(local_path)
+        progress = Progress.from_text(reader.get_tensor(_PROGRESS), path)
+        names = () if only_progress else reader.get_variable_to_shape_map().keys() - {_PROGRESS}
+        tensors = {name: reader.get_tensor(name) for name in names}
+    except (tf.errors.OpError, ValueError, IndexError, RuntimeError) as error:
+        cause = str(error).splitlines()[0].replace(local_path, path)
+        raise DamagedCheckpoint(path, cause) from error
+    values = {
+        name: tensor for name, tensor in tensors.items() if not name.startswith(REFERENCE_OUTPUTS)
+    }
+    return Checkpoint(path, progress, values, _with_prefix(tensors, REFERENCE_OUTPUTS))
+
+
+def _with_prefix(values: Values, prefix: str) -> dict[str, np.ndarray]:
+    """The values whose names start with `prefix`, by the rest of their names."""
+    return {
+        name.removeprefix(prefix): value
+        for name, value in values.items()
+        if name.startswith(prefix)
+    }
+
+
+Damaged = DamagedCheckpoint  # ALIAS
+assign = assign_exactly  # ALIAS
+PROOF = REFERENCE_OUTPUTS  # ALIAS
+from trainer.store.progress import CHECKPOINT_VERSION as CHECKPOINT_VERSION  # noqa: E402  # ALIAS

@@ -15,19 +15,22 @@ EXAMPLES = "trained_on.npz"
 
 
 @dataclasses.dataclass(frozen=True)
-class Examples:
-    trained: np.ndarray  # The sorted digests of the training data.
-    held: np.ndarray  # The indexes that were held out...
-    held_from: str  # ...and a digest of the data and the share that they were chosen with.
+class RunExamples:
+    """A run's examples, known by their content. The fields are the arrays of the file."""
+
+    trained: np.ndarray  # The sorted digests of the training examples.
+    held: np.ndarray  # The indexes of the examples that were held out for validation.
+    held_from: str  # A digest of the data and the fraction from which those were chosen.
 
     def count_in(self, source: Source) -> int:
-        """How many of its examples are in the training data."""
+        """How many of the source's examples the run has trained on."""
         return int(digests.among(source.digests(), self.trained).sum())
 
-    def with_those_of(self, origin: "Examples | None") -> "Examples":
-        """For a run that starts from another's weights."""
-        trained = spill.distinct(self.trained, origin.trained) if origin else self.trained
-        return dataclasses.replace(self, trained=trained)
+    def with_those_of(self, origin: "RunExamples | None") -> "RunExamples":
+        """Adds the training examples of the run whose weights this one starts from."""
+        if origin is None:
+            return self
+        return dataclasses.replace(self, trained=spill.distinct(self.trained, origin.trained))
 
     def save(self, model_dir: str) -> None:
         path = os.path.join(model_dir, EXAMPLES)
@@ -35,14 +38,20 @@ class Examples:
             np.savez(file, **vars(self))
 
     @classmethod
-    def load(cls, model_dir: str) -> "Examples | None":
-        """None if it is missing or damaged. It can be made again from the run's data."""
-        with contextlib.suppress(OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
-            path = os.path.join(model_dir, EXAMPLES)
-            with files.open_binary(path) as file, zipfile.ZipFile(file) as archive:
-                trained, held, held_from = (
-                    spill.load(archive.open(f"{field.name}.npy"))
-                    for field in dataclasses.fields(cls)
-                )
-            return cls(trained, held, str(held_from))
+    def load(cls, model_dir: str) -> "RunExamples | None":
+        """Returns None if the file is missing or damaged. It can be made again from the data."""
+        path = os.path.join(model_dir, EXAMPLES)
+        with (
+            contextlib.suppress(OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile),
+            files.open_binary(path) as file,
+            zipfile.ZipFile(file) as archive,
+        ):
+            return cls(
+                trained=spill.load(archive.open("trained.npy")),
+                held=spill.load(archive.open("held.npy")),
+                held_from=str(spill.load(archive.open("held_from.npy"))),
+            )
         return None
+
+
+Examples = RunExamples  # ALIAS

@@ -1,4 +1,4 @@
-"""Which settings held for which steps of a run."""
+"""A run's history: which settings held for which of its steps."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -6,41 +6,50 @@ from typing import Any
 
 from data_io.storage import files
 from trainer.store import fingerprints
-from trainer.store.changes import changes
+from trainer.store.changes import describe_changes
 from trainer.store.fingerprints import Behaviour
 
-# The names in a `Behaviour`, as messages give them.
-PREPROCESS, AUGMENTATION = "preprocess", "preprocess in training"
-TRAINING_INPUT, VALIDATION_INPUT = "input_fn in training", "input_fn in validation"
-LOSSES, POSTPROCESS, METRIC = "losses", "postprocess", "metric "
-REAL_TRIAL = "validation examples"
+# The functions in a `Behaviour`, by the names that run.json and messages give them.
+PREPROCESS = "preprocess"
+AUGMENTATION = "preprocess in training"
+TRAINING_INPUT = "input_fn in training"
+VALIDATION_INPUT = "input_fn in validation"
+LOSSES = "losses"
+POSTPROCESS = "postprocess"
+METRIC = "metric "  # The metric's name follows.
+REAL_TRIAL = "validation examples"  # The one input to those functions that is not synthetic.
 
 
 @dataclasses.dataclass(frozen=True)
 class Period:
-    """It lasts until the next one, or to the run's end."""
+    """Steps for which one set of settings held. It lasts until the next one, or the run's end."""
 
-    after: int  # Its first step is the next.
+    after: int  # The step before its first.
     settings: dict[str, Any]
-    task: dict[str, Any]  # The settings of the task and its parts. Version 1 has none.
+    task: dict[str, Any]  # The settings of the task and its parts, as far as they are known.
     total_steps: int
     monitor: str
     validation: dict[str, Any]  # Identifies the validation data.
-    trained_on: int | None = None  # How many of its examples the training data has too.
+    trained_on: int | None = None  # How many validation examples the training data has too.
     scores_its_start: bool = False  # Whether the evaluation of step `after` was still to be made.
-    workers: int | None = None  # These three are since version 3.
+    workers: int | None = None
     behaviour: Behaviour = dataclasses.field(default_factory=dict)
-    scoring_revision: int = 0  # How often the task has changed what the monitored figure means.
+    scoring_revision: int = 0  # How often the task has changed what the monitored metric means.
+
+    @property
+    def first_evaluated_step(self) -> int:
+        """The first step whose evaluation can belong to this period."""
+        return self.after if self.scores_its_start else self.after + 1
 
     @property
     def yardstick(self) -> tuple[str, str]:
-        """What the best checkpoint is best by."""
+        """What the best checkpoint is chosen by: the monitor, and a digest of how it is scored."""
         if self.scoring_revision:
             return self.monitor, files.digest([self.validation, self.scoring_revision])
         return self.monitor, files.digest(self.validation)
 
     def behaviour_on(self, validation: dict[str, Any]) -> Behaviour:
-        """Without what was measured on other validation data."""
+        """The part of `behaviour` that still applies, if the validation data is now this."""
         if validation == self.validation:
             return self.behaviour
         return {
@@ -49,60 +58,81 @@ class Period:
             if name != VALIDATION_INPUT
         }
 
-    def changed_behaviour(self, before: "Period") -> list[str]:
-        return fingerprints.differing(before.behaviour_on(self.validation), self.behaviour)
+    def changed_behaviour(self, earlier: "Period") -> list[str]:
+        """The names of the task's functions that give other results than they did `earlier`."""
+        return fingerprints.changed_functions(earlier.behaviour_on(self.validation), self.behaviour)
 
-    def following(self, before: "Period") -> "Period":
-        """With the `scoring_revision` that it has after that one."""
-        monitored = METRIC + self.monitor.partition(":")[2]
-        scoring = {PREPROCESS, VALIDATION_INPUT, LOSSES, monitored}
-        is_revised = not scoring.isdisjoint(self.changed_behaviour(before))
-        return dataclasses.replace(self, scoring_revision=before.scoring_revision + is_revised)
+    def following(self, earlier: "Period") -> "Period":
+        """This period, with the `scoring_revision` that it has if it comes after `earlier`."""
+        monitored_metric = METRIC + self.monitor.partition(":")[2]
+        functions_behind_the_score = {PREPROCESS, VALIDATION_INPUT, LOSSES, monitored_metric}
+        revision = earlier.scoring_revision
+        if functions_behind_the_score.intersection(self.changed_behaviour(earlier)):
+            revision += 1
+        return dataclasses.replace(self, scoring_revision=revision)
 
-    def changes_from(self, before: "Period") -> list[str]:
-        return [*changes(before.settings, self.settings), *self.scoring_changes_from(before)]
+    def changes_from(self, earlier: "Period") -> list[str]:
+        """All differences from `earlier`, in words."""
+        changed_settings = describe_changes(earlier.settings, self.settings)
+        return [*changed_settings, *self.scoring_changes_from(earlier)]
 
-    def optimization_changes_from(self, before: "Period") -> list[str]:
+    def optimization_changes_from(self, earlier: "Period") -> list[str]:
+        """The differences in the optimizers' settings, in words."""
         names = ("optimization", "objectives")
-        then, now = ({name: x.settings[name] for name in names} for x in (before, self))
-        return list(changes(then, now))
+        before = {name: earlier.settings[name] for name in names}
+        now = {name: self.settings[name] for name in names}
+        return list(describe_changes(before, now))
 
-    def scoring_changes_from(self, before: "Period") -> Iterator[str]:
-        """Those that could give a checkpoint another score."""
-        # A run from Python shows fewer of its task's settings than one from gin.
-        yield from changes(self.task | before.task, before.task | self.task)
-        yield from changes(before.monitor, self.monitor, ("monitored figure",))
-        yield from changes(before.validation, self.validation, ("validation",))
-        for name in self.changed_behaviour(before):
+    def scoring_changes_from(self, earlier: "Period") -> Iterator[str]:
+        """The differences that could give a checkpoint another score, in words."""
+        # A start from Python knows fewer of the task's settings than one from gin, so a setting
+        # that only one period has is taken to be unchanged.
+        yield from describe_changes(self.task | earlier.task, earlier.task | self.task)
+        yield from describe_changes(earlier.monitor, self.monitor, ("monitored figure",))
+        yield from describe_changes(earlier.validation, self.validation, ("validation",))
+        for name in self.changed_behaviour(earlier):
             if name != POSTPROCESS:
                 yield f"the task's {name}: it gives other results"
 
 
-def scoring(history: Sequence[Period], step: int) -> Period:
+def period_of_evaluation(history: Sequence[Period], step: int) -> Period:
     """The period in which `step` was evaluated."""
-    begun = (
-        period for period in reversed(history) if period.after - period.scores_its_start < step
-    )
-    return next(begun, history[0])
+    for period in reversed(history):
+        if period.first_evaluated_step <= step:
+            return period
+    return history[0]
 
 
-def before(history: Sequence[Period], now: Period) -> list[Period]:
-    """Without the periods that `now` replaces, since none of their work was saved."""
-    return [x for x in history if (x.after, now.scores_its_start) < (now.after, x.scores_its_start)]
+def surviving_periods(history: Sequence[Period], new: Period) -> list[Period]:
+    """`history` without the periods that `new` replaces, since none of their work was saved."""
+
+    def has_saved_work(period: Period) -> bool:
+        if period.after == new.after:  # It may have saved just the evaluation of that step.
+            return period.scores_its_start and not new.scores_its_start
+        return period.after < new.after
+
+    return list(filter(has_saved_work, history))
 
 
-def continued(history: Sequence[Period], now: Period) -> list[Period]:
-    kept = before(history, now)
-    if not kept or now.changes_from(kept[-1]):
-        return [*kept, now]
-    return [*kept[:-1], completed(kept[-1], now)]
+def extend_history(history: Sequence[Period], new: Period) -> list[Period]:
+    """The history once `new` has begun. If nothing has changed, the last period simply goes on."""
+    periods = surviving_periods(history, new)
+    if not periods or new.changes_from(periods[-1]):
+        return [*periods, new]
+    return [*periods[:-1], merge_periods(periods[-1], new)]
 
 
-def completed(period: Period, now: Period) -> Period:
-    """With what `now` knows besides, and its `postprocess`, which no step or score depends on."""
-    behaviour = now.behaviour | period.behaviour
-    if POSTPROCESS in now.behaviour:
-        behaviour[POSTPROCESS] = now.behaviour[POSTPROCESS]
+def merge_periods(period: Period, new: Period) -> Period:
+    """`period` with what `new` knows besides, and with its `postprocess`, which scores nothing."""
+    behaviour = new.behaviour | period.behaviour
+    if POSTPROCESS in new.behaviour:
+        behaviour[POSTPROCESS] = new.behaviour[POSTPROCESS]
     return dataclasses.replace(
-        period, task=now.task | period.task, workers=now.workers, behaviour=behaviour
+        period, task=new.task | period.task, workers=new.workers, behaviour=behaviour
     )
+
+
+scoring = period_of_evaluation  # ALIAS
+before = surviving_periods  # ALIAS
+continued = extend_history  # ALIAS
+completed = merge_periods  # ALIAS

@@ -13,22 +13,27 @@ import re
 from data_io.storage import files
 
 ITERATOR_VERSION = 1
-_NAME = re.compile(r"step-(\d+)-worker-\d+")
+_FILE_NAME = re.compile(r"step-(\d+)-worker-\d+")
 _STEPS_KEPT = 2  # The checkpoint of the newest may not be whole yet.
 
 
 @dataclasses.dataclass(frozen=True)
 class IteratorState:
+    """A serialized tf.data iterator."""
+
     pipeline: str  # A digest of what the dataset was made from. The state fits no other.
     start: int  # The `plan.start` that it was made with.
     content: bytes
 
 
 class IteratorStates:
+    """The iterator states in one run's folder."""
+
     def __init__(self, model_dir: str) -> None:
         self._folder = os.path.join(model_dir, "checkpoints", "iterators")
 
     def save(self, step: int, worker: int, state: IteratorState) -> None:
+        """Writes a line of JSON and then the state, and deletes the states of old steps."""
         header = {
             "version": ITERATOR_VERSION,
             "pipeline": state.pipeline,
@@ -44,7 +49,7 @@ class IteratorStates:
         self._remove(steps[:-_STEPS_KEPT])
 
     def load(self, step: int, worker: int) -> IteratorState | None:
-        """None if it is missing, damaged, of another version or another user's."""
+        """Returns None if the state is missing, damaged, of another version or another user's."""
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             line, _, content = files.read_bytes(self._path(step, worker)).partition(b"\n")
             header = json.loads(line)
@@ -54,7 +59,7 @@ class IteratorStates:
         return None
 
     def remove_after(self, step: int) -> None:
-        """As a start begins. It also clears what killed writers left."""
+        """Deletes the states that a resume from `step` leaves behind, and half-written ones."""
         files.remove_partial(self._folder)
         self._remove([saved for saved in self._steps_by_name().values() if saved > step])
 
@@ -64,7 +69,7 @@ class IteratorStates:
                 files.remove(os.path.join(self._folder, name))
 
     def _steps_by_name(self) -> dict[str, int]:
-        matches = map(_NAME.fullmatch, files.list_names(self._folder))
+        matches = map(_FILE_NAME.fullmatch, files.list_names(self._folder))
         return {match[0]: int(match[1]) for match in matches if match}
 
     def _path(self, step: int, worker: int) -> str:

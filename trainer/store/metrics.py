@@ -1,4 +1,4 @@
-"""Reading metrics.jsonl. A line that Lockstep did not write is kept, and means nothing."""
+"""Reads metrics.jsonl. A line that Lockstep did not write is kept in the file, and ignored."""
 
 import contextlib
 import json
@@ -9,43 +9,57 @@ from data_io.base.splits import TRAIN, VALIDATION
 from data_io.storage import files
 
 METRICS = "metrics.jsonl"
-HOOKS = "hooks"  # The split of what they log.
-Line = dict[str, Any]
-_START = b'{"step": '
-_NUMBERS = {
+HOOKS = "hooks"  # The `split` of the lines that hooks log.
+LogLine = dict[str, Any]
+_LINE_START = b'{"step": '
+_REQUIRED_NUMBERS = {
     TRAIN: ("examples", "examples_per_second", "input_wait"),
     VALIDATION: ("examples",),
     HOOKS: (),
 }
 
 
-def read_lines(model_dir: str) -> list[Line]:
-    return [line for text in _texts(model_dir) if (line := _parse(text))]
+def read_lines(model_dir: str) -> list[LogLine]:
+    """Lockstep's own lines of the log, parsed."""
+    parsed = map(_parse, _raw_lines(model_dir))
+    return [line for line in parsed if line is not None]
 
 
-def text_up_to(model_dir: str, step: int, unscored: bool) -> bytes:
-    """The log without the lines of all that a start after `step` will do again."""
+def text_up_to(model_dir: str, step: int, needs_evaluation: bool) -> bytes:
+    """The log without the lines of all that a resume from `step` will do again."""
 
-    def stays(line: Line | None) -> bool:
-        if not line:
-            return True
+    def will_be_repeated(line: LogLine) -> bool:
+        if line["step"] != step:
+            return line["step"] > step
         is_of_evaluation = line["split"] == VALIDATION or line.get("after") == "evaluation"
-        return line["step"] + (unscored and is_of_evaluation) <= step
+        return needs_evaluation and is_of_evaluation
 
-    return b"".join(text + b"\n" for text in _texts(model_dir) if stays(_parse(text)))
+    kept = []
+    for raw_line in _raw_lines(model_dir):
+        line = _parse(raw_line)
+        if line is None or not will_be_repeated(line):
+            kept.append(raw_line + b"\n")
+    return b"".join(kept)
 
 
-def _texts(model_dir: str) -> list[bytes]:
+def _raw_lines(model_dir: str) -> list[bytes]:
+    """Without a last line of Lockstep's that a kill has cut short."""
     path = os.path.join(model_dir, METRICS)
-    *whole, rest = (files.read_bytes(path) if files.exists(path) else b"").split(b"\n")
-    is_torn = _START.startswith(rest[: len(_START)]) and not rest.endswith(b"}")  # By a kill.
-    return whole if is_torn else [*whole, rest]
+    content = files.read_bytes(path) if files.exists(path) else b""
+    *whole_lines, rest = content.split(b"\n")
+    starts_like_ours = _LINE_START.startswith(rest[: len(_LINE_START)])
+    if starts_like_ours and not rest.endswith(b"}"):
+        return whole_lines
+    return [*whole_lines, rest]
 
 
-def _parse(text: bytes) -> Line | None:
+def _parse(raw_line: bytes) -> LogLine | None:
     with contextlib.suppress(ValueError, LookupError, TypeError):
-        line = json.loads(text)
-        numbers = (line[name] for name in _NUMBERS[line["split"]])
-        if type(line["step"]) is int and all(isinstance(x, int | float) for x in numbers):
+        line = json.loads(raw_line)
+        numbers = [line[name] for name in _REQUIRED_NUMBERS[line["split"]]]
+        if type(line["step"]) is int and all(isinstance(value, int | float) for value in numbers):
             return line
     return None
+
+
+Line = LogLine  # ALIAS

@@ -17,7 +17,7 @@ from trainer.monitor import Monitor
 from trainer.rules import Rules
 from trainer.settings import Settings
 from trainer.store import migrations
-from trainer.store.changes import changes
+from trainer.store.changes import describe_changes
 from trainer.store.history import Period
 
 RUN_VERSION = 4
@@ -31,38 +31,49 @@ class Features(str, enum.Enum):
     PREPROCESSED = "preprocessed"  # As `preprocess` gives them.
     CHANGED = "changed"  # By a wrapper of the standard input, which an export cannot hold.
     OWN = "own"  # From the task's own dataset.
-    UNKNOWN = "unknown"  # In a record of version 1.
+    UNKNOWN = "unknown"  # They count as OWN if the task overrides `input_fn`.
 
 
 @dataclasses.dataclass
 class RunRecord:
-    schema: Schema
-    fitted: Mapping[str, Any]
-    order: Order | None
+    """The content of run.json. The fields' names are its keys."""
+
+    schema: Schema  # Of the training data.
+    fitted: Mapping[str, Any]  # What `Task.fit` gave.
+    order: Order | None  # None if the task brings its own input.
     identity: dict[str, Any]  # What a resume may not change.
     validation: dict[str, Any]  # Identifies the validation data.
     data: str | None  # Where the data was last found. None for arrays in memory.
     eval_data: str | None
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # Of the newest start, as `Settings.to_json` gives them.
     total_steps: int
     monitor: Monitor
-    microbatch: dict[str, Any]
+    microbatch: dict[str, Any]  # Its `size`, and the `reason` that it was chosen for.
     starts: list[int]  # The step at each start.
     features: Features = Features.UNKNOWN
     rules: Rules = dataclasses.field(default_factory=Rules)
-    frozen: dict[str, list[Any]] | None = None  # Only if `Task.initialize` changed that.
-    history: list[Period] = dataclasses.field(default_factory=list)  # Its last is the run now.
+    frozen: dict[str, list[Any]] | None = None  # What is frozen, if `Task.initialize` set that.
+    history: list[Period] = dataclasses.field(
+        default_factory=list
+    )  # The last period is the present.
     # What `adapt` taught the layers of the "task" and of the "model".
     adapted_layers: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     def save(self, model_dir: str) -> None:
-        content = dataclasses.asdict(self) | {"monitor": str(self.monitor)}
-        content |= {"order": self.order and orders.to_json(self.order)}
-        content |= {"schema": self.schema.to_json()}
+        content = dataclasses.asdict(self) | {
+            "monitor": str(self.monitor),
+            "order": self.order and orders.to_json(self.order),
+            "schema": self.schema.to_json(),
+        }
         files.write_versioned(os.path.join(model_dir, RECORD), RUN_VERSION, content)
 
     @classmethod
     def load(cls, model_dir: str) -> "RunRecord":
+        """Reads the record of any version up to this one.
+
+        Raises:
+            UserError: If it is missing, damaged, or from a newer version.
+        """
         path = os.path.join(model_dir, RECORD)
         if not files.exists(path):
             raise UserError(
@@ -78,23 +89,25 @@ class RunRecord:
 
     @classmethod
     def _from_json(cls, stored: dict[str, Any], path: str) -> "RunRecord":
-        if order := stored.pop("order"):
+        if order := stored["order"]:
             files.require_version(f"The example order in {path}", order["version"], ORDER_VERSION)
+            stored["order"] = orders.from_json(order)
         for holder in (stored, *stored["history"]):
-            # With the defaults of any settings that have been added since.
+            # This fills in the defaults of any settings that the record lacks.
             holder["settings"] = as_json(Settings.from_json(holder["settings"]).to_json())
-        stored["history"] = [Period(**period) for period in stored["history"]]
+        stored["schema"] = Schema.from_json(stored["schema"])
         stored["monitor"] = Monitor.parse(stored["monitor"])
         stored["features"] = Features(stored["features"])
         stored["rules"] = Rules(**stored["rules"])
-        stored["order"] = order and orders.from_json(order)
-        return cls(Schema.from_json(stored.pop("schema")), **stored)
+        stored["history"] = [Period(**period) for period in stored["history"]]
+        return cls(**stored)
 
     def stored_settings(self) -> Settings:
         return Settings.from_json(self.settings)
 
 
-def run_folder(model_dir: str | os.PathLike[str]) -> str:
+def resolve_model_dir(model_dir: str | os.PathLike[str]) -> str:
+    """Returns the absolute path. Raises UserError if TensorFlow would take it for a pattern."""
     path = files.absolute(os.fspath(model_dir))
     if set(path) & set("*?[\\"):
         raise UserError(
@@ -105,12 +118,16 @@ def run_folder(model_dir: str | os.PathLike[str]) -> str:
 
 
 def require_same(model_dir: str, stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    """Refuses if any entry of `now` differs from the run's."""
-    known = [name for name in now if name in stored]  # Later versions compare more.
-    found = list(changes({n: stored[n] for n in known}, as_json({n: now[n] for n in known})))
-    if found:
-        more = [f"and {len(found) - _CHANGES_SHOWN} more"] if len(found) > _CHANGES_SHOWN else []
-        raise UserError(
-            "\n  ".join([f"{model_dir} holds a different run:", *found[:_CHANGES_SHOWN], *more])
-            + "\nRestore what changed, or train in a new model_dir."
-        )
+    """Raises UserError if any entry of `now` differs from the run's. One that it lacks passes."""
+    names = [name for name in now if name in stored]
+    before = {name: stored[name] for name in names}
+    changes = list(describe_changes(before, as_json({name: now[name] for name in names})))
+    if not changes:
+        return
+    lines = [f"{model_dir} holds a different run:", *changes[:_CHANGES_SHOWN]]
+    if len(changes) > _CHANGES_SHOWN:
+        lines.append(f"and {len(changes) - _CHANGES_SHOWN} more")
+    raise UserError("\n  ".join(lines) + "\nRestore what changed, or train in a new model_dir.")
+
+
+run_folder = resolve_model_dir  # ALIAS

@@ -1,4 +1,4 @@
-"""Whose the files in a run's folder are. It may hold any others of the user's."""
+"""Tells Lockstep's files in a run's folder from the user's, which may lie there too."""
 
 import itertools
 import os
@@ -8,16 +8,18 @@ from data_io.base.errors import UserError
 from data_io.base.splits import VALIDATION
 from data_io.storage import files, ownership
 from trainer.store.checkpoints import Checkpoints
-from trainer.store.examples import EXAMPLES, Examples
+from trainer.store.examples import EXAMPLES, RunExamples
 from trainer.store.metrics import METRICS, read_lines
 from trainer.store.record import RECORD, RunRecord
 
 REPORT = "report.html"
-_IN_OUR_REPORT = b" - Lockstep</title>"
-_EARLIER = "earlier"
+_REPORT_MARKER = b" - Lockstep</title>"
+_REPORT_HEAD_BYTES = 4096
+_RECORD_MARKER = b'"starts": ['
+_EARLIER_RUNS = "earlier"
 
 
-def not_ours(path: str) -> UserError:
+def foreign_file_error(path: str) -> UserError:
     return UserError(
         f"{path} was not written by Lockstep, and a run needs that name. Choose another model_dir, "
         "or move the file."
@@ -25,51 +27,65 @@ def not_ours(path: str) -> UserError:
 
 
 def require_ours(folder: str) -> None:
-    """Refuses a folder in which a run would replace or delete a file of the user's."""
-    for name in ("", "checkpoints", "tensorboard"):
-        ownership.require_writable(os.path.join(folder, name).rstrip("/"))
-    for path in _foreign_files(folder):
-        raise not_ours(path)
+    """Raises UserError if a run in `folder` would replace or delete a file of the user's."""
+    ownership.require_writable(folder.rstrip("/"))
+    for name in ("checkpoints", "tensorboard"):
+        ownership.require_writable(os.path.join(folder, name))
+    if path := next(_foreign_files(folder), None):
+        raise foreign_file_error(path)
 
 
 def _foreign_files(folder: str) -> Iterator[str]:
-    record, log, examples = (os.path.join(folder, name) for name in (RECORD, METRICS, EXAMPLES))
-    logged = {line["step"] for line in read_lines(folder)}
-    if not ownership.has_content(record):  # A run writes that first.
-        yield from filter(ownership.has_content, [log])
-    elif not logged and b'"starts": [' not in files.read_bytes(record):
-        yield record
-    if ownership.has_content(examples) and not Examples.load(folder):
-        is_damaged = (
-            ownership.has_content(record) and RunRecord.load(folder).rules.holds_out_by_content
-        )
-        yield from [examples] * (not is_damaged)
+    record_path = os.path.join(folder, RECORD)
+    log_path = os.path.join(folder, METRICS)
+    examples_path = os.path.join(folder, EXAMPLES)
+    logged_steps = {line["step"] for line in read_lines(folder)}
+    has_record = ownership.has_content(record_path)
+
+    if not has_record and ownership.has_content(log_path):  # A run writes its record first.
+        yield log_path
+    if has_record and not logged_steps and _RECORD_MARKER not in files.read_bytes(record_path):
+        yield record_path
+    if ownership.has_content(examples_path) and not RunExamples.load(folder):
+        # If the run writes such a file, this one is merely damaged.
+        is_written_by_run = has_record and RunRecord.load(folder).rules.holds_out_by_content
+        if not is_written_by_run:
+            yield examples_path
     yield from foreign_report(folder)
-    yield from Checkpoints(folder).foreign_files(logged)
+    yield from Checkpoints(folder).foreign_files(logged_steps)
 
 
 def foreign_report(folder: str) -> Iterator[str]:
+    """Yields the path of report.html, if that is a page of the user's own."""
     path = os.path.join(folder, REPORT)
-    if ownership.has_content(path) and _IN_OUR_REPORT not in files.read_range(path, 0, 4096):
+    if not ownership.has_content(path):
+        return
+    if _REPORT_MARKER not in files.read_range(path, 0, _REPORT_HEAD_BYTES):
         yield path
 
 
-def without_its_checkpoints(folder: str) -> RunRecord | None:
-    """The record of a run that had come far enough to save, in a folder with no checkpoint."""
-    if not (lines := read_lines(folder)):
+def run_that_lost_its_checkpoints(folder: str) -> RunRecord | None:
+    """For a folder with no checkpoint: its run's record, if that had come far enough to save."""
+    lines = read_lines(folder)
+    if not lines:
         return None
     run = RunRecord.load(folder)
     first_save = min(run.total_steps, run.settings["checkpoint_every"] or run.total_steps)
-    had_saved = any(x["split"] == VALIDATION or x["step"] > first_save for x in lines)
+    had_saved = any(line["split"] == VALIDATION or line["step"] > first_save for line in lines)
     return run if had_saved or files.exists(os.path.join(folder, REPORT)) else None
 
 
 def set_aside(folder: str) -> str:
-    """Keeps what is left of a run that starts again. Returns where."""
-    places = (os.path.join(folder, _EARLIER, str(nth)) for nth in itertools.count(1))
-    place = next(path for path in places if not files.exists(path))
+    """Copies what is left of a run that starts again into a new folder, and returns that."""
+    candidates = (os.path.join(folder, _EARLIER_RUNS, str(number)) for number in itertools.count(1))
+    destination = next(path for path in candidates if not files.exists(path))
     for name in (RECORD, "config.gin", METRICS, REPORT):
-        if files.exists(path := os.path.join(folder, name)):
-            files.write_atomically(os.path.join(place, name), files.read_bytes(path))
+        path = os.path.join(folder, name)
+        if files.exists(path):
+            files.write_atomically(os.path.join(destination, name), files.read_bytes(path))
     files.remove(os.path.join(folder, REPORT))
-    return place
+    return destination
+
+
+not_ours = foreign_file_error  # ALIAS
+without_its_checkpoints = run_that_lost_its_checkpoints  # ALIAS

@@ -17,10 +17,13 @@ _PACKAGES = ("data_io", "tasks", "trainer")
 
 
 def note(modules: Sequence[str], folders: Sequence[str]) -> None:
-    """That this user stores these imports. Without a home to write in, they will need --trust."""
-    if others := user_modules(modules):
+    """Notes that this user made a run or an export that imports `modules` from `folders`.
+
+    If the note cannot be written, opening it will need --trust.
+    """
+    if users_modules := user_modules(modules):
         with contextlib.suppress(UserError, StorageError, OSError):
-            files.write_atomically(_note_path(others, folders), "")
+            files.write_atomically(_note_path(users_modules, folders), "")
 
 
 def require(
@@ -38,24 +41,25 @@ def require(
         modules: Their full names.
         folders: Where `origin` says that they are.
         is_trusted: Whether the user has passed --trust.
-        predates_notes: Whether it was stored by a release that made no notes.
+        predates_notes: Whether it was stored without a note. The user's own files then pass.
 
     Raises:
         UserError: If it names code that is neither Lockstep's nor known to be this user's.
     """
-    others = user_modules(modules)
-    if not others or is_trusted or files.exists(_note_path(others, folders)):
+    users_modules = user_modules(modules)
+    if not users_modules or is_trusted or files.exists(_note_path(users_modules, folders)):
         return
-    if predates_notes and all(_is_users_file(origin, name, folders) for name in others):
+    if predates_notes and all(_is_users_file(origin, name, folders) for name in users_modules):
         return
     place = f" from {abridged(map(shlex.quote, folders))}" if folders else ""
     raise UserError(
-        f"{origin} would import {abridged(others)}{place}, which runs that code, and it was not "
-        "made by you on this machine. If you trust the code, pass --trust."
+        f"{origin} would import {abridged(users_modules)}{place}, which runs that code, and it "
+        "was not made by you on this machine. If you trust the code, pass --trust."
     )
 
 
 def user_modules(modules: Sequence[str]) -> list[str]:
+    """The modules that are not Lockstep's own."""
     return sorted({name for name in modules if name.partition(".")[0] not in _PACKAGES})
 
 
@@ -65,13 +69,14 @@ def _note_path(modules: Sequence[str], folders: Sequence[str]) -> str:
 
 
 def _is_users_file(origin: str, module: str, folders: Sequence[str]) -> bool:
-    """Whether it is this user's file outside `origin`, just where that says or on Python's path.
+    """Whether the module is a file of this user's, outside `origin`, in `folders` or on the path.
 
     Whoever sends a run can ship a file with it, but does not know where it will be unpacked.
     """
     within_origin = os.path.join(os.path.realpath(origin), "")
-    if any(os.path.realpath(x) != x or f"{x}/".startswith(within_origin) for x in folders):
-        return False
+    for folder in folders:
+        if os.path.realpath(folder) != folder or f"{folder}/".startswith(within_origin):
+            return False
     if module.partition(".")[0] in sys.stdlib_module_names:
         return False
     on_path = [folder for folder in sys.path if os.path.abspath(folder) != os.getcwd()]

@@ -1,0 +1,97 @@
+"""Private names of the layers, and of the global state, of both Keras libraries."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import global_state
+from keras.src.layers.layer import CallContext
+from tensorflow.python.eager import context
+from tf_keras.src import backend
+from tf_keras.src.engine import base_layer_utils, keras_tensor
+
+_KERAS_3_CALL_CONTEXT = "current_call_ctx"
+
+
+def layers_within(layer: Any) -> list[Any]:
+    """The layer and all below it, in either Keras. Dropout's masks depend on this order."""
+    return list(layer._flatten_layers())
+
+
+def layers_directly_within(layer: Any) -> list[Any]:
+    return list(layer._flatten_layers(recursive=False, include_self=False))
+
+
+def is_training(layer: Any) -> Any:
+    """Within the layer's call, the `training` that Keras passes on, whether or not it takes one."""
+    if isinstance(layer, keras.Layer):
+        return getattr(layer._get_call_context(), "training", None)
+    return base_layer_utils.call_context().training
+
+
+@contextlib.contextmanager
+def in_inference() -> Iterator[None]:
+    """Within it, layers that are not told otherwise act as they do in `model.predict`."""
+    context_before = global_state.get_global_attribute(_KERAS_3_CALL_CONTEXT)
+    inference_context = CallContext(entry_layer=None)
+    inference_context.training = False
+    global_state.set_global_attribute(_KERAS_3_CALL_CONTEXT, inference_context)
+    try:
+        with base_layer_utils.call_context().enter(None, None, False, {"training": False}):
+            yield
+    finally:
+        global_state.set_global_attribute(_KERAS_3_CALL_CONTEXT, context_before)
+
+
+def is_symbolic_in_tf_keras(value: Any) -> bool:
+    return isinstance(value, keras_tensor.KerasTensor)
+
+
+def built_shape(layer: Any) -> list[int | None] | None:
+    """The shape of the input that the layer was built for."""
+    shape = getattr(layer, "_build_input_shape", None)
+    return None if shape is None else tf.TensorShape(shape).as_list()
+
+
+def mask_of(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def set_mask(tensor: Any, mask: Any) -> None:
+    if mask is not None:
+        tensor._keras_mask = mask
+
+
+def drop_bessels_correction(norm: Any) -> None:
+    """Makes a fused BatchNorm keep the same running variance as a synchronised one."""
+    norm._bessels_correction_test_only = False
+
+
+def restart_layer_numbering() -> None:
+    """The public `clear_session` of Keras 3 would also leave any strategy's scope that is open."""
+    backend.reset_uids()
+    global_state.GLOBAL_STATE_TRACKER = threading.local()
+
+
+@contextlib.contextmanager
+def keeping_global_state() -> Iterator[None]:
+    """Restores the seeds of TensorFlow and both Keras libraries, and their numbering of layers."""
+    eager_context = context.context()
+    global_seed = eager_context._seed
+    op_seed_generator = getattr(eager_context, "_rng", None)
+    keras_3_state = global_state.GLOBAL_STATE_TRACKER
+    layer_seed_generator = getattr(backend._SEED_GENERATOR, "generator", None)
+    layer_numbers = dict(backend.PER_GRAPH_OBJECT_NAME_UIDS)
+    layer_names = set(backend.OBSERVED_NAMES)
+    try:
+        yield
+    finally:
+        eager_context._set_global_seed(global_seed)
+        eager_context._rng = op_seed_generator
+        global_state.GLOBAL_STATE_TRACKER = keras_3_state
+        backend._SEED_GENERATOR.generator = layer_seed_generator
+        backend.PER_GRAPH_OBJECT_NAME_UIDS.update(layer_numbers)
+        backend.OBSERVED_NAMES.update(layer_names)

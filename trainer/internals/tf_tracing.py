@@ -1,0 +1,174 @@
+"""Private names for looking into what TensorFlow traces, and for changing it."""
+
+import contextlib
+import functools
+import threading
+import types
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.random import seed_generator
+from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.eager import def_function
+from tensorflow.python.framework import op_callbacks
+
+from trainer.internals.patching import patched
+
+# From a generator, and a function that gives its initial seed, to its next seed or None.
+SeedSource = Callable[[object, Callable[[], Hashable]], tf.Tensor | None]
+_adapter_step = threading.local()  # Each replica is traced in a thread of its own.
+
+
+def handles(variable: Any) -> list[tf.Tensor]:
+    """All the resource handles by which a graph may read the variable, on any device."""
+    variable = getattr(variable, "_variable", variable)  # Under tf_keras's mixed precision.
+    by_device = [component.handle for component in getattr(variable, "values", [variable])]
+    packed = getattr(variable, "_packed_var", None)
+    return by_device if packed is None else [*by_device, packed.packed_handle]
+
+
+def handle_of(resource: Any) -> tf.Tensor | None:
+    """The public `resource_handle` would create a resource that has none yet."""
+    return vars(resource).get("_resource_handle_value")
+
+
+def is_trackable(value: object) -> bool:
+    """Whether a SavedModel can hold it."""
+    return isinstance(value, tf.__internal__.tracking.Trackable)
+
+
+def is_being_compiled() -> bool:
+    """Whether what is being traced is for XLA, as on a TPU."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def rebind_to_new_variables(traced: Any, variables: Sequence[Any]) -> list[tf.Variable]:
+    """Makes a concrete function read new variables in place of these, and returns the new ones."""
+    new_variables = [tf.Variable(tf.zeros(old.shape, old.dtype)) for old in variables]
+    new_handles = {
+        id(handle): new.handle
+        for old, new in zip(variables, new_variables, strict=True)
+        for handle in handles(old)
+    }
+    captures = [new_handles.get(id(capture), capture) for capture in traced._captured_inputs]
+    traced.set_external_captures(captures)
+    return new_variables
+
+
+def read_only_inputs(op: tf.Operation) -> list[int] | None:
+    """For a call, a branch or a loop, the indexes of the variables that it does not write."""
+    if op.type in ("StatefulPartitionedCall", "If", "Case", "While"):
+        with contextlib.suppress(ValueError):
+            return op.get_attr("_read_only_resource_inputs")
+    return None
+
+
+@contextlib.contextmanager
+def watching_ops(replace: Callable[[tf.Operation], Sequence[tf.Tensor] | None]) -> Iterator[None]:
+    """Shows `replace` each op that this thread traces. What it returns becomes the op's results."""
+
+    def callback(op_type: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
+        return replace(outputs[0].op) if outputs and tf.is_symbolic_tensor(outputs[0]) else None
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+def calling_functions_through(
+    wrapper: Callable[..., Any],
+) -> contextlib.AbstractContextManager[None]:
+    """Within it, `wrapper(original_call, function, ...)` makes each call of a `tf.function`."""
+
+    def call(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        is_from_saved_model = type(function) is not def_function.Function
+        caller = original if is_from_saved_model else functools.partial(wrapper, original)
+        return caller(function, *args, **kwargs)
+
+    return patched(def_function.Function, "__call__", call)
+
+
+@contextlib.contextmanager
+def seeds_from(get_seed: SeedSource) -> Iterator[None]:
+    """Within it, the generators of Keras 3 and TensorFlow take their seeds from `get_seed`."""
+    seeded_generator_ids: set[int] = set()
+
+    def next_keras_seed(original: Any, generator: Any, ordered: bool = True) -> Any:
+        seed = get_seed(generator, lambda: ("keras", generator._initial_seed))
+        if seed is None:
+            return original(generator, ordered)
+        return tf.cast(seed, generator.state.dtype)
+
+    def global_keras_generator(original: Any) -> Any:
+        seed = get_seed(None, lambda: None)
+        return original() if seed is None else types.SimpleNamespace(next=lambda ordered: seed)
+
+    def next_tf_state(original: Any, generator: tf.random.Generator, delta: Any) -> Any:
+        def initial_state() -> Hashable:
+            with tf.init_scope():
+                return tuple(getattr(generator.state, "values", [generator.state])[0].numpy())
+
+        seed = get_seed(generator, initial_state)
+        if seed is None:
+            return original(generator, delta)
+        seeded_generator_ids.add(id(generator))
+        state_size = generator.state.shape[0]
+        return tf.cast(tf.concat([seed, seed], 0)[-state_size:], tf.int64)
+
+    def tf_key(original: Any, generator: tf.random.Generator, key: tf.Tensor) -> tf.Tensor:
+        """Within a strategy, the original would mix the replica's number into the key."""
+        return key if id(generator) in seeded_generator_ids else original(generator, key)
+
+    with (
+        patched(tf.random.Generator, "_preprocess_key", tf_key),
+        patched(keras.random.SeedGenerator, "next", next_keras_seed),
+        patched(seed_generator, "global_seed_generator", global_keras_generator),
+        patched(tf.random.Generator, "skip", next_tf_state),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def as_the_only_replica(loss_scale: tf.Tensor | None = None) -> Iterator[None]:
+    """For another library's step, which may or may not divide its loss by the number of replicas.
+
+    With a `loss_scale`, gradients are scaled while they are taken, so that float16 keeps them.
+    """
+    _adapter_step.loss_scale = loss_scale
+    try:
+        with (
+            patched(distribute_lib.StrategyBase, "num_replicas_in_sync", _replica_count),
+            patched(tf.GradientTape, "gradient", _gradient_with_loss_scale),
+        ):
+            yield
+    finally:
+        del _adapter_step.loss_scale
+
+
+def _replica_count(original: property, strategy: tf.distribute.Strategy) -> int:
+    is_in_adapter_step = hasattr(_adapter_step, "loss_scale")
+    return 1 if is_in_adapter_step else original.__get__(strategy)
+
+
+def _gradient_with_loss_scale(
+    original: Any, tape: tf.GradientTape, loss: Any, *args: Any, **kwargs: Any
+) -> Any:
+    scale = getattr(_adapter_step, "loss_scale", None)
+    has_output_gradients = len(args) > 1 or kwargs.get("output_gradients") is not None
+    if scale is None or has_output_gradients:
+        return original(tape, loss, *args, **kwargs)
+
+    def filled_with_scale(tensor: tf.Tensor) -> tf.Tensor:
+        return tf.ones_like(tensor) * tf.cast(scale, tensor.dtype)
+
+    def unscaled(gradient: tf.Tensor | None) -> tf.Tensor | None:
+        if gradient is None:
+            return None
+        return tf.convert_to_tensor(gradient) / tf.cast(scale, gradient.dtype)
+
+    kwargs["output_gradients"] = tf.nest.map_structure(filled_with_scale, loss)
+    return tf.nest.map_structure(unscaled, original(tape, loss, *args, **kwargs))
