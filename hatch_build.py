@@ -8,11 +8,14 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
 class NativeKernel(BuildHookInterface):
+    """The build hook that adds the compiled kernel to the wheel."""
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        # Importing the package would need its dependencies, which the build does not have.
         build = runpy.run_path(f"{self.root}/data_io/images/native/build.py")
         library: Path = build["FOLDER"] / build["library_name"]()
-        for earlier in build["FOLDER"].glob("kernel-*.so"):
-            earlier.unlink()
+        for stale_library in build["FOLDER"].glob("kernel-*.so"):
+            stale_library.unlink()
         try:
             build["build"](library)
         except build["CannotBuild"] as cause:

@@ -1,4 +1,7 @@
-"""What is printed. Notices and progress go to standard error, and only results to the output."""
+"""Printing to the console.
+
+Notices and progress go to standard error, so that standard output holds only results.
+"""
 
 import contextlib
 import io
@@ -20,19 +23,20 @@ _UNPRINTABLE = re.compile(
 
 
 def printable(text: str) -> str:
-    """With control characters spelt as Python does, so that users' data cannot drive a terminal."""
+    """Escapes control characters as Python does, so that users' data cannot drive a terminal."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 class PrintableStream:
-    """Writes `printable` text to a stream, and escapes what the stream's encoding lacks."""
+    """Wraps a text stream to escape control characters, and those that its encoding lacks."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def write(self, text: str) -> int:
         encoding = getattr(self._stream, "encoding", None) or "utf-8"
-        self._stream.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+        encoded = printable(text).encode(encoding, "backslashreplace")
+        self._stream.write(encoded.decode(encoding))
         return len(text)
 
     def __getattr__(self, name: str) -> Any:
@@ -40,22 +44,35 @@ class PrintableStream:
 
 
 def say(text: str) -> None:
+    """Prints a notice to standard error."""
     with tqdm.tqdm.external_write_mode(sys.stderr):  # Clears any progress bar, and redraws it.
         PrintableStream(sys.stderr).write(f"{text}\n")
 
 
-def hushed() -> contextlib.AbstractContextManager[object]:
+def silenced() -> contextlib.AbstractContextManager[object]:
+    """Returns a context in which notices and progress are discarded."""
     return contextlib.redirect_stderr(io.StringIO())
 
 
 def progress(items: Iterable[T], title: str, total: int | None, unit: str) -> Iterator[T]:
-    """A bar on a terminal, and a plain line now and then elsewhere."""
+    """Yields `items` while showing a progress bar, or an occasional line if not on a terminal.
+
+    Args:
+        items: What to iterate over.
+        title: What is being done, such as "Reading train".
+        total: The number of items, or None if that is not known.
+        unit: What the items are, in the plural.
+    """
     if sys.stderr.isatty():
         yield from tqdm.tqdm(items, title, total, leave=False, unit=f" {unit}", delay=1)
         return
-    last_line = time.monotonic()
+    of_total = f" of {total:,}" if total else ""
+    last_line_time = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item
-        if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
-            say(f"{title}: {done:,}{f' of {total:,}' if total else ''} {unit}")
+        if time.monotonic() - last_line_time > _SECONDS_BETWEEN_LINES:
+            last_line_time = time.monotonic()
+            say(f"{title}: {done:,}{of_total} {unit}")
+
+
+hushed = silenced  # ALIAS

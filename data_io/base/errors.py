@@ -1,4 +1,4 @@
-"""The user's mistakes, other failures, and what to do on meeting a bad example."""
+"""Lockstep's exceptions, helpers for their messages, and the policy on bad examples."""
 
 import dataclasses
 import difflib
@@ -6,9 +6,15 @@ from collections.abc import Iterable, Sequence
 
 from data_io.base.console import printable
 
+_MIN_SKIP_BUDGET = 10
 
-class _Explained(Exception):
-    """Gin and AutoGraph add their context to errors that pass through. `message` stays clean."""
+
+class _ExplainedError(Exception):
+    """An error whose message is enough for the user, with no traceback.
+
+    Gin and AutoGraph add their own context to `str(error)` as an error passes through them.
+    `message` keeps the original text.
+    """
 
     ag_pass_through = True
 
@@ -18,16 +24,20 @@ class _Explained(Exception):
         self.message = str(self)
 
 
-class UserError(_Explained):
+class UserError(_ExplainedError):
     """The input or the config is wrong. The message names the cause and the fix."""
 
 
-class RunFailed(_Explained):
-    """A failure that needs no traceback: its message says what happened and what to do."""
+class RunFailed(_ExplainedError):
+    """A job failed through no mistake in its input. The message says why, and what to do."""
 
 
 class StorageError(RunFailed):
-    """A disk or a bucket failed. It says nothing about whether a file is there, or sound."""
+    """A disk or a bucket failed. This does not mean that a file is missing or damaged.
+
+    Attributes:
+        fault: The path and the cause, without the advice.
+    """
 
     def __init__(self, path: str, cause: str, fix: str) -> None:
         self.fault = f"{path}: {cause}"
@@ -38,26 +48,30 @@ class StorageError(RunFailed):
 
 
 class BadExample(Exception):
-    """The cause of a fault, raised by code that does not know which file it is looking at."""
+    """One example cannot be used. The message is the cause, and the caller adds the file's name."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence with the nearest known name, or all of them when none is near."""
-    by_lower = {option.lower(): option for option in sorted(known)}
-    nearest = difflib.get_close_matches(name.lower(), by_lower, n=1)
+    """Returns a sentence that offers the known name nearest to `name`, or else lists them."""
+    known_by_lowercase = {option.lower(): option for option in sorted(known)}
+    nearest = difflib.get_close_matches(name.lower(), known_by_lowercase, n=1)
     if nearest:
-        return f"Did you mean '{by_lower[nearest[0]]}'?"
-    return f"Known names: {abridged(by_lower.values())}."
+        return f"Did you mean '{known_by_lowercase[nearest[0]]}'?"
+    return f"Known names: {abridged(known_by_lowercase.values())}."
 
 
 def abridged(items: Iterable[object], most: int = 20) -> str:
+    """Lists the first `most` items for a message, as in "a, b and 7 more", or returns "none"."""
     # A line break or a tab within a name would pass for part of the message.
     texts = [str(item).replace("\n", r"\n").replace("\t", r"\t") for item in items]
-    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return (", ".join(texts[:most]) or "none") + rest
+    listed = ", ".join(texts[:most]) or "none"
+    if len(texts) > most:
+        return f"{listed} and {len(texts) - most:,} more"
+    return listed
 
 
 def require_choice(what: str, value: object, choices: Iterable[str]) -> None:
+    """Raises UserError unless `value` is one of `choices`. `what` names the setting."""
     known = list(choices)
     if value not in known:
         raise UserError(f"{what} is {value!r}. Use one of: {', '.join(known)}.")
@@ -65,17 +79,24 @@ def require_choice(what: str, value: object, choices: Iterable[str]) -> None:
 
 @dataclasses.dataclass
 class Faults:
-    """The bad examples met so far. Unless told to skip them, the first one stops the job."""
+    """Collects bad examples, or stops the job at the first one unless told to skip them.
+
+    Attributes:
+        skip: Whether bad examples are left out, as `--skip_bad` asks.
+        budget: How many may be left out. None allows 1% of the examples, or 10 if that is more.
+        found: The description of each bad example so far, in the form "where: cause".
+    """
 
     skip: bool = False
-    budget: int | None = None  # None allows 1% of the examples, or 10 if that is more.
+    budget: int | None = None
     found: list[str] = dataclasses.field(default_factory=list)
 
     def add(self, where: str, cause: object) -> None:
+        """Records a bad example, or raises UserError if bad examples are not being skipped."""
         self.add_described(f"{where}: {cause}")
 
     def add_described(self, fault: str) -> None:
-        """Adds one as `found` holds it."""
+        """Like `add`, for a description that is already in the form "where: cause"."""
         if not self.skip:
             raise UserError(
                 f"{fault}. Fix or remove it, or pass --skip_bad to leave bad examples "
@@ -83,43 +104,64 @@ class Faults:
             )
         self.found.append(fault)
 
-    def add_all(self, found: Sequence[str], good_examples: int, read_as: str) -> None:
-        """All that a reader met. Knowing how many there are, it can give advice that works."""
-        if found and not good_examples:
-            raise none_usable(found, read_as)
-        if not self.skip and len(found) > self._allowed(good_examples + len(found)):
+    def add_all(self, faults: Sequence[str], good_examples: int, read_as: str) -> None:
+        """Records all of a reader's bad examples, so that an error can name the budget they need.
+
+        Args:
+            faults: The description of each bad example.
+            good_examples: How many examples were usable.
+            read_as: The format that the data was taken to have.
+
+        Raises:
+            UserError: If there are bad examples, and they are not being skipped or none is good.
+        """
+        if faults and not good_examples:
+            raise no_usable_example_error(faults, read_as)
+        if not self.skip and len(faults) > self._budget_for(good_examples + len(faults)):
             raise UserError(
-                f"{found[0]}. {len(found):,} examples are bad, and {good_examples:,} are not. Fix "
-                f"them, or pass --skip_bad --skip_budget={len(found)} to leave them out. "
+                f"{faults[0]}. {len(faults):,} examples are bad, and {good_examples:,} are not. "
+                f"Fix them, or pass --skip_bad --skip_budget={len(faults)} to leave them out. "
                 "`lockstep inspect --verify` lists them all."
             )
-        for fault in found:
+        for fault in faults:
             self.add_described(fault)
 
     def add_uncounted(self, where: str, cause: object, good_examples: int) -> None:
-        """Damage that loses an unknown number of examples, which no default budget covers."""
+        """Records damage that loses an unknown number of examples.
+
+        Raises:
+            UserError: Unless the user set a budget. The default one cannot cover an unknown loss.
+        """
         if not self.skip or self.budget is None:
             raise UserError(
                 f"{where}: {cause}. How many that is cannot be known. Copy the file again, or pass "
-                f"--skip_bad --skip_budget={self._allowed(good_examples)} to do without them."
+                f"--skip_bad --skip_budget={self._budget_for(good_examples)} to do without them."
             )
         self.add(where, cause)
 
-    def _allowed(self, examples: int) -> int:
-        return max(10, examples // 100) if self.budget is None else self.budget
-
     def check_budget(self, good_examples: int) -> None:
-        bad = len(self.found)
-        if bad > (budget := self._allowed(good_examples + bad)):
+        """Raises UserError if more examples were skipped than the budget allows."""
+        bad_examples = len(self.found)
+        budget = self._budget_for(good_examples + bad_examples)
+        if bad_examples > budget:
             raise UserError(
-                f"{bad:,} examples are bad, and --skip_bad may skip {budget:,}. The first is "
-                f"{self.found[0]}. Fix the data, or pass --skip_budget={bad}."
+                f"{bad_examples:,} examples are bad, and --skip_bad may skip {budget:,}. The first "
+                f"is {self.found[0]}. Fix the data, or pass --skip_budget={bad_examples}."
             )
 
+    def _budget_for(self, examples: int) -> int:
+        if self.budget is not None:
+            return self.budget
+        return max(_MIN_SKIP_BUDGET, examples // 100)
 
-def none_usable(found: Sequence[str], read_as: str) -> UserError:
-    """Skipping cannot help, and the likeliest cause is the format."""
+
+def no_usable_example_error(faults: Sequence[str], read_as: str) -> UserError:
+    """Returns the error for data whose every example is bad, most likely because of its format."""
+    tried = f" ({len(faults):,} were tried)" if len(faults) > 1 else ""
     return UserError(
-        f"{found[0]}. No example is usable{f' ({len(found):,} were tried)' * (len(found) > 1)}. "
+        f"{faults[0]}. No example is usable{tried}. "
         f"The data was read as {read_as}. Fix it, or save it in a format that docs/data.md lists."
     )
+
+
+none_usable = no_usable_example_error  # ALIAS

@@ -1,4 +1,4 @@
-"""What `--group` says: a column's name, or a pattern that finds the group in a file's name."""
+"""Interpreting `--group`, which is a column's name or a pattern to find in each file's name."""
 
 import re
 import unicodedata
@@ -6,20 +6,31 @@ from collections.abc import Iterable
 
 from data_io.base.errors import UserError, suggest
 
-EXAMPLE = r"--group='part_(\d+)'"
+EXAMPLE_FLAG = r"--group='part_(\d+)'"
 
 
 def is_pattern(rule: str) -> bool:
+    """Returns whether the value of `--group` looks like a regular expression."""
     return bool(re.search(r"[(\[\\^*+{]", rule))
 
 
 def require_pattern(rule: str, columns: Iterable[str], origin: str) -> re.Pattern[str]:
-    """For a rule that is none of the `columns`."""
-    fix = f"a regular expression that finds the group in a file's name, as in {EXAMPLE}"
+    """Compiles a value of `--group` that names no column.
+
+    Args:
+        rule: The value of `--group`.
+        columns: The columns that the data has, to suggest if `rule` is a misspelt name.
+        origin: What to call the data in a message.
+
+    Raises:
+        UserError: If `rule` is not a regular expression either.
+    """
+    fix = f"a regular expression that finds the group in a file's name, as in {EXAMPLE_FLAG}"
     if not is_pattern(rule):
-        known = f" {suggest(rule, names)}" if (names := list(columns)) else ""
+        names = list(columns)
+        suggestion = f" {suggest(rule, names)}" if names else ""
         raise UserError(
-            f"--group is '{rule}', and {origin} has no such column.{known} Or give {fix}."
+            f"--group is '{rule}', and {origin} has no such column.{suggestion} Or give {fix}."
         )
     try:
         return re.compile(rule)
@@ -27,10 +38,17 @@ def require_pattern(rule: str, columns: Iterable[str], origin: str) -> re.Patter
         raise UserError(f"--group is '{rule}' ({error}). Give {fix}.") from error
 
 
-def found_in(name: str, pattern: re.Pattern[str], must_match: bool) -> str:
-    """What the pattern's brackets hold, or all that it matches."""
+def group_in_name(name: str, pattern: re.Pattern[str], must_match: bool) -> str:
+    """Returns what the pattern captures in a file's name, or its whole match if it captures none.
+
+    A name that does not match is a group of its own.
+
+    Raises:
+        UserError: If the name does not match, and `must_match` is set.
+    """
     if match := pattern.search(name):
-        return "/".join(part or "" for part in match.groups() or [match[0]])
+        captures = match.groups() or [match[0]]
+        return "/".join(capture or "" for capture in captures)
     if must_match:
         raise UserError(
             f"--group is '{pattern.pattern}', which finds nothing in '{name}'. Give a pattern that "
@@ -39,6 +57,10 @@ def found_in(name: str, pattern: re.Pattern[str], must_match: bool) -> str:
     return name
 
 
-def spelt(typed: str) -> str:
-    """One spelling for a group that people typed. Two would let a part lie in two splits."""
-    return unicodedata.normalize("NFKC", typed).casefold()
+def normalize_group(group: str) -> str:
+    """Returns one spelling for a group, since two spellings could end up in different splits."""
+    return unicodedata.normalize("NFKC", group).casefold()
+
+
+found_in = group_in_name  # ALIAS
+spelt = normalize_group  # ALIAS

@@ -1,4 +1,4 @@
-"""Sizes far above real use. Past them, data is refused before any memory is spent on it."""
+"""Limits far above real use. Data beyond them is refused before any memory is spent on it."""
 
 MAX_PIXELS = 150_000_000  # TensorFlow's JPEG decoder gives up at 179 million.
 MAX_SIDE = 1_000_000  # Its PNG decoder gives up just beyond.

@@ -9,19 +9,30 @@ import types
 from collections.abc import Iterable
 from typing import Any, TypeVar, cast
 
-Protocol = TypeVar("Protocol")
+ProtocolT = TypeVar("ProtocolT")
 
 
-def with_defaults(instance: object, protocol: type[Protocol]) -> Protocol:
-    """A view of `instance` that has the protocol's default for each member that it lacks."""
-    return cast(Protocol, _WithDefaults(instance, protocol))
+def with_defaults(instance: object, protocol: type[ProtocolT]) -> ProtocolT:
+    """Returns a view of `instance` in which the protocol supplies each member that it lacks.
+
+    Args:
+        instance: An object that may define any of the protocol's members, or none.
+        protocol: A class of defaults. Its methods are called with `instance` as `self`.
+    """
+    return cast(ProtocolT, _WithDefaults(instance, protocol))
 
 
 def inherit_matching(subclass: type, protocols: Iterable[type]) -> None:
-    """Adds each protocol that shares a member with `subclass` to its bases, so `super()` works."""
+    """Makes `subclass` inherit from each protocol of which it has a member, so `super()` works.
+
+    Args:
+        subclass: A class that is being defined. Call this from `__init_subclass__`.
+        protocols: The optional protocols of its base class.
+    """
     for protocol in protocols:
         members = [name for name in vars(protocol) if not name.startswith("_")]
-        if not issubclass(subclass, protocol) and any(hasattr(subclass, name) for name in members):
+        has_member = any(hasattr(subclass, name) for name in members)
+        if has_member and not issubclass(subclass, protocol):
             subclass.__bases__ += (protocol,)
 
 
@@ -34,4 +45,6 @@ class _WithDefaults:
         if name in dir(self._instance):  # `hasattr` would hide an error within a property.
             return getattr(self._instance, name)
         default = getattr(self._protocol, name)
-        return types.MethodType(default, self._instance) if inspect.isfunction(default) else default
+        if inspect.isfunction(default):
+            return types.MethodType(default, self._instance)
+        return default

@@ -1,4 +1,7 @@
-"""Host work on all cores. Threads suffice: codecs, checksums and file reads release the GIL."""
+"""Running host work on all cores.
+
+Threads are enough, since codecs, checksums and file reads release the GIL.
+"""
 
 import collections
 import os
@@ -8,22 +11,24 @@ from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+_PENDING_PER_CORE = 4
 
 
 def core_count() -> int:
+    """Returns the number of cores that this process may use."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
 
 
 def ordered_map(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """Like `Executor.map`, but only a few items ahead of the consumer, so memory stays flat."""
+    """Maps in threads and in order, only a few items ahead of the consumer to keep memory flat."""
     pending: collections.deque[Future[R]] = collections.deque()
     cores = core_count()
     with ThreadPoolExecutor(cores) as pool:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) >= 4 * cores:
+            if len(pending) >= _PENDING_PER_CORE * cores:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -1,70 +1,100 @@
-"""The names that people give to splits."""
+"""Recognising the train, validation and test splits in the names of files and folders."""
 
 import re
 from collections.abc import Collection, Iterable
 
-TRAIN, VALIDATION, TEST = "train", "validation", "test"
-_SPELLINGS = {
+TRAIN = "train"
+VALIDATION = "validation"
+TEST = "test"
+
+_SPLIT_BY_SPELLING = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval"), VALIDATION),
     **dict.fromkeys(("test", "testing"), TEST),
 }
-# Words that tell what a folder holds, and not which class.
-_GENERIC = re.compile(
+# Words that say what kind of files a folder holds, and so cannot be the name of a class.
+_GENERIC_WORD = re.compile(
     r"(jpe?g|png)?(im(a?ge?)?|photo|pic(ture)?|frame|file|set|data(set)?|part|batch|label|mask"
     r"|annotation|split|fold(er)?|unlabell?ed)s?|jpe?g|png|raw|all|obj|batches"
 )
 
 
 def words_of(name: str) -> list[str]:
-    """`trainImages_2` has `train` and `images`."""
-    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    """Returns a name's words in lower case: `train` and `images` for `trainImages_2`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return re.findall(r"[^\W\d_]+", spaced.lower())
 
 
-def telling_words(name: str) -> list[str]:
-    """Those that name no split, and are not of the kind of `images` and `data`."""
-    return [x for x in words_of(name) if x not in _SPELLINGS and not _GENERIC.fullmatch(x)]
+def distinctive_words(name: str) -> list[str]:
+    """Returns a name's words, except those for splits and generic ones such as `images`."""
+    return [
+        word
+        for word in words_of(name)
+        if word not in _SPLIT_BY_SPELLING and not _GENERIC_WORD.fullmatch(word)
+    ]
 
 
 def is_generic(name: str) -> bool:
-    return bool(words_of(name)) and not telling_words(name)
+    """Returns whether a name has words and none is distinctive, as with `train_images`."""
+    return bool(words_of(name)) and not distinctive_words(name)
 
 
 def split_named(name: str) -> str | None:
-    """The split that a whole name stands for, as in `Valid` or `train2017`."""
-    return _SPELLINGS.get(re.sub(r"[-_ ]?\d*$", "", name.strip().lower()))
+    """Returns the split that a whole name stands for, as `Valid` and `train2017` do."""
+    without_number = re.sub(r"[-_ ]?\d*$", "", name.strip().lower())
+    return _SPLIT_BY_SPELLING.get(without_number)
 
 
-def split_within(name: str) -> str | None:
-    """The split that a word of a name stands for, as in `flowers-train.tfrecord-00000`."""
-    found = (_SPELLINGS.get(word) for word in reversed(re.findall(r"[a-z]+", name.lower())))
-    return next((split for split in found if split), None)
+def split_mentioned_in(name: str) -> str | None:
+    """Returns the last split that a word of a name stands for, as in `flowers-train.tfrecord`."""
+    for word in reversed(re.findall(r"[a-z]+", name.lower())):
+        if word in _SPLIT_BY_SPELLING:
+            return _SPLIT_BY_SPELLING[word]
+    return None
 
 
 def split_of_path(relative_path: str) -> str | None:
-    """The nearest folder named for a split, or else a word of the file's name."""
-    *folders, name = relative_path.split("/")
-    return next(filter(None, map(split_named, reversed(folders))), None) or split_within(name)
+    """Returns a file's split, by the nearest folder that is named for one or else by its name."""
+    *folders, file_name = relative_path.split("/")
+    for folder in reversed(folders):
+        if split := split_named(folder):
+            return split
+    return split_mentioned_in(file_name)
 
 
 def splits_of_siblings(names: Collection[str]) -> dict[str, str]:
-    """Those of these folders that are splits: `val`, and `seg_train` beside `seg_test`."""
-    exact = {name: split for name in names if (split := split_named(name))}
-    worded = {n: split for n in names if (split := split_within(" ".join(words_of(n))))}
-    alike = {name: split for name, split in worded.items() if name not in exact}
-    if len({tuple(telling_words(name)) for name in worded}) > 1 or len(set(worded.values())) < 2:
-        alike = {}
-    return exact | alike
+    """Returns the split of each of these sibling folders that is one.
+
+    A name such as `val` is always a split. One that only mentions a split, such as `seg_train`,
+    counts if a sibling mentions another split and they are otherwise alike, as `seg_test` is.
+    """
+    named = {}
+    mentioned = {}
+    for name in names:
+        if split := split_named(name):
+            named[name] = split
+        if split := split_mentioned_in(" ".join(words_of(name))):
+            mentioned[name] = split
+    are_alike = len({tuple(distinctive_words(name)) for name in mentioned}) <= 1
+    if are_alike and len(set(mentioned.values())) > 1:
+        return named | {name: split for name, split in mentioned.items() if name not in named}
+    return named
 
 
 def splits_of_folders(folders: Iterable[str]) -> dict[str, str | None]:
-    """By the nearest part of each relative path that is a split."""
-    parts = {folder: folder.split("/") for folder in set(folders)}
-    levels = range(max(map(len, parts.values()), default=0))
-    named = [splits_of_siblings({x[n] for x in parts.values() if len(x) > n}) for n in levels]
-    return {
-        folder: next(
-            (named[n][own[n]] for n in reversed(range(len(own))) if own[n] in named[n]), None
-        )
-        for folder, own in parts.items()
-    }
+    """Returns the split of each relative path, by its deepest component that is a split."""
+    components = {folder: folder.split("/") for folder in set(folders)}
+    splits: dict[str, str | None] = dict.fromkeys(components)
+    for depth in range(max(map(len, components.values()), default=0)):
+        name_at_depth = {
+            folder: names[depth] for folder, names in components.items() if len(names) > depth
+        }
+        split_by_name = splits_of_siblings(set(name_at_depth.values()))
+        for folder, name in name_at_depth.items():
+            if name in split_by_name:
+                splits[folder] = split_by_name[name]
+    return splits
+
+
+telling_words = distinctive_words  # ALIAS
+split_within = split_mentioned_in  # ALIAS

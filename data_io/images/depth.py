@@ -1,6 +1,7 @@
-"""Pixels of more than 8 bits, which one rule for the whole set brings down to 8.
+"""High-bit-depth images, which are scaled to 8 bits by one pixel range for the whole dataset.
 
 A camera with 10 or 12 bits writes them into 16-bit files, whose high byte is then nearly black.
+A pixel range is (low, high): `low` becomes 0, and `high` is the first value beyond 255.
 """
 
 import io
@@ -16,88 +17,145 @@ from data_io.base.errors import BadExample
 from data_io.hints import SIXTEEN_BITS, Hints, PixelRange
 
 Pixels = TypeVar("Pixels", np.ndarray, tf.Tensor)
-HEAD_BYTES = 32
-_PNG, _DEPTH_AT = b"\x89PNG", 24
+HEADER_BYTES = 32  # As much of a file as `may_have_high_depth` needs.
+_PNG_SIGNATURE = b"\x89PNG"
+_PNG_DEPTH_OFFSET = 24
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
+_SIXTEEN_BIT_PNG = rf"\CPNG\C{{{_PNG_DEPTH_OFFSET - len(_PNG_SIGNATURE)}}}\x10\C*"  # For RE2.
+_TOO_FEW_SHADES = 16
 
 
-def may_be_deep(head: bytes) -> bool:
-    return head[:4] in (b"II*\0", b"MM\0*") or (head[:4], head[_DEPTH_AT:][:1]) == (_PNG, b"\x10")
+def may_have_high_depth(header: bytes) -> bool:
+    """Returns whether a file's first bytes are those of a TIFF or of a 16-bit PNG."""
+    if header[:4] == _PNG_SIGNATURE:
+        return header[_PNG_DEPTH_OFFSET : _PNG_DEPTH_OFFSET + 1] == b"\x10"
+    return header[:4] in _TIFF_SIGNATURES
 
 
-def values_of(content: bytes) -> np.ndarray | None:
-    """As stored, without alpha. None for an 8-bit image, or a damaged one."""
-    if not may_be_deep(content[:HEAD_BYTES]):
+def high_depth_values(content: bytes) -> np.ndarray | None:
+    """Returns an image's values as stored, without alpha, or None if it is 8-bit or damaged."""
+    if not may_have_high_depth(content[:HEADER_BYTES]):
         return None
     try:
         image = Image.open(io.BytesIO(content), formats=["PNG", "TIFF"])
         if image.mode.startswith("I"):
             return np.asarray(image)
-        # Pillow keeps only the high byte of colours.
-        return tf.io.decode_png(content, 3, tf.uint16).numpy() if image.format == "PNG" else None
-    except Exception:  # Loading it names the fault.
+        if image.format == "PNG":  # Pillow keeps only the high byte of colours.
+            return tf.io.decode_png(content, channels=3, dtype=tf.uint16).numpy()
+        return None
+    except Exception:  # `image_files.load_image` names the fault.
         return None
 
 
 def extremes(content: bytes) -> list[int]:
-    values = values_of(content)
+    """Returns [minimum, maximum] for a high-bit-depth image, and an empty list for any other."""
+    values = high_depth_values(content)
     return [] if values is None else [int(values.min()), int(values.max())]
 
 
-def range_of(lowest: float, highest: float) -> PixelRange:
-    """The fewest bits of 8, 10, 12 and so on that hold these whole numbers, or any if signed."""
+def smallest_range(lowest: float, highest: float) -> PixelRange:
+    """Returns the range with the fewest bits that holds these whole numbers.
+
+    Unsigned values get 8, 10, 12 or another even number of bits. Signed ones may get any number.
+    """
     bits = math.ceil(math.log2(max(highest + 1, -lowest, 128)))
-    return (-1 << bits, 1 << bits) if lowest < 0 else (0, 1 << bits + bits % 2)
+    if lowest < 0:
+        return -(2**bits), 2**bits
+    even_bits = bits + bits % 2
+    return 0, 2**even_bits
 
 
 def range_of_array(lowest: float, highest: float, is_float: bool) -> PixelRange | None:
-    """None for floats that are not from 0 to 1, from -1 to 1, or whole-number pixels."""
-    if not is_float or (lowest >= 0 and highest > 16):
-        return range_of(lowest, math.floor(highest))
-    return (-1 if lowest < 0 else 0, 1) if max(-lowest, highest) <= 1.001 else None
+    """Returns the pixel range of an array of images, given its extremes.
+
+    Floats must run from 0 to 1, from -1 to 1, or as whole-number pixels do. Others give None.
+    """
+    looks_like_whole_numbers = lowest >= 0 and highest > 16
+    if not is_float or looks_like_whole_numbers:
+        return smallest_range(lowest, math.floor(highest))
+    if max(-lowest, highest) <= 1.001:
+        return (-1, 1) if lowest < 0 else (0, 1)
+    return None
 
 
-def rule(found: Sequence[int], hints: Hints) -> PixelRange | None:
-    """For files with those extremes. None if their high byte serves."""
-    if not len(found):
+def choose_range(file_extremes: Sequence[int], hints: Hints) -> PixelRange | None:
+    """Returns the pixel range for a dataset, or None if its files need no scaling.
+
+    Args:
+        file_extremes: The `extremes` of all its files, in one list.
+        hints: May hold the range that the user gave.
+    """
+    if not len(file_extremes):
         return None
-    chosen = tuple(hints.pixel_range or range_of(int(min(found)), int(max(found))))
-    return None if chosen == SIXTEEN_BITS else (chosen[0], chosen[1])
+    low, high = hints.pixel_range or smallest_range(
+        int(min(file_extremes)), int(max(file_extremes))
+    )
+    if (low, high) == SIXTEEN_BITS:  # Decoding keeps the high byte, which is right for these.
+        return None
+    return low, high
 
 
-def usual_range(found: np.ndarray) -> PixelRange | None:
-    """That of the middle image, if the brightest would leave it 16 shades or fewer."""
-    usual = range_of(found.min(), np.median(found[1::2]))
-    whole = range_of(found.min(), found.max())
-    return usual if 16 * (usual[1] - usual[0]) <= whole[1] - whole[0] else None
+def typical_range(file_extremes: np.ndarray) -> PixelRange | None:
+    """Returns the median image's range, if that of the brightest would leave it nearly black.
+
+    Args:
+        file_extremes: The `extremes` of all of a dataset's files, in one vector.
+    """
+    maximums = file_extremes[1::2]
+    typical_low, typical_high = smallest_range(file_extremes.min(), np.median(maximums))
+    low, high = smallest_range(file_extremes.min(), file_extremes.max())
+    shades = 256 * (typical_high - typical_low) / (high - low)
+    return (typical_low, typical_high) if shades <= _TOO_FEW_SHADES else None
 
 
 def require_within(content: bytes, pixel_range: PixelRange) -> None:
-    """For an image that had no say in the rule. A few values beyond it are only clipped."""
-    if (values := values_of(content)) is not None and np.median(values) >= pixel_range[1]:
+    """Checks an image that was not among those from which the range was chosen.
+
+    Raises:
+        BadExample: If most of the image is above the range. A few such values are only clipped.
+    """
+    values = high_depth_values(content)
+    if values is not None and np.median(values) >= pixel_range[1]:
         raise BadExample(
-            f"most of it is beyond white, since training's images have {in_words(pixel_range)}"
+            "most of it is beyond white, since training's images have "
+            f"{describe_range(pixel_range)}"
         )
 
 
-def in_words(pixel_range: PixelRange) -> str:
-    return f"values from {pixel_range[0]:,} to {pixel_range[1] - 1:,}"
+def describe_range(pixel_range: PixelRange) -> str:
+    """Puts a range in words, as in "values from 0 to 4,095"."""
+    low, high = pixel_range
+    return f"values from {low:,} to {high - 1:,}"
 
 
 def to_8_bits(values: Pixels, pixel_range: PixelRange) -> Pixels:
-    low, top = pixel_range
+    """Scales an array or a tensor from `pixel_range` to uint8, and clips what lies outside."""
+    low, high = pixel_range
     if isinstance(values, np.ndarray):
-        return np.clip((values.astype(np.float64) - low) * 256 / (top - low), 0, 255).astype(
-            np.uint8
-        )
-    scaled = (tf.cast(values, tf.float64) - low) * 256 / (top - low)
+        scaled = (values.astype(np.float64) - low) * 256 / (high - low)
+        return np.clip(scaled, 0, 255).astype(np.uint8)
+    scaled = (tf.cast(values, tf.float64) - low) * 256 / (high - low)
     return tf.cast(tf.clip_by_value(scaled, 0, 255), tf.uint8)
 
 
-def rescaled(content: tf.Tensor, pixel_range: PixelRange) -> tf.Tensor:
-    """In the graph, for an export: a 16-bit PNG as the 8-bit one that training would have read."""
-    is_deep = tf.strings.regex_full_match(content, rf"\CPNG\C{{{_DEPTH_AT - len(_PNG)}}}\x10\C*")
+def to_8_bit_png(content: tf.Tensor, pixel_range: PixelRange) -> tf.Tensor:
+    """In an export's graph, turns a 16-bit PNG into the 8-bit one that training would have read.
 
-    def scale() -> tf.Tensor:
-        return tf.io.encode_png(to_8_bits(tf.io.decode_png(content, 3, tf.uint16), pixel_range), 1)
+    Any other file passes through unchanged.
+    """
+    is_16_bit = tf.strings.regex_full_match(content, _SIXTEEN_BIT_PNG)
 
-    return tf.cond(is_deep, scale, lambda: content)
+    def convert() -> tf.Tensor:
+        values = tf.io.decode_png(content, channels=3, dtype=tf.uint16)
+        return tf.io.encode_png(to_8_bits(values, pixel_range), compression=1)
+
+    return tf.cond(is_16_bit, convert, lambda: content)
+
+
+HEAD_BYTES = HEADER_BYTES  # ALIAS
+may_be_deep = may_have_high_depth  # ALIAS
+values_of = high_depth_values  # ALIAS
+rule = choose_range  # ALIAS
+usual_range = typical_range  # ALIAS
+in_words = describe_range  # ALIAS
+rescaled = to_8_bit_png  # ALIAS

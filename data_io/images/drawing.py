@@ -11,9 +11,15 @@ from PIL import Image, ImageColor, ImageDraw, ImageFilter, ImageFont
 
 from data_io.schema import IGNORED
 
-DRAWN_SCORE = 0.25  # Average precision needs the faint detections too, and a reader does not.
+MIN_DRAWN_SCORE = 0.25  # Average precision needs the faint detections too, and a reader does not.
 _COLOURS = ("#e6194b", "#008a3e", "#4363d8", "#c25a00", "#911eb4", "#00808a", "#b0009a", "#6b4f1d")
-_TILE, _CAPTION = 160, 18
+_OUTLINE_COLOUR = (255, 230, 0)
+
+# The layout of a contact sheet, in pixels.
+_MIN_TILE_SIDE = 160
+_TILE_MARGIN = 2  # On the left, and again on the right.
+_CAPTION_HEIGHT = 18
+_CHARACTER_WIDTH = 7
 
 
 def draw_boxes(
@@ -23,81 +29,112 @@ def draw_boxes(
     classes: Sequence[str],
     scores: Sequence[float] | None = None,
 ) -> np.ndarray:
-    """`boxes` are (xmin, ymin, xmax, ymax) in pixels. `labels` are names or class indexes."""
+    """Returns a copy of an image with labelled boxes drawn on it.
+
+    Args:
+        pixels: A uint8 RGB image.
+        boxes: Each box's (xmin, ymin, xmax, ymax), in pixels.
+        labels: Each box's class, as a name or an index.
+        classes: The names of the classes.
+        scores: Each box's score, for detections. Those below MIN_DRAWN_SCORE are left out.
+    """
     image = Image.fromarray(pixels)
-    draw, scale = ImageDraw.Draw(image), max(1.0, max(image.size) / 400)
+    canvas = ImageDraw.Draw(image)
+    scale = max(1.0, max(image.size) / 400)
     font = ImageFont.load_default(9 * scale)
-    for nth, (box, label) in enumerate(zip(boxes, labels, strict=True)):
-        if scores is not None and scores[nth] < DRAWN_SCORE:
+    for index, (box, label) in enumerate(zip(boxes, labels, strict=True)):
+        if scores is not None and scores[index] < MIN_DRAWN_SCORE:
             continue
-        name, number = _name_and_number(label, classes)
-        colour = _COLOURS[number % len(_COLOURS)]
-        text = name if scores is None else f"{name} {scores[nth]:.2f}"
+        name, colour = _name_and_colour(label, classes)
+        text = name if scores is None else f"{name} {scores[index]:.2f}"
         # A model that has learnt little may give corners in any order, and far outside the image.
         corners = np.clip(np.reshape(box, (2, 2)), 0, image.size)
         left, top, right, bottom = np.sort(corners, axis=0).ravel().tolist()
-        corner = left + scale, top
-        draw.rectangle([left, top, right, bottom], outline=colour, width=round(scale))
-        draw.rectangle(draw.textbbox(corner, text, font), fill=colour)
-        draw.text(corner, text, "white", font)
+        text_corner = (left + scale, top)
+        canvas.rectangle([left, top, right, bottom], outline=colour, width=round(scale))
+        canvas.rectangle(canvas.textbbox(text_corner, text, font), fill=colour)
+        canvas.text(text_corner, text, "white", font)
     return np.asarray(image)
 
 
-def _name_and_number(label: str | float, classes: Sequence[str]) -> tuple[str, int]:
-    """What to write beside a box, and a number that is the same for all boxes of its class."""
+def _name_and_colour(label: str | float, classes: Sequence[str]) -> tuple[str, str]:
     if isinstance(label, str):
-        return label, classes.index(label) if label in classes else zlib.crc32(label.encode())
-    index = int(label)
-    return classes[index] if 0 <= index < len(classes) else str(index), index
+        name = label
+        index = classes.index(label) if label in classes else zlib.crc32(label.encode())
+    else:
+        index = int(label)
+        name = classes[index] if 0 <= index < len(classes) else str(index)
+    return name, _COLOURS[index % len(_COLOURS)]
 
 
 def draw_mask(
     pixels: np.ndarray, mask: np.ndarray, outlined: np.ndarray | None = None
 ) -> np.ndarray:
-    """Tints each class but the background. `mask` is stretched to the image."""
-    size = pixels.shape[1::-1]
-    mask = np.asarray(Image.fromarray(mask).resize(size, Image.Resampling.NEAREST)).astype(int)
-    tints = np.array([ImageColor.getrgb(colour) for colour in _COLOURS])[(mask - 1) % len(_COLOURS)]
-    drawn = np.where(_is_marked(mask)[..., None], 0.55 * pixels + 0.45 * tints, pixels).astype(
-        np.uint8
-    )
+    """Returns a copy of an image in which each class but the background is tinted.
+
+    Args:
+        pixels: A uint8 RGB image.
+        mask: Each pixel's class. It is stretched to the size of the image.
+        outlined: A second mask, of the image's size, whose regions are outlined in yellow.
+    """
+    height, width = pixels.shape[:2]
+    stretched = Image.fromarray(mask).resize((width, height), Image.Resampling.NEAREST)
+    mask = np.asarray(stretched).astype(int)
+    palette = np.array([ImageColor.getrgb(colour) for colour in _COLOURS])
+    tinted = 0.55 * pixels + 0.45 * palette[(mask - 1) % len(_COLOURS)]
+    result = np.where(_is_foreground(mask)[..., None], tinted, pixels).astype(np.uint8)
     if outlined is not None:
-        labels = Image.fromarray((outlined * _is_marked(outlined)).astype(np.uint8))
-        grown = labels.filter(ImageFilter.MaxFilter(3 + max(size) // 800 * 2))
-        drawn[np.asarray(grown) != np.asarray(labels)] = 255, 230, 0
-    return drawn
+        regions = Image.fromarray(np.where(_is_foreground(outlined), outlined, 0).astype(np.uint8))
+        line_width = 1 + max(width, height) // 800
+        grown = regions.filter(ImageFilter.MaxFilter(2 * line_width + 1))
+        result[np.asarray(grown) != np.asarray(regions)] = _OUTLINE_COLOUR
+    return result
 
 
-def _is_marked(mask: np.ndarray) -> np.ndarray:
+def _is_foreground(mask: np.ndarray) -> np.ndarray:
     return (mask > 0) & (mask != IGNORED)
 
 
 def contact_sheet(pictures: Sequence[tuple[np.ndarray, str]]) -> Image.Image:
+    """Lays out (pixels, caption) pairs as square tiles, in a grid that is as square as can be."""
     columns = math.ceil(math.sqrt(len(pictures)))
-    tile = max(_TILE, pictures[0][0].shape[1])
-    width, height = tile + 4, tile + _CAPTION
-    sheet = Image.new(
-        "RGB", (columns * width, math.ceil(len(pictures) / columns) * height), "white"
-    )
-    for nth, (pixels, caption) in enumerate(pictures):
-        left, top = nth % columns * width + 2, nth // columns * height
-        sheet.paste(
-            Image.fromarray(pixels).resize((tile, tile), Image.Resampling.NEAREST), (left, top)
-        )
-        ImageDraw.Draw(sheet).text(
-            (left, top + tile + 1), caption[: tile // 7], "black", font_size=12
-        )
+    rows = math.ceil(len(pictures) / columns)
+    first_pixels, _ = pictures[0]
+    side = max(_MIN_TILE_SIDE, first_pixels.shape[1])
+    cell_width = side + 2 * _TILE_MARGIN
+    cell_height = side + _CAPTION_HEIGHT
+    sheet = Image.new("RGB", (columns * cell_width, rows * cell_height), "white")
+    canvas = ImageDraw.Draw(sheet)
+    for index, (pixels, caption) in enumerate(pictures):
+        row, column = divmod(index, columns)
+        left = column * cell_width + _TILE_MARGIN
+        top = row * cell_height
+        tile = Image.fromarray(pixels).resize((side, side), Image.Resampling.NEAREST)
+        sheet.paste(tile, (left, top))
+        short_caption = caption[: side // _CHARACTER_WIDTH]
+        canvas.text((left, top + side + 1), short_caption, "black", font_size=12)
     return sheet
 
 
 def is_contact_sheet(content: bytes) -> bool:
-    """By its layout: rows of square tiles with captions, in white columns."""
+    """Returns whether a file is a PNG with the layout that `contact_sheet` gives."""
     with contextlib.suppress(OSError, ValueError, Image.DecompressionBombError):
         sheet = Image.open(io.BytesIO(content), formats=["PNG"])
-        for columns in range(1, sheet.width // (_TILE + 4) + 1) if sheet.mode == "RGB" else ():
-            width, spare = divmod(sheet.width, columns)
-            rows, below = divmod(sheet.height, width - 4 + _CAPTION)
-            if not spare and not below and rows in (columns, columns - 1):
-                edges = np.asarray(sheet).reshape(sheet.height, columns, width, 3)[:, :, :2]
-                return bool((edges[: width - 4] == 255).all())
+        return sheet.mode == "RGB" and _has_grid_with_white_margins(sheet)
     return False
+
+
+def _has_grid_with_white_margins(sheet: Image.Image) -> bool:
+    max_columns = sheet.width // (_MIN_TILE_SIDE + 2 * _TILE_MARGIN)
+    for columns in range(1, max_columns + 1):
+        cell_width, spare_width = divmod(sheet.width, columns)
+        side = cell_width - 2 * _TILE_MARGIN
+        rows, spare_height = divmod(sheet.height, side + _CAPTION_HEIGHT)
+        if not spare_width and not spare_height and rows in (columns, columns - 1):
+            cells = np.asarray(sheet).reshape(sheet.height, columns, cell_width, 3)
+            margins_of_first_row = cells[:side, :, :_TILE_MARGIN]
+            return bool((margins_of_first_row == 255).all())
+    return False
+
+
+DRAWN_SCORE = MIN_DRAWN_SCORE  # ALIAS

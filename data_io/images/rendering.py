@@ -1,35 +1,52 @@
-"""What a task calls to turn an image into its model's pixels."""
+"""What a task calls to turn an image into its model's input: `render`, with a `Look`."""
 
 import tensorflow as tf
 
 from data_io.images import graph_rendering
 from data_io.images.graph_rendering import Look
 from data_io.images.native import loading
-from data_io.images.native.availability import Permit, permitted_kernel
+from data_io.images.native.availability import KernelOptions, active_kernel
 
-__all__ = ["Look", "render"]
-
-GRAPH, _SCOPE = "TensorFlow's own ops", "lockstep_render"
+GRAPH_RENDERER = "TensorFlow's own ops"
+_NAME_SCOPE = "lockstep_render"
 
 
 def render(image: tf.Tensor, look: Look) -> tuple[tf.Tensor, tf.Tensor]:
-    """From encoded bytes or a uint8 array: uint8 [side, side, 3], and the image's own size.
+    """Decodes, crops, resizes and augments an image.
 
-    The bytes are the same whether the native kernel or the graph makes them.
+    It uses the native kernel where it can, and else TensorFlow's ops. Both give the same bytes.
+
+    Args:
+        image: The bytes of an image file, or a uint8 array.
+        look: What to do to the image.
+
+    Returns:
+        The uint8 [side, side, 3] pixels, and the whole image's (height, width).
     """
-    with tf.name_scope(_SCOPE):
-        return (permitted_kernel() or graph_rendering).paint(image, look)
+    with tf.name_scope(_NAME_SCOPE):
+        if kernel := active_kernel():
+            return kernel.render(image, look)
+        return graph_rendering.render(image, look)
 
 
 def is_used_in(graph: tf.Graph) -> bool:
-    return any(_SCOPE in op.name for op in graph.get_operations())
+    """Returns whether `render` was called while a graph was traced."""
+    return any(_NAME_SCOPE in op.name for op in graph.get_operations())
 
 
-def way(permit: Permit | None) -> str:
-    """What `render` uses under that permit, and why."""
-    if permit is None:
-        return f"{GRAPH}, since the input runs in other processes, which lack the native kernel"
-    if isinstance(reason := loading.load(), str):
-        return f"{GRAPH}, since {reason}"
-    kept = f", which keeps up to {permit.memo_bytes / 1e6:,.0f} MB of them decoded"
-    return "the native kernel" + kept * bool(permit.memo_bytes)
+def describe_renderer(options: KernelOptions | None) -> str:
+    """Says what `render` uses within `use_native_kernel(options)`, and why."""
+    if options is None:
+        reason = "the input runs in other processes, which lack the native kernel"
+        return f"{GRAPH_RENDERER}, since {reason}"
+    kernel_or_reason = loading.load()
+    if isinstance(kernel_or_reason, str):
+        return f"{GRAPH_RENDERER}, since {kernel_or_reason}"
+    if not options.memo_bytes:
+        return "the native kernel"
+    megabytes = options.memo_bytes / 1e6
+    return f"the native kernel, which keeps up to {megabytes:,.0f} MB of them decoded"
+
+
+GRAPH = GRAPH_RENDERER  # ALIAS
+way = describe_renderer  # ALIAS

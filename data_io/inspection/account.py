@@ -1,4 +1,4 @@
-"""How data was understood, and what became of each of its files."""
+"""An account of how data was read: its layout, its contents, and the role of each file."""
 
 import collections
 import dataclasses
@@ -12,82 +12,119 @@ from data_io.formats.listing import Listing
 from data_io.formats.tree import Tree, has_image_name
 from data_io.sources.source import Source
 
-USED, DESCRIBING, UNLABELLED = (
-    "hold the examples",
-    "describe them",
-    "are test images without labels",
-)
-_UNNAMED, _OTHER = "are images that no annotation names", "are not data"
-_SHOWN = 3
+# The roles of files. Each completes the phrase "Files that ...", and is a key of the JSON output.
+_HOLDS_EXAMPLES = "hold the examples"
+_DESCRIBES_EXAMPLES = "describe them"
+_UNLABELLED_IMAGE = "are test images without labels"
+_UNANNOTATED_IMAGE = "are images that no annotation names"
+_NOT_DATA = "are not data"
+_USED_ROLES = (_HOLDS_EXAMPLES, _DESCRIBES_EXAMPLES)
+
+_PATHS_SHOWN = 3
+_CLASSES_SHOWN = 6
 
 
 @dataclasses.dataclass(frozen=True)
 class Account:
+    """What was found at a path, and what became of each file there.
+
+    Attributes:
+        path: The path that the user gave.
+        layout: The name of the layout that the data was recognised as.
+        title: That layout, in words.
+        found: A source for each split, or a listing of loose images.
+        tree: The folder's files, if every one of them is to be explained.
+        used: The files that hold examples. Ignored for a listing, which knows them itself.
+        described_by: The files that describe the examples. Also ignored for a listing.
+    """
+
     path: str
     layout: str
-    title: str  # Of the layout.
+    title: str
     found: dict[str, Source] | Listing
-    tree: Tree | None = None  # Of a folder whose every file is to be explained.
-    used: Sequence[str] = ()  # Unless there is a listing, which knows these two itself.
+    tree: Tree | None = None
+    used: Sequence[str] = ()
     described_by: Sequence[str] = ()
 
     @functools.cached_property
     def files(self) -> dict[str, list[str]]:
-        """Each file once, under what it is to the data."""
-        roles = {USED: list(self.used), DESCRIBING: list(self.described_by)}
-        if isinstance(listing := self.found, Listing):
-            roles[USED] = list(dict.fromkeys(item.path for item in listing.items))
-            roles[UNLABELLED] = [item.path for item in listing.unlabelled]
-            roles |= listing.left_out
-            aside = {path for paths in listing.left_out.values() for path in paths}
-            roles[DESCRIBING] = sorted(set(listing.described_by) - aside)
-        tree, count = self.tree, sum(map(len, roles.values()))
-        if tree and (count != len(tree.paths) or tree.image_root != tree.root):
-            explained = {path for paths in roles.values() for path in paths}
-            for path in (path for path in tree.paths if path not in explained):
-                is_spare = isinstance(listing, Listing) and has_image_name(path)
-                roles.setdefault(_UNNAMED if is_spare else _OTHER, []).append(path)
-        return {role: paths for role, paths in roles.items() if paths}
+        """The paths that have each role. Every file is under exactly one."""
+        paths_by_role = self._files_known_to_reader()
+        for path in self._other_files(paths_by_role):
+            is_image = isinstance(self.found, Listing) and has_image_name(path)
+            role = _UNANNOTATED_IMAGE if is_image else _NOT_DATA
+            paths_by_role.setdefault(role, []).append(path)
+        return {role: paths for role, paths in paths_by_role.items() if paths}
 
     def line(self) -> str:
-        """All that a job says of it."""
-        aside = [self._about(role) for role in self.files if role not in (USED, DESCRIBING)]
-        left = f" Not used: {'; '.join(aside)}." if aside else ""
-        return f"Reading {self.path} as {self.title}: {self._contents()}.{left}"
+        """Returns the notice that a job prints when it opens the data."""
+        unused = [self._describe_role(role) for role in self.files if role not in _USED_ROLES]
+        notice = f"Reading {self.path} as {self.title}: {self._describe_contents()}."
+        if unused:
+            notice += f" Not used: {'; '.join(unused)}."
+        return notice
 
     def to_json(self) -> dict[str, Any]:
-        """Those that hold or describe examples may be millions, and are only counted."""
+        """Returns the layout, and the files by role. Of the used files, only a few are listed."""
+        files = {}
+        for role, paths in self.files.items():
+            listed = paths[:_PATHS_SHOWN] if role in _USED_ROLES else paths  # Millions may be used.
+            files[role] = {"count": len(paths), "paths": self._relative(listed)}
+        return {"layout": self.layout, "files": files}
+
+    def _files_known_to_reader(self) -> dict[str, list[str]]:
+        listing = self.found
+        if not isinstance(listing, Listing):
+            return {_HOLDS_EXAMPLES: list(self.used), _DESCRIBES_EXAMPLES: list(self.described_by)}
+        left_out = {path for paths in listing.left_out.values() for path in paths}
         return {
-            "layout": self.layout,
-            "files": {
-                role: {
-                    "count": len(paths),
-                    "paths": self._relative(
-                        paths[:_SHOWN] if role in (USED, DESCRIBING) else paths
-                    ),
-                }
-                for role, paths in self.files.items()
-            },
+            _HOLDS_EXAMPLES: list(dict.fromkeys(item.path for item in listing.items)),
+            _DESCRIBES_EXAMPLES: sorted(set(listing.described_by) - left_out),
+            _UNLABELLED_IMAGE: [item.path for item in listing.unlabelled],
+            **listing.left_out,
         }
 
-    def _about(self, role: str) -> str:
+    def _other_files(self, paths_by_role: Mapping[str, Sequence[str]]) -> list[str]:
+        """Returns the folder's files that have no role yet."""
+        tree = self.tree
+        if not tree:
+            return []
+        explained_count = sum(map(len, paths_by_role.values()))
+        if explained_count == len(tree.paths) and tree.image_root == tree.root:
+            return []  # The usual case, which needs no set of every path.
+        explained = {path for paths in paths_by_role.values() for path in paths}
+        return [path for path in tree.paths if path not in explained]
+
+    def _describe_role(self, role: str) -> str:
         paths = self.files[role]
-        return f"{len(paths):,} that {role} ({abridged(self._relative(paths), _SHOWN)})"
+        return f"{len(paths):,} that {role} ({abridged(self._relative(paths), _PATHS_SHOWN)})"
+
+    def _describe_contents(self) -> str:
+        sizes = self._split_sizes()
+        if self.layout == "columns" and sizes.keys() == {TRAIN}:
+            return f"{sizes[TRAIN]:,} rows"
+        splits = [name if size is None else f"{size:,} {name}" for name, size in sizes.items()]
+        description = abridged(splits)
+        if classes := self._classes():
+            description += f"; {len(classes):,} classes ({abridged(classes, _CLASSES_SHOWN)})"
+        return description
+
+    def _split_sizes(self) -> Mapping[str, int | None]:
+        if isinstance(self.found, Listing):
+            return collections.Counter(item.split for item in self.found.items)
+        # Arrays may differ in length, so long as the task does not use them together.
+        return {
+            name: len(source) if source.has_one_length else None
+            for name, source in self.found.items()
+        }
+
+    def _classes(self) -> Sequence[str]:
+        if not isinstance(self.found, Listing):
+            classes_of_splits = [source.schema.classes for source in self.found.values()]
+            return max(classes_of_splits, key=len, default=())
+        if self.found.classes:
+            return self.found.classes
+        return self.found.legend.names if self.found.legend else ()
 
     def _relative(self, paths: Sequence[str]) -> list[str]:
         return list(map(self.tree.relative, paths)) if self.tree else list(paths)
-
-    def _contents(self) -> str:
-        sizes: Mapping[str, int | None]
-        if isinstance(found := self.found, Listing):
-            sizes = collections.Counter(x.split for x in found.items)
-            classes = found.classes or list(found.legend.names if found.legend else ())
-        else:  # Arrays that a task will not use may differ in length.
-            sizes = {name: len(one) if one.has_one_length else None for name, one in found.items()}
-            classes = max((list(one.schema.classes) for one in found.values()), key=len, default=[])
-        if self.layout == "columns" and sizes.keys() == {TRAIN}:
-            return f"{sizes[TRAIN]:,} rows"
-        splits = abridged(
-            name if size is None else f"{size:,} {name}" for name, size in sizes.items()
-        )
-        return splits + f"; {len(classes):,} classes ({abridged(classes, 6)})" * bool(classes)

@@ -1,117 +1,155 @@
-"""What `inspect` says about data: counts, sizes, duplicates, leaks and faults."""
+"""Gathering what `inspect` reports about data: counts, sizes, duplicates, leaks and faults."""
 
 import collections
-import hashlib
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from data_io import images
 from data_io.base.console import progress
 from data_io.base.errors import BadExample
 from data_io.base.splits import TRAIN
+from data_io.images import image_files
 from data_io.schema import BOX_LABEL, IMAGE, LABEL
-from data_io.sources import statistics
+from data_io.sources import digests, statistics
 from data_io.sources.source import Source
 from data_io.sources.tfrecord import examples
 from data_io.tabular import profile
 
+_UNREADABLE = 0  # In place of the digest of a bad example.
+
+
+class _Scan(NamedTuple):
+    """What one pass over a split finds."""
+
+    digests: np.ndarray  # A uint64 for each example.
+    image_sizes: collections.Counter[tuple[int, int]]  # By (width, height).
+
 
 def describe(splits: Mapping[str, Source], targets: Collection[str] = ()) -> dict[str, Any]:
-    """`targets` are the columns of a table that are to be predicted, if that is known."""
-    classes = max((list(source.schema.classes) for source in splits.values()), key=len, default=[])
-    summary = {name: _describe_split(source) for name, source in splits.items()}
-    digests = {}
+    """Reads all the data, and returns the summary that `inspect --json` prints.
+
+    Args:
+        splits: The source of each split.
+        targets: The columns of a table that are to be predicted, if that is known.
+    """
+    summaries = {name: _describe_split(source) for name, source in splits.items()}
+    scans = {name: _scan(name, source) for name, source in splits.items()}
     for name, source in splits.items():
-        digests[name], sizes = _survey(name, source)
-        if sizes:
-            summary[name]["image_sizes"] = {
-                "smallest": min(sizes, key=np.prod),
-                "largest": max(sizes, key=np.prod),
-                "commonest": sizes.most_common(1)[0][0],
-                "distinct": len(sizes),
-            }
-    for name in (x for x in splits if splits[x].schema.is_table):
-        summary[name] |= profile.describe(splits[name], sample := profile.sample_of(splits[name]))
-        if name == TRAIN:
-            summary[name]["giveaways"] = profile.giveaways(splits[name], sample, targets)
-    groups = list(_equal_examples(splits, digests))
-    return {
-        "splits": summary,
-        "classes": classes
-        or max((list(s.get("class_counts", ())) for s in summary.values()), key=len, default=[]),
-        "duplicates": [group for group in groups if len({e["split"] for e in group}) == 1],
-        "leaks": [group for group in groups if len({e["split"] for e in group}) > 1],
-    }
+        if scans[name].image_sizes:
+            summaries[name]["image_sizes"] = _describe_sizes(scans[name].image_sizes)
+        if source.schema.is_table:
+            sample = profile.sample_of(source)
+            summaries[name] |= profile.describe(source, sample)
+            if name == TRAIN:
+                summaries[name]["giveaways"] = profile.giveaways(source, sample, targets)
+
+    duplicates = []
+    leaks = []
+    for group in _groups_of_equal_examples(splits, scans):
+        if len({example["split"] for example in group}) == 1:
+            duplicates.append(group)
+        else:
+            leaks.append(group)
+    classes = _class_names(splits, summaries)
+    return {"splits": summaries, "classes": classes, "duplicates": duplicates, "leaks": leaks}
 
 
 def verify(splits: Mapping[str, Source]) -> Iterator[str]:
-    """Every fault of the files as they are now. Opening them has found those known before."""
+    """Reads the files again, and yields each fault beyond those that opening them found."""
     for source in splits.values():
         yield from source.faults()
 
 
 def _describe_split(source: Source) -> dict[str, Any]:
-    fields = source.schema.fields
+    schema = source.schema
     summary: dict[str, Any] = {
         "examples": len(source),
-        "fields": {name: str(field) for name, field in fields.items()},
+        "fields": {name: str(field) for name, field in schema.fields.items()},
         **source.storage(),
     }
-    if (groups := source.group_numbers()) is not None:
+    groups = source.group_numbers()
+    if groups is not None:
         summary["groups"] = len(np.unique(groups))
-    if source.schema.is_table:
+    if schema.is_table:
         return summary
-    if legend := source.schema.legend:
-        summary["mask_classes"] = list(legend.names)
-    if source.schema.classes and fields.keys() & {LABEL, BOX_LABEL}:
+    if schema.legend:
+        summary["mask_classes"] = list(schema.legend.names)
+    label = schema.fields.get(LABEL)
+    if schema.classes and schema.fields.keys() & {LABEL, BOX_LABEL}:
         summary["class_counts"] = source.class_counts()
-    elif LABEL in fields and "int" in fields[LABEL].dtype and not fields[LABEL].shape:
+    elif label is not None and "int" in label.dtype and not label.shape:
         counts = statistics.class_counts(source, LABEL).tolist()
-        summary["class_counts"] = {str(label): count for label, count in enumerate(counts)}
-    if BOX_LABEL in fields:
+        summary["class_counts"] = {str(index): count for index, count in enumerate(counts)}
+    if BOX_LABEL in schema.fields:
         summary["boxes"] = sum(summary.get("class_counts", {}).values())
     return summary
 
 
-def _survey(split: str, source: Source) -> tuple[np.ndarray, collections.Counter[tuple[int, int]]]:
-    """A 128-bit hash of each example's image (or of all of it), and the images' sizes."""
+def _describe_sizes(sizes: collections.Counter[tuple[int, int]]) -> dict[str, Any]:
+    commonest, _ = sizes.most_common(1)[0]
+    return {
+        "smallest": min(sizes, key=np.prod),
+        "largest": max(sizes, key=np.prod),
+        "commonest": commonest,
+        "distinct": len(sizes),
+    }
+
+
+def _class_names(splits: Mapping[str, Source], summaries: Mapping[str, Any]) -> list[str]:
+    """Returns the longest list of classes that a split names, or else that its labels show."""
+    named = [list(source.schema.classes) for source in splits.values()]
+    counted = [list(summary.get("class_counts", ())) for summary in summaries.values()]
+    return max(named, key=len, default=[]) or max(counted, key=len, default=[])
+
+
+def _scan(split: str, source: Source) -> _Scan:
+    """Finds each example's digest, and counts the sizes of the images.
+
+    `Source.digests` serves only for tables. It stops at a damaged record, which `inspect` must get
+    past, and it would tell two equal arrays of pixels apart by their labels.
+    """
+    schema = source.schema
     sizes: collections.Counter[tuple[int, int]] = collections.Counter()
-    if (schema := source.schema).is_table:  # Rows that differ in their ids alone are the same.
-        told = source.select([x for x in schema.fields if x not in schema.ids] or schema.fields)
-        return told.digests().view("S8"), sizes
-    digests = np.zeros(len(source), "S16")
-    image = source.schema.fields.get(IMAGE)
+    if schema.is_table:  # Rows that differ only in their ids count as equal.
+        columns = [name for name in schema.fields if name not in schema.ids]
+        return _Scan(source.select(columns or schema.fields).digests(), sizes)
+
+    image_field = schema.fields.get(IMAGE)
+    has_image_files = image_field is not None and image_field.dtype == "string"
+    example_digests = np.full(len(source), _UNREADABLE, np.uint64)
     for index, content in progress(_contents(source), f"Reading {split}", len(source), "examples"):
-        digests[index] = hashlib.blake2b(content, digest_size=16).digest()
-        if image and image.dtype == "string":
+        example_digests[index] = digests.of_bytes(content)
+        if has_image_files:
             try:
-                sizes[images.open_header(content).size] += 1
+                sizes[image_files.open_header(content).size] += 1
             except BadExample:
                 continue  # `verify` reports it.
-    return digests, sizes
+    return _Scan(example_digests, sizes)
 
 
 def _contents(source: Source) -> Iterator[tuple[int, bytes]]:
-    image = source.stored_schema.fields.get(IMAGE)
-    for index, values in (source.select([IMAGE]) if image else source).stored():
-        if not isinstance(values, BadExample):
-            yield index, values[image.key][0] if image else examples.serialize(values)
+    """Yields each readable example's index, and the bytes of its image or else of its fields."""
+    image_field = source.stored_schema.fields.get(IMAGE)
+    if image_field:
+        source = source.select([IMAGE])
+    for index, values in source.stored():
+        if isinstance(values, BadExample):
+            continue
+        yield index, values[image_field.key][0] if image_field else examples.serialize(values)
 
 
-def _equal_examples(
-    splits: Mapping[str, Source], digests: Mapping[str, np.ndarray]
-) -> Iterator[list[dict[str, str]]]:
-    values, counts = np.unique(
-        np.concatenate([np.zeros(0, "S16"), *digests.values()]), return_counts=True
-    )
-    repeated = values[(counts > 1) & (values != b"")]
-    groups = collections.defaultdict(list)
-    for split, own in digests.items():
-        indexes = np.flatnonzero(np.isin(own, repeated))
-        for index, name in zip(
-            indexes, splits[split].names(indexes) if len(indexes) else (), strict=True
-        ):
-            groups[own[index]].append({"split": split, "id": name})
-    yield from groups.values()
+def _groups_of_equal_examples(
+    splits: Mapping[str, Source], scans: Mapping[str, _Scan]
+) -> list[list[dict[str, str]]]:
+    all_digests = [np.zeros(0, np.uint64), *(scan.digests for scan in scans.values())]
+    distinct, counts = np.unique(np.concatenate(all_digests), return_counts=True)
+    repeated = distinct[(counts > 1) & (distinct != _UNREADABLE)]
+    examples_by_digest = collections.defaultdict(list)
+    for split, scan in scans.items():
+        indexes = np.flatnonzero(np.isin(scan.digests, repeated))
+        if not len(indexes):
+            continue
+        for index, name in zip(indexes, splits[split].names(indexes), strict=True):
+            examples_by_digest[scan.digests[index]].append({"split": split, "id": name})
+    return list(examples_by_digest.values())

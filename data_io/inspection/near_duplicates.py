@@ -1,66 +1,96 @@
-"""Images that show the same thing without being equal, as several photos of one part do."""
+"""Finding images that show the same thing without being equal, as two photos of one part do."""
 
 import contextlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from data_io import images
 from data_io.base.console import progress
 from data_io.base.errors import BadExample
 from data_io.base.parallel import ordered_map
 from data_io.base.splits import TRAIN, VALIDATION
+from data_io.images import image_files
 from data_io.schema import IMAGE
 from data_io.sources import digests, holdout
 from data_io.sources.source import Source
 
-MOST = 10_000  # Of each split, since every pair is compared.
-_SIDE, _COARSE = 32, 6
-_ALIKE, _BLOCK = 0.9, 1024
+_MAX_IMAGES_PER_SPLIT = 10_000  # Every pair is compared.
+_THUMBNAIL_SIDE = 32
+_SHADING_SIDE = 6
+_MIN_SIMILARITY = 0.9
+_ROWS_PER_BLOCK = 1024
 
 
-def find(splits: Mapping[str, Source]) -> list[dict[str, Any]]:
-    """Each image whose like is in training though it is not, or may be held out, with that one.
+class _Images(NamedTuple):
+    """A sample of a split, with a descriptor and a digest for each image."""
 
-    Copies are left out, and so are those that a group keeps together.
+    source: Source
+    descriptors: np.ndarray
+    digests: np.ndarray
+
+
+def find_near_duplicates(splits: Mapping[str, Source]) -> list[dict[str, Any]]:
+    """Finds the images that look like a training image, and could be evaluated on.
+
+    Those are the images of the other splits, and of train itself if validation will be held out of
+    it. Exact copies do not count, and nor do training images of one group.
+
+    Returns:
+        For each such image, its "split", its "id", and the id of the training image it is "like".
     """
     if TRAIN not in splits or not digests.has_image(splits[TRAIN].schema.fields):
         return []
-    sampled = {name: holdout.sample(source, MOST) for name, source in splits.items()}
-    train, found = sampled[TRAIN], []
-    trained, contents, groups = _looks(train), train.digests(), train.group_numbers()
-    for name, source in sampled.items():
-        if (name == TRAIN and VALIDATION in splits) or IMAGE not in source.schema.fields:
+    samples = {name: holdout.sample(split, _MAX_IMAGES_PER_SPLIT) for name, split in splits.items()}
+    train = _describe_images(samples[TRAIN])
+    near_duplicates = []
+    for name, source in samples.items():
+        if name == TRAIN and VALIDATION not in splits:
+            pairs = _similar_pairs(train, train, source.group_numbers())
+        elif name != TRAIN and IMAGE in source.schema.fields:
+            pairs = _similar_pairs(_describe_images(source), train, groups=None)
+        else:
             continue
-        looks, own = trained if name == TRAIN else _looks(source), source.digests()
-        for start in range(0, len(source), _BLOCK):
-            block = slice(start, start + _BLOCK)
-            likeness = looks[block] @ trained.T * (own[block, None] != contents)
-            if name == TRAIN and groups is not None:
-                likeness *= groups[block, None] != groups
-            if len(rows := np.flatnonzero(likeness.max(axis=1) > _ALIKE)):
-                names = source.names(rows + start), train.names(likeness[rows].argmax(axis=1))
-                found += [{"split": name, "id": a, "like": b} for a, b in zip(*names, strict=True)]
-    return found
+        near_duplicates += [{"split": name, "id": image, "like": like} for image, like in pairs]
+    return near_duplicates
 
 
-def _looks(source: Source) -> np.ndarray:
+def _similar_pairs(
+    images: _Images, train: _Images, groups: np.ndarray | None
+) -> Iterator[tuple[str, str]]:
+    """Yields the name of each image that is like one in `train`, with that of the most alike."""
+    for start in range(0, len(images.source), _ROWS_PER_BLOCK):
+        block = slice(start, start + _ROWS_PER_BLOCK)
+        similarity = images.descriptors[block] @ train.descriptors.T
+        similarity[images.digests[block, None] == train.digests] = 0
+        if groups is not None:
+            similarity[groups[block, None] == groups] = 0
+        rows = np.flatnonzero(similarity.max(axis=1) > _MIN_SIMILARITY)
+        if len(rows):
+            names = images.source.names(rows + start)
+            nearest_names = train.source.names(similarity[rows].argmax(axis=1))
+            yield from zip(names, nearest_names, strict=True)
+
+
+def _describe_images(source: Source) -> _Images:
     contents = (example[IMAGE] for example in source.select([IMAGE]).examples())
-    looks = progress(ordered_map(_look, contents), "Comparing images", len(source), "images")
-    return np.array(list(looks), np.float32)
+    descriptors = ordered_map(_descriptor, contents)
+    rows = list(progress(descriptors, "Comparing images", len(source), "images"))
+    return _Images(source, np.array(rows, np.float32), source.digests())
 
 
-def _look(content: bytes) -> np.ndarray:
-    """A unit vector of a thumbnail's detail, without the exposure and the shading."""
-    with contextlib.suppress(BadExample, OSError):  # `verify` reports it.
-        image = images.open_header(content)
-        image.draft("L", (2 * _SIDE, 2 * _SIDE))
-        small = (
-            ImageOps.exif_transpose(image).convert("F").resize((_SIDE, _SIDE), Image.Resampling.BOX)
-        )
-        shading = small.resize((_COARSE, _COARSE)).resize(small.size)
-        detail = np.asarray(small) - np.asarray(shading)
+def _descriptor(content: bytes) -> np.ndarray:
+    """Returns a thumbnail's detail as a unit vector, without its exposure and its shading."""
+    with contextlib.suppress(BadExample, OSError):  # `describe.verify` reports a bad image.
+        image = image_files.open_header(content)
+        image.draft("L", (2 * _THUMBNAIL_SIDE, 2 * _THUMBNAIL_SIDE))
+        grey = ImageOps.exif_transpose(image).convert("F")
+        thumbnail = grey.resize((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), Image.Resampling.BOX)
+        shading = thumbnail.resize((_SHADING_SIDE, _SHADING_SIDE)).resize(thumbnail.size)
+        detail = np.asarray(thumbnail) - np.asarray(shading)
         return detail.ravel() / (np.linalg.norm(detail) + 1)
-    return np.zeros(_SIDE * _SIDE)
+    return np.zeros(_THUMBNAIL_SIDE * _THUMBNAIL_SIDE)
+
+
+find = find_near_duplicates  # ALIAS

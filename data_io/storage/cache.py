@@ -1,7 +1,7 @@
-"""What Lockstep derives from users' data, whose own folders may be read-only.
+"""The cache of what Lockstep derives from users' data, whose own folders may be read-only.
 
-Every entry can be made again, so any may be deleted while nothing is using it. Each
-is stored with checksums, and one that no longer matches them is made again.
+Every entry can be made again, so any may be deleted while nothing is using it. Entries are stored
+with checksums, and one that does not match them is made again.
 """
 
 import contextlib
@@ -16,9 +16,9 @@ from typing import IO, Any
 import google_crc32c
 import numpy as np
 
-from data_io.storage import files, spill
+from data_io.storage import cache_folder, files, locks, spill
 
-# What each kind of entry holds.
+# What each kind of entry holds. The kinds are the names of the cache's subfolders.
 KINDS = {
     "images": "loose images, packed",
     "arrays": "compressed arrays, unpacked",
@@ -31,21 +31,33 @@ KINDS = {
     "locks": "locks",
     "packed": "loose images, as earlier versions packed them",
 }
-# Part of the keys. Raise it when a reader is corrected, and its entries are made again.
-READERS = 2
-_ENTRY = re.compile(r"[0-9a-f]{20}(-[0-9a-f]{20}|\.np[yz]|\.so)?")
-_ORIGIN, _MANIFEST = "origin.txt", "manifest.npy"
+# Part of the keys. Raise it after correcting a reader, so that the entries are made again.
+READERS_VERSION = 2
+
+_ENTRY_NAME = re.compile(r"[0-9a-f]{20}(-[0-9a-f]{20}|\.np[yz]|\.so)?")
+_ORIGIN_FILE = "origin.txt"
+_MANIFEST_FILE = "manifest.npy"
 _CHECKSUM = struct.Struct("<I")
-_CHUNK_BYTES = 1 << 18  # It stays in the processor's cache between being read and being summed.
+_CHUNK_BYTES = 1 << 18  # A chunk stays in the processor's cache between being read and summed.
 
 
-def entry(kind: str, key: object, suffix: str = "", on_disk: bool = False) -> str:
-    """The path of an entry, which need not exist yet."""
-    return mark_used(files.cache_path(kind, key, on_disk) + suffix)
+def entry_path(kind: str, key: object, suffix: str = "", on_disk: bool = False) -> str:
+    """Returns the path of an entry, which need not exist yet, and marks the entry as used.
+
+    Args:
+        kind: One of KINDS.
+        key: A JSON value with everything that the entry depends on.
+        suffix: The extension of the entry's file.
+        on_disk: Whether the entry must be local, even if the cache is in a bucket.
+    """
+    return mark_used(cache_folder.cache_path(kind, key, on_disk) + suffix)
 
 
 def mark_used(path: str) -> str:
-    """In a bucket, an entry's age is that of its making."""
+    """Records that a local entry was used now, and returns its path.
+
+    An entry in a bucket keeps the time at which it was made.
+    """
     if files.is_local(path):
         with contextlib.suppress(OSError):
             os.utime(path)
@@ -53,19 +65,22 @@ def mark_used(path: str) -> str:
 
 
 def note_origin(folder: str, origin: str) -> None:
-    files.write_atomically(os.path.join(folder, _ORIGIN), os.fsencode(origin))
+    """Records which data an entry was made from, for `lockstep cache` to show."""
+    files.write_atomically(os.path.join(folder, _ORIGIN_FILE), os.fsencode(origin))
 
 
-def numbers(kind: str, key: object, work_out: Callable[[], np.ndarray]) -> np.ndarray:
-    """What `work_out` gives, once."""
-    path = entry(kind, key, ".npy")
-    if (found := load_numbers(path)) is None:
-        save_numbers(path, found := work_out())
-    return found
+def cached_array(kind: str, key: object, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    """Returns the array that is cached under a kind and key, calling `compute` if there is none."""
+    path = entry_path(kind, key, ".npy")
+    array = load_array(path)
+    if array is None:
+        array = compute()
+        save_array(path, array)
+    return array
 
 
-def load_numbers(path: str) -> np.ndarray | None:
-    """None if they are missing or damaged."""
+def load_array(path: str) -> np.ndarray | None:
+    """Returns the array that `save_array` wrote, or None if the file is missing or damaged."""
     with contextlib.suppress(FileNotFoundError), files.open_binary(path) as file:
         size = file.seek(0, os.SEEK_END) - _CHECKSUM.size
         file.seek(0)
@@ -75,8 +90,8 @@ def load_numbers(path: str) -> np.ndarray | None:
     return None
 
 
-def save_numbers(path: str, values: np.ndarray) -> None:
-    """A .npy file, followed by its checksum."""
+def save_array(path: str, values: np.ndarray) -> None:
+    """Atomically writes an array in the .npy format, followed by its checksum."""
     with files.staged(path) as scratch, files.open_binary(scratch, "w+b") as file:
         np.save(file, values)
         size = file.tell()
@@ -91,48 +106,62 @@ def folder_entry(
     make: Callable[[str], Any],
     is_current: Callable[[Any], bool] = lambda facts: True,
 ) -> Iterator[tuple[str, Any]]:
-    """Yields a local folder of sound files, and the facts about them. Open them within the block.
+    """Locks an entry that is a local folder of files, and makes it if need be.
 
     Args:
         kind: One of KINDS.
-        key: All that the files depend on.
+        key: A JSON value with everything that the files depend on.
         make: Writes the files, each atomically, into the folder that it is given, and returns any
-            facts as JSON can hold them. It is called if the entry is missing, damaged or stale.
-        is_current: Whether stored facts still hold.
+            facts about them as JSON. It is called if the entry is missing, damaged or stale.
+        is_current: Returns whether the stored facts still hold.
+
+    Yields:
+        The folder and the facts. Open the files within the block, while the lock is held.
     """
-    folder = entry(kind, key, on_disk=True)
-    manifest_path = os.path.join(folder, _MANIFEST)
-    with files.locked(folder) as alone:
-        stored = load_numbers(manifest_path)
-        manifest = None if stored is None else json.loads(stored.tobytes())
-        if not (manifest and is_current(manifest["facts"]) and _is_sound(folder, manifest)):
-            if alone:
+    folder = entry_path(kind, key, on_disk=True)
+    manifest_path = os.path.join(folder, _MANIFEST_FILE)
+    with locks.locked(folder) as is_only_writer:
+        manifest = _load_manifest(manifest_path)
+        if not (manifest and is_current(manifest["facts"]) and _is_intact(folder, manifest)):
+            if is_only_writer:
                 files.remove_partial(folder)
             files.remove(manifest_path)
             facts = make(folder)
-            names = set(files.list_names(folder)) - {_ORIGIN, _MANIFEST}
-            checksums = {x: _of_file(folder, x) for x in names if not x.startswith(".")}
-            manifest = {"facts": facts, "checksums": checksums}
-            save_numbers(manifest_path, np.frombuffer(json.dumps(manifest).encode(), np.uint8))
+            manifest = {"facts": facts, "checksums": _checksums_of_folder(folder)}
+            _save_manifest(manifest_path, manifest)
         yield folder, manifest["facts"]
 
 
-def _is_sound(folder: str, manifest: dict[str, Any]) -> bool:
+def _load_manifest(path: str) -> dict[str, Any] | None:
+    encoded = load_array(path)
+    return None if encoded is None else json.loads(encoded.tobytes())
+
+
+def _save_manifest(path: str, manifest: dict[str, Any]) -> None:
+    save_array(path, np.frombuffer(json.dumps(manifest).encode(), np.uint8))
+
+
+def _checksums_of_folder(folder: str) -> dict[str, list[int]]:
+    names = set(files.list_names(folder)) - {_ORIGIN_FILE, _MANIFEST_FILE}
+    return {name: _size_and_checksum(folder, name) for name in names if not name.startswith(".")}
+
+
+def _is_intact(folder: str, manifest: dict[str, Any]) -> bool:
+    checksums = manifest["checksums"]
     try:
-        return all(_of_file(folder, name) == x for name, x in manifest["checksums"].items())
+        return all(_size_and_checksum(folder, name) == checksums[name] for name in checksums)
     except FileNotFoundError:
         return False
 
 
-def _of_file(folder: str, name: str) -> list[int]:
-    """Its size and its checksum."""
+def _size_and_checksum(folder: str, name: str) -> list[int]:
     with files.open_binary(os.path.join(folder, name)) as file:
         size = os.fstat(file.fileno()).st_size
         return [size, _checksum(file, size)]
 
 
 def _checksum(file: IO[bytes], size: int) -> int:
-    """The CRC-32C of the next `size` bytes."""
+    """Returns the CRC-32C of the file's next `size` bytes."""
     checksum = 0
     for start in range(0, size, _CHUNK_BYTES):
         checksum = google_crc32c.extend(checksum, file.read(min(_CHUNK_BYTES, size - start)))
@@ -141,36 +170,48 @@ def _checksum(file: IO[bytes], size: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
+    """An entry of the cache, as `lockstep cache` lists it."""
+
     kind: str
     path: str
     bytes: int
     used_at: float  # In seconds since 1970.
-    origin: str | None
+    origin: str | None  # The data that the entry was made from, if that was noted.
 
 
 def entries() -> Iterator[Entry]:
-    """Only Lockstep's own, whatever else the cache's folder holds."""
-    for root in dict.fromkeys([files.cache_root(), files.cache_root(on_disk=True)]):
+    """Yields Lockstep's entries, and ignores anything else that the cache's folder holds."""
+    roots = [cache_folder.cache_root(), cache_folder.cache_root(on_disk=True)]
+    for root in dict.fromkeys(roots):
         for kind in KINDS:
-            for name in filter(_ENTRY.fullmatch, files.list_names(os.path.join(root, kind))):
-                yield _describe(kind, os.path.join(root, kind, name))
+            for name in files.list_names(os.path.join(root, kind)):
+                if _ENTRY_NAME.fullmatch(name):
+                    yield _describe_entry(kind, os.path.join(root, kind, name))
 
 
-def _describe(kind: str, path: str) -> Entry:
-    stamps = [files.stamp(file) for file in _files_at(path)]
-    made_at = max((nanoseconds for _, _, nanoseconds in stamps), default=0) / 1e9
-    note = os.path.join(path, _ORIGIN)
-    return Entry(
-        kind,
-        path,
-        sum(size for _, size, _ in stamps),
-        os.path.getmtime(path) if files.is_local(path) else made_at,
-        files.read_bytes(note).decode(errors="replace") if files.exists(note) else None,
-    )
+def _describe_entry(kind: str, path: str) -> Entry:
+    stamps = [files.stamp(file) for file in _walk_files(path)]
+    if files.is_local(path):
+        used_at = os.path.getmtime(path)
+    else:
+        used_at = max((stamp.changed_ns for stamp in stamps), default=0) / 1e9
+    origin_path = os.path.join(path, _ORIGIN_FILE)
+    origin = None
+    if files.exists(origin_path):
+        origin = files.read_bytes(origin_path).decode(errors="replace")
+    return Entry(kind, path, sum(stamp.size for stamp in stamps), used_at, origin)
 
 
-def _files_at(path: str) -> Iterator[str]:
+def _walk_files(path: str) -> Iterator[str]:
     if not files.is_folder(path):
         yield path
-    for name in files.list_names(path) if files.is_folder(path) else ():
-        yield from _files_at(os.path.join(path, name))
+        return
+    for name in files.list_names(path):
+        yield from _walk_files(os.path.join(path, name))
+
+
+READERS = READERS_VERSION  # ALIAS
+entry = entry_path  # ALIAS
+numbers = cached_array  # ALIAS
+load_numbers = load_array  # ALIAS
+save_numbers = save_array  # ALIAS

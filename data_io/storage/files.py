@@ -1,13 +1,12 @@
-"""Files on local disk or any file system of TensorFlow's: atomic writes, versions, locks.
+"""Reading and atomically writing files, on a local disk or any file system of TensorFlow's.
 
-Every function here raises StorageError when the storage fails, and never takes that for an answer.
+Every function here raises StorageError when the storage fails. None takes a failure to mean that a
+file is absent.
 """
 
 import contextlib
 import errno
-import hashlib
 import io
-import json
 import os
 import re
 import shutil
@@ -15,45 +14,88 @@ import stat
 import tempfile
 import uuid
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, NamedTuple
 
-import filelock
-
-from data_io.base.console import say
 from data_io.base.errors import StorageError, UserError
-from data_io.storage import cache_folder, heartbeat, remote, scratch_folders
-from data_io.storage.failures import ABSENT, reaching
+from data_io.storage import remote, scratch_folders
+from data_io.storage.failures import ABSENT_ERRNOS, os_storage_errors
 
 AnyPath = str | os.PathLike[str]
-PARTIAL = ".partial-"
+PARTIAL = ".partial-"  # Starts the name of a file that is still being written.
 _PARTIAL_NAME = re.compile(r"\.partial-[0-9a-f]{8}(-|$)")
 _REQUEST_BYTES = 16 << 20
 _SHORTENED_SCHEME = re.compile(r"^(gs|s3|ram):/(?!/)")
 
 
+class FileStamp(NamedTuple):
+    """Facts about a file that change whenever its content does."""
+
+    path: str
+    size: int
+    changed_ns: int
+
+
 def as_string(path: AnyPath) -> str:
-    """`pathlib` turns gs://bucket into gs:/bucket, which would name a local folder."""
-    return path if isinstance(path, str) else _SHORTENED_SCHEME.sub(r"\1://", os.fspath(path))
+    """Converts a path to a string, restoring the `gs://` that pathlib shortens to `gs:/`."""
+    if isinstance(path, str):
+        return path
+    return _SHORTENED_SCHEME.sub(r"\1://", os.fspath(path))
 
 
 def is_local(path: AnyPath) -> bool:
+    """Returns whether a path is on this machine's file system, and not a URL."""
     return "://" not in as_string(path)
 
 
 def absolute(path: AnyPath) -> str:
+    """Returns the absolute form of a path or URL, without a trailing slash."""
     path = as_string(path)
-    return os.path.abspath(os.path.expanduser(path)) if is_local(path) else path.rstrip("/")
+    if is_local(path):
+        return os.path.abspath(os.path.expanduser(path))
+    return path.rstrip("/")
+
+
+def exists(path: AnyPath) -> bool:
+    """Returns whether there is a file or a folder at `path`."""
+    return _file_type(path) is not None
+
+
+def is_folder(path: AnyPath) -> bool:
+    """Returns whether there is a folder at `path`."""
+    return _file_type(path) == stat.S_IFDIR
+
+
+def list_names(folder: AnyPath) -> list[str]:
+    """Returns the sorted names in a folder, or none if there is no such folder."""
+    folder = as_string(folder)
+    with _ignoring_absence(), os_storage_errors(folder):
+        names = os.listdir(folder) if is_local(folder) else remote.list_names(folder)
+        return sorted(set(names))
+    return []
+
+
+def stamp(path: AnyPath) -> FileStamp:
+    """Returns a file's path, size and time of change, by which a cache can tell if it is stale."""
+    path = as_string(path)
+    if not is_local(path):
+        remote_status = remote.stat(path)
+        return FileStamp(path, remote_status.length, remote_status.mtime_nsec)
+    with os_storage_errors(path):
+        status = os.stat(path)
+    # Copying tools restore the modification time, but nothing restores the change time.
+    changed_ns = max(status.st_mtime_ns, status.st_ctime_ns)
+    return FileStamp(os.path.abspath(path), status.st_size, changed_ns)
 
 
 @contextlib.contextmanager
 def open_binary(path: AnyPath, mode: str = "rb") -> Iterator[IO[bytes]]:
-    """A remote file can only be read, or written whole."""
+    """Opens a file in a binary mode. A remote file that is written is uploaded whole on closing."""
     path = as_string(path)
     if is_local(path):
-        with reaching(path), open(path, mode) as file:
+        with os_storage_errors(path), open(path, mode) as file:
             yield file
     elif mode == "rb":
-        yield io.BufferedReader(remote.Reader(path, _REQUEST_BYTES))
+        yield io.BufferedReader(remote.RemoteReader(path, _REQUEST_BYTES))
     else:
         with staged(path) as scratch, open_binary(scratch, "wb") as file:
             if mode == "ab" and exists(path):
@@ -62,78 +104,109 @@ def open_binary(path: AnyPath, mode: str = "rb") -> Iterator[IO[bytes]]:
 
 
 def read_bytes(path: AnyPath) -> bytes:
+    """Returns a file's whole content."""
     with open_binary(path) as file:
         return file.read()
 
 
 def read_range(path: AnyPath, offset: int, length: int) -> bytes:
-    """Fewer bytes if the file ends. It fetches no more than that from a bucket."""
+    """Returns up to `length` bytes from `offset`, and fetches no more than that from a bucket."""
     path = as_string(path)
-    with open_binary(path) if is_local(path) else remote.Reader(path, length) as file:
+    opened = open_binary(path) if is_local(path) else remote.RemoteReader(path, length)
+    with opened as file:
         file.seek(offset)
         return file.read(length)
 
 
-@contextlib.contextmanager
-def _unless_absent() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in ABSENT:
-            raise
-
-
-def _kind(path: AnyPath) -> int | None:
+def fetch(path: AnyPath, local: AnyPath) -> None:
+    """Copies a file or a folder to the path `local` on this machine."""
     path = as_string(path)
-    with _unless_absent(), reaching(path):
-        if is_local(path):
-            return stat.S_IFMT(os.stat(path).st_mode)
-        return stat.S_IFDIR if remote.stat(path).is_directory else stat.S_IFREG
-    return None
-
-
-def exists(path: AnyPath) -> bool:
-    return _kind(path) is not None
-
-
-def is_folder(path: AnyPath) -> bool:
-    return _kind(path) == stat.S_IFDIR
-
-
-def list_names(folder: AnyPath) -> list[str]:
-    """Nothing if there is no such folder."""
-    folder = as_string(folder)
-    with _unless_absent(), reaching(folder):
-        return sorted(set(os.listdir(folder) if is_local(folder) else remote.list_names(folder)))
-    return []
+    if is_folder(path):
+        make_folder(local)
+        for name in list_names(path):
+            fetch(os.path.join(path, name), os.path.join(local, name))
+        return
+    with open_binary(path) as original, open_binary(local, "wb") as copy:
+        while True:
+            with os_storage_errors(path):  # Otherwise a failed read would be blamed on the copy.
+                chunk = original.read(_REQUEST_BYTES)
+            if not chunk:
+                return
+            copy.write(chunk)
 
 
 def make_folder(path: AnyPath) -> None:
+    """Makes a folder and its parents, unless they exist.
+
+    Raises:
+        UserError: If the path cannot be a folder, as when permission is denied.
+    """
     path = as_string(path)
     try:
-        with reaching(path):
-            os.makedirs(path, exist_ok=True) if is_local(path) else remote.make_folder(path)
+        with os_storage_errors(path):
+            if is_local(path):
+                os.makedirs(path, exist_ok=True)
+            else:
+                remote.make_folder(path)
     except OSError as error:
         raise UserError(f"Cannot make the folder {path}: {error}. Choose another path.") from error
 
 
-def sync(path: AnyPath) -> None:
-    """Waits until a file, or a folder's list of names, is on the disk. Buckets commit on close."""
+def rename(path: AnyPath, target: AnyPath) -> None:
+    """Renames a file, replacing any that is at `target`."""
     path = as_string(path)
-    if is_local(path):
-        with reaching(path):
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            except OSError as error:
-                if error.errno != errno.EINVAL:  # Some file systems cannot sync a folder.
-                    raise
-            finally:
-                os.close(descriptor)
+    target = as_string(target)
+    with os_storage_errors(target):
+        if is_local(path):
+            os.replace(path, target)
+        else:
+            remote.rename(path, target)
+
+
+def remove(path: AnyPath) -> None:
+    """Deletes a file or a whole folder, if it exists.
+
+    A remote folder is emptied in the reverse of the order in which `publish` fills it.
+    """
+    path = as_string(path)
+    with _ignoring_absence(), os_storage_errors(path):
+        if not is_local(path):
+            if is_folder(path):
+                for name in reversed(list_names(path)):
+                    remove(os.path.join(path, name))
+            remote.remove(path)
+        elif is_folder(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        else:
+            os.remove(path)
+
+
+def remove_partial(folder: AnyPath) -> None:
+    """Deletes the unfinished files of killed writers. Call it only with the folder's lock held."""
+    folder = as_string(folder)
+    for name in list_names(folder):
+        if _PARTIAL_NAME.match(name):
+            remove(os.path.join(folder, name))
+
+
+def sync(path: AnyPath) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    path = as_string(path)
+    if not is_local(path):
+        return  # A bucket commits a file when it is closed.
+    with os_storage_errors(path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Some file systems cannot sync a folder.
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def sync_all(path: str) -> None:
-    """As `sync`, with all that a local folder holds."""
+    """Waits until a local file, or a local folder with everything in it, is on the disk."""
     for folder, _, names in os.walk(path):
         for name in names:
             sync(os.path.join(folder, name))
@@ -142,53 +215,67 @@ def sync_all(path: str) -> None:
         sync(path)
 
 
-def rename(path: AnyPath, target: AnyPath) -> None:
-    path, target = as_string(path), as_string(target)
-    with reaching(target):
-        os.replace(path, target) if is_local(path) else remote.rename(path, target)
+def write_atomically(path: AnyPath, content: bytes | str) -> None:
+    """Writes a file so that readers see either its old content or all of the new."""
+    with staged(path) as scratch, open_binary(scratch, "wb") as file:
+        file.write(content.encode() if isinstance(content, str) else content)
 
 
 @contextlib.contextmanager
 def staged(path: AnyPath) -> Iterator[str]:
     """Yields a local scratch path for a file or folder, which becomes `path` if all goes well."""
     folder, name = os.path.split(absolute(path))
-    with scratch_beside(folder) as scratch:
-        yield f"{scratch}{name}"
-        publish(f"{scratch}{name}", path)
+    with scratch_prefix(folder) as prefix:
+        scratch = f"{prefix}{name}"
+        yield scratch
+        publish(scratch, path)
 
 
 @contextlib.contextmanager
-def scratch_beside(folder: AnyPath) -> Iterator[str]:
-    """Yields a local prefix for files that `publish` will put in `folder`, and clears the rest."""
+def scratch_prefix(folder: AnyPath) -> Iterator[str]:
+    """Yields a local path prefix for files that `publish` will move into `folder`.
+
+    If the block fails, the files with that prefix are deleted.
+    """
     folder = as_string(folder)
     make_folder(folder)
     if not is_local(folder):
-        with scratch_folder() as private:
-            yield os.path.join(private, PARTIAL)
+        with scratch_folder() as private_folder:
+            yield os.path.join(private_folder, PARTIAL)
         return
-    prefix = f"{PARTIAL}{uuid.uuid4().hex[:8]}-"
+    prefix = f"{_new_partial_name()}-"
     try:
         yield os.path.join(folder, prefix)
     except BaseException:
         with contextlib.suppress(StorageError, OSError):  # The first failure says more.
-            _remove_starting(folder, prefix)
+            for name in list_names(folder):
+                if name.startswith(prefix):
+                    remove(os.path.join(folder, name))
         raise
 
 
 def scratch_folder(near: AnyPath | None = None) -> contextlib.AbstractContextManager[str]:
-    """A private local folder, which a later process clears if this one is killed.
+    """Returns a context with a private local folder, which is deleted afterwards.
 
-    It lies in the folder `near` if that is on a disk, so that a rename can publish what it holds.
+    If this process is killed, a later one deletes the folder.
+
+    Args:
+        near: If this is a local folder, the scratch folder is made inside it, so that a rename can
+            publish its files.
     """
     if near is None or not is_local(near):
-        return scratch_folders.within(tempfile.gettempdir())
+        return scratch_folders.create_in(tempfile.gettempdir())
     make_folder(near)
-    return scratch_folders.within(as_string(near))
+    return scratch_folders.create_in(as_string(near))
 
 
 def publish(scratch: AnyPath, path: AnyPath) -> None:
-    """Moves a local file to `path`, where it appears whole. A folder does so only on a disk."""
-    scratch, path = as_string(scratch), as_string(path)
+    """Moves a local file or folder to `path`.
+
+    A file appears whole or not at all. So does a folder, but only on a local disk.
+    """
+    scratch = as_string(scratch)
+    path = as_string(path)
     if is_local(path):
         sync_all(scratch)
         rename(scratch, path)
@@ -200,173 +287,42 @@ def publish(scratch: AnyPath, path: AnyPath) -> None:
     elif remote.is_bucket(path):
         remote.upload(scratch, path)
     else:
-        beside = os.path.join(os.path.dirname(path), f"{PARTIAL}{uuid.uuid4().hex[:8]}")
-        remote.upload(scratch, beside)
-        rename(beside, path)
+        partial_path = os.path.join(os.path.dirname(path), _new_partial_name())
+        remote.upload(scratch, partial_path)
+        rename(partial_path, path)
     remove(scratch)
 
 
-def fetch(path: AnyPath, local: AnyPath) -> None:
-    """Copies a file or folder to this machine."""
+def _new_partial_name() -> str:
+    return f"{PARTIAL}{uuid.uuid4().hex[:8]}"
+
+
+def _file_type(path: AnyPath) -> int | None:
+    """Returns one of the `stat.S_IF*` constants, or None if nothing is at `path`."""
     path = as_string(path)
-    if is_folder(path):
-        make_folder(local)
-        for name in list_names(path):
-            fetch(os.path.join(path, name), os.path.join(local, name))
-        return
-    with open_binary(path) as file, open_binary(local, "wb") as copy:
-        # Each read has its own guard, so that a failure is blamed on the right one of the two.
-        for chunk in iter(reaching(path)(lambda: file.read(_REQUEST_BYTES)), b""):
-            copy.write(chunk)
-
-
-def remove(path: AnyPath) -> None:
-    """A remote folder goes in the reverse of the order in which `publish` fills it."""
-    path = as_string(path)
-    with _unless_absent(), reaching(path):
-        if not is_local(path):
-            for name in reversed(list_names(path)) if is_folder(path) else ():
-                remove(os.path.join(path, name))
-            remote.remove(path)
-        elif is_folder(path) and not os.path.islink(path):
-            shutil.rmtree(path)
-        else:
-            os.remove(path)
-
-
-def remove_partial(folder: AnyPath) -> None:
-    """Clears what killed writers left. Call it only while holding the folder's lock."""
-    folder = as_string(folder)
-    for name in filter(_PARTIAL_NAME.match, list_names(folder)):
-        remove(os.path.join(folder, name))
-
-
-def _remove_starting(folder: str, prefix: str) -> None:
-    for name in list_names(folder):
-        if name.startswith(prefix):
-            remove(os.path.join(folder, name))
-
-
-def write_atomically(path: AnyPath, content: bytes | str) -> None:
-    with staged(path) as scratch, open_binary(scratch, "wb") as file:
-        file.write(content.encode() if isinstance(content, str) else content)
-
-
-def write_versioned(path: AnyPath, version: int, content: dict[str, Any]) -> None:
-    write_atomically(path, json.dumps({"version": version, **content}, indent=1) + "\n")
-
-
-def read_versioned(path: AnyPath, newest_version: int) -> dict[str, Any]:
-    path = as_string(path)
-    with interpreting(path):
-        content = json.loads(read_bytes(path))
-        version = int(content.pop("version"))
-    require_version(path, version, newest_version)
-    return content
+    with _ignoring_absence(), os_storage_errors(path):
+        if is_local(path):
+            return stat.S_IFMT(os.stat(path).st_mode)
+        return stat.S_IFDIR if remote.stat(path).is_directory else stat.S_IFREG
+    return None
 
 
 @contextlib.contextmanager
-def interpreting(path: AnyPath) -> Iterator[None]:
-    """Around code that takes apart what one of Lockstep's own files held."""
+def _ignoring_absence() -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise UserError(f"{path} is damaged ({cause}). Restore it, or make it again.") from error
-
-
-def require_version(what: str, version: int, newest_version: int) -> None:
-    if version > newest_version:
-        raise UserError(
-            f"{what} has format version {version}, and this Lockstep reads up to "
-            f"{newest_version}. Upgrade Lockstep."
-        )
-
-
-@contextlib.contextmanager
-def locked(folder: AnyPath, refusal: str | None = None) -> Iterator[bool]:
-    """Holds a folder's lock, waiting for it unless given a refusal to raise.
-
-    The kernel drops the lock with its holder, so a killed process never blocks the next one.
-    Yields False in object stores, which have no locks. On a file system without `flock`, a caller
-    with a refusal is guarded by a heartbeat. The others get False, and must bear a second writer.
-    """
-    folder = as_string(folder)
-    make_folder(folder)
-    if not is_local(folder):
-        yield False
-        return
-    if exists(path := os.path.join(folder, ".lock")) and stamp(path)[1]:
-        raise UserError(f"{path} is not Lockstep's. Move it, or choose another folder.")
-    # A marker file in place of the kernel's lock would outlive a killed holder.
-    lock = filelock.FileLock(path, fallback_to_soft=False)
-    with contextlib.ExitStack() as stack:
-        stack.callback(lock.release)
-        with reaching(path):
-            try:
-                is_held = _take(lock, folder, waits=not refusal)
-                if refusal and not is_held:
-                    stack.enter_context(heartbeat.held(folder))
-                    is_held = True
-            except (filelock.Timeout, BlockingIOError):
-                raise UserError(refusal) from None
-        yield is_held
-
-
-def _take(lock: filelock.BaseFileLock, folder: str, waits: bool) -> bool:
-    """False if the file system has no `flock`."""
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        if not waits:
-            raise
-        say(f"Waiting for another process that is writing {folder}")
-        lock.acquire()
     except OSError as error:
-        if error.errno not in heartbeat.NO_FLOCK:
+        if error.errno not in ABSENT_ERRNOS:
             raise
-    return lock.is_locked
 
 
-def stamp(path: AnyPath) -> tuple[str, int, int]:
-    """Changes whenever the file does."""
-    path = as_string(path)
-    if not is_local(path):
-        facts = remote.stat(path)
-        return path, facts.length, facts.mtime_nsec
-    with reaching(path):
-        local = os.stat(path)
-    # Copying tools restore the modification time, but nothing restores the change time.
-    return os.path.abspath(path), local.st_size, max(local.st_mtime_ns, local.st_ctime_ns)
-
-
-def digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:20]
-
-
-def cache_path(kind: str, key: object, on_disk: bool = False) -> str:
-    """Where something derived from users' data is kept. Their own folders may be read-only."""
-    return os.path.join(_prepared(cache_root(on_disk)), kind, digest(key))
-
-
-def room_on_disk() -> str:
-    """For temporary files that grow with the data. The system's own folder may be in memory."""
-    root = _prepared(cache_root(on_disk=True))
-    make_folder(root)
-    return root
-
-
-def _prepared(root: str) -> str:
-    if is_local(root):
-        with contextlib.suppress(OSError):  # Whatever then needs to write there says why it cannot.
-            cache_folder.prepare(root)
-    return root
-
-
-def cache_root(on_disk: bool = False) -> str:
-    """With `on_disk`, never in a bucket."""
-    chosen = os.environ.get("LOCKSTEP_CACHE")
-    if chosen and (is_local(chosen) or not on_disk):
-        return chosen
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.join(home, "lockstep")
+scratch_beside = scratch_prefix  # ALIAS
+from data_io.base.json_values import json_digest as digest  # noqa: E402, F401  # ALIAS
+from data_io.storage.cache_folder import cache_path as cache_path  # noqa: E402  # ALIAS
+from data_io.storage.cache_folder import cache_root as cache_root  # noqa: E402  # ALIAS
+from data_io.storage.cache_folder import spill_folder as room_on_disk  # noqa: E402, F401  # ALIAS
+from data_io.storage.locks import locked as locked  # noqa: E402  # ALIAS
+from data_io.storage.versioned import read_versioned as read_versioned  # noqa: E402  # ALIAS
+from data_io.storage.versioned import reporting_damage as interpreting  # noqa: E402, F401  # ALIAS
+from data_io.storage.versioned import require_version as require_version  # noqa: E402  # ALIAS
+from data_io.storage.versioned import write_versioned as write_versioned  # noqa: E402  # ALIAS

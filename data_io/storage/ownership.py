@@ -1,4 +1,8 @@
-"""Whose file it is. A command replaces only what Lockstep wrote, and never one of its inputs."""
+"""Protecting users' files: a command replaces only what Lockstep wrote, and never an input.
+
+The cache keeps a note for each output path, with the SHA-256 of everything written there. A file
+that does not match its note has been edited, and so is the user's.
+"""
 
 import contextlib
 import dataclasses
@@ -14,10 +18,11 @@ from data_io.base.errors import UserError
 from data_io.storage import cache, files
 
 UNFINISHED = ".unfinished"  # Ends the name of work that a command will carry on from.
-_REPLACED = ".replaced"
+_REPLACED = ".replaced"  # Ends the name of a copy that `keep_copy` made.
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-# What Lockstep writes into a folder, by the names that show such a folder.
-_WRITTEN = {
+_CHUNK_BYTES = 1 << 20
+# The names that mark a folder as a run or an export, and the other names that Lockstep puts there.
+_OTHER_NAMES_BY_MARKERS = {
     ("run.json", "metrics.jsonl"): {
         "config.gin",
         "report.html",
@@ -31,39 +36,47 @@ _WRITTEN = {
 
 
 def written_by_lockstep(names: Collection[str]) -> set[str]:
-    """Those of a folder's names that are no data, as when a run is kept among its arrays."""
+    """Returns the names that are Lockstep's in a folder, as when a run is kept among its data."""
     ours = {name for name in names if name.endswith((UNFINISHED, _REPLACED))}
-    for signs, others in _WRITTEN.items():
-        if all(sign in names for sign in signs):
-            ours |= {*signs, *others}
+    for markers, other_names in _OTHER_NAMES_BY_MARKERS.items():
+        if all(marker in names for marker in markers):
+            ours |= {*markers, *other_names}
     return ours
 
 
 def has_content(path: files.AnyPath) -> bool:
-    return files.exists(path) and (files.is_folder(path) or files.stamp(path)[1] > 0)
+    """Returns whether `path` is a folder, or a file that is not empty."""
+    return files.exists(path) and (files.is_folder(path) or files.stamp(path).size > 0)
 
 
 def resolved(path: files.AnyPath) -> str:
-    """An output goes through a symbolic link, which stays."""
+    """Returns the absolute path that symbolic links lead to. Writing there keeps the links."""
     path = files.absolute(path)
     return os.path.realpath(path) if files.is_local(path) else path
 
 
 def require_writable(folder: files.AnyPath) -> None:
-    """Whether or not it exists yet."""
+    """Raises UserError unless a local folder can be written to, or could be made."""
     folder = files.absolute(folder)
-    while files.is_local(folder) and not os.path.lexists(folder):
+    if not files.is_local(folder):
+        return
+    while not os.path.lexists(folder):
         folder = os.path.dirname(folder)
-    if files.is_local(folder) and not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
         raise UserError(f"{folder} is not a folder that you can write to. Choose another path.")
 
 
 @dataclasses.dataclass(frozen=True)
-class Output:
-    """A file that may be written. Get one from `claim`."""
+class OutputFile:
+    """A file that a command may write. Get one from `reserve_output`.
 
-    name: str  # As it was given, which may be a link.
-    is_doubtful: bool = False  # What is there now only looks like Lockstep's.
+    Attributes:
+        name: The path as the user gave it, which may be a symbolic link.
+        is_doubtful: Whether the file that is there now looks like Lockstep's, but has no note.
+    """
+
+    name: str
+    is_doubtful: bool = False
 
     @property
     def path(self) -> str:
@@ -71,69 +84,73 @@ class Output:
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[str]:
-        """As `files.staged`, and it clears what a killed command left beside the file."""
+        """Yields a local scratch path, which replaces the file if all goes well.
+
+        Unlike `files.staged`, this also deletes what a killed command left beside the file.
+        """
         folder, name = os.path.split(self.path)
         files.make_folder(folder)
-        with files.scratch_folder(folder) as private:
-            scratch = os.path.join(private, f"new-{name}")
+        with files.scratch_folder(folder) as private_folder:
+            scratch = os.path.join(private_folder, f"new-{name}")
             yield scratch
-            digests = [_digest(scratch)]
+            new_digest = _sha256(scratch)
+            digests = [new_digest]
             if self.is_doubtful and files.exists(self.path):
-                digests.append(_digest(self.path))
-                if digests[0] != digests[1]:
+                old_digest = _sha256(self.path)
+                digests.append(old_digest)
+                if old_digest != new_digest:
                     keep_copy(self.path)
-            self._note(digests)
+            _add_to_note(self.path, digests)
             _copy_permissions(self.path, scratch)
             files.publish(scratch, self.path)
 
     def write(self, content: bytes) -> None:
+        """Replaces the file atomically."""
         with self.staged() as scratch, files.open_binary(scratch, "wb") as file:
             file.write(content)
 
-    def _note(self, digests: Iterable[str]) -> None:
-        """Adds to the note, since a kill or a rival may leave an earlier output in place."""
-        path, lines = _note_path(self.path), "".join(f"\n{digest}" for digest in digests)
-        # Without a note, the next command goes by what the file looks like.
-        with contextlib.suppress(UserError, OSError):
-            files.make_folder(os.path.dirname(path))
-            if files.exists(path) and not _noted(self.path):
-                files.remove(path)
-            with files.open_binary(path, "ab") as note:
-                note.write(lines.encode())
 
-
-def claim(
+def reserve_output(
     path: files.AnyPath,
     flag: str,
     looks_ours: Callable[[str], bool],
     inputs: Iterable[files.AnyPath] = (),
-) -> Output:
-    """Refuses, before any work, an output that would replace a file of the user's.
+) -> OutputFile:
+    """Checks that an output may be written. Call it before doing any work.
 
-    The cache notes what was written at each path, so an edit makes a file the user's. Without
-    a note, as for what an earlier release wrote, `looks_ours` decides, and a copy is kept.
+    Args:
+        path: Where the user asked for the output.
+        flag: The flag that gave `path`, for messages.
+        looks_ours: Returns whether the file at a path looks like this command's output. It decides
+            when the cache has no note of the file, and a copy of the file is then kept.
+        inputs: The command's input files.
+
+    Raises:
+        UserError: If the path is not writable, or holds a folder, an input or the user's own file.
     """
     path = files.as_string(path)
-    target, fix = resolved(path), f"Choose another {flag}"
+    target = resolved(path)
+    fix = f"Choose another {flag}"
     if files.is_folder(target):
         raise UserError(f"{path} is a folder, and {flag} names a file. {fix}.")
     require_writable(os.path.dirname(target))
-    if files.exists(target) and any(resolved(one) == target for one in inputs):
+    if files.exists(target) and target in map(resolved, inputs):
         raise UserError(f"{flag} would replace the input {path}. {fix}.")
     if not has_content(target):
-        return Output(path)
-    noted = _noted(target)
-    if not (_digest(target) in noted if noted else looks_ours(target)):
+        return OutputFile(path)
+    noted_digests = _read_note(target)
+    is_ours = _sha256(target) in noted_digests if noted_digests else looks_ours(target)
+    if not is_ours:
         raise UserError(
             f"{path} exists, and is not as Lockstep wrote it. {fix}, or delete that file."
         )
-    return Output(path, is_doubtful=not noted)
+    return OutputFile(path, is_doubtful=not noted_digests)
 
 
 def keep_copy(path: str) -> None:
-    """Of a file that is about to be replaced, and may hold the user's work."""
-    names = (f"{path}.{nth}{_REPLACED}" for nth in itertools.count(1))
-    copy = next(name for name in names if not files.exists(name))
+    """Copies a file that is about to be replaced and may hold the user's work, and says so."""
+    candidates = (f"{path}.{number}{_REPLACED}" for number in itertools.count(1))
+    copy = next(candidate for candidate in candidates if not files.exists(candidate))
     with files.staged(copy) as scratch:
         files.fetch(path, scratch)
         _copy_permissions(path, scratch)
@@ -141,28 +158,45 @@ def keep_copy(path: str) -> None:
 
 
 def _copy_permissions(path: str, scratch: str) -> None:
-    """A file that its owner made private stays so."""
+    """Gives `scratch` the permissions of `path`, so that a private file stays private."""
     if files.is_local(path):
-        with contextlib.suppress(OSError):  # There is none yet, or the file system has no modes.
+        with contextlib.suppress(OSError):  # There is no file yet, or the disk has no modes.
             shutil.copymode(path, scratch)
 
 
-def _note_path(path: str) -> str:
-    return cache.entry("outputs", path, on_disk=True)
+def _note_path(output_path: str) -> str:
+    return cache.entry_path("outputs", output_path, on_disk=True)
 
 
-def _noted(path: str) -> list[str]:
-    """Nothing if the note is missing or damaged."""
+def _read_note(output_path: str) -> list[str]:
+    """Returns the digests noted for an output, or none if the note is missing or damaged."""
     with contextlib.suppress(OSError):
-        digests = files.read_bytes(_note_path(path)).decode(errors="replace").split()
+        digests = files.read_bytes(_note_path(output_path)).decode(errors="replace").split()
         if all(map(_SHA256.fullmatch, digests)):
             return digests
     return []
 
 
-def _digest(path: str) -> str:
+def _add_to_note(output_path: str, digests: Iterable[str]) -> None:
+    """Appends to the note, since a kill or another writer may leave an earlier output in place."""
+    note_path = _note_path(output_path)
+    lines = "".join(f"\n{digest}" for digest in digests)
+    # If this fails, the next command goes by what the file looks like.
+    with contextlib.suppress(UserError, OSError):
+        files.make_folder(os.path.dirname(note_path))
+        if files.exists(note_path) and not _read_note(output_path):
+            files.remove(note_path)
+        with files.open_binary(note_path, "ab") as note:
+            note.write(lines.encode())
+
+
+def _sha256(path: str) -> str:
     digest = hashlib.sha256()
     with files.open_binary(path) as file:
-        while chunk := file.read(1 << 20):
+        while chunk := file.read(_CHUNK_BYTES):
             digest.update(chunk)
     return digest.hexdigest()
+
+
+Output = OutputFile  # ALIAS
+claim = reserve_output  # ALIAS

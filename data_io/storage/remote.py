@@ -1,4 +1,4 @@
-"""Files that only TensorFlow can reach, above all those in a gs:// bucket. `files` calls this.
+"""File operations that go through TensorFlow, above all on gs:// buckets. `files` wraps them.
 
 `tf.io.gfile.isdir` answers False in an outage, and `listdir` and `rmtree` rely on it. None of the
 three is used on a bucket.
@@ -11,30 +11,33 @@ from typing import Any
 import tensorflow as tf
 
 from data_io.base import internals
-from data_io.storage.failures import reaching_through_tensorflow as reaching
+from data_io.storage.failures import tf_storage_errors
 
 DEFAULT_BLOCK_BYTES = 64 << 20
 
 
 def is_bucket(path: str) -> bool:
-    """A bucket has no real folders, and an upload to it appears whole or not at all."""
+    """Returns whether a path is in a bucket, where uploads are atomic and folders are not real."""
     return path.startswith("gs://")
 
 
 def block_bytes(path: str) -> int:
-    """The least that TensorFlow fetches for any read of this file. `trainer` makes it 0."""
+    """Returns the least that TensorFlow fetches for any read of this file.
+
+    Importing `trainer` before TensorFlow sets that to 0.
+    """
     if not is_bucket(path):
         return 0
     megabytes = os.environ.get("GCS_READ_CACHE_BLOCK_SIZE_MB", "")
     return int(megabytes) << 20 if megabytes.isdecimal() else DEFAULT_BLOCK_BYTES
 
 
-class Reader(io.RawIOBase):
-    """Fetches `request_bytes` at a time."""
+class RemoteReader(io.RawIOBase):
+    """A seekable binary file that fetches `request_bytes` at a time."""
 
     def __init__(self, path: str, request_bytes: int) -> None:
         self._path = path
-        with reaching(path):
+        with tf_storage_errors(path):
             self._stream = internals.open_stream(path, request_bytes)
 
     def readable(self) -> bool:
@@ -47,15 +50,17 @@ class Reader(io.RawIOBase):
         return self._stream.tell()
 
     def readinto(self, buffer: Any) -> int:
-        with reaching(self._path):
+        with tf_storage_errors(self._path):
             content = self._stream.read(len(buffer))
         buffer[: len(content)] = content
         return len(content)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence != io.SEEK_SET:  # Zip and Parquet keep their index at the end.
-            offset += self.tell() if whence == io.SEEK_CUR else stat(self._path).length
-        with reaching(self._path):
+        if whence == io.SEEK_CUR:
+            offset += self.tell()
+        elif whence == io.SEEK_END:  # Zip and Parquet keep their index at the end.
+            offset += stat(self._path).length
+        with tf_storage_errors(self._path):
             try:
                 self._stream.seek(offset)
             except tf.errors.OutOfRangeError:
@@ -64,43 +69,48 @@ class Reader(io.RawIOBase):
 
 
 def stat(path: str) -> Any:
-    with reaching(path):
+    with tf_storage_errors(path):
         return tf.io.gfile.stat(path)
 
 
 def list_names(folder: str) -> list[str]:
-    with reaching(folder):
+    with tf_storage_errors(folder):
         names = [name.rstrip("/") for name in internals.list_children(folder)]
+        if is_bucket(folder):
+            return names
         # ram:// lists "assets.extra" as ".extra" within "assets".
-        return [n for n in names if is_bucket(folder) or tf.io.gfile.exists(f"{folder}/{n}")]
+        return [name for name in names if tf.io.gfile.exists(f"{folder}/{name}")]
 
 
 def glob(pattern: str) -> list[str]:
-    with reaching(pattern):
+    """Returns the remote paths that match a pattern."""
+    with tf_storage_errors(pattern):
         return tf.io.gfile.glob(pattern)
 
 
 def make_folder(path: str) -> None:
     if not is_bucket(path):
-        with reaching(path):
+        with tf_storage_errors(path):
             tf.io.gfile.makedirs(path)
 
 
 def upload(local: str, path: str) -> None:
-    with reaching(path):
+    with tf_storage_errors(path):
         tf.io.gfile.copy(local, path, overwrite=True)
 
 
 def rename(path: str, target: str) -> None:
-    with reaching(path):
+    with tf_storage_errors(path):
         tf.io.gfile.rename(path, target, overwrite=True)
 
 
 def remove(path: str) -> None:
-    """A file, or an empty folder."""
+    """Deletes a file or an empty folder."""
     is_folder = stat(path).is_directory
-    with reaching(path):
-        if is_folder and not is_bucket(path):
+    with tf_storage_errors(path):
+        if not is_folder:
+            tf.io.gfile.remove(path)
+        elif is_bucket(path):  # There, an empty folder is an object whose name ends in a slash.
+            tf.io.gfile.remove(f"{path}/")
+        else:
             tf.io.gfile.rmtree(path)
-        else:  # In a bucket, an empty folder is an object whose name ends in a slash.
-            tf.io.gfile.remove(f"{path}/" if is_folder else path)

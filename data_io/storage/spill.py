@@ -1,7 +1,7 @@
 """Arrays with a value for each example, of which there may be more than memory holds.
 
-A large one is backed by a nameless file, so the system can page it out. The functions here work
-through it in blocks, and never make a second one in memory.
+A large array is backed by a nameless file, so that the system can page it out. The functions here
+work through such arrays in blocks, and never make a second one in memory.
 """
 
 import tempfile
@@ -11,56 +11,74 @@ from typing import IO
 import numpy as np
 import numpy.typing as npt
 
-from data_io.storage import files
+from data_io.storage import cache_folder
 
-BLOCK = 1 << 18  # Values.
+BLOCK_SIZE = 1 << 18  # In values.
 
 
 def zeros(count: int, dtype: npt.DTypeLike) -> np.ndarray:
-    if count <= BLOCK:
+    """Returns a vector of zeros, which is backed by a file if it is longer than one block."""
+    if count <= BLOCK_SIZE:
         return np.zeros(count, dtype)
-    with tempfile.TemporaryFile(dir=files.room_on_disk()) as file:
-        # Written out, since a full disk would otherwise end the process as it touched the map.
-        file.writelines(np.zeros(len(range(count)[part]), dtype).data for part in blocks(count))
+    with tempfile.TemporaryFile(dir=cache_folder.spill_folder()) as file:
+        # With a sparse file, a full disk would kill the process when it touched the map.
+        for start in range(0, count, BLOCK_SIZE):
+            file.write(np.zeros(min(BLOCK_SIZE, count - start), dtype).data)
         return np.asarray(np.memmap(file, dtype, "r+"))
 
 
 def blocks(count: int) -> Iterator[slice]:
-    return (slice(start, start + BLOCK) for start in range(0, count, BLOCK))
+    """Returns the slices that cut a vector of length `count` into blocks."""
+    return (slice(start, start + BLOCK_SIZE) for start in range(0, count, BLOCK_SIZE))
 
 
 def mask(values: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    found = zeros(len(values), bool)
-    for part in blocks(len(values)):
-        found[part] = test(values[part])
-    return found
+    """Returns `test(values)` for an elementwise boolean test."""
+    passes = zeros(len(values), bool)
+    for block in blocks(len(values)):
+        passes[block] = test(values[block])
+    return passes
 
 
 def without(values: np.ndarray, is_unwanted: np.ndarray) -> np.ndarray:
-    kept, done = zeros(len(values) - int(np.count_nonzero(is_unwanted)), values.dtype), 0
-    for part in blocks(len(values)):
-        own = values[part][~is_unwanted[part]]
-        kept[done : (done := done + len(own))] = own
-    return kept
+    """Returns `values[~is_unwanted]`."""
+    result = zeros(len(values) - int(np.count_nonzero(is_unwanted)), values.dtype)
+    start = 0
+    for block in blocks(len(values)):
+        wanted = values[block][~is_unwanted[block]]
+        result[start : start + len(wanted)] = wanted
+        start += len(wanted)
+    return result
 
 
-def joined(*arrays: np.ndarray) -> np.ndarray:
-    return np.concatenate(arrays, out=zeros(sum(map(len, arrays)), arrays[0].dtype))
+def concatenate(*arrays: np.ndarray) -> np.ndarray:
+    """Joins vectors end to end."""
+    result = zeros(sum(map(len, arrays)), arrays[0].dtype)
+    return np.concatenate(arrays, out=result)
 
 
 def distinct(*arrays: np.ndarray) -> np.ndarray:
-    """Sorted."""
-    (values := joined(*arrays)).sort()
-    repeats = zeros(len(values), bool)
-    np.equal(values[1:], values[:-1], out=repeats[1:])
-    return without(values, repeats)
+    """Returns the distinct values of all the vectors, sorted."""
+    values = concatenate(*arrays)
+    values.sort()
+    is_repeat = zeros(len(values), bool)
+    np.equal(values[1:], values[:-1], out=is_repeat[1:])
+    return without(values, is_repeat)
 
 
 def load(file: IO[bytes]) -> np.ndarray:
-    """What `np.save` wrote. Raises ValueError if it is damaged."""
+    """Reads an array that `np.save` wrote.
+
+    Raises:
+        ValueError: If the file is damaged.
+    """
     np.lib.format.read_magic(file)
-    shape, is_transposed, dtype = np.lib.format.read_array_header_1_0(file)
+    shape, is_fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
     values = zeros(int(np.prod(shape)), dtype)
-    for part in blocks(len(values)):
-        values[part] = np.frombuffer(file.read(values[part].nbytes), dtype, len(values[part]))
-    return values.reshape(shape, order="F" if is_transposed else "C")
+    for block in blocks(len(values)):
+        target = values[block]
+        target[:] = np.frombuffer(file.read(target.nbytes), dtype, len(target))
+    return values.reshape(shape, order="F" if is_fortran_order else "C")
+
+
+joined = concatenate  # ALIAS

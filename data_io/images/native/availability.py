@@ -1,4 +1,4 @@
-"""Where the kernel may run. Only the standard input allows it, and only in this process.
+"""Where the native kernel may run: only in the standard input pipeline, and in this process.
 
 So an export, or any graph that is sent to another machine, holds nothing but TensorFlow's own ops.
 """
@@ -13,24 +13,36 @@ from data_io.images.native.ops import Kernel
 
 
 @dataclasses.dataclass(frozen=True)
-class Permit:
-    memo_bytes: int = 0  # What the kernel may spend on keeping images decoded.
+class KernelOptions:
+    """How an input pipeline uses the native kernel."""
+
+    memo_bytes: int = 0  # The memory that the kernel may spend on its cache of decoded images.
 
 
-_current = contextvars.ContextVar[Permit | None]("permit", default=None)
+_current_options = contextvars.ContextVar[KernelOptions | None]("kernel_options", default=None)
 
 
 @contextlib.contextmanager
-def granting(permit: Permit | None) -> Iterator[None]:
-    """For the ops that are traced within."""
-    token = _current.set(permit)
+def use_native_kernel(options: KernelOptions | None) -> Iterator[None]:
+    """Lets the ops that are traced within the block use the kernel, unless `options` is None."""
+    token = _current_options.set(options)
     try:
         yield
     finally:
-        _current.reset(token)
+        _current_options.reset(token)
 
 
-def permitted_kernel() -> Kernel | None:
-    if (permit := _current.get()) is None or isinstance(kernel := loading.load(), str):
+def active_kernel() -> Kernel | None:
+    """Returns the kernel, or None outside `use_native_kernel` or if the kernel does not load."""
+    options = _current_options.get()
+    if options is None:
         return None
-    return dataclasses.replace(kernel, memo_bytes=permit.memo_bytes)
+    kernel = loading.load()
+    if not isinstance(kernel, Kernel):
+        return None
+    return dataclasses.replace(kernel, decoded_cache_bytes=options.memo_bytes)
+
+
+Permit = KernelOptions  # ALIAS
+granting = use_native_kernel  # ALIAS
+permitted_kernel = active_kernel  # ALIAS

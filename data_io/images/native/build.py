@@ -1,4 +1,4 @@
-"""Compiling the kernel. It imports nothing of Lockstep's, so that pip's build can run it."""
+"""Compiling the native kernel. This imports nothing of Lockstep's, so that pip can run it."""
 
 import hashlib
 import os
@@ -15,20 +15,22 @@ FOLDER = Path(__file__).parent
 # Fusing a multiplication with an addition would round differently from TensorFlow.
 FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-Wall", "-Wextra")
 LIBRARIES = ("-ljpeg", "-lm", "-ldl", "-pthread")
+_SHARED_LIBRARY_FLAGS = ("-shared", "-fPIC", "-fvisibility=hidden")
 
 
 class CannotBuild(Exception):
-    pass
+    """The kernel cannot be compiled on this machine. The message says why."""
 
 
 def library_name() -> str:
-    """It changes with the sources, so that a stale library is never loaded."""
+    """Returns a file name that changes with the sources, so that no stale library is loaded."""
     sources = b"".join(path.read_bytes() for path in sorted(FOLDER.glob("*.[ch]")))
     digest = hashlib.sha256(repr((FLAGS, platform.machine())).encode() + sources)
     return f"kernel-{digest.hexdigest()[:20]}.so"
 
 
 def build(target: Path, more_flags: Sequence[str] = ()) -> None:
+    """Compiles the kernel to the shared library `target`, or raises CannotBuild."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
     if sys.platform != "linux":
         raise CannotBuild("it is written for Linux")
@@ -37,15 +39,20 @@ def build(target: Path, more_flags: Sequence[str] = ()) -> None:
     sources = sorted(map(str, FOLDER.glob("*.c")))
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
-        made = os.path.join(scratch, target.name)
-        shared = "-shared", "-fPIC", "-fvisibility=hidden", "-o", made
-        command = [*compiler, *FLAGS, *more_flags, *shared, *sources, *LIBRARIES]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            errors = [line for line in done.stderr.splitlines() if "error" in line]
-            cause = (errors or [f"status {done.returncode}"])[0].rpartition("error: ")[2]
+        output = os.path.join(scratch, target.name)
+        flags = [*FLAGS, *more_flags, *_SHARED_LIBRARY_FLAGS]
+        command = [*compiler, *flags, "-o", output, *sources, *LIBRARIES]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if result.returncode:
             raise CannotBuild(
-                f"it does not compile ({cause}). It needs libjpeg-turbo's headers, which Debian "
-                "calls libjpeg-dev"
+                f"it does not compile ({_first_error(result)}). It needs libjpeg-turbo's headers, "
+                "which Debian calls libjpeg-dev"
             )
-        os.replace(made, target)
+        os.replace(output, target)
+
+
+def _first_error(result: subprocess.CompletedProcess[str]) -> str:
+    for line in result.stderr.splitlines():
+        if "error" in line:
+            return line.rpartition("error: ")[2]
+    return f"status {result.returncode}"

@@ -1,4 +1,4 @@
-"""Loading the kernel, once it has shown that it gives the graph's bytes on this machine."""
+"""Loading the native kernel, and checking that it gives the graph's bytes on this machine."""
 
 import functools
 import io
@@ -6,80 +6,110 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from PIL import Image
 
 from data_io.base.errors import StorageError, UserError
+from data_io.images import graph_rendering
 from data_io.images.graph_rendering import Look
-from data_io.images.graph_rendering import paint as in_graph
 from data_io.images.native import build
 from data_io.images.native.ops import Kernel
 from data_io.storage import cache
 
-SWITCH = "LOCKSTEP_NATIVE"
+_SWITCH_VARIABLE = "LOCKSTEP_NATIVE"
 
 
 def load() -> Kernel | str:
-    """The kernel, or why there is none."""
-    return f"{SWITCH} is 0" if os.environ.get(SWITCH) == "0" else _load_once()
+    """Returns the kernel, or else the reason why it cannot be used."""
+    if os.environ.get(_SWITCH_VARIABLE) == "0":
+        return f"{_SWITCH_VARIABLE} is 0"
+    return _load_once()
 
 
 @functools.cache
 def _load_once() -> Kernel | str:
-    with ThreadPoolExecutor(1) as pool:  # A new thread is in no graph and on no other machine.
-        return pool.submit(_load).result()
+    # The caller may be tracing a graph, or placing ops on another machine. A new thread is not.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(_load_and_check).result()
 
 
-def _load() -> Kernel | str:
+def _load_and_check() -> Kernel | str:
     try:
-        kernel = Kernel(tf.load_op_library(str(_library())))
+        kernel = Kernel(tf.load_op_library(str(library_path())))
     except build.CannotBuild as cause:
         return f"the native kernel cannot be built: {cause}"
     except (OSError, UserError, StorageError, tf.errors.OpError) as error:
         return f"the native kernel does not load ({getattr(error, 'message', error)})"
     if not hasattr(kernel.ops, "lockstep_render"):
         return "the native kernel does not fit this build of TensorFlow"
-    if differing := first_difference(kernel):
-        return f"on this machine, the native kernel gives other bytes for {differing}"
+    if sample_name := first_difference(kernel):
+        return f"on this machine, the native kernel gives other bytes for {sample_name}"
     return kernel
 
 
-def _library() -> Path:
-    """Installing builds it. If that could not be done, or the sources have changed, this does."""
+def library_path() -> Path:
+    """Returns the installed library, or builds one in the cache if that is missing or stale."""
     name = build.library_name()
-    if (installed := build.FOLDER / name).exists():
+    installed = build.FOLDER / name
+    if installed.exists():
         return installed
-    with cache.folder_entry("kernels", name, lambda x: build.build(Path(x, name))) as (folder, _):
+
+    def build_in(folder: str) -> None:
+        build.build(Path(folder, name))
+
+    with cache.folder_entry("kernels", name, build_in) as (folder, _):
         return Path(folder, name)
 
 
 def first_difference(kernel: Kernel) -> str | None:
-    """The first sample that the kernel paints otherwise than the graph does."""
+    """Returns the name of the first sample that the kernel and the graph render differently."""
     with tf.device("CPU:0"):
-        for name, content, look in _samples():
-            painted = (paint(tf.constant(content), look)[0] for paint in (kernel.paint, in_graph))
-            if not np.array_equal(*painted):
-                return name
+        for sample in _samples():
+            from_kernel, _ = kernel.render(tf.constant(sample.content), sample.look)
+            from_graph, _ = graph_rendering.render(tf.constant(sample.content), sample.look)
+            if not np.array_equal(from_kernel, from_graph):
+                return sample.name
     return None
 
 
-def _samples() -> Iterator[tuple[str, bytes, Look]]:
-    """One for each of libjpeg's transforms and ways to upsample, and each of TensorFlow's sums."""
+class _Sample(NamedTuple):
+    name: str
+    content: bytes
+    look: Look
+
+
+def _samples() -> Iterator[_Sample]:
+    """Covers each of libjpeg's transforms and ways to upsample, and each of TensorFlow's sums."""
     noise = np.random.RandomState(0).randint(0, 256, (131, 149, 3), np.uint8)
 
-    def saved(kind: str, **options: Any) -> bytes:
-        Image.fromarray(noise).save(buffer := io.BytesIO(), kind, **options)
+    def encode_noise(image_format: str, **options: Any) -> bytes:
+        buffer = io.BytesIO()
+        Image.fromarray(noise).save(buffer, image_format, **options)
         return buffer.getvalue()
 
-    def look(side: int, **more: Any) -> Look:
-        return Look(side, lambda size: tf.constant([11, 19, 115, 127]), **more)
+    def window(size: tf.Tensor) -> tf.Tensor:
+        return tf.constant([11, 19, 115, 127])
 
-    colour_by_half, full_colour = saved("JPEG", subsampling=2), saved("JPEG", subsampling=0)
-    for side in (97, 50, 27, 13):
-        yield f"a JPEG at {side} pixels", colour_by_half, look(side)
-    yield "a JPEG with colour at full resolution", full_colour, look(150, rounds=True)
-    lit = {"lighting": 0.3, "light_draws": tf.constant([0.9, 0.7]), "flips": (True, True)}
-    yield "raw pixels", saved("BMP"), look(50, frame=lambda _: tf.constant([-3, 4, 59, 41]), **lit)
+    half_colour = encode_noise("JPEG", subsampling=2)
+    for side in (97, 50, 27, 13):  # These decode at full size, and at 1/2, 1/4 and 1/8 of it.
+        yield _Sample(f"a JPEG at {side} pixels", half_colour, Look(side, window))
+
+    full_colour = encode_noise("JPEG", subsampling=0)
+    enlarged = Look(150, window, rounds=True)
+    yield _Sample("a JPEG with colour at full resolution", full_colour, enlarged)
+
+    augmented = Look(
+        50,
+        window,
+        frame=lambda _: tf.constant([-3, 4, 59, 41]),
+        lighting=0.3,
+        light_draws=tf.constant([0.9, 0.7]),
+        flips=(True, True),
+    )
+    yield _Sample("raw pixels", encode_noise("BMP"), augmented)
+
+
+_library = library_path  # ALIAS

@@ -34,23 +34,25 @@ def write_ramps(folder, convert, suffix="png"):
     ],
     ids=["10 bits", "12 bits", "16 bits", "8 bits in 32", "signed"],
 )
-def test_deep_images_use_the_whole_range(tmp_path, convert, suffix):
+def test_high_depth_images_use_the_whole_range(tmp_path, convert, suffix):
     source = samples.opened(write_ramps(tmp_path, convert, suffix))["train"]
     (first,) = (x["image"] for x in source.examples() if x["id"].startswith(b"across/0."))
     np.testing.assert_array_equal(decode.decode_bytes(first)[..., 0], RAMP)
 
 
-def test_an_export_scales_deep_images_as_training_did(tmp_path, lockstep):
+def test_an_export_scales_high_depth_images_as_training_did(tmp_path, lockstep):
     deep = write_ramps(tmp_path / "deep", lambda ramp: (ramp * 16).astype(np.uint16))
     plain = write_ramps(tmp_path / "plain", lambda ramp: ramp.astype(np.uint8))
     run, export = tmp_path / "run", tmp_path / "export"
     lockstep("train", **samples.tiny_run("classify_small.gin", deep, run, TRAIN_STEPS=2))
     lockstep("export", model_dir=run, output=export)
-    answers = []
+    predictions = []
     for folder in (deep, plain):
-        lockstep("predict", model=export, input=folder, output=(path := tmp_path / "answers.jsonl"))
-        answers.append([json.loads(row)["score"] for row in path.read_text().splitlines()])
-    assert answers[0] == answers[1] and len(set(answers[0])) > 6
+        lockstep(
+            "predict", model=export, input=folder, output=(path := tmp_path / "predictions.jsonl")
+        )
+        predictions.append([json.loads(row)["score"] for row in path.read_text().splitlines()])
+    assert predictions[0] == predictions[1] and len(set(predictions[0])) > 6
     wider = write_ramps(tmp_path / "wider", lambda ramp: (ramp * 256).astype(np.uint16))
     assert (
         "beyond white" in lockstep("predict", model=export, input=wider, output=path, status=2).err
@@ -73,9 +75,9 @@ def test_arrays_as_frameworks_save_them_give_the_same_examples(tmp_path, pixels,
     task = ImageClassification(image_size=16)
     task.schema = source.schema.select(task.fields(source.schema))
     task.fitted = task.fit(source)
-    found = [task.preprocess(example, None) for example in source.examples()]
-    assert [int(label) for _, label in found] == [1, 0, 2]
-    np.testing.assert_array_equal(found[0][0], COLOURS)
+    preprocessed = [task.preprocess(example, None) for example in source.examples()]
+    assert [int(label) for _, label in preprocessed] == [1, 0, 2]
+    np.testing.assert_array_equal(preprocessed[0][0], COLOURS)
 
 
 def test_one_hot_pixel_does_not_darken_the_set(tmp_path):

@@ -14,7 +14,7 @@ from data_io import pipeline
 from data_io.images import graph_rendering, rendering
 from data_io.images.graph_rendering import Look
 from data_io.images.native import build, loading
-from data_io.images.native.availability import Permit, granting
+from data_io.images.native.availability import KernelOptions, use_native_kernel
 from data_io.order import Order
 from data_io.sources.source import InputOptions
 from data_io.sources.tfrecord.schemas import RecordFields
@@ -26,41 +26,41 @@ pytestmark = pytest.mark.skipif(
     not (shutil.which("cc") and os.path.exists("/usr/include/jpeglib.h")),
     reason="needs a C compiler and libjpeg-turbo's headers",
 )
-TEXT, DRAWS = tf.TensorSpec([], tf.string), tf.TensorSpec([transforms.CROP_DRAWS + 7])
+TEXT, UNIFORMS = tf.TensorSpec([], tf.string), tf.TensorSpec([transforms.CROP_DRAWS + 7])
 
 
 @pytest.fixture(scope="module")
 def kernel():
-    found = loading.load()
-    assert not isinstance(found, str), found
-    return found
+    loaded = loading.load()
+    assert not isinstance(loaded, str), loaded
+    return loaded
 
 
 def cropped(side, lighting):
-    def look(draws):
+    def look(uniforms):
         def window(size):
-            return transforms.random_window(size, draws[7:], 0.02, 3, False)
+            return transforms.random_window(size, uniforms[7:], 0.02, 3, False)
 
-        return Look(side, window, None, lighting, draws[:2], not lighting, draws[2:4] < 0.5)
+        return Look(side, window, None, lighting, uniforms[:2], not lighting, uniforms[2:4] < 0.5)
 
     return look
 
 
-def letterboxed(draws):
+def letterboxed(uniforms):
     def frame(size):
-        return augment.frame_of(size, 37, 0.3 + 1.5 * draws[4], draws[5:7])
+        return augment.frame_of(size, 37, 0.3 + 1.5 * uniforms[4], uniforms[5:7])
 
-    return Look(37, transforms.whole, frame, 0.5, draws[:2], True, draws[2:4] < 0.5)
-
-
-def painter(paint, look, spec=TEXT):
-    traced = tf.function(lambda image, draws: paint(image, look(draws)), [spec, DRAWS])
-    return lambda image, draws: [part.numpy().tobytes() for part in traced(image, draws)]
+    return Look(37, transforms.whole, frame, 0.5, uniforms[:2], True, uniforms[2:4] < 0.5)
 
 
-def outcome(paint, *arguments):
+def traced_renderer(render, look, spec=TEXT):
+    traced = tf.function(lambda image, uniforms: render(image, look(uniforms)), [spec, UNIFORMS])
+    return lambda image, uniforms: [part.numpy().tobytes() for part in traced(image, uniforms)]
+
+
+def outcome(render, *arguments):
     try:
-        return paint(*arguments)
+        return render(*arguments)
     except tf.errors.InvalidArgumentError as error:
         return error.message
 
@@ -69,31 +69,39 @@ def outcome(paint, *arguments):
     "look", [cropped(9, 0), cropped(32, 0.4), cropped(150, 0), letterboxed], ids=range(4)
 )
 def test_any_file_gives_the_graphs_bytes_whether_or_not_it_is_kept_decoded(kernel, look):
-    rng, keeping = np.random.default_rng(0), dataclasses.replace(kernel, memo_bytes=4 << 20)
-    in_graph, *native = (painter(one.paint, look) for one in (graph_rendering, kernel, keeping))
+    rng, keeping = (
+        np.random.default_rng(0),
+        dataclasses.replace(kernel, decoded_cache_bytes=4 << 20),
+    )
+    in_graph, *native = (
+        traced_renderer(renderer.render, look) for renderer in (graph_rendering, kernel, keeping)
+    )
     for nth in range(120):
         content = pictures.random_file(rng)
-        for draws in rng.random((3, DRAWS.shape[0]), np.float32):
-            assert [paint(content, draws) for paint in native] == [in_graph(content, draws)] * 2, (
-                nth
-            )
+        for uniforms in rng.random((3, UNIFORMS.shape[0]), np.float32):
+            assert [render(content, uniforms) for render in native] == [
+                in_graph(content, uniforms)
+            ] * 2, nth
 
 
 @pytest.mark.parametrize("channels", [(), (1,), (3,), (4,)])
 def test_arrays_give_the_graphs_bytes(kernel, channels):
     rng, spec = np.random.default_rng(1), tf.TensorSpec([None, None, *channels], tf.uint8)
     in_graph, native = (
-        painter(one.paint, cropped(12, 0.2), spec) for one in (graph_rendering, kernel)
+        traced_renderer(renderer.render, cropped(12, 0.2), spec)
+        for renderer in (graph_rendering, kernel)
     )
     for _ in range(30):
         pixels = rng.integers(0, 256, (*rng.integers(1, 140, 2), *channels), np.uint8)
-        draws = rng.random(DRAWS.shape[0], np.float32)
-        assert native(pixels, draws) == in_graph(pixels, draws)
+        uniforms = rng.random(UNIFORMS.shape[0], np.float32)
+        assert native(pixels, uniforms) == in_graph(pixels, uniforms)
 
 
 def test_damaged_files_give_the_graphs_bytes_or_fail_as_it_does(kernel):
     rng, failures = np.random.default_rng(2), 0
-    in_graph, native = (painter(one.paint, cropped(20, 0)) for one in (graph_rendering, kernel))
+    in_graph, native = (
+        traced_renderer(renderer.render, cropped(20, 0)) for renderer in (graph_rendering, kernel)
+    )
     for nth in range(400):
         content = bytearray(pictures.random_file(rng, 90))
         for place in rng.integers(0, len(content), rng.integers(1, 4)):
@@ -101,8 +109,8 @@ def test_damaged_files_give_the_graphs_bytes_or_fail_as_it_does(kernel):
         if content[:2] != b"\xff\xd8":  # A wrong size in other headers can ask for gigabytes.
             content = content[:2] + content[:20]
         content = bytes(content[: rng.integers(len(content))] if nth % 4 == 0 else content)
-        draws = rng.random(DRAWS.shape[0], np.float32)
-        wanted, got = (outcome(paint, content, draws) for paint in (in_graph, native))
+        uniforms = rng.random(UNIFORMS.shape[0], np.float32)
+        wanted, got = (outcome(render, content, uniforms) for render in (in_graph, native))
         assert isinstance(got, str) if isinstance(wanted, str) else got == wanted, nth
         failures += isinstance(wanted, str)
     assert 50 < failures < 350
@@ -124,12 +132,12 @@ def test_the_kernel_itself_decodes_ordinary_files(kernel, options):
 
 def test_an_image_is_kept_only_within_the_budget(kernel):
     def known(memo_bytes):
-        """Whether each of two visits found a PNG already decoded."""
-        keeping = dataclasses.replace(kernel, memo_bytes=memo_bytes)
+        """Whether each of two visits loaded a PNG already decoded."""
+        keeping = dataclasses.replace(kernel, decoded_cache_bytes=memo_bytes)
 
         def visit(content):
             is_known = kernel.ops.lockstep_measure(content, memo_bytes=memo_bytes)[1]
-            return is_known, keeping.paint(content, Look(8, transforms.whole))
+            return is_known, keeping.render(content, Look(8, transforms.whole))
 
         contents = [samples.encode(samples.picture(7, (1500, 1000)), "PNG", compress_level=0)] * 2
         visits = tf.data.Dataset.from_tensor_slices(contents).map(visit)
@@ -141,7 +149,7 @@ def test_an_image_is_kept_only_within_the_budget(kernel):
 
 def test_a_kernel_that_gives_other_bytes_is_not_used(kernel, monkeypatch):
     assert loading.first_difference(kernel) is None
-    monkeypatch.setattr(graph_rendering, "GREY", 115)
+    monkeypatch.setattr(graph_rendering, "PADDING_GREY", 115)
     assert loading.first_difference(kernel) == "raw pixels"
 
 
@@ -160,8 +168,8 @@ def test_with_no_compiler_the_graph_serves_and_says_why(monkeypatch):
     monkeypatch.setenv("CC", "no-such-cc")
     monkeypatch.setattr(build, "library_name", lambda: "never-built.so")
     monkeypatch.setattr(loading, "_load_once", loading._load_once.__wrapped__)
-    assert "there is no C compiler, no-such-cc" in rendering.way(Permit())
-    with granting(Permit()):
+    assert "there is no C compiler, no-such-cc" in rendering.describe_renderer(KernelOptions())
+    with use_native_kernel(KernelOptions()):
         pixels, _ = rendering.render(np.full((3, 3), 7, np.uint8), Look(2, transforms.whole))
     assert pixels.numpy().tolist() == [[[7] * 3] * 2] * 2
 

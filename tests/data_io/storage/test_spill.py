@@ -15,7 +15,7 @@ NUMBERS = st.lists(st.integers(0, 30), max_size=60).map(lambda x: np.array(x, np
 
 
 def small_blocks():
-    return mock.patch.object(spill, "BLOCK", 7)
+    return mock.patch.object(spill, "BLOCK_SIZE", 7)
 
 
 @given(NUMBERS, NUMBERS)
@@ -41,4 +41,4 @@ def test_what_numpy_saved_is_loaded_and_refused_if_cut_short(values):
 
 
 def test_a_large_array_lies_in_a_file():
-    assert isinstance(spill.zeros(spill.BLOCK + 1, np.uint64).base, np.memmap)
+    assert isinstance(spill.zeros(spill.BLOCK_SIZE + 1, np.uint64).base, np.memmap)

@@ -1,3 +1,5 @@
+"""Every kind of image file is stored and decoded to the same upright RGB pixels."""
+
 import io
 import struct
 import zlib
@@ -7,9 +9,9 @@ import pytest
 import tensorflow as tf
 from PIL import Image, ImageOps
 
-from data_io import images
 from data_io.base.errors import BadExample
 from data_io.images import decode
+from data_io.images.image_files import to_stored_image
 from tasks import transforms
 from tests.samples import encode
 
@@ -49,7 +51,8 @@ def test_every_kind_of_file_gives_the_same_rgb_pixels(kind):
     content, pixels = FILES[kind]
     for options in ({}, {"decoded": True}):
         assert (
-            difference(through_training_path(images.store(content, **options).content), pixels) < 4
+            difference(through_training_path(to_stored_image(content, **options).content), pixels)
+            < 4
         )
     if "tiff" not in kind:  # The bare SavedModel gets the bytes as they are.
         assert difference(through_training_path(content), pixels) < 4
@@ -65,11 +68,13 @@ def test_exif_orientation_is_applied(orientation, kind, endian):
     exif.update({0x010F: "maker", 0x0112: orientation, 0x0131: "software"})
     content = encode(SCENE, kind, exif=exif, quality=95)
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
-    stored = images.store(content)
+    stored = to_stored_image(content)
     assert (stored.content == content) or kind != "JPEG"
     assert (stored.width, stored.height) == upright.size
     assert difference(through_training_path(stored.content), upright) < 2
-    assert difference(through_training_path(images.store(content, 64, True).content), upright) < 2
+    assert (
+        difference(through_training_path(to_stored_image(content, 64, True).content), upright) < 2
+    )
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
@@ -103,7 +108,7 @@ def huge_png():
 )
 def test_a_bad_image_gives_its_cause(content, cause):
     with pytest.raises(BadExample, match=cause):
-        images.store(content)
+        to_stored_image(content)
 
 
 def test_the_two_landscapes_decode_alike(shared_data):

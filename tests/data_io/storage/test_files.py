@@ -18,7 +18,7 @@ from data_io.order import Order
 from data_io.sources.source import InputOptions
 from data_io.sources.tfrecord import packed
 from data_io.sources.tfrecord.schemas import RecordFields
-from data_io.storage import failures, files, heartbeat
+from data_io.storage import failures, files, heartbeat, locks, versioned
 from tests import samples
 
 FAILING_FILE = "/proc/self/mem"  # Reading its start gives a real input/output error.
@@ -65,7 +65,7 @@ def test_a_file_system_without_flock_trains_and_keeps_a_second_trainer_out(
     monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.02)
     monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / "cache"))
     run = samples.tiny_run("classify_small.gin", shapes, tmp_path / "run", TRAIN_STEPS=2)
-    with files.locked(tmp_path / "run", "Taken."):
+    with locks.locked(tmp_path / "run", "Taken."):
         assert "Another trainer" in lockstep("train", status=2, **run).err
     lockstep("train", **run)
     assert not list(tmp_path.glob("run/.lock-*"))
@@ -77,7 +77,7 @@ def test_without_flock_the_lock_of_a_dead_process_on_another_machine_is_taken_ov
     monkeypatch.setattr(fcntl, "flock", raising(errno.ENOSYS))
     monkeypatch.setattr(heartbeat, "DEAD_AFTER_SECONDS", 0.1)
     marker = samples.write(tmp_path / ".lock-00000000-1-00000000", "")
-    with files.locked(tmp_path, "Taken.") as is_held:
+    with locks.locked(tmp_path, "Taken.") as is_held:
         assert is_held
         assert not marker.exists()
 
@@ -119,8 +119,8 @@ def test_a_file_on_its_way_to_a_bucket_is_private():
 
 
 def test_a_path_object_serves_as_a_string_does(tmp_path):
-    files.write_versioned(tmp_path / "a/b.json", 1, {"x": 2})
-    assert files.read_versioned(tmp_path / "a/b.json", 1) == {"x": 2}
+    versioned.write_versioned(tmp_path / "a/b.json", 1, {"x": 2})
+    assert versioned.read_versioned(tmp_path / "a/b.json", 1) == {"x": 2}
     assert files.list_names(tmp_path / "a") == ["b.json"]
     assert files.absolute(pathlib.Path("gs://bucket/run")) == "gs://bucket/run"
 

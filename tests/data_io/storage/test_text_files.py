@@ -1,3 +1,5 @@
+"""Text files are read in the encoding in which they were saved."""
+
 import pytest
 
 from data_io.base.errors import UserError

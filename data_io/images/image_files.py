@@ -1,0 +1,190 @@
+"""Image files on the host: checking them, and storing them in a form that TensorFlow decodes."""
+
+import dataclasses
+import io
+import warnings
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from data_io.base.errors import BadExample
+from data_io.base.limits import MAX_PIXELS, MAX_RECORD_BYTES, MAX_SIDE
+from data_io.hints import PixelRange
+from data_io.images import depth
+from data_io.images.exif_orientation import EXIF_SEARCH_BYTES, UPRIGHT, orientation_of, swaps_sides
+from data_io.storage import files
+
+_JPEG_EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif")
+IMAGE_EXTENSIONS = (*_JPEG_EXTENSIONS, ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+# Some drawings have one colour, the ink, and their whole shape in the alpha channel. The ink counts
+# as light if its red, green and blue add up to this.
+LIGHT_INK = 384
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
+_JPEG_FORMATS = ("JPEG", "MPO")  # Phones write MPO: a JPEG with further pictures after it.
+_JPEG_QUALITY = 92
+_EXIF_MARKER = b"Exif\0\0"
+# EXIF headers, big- and little-endian, that are followed directly by their first table of tags.
+_USUAL_EXIF_HEADERS = (b"MM\0*\0\0\0\x08", b"II*\0\x08\0\0\0")
+
+# MAX_PIXELS is the limit that applies.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredImage:
+    """An image file as it goes into a record.
+
+    Attributes:
+        content: The encoded image, which the graph can decode.
+        width: The width of the upright image, before any shrinking.
+        height: Its height.
+        orientation: The original file's EXIF orientation.
+        is_lost: Whether scaling a high-bit-depth image to 8 bits made a picture all black.
+    """
+
+    content: bytes
+    width: int
+    height: int
+    orientation: int
+    is_lost: bool = False
+
+
+def read_image_file(path: str) -> bytes:
+    """Returns a file's bytes, or raises BadExample if it is unreadable or too large."""
+    try:
+        if files.stamp(path).size > MAX_RECORD_BYTES:
+            raise BadExample(f"the file is over the limit of {MAX_RECORD_BYTES:,} bytes")
+        return files.read_bytes(path)
+    except OSError as error:
+        raise BadExample(f"it cannot be read ({error.strerror})") from None
+
+
+def open_header(content: bytes) -> Image.Image:
+    """Identifies an image by its content, without decoding its pixels.
+
+    Raises:
+        BadExample: If the content is not an image of a known format, or the image is too large.
+    """
+    if not content:
+        raise BadExample("the image is empty (0 bytes)")
+    too_large = BadExample(f"the image has more than the limit of {MAX_PIXELS:,} pixels")
+    try:
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except Exception:  # Pillow's parsers raise many types on damaged headers.
+        start = bytes(content[:12])
+        raise BadExample(
+            f"not a JPEG, PNG, WebP, BMP, GIF or TIFF image (it starts with {start!r})"
+        ) from None
+    if image.width * image.height > MAX_PIXELS:
+        raise too_large
+    if max(image.size) > MAX_SIDE:
+        raise BadExample(f"the image has a side longer than the limit of {MAX_SIDE:,} pixels")
+    return image
+
+
+def load_image(content: bytes) -> Image.Image:
+    """Decodes every pixel of an image, so as to find damage anywhere in the file.
+
+    Raises:
+        BadExample: If the image is damaged, or is not one that Lockstep can use.
+    """
+    image = open_header(content)
+    try:
+        if image.format == "PNG":  # Loading skips the checksums that TensorFlow insists on.
+            open_header(content).verify()
+        image.load()
+    except Exception as error:
+        raise BadExample(f"the image is damaged or cut short ({error})") from None
+    if image.mode == "F":
+        raise BadExample("the image has floating-point pixels; save it with 8 or 16 bits")
+    return image
+
+
+def encode_image(image: Image.Image, image_format: str) -> bytes:
+    """Encodes an image in one of Pillow's formats, without any metadata."""
+    buffer = io.BytesIO()
+    image.save(buffer, image_format, quality=_JPEG_QUALITY, exif=b"", icc_profile=None)
+    return buffer.getvalue()
+
+
+def graph_can_decode(image: Image.Image, content: bytes) -> bool:
+    """Returns whether `decode.decode` gives the upright image from these bytes as they are."""
+    if orientation_of(image) == UPRIGHT:
+        return image.format != "TIFF"
+    start = content.find(_EXIF_MARKER, 0, EXIF_SEARCH_BYTES // 2) + len(_EXIF_MARKER)
+    return image.format in _JPEG_FORMATS and content[start : start + 8] in _USUAL_EXIF_HEADERS
+
+
+def to_stored_image(
+    content: bytes,
+    max_side: int | None = None,
+    decoded: bool = False,
+    pixel_range: PixelRange | None = None,
+) -> StoredImage:
+    """Checks an image file, and converts it if need be. A JPEG or PNG is usually kept as it is.
+
+    Args:
+        content: The file's bytes.
+        max_side: If given, a larger image is shrunk until its longer side is this long.
+        decoded: Whether to store raw pixels, as a BMP.
+        pixel_range: The values of a high-bit-depth image that are scaled to 0 to 255.
+
+    Raises:
+        BadExample: If the image is damaged, or is not one that Lockstep can use.
+    """
+    image = load_image(content)
+    orientation = orientation_of(image)
+    width, height = image.size[::-1] if swaps_sides(orientation) else image.size
+    scale = min(1.0, max_side / max(width, height)) if max_side else 1.0
+    is_jpeg = image.format in _JPEG_FORMATS
+    can_keep = (is_jpeg or image.format == "PNG") and graph_can_decode(image, content)
+
+    is_lost = False
+    values = depth.high_depth_values(content) if pixel_range else None
+    if pixel_range and values is not None:
+        image = _replace_pixels(image, depth.to_8_bits(values, pixel_range))
+        is_lost = not image.getbbox() and values.min() < values.max()
+        can_keep = False
+
+    if decoded or scale < 1 or not can_keep:
+        size = (max(1, round(width * scale)), max(1, round(height * scale)))
+        resized = _upright_rgb(image).resize(size, Image.Resampling.LANCZOS)
+        if decoded:
+            content = encode_image(resized, "BMP")
+        elif is_jpeg and scale < 1:
+            content = encode_image(resized, "JPEG")
+        else:
+            content = encode_image(resized, "PNG")
+    return StoredImage(content, width, height, orientation, is_lost)
+
+
+def _replace_pixels(image: Image.Image, pixels: np.ndarray) -> Image.Image:
+    """Returns an image of `pixels` that has the EXIF orientation of `image`."""
+    replaced = Image.fromarray(pixels)
+    tag = ExifTags.Base.Orientation
+    replaced.getexif()[tag] = image.getexif().get(tag, UPRIGHT)
+    return replaced
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    """Does what the graph does: applies EXIF, keeps the high 8 of 16 bits, and drops alpha."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):
+        high_bytes = np.asarray(image).clip(0, 65535) >> 8
+        image = Image.fromarray(high_bytes.astype(np.uint8))
+    if image.has_transparency_data:
+        image = _ink_on_background(image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _ink_on_background(image: Image.Image) -> Image.Image:
+    """Lays a picture that is wholly in its alpha on white, or on black if its ink is light."""
+    *colour_ranges, (min_alpha, max_alpha) = np.array(image.getextrema()).tolist()
+    if min_alpha == max_alpha or any(low != high for low, high in colour_ranges):
+        return image
+    ink = sum(low for low, _ in colour_ranges)
+    background = "white" if ink < LIGHT_INK else "black"
+    return Image.alpha_composite(Image.new("RGBA", image.size, background), image)
