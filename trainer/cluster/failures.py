@@ -1,4 +1,4 @@
-"""When one worker fails, every worker ends at once and names the cause."""
+"""Passing one worker's failure to the others, so that all end at once and name the cause."""
 
 import contextlib
 import re
@@ -10,35 +10,36 @@ import tensorflow as tf
 from data_io.base.errors import RunFailed, UserError
 from trainer import internals
 
-LOST_CONNECTION = (
+LOST_CONNECTION_ERRORS = (
     tf.errors.UnavailableError,
     tf.errors.AbortedError,
     tf.errors.DeadlineExceededError,
     tf.errors.CancelledError,
 )
-# TensorFlow puts text of its own around a report.
+# A report is tagged, since TensorFlow puts text of its own around it.
 _REPORT = re.compile(r"<lockstep (refusal|failure)>(.*?)</lockstep>", re.DOTALL)
-_MOST_CHARACTERS = 2000  # gRPC limits the size of an error.
+_MAX_REPORT_LENGTH = 2000  # gRPC limits the size of an error.
 _SECONDS_TO_ARRIVE = 1  # The chief passes reports on, so it must not exit at once.
 
 
-def report(role: str, error: Exception) -> None:
-    """Tells the other workers, whose next collective then fails."""
+def report_to_peers(role: str, error: Exception) -> None:
+    """Sends this worker's error to the others, whose next collective then fails with it."""
     kind = "refusal" if isinstance(error, UserError) else "failure"
     cause = getattr(error, "message", None) or f"{type(error).__name__}: {error}"
-    text = f"The job failed on {role}: {cause}"[:_MOST_CHARACTERS]
+    text = f"The job failed on {role}: {cause}"[:_MAX_REPORT_LENGTH]
     with contextlib.suppress(tf.errors.OpError):  # Another worker's report came first.
         internals.report_to_cluster(tf.errors.ABORTED, f"<lockstep {kind}>{text}</lockstep>")
     time.sleep(_SECONDS_TO_ARRIVE)
 
 
-def of_another_worker(error: tf.errors.OpError) -> UserError | RunFailed | None:
-    """What to raise in place of `error`. None if its cause lies with this worker."""
+def explain_peer_failure(error: tf.errors.OpError) -> UserError | RunFailed | None:
+    """Returns what to raise in place of `error`, or None if this worker itself caused it."""
     if reported := _REPORT.search(error.message):
         kind, text = reported.groups()
         return UserError(text) if kind == "refusal" else RunFailed(text)
-    is_of_own_input = "Iterator" in error.message and "ollective" not in error.message
-    if is_of_own_input or not isinstance(error, LOST_CONNECTION):
+    # "ollective" matches the word with or without a capital.
+    is_input_error = "Iterator" in error.message and "ollective" not in error.message
+    if is_input_error or not isinstance(error, LOST_CONNECTION_ERRORS):
         return None
     cause = f"{type(error).__name__}: {textwrap.shorten(error.message, 400)}"
     return RunFailed(

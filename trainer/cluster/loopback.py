@@ -1,4 +1,4 @@
-"""Keeping a server to this machine.
+"""Keeping a server that was given a loopback address out of reach of other machines.
 
 TensorFlow's servers always listen on every interface, and have no authentication. Starting one can
 block for minutes, so a thread watches for its socket and ties that to the loopback device.
@@ -16,16 +16,24 @@ from data_io.base.errors import UserError
 from trainer.cluster import internals
 
 ALLOW_OPEN_PORTS = "LOCKSTEP_ALLOW_OPEN_PORTS"
-_POLL_SECONDS, _POLL_SECONDS_ONCE_FOUND = 0.0005, 0.05
+_POLL_SECONDS = 0.0005
+_POLL_SECONDS_ONCE_FOUND = 0.05
+_DEVICE_NAME_BYTES = 16
 
 
 @contextlib.contextmanager
 def confining(address: str) -> Iterator[None]:
-    """Around code that starts a server at HOST:PORT. Port 0 stands for any that it opens.
+    """Wraps code that starts a server, and ties the server's socket to the loopback device.
 
-    It does nothing unless the host is on loopback.
+    Args:
+        address: The server's HOST:PORT. Port 0 stands for any port that the block opens. Nothing is
+            done unless the host is a loopback address.
+
+    Raises:
+        UserError: If this system cannot tie a socket, and the user has not allowed open ports.
     """
-    if not _is_loopback(address.rpartition(":")[0]) or not _can_confine():
+    host, _, _ = address.rpartition(":")
+    if not _is_loopback(host) or not _can_confine():
         yield
         return
     earlier_ports = {listener.getsockname()[1] for listener in _listeners()}
@@ -38,17 +46,26 @@ def confining(address: str) -> Iterator[None]:
         confine(address, earlier_ports)
 
     with internals.joining_without_the_gil(), ThreadPoolExecutor(1) as pool:
-        watching = pool.submit(watch)
+        watcher = pool.submit(watch)
         try:
             yield
         finally:
             has_started.set()
-        watching.result()
+        watcher.result()
 
 
 def confine(address: str, spared_ports: Collection[int] = ()) -> bool:
-    """Ties this process's listeners at that port to loopback. Returns whether there are any."""
-    wanted_port, is_listening = int(address.rpartition(":")[2]), False
+    """Ties this process's sockets that listen at an address's port to the loopback device.
+
+    Args:
+        address: HOST:PORT, where port 0 stands for every port.
+        spared_ports: Ports to leave alone.
+
+    Returns:
+        Whether there is such a socket.
+    """
+    wanted_port = int(address.rpartition(":")[2])
+    is_listening = False
     for listener in _listeners():
         port = listener.getsockname()[1]
         if port not in spared_ports and wanted_port in (0, port):
@@ -65,7 +82,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _can_confine() -> bool:
-    """If it cannot, it refuses, unless the user has allowed open ports."""
+    """Returns whether sockets can be tied. If not, it raises unless open ports are allowed."""
     try:
         with socket.socket() as probe:
             _tie_to_loopback(probe)
@@ -81,13 +98,13 @@ def _can_confine() -> bool:
 
 
 def _tie_to_loopback(listener: socket.socket) -> None:
-    # Only root may set it a second time.
-    if not listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16):
+    # Only root may set this option a second time.
+    if not listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, _DEVICE_NAME_BYTES):
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
 
 
 def _listeners() -> Iterator[socket.socket]:
-    """This process's listening TCP sockets. psutil would read those of the whole machine."""
+    """Yields this process's listening TCP sockets. psutil would read those of the whole machine."""
     for descriptor in os.listdir("/proc/self/fd"):
         try:
             # Closing a duplicate of a file's descriptor would drop the process's locks on it.

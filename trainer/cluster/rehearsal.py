@@ -6,27 +6,36 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.cluster.strategy import Cluster
+from trainer.cluster.coordination import Cluster
 
 
 class _CoreName(str):
-    def __contains__(self, part: Any) -> bool:
-        """TPUStrategy picks its cores by `"device:TPU:" in name`."""
-        return part == "device:TPU:" or super().__contains__(part)
+    """A CPU's name that passes the test by which TPUStrategy picks its cores."""
+
+    def __contains__(self, substring: Any) -> bool:
+        return substring == "device:TPU:" or super().__contains__(substring)
 
 
-class Resolver(tf.distribute.cluster_resolver.SimpleClusterResolver):
-    """Stands for a TPUClusterResolver: of a pod if given its hosts, and else of a TPU VM."""
+class StandInResolver(tf.distribute.cluster_resolver.SimpleClusterResolver):
+    """Stands in for a TPUClusterResolver."""
 
     def __init__(self, cpus: Sequence[int], addresses: Sequence[str] = ()) -> None:
-        """`cpus` are the logical devices that are each host's cores."""
-        spec = tf.train.ClusterSpec({"worker": list(addresses)} if addresses else {})
-        super().__init__(spec, master=addresses[0] if addresses else "local")
-        hosts = [f"/job:worker/replica:0/task:{nth}" for nth in range(len(addresses))]
-        self._hosts, self._cpus = hosts or ["/job:localhost/replica:0/task:0"], cpus
+        """Describes a pod or a TPU VM.
+
+        Args:
+            cpus: The numbers of the logical CPUs that act as each host's cores.
+            addresses: The hosts of a pod. Without any, this machine acts as a TPU VM.
+        """
+        if addresses:
+            super().__init__(tf.train.ClusterSpec({"worker": list(addresses)}), master=addresses[0])
+            self._hosts = [f"/job:worker/replica:0/task:{task}" for task in range(len(addresses))]
+        else:
+            super().__init__(tf.train.ClusterSpec({}), master="local")
+            self._hosts = ["/job:localhost/replica:0/task:0"]
+        self._cpus = cpus
 
     def get_tpu_system_metadata(self) -> Any:
-        cores = [f"{host}/device:CPU:{nth}" for host in self._hosts for nth in self._cpus]
+        cores = [f"{host}/device:CPU:{cpu}" for host in self._hosts for cpu in self._cpus]
         return types.SimpleNamespace(
             num_cores=len(cores),
             num_hosts=len(self._hosts),
@@ -36,7 +45,12 @@ class Resolver(tf.distribute.cluster_resolver.SimpleClusterResolver):
         )
 
 
-def tpu() -> Cluster:
+def stand_in_tpu() -> Cluster:
+    """Returns a cluster in which one or two logical CPUs act as a TPU's cores."""
     cores = min(2, len(tf.config.list_logical_devices("CPU")))
-    strategy = tf.distribute.TPUStrategy(Resolver(range(cores)))
+    strategy = tf.distribute.TPUStrategy(StandInResolver(range(cores)))
     return Cluster(strategy, f"{cores} stand-ins for TPU cores", "TPU")
+
+
+Resolver = StandInResolver  # ALIAS
+tpu = stand_in_tpu  # ALIAS

@@ -1,4 +1,4 @@
-"""What a replica does together with the others, within `strategy.run`."""
+"""What a replica does together with the others. Call these functions within `strategy.run`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -8,14 +8,18 @@ import tensorflow as tf
 T = TypeVar("T")
 
 
-def summed(values: T) -> T:
+def all_reduce_sum(values: T) -> T:
+    """Sums a nest of tensors over all replicas."""
     if not tf.nest.flatten(values):
         return values
     return tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, values)
 
 
-def can_sum_as_it_is(gradient: tf.Tensor | tf.IndexedSlices) -> bool:
-    """A collective in a loop must have the same shape at every pass, and slices may not."""
+def can_all_reduce(gradient: tf.Tensor | tf.IndexedSlices) -> bool:
+    """Returns whether a gradient can be summed over the replicas without being made dense.
+
+    A collective in a loop must have the same shape at every pass, and a sparse gradient may not.
+    """
     if not isinstance(gradient, tf.IndexedSlices) or gradient.indices.shape.is_fully_defined():
         return True
     strategy = tf.distribute.get_strategy()
@@ -24,56 +28,70 @@ def can_sum_as_it_is(gradient: tf.Tensor | tf.IndexedSlices) -> bool:
     return strategy.num_replicas_in_sync == 1
 
 
-def gathered(rows: T) -> T:
-    """Every replica's rows, one replica after the other."""
+def all_gather(rows: T) -> T:
+    """Concatenates each tensor of a nest over all replicas, along its first axis."""
     context = tf.distribute.get_replica_context()
+    if context.num_replicas_in_sync == 1:
+        return tf.nest.map_structure(tf.identity, rows)
 
-    def one(own: tf.Tensor) -> tf.Tensor:
-        placed = tf.identity(tf.cast(own, carrier(own.dtype)))  # A loop's result has no device.
-        everyone = context.all_gather(placed, axis=0)
-        shape = [own.shape[0] * context.num_replicas_in_sync, *own.shape[1:]]
-        return tf.cast(tf.ensure_shape(everyone, shape), own.dtype)
+    def gather_tensor(tensor: tf.Tensor) -> tf.Tensor:
+        widened = tf.cast(tensor, transport_dtype(tensor.dtype))
+        placed = tf.identity(widened)  # The result of a loop has no device.
+        gathered = context.all_gather(placed, axis=0)
+        shape = [tensor.shape[0] * context.num_replicas_in_sync, *tensor.shape[1:]]
+        return tf.cast(tf.ensure_shape(gathered, shape), tensor.dtype)
 
-    return tf.nest.map_structure(one if context.num_replicas_in_sync > 1 else tf.identity, rows)
+    return tf.nest.map_structure(gather_tensor, rows)
 
 
 def own_rows(rows: T) -> T:
-    """This replica's part of what `gathered` gave."""
+    """Returns this replica's part of what `all_gather` returned."""
     context = tf.distribute.get_replica_context()
-    return piece(rows, context.replica_id_in_sync_group, context.num_replicas_in_sync)
+    return nth_piece(rows, context.replica_id_in_sync_group, context.num_replicas_in_sync)
 
 
-def piece(rows: T, nth: tf.Tensor | int, count: int) -> T:
-    """One of `count` equal pieces, with a static shape."""
+def nth_piece(rows: T, nth: tf.Tensor | int, count: int) -> T:
+    """Cuts each tensor of a nest into `count` equal pieces, and returns one with a static shape."""
+    if count <= 1:
+        return rows
 
-    def one(values: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(values, [count, values.shape[0] // count, *values.shape[1:]])[nth]
+    def cut(tensor: tf.Tensor) -> tf.Tensor:
+        pieces = tf.reshape(tensor, [count, tensor.shape[0] // count, *tensor.shape[1:]])
+        return pieces[nth]
 
-    return tf.nest.map_structure(one, rows) if count > 1 else rows
+    return tf.nest.map_structure(cut, rows)
 
 
-def carrier(dtype: tf.DType) -> tf.DType:
-    """A type that holds every value of `dtype`, and that workers can exchange on any device."""
+def transport_dtype(dtype: tf.DType) -> tf.DType:
+    """Returns a type that holds every value of `dtype`, and that collectives take on any device."""
     if dtype.is_integer or dtype.is_bool:
         return tf.int64
-    return tf.float32 if dtype.is_floating and dtype.size < 4 else dtype
+    if dtype.is_floating and dtype.size < tf.float32.size:
+        return tf.float32
+    return dtype
 
 
 def assign(variables: Sequence[tf.Variable], values: Sequence[tf.Tensor]) -> None:
-    """Each replica sets its own copy. A plain `assign` might first average over the replicas."""
+    """Sets each replica's own copy of the variables. `Variable.assign` might average them first."""
 
-    def everywhere(strategy: tf.distribute.Strategy, values: Sequence[Any]) -> None:
+    def assign_copies(strategy: tf.distribute.Strategy, values: Sequence[Any]) -> None:
         for variable, value in zip(variables, values, strict=True):
-            strategy.extended.update(variable, lambda own, new: own.assign(new), (value,))
+            strategy.extended.update(variable, lambda copy, new: copy.assign(new), (value,))
 
     if variables:
-        tf.distribute.get_replica_context().merge_call(everywhere, (list(values),))
+        tf.distribute.get_replica_context().merge_call(assign_copies, (list(values),))
 
 
-def only_if(condition: tf.Tensor | bool, function: Callable[..., Any], *args: Any) -> None:
-    """For a condition that is the same on all replicas, and a function in which they may meet."""
+def run_if(condition: tf.Tensor | bool, function: Callable[..., Any], *args: Any) -> None:
+    """Calls `function(*args)` on every replica if `condition` holds.
 
-    def everywhere(strategy: tf.distribute.Strategy, condition: Any, args: Any) -> None:
+    Args:
+        condition: It must have the same value on all replicas.
+        function: Unlike a branch of a plain `tf.cond`, it may synchronise the replicas.
+        *args: This replica's arguments.
+    """
+
+    def run_on_all(strategy: tf.distribute.Strategy, condition: Any, args: Any) -> None:
         def call() -> None:
             strategy.extended.call_for_each_replica(function, args)
 
@@ -82,4 +100,12 @@ def only_if(condition: tf.Tensor | bool, function: Callable[..., Any], *args: An
     if condition is True:
         function(*args)
     else:
-        tf.distribute.get_replica_context().merge_call(everywhere, (condition, args))
+        tf.distribute.get_replica_context().merge_call(run_on_all, (condition, args))
+
+
+summed = all_reduce_sum  # ALIAS
+can_sum_as_it_is = can_all_reduce  # ALIAS
+gathered = all_gather  # ALIAS
+piece = nth_piece  # ALIAS
+carrier = transport_dtype  # ALIAS
+only_if = run_if  # ALIAS

@@ -12,43 +12,54 @@ from typing import Any, TypeVar
 from trainer.cluster import processes
 
 T = TypeVar("T")
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+def exit_status_for(signal_number: int) -> int:
+    """Returns the status by which shells know that a signal ended a process."""
+    return 128 + signal_number
 
 
 class _Interrupted(BaseException):
-    pass
+    """Raised by the signal handler to leave the work of `StopRequest.unless_signalled`."""
 
 
 class StopRequest:
+    """A context in which SIGTERM and Ctrl-C are recorded, and do not end the process.
+
+    Attributes:
+        signal: The number of the last signal that came, or 0 if none has.
+    """
+
     def __init__(self) -> None:
         self.signal = 0
-        self._earlier: dict[int, Any] = {}
-        self._interrupts = False
+        self._previous_handlers: dict[int, Any] = {}
+        self._should_interrupt = False
 
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():  # Only it may handle signals.
-            self._earlier = {
-                n: signal.signal(n, self._note) for n in (signal.SIGTERM, signal.SIGINT)
-            }
-            processes.reach(processes.Phase.STOPPABLE)
+            for number in STOP_SIGNALS:
+                self._previous_handlers[number] = signal.signal(number, self._handle)
+            processes.report_phase(processes.Phase.STOPPABLE)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for number, handler in self._earlier.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)
 
     def unless_signalled(self, work: Callable[[], T]) -> T | None:
-        """Gives up `work` as soon as a signal comes. For work that changes nothing."""
-        try:
+        """Returns `work()`, or None as soon as a signal comes. `work` must be safe to abandon."""
+        try:  # The signal may also come during the inner `finally`.
             try:
-                self._interrupts = True
+                self._should_interrupt = True
                 return None if self.signal else work()
             finally:
-                self._interrupts = False
+                self._should_interrupt = False
         except _Interrupted:
             return None
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _handle(self, number: int, frame: FrameType | None) -> None:
         self.signal = number
-        if self._interrupts:
-            self._interrupts = False
+        if self._should_interrupt:
+            self._should_interrupt = False
             raise _Interrupted

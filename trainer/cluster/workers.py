@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import secrets
 from typing import Any
@@ -9,46 +10,53 @@ from typing import Any
 import numpy as np
 
 from data_io.base.errors import UserError
-from data_io.storage import files
-from trainer.cluster.strategy import Cluster
+from data_io.storage import cache_folder, files
+from trainer.cluster.coordination import WORD_BYTES, Cluster
 
 
 def sharing_the_cache(cluster: Cluster) -> contextlib.AbstractContextManager[None]:
-    """Around opening data. A bucket has no lock to make the others wait while one packs."""
-    return cluster.in_turn(chief_first=not files.is_local(files.cache_root()))
+    """Returns a context for opening data, which the chief enters first if the cache is remote.
+
+    A bucket has no lock that would make the other workers wait while one fills the cache.
+    """
+    return cluster.in_turn(chief_first=not files.is_local(cache_folder.cache_root()))
 
 
 def require_shared(cluster: Cluster, folder: str) -> None:
-    """Refuses a run folder in which some worker cannot see what the chief writes."""
+    """Raises UserError unless every worker can see a file that the chief writes in `folder`."""
     if cluster.workers == 1:
         return
-    number = secrets.randbits(62)
+    token = 0
     if cluster.is_chief:
-        files.write_atomically(_token(folder, number), "")
-    token = _token(folder, cluster.exchange([number * cluster.is_chief]).max())
-    seen = cluster.exchange([files.exists(token)])
+        token = secrets.randbits(62)
+        files.write_atomically(_token_path(folder, token), "")
+    chiefs_path = _token_path(folder, cluster.exchange([token]).max())
+    is_visible = cluster.exchange([files.exists(chiefs_path)])
     if cluster.is_chief:
-        files.remove(token)
-    if not seen.all():
+        files.remove(chiefs_path)
+    if not is_visible.all():
         raise UserError(
             f"Not every worker sees the chief's files in {folder}. Give all the same model_dir, on "
             "a shared file system or in a bucket."
         )
 
 
-def _token(folder: str, number: int) -> str:
-    return os.path.join(folder, f"{files.PARTIAL}00000000-{number}")
+def _token_path(folder: str, token: int) -> str:
+    """Names the token as a partial file, so that one left by a killed job is cleared."""
+    return os.path.join(folder, f"{files.PARTIAL}00000000-{token}")
 
 
 def from_all(cluster: Cluster, value: Any) -> list[Any]:
-    """Every worker's JSON `value`, with the chief's first."""
+    """Returns every worker's `value`, which is any JSON value, with the chief's first."""
     if cluster.workers == 1:
         return [value]
-    text = json.dumps(value).encode()
-    words = -(-int(cluster.exchange([len(text)]).max()) // 8)
-    rows = cluster.exchange(np.frombuffer(text.ljust(8 * words), np.int64))
+    encoded = json.dumps(value).encode()
+    longest = int(cluster.exchange([len(encoded)]).max())
+    padded = encoded.ljust(WORD_BYTES * math.ceil(longest / WORD_BYTES))
+    rows = cluster.exchange(np.frombuffer(padded, np.int64))
     return [json.loads(row.tobytes()) for row in rows]
 
 
 def from_chief(cluster: Cluster, value: Any) -> Any:
+    """Returns the chief's `value`, which is any JSON value, on every worker."""
     return from_all(cluster, value if cluster.is_chief else None)[0]

@@ -51,7 +51,7 @@ def test_tasks_that_would_share_a_gpu_are_refused_unless_they_ask_for_the_cpu(ta
 def test_hosts_keep_slurms_order(task):
     layout = {"STEP_NUM_TASKS": 3, "STEP_NODELIST": "n[9-10]", "STEP_TASKS_PER_NODE": "2,1"}
     task(0, "", JOB_ID=7, **layout)
-    resolver = strategy._resolver()
+    resolver = strategy._find_workers()
     assert resolver.cluster_spec().as_dict() == {"worker": ["n9:20112", "n9:20113", "n10:20112"]}
     assert (resolver.task_type, resolver.task_id) == ("worker", 0)
 

@@ -47,7 +47,7 @@ def test_a_system_that_cannot_confine_a_server_starts_none_unless_allowed(monkey
 
 
 def test_a_service_worker_opens_no_port_to_wait_for_a_frozen_dispatcher(monkeypatch):
-    monkeypatch.setattr(service, "_ANSWER_SECONDS", 0.1)
+    monkeypatch.setattr(service, "_CONNECT_SECONDS", 0.1)
     monkeypatch.setattr(loopback, "confining", pytest.fail)
     with socket.create_server(("127.0.0.1", 0)) as frozen, pytest.raises(UserError, match="timed"):
         service.serve("127.0.0.1", 0, 1, f"127.0.0.1:{frozen.getsockname()[1]}")
