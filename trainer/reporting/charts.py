@@ -1,9 +1,9 @@
-"""Small SVG charts that need no script."""
+"""Drawing the report's charts with matplotlib, as SVG that needs no script and no link."""
 
-import html
 import io
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import matplotlib
@@ -13,23 +13,61 @@ from matplotlib.figure import Figure
 
 from data_io.base.splits import TRAIN, VALIDATION
 
-Points = Sequence[tuple[float, float]]
-_MOST_POINTS, _MOST_DOTS = 1000, 30
-_COLOURS = {TRAIN: "#2563c9", VALIDATION: "#c2500a"}  # As in report.css.
-_SOFT = "#5b6575"
+Points = list[tuple[float, float]]  # The (step, value) pairs of one curve.
+
+_MAX_POINTS = 1000  # More than this are thinned.
+_MAX_POINTS_WITH_MARKERS = 30
+_METRICS_SHOWN_LAST = ("gradient_norm", "learning_rate", "examples_per_second", "input_wait")
+
+# The colours are those of templates/report.css.
+_SPLIT_COLOURS = {TRAIN: "#2563c9", VALIDATION: "#c2500a"}
+_GREY = "#5b6575"
+_LIGHT_GREY = "#e1e5ec"
 _STYLE: Any = {
     "svg.fonttype": "none",  # Text stays text, in the page's own font.
-    "svg.hashsalt": "lockstep",  # Or the same run would give another page each time.
+    "svg.hashsalt": "lockstep",  # A random salt would give the same run another page each time.
     "font.size": 8,
     "axes.formatter.useoffset": False,
-    **dict.fromkeys(("xtick.bottom", "ytick.left"), False),
     "axes.grid": True,
     "axes.grid.axis": "y",
-    "axes.edgecolor": "#e1e5ec",
-    "grid.color": "#e1e5ec",
-    **dict.fromkeys(("axes.labelcolor", "xtick.color", "ytick.color"), _SOFT),
+    "axes.edgecolor": _LIGHT_GREY,
+    "axes.labelcolor": _GREY,
+    "grid.color": _LIGHT_GREY,
+    "xtick.bottom": False,
+    "xtick.color": _GREY,
+    "ytick.left": False,
+    "ytick.color": _GREY,
 }
-_DASHED: Any = {"color": _SOFT, "linestyle": "--", "linewidth": 0.8}
+_DASHED: Any = {"color": _GREY, "linestyle": "--", "linewidth": 0.8}
+
+
+class Chart(NamedTuple):
+    """A titled `<svg>` element, ready to go into HTML."""
+
+    title: str
+    svg: str
+
+
+def points_by_metric(
+    lines: Sequence[Mapping[str, Any]], monitored: str
+) -> dict[str, dict[str, Points]]:
+    """Returns the points of each metric and split in a run's log, in the order of display.
+
+    Args:
+        lines: The lines of metrics.jsonl.
+        monitored: The metric that picks the best checkpoint, which comes first.
+    """
+    points: dict[str, dict[str, Points]] = {}
+    for line in lines:
+        for name, value in line.items():
+            if isinstance(value, float) and math.isfinite(value):
+                points_by_split = points.setdefault(name, {})
+                points_by_split.setdefault(line["split"], []).append((line["step"], value))
+
+    def display_order(name: str) -> tuple[bool, bool]:
+        return name != monitored, name.partition("/")[0] in _METRICS_SHOWN_LAST
+
+    return {name: points[name] for name in sorted(points, key=display_order)}
 
 
 @matplotlib.rc_context(_STYLE)
@@ -37,35 +75,36 @@ def curves(
     title: str,
     series: Mapping[str, Points],
     restarts: Sequence[int],
-    colours: Mapping[str, str] = _COLOURS,
-) -> str:
-    """A line for each split or run, with a dashed mark at each restart."""
+    colours: Mapping[str, str] = _SPLIT_COLOURS,
+) -> Chart:
+    """Plots a curve for each split or run in `series`, with a dashed line at each restart."""
     axes = _new_axes("step")
-    for name, line in series.items():
-        thinned = [*line[: -1 : 1 + len(line) // _MOST_POINTS], line[-1]]
-        marker = "." if len(line) <= _MOST_DOTS else ""
-        axes.plot(
-            *zip(*thinned, strict=True),
-            color=colours.get(name, _SOFT),
-            marker=marker,
-            linewidth=1.3,
-        )
-    last_step = max(line[-1][0] for line in series.values())
+    for name, points in series.items():
+        stride = 1 + len(points) // _MAX_POINTS
+        steps, values = zip(*points[:-1:stride], points[-1], strict=True)
+        marker = "." if len(points) <= _MAX_POINTS_WITH_MARKERS else ""
+        axes.plot(steps, values, color=colours.get(name, _GREY), marker=marker, linewidth=1.3)
+    last_step = max(points[-1][0] for points in series.values())
     for step in restarts:
         if step <= last_step:
             axes.axvline(step, gid=f"restart after step {step}", **_DASHED)
     axes.set_xlim(left=0)
     axes.locator_params("x", integer=True)
-    return _as_html(axes, title)
+    return Chart(title, _to_svg(axes, title))
 
 
 @matplotlib.rc_context(_STYLE)
-def scatter(title: str, true: np.ndarray, predicted: np.ndarray) -> str:
-    axes, stride = _new_axes("true"), 1 + len(true) // _MOST_POINTS
-    span = min(true.min(), predicted.min()), max(true.max(), predicted.max())
-    axes.plot(span, span, **_DASHED)
-    axes.scatter(true[::stride], predicted[::stride], 8, _COLOURS[TRAIN], alpha=0.4, linewidths=0)
-    return _as_html(axes, title)
+def scatter(title: str, true: np.ndarray, predicted: np.ndarray) -> Chart:
+    """Plots predicted against true values, with the diagonal on which they would be equal."""
+    axes = _new_axes("true")
+    lowest = min(true.min(), predicted.min())
+    highest = max(true.max(), predicted.max())
+    axes.plot((lowest, highest), (lowest, highest), **_DASHED)
+    stride = 1 + len(true) // _MAX_POINTS
+    axes.scatter(
+        true[::stride], predicted[::stride], s=8, c=_SPLIT_COLOURS[TRAIN], alpha=0.4, linewidths=0
+    )
+    return Chart(title, _to_svg(axes, title))
 
 
 def _new_axes(x_title: str) -> Axes:
@@ -74,24 +113,32 @@ def _new_axes(x_title: str) -> Axes:
     return axes
 
 
-def _as_html(axes: Axes, title: str) -> str:
+def _to_svg(axes: Axes, title: str) -> str:
     buffer = io.StringIO()
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     axes.figure.canvas.print_figure(buffer, format="svg", metadata=no_metadata)
     svg = ElementTree.fromstring(buffer.getvalue())
-    for element in svg.iter():  # Inside HTML, SVG needs no namespaces.
-        element.tag = element.tag.rpartition("}")[2]
-        element.attrib = {name.rpartition("}")[2]: x for name, x in element.attrib.items()}
-        if element.attrib.pop("href", None):  # A dot, drawn by reference. The page has no links.
-            element.tag = "circle"
-            element.attrib |= {
-                "cx": element.attrib.pop("x"),
-                "cy": element.attrib.pop("y"),
-                "r": "1.6",
-            }
-    for mark in [element for element in svg.iter() if element.get("id", "").startswith("restart")]:
-        mark.set("class", "restart")
-        ElementTree.SubElement(mark, "title").text = mark.attrib.pop("id")
+    for element in list(svg.iter()):
+        _strip_namespaces(element)
+        if element.attrib.pop("href", None):
+            _make_dot(element)
+        if element.get("id", "").startswith("restart"):
+            element.set("class", "restart")
+            tooltip = ElementTree.SubElement(element, "title")
+            tooltip.text = element.attrib.pop("id")
     svg.attrib = {"viewBox": svg.attrib["viewBox"], "role": "img", "aria-label": title}
-    drawn = ElementTree.tostring(svg, encoding="unicode")
-    return f"<figure><figcaption>{html.escape(title)}</figcaption>{drawn}</figure>"
+    return ElementTree.tostring(svg, encoding="unicode")
+
+
+def _strip_namespaces(element: ElementTree.Element) -> None:
+    """Removes the "{namespace}" before each name, which SVG does not need inside HTML."""
+    element.tag = element.tag.rpartition("}")[2]
+    element.attrib = {name.rpartition("}")[2]: value for name, value in element.attrib.items()}
+
+
+def _make_dot(element: ElementTree.Element) -> None:
+    """Turns matplotlib's reference to a marker into a circle, since the page has no links."""
+    element.tag = "circle"
+    element.set("cx", element.attrib.pop("x"))
+    element.set("cy", element.attrib.pop("y"))
+    element.set("r", "1.6")

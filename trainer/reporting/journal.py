@@ -7,36 +7,39 @@ from data_io.storage import files
 
 
 class Journal:
-    """A file that only grows. What `write` could not store, the next `write` does.
+    """A file that only grows. Whatever one `write` could not store, the next one stores.
 
-    One thread may `add` while another is in `write`.
+    One thread may call `add` while another is in `write`.
     """
 
     def __init__(self, path: str, start: bytes = b"") -> None:
-        """The first `write` replaces any file at `path`."""
+        """Begins the file with `start`. The first `write` replaces any file at `path`."""
         self.path = path
-        self._added = collections.deque([start])
-        self._held = bytearray()  # The file from `_offset` on.
-        self._offset = 0
-        self._is_stored = False
+        self._queue = collections.deque([start])
+        self._tail = bytearray()  # What the file should hold from `_tail_offset` on.
+        self._tail_offset = 0
+        self._is_tail_stored = False
 
     def add(self, content: bytes) -> None:
-        self._added.append(content)
+        """Queues bytes for the next `write`."""
+        self._queue.append(content)
 
     def write(self) -> None:
-        for _ in range(len(self._added)):
-            self._held += self._added.popleft()
-            self._is_stored = False
-        if self._is_stored:
+        """Stores everything that has been added, or raises StorageError."""
+        for _ in range(len(self._queue)):
+            self._tail += self._queue.popleft()
+            self._is_tail_stored = False
+        if self._is_tail_stored:
             return
-        if self._offset:
+        if self._tail_offset:
             with files.open_binary(self.path, "ab") as file:
-                # A failed write may have left part of what is still held.
-                file.truncate(min(self._offset, file.seek(0, os.SEEK_END)))
-                file.write(self._held)
+                size = file.seek(0, os.SEEK_END)
+                file.truncate(min(self._tail_offset, size))  # A failed write may have left a part.
+                file.write(self._tail)
         else:
-            files.write_atomically(self.path, bytes(self._held))
-        self._is_stored = True
-        if files.is_local(self.path):  # An object cannot grow, so all of it is held and sent again.
-            self._offset += len(self._held)
-            self._held.clear()
+            files.write_atomically(self.path, bytes(self._tail))
+        self._is_tail_stored = True
+        # An object in a bucket cannot grow, so there the tail stays the whole file.
+        if files.is_local(self.path):
+            self._tail_offset += len(self._tail)
+            self._tail.clear()

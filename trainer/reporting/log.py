@@ -1,4 +1,4 @@
-"""metrics.jsonl, TensorBoard and the console, kept in step."""
+"""The chief's log, which sends each result to metrics.jsonl, to TensorBoard and to the console."""
 
 import json
 import math
@@ -20,16 +20,16 @@ from trainer.metric_values import named_apart, plain
 from trainer.reporting import events
 from trainer.reporting.journal import Journal
 from trainer.reporting.progress import ProgressDisplay
-from trainer.store.metrics import HOOKS, METRICS, read_lines, text_up_to
+from trainer.store.metrics import HOOKS, METRICS, text_up_to
 
-__all__ = ["METRICS", "ChiefLog", "read_lines"]
-
-_SECONDS_BETWEEN_UPLOADS = 60  # A bucket takes the whole log each time.
-_HIGH_WAIT = 0.25
+HIGH_INPUT_WAIT = 0.25  # As a fraction of training time.
 _SECONDS_BEFORE_ADVICE = 10
+_SECONDS_BETWEEN_UPLOADS = 60  # A bucket takes the whole log each time.
 
 
 class ChiefLog(RunLog):
+    """Logs a run. The files are written in the background, and a failed write is tried again."""
+
     def __init__(
         self,
         model_dir: str,
@@ -38,82 +38,101 @@ class ChiefLog(RunLog):
         global_batch: int,
         unscored: bool = False,
     ) -> None:
-        """Drops the lines after `start`, since those steps will run again."""
+        """Opens the log, and drops its lines after `start`, since those steps will run again.
+
+        Args:
+            model_dir: The run's folder.
+            start: The step that the run starts or resumes from.
+            total_steps: The step at which it will end.
+            global_batch: The number of examples in a step.
+            unscored: Whether the evaluation at `start` is still to be done.
+        """
+        self._start = start
         self._global_batch = global_batch
-        kept = text_up_to(model_dir, start, unscored)
-        self._metrics = Journal(os.path.join(model_dir, METRICS), kept)
-        self._metrics.write()
-        self._folder, self._start = os.path.join(model_dir, "tensorboard"), start
-        self._boards = {split: self._new_board(split) for split in (TRAIN, VALIDATION)}
-        self._pause = 0 if files.is_local(model_dir) else _SECONDS_BETWEEN_UPLOADS
-        self._written_at, self._is_failing = -math.inf, False
-        self._lock = threading.Lock()  # Saves flush the log from a thread of their own.
-        self._writing: Errand[None] | None = None
+        kept_lines = text_up_to(model_dir, start, unscored)
+        self._metrics_file = Journal(os.path.join(model_dir, METRICS), kept_lines)
+        self._metrics_file.write()
+        self._tensorboard_folder = os.path.join(model_dir, "tensorboard")
+        self._event_files = {split: self._new_event_file(split) for split in (TRAIN, VALIDATION)}
         self._display = ProgressDisplay(start, total_steps)
-        self._seconds: float | None = None
-        self._waited, self._advised = 0.0, False
+        self._input_wait_advisor = _InputWaitAdvisor()
+
+        self._seconds_between_writes = 0 if files.is_local(model_dir) else _SECONDS_BETWEEN_UPLOADS
+        self._last_write_time = -math.inf
+        self._is_failing = False
+        self._write_lock = threading.Lock()  # Saves flush the log from a thread of their own.
+        self._background_write: Errand[None] | None = None
 
     def train(
-        self, step: int, figures: Mapping[str, float], examples: int, seconds: float, waited: float
+        self, step: int, metrics: Mapping[str, float], examples: int, seconds: float, waited: float
     ) -> None:
-        speed = {
-            "examples_per_second": examples / seconds,
+        """Logs a training loop that took `seconds`, of which it `waited` some for its input."""
+        examples_per_second = examples / seconds
+        line = {
+            **metrics,
+            "examples": step * self._global_batch,
+            "examples_per_second": examples_per_second,
             "input_wait": min(1.0, waited / seconds),
         }
-        self._write(step, TRAIN, {**figures, "examples": step * self._global_batch, **speed})
-        self._display.train(step, figures, speed["examples_per_second"], self._global_batch)
-        if self._seconds is None:  # The first loop includes tracing and filling the buffers.
-            self._seconds = 0.0
-            return
-        self._seconds, self._waited = self._seconds + seconds, self._waited + waited
-        share = self._waited / self._seconds
-        if share > _HIGH_WAIT and self._seconds > _SECONDS_BEFORE_ADVICE and not self._advised:
-            self._advised = True
-            say(f"This run waits for input {share:.0%} of the time. `lockstep diagnose` finds why.")
+        self._add_line(step, TRAIN, line)
+        self._display.train(step, metrics, examples_per_second, self._global_batch)
+        self._input_wait_advisor.add_loop(seconds, waited)
 
-    def validation(self, step: int, figures: Mapping[str, Any], is_best: bool) -> None:
-        self._write(step, VALIDATION, figures)
-        self._display.validation(step, figures, is_best)
+    def validation(self, step: int, metrics: Mapping[str, Any], is_best: bool) -> None:
+        """Logs an evaluation."""
+        self._add_line(step, VALIDATION, metrics)
+        self._display.validation(step, metrics, is_best)
 
     def hook(
-        self, step: int, after: str, figures: Mapping[str, Any], images: Mapping[str, np.ndarray]
+        self, step: int, after: str, metrics: Mapping[str, Any], images: Mapping[str, np.ndarray]
     ) -> None:
-        if HOOKS not in self._boards:
-            self._boards[HOOKS] = self._new_board(HOOKS)
+        """Logs the metrics and images that hooks gave after an event."""
+        if HOOKS not in self._event_files:
+            self._event_files[HOOKS] = self._new_event_file(HOOKS)
         for name, pixels in images.items():
-            self._boards[HOOKS].add(events.image(step, name, pixels))
-        if figures:
-            self._write(step, HOOKS, {"after": after, **named_apart(figures, frozenset({"after"}))})
+            self._event_files[HOOKS].add(events.encode_picture(step, name, pixels))
+        if metrics:
+            line = {"after": after, **named_apart(metrics, frozenset({"after"}))}
+            self._add_line(step, HOOKS, line)
 
-    def _new_board(self, split: str) -> Journal:
-        path = os.path.join(self._folder, split, events.file_name())
-        return Journal(path, events.opening(self._start + 1))
+    def flush(self) -> None:
+        """Returns once every line is safely stored, or raises StorageError."""
+        self._write_files()
+        files.sync(self._metrics_file.path)
 
-    def _write(self, step: int, split: str, figures: Mapping[str, Any]) -> None:
-        line = json.dumps({"step": step, "split": split, **plain(figures)}, default=str)
-        self._metrics.add(line.encode() + b"\n")
-        self._boards[split].add(events.scalars(step, figures))
-        is_free = self._writing is None or self._writing.is_over
-        if is_free and time.monotonic() - self._written_at >= self._pause:
-            self._writing = Errand(lambda: self._attempt(self._write_files))
+    def try_flush(self) -> None:
+        """Like `flush`, but a failure gives only a notice."""
+        self._tolerating_failure(self.flush)
+
+    def close(self) -> None:
+        """Removes the progress bar, and stores what it can of the remaining lines."""
+        self._display.close()
+        if self._background_write:
+            self._background_write.result()
+        self.try_flush()
+
+    def _new_event_file(self, split: str) -> Journal:
+        path = os.path.join(self._tensorboard_folder, split, events.new_file_name())
+        return Journal(path, events.encode_file_start(self._start + 1))
+
+    def _add_line(self, step: int, split: str, metrics: Mapping[str, Any]) -> None:
+        line = json.dumps({"step": step, "split": split, **plain(metrics)}, default=str)
+        self._metrics_file.add(line.encode() + b"\n")
+        self._event_files[split].add(events.encode_scalars(step, metrics))
+        is_idle = self._background_write is None or self._background_write.is_over
+        is_due = time.monotonic() - self._last_write_time >= self._seconds_between_writes
+        if is_idle and is_due:
+            self._background_write = Errand(lambda: self._tolerating_failure(self._write_files))
 
     def _write_files(self) -> None:
-        journals = self._metrics, *self._boards.values()
-        with self._lock:
-            self._written_at = time.monotonic()
+        journals = [self._metrics_file, *self._event_files.values()]
+        with self._write_lock:
+            self._last_write_time = time.monotonic()
             for journal in journals:
                 journal.write()
 
-    def flush(self) -> None:
-        """Returns once every line is safely stored."""
-        self._write_files()
-        files.sync(self._metrics.path)
-
-    def try_flush(self) -> None:
-        self._attempt(self.flush)
-
-    def _attempt(self, write: Callable[[], None]) -> None:
-        """Training is worth more than its log, whose lines wait in memory for the next attempt."""
+    def _tolerating_failure(self, write: Callable[[], None]) -> None:
+        """Calls `write`. If it fails, training goes on and the lines wait for the next attempt."""
         try:
             write()
         except (StorageError, OSError) as error:
@@ -124,8 +143,31 @@ class ChiefLog(RunLog):
         else:
             self._is_failing = False
 
-    def close(self) -> None:
-        self._display.close()
-        if self._writing:
-            self._writing.result()
-        self.try_flush()
+
+class _InputWaitAdvisor:
+    """Tells the user, once, if the run spends much of its time waiting for input."""
+
+    def __init__(self) -> None:
+        self._is_first_loop = True
+        self._has_advised = False
+        self._total_seconds = 0.0
+        self._waited_seconds = 0.0
+
+    def add_loop(self, seconds: float, waited: float) -> None:
+        if self._is_first_loop:  # It includes tracing and filling the buffers.
+            self._is_first_loop = False
+            return
+        self._total_seconds += seconds
+        self._waited_seconds += waited
+        if self._has_advised or self._total_seconds <= _SECONDS_BEFORE_ADVICE:
+            return
+        fraction = self._waited_seconds / self._total_seconds
+        if fraction > HIGH_INPUT_WAIT:
+            self._has_advised = True
+            say(
+                f"This run waits for input {fraction:.0%} of the time. "
+                "`lockstep diagnose` finds why."
+            )
+
+
+from trainer.store.metrics import read_lines as read_lines  # noqa: E402  # ALIAS

@@ -1,193 +1,149 @@
-"""report.html: one page with no script and no link, so it works offline and is safe to open."""
+"""Writing a run's report.html: its headline results, its curves, and the task's own sections."""
 
-import base64
 import itertools
 import json
 import os
-import pathlib
+import re
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
-from html import escape
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from data_io import images
 from data_io.base.splits import TRAIN, VALIDATION
 from data_io.storage import files
-from tasks.exhibits import Exhibit, Gallery, Scatter, Table
+from tasks.exhibits import Exhibit, Table
 from trainer.monitor import Monitor
-from trainer.reporting import charts
-from trainer.reporting.log import read_lines
+from trainer.reporting import charts, pages
+from trainer.reporting.log import HIGH_INPUT_WAIT
 from trainer.store import history, run_folder
 from trainer.store.history import Period
+from trainer.store.metrics import read_lines
 from trainer.store.record import RunRecord
 
-Line = Mapping[str, Any]
-_PICTURE_SIDE = 512
-_CURVES, _PARTS = "<h2>Curves</h2>", "<!-- Of step {} -->"
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_Line = Mapping[str, Any]  # Of metrics.jsonl.
+# The page is the only place where the task's sections are kept. In the pages of every release, they
+# lie between the curves and the config.
+_TASK_SECTIONS = re.compile(r"<h2>Curves</h2>.*?</section>\n(.*)\n<details>", re.DOTALL)
+
+
+class _Card(NamedTuple):
+    """A headline result at the top of the page."""
+
+    title: str
+    value: str
+    note: str
 
 
 def write(folder: str, best_step: int | None, exhibits: Sequence[Exhibit]) -> str:
-    parts = "".join(map(as_html, exhibits))
-    return _write(folder, best_step, f"{_PARTS.format(best_step)}{parts}" if parts else "")
+    """Writes a run's report, and returns its path.
+
+    Args:
+        folder: The run's folder.
+        best_step: The step of the best checkpoint, if there is one.
+        exhibits: The task's tables, galleries and plots for that checkpoint.
+
+    Raises:
+        UserError: If the folder has a report.html that Lockstep did not write.
+    """
+    sections_html = "".join(map(pages.render_section, exhibits))
+    if sections_html:
+        sections_html = _step_marker(best_step) + sections_html
+    return _write_page(folder, best_step, sections_html)
 
 
 def write_without_data(folder: str, best_step: int | None) -> str | None:
-    """Keeps the task's parts of the earlier page. None if they are of another checkpoint."""
+    """Rewrites a report when the data is out of reach, keeping the task's sections from the page.
+
+    Returns:
+        The report's path. If those sections are of another checkpoint than `best_step`, the page is
+        left alone and the result is None.
+    """
     path = os.path.join(folder, run_folder.REPORT)
-    old = files.read_bytes(path).decode(errors="replace") if files.exists(path) else ""
-    # They follow the curves, in the pages of every release.
-    parts = old.partition(_CURVES)[2].partition("</section>\n")[2].rpartition("\n<details>")[0]
-    is_current = _PARTS.format(best_step) in parts or f"at step {best_step or 0:,}, on " in old
-    return _write(folder, best_step, parts) if is_current or not parts.strip() else None
+    page = files.read_bytes(path).decode(errors="replace") if files.exists(path) else ""
+    match = _TASK_SECTIONS.search(page)
+    sections_html = match[1] if match else ""
+    # A page without the marker still names its step, on the card of the best validation score.
+    is_of_best_step = (
+        _step_marker(best_step) in sections_html or f"at step {best_step or 0:,}, on " in page
+    )
+    if sections_html.strip() and not is_of_best_step:
+        return None
+    return _write_page(folder, best_step, sections_html)
 
 
-def _write(folder: str, best_step: int | None, parts: str) -> str:
-    for path in run_folder.foreign_report(folder):
-        raise run_folder.not_ours(path)
-    run, lines = RunRecord.load(folder), read_lines(folder)
-    name = os.path.basename(folder)
+def _step_marker(step: int | None) -> str:
+    return f"<!-- Of step {step} -->"
+
+
+def _write_page(folder: str, best_step: int | None, task_sections_html: str) -> str:
+    if foreign_path := next(run_folder.foreign_report(folder), None):
+        raise run_folder.not_ours(foreign_path)
+    run = RunRecord.load(folder)
+    lines = read_lines(folder)
     restarts = sorted({step for step in run.starts if step})
-    data, hardware = run.data or "data from Python", run.microbatch["reason"]["on"]
-    body = f"""<p>{escape(run.identity["task"])} on {escape(data)}, with {escape(hardware)}</p>
-<section class="verdict">{"".join(_verdict(run, lines, best_step))}</section>
-{"".join(_history(run.history))}
-{_CURVES}
-<p><span class="train">&#9679; training</span> &nbsp;
-<span class="validation">&#9679; validation</span>
-{" &nbsp; Dashed lines mark restarts." if restarts else ""}</p>
-<section class="charts">{"".join(_curves(lines, restarts, run.monitor.name))}</section>
-{parts}
-<details><summary>Config</summary><pre>{escape(_config(folder, run))}</pre></details>"""
+    curves = charts.points_by_metric(lines, run.monitor.name)
+    page = pages.render_page(
+        "report",
+        title=os.path.basename(folder),
+        task=run.identity["task"],
+        data=run.data or "data from Python",
+        hardware=run.microbatch["reason"]["on"],
+        cards=_best_score_cards(run, lines, best_step) + _training_cards(run, lines),
+        changes_html=_changes_html(run.history),
+        has_restarts=bool(restarts),
+        charts=[charts.curves(name, by_split, restarts) for name, by_split in curves.items()],
+        task_sections_html=task_sections_html,
+        config=_config_text(folder, run),
+    )
     path = os.path.join(folder, run_folder.REPORT)
-    files.write_atomically(path, page(name, body))
+    files.write_atomically(path, page)
     return path
 
 
-def page(title: str, body: str) -> bytes:
-    style = pathlib.Path(__file__).with_suffix(".css").read_text()
-    return f"""<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy" content="{_POLICY}"><link rel="icon" href="data:,">
-<title>{escape(title)} - Lockstep</title><style>{style}</style></head><body>
-<h1>{escape(title)}</h1>
-{body}
-</body></html>
-""".encode(errors="replace")
-
-
-def _verdict(run: RunRecord, lines: Sequence[Line], best_step: int | None) -> Iterator[str]:
-    def card(title: str, value: str, note: str) -> str:
-        return f"<div>{escape(title)}<strong>{escape(value)}</strong>{escape(note)}</div>"
-
-    scoring = history.scoring(run.history, best_step or 0)
-    name = Monitor.parse(scoring.monitor).name
-    overlap = f", {scoring.trained_on:,} of them trained on" if scoring.trained_on else ""
+def _best_score_cards(run: RunRecord, lines: Sequence[_Line], best_step: int | None) -> list[_Card]:
+    period = history.scoring(run.history, best_step or 0)
+    metric = Monitor.parse(period.monitor).name
+    overlap = f", {period.trained_on:,} of them trained on" if period.trained_on else ""
+    cards = []
     for line in lines:
-        if (line["split"], line["step"]) == (VALIDATION, best_step) and line.get(name) is not None:
-            yield card(
-                f"Best validation {name}",
-                f"{line[name]:,}" if name == "step" else f"{line[name]:.4g}",
-                f"at step {best_step:,}, on {line['examples']:,} examples{overlap}",
-            )
-    if trained := [line for line in lines if line["split"] == TRAIN]:
-        last = trained[-1]
-        epochs = f", {last['examples'] / run.order.size:,.1f} epochs" if run.order else ""
-        yield card(
-            "Examples seen",
-            f"{last['examples']:,}",
-            f"step {last['step']:,} of {run.total_steps:,}{epochs}",
-        )
-        speed, wait = (
-            statistics.median(x[key] for x in trained)
-            for key in ("examples_per_second", "input_wait")
-        )
-        yield card("Speed", f"{speed:,.0f}", "examples a second (median)")
-        yield card(
-            "Input wait", f"{wait:.1%}", "of the time" if wait < 0.25 else "try lockstep diagnose"
-        )
+        score = line.get(metric)
+        if line["split"] == VALIDATION and line["step"] == best_step and score is not None:
+            value = f"{score:,}" if metric == "step" else f"{score:.4g}"
+            note = f"at step {best_step:,}, on {line['examples']:,} examples{overlap}"
+            cards.append(_Card(f"Best validation {metric}", value, note))
+    return cards
 
 
-def _history(periods: Sequence[Period]) -> Iterator[str]:
-    rows = [
-        (f"{now.after:,}", change)
-        for before, now in itertools.pairwise(periods)
-        for change in now.changes_from(before)
+def _training_cards(run: RunRecord, lines: Sequence[_Line]) -> list[_Card]:
+    train_lines = [line for line in lines if line["split"] == TRAIN]
+    if not train_lines:
+        return []
+    last = train_lines[-1]
+    progress = f"step {last['step']:,} of {run.total_steps:,}"
+    if run.order:
+        progress += f", {last['examples'] / run.order.size:,.1f} epochs"
+    speed = statistics.median(line["examples_per_second"] for line in train_lines)
+    input_wait = statistics.median(line["input_wait"] for line in train_lines)
+    wait_note = "of the time" if input_wait < HIGH_INPUT_WAIT else "try lockstep diagnose"
+    return [
+        _Card("Examples seen", f"{last['examples']:,}", progress),
+        _Card("Speed", f"{speed:,.0f}", "examples a second (median)"),
+        _Card("Input wait", f"{input_wait:.1%}", wait_note),
     ]
-    if rows:
-        yield as_html(Table("Changes during the run", ("after step", "setting"), rows))
 
 
-def _curves(lines: Sequence[Line], restarts: Sequence[int], monitored: str) -> Iterator[str]:
-    for name, series in series_of(lines, monitored).items():
-        yield charts.curves(name, series, restarts)
+def _changes_html(periods: Sequence[Period]) -> str:
+    """Returns a table of the settings that changed during the run, or nothing if none did."""
+    rows = []
+    for previous, period in itertools.pairwise(periods):
+        for change in period.changes_from(previous):
+            rows.append((f"{period.after:,}", change))
+    if not rows:
+        return ""
+    return pages.render_section(Table("Changes during the run", ("after step", "setting"), rows))
 
 
-def series_of(
-    lines: Sequence[Line], monitored: str
-) -> dict[str, dict[str, list[tuple[float, float]]]]:
-    """The (step, value) of each figure and split, in the order in which they are shown."""
-    series: dict[str, dict[str, list[tuple[float, float]]]] = {}
-    for line in lines:
-        for name, value in line.items():
-            if isinstance(value, float) and np.isfinite(value):
-                series.setdefault(name, {}).setdefault(line["split"], []).append(
-                    (line["step"], value)
-                )
-    last = ("gradient_norm", "learning_rate", "examples_per_second", "input_wait")
-    names = sorted(series, key=lambda name: (name != monitored, name.partition("/")[0] in last))
-    return {name: series[name] for name in names}
-
-
-def as_html(exhibit: Exhibit) -> str:
-    if isinstance(exhibit, Scatter):
-        chart = charts.scatter("predicted", exhibit.true, exhibit.predicted)
-        body = f'<section class="charts">{chart}</section>'
-    elif isinstance(exhibit, Gallery):
-        pictures = "".join(_picture(*one) for one in exhibit.pictures)
-        body = f'<section class="gallery">{pictures}</section>'
-    else:
-        body = _table(exhibit)
-    return f"<h2>{escape(exhibit.title)}</h2>{body}"
-
-
-def _table(table: Table) -> str:
-    def row(values: Sequence[Any]) -> str:
-        total = sum(values[1:]) if table.shaded else 0
-        cells = []
-        for nth, value in enumerate(values):
-            shade = ""
-            if total and nth and value:
-                shade = f' style="background:rgba(37,99,201,{0.1 + 0.4 * value / total:.2f})"'
-            cells.append(f"<td{shade}>{escape(_cell_text(value))}</td>")
-        return f"<tr>{''.join(cells)}</tr>"
-
-    header = "".join(f"<th>{escape(name)}</th>" for name in table.header)
-    return (
-        f'<div class="scroll"><table><tr>{header}</tr>{"".join(map(row, table.rows))}</table></div>'
-    )
-
-
-def _cell_text(value: Any) -> str:
-    if value is None:
-        return "-"
-    return f"{value:.3f}" if isinstance(value, float) else str(value)
-
-
-def _picture(pixels: np.ndarray, caption: str) -> str:
-    image = images.from_array(pixels)
-    image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
-    data = base64.b64encode(images.encode(image, "JPEG")).decode()
-    tag = f'<img alt="" src="data:image/jpeg;base64,{data}">'
-    return f"<figure>{tag}<figcaption>{escape(caption)}</figcaption></figure>"
-
-
-def _config(folder: str, run: RunRecord) -> str:
+def _config_text(folder: str, run: RunRecord) -> str:
     path = os.path.join(folder, "config.gin")
-    return (
-        files.read_bytes(path).decode(errors="replace")
-        if files.exists(path)
-        else json.dumps(run.settings, indent=2)
-    )
+    if files.exists(path):
+        return files.read_bytes(path).decode(errors="replace")
+    return json.dumps(run.settings, indent=2)

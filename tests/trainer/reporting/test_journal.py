@@ -1,3 +1,5 @@
+"""A log file loses nothing when a write fails."""
+
 import resource
 import signal
 
