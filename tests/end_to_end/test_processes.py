@@ -44,7 +44,7 @@ def test_every_topology_gives_the_same_losses(request, tmp_path, lockstep, start
 
     workers = start(*TWO_WORKERS, **line("workers"))
     lockstep("train", **line("one"))
-    if recipe != "detect.gin":  # The detector's own tests cover these.
+    if data not in ("voc", "table"):  # The detector's and the table's own tests cover these.
         lockstep("train", cpu_replicas=2, **line("replicas"))
         lockstep("train", **line("microbatches", MICROBATCH_SIZE=2))
     assert "[worker 1] Running on 2 CPU replicas on 2 workers" in workers.ends_with(0)
@@ -147,8 +147,8 @@ def test_a_worker_that_never_joins_is_replaced(arrays, tmp_path, start):
 
 @pytest.mark.long
 def test_kills_at_random_moments_change_no_bit(tmp_path):
-    outcome = soak.soak(tmp_path, kills=5, seed=0)  # One of each kind.
-    assert (outcome.kills, outcome.identical, outcome.each_step_once) == (5, True, True)
+    outcome = soak.soak(tmp_path, kills=6, seed=0)  # Each kind, and two in an evaluation.
+    assert (outcome.kills, outcome.identical, outcome.each_step_once) == (6, True, True)
     assert outcome.during_an_evaluation
 
 

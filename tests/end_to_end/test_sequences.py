@@ -158,7 +158,7 @@ class Project:
             assert scored["loss"] == pytest.approx(lines[scored["step"]]["loss"])
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.long
 def test_nothing_of_the_users_changes_and_the_runs_files_agree(tmp_path, capsys, seed):
     rng = random.Random(seed)

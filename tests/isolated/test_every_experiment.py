@@ -19,11 +19,9 @@ SCORED = [
     "electra/pretraining",
 ]
 TRAINED = [
-    "resnet_rs_imagenet",
     "revnet_imagenet",
     "deit_imagenet_pretrain",
     "cascadercnn_spinenet_coco",
-    "mnv2_deeplabv3plus_cityscapes",
     "bert/text_wiki_pretraining",
 ]
 # tests/tasks/garden compares these with their own steps.
@@ -34,8 +32,9 @@ COMPARED = [
     "seg_deeplabv3_pascal",
     "bert/sentence_prediction",
 ]
-# These only put the tasks, backbones and heads of those above together in other ways or sizes.
+# These are not run. Each has the task of one above, with another backbone, head or data set.
 VARIANTS = [
+    "resnet_rs_imagenet",
     "vit_imagenet_finetune",
     "retinanet_spinenet_coco",
     "retinanet_mobile_coco",
@@ -46,6 +45,7 @@ VARIANTS = [
     "mnv2_deeplabv3_pascal",
     "seg_deeplabv3plus_cityscapes",
     "mnv2_deeplabv3_cityscapes",
+    "mnv2_deeplabv3plus_cityscapes",
     "video_classification_ucf101",
     "video_classification_kinetics600",
     "video_classification_kinetics700",

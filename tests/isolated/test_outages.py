@@ -17,12 +17,12 @@ KEEP_ONE = {"Settings.keep_checkpoints": 1, "Settings.monitor": "max:loss", "EVA
 CONSTANT = {"Optimization.schedule": "constant", "Optimization.warmup": 0}
 
 
-def each_outage(bucket, folder, failures=3):
-    """Yields with `folder` as it is now, and an outage that starts one request later each time."""
+def each_outage(bucket, folder, failures=3, stride=1):
+    """Yields with `folder` as it is now, and an outage that starts `stride` requests later each time."""
     home = bucket.local(folder)
     home.mkdir(exist_ok=True)
     before = shutil.copytree(home, home.with_name("before"))
-    for nth in itertools.count():
+    for nth in itertools.count(step=stride):
         shutil.rmtree(home)
         shutil.copytree(before, home)
         bucket.reset(fail_after=nth, failures=failures)
@@ -146,7 +146,8 @@ def test_a_whole_run_loses_nothing_and_ends_as_an_unbroken_one(
         lockstep("train", **train("run", first))
     folder, whole = bucket.local(f"{bucket.url}/run"), bucket.local(f"{bucket.url}/whole")
     store, carried_on, statuses = Checkpoints(str(folder)), set(), []
-    for _ in each_outage(bucket, f"{bucket.url}/run"):
+    # A start makes up to 200 requests. The tests above fail each one of a save and of a restore.
+    for _ in each_outage(bucket, f"{bucket.url}/run", stride=5):
         statuses.append(main(samples.command_line("train", **train("run", last))))
         end_outage(bucket)
         printed = capsys.readouterr().err

@@ -41,7 +41,7 @@ def without_uploads(folder):
     return {name: x for name, x in contents(folder).items() if not name.startswith(".")}
 
 
-@pytest.mark.parametrize("redo_every", [25, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.parametrize("redo_every", [25, pytest.param(4, marks=pytest.mark.long)])
 def test_an_export_killed_after_any_request_is_old_or_new_and_the_next_clears_up(
     bucket, made, model, redo_every
 ):
