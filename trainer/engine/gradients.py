@@ -81,7 +81,7 @@ class TapeGradients(GradientMethod):
                 outputs = network(batch.features, training=True)
 
                 # Loss.
-                per_example = reduction.per_example(batch, outputs)
+                per_example = reduction.per_example(self.task, batch, outputs)
                 if global_values is None:
                     with tape.stop_recording():
                         exchanged = reduction.values_to_exchange(per_example)

@@ -40,7 +40,7 @@ class LossReduction(abc.ABC):
     global_batch_size: int
 
     @abc.abstractmethod
-    def per_example(self, batch: Batch, outputs: Any) -> Any:
+    def per_example(self, task: Task, batch: Batch, outputs: Any) -> Any:
         """Returns tensors with a row for each example of the microbatch."""
 
     @abc.abstractmethod
@@ -61,8 +61,7 @@ class LossReduction(abc.ABC):
 class PerExampleReduction(LossReduction):
     """For losses in which no example sees another."""
 
-    def per_example(self, batch: Batch, outputs: Any) -> Scores:
-        return score_batch(self.task, batch, outputs)
+    per_example = staticmethod(score_batch)
 
     def values_to_exchange(self, per_example: Scores) -> dict[str, WeightedSum]:
         values = {}
@@ -95,7 +94,7 @@ class WholeBatchReduction(LossReduction):
     By the chain rule, a microbatch then contributes the gradient of `outputs * output_gradients`.
     """
 
-    def per_example(self, batch: Batch, outputs: Any) -> Any:
+    def per_example(self, task: Task, batch: Batch, outputs: Any) -> Any:
         return self.network.outputs_as_rows(outputs, batch.tags.shape[0])
 
     def values_to_exchange(self, per_example: Any) -> Any:

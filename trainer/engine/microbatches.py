@@ -123,17 +123,16 @@ class Microbatches:
             [variable for variable in network.distributed_variables if not variable.trainable]
         )
 
-        def forward(batch: Batch) -> Any:
+        def forward(replica_batch: Batch, index: tf.Tensor) -> Any:
+            batch = self._microbatch(replica_batch, index)
             with network.seeding(batch, True, self._method.global_batch_size):
                 outputs = network(batch.features, training=True)
-                return reduction.values_to_exchange(reduction.per_example(batch, outputs))
-
-        def forward_microbatch(replica_batch: Batch, index: tf.Tensor) -> Any:
-            return self._compiled(forward)(self._microbatch(replica_batch, index))
+                per_example = reduction.per_example(self._method.task, batch, outputs)
+                return reduction.values_to_exchange(per_example)
 
         @tf.function
         def forward_on_replicas(replica_batch: Batch, index: tf.Tensor) -> Any:
-            return strategy.run(forward_microbatch, (replica_batch, index))
+            return strategy.run(self._compiled(forward), (replica_batch, index))
 
         # Traced first, because the loop's variables must have the structure of its results.
         traced = forward_on_replicas.get_concrete_function(

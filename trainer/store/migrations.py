@@ -1,10 +1,11 @@
 """Turns what any earlier version stored into today's format. No other module knows old formats.
 
-Each function takes parsed JSON of one version, and changes it in place to be of the next.
+Each step takes parsed JSON of one version, and changes it in place to be of the next.
 docs/formats.md says what each version holds.
 """
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from data_io.hints import SIXTEEN_BITS
@@ -40,14 +41,19 @@ _RULES_OF_VERSION_1 = {
 
 def migrate_run_record(record: Stored, version: int) -> None:
     """Brings the content of run.json up to date."""
-    for migrate in (_run_from_1, _run_from_2, _run_from_3)[version - 1 :]:
-        migrate(record)
+    _migrate(record, version, [_run_from_1, _run_from_2, _run_from_3])
 
 
 def migrate_progress(progress: Stored, version: int) -> None:
     """Brings a checkpoint's `progress` tensor up to date."""
-    for migrate in (_progress_from_1, _progress_from_2)[version - 1 :]:
-        migrate(progress)
+    _migrate(progress, version, [_progress_from_1, _progress_from_2])
+
+
+def _migrate(stored: Stored, version: int, steps: Sequence[Callable[[Stored], None]]) -> None:
+    if version < 1:
+        raise ValueError(f"there is no version {version}")
+    for step in steps[version - 1 :]:
+        step(stored)
 
 
 def _run_from_1(record: Stored) -> None:
