@@ -1,4 +1,4 @@
-"""Telling what kind of data a path holds."""
+"""Detects what kind of data a path holds, and opens it with the right reader."""
 
 import dataclasses
 import glob
@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from data_io.base import grouping
 from data_io.base.console import say
 from data_io.base.errors import Faults, UserError
-from data_io.formats import layouts
+from data_io.formats import image_folder, layouts
 from data_io.formats.detection import cvat, labelme, yolo_config
 from data_io.formats.image_lists import lists
-from data_io.formats.layouts import TITLES, Claims
+from data_io.formats.layouts import TITLES, FilesByLayout
 from data_io.formats.listing import Listing
 from data_io.formats.segmentation import mask_files, mask_palettes
-from data_io.formats.tree import Tree, has_image_name
+from data_io.formats.tree import Tree, all_end_with, has_image_name
 from data_io.hints import Hints, Layout
 from data_io.inspection.account import Account
 from data_io.sources import lines, user_file
@@ -29,244 +29,319 @@ from data_io.storage import files, remote
 from data_io.storage.text_files import read_start
 from data_io.tabular import finding, opening
 
-_STRAYS = 10  # So few images beside records or arrays, or the reverse, are not the data.
-_IN_PLACE = ("tfrecords", "arrays", "text", "columns")
+# Images count as the data only if they outnumber the record or array files by this many.
+_MIN_IMAGE_SURPLUS = 10
+# These are opened as sources. Every other layout is loose images, which must be packed first.
+_SOURCE_LAYOUTS = ("tfrecords", "arrays", "text", "columns")
 
 
 def discover(
     path: str | os.PathLike[str],
-    mapping: RecordFields,
+    record_fields: RecordFields,
     faults: Faults,
     hints: Hints = Hints(),  # noqa: B008
 ) -> dict[str, Source] | Listing:
-    """Sources for data that can be read in place, or a listing of images that need packing."""
-    return understand(os.fspath(path), mapping, faults, hints).found
+    """Returns a source for each split, or a listing of loose images that need packing.
+
+    The arguments and errors are those of `open_path`.
+    """
+    return open_path(os.fspath(path), record_fields, faults, hints).found
 
 
-def understand(path: str, mapping: RecordFields, faults: Faults, hints: Hints) -> Account:
-    """It says how, in one line."""
+def open_path(path: str, record_fields: RecordFields, faults: Faults, hints: Hints) -> Account:
+    """Detects the layout of the data at `path`, reads it, and prints one line on how it was read.
+
+    Args:
+        path: A folder, a file, a glob, or a source in the user's own Python file.
+        record_fields: Which keys of a TFRecord's examples hold which fields.
+        faults: Receives the bad examples.
+        hints: What is known about how to read the data.
+
+    Returns:
+        The sources or the listing, with an account of what became of each file.
+
+    Raises:
+        UserError: If the data is missing, damaged, ambiguous or in no known layout.
+    """
     path = files.absolute(path)
-    if hints.layout == "masks":  # Tables and COCO's files have them too.
+    if hints.layout == "masks":  # Tables and COCO files can hold masks too.
         hints = dataclasses.replace(hints, layout=None, masks=hints.masks is not False)
+
     if user_file.names_one(path):
         account = Account(path, "source", "a source of your own", user_file.open_splits(path))
     elif not files.is_folder(path):
-        account = _of_files(path, matching(path), mapping, faults, hints)
+        account = _open_files(path, matching_files(path), record_fields, faults, hints)
     elif packed.is_packed(path):
-        sources = packed.open_packed(path)[0]
-        shards = [shard.path for source in sources.values() for shard in source.shards]
-        account = Account(path, "packed", "packed data", dict(sources), used=shards)
+        account = _open_packed(path)
     else:
-        account = _of_folder(Tree(path, hints), mapping, faults)
-    if isinstance(account.found, Listing) and hints.group and not account.found.has_groups:
-        _group_by_name(account.found, hints, path)
+        account = _open_folder(Tree(path, hints), record_fields, faults)
+
+    if isinstance(account.found, Listing) and not account.found.has_groups:
+        _group_by_file_name(account.found, hints, path)
     say(account.line())
     return account
 
 
-def understand_frame(frame: object, faults: Faults, hints: Hints) -> Account:
+def open_dataframe(frame: object, faults: Faults, hints: Hints) -> Account:
+    """Does what `open_path` does, for a pandas or Polars DataFrame or an Arrow table."""
     sources = opening.open_frame(frame, faults, hints)
-    say((account := Account("the DataFrame", "columns", TITLES["columns"], sources)).line())
+    account = Account("the DataFrame", "columns", TITLES["columns"], sources)
+    say(account.line())
     return account
 
 
-def _group_by_name(listing: Listing, hints: Hints, path: str) -> None:
-    if (rule := hints.group) and (grouping.is_pattern(rule) or not hints.is_other_data):
-        pattern = grouping.require_pattern(rule, [], path)
-        listing.items = [
-            item._replace(group=grouping.found_in(item.name, pattern, not hints.is_other_data))
-            for item in listing.items
-        ]
+def matching_files(path: str) -> list[str]:
+    """Returns `path` itself if it exists, whatever characters it has, or else a glob's files.
 
-
-def matching(path: str) -> list[str]:
-    """The file itself if it exists, whatever characters it has; else the files of a glob."""
+    Raises:
+        UserError: If no file matches.
+    """
     if files.exists(path):
         return [path]
-    # The longest leading part that exists is taken literally.
-    literal = os.path.dirname(path)
-    while files.is_local(path) and not os.path.isdir(literal):
+    matches = _local_glob(path) if files.is_local(path) else remote.glob(path)
+    paths = sorted(match for match in matches if not files.is_folder(match))
+    if not paths:
+        problem = "matches no file" if re.search(r"[*?]", path) else "does not exist"
+        raise UserError(f"{path} {problem}. Check the path.")
+    return paths
+
+
+def _local_glob(pattern: str) -> list[str]:
+    """Expands a glob. The longest leading part that exists as a folder is taken literally."""
+    literal = os.path.dirname(pattern)
+    while not os.path.isdir(literal):
         literal = os.path.dirname(literal)
-    if files.is_local(path):
-        found = glob.glob(glob.escape(literal) + path[len(literal) :], recursive=True)
-    else:
-        found = remote.glob(path)
-    if found := sorted(match for match in found if not files.is_folder(match)):
-        return found
-    problem = "matches no file" if re.search(r"[*?]", path) else "does not exist"
-    raise UserError(f"{path} {problem}. Check the path.")
+    return glob.glob(glob.escape(literal) + pattern[len(literal) :], recursive=True)
 
 
 def common_folder(paths: list[str]) -> str:
-    # Not os.path.commonpath, which would turn ram:// into ram:/.
+    """Returns the deepest folder that holds all of `paths`."""
+    # os.path.commonpath would turn ram:// into ram:/.
     folder = os.path.dirname(paths[0])
     while not all(path.startswith(os.path.join(folder, "")) for path in paths):
         folder = os.path.dirname(folder)
     return folder
 
 
-def _of_files(
-    path: str, paths: list[str], mapping: RecordFields, faults: Faults, hints: Hints
+def _group_by_file_name(listing: Listing, hints: Hints, path: str) -> None:
+    """Gives each item the group that the `--group` pattern finds in its name."""
+    if not hints.group:
+        return
+    if hints.is_other_data and not grouping.is_pattern(hints.group):
+        return  # It names a column of the training data.
+    pattern = grouping.require_pattern(hints.group, [], path)
+    must_match = not hints.is_other_data
+    listing.items = [
+        item._replace(group=grouping.found_in(item.name, pattern, must_match))
+        for item in listing.items
+    ]
+
+
+def _open_packed(path: str) -> Account:
+    sources = packed.open_packed(path)[0]
+    shards = [shard.path for source in sources.values() for shard in source.shards]
+    return Account(path, "packed", "packed data", dict(sources), used=shards)
+
+
+def _open_files(
+    path: str, paths: list[str], record_fields: RecordFields, faults: Faults, hints: Hints
 ) -> Account:
-    """The user has chosen these, so whatever else lies beside them needs no explaining."""
-    root, layout = common_folder(paths), _layout_of_files(paths)
-    if finding.are_columns(paths, root, hints):
+    """Opens files that the user chose. Other files beside them need no explaining."""
+    root = common_folder(paths)
+    layout = _layout_of_files(paths)
+    if finding.is_tabular_data(paths, root, hints):
         layout = "columns"
     elif hints.layout and not hints.is_other_data and {hints.layout, layout} <= {"table", "text"}:
-        layout = hints.layout
-    hints = _hints_for(path, hints, [layout])
-    if layout in _IN_PLACE:
-        return _in_place(path, root, layout, paths, mapping, faults, hints)
-    is_apart = os.path.basename(root).lower() == "annotations"  # Then the images are beside it.
-    tree = Tree(os.path.dirname(root) if is_apart and not _has_images(root) else root, hints)
+        layout = hints.layout  # The same file can be read as either.
+    hints = _check_layout_hint(path, hints, [layout])
+    if layout in _SOURCE_LAYOUTS:
+        return _open_sources(path, root, layout, paths, record_fields, faults, hints)
+
+    if os.path.basename(root).lower() == "annotations" and not _has_images(root):
+        root = os.path.dirname(root)  # The images are in a folder beside the annotations.
+    tree = Tree(root, hints)
     if layout == "voc":
         raise UserError(
             f"{path}: Pascal VOC annotations are read by the folder. Pass {shlex.quote(tree.root)}."
         )
-    listing = layouts.read(tree, layout, paths, faults)
-    return Account(path, layout, TITLES[layout], _with_legend(tree, listing))
+    listing = layouts.read_layout(tree, layout, paths, faults)
+    _add_mask_palette(tree, listing)
+    return Account(path, layout, TITLES[layout], listing)
 
 
-def _with_legend(tree: Tree, listing: Listing) -> Listing:
+def _add_mask_palette(tree: Tree, listing: Listing) -> None:
     if listing.has_masks and not listing.legend:
-        mask_palettes.complete(tree, listing)
-    return listing
+        mask_palettes.add_palette(tree, listing)
 
 
 def _has_images(folder: str) -> bool:
-    return any(map(has_image_name, Tree(folder).paths))
+    return any(has_image_name(path) for path in Tree(folder).paths)
 
 
 def _layout_of_files(paths: Sequence[str]) -> Layout:
-    def all_end(*extensions: str) -> bool:
-        return all(path.lower().endswith(extensions) for path in paths)
-
-    if all_end(*arrays.EXTENSIONS):
+    first = paths[0]
+    if all_end_with(paths, *arrays.EXTENSIONS):
         return "arrays"
-    if all_end(*lists.EXTENSIONS) or all(map(lists.names_images, paths)):
+    if all_end_with(paths, *lists.EXTENSIONS) or all(map(lists.is_text_list_of_images, paths)):
         return "table"
-    if all_end(*lines.PLAIN, *lines.JSON):
+    if all_end_with(paths, *lines.PLAIN, *lines.JSON):
         return "text"
-    if all_end(".json"):
-        if read_start(paths[0]).lstrip().startswith("["):
+    if all_end_with(paths, ".json"):
+        if read_start(first).lstrip().startswith("["):
             return "table"
-        return "labelme" if labelme.is_labelme(paths[0]) else "coco"
-    if all_end(".xml"):
-        return "cvat" if cvat.is_cvat(paths[0]) else "voc"
-    return "yolo" if paths[0].lower().endswith(yolo_config.EXTENSIONS) else "tfrecords"
+        return "labelme" if labelme.is_labelme(first) else "coco"
+    if all_end_with(paths, ".xml"):
+        return "cvat" if cvat.is_cvat(first) else "voc"
+    if first.lower().endswith(yolo_config.EXTENSIONS):
+        return "yolo"
+    return "tfrecords"
 
 
-def _hints_for(path: str, hints: Hints, fitting: Sequence[Layout]) -> Hints:
+def _check_layout_hint(path: str, hints: Hints, fitting: Sequence[Layout]) -> Hints:
+    """Refuses a `--layout` that does not fit, or drops it if it was meant for the training data."""
     if hints.layout is None or hints.layout in fitting:
         return hints
     if hints.is_other_data:
         return dataclasses.replace(hints, layout=None)
-    others = f" It fits --layout={' or '.join(fitting)}." if fitting else ""
-    raise UserError(
-        f"--layout is {hints.layout}, and {path} does not hold {TITLES[hints.layout]}.{others}"
-    )
+    message = f"--layout is {hints.layout}, and {path} does not hold {TITLES[hints.layout]}."
+    if fitting:
+        message += f" It fits --layout={' or '.join(fitting)}."
+    raise UserError(message)
 
 
-def _of_folder(tree: Tree, mapping: RecordFields, faults: Faults) -> Account:
+def _open_folder(tree: Tree, record_fields: RecordFields, faults: Faults) -> Account:
+    """Opens a whole folder, in which every file must be used or explained."""
     root = tree.root
-    if tables := finding.in_folder(tree):
-        account = _in_place(root, root, "columns", tables, mapping, faults, tree.hints)
+    if tables := finding.find_tabular_data(tree):
+        account = _open_sources(root, root, "columns", tables, record_fields, faults, tree.hints)
         return dataclasses.replace(account, tree=tree)
-    masks = (
-        mask_files.pairs(tree) if files.is_local(root) and not tree.hints.takes_first_layout else {}
-    )
-    tree.set_aside(masks.values())
-    found = _claims(tree)
-    if tree.hints.masks is not False and any(map(lists.has_masks, found.get("table", ()))):
-        tree, masks = Tree(root, dataclasses.replace(tree.hints, layout="table")), {}
-    elif masks and (tree.hints.masks or (tree.hints.masks is None and not found)):
-        listing = _with_legend(tree, layouts.read_masks(tree, masks, faults))
+
+    mask_by_image = _set_masks_aside(tree)
+    candidates = _find_candidate_layouts(tree)
+    wants_masks = tree.hints.masks  # None leaves it to the data.
+    if wants_masks is not False and any(map(lists.has_mask_column, candidates.get("table", ()))):
+        # The table pairs images with masks itself, so it needs a tree that still has the masks.
+        tree = Tree(root, dataclasses.replace(tree.hints, layout="table"))
+        mask_by_image = {}
+    elif mask_by_image and (wants_masks or (wants_masks is None and not candidates)):
+        listing = image_folder.read_with_mask_files(tree, mask_by_image, faults)
+        _add_mask_palette(tree, listing)
         return Account(root, "masks", TITLES["masks"], listing, tree)
-    elif tree.hints.masks and tree.images and not found.keys() & {"coco", *_IN_PLACE}:
-        raise mask_files.none_found(tree)
-    spare: list[Layout] = ["folders"] if files.is_local(root) and tree.images else []
-    tree.hints = hints = _hints_for(root, tree.hints, list(dict.fromkeys([*found, *spare])))
-    if hints.layout is None:
-        found = _without_strays(tree, found)
-        if not found and not spare:
-            _refuse_as_empty(tree)
-    layout = hints.layout or next(iter(found), "folders")
-    if layout not in _IN_PLACE:
-        layout, listing = layouts.read_folder(tree, found, faults)
-        listing.leave_out(mask_files.ROLE, masks.values())
-        return Account(root, layout, TITLES[layout], _with_legend(tree, listing), tree)
-    if len(found) > 1 and not hints.is_settled:
-        raise layouts.two_fit(tree, found)
-    account = _in_place(root, root, layout, found[layout], mapping, faults, hints)
+    elif wants_masks and tree.images and not candidates.keys() & {"coco", *_SOURCE_LAYOUTS}:
+        raise mask_files.no_masks_error(tree)
+
+    fitting = list(candidates)
+    if files.is_local(root) and tree.images:
+        fitting.append("folders")
+    tree.hints = _check_layout_hint(root, tree.hints, fitting)
+    if tree.hints.layout is None:
+        candidates = _drop_incidental_layouts(tree, candidates)
+        if not candidates and "folders" not in fitting:
+            raise _no_data_error(tree)
+
+    layout = tree.hints.layout or next(iter(candidates), "folders")
+    if layout not in _SOURCE_LAYOUTS:
+        layout, listing = image_folder.read_image_folder(tree, candidates, faults)
+        listing.leave_out(mask_files.UNUSED_MASKS, mask_by_image.values())
+        _add_mask_palette(tree, listing)
+        return Account(root, layout, TITLES[layout], listing, tree)
+    if len(candidates) > 1 and not tree.hints.is_settled:
+        raise layouts.several_layouts_error(tree, candidates)
+    paths = candidates[layout]
+    account = _open_sources(root, root, layout, paths, record_fields, faults, tree.hints)
     return dataclasses.replace(account, tree=tree)
 
 
-def _claims(tree: Tree) -> Claims:
-    texts = set(tree.ending(".xml", ".txt", ".json", *lists.EXTENSIONS))
-    found: Claims = {
-        "tfrecords": [x for x in tree.others if x not in texts and foreign.is_record_file(x)]
-    }
+def _set_masks_aside(tree: Tree) -> dict[str, str]:
+    """Takes mask files out of the tree's images, and returns each image's mask."""
+    # Class folders fit any images, so the search for a first layout never gets as far as masks.
+    if tree.hints.takes_first_layout or not files.is_local(tree.root):
+        return {}
+    mask_by_image = mask_files.find_masks(tree)
+    tree.set_aside(mask_by_image.values())
+    return mask_by_image
+
+
+def _find_candidate_layouts(tree: Tree) -> FilesByLayout:
+    """Returns every layout that fits some files in the tree, in order of precedence."""
+    text_files = set(tree.files_ending(".xml", ".txt", ".json", *lists.EXTENSIONS))
+    records = [
+        path for path in tree.others if path not in text_files and foreign.is_record_file(path)
+    ]
+    candidates: FilesByLayout = {"tfrecords": records}
     if files.is_local(tree.root):
-        found["arrays"] = tree.ending(*arrays.EXTENSIONS)
-        found |= layouts.claims(tree)
+        candidates["arrays"] = tree.files_ending(*arrays.EXTENSIONS)
+        candidates |= layouts.find_image_layouts(tree)
         if not tree.images or tree.hints.layout == "text":
-            found["text"] = tree.ending(*lines.JSON) or tree.ending(*lines.PLAIN)
-    return {layout: paths for layout, paths in found.items() if paths}
+            candidates["text"] = tree.files_ending(*lines.JSON) or tree.files_ending(*lines.PLAIN)
+    return {layout: paths for layout, paths in candidates.items() if paths}
 
 
-def _without_strays(tree: Tree, found: Claims) -> Claims:
-    """A stray array or text among other data does not make it array or text data."""
-    images, found = len(tree.paths) - len(tree.others), dict(found)
-    if len(found) > 1:
-        found.pop("text", None)
-    if "tfrecords" in found or images >= _STRAYS + len(found.get("arrays", ())):
-        found.pop("arrays", None)
-    if (records := found.get("tfrecords")) and images >= _STRAYS + len(records):
+def _drop_incidental_layouts(tree: Tree, candidates: FilesByLayout) -> FilesByLayout:
+    """Drops layouts that fit only by accident, such as a few arrays or notes among images."""
+    candidates = dict(candidates)
+    image_count = len(tree.paths) - len(tree.others)
+    records = candidates.get("tfrecords", [])
+
+    def is_outnumbered(paths: Sequence[str]) -> bool:
+        return image_count >= _MIN_IMAGE_SURPLUS + len(paths)
+
+    if len(candidates) > 1:
+        candidates.pop("text", None)
+    if records or is_outnumbered(candidates.get("arrays", ())):
+        candidates.pop("arrays", None)
+    if records and is_outnumbered(records):
         if tree.hints.takes_first_layout:
-            del found["tfrecords"]
-        elif len(found) == 1:
-            found["folders"] = tree.images
-    elif (
-        records and not tree.images
-    ):  # Annotations that were made into records, without their images.
-        return {"tfrecords": records}
-    return found
+            del candidates["tfrecords"]  # The images come first.
+        elif len(candidates) == 1:
+            candidates["folders"] = tree.images  # The user must choose between the two.
+    elif records and not tree.images:
+        return {"tfrecords": records}  # Any annotations are what the records were made from.
+    return candidates
 
 
-def _refuse_as_empty(tree: Tree) -> None:
+def _no_data_error(tree: Tree) -> UserError:
     if not files.is_local(tree.root):
-        raise UserError(
+        return UserError(
             f"{tree.root} holds no TFRecords. Run `lockstep pack` on a local copy first."
         )
-    elsewhere = " If a table here names images elsewhere, give their folder with --images."
-    raise UserError(
+    message = (
         f"{tree.root} holds no images, TFRecords, arrays, tables or text. Point at a folder with a "
         "subfolder of images for each class, or at other data that docs/data.md lists."
-        + elsewhere
-        * bool(tree.ending(*lists.EXTENSIONS))
     )
+    if tree.files_ending(*lists.EXTENSIONS):
+        message += " If a table here names images elsewhere, give their folder with --images."
+    return UserError(message)
 
 
-def _in_place(
+def _open_sources(
     path: str,
     root: str,
     layout: Layout,
     paths: list[str],
-    mapping: RecordFields,
+    record_fields: RecordFields,
     faults: Faults,
     hints: Hints,
 ) -> Account:
+    """Opens `paths`, which lie below `root`, in one of the layouts that need no packing."""
     sources: dict[str, Source]
-    beside = []
+    class_lists = []
     if layout == "tfrecords":
         pattern = None if path == root else path
-        sources = dict(foreign.open_records(root, paths, mapping, faults, hints, pattern))
-        beside = class_files.beside(root, paths)
+        sources = dict(foreign.open_records(root, paths, record_fields, faults, hints, pattern))
+        class_lists = class_files.beside(root, paths)
     elif layout == "arrays":
         sources = dict(arrays.open_arrays(root, paths, hints.infers_splits))
-        beside = [x for x in [os.path.join(root, arrays.CLASSES)] if files.exists(x)]
+        class_list = os.path.join(root, arrays.CLASSES)
+        if files.exists(class_list):
+            class_lists = [class_list]
     elif layout == "columns":
         sources, paths = opening.open_files(root, paths, faults, hints)
     else:
         sources = lines.open_lines(root, paths, faults)
-    return Account(path, layout, TITLES[layout], sources, None, paths, beside)
+    return Account(path, layout, TITLES[layout], sources, used=paths, described_by=class_lists)
+
+
+understand = open_path  # ALIAS
+understand_frame = open_dataframe  # ALIAS
+matching = matching_files  # ALIAS

@@ -1,4 +1,4 @@
-"""What a user may say about data that does not say it clearly itself."""
+"""Hints on how to read data that is ambiguous by itself, and the refusal to guess without them."""
 
 import contextlib
 import contextvars
@@ -42,75 +42,131 @@ ColumnKind: TypeAlias = Literal[
     "id",
 ]
 COLUMN_KINDS: tuple[ColumnKind, ...] = get_args(ColumnKind)
+# Whose size boxes are measured in, when an image and its annotation disagree about the size.
 BoxFrame: TypeAlias = Literal["image", "annotation"]
-PixelRange: TypeAlias = tuple[float, float]  # The value of black, and the first one beyond white.
+# The value of black, and the first value beyond white.
+PixelRange: TypeAlias = tuple[float, float]
 SIXTEEN_BITS = (0, 1 << 16)
-_doubts_are_accepted = contextvars.ContextVar("doubts_are_accepted", default=False)
+
+_ambiguity_is_accepted = contextvars.ContextVar("ambiguity_is_accepted", default=False)
 
 
-class Legend(NamedTuple):
-    """What the values in a set's masks stand for."""
+class MaskPalette(NamedTuple):
+    """The class that each pixel value stands for in a data set's masks.
 
-    names: tuple[str, ...]  # The first is the background.
-    values: tuple[int, ...] = ()  # Of each, as the files have it. Polygons have none.
+    It is stored as a JSON list, so the order of the fields must not change.
+
+    Attributes:
+        names: The class names. The first is the background.
+        values: Each class's pixel value in the mask files. Empty for masks drawn from polygons.
+        ignored: The value of pixels that do not count.
+        is_soft: Whether there are just two classes, whose edges are blended.
+    """
+
+    names: tuple[str, ...]
+    values: tuple[int, ...] = ()
     ignored: int | None = None
-    is_soft: bool = False  # Whether there are two classes, and edges that blend them.
+    is_soft: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Hints:
+    """What the user, the task or a stored run says about how to read some data.
+
+    Attributes:
+        layout: The format of the data. None detects it.
+        images: The folder that holds the images which the annotations name.
+        box_frame: Whose size boxes are measured in, when an image and its annotation disagree.
+        pixel_range: How to scale images with more than 8 bits.
+        is_other_data: Whether the hints were given for a run's training data, and so need not fit
+            the data now being read.
+        infers_splits: Whether splits also come from lists, YAML files, and the names of
+            neighbouring files and folders. If not, only a folder or file that is plainly named for
+            a split makes one.
+        takes_first_layout: Whether to take the first layout that fits and look at no other file,
+            instead of refusing data that is ambiguous.
+        cross_checks: Whether to compare what the data states twice, such as class names and counts
+            of records.
+        group: A column or a file name pattern that gives each example's group.
+        masks: Whether masks are wanted. None uses them if there are mask files.
+        mask_ignore: The value of mask pixels that do not count.
+        legend: The mask palette of a run's training data.
+        tabular: Whether a table is itself the data, rather than a list of images. None decides by
+            its content.
+        columns: The kinds that the user gave to a table's columns.
+        trained: The `Schema` of a run's training table, which another table is read to match.
+    """
+
     layout: Layout | None = None
-    images: str | None = None  # The folder that holds the images which annotations name.
-    box_frame: BoxFrame | None = None  # Whose size boxes go by, where the two differ.
-    pixel_range: PixelRange | None = None  # Of images with more than 8 bits.
-    # The layout was given for a run's training data, and need not fit this.
+    images: str | None = None
+    box_frame: BoxFrame | None = None
+    pixel_range: PixelRange | None = None
     is_other_data: bool = False
-    # Whether splits also come from lists, YAML files, and the names of neighbouring files and
-    # folders. If not, only a folder or file that is plainly named for a split makes one.
     infers_splits: bool = True
-    # Whether to take the first layout that fits, and look no further, in place of refusing a doubt.
     takes_first_layout: bool = False
-    # Whether to compare what the data states twice, such as class names and counts of records.
     cross_checks: bool = True
-    group: str | None = None  # A column, or a pattern of file names.
-    masks: bool | None = None  # Whether they are wanted. None takes any that are files.
-    mask_ignore: int | None = None  # The value of pixels that count for nothing.
-    legend: Legend | None = None  # That of a run's training data.
-    tabular: bool | None = None  # Whether a table is wanted as columns. None goes by what it holds.
+    group: str | None = None
+    masks: bool | None = None
+    mask_ignore: int | None = None
+    legend: MaskPalette | None = None
+    tabular: bool | None = None
     columns: Mapping[str, ColumnKind] = dataclasses.field(default_factory=dict)
-    trained: Any = None  # The Schema of a run's table, which another is read to match.
+    trained: Any = None
 
     @property
     def is_settled(self) -> bool:
-        """Whether to go on, though something about the layout is doubtful."""
+        """Whether the choice of layout is final, so that reading goes on despite an ambiguity."""
         return self.layout is not None or self.takes_first_layout
 
-    def refuse_unless_settled(self, doubt: str, fix: str, layout: Layout) -> None:
-        """For data that may well be right as it is, which the user says by naming its layout."""
+    def refuse_unless_settled(self, problem: str, fix: str, layout: Layout) -> None:
+        """Refuses suspicious data, unless the user has confirmed it by naming its layout.
+
+        Args:
+            problem: What looks wrong, as a sentence without its full stop.
+            fix: How to correct the data, in the same form.
+            layout: The value of `--layout` that would accept the data as it is.
+
+        Raises:
+            UserError: Unless the layout is settled or ambiguity is being accepted. In those cases
+                the problem is only printed.
+        """
         if self.is_settled:
-            say(f"{doubt}.")
-        elif self.is_other_data:  # `evaluate` has no --layout, and goes by the run's.
-            refuse_doubt(doubt, fix)
+            say(f"{problem}.")
+        elif self.is_other_data:  # `evaluate` has no --layout flag to suggest.
+            refuse_ambiguity(problem, fix)
         else:
-            refuse_doubt(doubt, f"{fix}. To read it as it is, pass --layout={layout}")
+            refuse_ambiguity(problem, f"{fix}. To read it as it is, pass --layout={layout}")
 
 
-def refuse_doubt(doubt: str, fix: str) -> None:
-    """For what could give a wrong result. Within `accepting_doubts`, it is only mentioned."""
-    if not _doubts_are_accepted.get():
-        raise UserError(f"{doubt}. {fix}.")
-    say(f"{doubt}.")
+def refuse_ambiguity(problem: str, fix: str) -> None:
+    """Refuses data that could give a wrong result.
+
+    Args:
+        problem: What looks wrong, as a sentence without its full stop.
+        fix: How to correct the data, in the same form.
+
+    Raises:
+        UserError: Always, except within `accepting_ambiguity`, where the problem is only printed.
+    """
+    if not _ambiguity_is_accepted.get():
+        raise UserError(f"{problem}. {fix}.")
+    say(f"{problem}.")
 
 
 @contextlib.contextmanager
-def accepting_doubts() -> Iterator[None]:
-    """Around opening data whose reading is not in question.
+def accepting_ambiguity() -> Iterator[None]:
+    """Makes `refuse_ambiguity` print instead of raise, for data whose reading is not in question.
 
     A run that has checkpoints must go on reading its data as it began, and its record shows any
     change. `predict` uses no labels.
     """
-    token = _doubts_are_accepted.set(True)
+    token = _ambiguity_is_accepted.set(True)
     try:
         yield
     finally:
-        _doubts_are_accepted.reset(token)
+        _ambiguity_is_accepted.reset(token)
+
+
+Legend = MaskPalette  # ALIAS
+refuse_doubt = refuse_ambiguity  # ALIAS
+accepting_doubts = accepting_ambiguity  # ALIAS

@@ -1,4 +1,4 @@
-"""Bringing annotated boxes into the frame of the upright image."""
+"""Converts annotated boxes to fractions of the upright image, and checks that they fit it."""
 
 import collections
 from collections.abc import Sequence
@@ -9,21 +9,31 @@ from data_io.formats.listing import Box, Item, Listing
 from data_io.hints import Hints
 from data_io.images import StoredImage, turned_box
 
-NOTES = _OTHER_SIZE, _SCALED, _NO_AREA, _OVERRUN = (
-    "images differ in size from their annotation, whose boxes were taken as written",
-    "images were resized after they were annotated, and their boxes were scaled with them",
-    "boxes have no area inside their image, and were dropped",
-    "boxes overrun their image, and were clipped",
-)
-_SLACK = 0.02  # Of a side, beside one pixel. Tools round, and some count from 1.
-_IMAGES_SAMPLED = 100
-Size = tuple[float, float]
+Size = tuple[float, float]  # Width and height.
+
+_OTHER_SIZE = "images differ in size from their annotation, whose boxes were taken as written"
+_SCALED = "images were resized after they were annotated, and their boxes were scaled with them"
+_NO_AREA = "boxes have no area inside their image, and were dropped"
+_OVERRUN = "boxes overrun their image, and were clipped"
+# What the user is told after packing, each with a count. The cache stores counts in this order.
+NOTES = (_OTHER_SIZE, _SCALED, _NO_AREA, _OVERRUN)
+
+# A box may overrun by this fraction of a side, plus one pixel. Tools round, and some count from 1.
+_TOLERANCE = 0.02
+_IMAGES_TO_SAMPLE = 100
 
 
 class BadBox(BadExample):
+    """A bad example whose fault is in the annotation. `where` names the box's file and place."""
+
     def __init__(self, box: Box, cause: str) -> None:
         super().__init__(cause)
         self.where = box.where
+
+
+def swaps_sides(orientation: int) -> bool:
+    """Returns whether an EXIF orientation turns an image on its side."""
+    return orientation > 4
 
 
 def in_upright_fractions(
@@ -32,88 +42,128 @@ def in_upright_fractions(
     in_fractions: bool,
     hints: Hints = Hints(),  # noqa: B008
 ) -> tuple[list[Box], collections.Counter[str]]:
-    """The boxes clipped to the image, and a count of each thing that the user should hear of."""
+    """Converts an item's boxes to fractions of the upright image, and clips them to it.
+
+    Args:
+        item: The image's annotations.
+        image: The image itself.
+        in_fractions: Whether the boxes are already fractions, rather than pixels.
+        hints: What is known about how to read the data.
+
+    Returns:
+        The boxes that have any area, and how often each of `NOTES` applied.
+
+    Raises:
+        BadBox: If a box is reversed, or seems to be in fractions while others are in pixels.
+        UserError: If the image and its annotation differ in size, and the boxes could go by either.
+    """
+    _refuse_reversed(item.boxes)
     notes: collections.Counter[str] = collections.Counter()
-    for box in (x for x in item.boxes if x.edges[0] > x.edges[2] or x.edges[1] > x.edges[3]):
-        raise BadBox(box, f"the box {box.edges} is reversed (xmin, ymin, xmax, ymax)")
-    size: Size = (image.width, image.height)
+
     # Annotation tools show the image upright, unless the size that they recorded says otherwise.
-    as_stored = image.orientation > 4 and size != item.declared_size == size[::-1]
-    frame = size[::-1] if as_stored else size
-    if (declared := item.declared_size) and all(declared) and declared != frame:
-        is_scaled = not in_fractions and _goes_by_annotation(item.boxes, declared, frame, hints)
-        notes[_SCALED if is_scaled else _OTHER_SIZE] += 1
-        frame = declared if is_scaled else frame
-    if (
-        hints.cross_checks
-        and not in_fractions
-        and item.boxes
-        and all(0 < max(x.edges) <= 1 for x in item.boxes)
-    ):
-        raise BadBox(
-            item.boxes[0], "its boxes lie within one pixel. Other images' are not in fractions"
-        )
-    boxes, (width, height) = [], (1, 1) if in_fractions else frame
+    upright_size = (image.width, image.height)
+    sideways_size = (image.height, image.width)
+    declared = item.declared_size
+    was_annotated_sideways = (
+        swaps_sides(image.orientation) and declared == sideways_size and declared != upright_size
+    )
+    frame: Size = sideways_size if was_annotated_sideways else upright_size
+    if declared and all(declared) and declared != frame:
+        if not in_fractions and _boxes_use_declared_size(item.boxes, declared, frame, hints):
+            notes[_SCALED] += 1
+            frame = declared
+        else:
+            notes[_OTHER_SIZE] += 1
+    if hints.cross_checks and not in_fractions:
+        _refuse_fractions(item.boxes)
+
+    width, height = (1, 1) if in_fractions else frame
+    boxes = []
     for box in item.boxes:
         xmin, ymin, xmax, ymax = box.edges
-        edges = xmin / width, ymin / height, xmax / width, ymax / height
-        xmin, ymin, xmax, ymax = clipped = [min(1.0, max(0.0, edge)) for edge in edges]
+        fractions = (xmin / width, ymin / height, xmax / width, ymax / height)
+        clipped = [min(1.0, max(0.0, edge)) for edge in fractions]
+        xmin, ymin, xmax, ymax = clipped
         if xmin == xmax or ymin == ymax:
             notes[_NO_AREA] += 1
             continue
-        notes[_OVERRUN] += max(
-            abs(a - b) for a, b in zip(edges, clipped, strict=True)
-        ) > _SLACK + 1 / min(frame)
-        edges = turned_box(clipped, image.orientation) if as_stored else (xmin, ymin, xmax, ymax)
+        overrun = max(abs(before - after) for before, after in zip(fractions, clipped, strict=True))
+        if overrun > _TOLERANCE + 1 / min(frame):
+            notes[_OVERRUN] += 1
+        edges = (xmin, ymin, xmax, ymax)
+        if was_annotated_sideways:
+            edges = turned_box(clipped, image.orientation)
         boxes.append(box._replace(edges=edges))
     return boxes, notes
 
 
-def outside_their_images(listing: Listing) -> tuple[list[Box], int]:
-    """Of a sample of the boxes: those that overrun their image, and the size of the sample."""
-    boxed = [item for item in listing.items if item.boxes]
-    sample = boxed[:: max(1, len(boxed) // _IMAGES_SAMPLED)]
-    astray = [box for item in sample for box in _overrunning(item, listing.in_fractions)]
-    return astray, sum(len(item.boxes) for item in sample)
+def _refuse_reversed(boxes: Sequence[Box]) -> None:
+    for box in boxes:
+        xmin, ymin, xmax, ymax = box.edges
+        if xmin > xmax or ymin > ymax:
+            raise BadBox(box, f"the box {box.edges} is reversed (xmin, ymin, xmax, ymax)")
 
 
-def _overrunning(item: Item, in_fractions: bool) -> list[Box]:
-    """Those that fit neither the size in the annotation nor that of the image."""
-    if in_fractions:
-        return [box for box in item.boxes if max(box.edges) > 1 + 2 * _SLACK]
-    if not (suspects := [x for x in item.boxes if not _fits(x, item.declared_size or (0, 0))]):
+def _refuse_fractions(boxes: Sequence[Box]) -> None:
+    if boxes and all(0 < max(box.edges) <= 1 for box in boxes):
+        raise BadBox(boxes[0], "its boxes lie within one pixel. Other images' are not in fractions")
+
+
+def _boxes_use_declared_size(
+    boxes: Sequence[Box], declared: Size, actual: Size, hints: Hints
+) -> bool:
+    """Returns True if the image was resized after annotation, and False if `declared` is wrong."""
+    if hints.box_frame or not boxes:
+        return hints.box_frame == "annotation"
+    declared_width, declared_height = declared
+    width, height = actual
+    if abs(declared_width - width) <= 1 and abs(declared_height - height) <= 1:
+        return False
+
+    fit_actual = all(_fits(box, actual) for box in boxes)
+    fit_declared = all(_fits(box, declared) for box in boxes)
+    has_same_aspect = abs(declared_width * height / (declared_height * width) - 1) <= _TOLERANCE
+    has_swapped_sides = declared == (height, width)
+    if fit_actual and not fit_declared:
+        return False
+    if fit_declared and not has_swapped_sides and (has_same_aspect or not fit_actual):
+        return True
+    raise UserError(
+        f"{boxes[0].where}: the annotation is of a {declared_width:g}x{declared_height:g} image, "
+        f"and the image is {width:g}x{height:g}. Say which size the boxes go by: "
+        "DataOptions.box_frame = 'annotation', or 'image'."
+    )
+
+
+def sample_overrunning_boxes(listing: Listing) -> tuple[list[Box], int]:
+    """Samples the boxes, and returns those that overrun their image and the size of the sample."""
+    with_boxes = [item for item in listing.items if item.boxes]
+    stride = max(1, len(with_boxes) // _IMAGES_TO_SAMPLE)
+    overrunning = []
+    sample_size = 0
+    for item in with_boxes[::stride]:
+        sample_size += len(item.boxes)
+        if listing.in_fractions:
+            overrunning += [box for box in item.boxes if max(box.edges) > 1 + 2 * _TOLERANCE]
+        else:
+            overrunning += _overrunning_in_pixels(item)
+    return overrunning, sample_size
+
+
+def _overrunning_in_pixels(item: Item) -> list[Box]:
+    """Returns the boxes that fit neither the size in the annotation nor that of the image."""
+    suspects = [box for box in item.boxes if not _fits(box, item.declared_size or (0, 0))]
+    if not suspects:
         return []
     try:
         image = images.open_header(images.read_file(item.path))
-    except BadExample:  # Converting it reports the fault.
+    except BadExample:  # Packing the image reports the fault.
         return []
-    is_on_its_side = images.orientation_of(image) > 4
-    size = (image.height, image.width) if is_on_its_side else image.size
+    size = (image.height, image.width) if swaps_sides(images.orientation_of(image)) else image.size
     return [box for box in suspects if not _fits(box, size)]
 
 
 def _fits(box: Box, size: Size) -> bool:
-    far_edges = zip(box.edges[2:], size, strict=True)
-    return all(edge <= side * (1 + _SLACK) + 1 for edge, side in far_edges)
-
-
-def _goes_by_annotation(boxes: Sequence[Box], declared: Size, actual: Size, hints: Hints) -> bool:
-    """Either the image was resized since, or the size was written wrongly."""
-    if hints.box_frame or not boxes:
-        return hints.box_frame == "annotation"
-    if all(abs(a - b) <= 1 for a, b in zip(declared, actual, strict=True)):
-        return False
-
-    def fit(size: Size) -> bool:
-        return all(_fits(box, size) for box in boxes)
-
-    is_similar = abs(declared[0] * actual[1] / (declared[1] * actual[0]) - 1) <= _SLACK
-    if fit(actual) and not fit(declared):
-        return False
-    if fit(declared) and declared != actual[::-1] and (is_similar or not fit(actual)):
-        return True
-    stated, found = ("{:g}x{:g}".format(*size) for size in (declared, actual))
-    raise UserError(
-        f"{boxes[0].where}: the annotation is of a {stated} image, and the image is {found}. Say "
-        "which size the boxes go by: DataOptions.box_frame = 'annotation', or 'image'."
-    )
+    _, _, xmax, ymax = box.edges
+    width, height = size
+    return xmax <= width * (1 + _TOLERANCE) + 1 and ymax <= height * (1 + _TOLERANCE) + 1

@@ -1,7 +1,8 @@
-"""A folder for each class, with or without folders for the splits."""
+"""Reads a folder for each class, with or without folders for the splits."""
 
 import collections
 import re
+from typing import NamedTuple
 
 from data_io.base.errors import UserError, abridged
 from data_io.base.splits import (
@@ -18,96 +19,154 @@ from data_io.base.text import clean
 from data_io.formats.listing import Item, Listing, sorted_classes
 from data_io.formats.tree import Tree
 
-Folder = tuple[str, ...]
-Places = dict[Folder, tuple[str, str | None]]  # The split and the class of each that holds images.
+Folder = tuple[str, ...]  # The names on the way from the root to a folder that holds images.
+
+
+class _Role(NamedTuple):
+    """The split and the class of the images in one folder."""
+
+    split: str
+    label: str | None
 
 
 def read(tree: Tree) -> Listing:
-    names = list(map(tree.relative, tree.images))
-    folders = {
-        name: tuple(filter(None, name.split("/"))) for name in {x.rpartition("/")[0] for x in names}
-    }
-    places = _places(tree, set(folders.values()))
-    listing, loose = Listing([], []), list[Item]()
+    """Lists the tree's images, each with the class that its folder is named for.
+
+    Raises:
+        UserError: If there are no class folders, or split folders lie beside other folders.
+    """
+    names = [tree.relative(path) for path in tree.images]
+    folder_paths = {name.rpartition("/")[0] for name in names}
+    folders = {path: tuple(name for name in path.split("/") if name) for path in folder_paths}
+    roles = _assign_roles(tree, set(folders.values()))
+
+    listing = Listing()
+    outside_classes = []
     for path, name in zip(tree.images, names, strict=True):
-        split, label = places[folders[name.rpartition("/")[0]]]
-        (loose if label is None else listing.items).append(Item(path, name, split, label))
+        split, label = roles[folders[name.rpartition("/")[0]]]
+        if label is not None:
+            listing.items.append(Item(path, name, split, label))
+        elif split == TEST:
+            listing.unlabelled.append(Item(path, name, split))
+        else:
+            outside_classes.append(path)
     if not listing.items:
         raise UserError(
             f"{tree.root} has images but no class folders. Put each class in a folder of its own, "
             "or pass a CSV file of paths and labels."
         )
-    listing.unlabelled = [item for item in loose if item.split == TEST]
-    listing.leave_out("are images in no class folder", (x.path for x in loose if x.split != TEST))
-    listing.classes = sorted_classes((label for _, label in places.values() if label), tree.root)
+    listing.leave_out("are images in no class folder", outside_classes)
+    labels = (role.label for role in roles.values() if role.label)
+    listing.classes = sorted_classes(labels, tree.root)
     return listing
 
 
-def doubt(listing: Listing) -> str | None:
-    """Why its folders may well not be classes."""
+def read_if_plainly_classes(tree: Tree) -> Listing | None:
+    """Returns what `read` does, or None unless the folders are clearly two or more classes."""
+    try:
+        listing = read(tree)
+    except UserError:
+        return None
+    if len(listing.classes) < 2 or why_not_classes(listing):
+        return None
+    return listing
+
+
+def why_not_classes(listing: Listing) -> str | None:
+    """Returns a reason to suspect that the listing's folders are not classes, if there is one."""
     classes = listing.classes
-    # Such as images_part_1 and images_part_2.
-    are_parts = len({re.sub(r"\d", "", x) for x in classes}) == 1 and telling_words(
-        classes[0]
-    ) != words_of(classes[0])
-    if are_parts or all(map(is_generic, classes)):
+    differ_only_in_digits = len({re.sub(r"\d", "", name) for name in classes}) == 1
+    # For example, images_part_1 and images_part_2.
+    are_numbered_parts = differ_only_in_digits and telling_words(classes[0]) != words_of(classes[0])
+    if are_numbered_parts or all(is_generic(name) for name in classes):
         return f"the folders {abridged(classes, 4)} are not named like classes"
-    trained = {item.label for item in listing.items if item.split == TRAIN}
-    untrained = (name for name in classes if trained and name not in trained)
-    for name in (name for name in untrained if is_generic(name) or split_within(name)):
-        example = next(item for item in listing.items if item.label == name)
-        return f"{example.name} is in a folder '{name}', which is no class of training"
+
+    training_classes = {item.label for item in listing.items if item.split == TRAIN}
+    if not training_classes:
+        return None
+    for name in classes:
+        if name not in training_classes and (is_generic(name) or split_within(name)):
+            example = next(item for item in listing.items if item.label == name)
+            return f"{example.name} is in a folder '{name}', which is no class of training"
     return None
 
 
-def _places(tree: Tree, folders: set[Folder]) -> Places:
+def _assign_roles(tree: Tree, folders: set[Folder]) -> dict[Folder, _Role]:
+    """Works out whether the folders are SPLIT/CLASS, CLASS/SPLIT or just CLASS."""
+
     def names_at(level: int) -> set[str]:
         return {folder[level] for folder in folders if len(folder) > level}
 
     def splits_at(level: int) -> dict[str, str]:
-        names = names_at(level)
-        if not tree.hints.infers_splits:
-            return {name: split for name in names if (split := split_named(name))}
-        return splits_of_siblings(names)
+        if tree.hints.infers_splits:
+            return splits_of_siblings(names_at(level))
+        return {name: split for name in names_at(level) if (split := split_named(name))}
 
-    def are_splits(level: int) -> bool:
+    def are_all_splits(level: int) -> bool:
         return bool(names_at(level)) and splits_at(level).keys() == names_at(level)
 
-    top = 0  # An unpacked archive often adds a folder around everything.
-    while len(names_at(top)) == 1 and not are_splits(top) and len(names_at(top + 1)) > 0:
+    top = 0  # An unpacked archive often adds a folder around everything, which is skipped.
+    while len(names_at(top)) == 1 and not are_all_splits(top) and names_at(top + 1):
         top += 1
-    splits = splits_at(top)
-    if are_splits(top):
-        below = collections.defaultdict(set)
-        for folder in folders:
-            below[folder[: top + 1]].add(folder)
-        found: Places = {}
-        for start, own in below.items():
-            split = splits[start[top]] if len(start) > top else TRAIN
-            found |= _within_a_split(tree, own, start, split)
-        return found
-    nested = any(len(f) > top + 1 and f[top] in splits for f in folders)
-    if len(splits) > 1 or nested:  # A lone `train` of images is the vehicle.
+
+    top_splits = splits_at(top)
+    if are_all_splits(top):
+        return _roles_below_splits(tree, folders, top, top_splits)
+
+    # A lone folder `train` that holds images directly is a class: the vehicle.
+    split_has_subfolders = any(
+        len(folder) > top + 1 and folder[top] in top_splits for folder in folders
+    )
+    if len(top_splits) > 1 or split_has_subfolders:
         raise UserError(
-            f"{tree.root} has split folders ({abridged(sorted(splits))}) beside others "
-            f"({abridged(sorted(names_at(top) - splits.keys()))}). Move the others out of the "
+            f"{tree.root} has split folders ({abridged(sorted(top_splits))}) beside others "
+            f"({abridged(sorted(names_at(top) - top_splits.keys()))}). Move the others out of the "
             "data, or their class folders into a split."
         )
-    inner = splits_at(top + 1) if are_splits(top + 1) else {}
-    return {f: (inner.get("".join(f[top + 1 : top + 2]), TRAIN), _name(f, top)) for f in folders}
+
+    inner_splits = splits_at(top + 1) if are_all_splits(top + 1) else {}
+    roles = {}
+    for folder in folders:
+        split = inner_splits.get(folder[top + 1], TRAIN) if len(folder) > top + 1 else TRAIN
+        roles[folder] = _Role(split, _name_at(folder, top))
+    return roles
 
 
-def _within_a_split(tree: Tree, folders: set[Folder], start: Folder, split: str) -> Places:
-    """Passes over a folder that only wraps the split, as in train/train and test/images."""
-    level = len(start)
-    while tree.hints.infers_splits and len(names := {_name(f, level) for f in folders}) == 1:
+def _roles_below_splits(
+    tree: Tree, folders: set[Folder], split_level: int, split_by_name: dict[str, str]
+) -> dict[Folder, _Role]:
+    by_split_folder = collections.defaultdict(set)
+    for folder in folders:
+        by_split_folder[folder[: split_level + 1]].add(folder)
+
+    roles = {}
+    for split_folder, members in by_split_folder.items():
+        is_above_splits = len(split_folder) <= split_level
+        split = TRAIN if is_above_splits else split_by_name[split_folder[split_level]]
+        class_level = len(split_folder)
+        if tree.hints.infers_splits:
+            class_level = _level_below_wrappers(members, split_folder, split)
+        for folder in members:
+            roles[folder] = _Role(split, _name_at(folder, class_level))
+    return roles
+
+
+def _level_below_wrappers(folders: set[Folder], split_folder: Folder, split: str) -> int:
+    """Returns the level of the classes, past wrappers such as train/train and test/images."""
+    level = len(split_folder)
+    while True:
+        names = {_name_at(folder, level) for folder in folders}
+        if len(names) != 1:
+            return level
         (name,) = names
-        wraps = name and (is_generic(name) or name in (start[-1], "unknown"))
-        if not wraps or not (split == TEST or all(len(f) > level + 1 for f in folders)):
-            break
+        is_wrapper = name and (is_generic(name) or name in (split_folder[-1], "unknown"))
+        has_classes_below = all(len(folder) > level + 1 for folder in folders)
+        if not is_wrapper or not (has_classes_below or split == TEST):
+            return level
         level += 1
-    return {folder: (split, _name(folder, level)) for folder in folders}
 
 
-def _name(folder: Folder, level: int) -> str | None:
-    return clean(folder[level]) or None if len(folder) > level else None
+def _name_at(folder: Folder, level: int) -> str | None:
+    if len(folder) <= level:
+        return None
+    return clean(folder[level]) or None

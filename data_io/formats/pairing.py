@@ -1,44 +1,64 @@
-"""The text file that belongs to each image: beside it, or at its place in a folder of labels."""
+"""Pairs each image with its text file of labels: beside it, or in a parallel folder."""
 
 import collections
 import itertools
 import os
 import re
+from collections.abc import Iterable
 
 from data_io.base.splits import telling_words, words_of
 from data_io.formats.tree import Tree
 from data_io.storage.text_files import read_start
 
-_LABEL_FOLDER = re.compile(r"(yolo|txt|ann|annot)s?")
-_FILES_TO_TRY = 100  # That are not empty.
+_LABEL_FOLDER_WORD = re.compile(r"(yolo|txt|ann|annot)s?")
+_FILES_TO_TRY = 100  # Empty files do not count.
 
 
-def label_files(tree: Tree, box_line: re.Pattern[str]) -> dict[str, str]:
-    """By image. Empty unless some of them have such a line, and are not captions, say."""
-    texts, found = set(tree.ending(".txt")), {}
-    by_place = collections.defaultdict(list)
-    for path in sorted(texts):
-        by_place[_place(tree, path)].append(path)
-    stems = {place[-1] for place in by_place}
-    for image in tree.images if texts else ():
-        stem = image[: image.rfind(".")] if "." in os.path.basename(image) else image
-        if stem[stem.rfind("/") + 1 :] not in stems:
+def find_label_files(tree: Tree, box_line: re.Pattern[str]) -> dict[str, str]:
+    """Returns each image's label file.
+
+    The result is empty unless some file has a line that matches `box_line`, since text files
+    beside images may also be captions or labels in another format.
+    """
+    text_files = set(tree.files_ending(".txt"))
+    if not text_files:
+        return {}
+    files_by_key = collections.defaultdict(list)
+    for path in sorted(text_files):
+        files_by_key[_pairing_key(tree, path)].append(path)
+    stems = {key[-1] for key in files_by_key}
+
+    label_by_image = {}
+    for image in tree.images:
+        base = image.rpartition(".")[0] if "." in os.path.basename(image) else image
+        if base.rpartition("/")[2] not in stems:
             continue
-        apart = re.sub(r"(.*)/(?:images|JPEGImages)/", r"\1/labels/", f"{stem}.txt", flags=re.I)
-        alike = by_place.get(_place(tree, image), [])
-        usual = [path for path in (apart, f"{stem}.txt") if path in texts]
-        if usual or len(alike) == 1:
-            found[image] = (usual or alike)[0]
-    starts = filter(str.strip, map(read_start, found.values()))
-    return found if any(map(box_line.search, itertools.islice(starts, _FILES_TO_TRY))) else {}
+        beside = f"{base}.txt"
+        under_labels = re.sub(r"(.*)/(?:images|JPEGImages)/", r"\1/labels/", beside, flags=re.I)
+        with_same_key = files_by_key.get(_pairing_key(tree, image), [])
+        if under_labels in text_files:
+            label_by_image[image] = under_labels
+        elif beside in text_files:
+            label_by_image[image] = beside
+        elif len(with_same_key) == 1:
+            label_by_image[image] = with_same_key[0]
+    return label_by_image if _any_has_line(label_by_image.values(), box_line) else {}
 
 
-def _place(tree: Tree, path: str) -> tuple[str | None, ...]:
-    """The same for `val/image/a.jpg` and `label/val/a.txt`."""
+def _any_has_line(paths: Iterable[str], line: re.Pattern[str]) -> bool:
+    texts = (text for text in map(read_start, paths) if text.strip())
+    return any(line.search(text) for text in itertools.islice(texts, _FILES_TO_TRY))
+
+
+def _pairing_key(tree: Tree, path: str) -> tuple[str | None, ...]:
+    """Returns a key that is equal for `val/image/a.jpg` and `label/val/a.txt`."""
     *folders, name = tree.relative(path).split("/")
-    telling = (
-        x
-        for x in folders
-        if not words_of(x) or any(not _LABEL_FOLDER.fullmatch(w) for w in telling_words(x))
-    )
-    return tree.split_of(path), *telling, os.path.splitext(name)[0]
+    distinctive = [folder for folder in folders if _is_distinctive(folder)]
+    return tree.split_of(path), *distinctive, os.path.splitext(name)[0]
+
+
+def _is_distinctive(folder: str) -> bool:
+    """Returns whether a folder's name says more than a split, "images" or "labels"."""
+    if not words_of(folder):
+        return True
+    return not all(_LABEL_FOLDER_WORD.fullmatch(word) for word in telling_words(folder))

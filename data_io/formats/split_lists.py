@@ -1,4 +1,4 @@
-"""Files such as train.txt, which name the images of a split, a line each."""
+"""Reads files such as train.txt, which name the images of one split, a line each."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -10,88 +10,131 @@ from data_io.formats.listing import Listing
 from data_io.formats.tree import Tree, has_image_name
 from data_io.storage.text_files import read_names, read_start
 
+_EXTENSIONS = (".txt", ".csv", ".lst", ".list")
 _LINES_TO_TRY = 20
+_SPLIT_BY_FLAG = (TEST, TRAIN)
 
 
-def among(tree: Tree, paths: Iterable[str]) -> dict[str, str]:
-    """The split of each of those files that is such a list."""
-    named = {x: split_within(" ".join(words_of(os.path.basename(x)))) for x in paths}
-    return {path: split for path, split in named.items() if split and _is_a_list(tree, path)}
+def find_split_lists(tree: Tree, paths: Iterable[str]) -> dict[str, str]:
+    """Returns those of `paths` that list a split's images, each with its split."""
+    split_by_list = {}
+    for path in paths:
+        split = split_within(" ".join(words_of(os.path.basename(path))))
+        if split and _lists_only_images(tree, path):
+            split_by_list[path] = split
+    return split_by_list
 
 
-def _is_a_list(tree: Tree, path: str) -> bool:
-    if not path.lower().endswith((".txt", ".csv", ".lst", ".list")):
+def _lists_only_images(tree: Tree, path: str) -> bool:
+    if not path.lower().endswith(_EXTENSIONS):
         return False
-    lines = list(filter(None, map(clean, read_start(path).split("\n"))))[:_LINES_TO_TRY]
-    is_rows = any(
-        has_image_name(line.replace(",", " ").split()[0]) and not has_image_name(line)
-        for line in lines
-        if line.strip(", ")
-    )
-    return not is_rows and any(map(tree.has_image_called, lines))
+    cleaned = (clean(line) for line in read_start(path).split("\n"))
+    lines = [line for line in cleaned if line][:_LINES_TO_TRY]
+    if any(_has_more_than_an_image(line) for line in lines):
+        return False
+    return any(tree.has_image_called(line) for line in lines)
 
 
-def images_in(tree: Tree, path: str, split: str, faults: Faults) -> list[str]:
-    found = []
-    for nth, line in enumerate(read_names(path)):
+def _has_more_than_an_image(line: str) -> bool:
+    """Returns whether a line is a table's row, such as `1.jpg,cat`."""
+    if not line.strip(", "):
+        return False
+    first_cell = line.replace(",", " ").split()[0]
+    return has_image_name(first_cell) and not has_image_name(line)
+
+
+def read_split_list(tree: Tree, path: str, split: str, faults: Faults) -> list[str]:
+    """Returns the paths of the images that one list names."""
+    images = []
+    for index, line in enumerate(read_names(path)):
         try:
-            found.append(tree.find_image(line, split, beside=path))
+            images.append(tree.find_image(line, near=split, beside=path))
         except BadExample as cause:
-            if nth or not path.lower().endswith(".csv"):  # Or it is a header.
+            is_header = index == 0 and path.lower().endswith(".csv")
+            if not is_header:
                 faults.add(path, cause)
-    return found
+    return images
 
 
-def read(tree: Tree, lists: Mapping[str, str], faults: Faults) -> dict[str, str]:
-    """The split of each image that is listed."""
-    splits: dict[str, tuple[str, str]] = {}
-    for path, split in lists.items():
-        for image in images_in(tree, path, split, faults):
-            if (first := splits.setdefault(image, (split, path)))[0] != split:
-                faults.add(
-                    path, f"'{tree.relative(image)}' is in another split's list too, {first[1]}"
-                )
-    return {image: split for image, (split, _) in splits.items()}
+def read_split_lists(
+    tree: Tree, split_by_list: Mapping[str, str], faults: Faults
+) -> dict[str, str]:
+    """Returns the split of each listed image. An image in two splits is a fault."""
+    list_by_image: dict[str, str] = {}
+    for path, split in split_by_list.items():
+        for image in read_split_list(tree, path, split, faults):
+            first_list = list_by_image.setdefault(image, path)
+            if split_by_list[first_list] != split:
+                name = tree.relative(image)
+                faults.add(path, f"'{name}' is in another split's list too, {first_list}")
+    return {image: split_by_list[path] for image, path in list_by_image.items()}
 
 
-def apply(tree: Tree, listing: Listing, lists: Mapping[str, str], faults: Faults) -> None:
-    """To a listing of any layout. If that has splits of its own, the two must agree."""
-    listed = read(tree, lists, faults)
-    listing.described_by += lists
-    if any(item.split != TRAIN for item in listing.items):
-        for item in (x for x in listing.items if listed.get(x.path, x.split) != x.split):
-            path = next(path for path, split in lists.items() if split == listed[item.path])
+def apply_split_lists(
+    tree: Tree, listing: Listing, split_by_list: Mapping[str, str], faults: Faults
+) -> None:
+    """Moves the items of a listing, of any layout, to the splits that list them.
+
+    Raises:
+        UserError: If the listing already has splits, and the lists contradict them.
+    """
+    split_by_image = read_split_lists(tree, split_by_list, faults)
+    listing.described_by.extend(split_by_list)
+    if all(item.split == TRAIN for item in listing.items):
+        has_training_list = TRAIN in split_by_list.values()
+        _assign_splits(listing, split_by_image, default=None if has_training_list else TRAIN)
+        return
+    for item in listing.items:
+        listed_split = split_by_image.get(item.path, item.split)
+        if listed_split != item.split:
+            path = next(path for path, split in split_by_list.items() if split == listed_split)
             raise UserError(
                 f"{path} lists {item.name}, which otherwise is in the {item.split} split. Make "
                 "the two agree, or move the lists away."
             )
-        return
-    _place(listing, listed, None if TRAIN in lists.values() else TRAIN)
 
 
-def apply_flags(tree: Tree, listing: Listing, paths: Iterable[str]) -> None:
-    """As in CUB and NABirds: one file gives each image an id, and one flags those to train on."""
-    for flags in (path for path in paths if os.path.basename(path) == "train_test_split.txt"):
-        if not os.path.isfile(names := os.path.join(os.path.dirname(flags), "images.txt")):
+def apply_train_flags(tree: Tree, listing: Listing, paths: Iterable[str]) -> None:
+    """Applies the splits of CUB and NABirds, if `paths` has their files.
+
+    There, images.txt gives each image an id, and train_test_split.txt flags the ids to train on.
+    """
+    for flags_path in paths:
+        if os.path.basename(flags_path) != "train_test_split.txt":
             continue
-        written, flagged = (
-            dict(line.partition(" ")[::2] for line in read_names(x)) for x in (names, flags)
-        )
+        names_path = os.path.join(os.path.dirname(flags_path), "images.txt")
+        if not os.path.isfile(names_path):
+            continue
+        name_by_id = _read_values_by_id(names_path)
+        flag_by_id = _read_values_by_id(flags_path)
         try:
-            splits = {
-                tree.find_image(written[key]): (TEST, TRAIN)[int(x)] for key, x in flagged.items()
+            split_by_image = {
+                tree.find_image(name_by_id[image_id]): _SPLIT_BY_FLAG[int(flag)]
+                for image_id, flag in flag_by_id.items()
             }
         except (BadExample, LookupError, ValueError) as cause:
             raise UserError(
-                f"{flags} does not fit {names} ({cause}). Restore what is missing."
+                f"{flags_path} does not fit {names_path} ({cause}). Restore what is missing."
             ) from None
-        _place(listing, splits, None)
-        listing.described_by += [names, flags]
+        _assign_splits(listing, split_by_image, default=None)
+        listing.described_by += [names_path, flags_path]
 
 
-def _place(listing: Listing, splits: Mapping[str, str], rest: str | None) -> None:
-    placed = [(item, splits.get(item.path, rest)) for item in listing.items]
-    listing.leave_out(
-        "are images that no split's list names", (x.path for x, to in placed if not to)
-    )
-    listing.items = [item._replace(split=split) for item, split in placed if split]
+def _read_values_by_id(path: str) -> dict[str, str]:
+    lines = (line.partition(" ") for line in read_names(path))
+    return {image_id: value for image_id, _, value in lines}
+
+
+def _assign_splits(
+    listing: Listing, split_by_image: Mapping[str, str], default: str | None
+) -> None:
+    """Sets each item's split. An unlisted item goes to `default`, or is left out without one."""
+    items = []
+    unlisted = []
+    for item in listing.items:
+        if split := split_by_image.get(item.path, default):
+            items.append(item._replace(split=split))
+        else:
+            unlisted.append(item.path)
+    listing.items = items
+    listing.leave_out("are images that no split's list names", unlisted)

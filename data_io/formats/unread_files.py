@@ -1,16 +1,19 @@
-"""Telling whether a file that no reader explained says something about the images."""
+"""Tells whether a file that no reader used says something about the images.
+
+Ignoring such a file could train on the wrong labels or splits, so the data is refused instead.
+"""
 
 import collections
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from data_io.base.splits import split_within
 from data_io.formats.listing import Listing
-from data_io.formats.tree import Tree, has_image_name
+from data_io.formats.tree import Tree, has_image_name, stem_of
 from data_io.storage.text_files import read_start, read_text
 
-_TEXTS = (
+_TEXT_EXTENSIONS = (
     ".txt",
     ".csv",
     ".tsv",
@@ -23,88 +26,114 @@ _TEXTS = (
     ".manifest",
     ".cat",
 )
-_UNREAD = (
-    ".mat",
-    ".xlsx",
-    ".xls",
-    ".parquet",
-)  # Tables and annotations, which cannot be looked into.
-_BOXES = re.compile(
-    r"""bbox|bndbox|box2d|"(points|coordinates|regions|objects|shapes)"|(\s-?[\d.]+,?){4}|(,-?[\d.]+){4}""",
+# Tables and annotations that Lockstep cannot look into, and so judges by name.
+_BINARY_EXTENSIONS = (".mat", ".xlsx", ".xls", ".parquet")
+_ANNOTATION_NAME = re.compile(r"label|annot|setid|split|train", re.I)
+# A key that annotation formats use, or four numbers in a row.
+_BOX_CONTENT = re.compile(
+    r'bbox|bndbox|box2d|"(points|coordinates|regions|objects|shapes)"'
+    r"|(\s-?[\d.]+,?){4}|(,-?[\d.]+){4}",
     re.I,
 )
-_DOCUMENTS = re.compile(
+_DOCUMENT_NAME = re.compile(
     r"readme|licen[cs]e|credit|citation|attribution|submission|checksum|md5|sha\d", re.I
 )
-_FILES_TO_TRY, _LINES_TO_TRY = 20, 50  # Of each kind of file, and of each file.
+_WORD = re.compile(r"""[^\s,;|"'<>]+""")
+_WORD_WITH_SPACES = re.compile(r"""[^\n\t,;|"'<>]+""")
+_CELL_SEPARATOR = re.compile(r"""[\t,;|"]+| +""")
+_JSON_WORD = re.compile(r"[^][{}\s,:\"]+")
+_FILES_TO_TRY = 20  # Of each kind.
+_LINES_TO_TRY = 50
+_CELLS_TO_TRY = 3
 
 
 def is_document(path: str) -> bool:
-    return bool(_DOCUMENTS.search(os.path.basename(path)))
+    """Returns whether a file is named like a README, a licence, a list of checksums or the like."""
+    return bool(_DOCUMENT_NAME.search(os.path.basename(path)))
 
 
 def names_images(tree: Tree, path: str) -> bool:
-    """With their extensions anywhere, or without them at the start of most lines."""
+    """Returns whether the start of a text file names the tree's images.
+
+    A name with its extension counts anywhere. Without extensions, names must begin at least half
+    of the lines, or be in a JSON file.
+    """
     if is_document(path):
         return False
     text = read_start(path).replace("\\/", "/")
-    words = re.findall(r"""[^\s,;|"'<>]+""", text) + re.findall(r"""[^\n\t,;|"'<>]+""", text)
+    words = _WORD.findall(text) + _WORD_WITH_SPACES.findall(text)
     if any(has_image_name(word) and tree.has_image_called(word) for word in words):
         return True
-    rows = [re.split(r"""[\t,;|"]+| +""", x.strip(' "'))[:3] for x in text.split("\n") if x.strip()]
-    rows = rows[:_LINES_TO_TRY]
-    named = sum(any(_is_stem(tree, cell, nth) for nth, cell in enumerate(row)) for row in rows)
-    return 2 * named >= len(rows) > 1 or (
-        path.lower().endswith(".json") and any(_is_stem(tree, x, 1) for x in words)
-    )
+
+    lines = [line for line in text.split("\n") if line.strip()][:_LINES_TO_TRY]
+    naming_lines = sum(_begins_with_image(tree, line) for line in lines)
+    if len(lines) > 1 and 2 * naming_lines >= len(lines):
+        return True
+    return path.lower().endswith(".json") and any(_is_image_stem(tree, word) for word in words)
 
 
-def _is_stem(tree: Tree, cell: str, column: int) -> bool:
-    """Past the first column, a short number is far more often a label than a name."""
-    return (column == 0 or not cell.isdecimal() or len(cell) > 3) and tree.has_image_called(cell)
+def _begins_with_image(tree: Tree, line: str) -> bool:
+    first, *others = _CELL_SEPARATOR.split(line.strip(' "'))[:_CELLS_TO_TRY]
+    return tree.has_image_called(first) or any(_is_image_stem(tree, cell) for cell in others)
 
 
-def about_the_images(tree: Tree, paths: Iterable[str]) -> list[str]:
-    """Some of those that annotate an image or list several. Captions and notes do neither."""
-    kinds = collections.defaultdict(list)
-    for path in (path for path in paths if path.lower().endswith(_TEXTS + _UNREAD)):
-        kinds[os.path.splitext(path)[1].lower(), _is_beside_one(tree, path)].append(path)
-    return [path for own in kinds.values() for path in own[:_FILES_TO_TRY] if _tells(tree, path)]
+def _is_image_stem(tree: Tree, word: str) -> bool:
+    # Outside a table's first column, a short number is far more often a label than a name.
+    is_short_number = word.isdecimal() and len(word) <= 3
+    return not is_short_number and tree.has_image_called(word)
 
 
-def emptied(tree: Tree, paths: Iterable[str]) -> Iterator[str]:
-    """Those without content, whose names say that they annotate an image or a split."""
-    for path in (path for path in paths if path.lower().endswith((".json", ".xml", ".csv"))):
-        is_named = _is_beside_one(tree, path) or split_within(os.path.basename(path))
-        if is_named and not os.path.getsize(path):
-            yield path
+def find_annotations(tree: Tree, paths: Iterable[str]) -> list[str]:
+    """Returns a sample of the files that annotate an image or list several.
+
+    Captions and notes do neither.
+    """
+    paths_by_kind = collections.defaultdict(list)
+    for path in paths:
+        if path.lower().endswith(_TEXT_EXTENSIONS + _BINARY_EXTENSIONS):
+            extension = os.path.splitext(path)[1].lower()
+            paths_by_kind[extension, _is_named_for_an_image(tree, path)].append(path)
+    sample = [path for alike in paths_by_kind.values() for path in alike[:_FILES_TO_TRY]]
+    return [path for path in sample if _is_annotation(tree, path)]
 
 
-def _is_beside_one(tree: Tree, path: str) -> bool:
+def _is_annotation(tree: Tree, path: str) -> bool:
+    if path.lower().endswith(_BINARY_EXTENSIONS):
+        return bool(_ANNOTATION_NAME.search(os.path.basename(path)))
+    if _is_named_for_an_image(tree, path):
+        return bool(_BOX_CONTENT.search(read_start(path)))
+    return names_images(tree, path)
+
+
+def find_empty_annotation(tree: Tree, paths: Iterable[str]) -> str | None:
+    """Returns the first empty file whose name says that it annotates an image or a split."""
+    for path in paths:
+        if not path.lower().endswith((".json", ".xml", ".csv")):
+            continue
+        should_annotate = _is_named_for_an_image(tree, path) or split_within(os.path.basename(path))
+        if should_annotate and os.path.getsize(path) == 0:
+            return path
+    return None
+
+
+def find_redundant(tree: Tree, listing: Listing, paths: Iterable[str]) -> list[str]:
+    """Returns the JSON files, named for a split, that hold only its image names and the classes."""
+    redundant = []
+    for path in paths:
+        if not path.lower().endswith(".json"):
+            continue
+        split = split_within(os.path.basename(path))
+        if not split or _is_named_for_an_image(tree, path):
+            continue
+        words = {word.rpartition("/")[2] for word in _JSON_WORD.findall(read_text(path))}
+        known_words = set(listing.classes)
+        for item in listing.items:
+            if item.split == split:
+                known_words.update([os.path.basename(item.name), stem_of(item.name)])
+        if words and words <= known_words:
+            redundant.append(path)
+    return redundant
+
+
+def _is_named_for_an_image(tree: Tree, path: str) -> bool:
     return tree.has_image_called(os.path.splitext(path)[0])
-
-
-def _tells(tree: Tree, path: str) -> bool:
-    if path.lower().endswith(_UNREAD):
-        return bool(re.search(r"label|annot|setid|split|train", os.path.basename(path), re.I))
-    return (
-        bool(_BOXES.search(read_start(path)))
-        if _is_beside_one(tree, path)
-        else names_images(tree, path)
-    )
-
-
-def restating(tree: Tree, listing: Listing, paths: Iterable[str]) -> Iterator[str]:
-    """Those that are named for a split, and hold only its images' names and the classes'."""
-    for path in (path for path in paths if path.lower().endswith(".json")):
-        if (split := split_within(os.path.basename(path))) and not _is_beside_one(tree, path):
-            text = read_text(path)
-            own = (item for item in listing.items if item.split == split)
-            names = {form(os.path.basename(x.name)) for x in own for form in (str, _stem)}
-            words = {word.rpartition("/")[2] for word in re.findall(r"[^][{}\s,:\"]+", text)}
-            if words and words <= names | set(listing.classes):
-                yield path
-
-
-def _stem(name: str) -> str:
-    return os.path.splitext(name)[0]

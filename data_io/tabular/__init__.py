@@ -1,1 +1,1 @@
-"""Tables as they are saved: from files or a DataFrame to rows that can be read by number."""
+"""Converts CSV files, Parquet files and DataFrames into rows that can be read by number."""

@@ -1,4 +1,4 @@
-"""What each column of a table is, by what the whole of it holds and by what the user says."""
+"""Decides the kind of each column of a table, from its statistics and what the user says."""
 
 import dataclasses
 import re
@@ -7,264 +7,354 @@ from collections.abc import Collection, Mapping
 
 from data_io.base.splits import words_of
 from data_io.base.text import as_meant
-from data_io.formats.image_lists.sheets import folded
+from data_io.formats.image_lists.sheets import normalize_header
 from data_io.schema import NO, YES, Field, family_of
 from data_io.tabular.cells import UNREADABLE
-from data_io.tabular.column_statistics import FEW, NAMED, Survey, Tally
-from data_io.tabular.parsers import READINGS
-from data_io.tabular.parts import UNNAMED
+from data_io.tabular.column_statistics import (
+    FEW,
+    MAX_LOCATED_TEXTS,
+    ColumnStatistics,
+    LocatedCell,
+    ParserResults,
+)
+from data_io.tabular.parsers import PARSERS
+from data_io.tabular.parts import UNNAMED_PREFIX
 
 _ID_WORDS = {"id", "uuid", "guid"}
-_ROW_NAMES = re.compile(r"id|index|idx|key|row(id|names?|number)?|(unnamed|indexlevel)\d*")
-_MOSTLY, _ENOUGH_TO_TELL, _MANY = 0.9, 20, 30
-_NOUNS = {
+_ROW_NAME_HEADER = re.compile(r"id|index|idx|key|row(id|names?|number)?|(unnamed|indexlevel)\d*")
+_NEARLY_ALL = 0.9
+_MIN_ROWS_FOR_IDS = 20  # In fewer rows, values may all differ by chance.
+_MAX_CATEGORIES_WITH_UNITS = 30  # A few values such as "16 GB" are plausible categories.
+_DATE_ORDERS = {"day_first", "month_first", "year_first"}
+_FAMILY_NOUNS = {
     "number": "a number",
     "boolean": "yes or no",
     "date": "a date",
     "image": "an image's name",
 }
-_ORDERS = {"day_first", "month_first", "year_first"}
-_TEXT = Field("string", kind="category")
+_CATEGORY_FIELD = Field("string", kind="category")
 
 
 @dataclasses.dataclass(frozen=True)
-class Wish:
-    """What is known of a column beforehand."""
+class ColumnHint:
+    """What is known about a column before it is read.
+
+    Attributes:
+        kind: The kind to read it as, or None to infer that.
+        is_from_user: Whether `kind` was given with `--column`, rather than taken from training.
+        trained: The column's field in the training table, when other data is read.
+    """
 
     kind: str | None = None
-    is_the_users: bool = False  # Or else it is how training's table was read.
+    is_from_user: bool = False
     trained: Field | None = None
 
-    def survey(self) -> Survey:
-        wanted = None if self.kind in (None, "id") else family_of(self.kind or "")
-        return Survey([x for x in READINGS if wanted in (None, family_of(x))], bool(wanted))
+    def empty_statistics(self) -> ColumnStatistics:
+        """Returns statistics that will try every parser which the hint allows."""
+        if not self.kind or self.kind == "id":
+            return ColumnStatistics(list(PARSERS), is_family_fixed=False)
+        kinds = [kind for kind in PARSERS if family_of(kind) == family_of(self.kind)]
+        return ColumnStatistics(kinds, is_family_fixed=True)
 
 
 @dataclasses.dataclass(frozen=True)
-class Verdict:
+class ColumnDecision:
+    """How a column is to be read.
+
+    Attributes:
+        field: Its type and kind.
+        is_id: Whether it names the rows, and so is not to be learnt from.
+        fault: What is wrong with it. This is raised only if the column is used.
+        has_bad_cells: Whether cells that do not fit are bad rows, rather than missing values.
+        notice: Something to tell the user.
+    """
+
     field: Field
     is_id: bool = False
-    fault: str | None = None  # It matters only to those who use the column.
-    drops_misfits: bool = False  # Whether such cells are bad rows. Otherwise they are gaps.
+    fault: str | None = None
+    has_bad_cells: bool = False
     notice: str | None = None
 
 
-def decide(
-    surveys: Mapping[str, Survey], wishes: Mapping[str, Wish], delimiters: Collection[str]
-) -> dict[str, Verdict]:
-    # How the other columns write decimals tells whether 1.234 is about one or about a thousand.
-    ways = {
-        kinds[0]
-        for survey in surveys.values()
-        if len(kinds := _fitting(survey, "number")) == 1 and not survey.stored_family
-    } - {"time"}
-    mark = next(iter(ways)) if len(ways) == 1 else None
+def decide_kinds(
+    statistics: Mapping[str, ColumnStatistics],
+    hints: Mapping[str, ColumnHint],
+    delimiters: Collection[str],
+) -> dict[str, ColumnDecision]:
+    """Returns how to read each column, by its name. `delimiters` are those of the table's files."""
+    number_kind = _table_number_kind(statistics.values())
+    has_semicolons = ";" in delimiters
     return {
-        name: _Judge(name, survey, wishes[name], mark, ";" in delimiters).verdict()
-        for name, survey in surveys.items()
+        name: _Column(name, statistics[name], hints[name], number_kind, has_semicolons).decide()
+        for name in statistics
     }
 
 
-def misfit(name: str, text: str, field: Field) -> str:
-    noun = f"a list of {field.shape[0]} numbers" if field.shape else _NOUNS[field.family]
-    return f"its '{name}' is {text[:40]!r}, and not {noun}"
+def describe_bad_cell(name: str, text: str, field: Field) -> str:
+    """Returns the cause of a fault, for a cell that does not fit its column's `field`."""
+    expected = f"a list of {field.shape[0]} numbers" if field.shape else _FAMILY_NOUNS[field.family]
+    return f"its '{name}' is {text[:40]!r}, and not {expected}"
 
 
-def _fitting(survey: Survey, family: str) -> list[str]:
-    return [
-        x for x, tally in survey.tallies.items() if family_of(x) == family and not tally.misfits
-    ]
+def _table_number_kind(statistics: Collection[ColumnStatistics]) -> str | None:
+    """Returns "number" or "decimal_comma", if the columns that show which one it is all agree.
+
+    That tells whether 1.234 in another column is about one or about a thousand.
+    """
+    kinds = set()
+    for column in statistics:
+        fitting = column.fitting_kinds("number")
+        if len(fitting) == 1 and not column.stored_family and fitting[0] != "time":
+            kinds.add(fitting[0])
+    return kinds.pop() if len(kinds) == 1 else None
 
 
 @dataclasses.dataclass(frozen=True)
-class _Judge:
+class _Column:
+    """All that bears on one column's kind."""
+
     name: str
-    survey: Survey
-    wish: Wish
-    decimal_mark: str | None  # The reading that the table's other numbers need.
+    statistics: ColumnStatistics
+    hint: ColumnHint
+    table_number_kind: str | None
     has_semicolons: bool
 
-    def verdict(self) -> Verdict:
-        survey, wished = self.survey, self.wish.kind
-        if survey.stored_family == UNREADABLE and survey.first:
+    def decide(self) -> ColumnDecision:
+        statistics = self.statistics
+        hinted = self.hint.kind
+        if statistics.stored_family == UNREADABLE and statistics.first_cell:
+            where, type_name = statistics.first_cell
             fault = (
-                f"{survey.first.where}: '{self.name}' is of a type that cannot be learnt from "
-                f"{survey.first.text}. Save it as numbers or text, or leave it out of INPUTS."
+                f"{where}: '{self.name}' is of a type that cannot be learnt from {type_name}. "
+                "Save it as numbers or text, or leave it out of INPUTS."
             )
-            return Verdict(_TEXT, fault=fault)
-        if wished and family_of(wished) == "category":
-            return Verdict(Field("string", kind=wished))
-        if wished == "image" and not survey.stored_family:  # Names may lack their extensions.
-            return Verdict(Field("string", kind="image"))
-        if not survey.filled:
-            kind = wished if wished in READINGS else "number"
-            return Verdict(self.wish.trained or self._field(kind or "", Tally()), wished == "id")
-        if wished and wished != "id":
-            return self._as_read()
-        return self._named_as_an_id() or self._as_text() or self._as_read()
+            return ColumnDecision(_CATEGORY_FIELD, fault=fault)
+        if hinted and family_of(hinted) == "category":
+            return ColumnDecision(Field("string", kind=hinted))
+        if hinted == "image" and not statistics.stored_family:  # Names may lack their extensions.
+            return ColumnDecision(Field("string", kind="image"))
+        if not statistics.filled_count:
+            kind = hinted if hinted and hinted in PARSERS else "number"
+            field = self.hint.trained or self._make_field(kind, ParserResults())
+            return ColumnDecision(field, is_id=hinted == "id")
+        if hinted and hinted != "id":
+            return self._decide_by_parser()
+        if decision := self._decide_by_id_name():
+            return decision
+        return self._decide_by_parser() if self._is_meant_to_parse() else self._decide_for_text()
 
-    @property
-    def _best(self) -> tuple[str, Tally]:
-        tallies = self.survey.tallies
-        return min(tallies.items(), key=lambda pair: pair[1].misfits, default=("", Tally()))
+    def _best_parser(self) -> tuple[str, ParserResults]:
+        """Returns the first of the kinds with the fewest failures, and its results."""
+        results = self.statistics.results
+        if not results:
+            return "", ParserResults()
+        kind = min(results, key=lambda kind: results[kind].failure_count)
+        return kind, results[kind]
 
-    @property
-    def _are_distinct(self) -> bool:
-        return len(self.survey.sample) >= _MOSTLY * self.survey.sample.total()
+    def _is_nearly_unique(self) -> bool:
+        sample = self.statistics.sample
+        return len(sample) >= _NEARLY_ALL * sample.total()
 
-    @property
-    def _are_whole(self) -> bool:
-        return all(re.fullmatch(r"-?\d+(\.0)?", text) for text in self.survey.sample)
+    def _has_only_integers(self) -> bool:
+        return all(re.fullmatch(r"-?\d+(\.0)?", text) for text in self.statistics.sample)
 
-    def _named_as_an_id(self) -> Verdict | None:
-        """With repeats, as `store_id` has, it is of categories."""
-        words, (kind, tally) = words_of(self.name) or [""], self._best
-        is_marked = bool({words[0], words[-1]} & _ID_WORDS)
-        is_sure = self.wish.kind == "id" or folded(self.name) == "id"
-        is_sure |= self.name.startswith(UNNAMED)
-        is_measure = not self._are_whole and not tally.misfits
-        if not is_sure and (
-            is_measure or not (is_marked or _ROW_NAMES.fullmatch(folded(self.name)))
-        ):
-            return None
-        if not (is_sure or self._are_distinct):
-            return Verdict(_TEXT) if is_marked else None
-        is_number = self._are_whole and not tally.misfits and not self.survey.has_digits_that_count
-        if is_number or (kind == "image" and not tally.misfits):
-            return Verdict(self._field(kind, tally), is_id=kind != "image")
-        return Verdict(Field("string", kind="code"), is_id=True)
+    def _is_row_counter(self) -> bool:
+        """Returns whether the column counts up from 0 or from 1."""
+        texts = list(self.statistics.sample.elements())
+        if len(texts) < _MIN_ROWS_FOR_IDS:
+            return False
+        return any(texts == [str(start + row) for row in range(len(texts))] for start in (0, 1))
 
-    def _as_text(self) -> Verdict | None:
-        """Unless it is of another kind, or so nearly that a mistake is more likely."""
-        survey, (kind, tally) = self.survey, self._best
-        is_nearly = tally.misfits <= (1 - _MOSTLY) * survey.filled
-        is_nearly |= len(tally.strays) <= FEW and len(tally.values) > 2 * len(tally.strays)
+    def _decide_by_id_name(self) -> ColumnDecision | None:
+        """Decides for a column that is named or hinted as an id. Returns None for any other."""
+        kind, results = self._best_parser()
+        parses = not results.failure_count
+        header = normalize_header(self.name)
+        is_surely_id = (
+            self.hint.kind == "id" or header == "id" or self.name.startswith(UNNAMED_PREFIX)
+        )
+        has_only_integers = self._has_only_integers()
+        if not is_surely_id:
+            words = words_of(self.name)
+            has_id_word = bool(words) and (words[0] in _ID_WORDS or words[-1] in _ID_WORDS)
+            is_measurement = parses and not has_only_integers
+            if is_measurement or not (has_id_word or _ROW_NAME_HEADER.fullmatch(header)):
+                return None
+            if not self._is_nearly_unique():  # With repeats, `store_id` holds categories.
+                return ColumnDecision(_CATEGORY_FIELD) if has_id_word else None
+
+        is_number = parses and has_only_integers and not self.statistics.would_lose_digits
+        if is_number or (parses and kind == "image"):
+            return ColumnDecision(self._make_field(kind, results), is_id=kind != "image")
+        return ColumnDecision(Field("string", kind="code"), is_id=True)
+
+    def _is_meant_to_parse(self) -> bool:
+        """Returns whether a parser fits the column, or so nearly that the rest are mistakes."""
+        statistics = self.statistics
+        kind, results = self._best_parser()
+        if statistics.is_declared_category:
+            return False
+        if kind == "number" and statistics.would_lose_digits and self._has_only_integers():
+            return False  # These are codes, such as postcodes.
         if kind == "boolean":  # "Maybe" makes three categories, and a lone "F" is not false.
-            is_nearly = not tally.misfits and (len(tally.values) > 1 or len(max(survey.sample)) > 1)
-        is_code = kind == "number" and survey.has_digits_that_count and self._are_whole
-        if is_nearly and not is_code and not survey.is_declared_category:
-            return None
-        if survey.with_a_unit >= _MOSTLY * survey.filled and len(survey.sample) > _MANY:
-            assert survey.first
-            fault = (
-                f"{survey.first.where}: '{self.name}' is {survey.first.text!r}, a number with a "
-                f"unit. Put the unit in the header, or pass {self._flag('category')}."
-            )
-            return Verdict(_TEXT, fault=fault)
-        if self._are_distinct and survey.filled >= _ENOUGH_TO_TELL:
-            return Verdict(_TEXT, is_id=True)
-        return Verdict(_TEXT, fault=self._slip())
+            if results.failure_count:
+                return False
+            return len(results.values) > 1 or len(max(statistics.sample)) > 1
+        has_few_failures = results.failure_count <= (1 - _NEARLY_ALL) * statistics.filled_count
+        failing_texts = len(results.failures)
+        has_few_failing_texts = failing_texts <= FEW and len(results.values) > 2 * failing_texts
+        return has_few_failures or has_few_failing_texts
 
-    def _slip(self) -> str | None:
-        """Among very many names, two that are nearly alike are no sign of one."""
-        places, usual = self.survey.places, dict[str, str]()
-        for text in sorted(places, key=lambda x: -self.survey.sample[x]) * (len(places) <= NAMED):
-            if (other := usual.setdefault(as_meant(text), text)).lower() != text.lower():
+    def _decide_for_text(self) -> ColumnDecision:
+        statistics = self.statistics
+        has_units = statistics.with_unit_count >= _NEARLY_ALL * statistics.filled_count
+        if has_units and len(statistics.sample) > _MAX_CATEGORIES_WITH_UNITS:
+            assert statistics.first_cell
+            fault = (
+                f"{self._quote(statistics.first_cell)}, a number with a unit. Put the unit in the "
+                f"header, or pass {self._flag('category')}."
+            )
+            return ColumnDecision(_CATEGORY_FIELD, fault=fault)
+        if self._is_nearly_unique() and statistics.filled_count >= _MIN_ROWS_FOR_IDS:
+            return ColumnDecision(_CATEGORY_FIELD, is_id=True)
+        return ColumnDecision(_CATEGORY_FIELD, fault=self._misspelling_fault())
+
+    def _decide_by_parser(self) -> ColumnDecision:
+        kind, results = self._best_parser()
+        if results.failure_count:
+            return self._decide_with_failures(kind, results)
+
+        rivals = self.statistics.fitting_kinds(family_of(kind))
+        ambiguous_cell = self.statistics.ambiguous_cell
+        fault: str | None
+        if len(rivals) > 1 and ambiguous_cell:
+            chosen = self._choose_among(rivals, ambiguous_cell)
+            if not chosen:
+                fault = self._ambiguity_fault(rivals, ambiguous_cell)
+                return ColumnDecision(self._make_field(kind, results), fault=fault)
+            kind = chosen
+
+        field = self._make_field(kind, results)
+        if kind == "list" and (fault := self._ragged_list_fault(field, results)):
+            return ColumnDecision(field, fault=fault, has_bad_cells=True)
+        is_id = kind == "number" and not self.hint.kind and self._is_row_counter()
+        fault = self._mixed_units_fault() or self._date_fault(kind)
+        return ColumnDecision(field, is_id=is_id, fault=fault)
+
+    def _decide_with_failures(self, kind: str, results: ParserResults) -> ColumnDecision:
+        field = self._make_field(kind, results)
+        where, text = results.first_failure
+        parsed_count = self.statistics.filled_count - results.failure_count
+        may_mean_missing = parsed_count > 0 and not results.has_failure_with_digits
+        if may_mean_missing and self.hint.is_from_user:
+            count = results.failure_count
+            notice = f"{count:,} words in '{self.name}', such as {text!r}, are gaps."
+            return ColumnDecision(field, notice=notice)
+
+        fixes = ["Correct it", "pass --skip_bad to leave such rows out"]
+        if may_mean_missing:
+            fixes.append(f"pass {self._flag(kind)} if such words are gaps")
+        if self.hint.trained:
+            precedent = "it was in training"
+        else:
+            precedent = f"{parsed_count:,} other values are"
+            fixes.append(f"pass {self._flag('category')} if they are all names")
+        fault = (
+            f"{where}: {describe_bad_cell(self.name, text, field)}, as {precedent}. "
+            f"{', '.join(fixes[:-1])}, or {fixes[-1]}."
+        )
+        return ColumnDecision(field, fault=fault, has_bad_cells=True)
+
+    def _choose_among(self, rivals: list[str], ambiguous_cell: LocatedCell) -> str | None:
+        """Returns the one of several fitting kinds that the hint or the rest of the table backs."""
+        hinted = self.hint.kind
+        if self.hint.is_from_user or "number" not in rivals:
+            return hinted if hinted in rivals else None
+        if self.table_number_kind:
+            return self.table_number_kind
+        # Files are delimited by semicolons where the decimal mark is a comma.
+        usual = "decimal_comma" if self.has_semicolons else "number"
+        has_plain_point = "," not in ambiguous_cell.text and not self.has_semicolons
+        return usual if has_plain_point or usual == hinted else None
+
+    def _ambiguity_fault(self, rivals: list[str], cell: LocatedCell) -> str:
+        if "number" in rivals:
+            question = "whether that mark is for decimals or for thousands"
+        else:
+            question = "which of its parts is the day"
+        flags = " or ".join(self._flag(kind) for kind in rivals)
+        return f"{self._quote(cell)}, and nothing in the column tells {question}. Pass {flags}."
+
+    def _misspelling_fault(self) -> str | None:
+        """Returns a fault if two categories differ only by what looks like a slip in typing."""
+        place_by_text = self.statistics.place_by_text
+        if len(place_by_text) > MAX_LOCATED_TEXTS:
+            return None  # Among very many names, some are nearly alike by chance.
+        usual_spellings: dict[str, str] = {}
+        for text in sorted(place_by_text, key=lambda text: -self.statistics.sample[text]):
+            usual = usual_spellings.setdefault(as_meant(text), text)
+            if usual.lower() != text.lower():
+                cell = LocatedCell(place_by_text[text], text)
                 return (
-                    f"{places[text]}: '{self.name}' is {text!r}, and elsewhere {other!r}. Spell "
-                    f"them alike, or pass {self._flag('category')} if they differ."
+                    f"{self._quote(cell)}, and elsewhere {usual!r}. Spell them alike, or pass "
+                    f"{self._flag('category')} if they differ."
                 )
         return None
 
-    def _as_read(self) -> Verdict:
-        kind, tally = self._best
-        if tally.misfits:
-            return self._with_strays(kind, tally)
-        if len(rivals := _fitting(self.survey, family_of(kind))) > 1 and self.survey.doubt:
-            if not (settled := self._settled(rivals)):
-                return Verdict(self._field(kind, tally), fault=self._as_ambiguous(rivals))
-            kind = settled
-        field = self._field(kind, tally)
-        if kind == "list" and (odd := [x for n, x in tally.values.items() if (n,) != field.shape]):
-            fault = (
-                f"{odd[0].where}: its '{self.name}' is a list that does not have {field.shape[0]} "
-                "numbers, as the others do. Pad the lists to one length, or leave it out of INPUTS."
-            )
-            return Verdict(field, fault=fault, drops_misfits=True)
-        is_id = kind == "number" and not self.wish.kind and self._counts_rows
-        return Verdict(field, is_id, self._of_numbers() or self._of_dates(kind))
+    def _ragged_list_fault(self, field: Field, results: ParserResults) -> str | None:
+        for length, cell in results.values.items():
+            if (length,) != field.shape:
+                return (
+                    f"{cell.where}: its '{self.name}' is a list that does not have "
+                    f"{field.shape[0]} numbers, as the others do. Pad the lists to one length, or "
+                    "leave it out of INPUTS."
+                )
+        return None
 
-    def _of_numbers(self) -> str | None:
-        """An amount without its currency is plainly in that of the others. 10 beside 5% is not."""
-        marks = [x for mark, x in self.survey.marks.items() if mark or "%" in self.survey.marks]
-        if len(marks) < 2 or self.wish.is_the_users:
+    def _mixed_units_fault(self) -> str | None:
+        cell_by_symbol = dict(self.statistics.cell_by_symbol)
+        # A bare amount is plainly in the others' currency, but 10 beside 5% is ambiguous.
+        if "%" not in cell_by_symbol:
+            cell_by_symbol.pop("", None)
+        if len(cell_by_symbol) < 2 or self.hint.is_from_user:
             return None
+        first, second, *_ = cell_by_symbol.values()
         return (
-            f"{marks[1].where}: '{self.name}' is {marks[1].text!r}, and elsewhere "
-            f"{marks[0].text!r}. Give them one unit, or pass {self._flag('number')} if they have."
+            f"{self._quote(second)}, and elsewhere {first.text!r}. Give them one unit, or pass "
+            f"{self._flag('number')} if they have."
         )
 
-    def _of_dates(self, kind: str) -> str | None:
-        wished = self.wish.kind or ""
-        if kind != wished and {kind, wished} <= _ORDERS and wished in self.survey.ruled_out:
-            where, text = self.survey.ruled_out[wished]
+    def _date_fault(self, kind: str) -> str | None:
+        hinted = self.hint.kind or ""
+        has_other_order = kind != hinted and {kind, hinted} <= _DATE_ORDERS
+        if has_other_order and (cell := self.statistics.first_failures.get(hinted)):
             return (
-                f"{where}: '{self.name}' is {text!r}, and was to be read as {wished}. Correct it, "
-                f"or pass {self._flag(kind)}."
+                f"{self._quote(cell)}, and was to be read as {hinted}. Correct it, or pass "
+                f"{self._flag(kind)}."
             )
-        if kind in (*_ORDERS, "date") and (late := self.survey.without_a_century):
+        if family_of(kind) == "date" and (cell := self.statistics.date_without_century):
             return (
-                f"{late.where}: '{self.name}' is {late.text!r}, which does not tell its century. "
-                "Save the years with four digits."
+                f"{self._quote(cell)}, which does not tell its century. Save the years with four "
+                "digits."
             )
         return None
 
-    @property
-    def _counts_rows(self) -> bool:
-        texts = list(self.survey.sample.elements())
-        counting = (list(map(str, range(first, first + len(texts)))) for first in (0, 1))
-        return len(texts) >= _ENOUGH_TO_TELL and texts in counting
-
-    def _settled(self, rivals: list[str]) -> str | None:
-        assert self.survey.doubt
-        if "number" not in rivals or self.wish.is_the_users:
-            return self.wish.kind if self.wish.kind in rivals else None
-        usual = "decimal_comma" if self.has_semicolons else "number"
-        is_plain = "," not in self.survey.doubt.text and not self.has_semicolons
-        return self.decimal_mark or (usual if is_plain or usual == self.wish.kind else None)
-
-    def _as_ambiguous(self, rivals: list[str]) -> str:
-        assert self.survey.doubt
-        where, text = self.survey.doubt
-        doubt = "which of its parts is the day"
-        if "number" in rivals:
-            doubt = "whether that mark is for decimals or for thousands"
-        return (
-            f"{where}: '{self.name}' is {text!r}, and nothing in the column tells {doubt}. Pass "
-            f"{' or '.join(map(self._flag, rivals))}."
-        )
-
-    def _with_strays(self, kind: str, tally: Tally) -> Verdict:
-        field, (text, where) = self._field(kind, tally), next(iter(tally.strays.items()))
-        are_words = not tally.has_stray_figures and tally.misfits < self.survey.filled
-        if self.wish.is_the_users and are_words:
-            notice = f"{tally.misfits:,} words in '{self.name}', such as {text!r}, are gaps."
-            return Verdict(field, notice=notice)
-        others = f"{self.survey.filled - tally.misfits:,} other values are"
-        fixes = ["Correct it", "pass --skip_bad to leave such rows out"]
-        fixes += [f"pass {self._flag(kind)} if such words are gaps"] * are_words
-        if self.wish.trained:
-            others = "it was in training"
-        else:
-            fixes.append(f"pass {self._flag('category')} if they are all names")
-        fault = (
-            f"{where}: {misfit(self.name, text, field)}, as {others}. "
-            f"{', '.join(fixes[:-1])}, or {fixes[-1]}."
-        )
-        return Verdict(field, fault=fault, drops_misfits=True)
-
-    def _field(self, kind: str, tally: Tally) -> Field:
-        trained = self.wish.trained
+    def _make_field(self, kind: str, results: ParserResults) -> Field:
         if kind == "image":
             return Field("string", kind=kind)
         if kind == "list":
-            shape = trained.shape if trained else (int(next(iter(tally.values), 1)),)
+            first_length = int(next(iter(results.values), 1))
+            shape = self.hint.trained.shape if self.hint.trained else (first_length,)
             return Field("float64", shape, kind=kind)
-        words: tuple[str, ...] = ()
         if kind == "boolean":
-            seen = {value: sighting.text for value, sighting in tally.values.items()}
-            words = seen.get(0, NO[0]), seen.get(1, YES[0])
-        return Field("float64", kind=kind, words=words)
+            spellings = {value: cell.text for value, cell in results.values.items()}
+            words = (spellings.get(0, NO[0]), spellings.get(1, YES[0]))
+            return Field("float64", kind=kind, words=words)
+        return Field("float64", kind=kind)
+
+    def _quote(self, cell: LocatedCell) -> str:
+        return f"{cell.where}: '{self.name}' is {cell.text!r}"
 
     def _flag(self, kind: str) -> str:
-        return f"--column={shlex.quote(f'{self.name}:{kind}')}"
+        """Returns the flag that makes this column be read as `kind`."""
+        return "--column=" + shlex.quote(f"{self.name}:{kind}")

@@ -1,8 +1,6 @@
-"""Two passes over a table: one to tell what its columns are, and one to store them."""
+"""The second of two passes over a table, which parses the cells and stores each split."""
 
 import contextlib
-import dataclasses
-import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,189 +9,183 @@ import numpy as np
 import pyarrow as pa
 
 from data_io import images
-from data_io.base.console import progress
-from data_io.base.errors import BadExample, Faults, UserError, suggest
+from data_io.base.errors import BadExample, Faults
 from data_io.base.parallel import ordered_map
 from data_io.base.splits import split_named
-from data_io.formats.image_lists.columns import SPLIT_HEADERS
-from data_io.formats.image_lists.sheets import OnBad, folded
 from data_io.formats.tree import Tree
-from data_io.hints import Hints
 from data_io.images import depth
-from data_io.schema import Schema
+from data_io.schema import Field
 from data_io.storage import files
-from data_io.tabular import column_kinds
 from data_io.tabular.cells import Cells
-from data_io.tabular.column_kinds import Wish
-from data_io.tabular.column_statistics import Survey
-from data_io.tabular.parts import UNNAMED, Part, Piece
-from data_io.tabular.storing import Kept, Writer
+from data_io.tabular.column_kinds import describe_bad_cell
+from data_io.tabular.parts import RowBlock, TablePart
+from data_io.tabular.planning import TablePlan, blocks_with_progress
+from data_io.tabular.storing import SplitWriter, StoredTexts
 
 _IMAGES_AT_ONCE = 64
+_CauseByRow = dict[int, str]  # Why each bad row of a block is skipped.
 
 
-class Conversion:
-    def __init__(
-        self, splits: Mapping[str, Sequence[Part]], tree: Tree, faults: Faults, is_split: bool
-    ) -> None:
-        """Images are looked for in `tree`. Unless the table `is_split`, a column may split it."""
-        self._splits, self._tree, self._faults = splits, tree, faults
-        self._images: dict[str, Any] = {}  # Each file's stamp.
-        self._lacks_images = False
-        parts = list(itertools.chain(*splits.values()))
-        self._wishes = _wishes(parts, tree.hints)
-        surveys = {name: wish.survey() for name, wish in self._wishes.items()}
-        for part in parts:
-            for piece in _pieces(part, "Looking at", faults.add):
-                for name, array in piece.columns.items():
-                    surveys[name].add(Cells(array), piece)
-        self._verdicts = column_kinds.decide(surveys, self._wishes, {x.delimiter for x in parts})
-        self._singles = {name for name, survey in surveys.items() if survey.is_single}
-        self._split_column = None if is_split else _split_column(surveys)
-        self._unused = {self._split_column} | {
-            name for name, x in surveys.items() if name.startswith(UNNAMED) and not x.filled
-        }
+class TableConverter:
+    """Stores one table according to its plan. An instance is used once."""
+
+    def __init__(self, plan: TablePlan, tree: Tree, faults: Faults) -> None:
+        """Images that the table names are looked for in `tree`. Bad rows go to `faults`."""
+        self._plan = plan
+        self._tree = tree
+        self._faults = faults
+        self._image_stamps: dict[str, Any] = {}
+        self._has_bad_images = False
+        # These are stored with the table, and raised only if their column is used.
         self._column_faults = {
-            name: verdict.fault
-            for name, verdict in self._verdicts.items()
-            if verdict.fault and not (verdict.drops_misfits and self._skips(name))
+            name: decision.fault
+            for name, decision in plan.decisions.items()
+            if decision.fault and not (decision.has_bad_cells and self._skips_bad_rows(name))
         }
 
-    def write(self, folder: str) -> dict[str, Any]:
-        """Returns the manifest."""
-        writers: dict[str, Writer] = {}
+    def write(
+        self, parts_by_split: Mapping[str, Sequence[TablePart]], folder: str
+    ) -> dict[str, Any]:
+        """Writes the files of every split into `folder`, and returns their manifest."""
         with contextlib.ExitStack() as stack:
-            for usual, parts in self._splits.items():
-                for part in parts:
-                    # The first pass has reported the lines that do not fit.
-                    for whole in _pieces(part, "Storing", lambda *_: None):
-                        for split, piece in self._by_split(whole, usual):
-                            if split not in writers:
-                                prefix, schema = os.path.join(folder, split), self._schema(part)
-                                writers[split] = Writer(stack, prefix, schema, self._singles)
-                            self._store(piece, part, writers[split])
-            entries = {x: writers[x].entry() | {"faults": self._column_faults} for x in writers}
+            writers: dict[str, SplitWriter] = {}
+            for split, part, block in self._blocks_by_split(parts_by_split):
+                if split not in writers:
+                    writers[split] = SplitWriter(
+                        stack,
+                        os.path.join(folder, split),
+                        self._plan.schema_for(part),
+                        self._plan.float32_columns,
+                    )
+                self._write_block(block, part, writers[split])
+            entries = {
+                split: writer.manifest_entry() | {"faults": self._column_faults}
+                for split, writer in writers.items()
+            }
+        decisions = self._plan.decisions.values()
         return {
             "splits": entries,
             "skipped": self._faults.found,
-            "notices": [verdict.notice for verdict in self._verdicts.values() if verdict.notice],
-            "images": None if self._lacks_images else self._images,
+            "notices": [decision.notice for decision in decisions if decision.notice],
+            # A bad image may be mended, so None makes the next start convert the table again.
+            "images": None if self._has_bad_images else self._image_stamps,
         }
 
-    def _skips(self, name: str) -> bool:
-        """A column that a trained model does not use costs no row."""
+    def _skips_bad_rows(self, column: str) -> bool:
+        """Returns whether a bad cell drops its row. A column that the model ignores drops none."""
         trained = self._tree.hints.trained
-        return self._faults.skip and (trained is None or name in trained.fields)
+        return self._faults.skip and (trained is None or column in trained.fields)
 
-    def _schema(self, part: Part) -> Schema:
-        own = {x: self._verdicts[x] for x in part.names if x not in self._unused}
-        ids = tuple(name for name, verdict in own.items() if verdict.is_id)
-        return Schema({name: verdict.field for name, verdict in own.items()}, ids=ids)
+    def _blocks_by_split(
+        self, parts_by_split: Mapping[str, Sequence[TablePart]]
+    ) -> Iterator[tuple[str, TablePart, RowBlock]]:
+        split_column = self._plan.split_column
+        for file_split, parts in parts_by_split.items():
+            for part in parts:
+                # The first pass has already reported the lines that are not rows.
+                for block in blocks_with_progress(part, "Storing", on_bad_row=lambda *_: None):
+                    if split_column is None:
+                        yield file_split, part, block
+                    else:
+                        for split, rows in self._divide_by_column(block, split_column):
+                            yield split, part, rows
 
-    def _by_split(self, piece: Piece, usual: str) -> Iterator[tuple[str, Piece]]:
-        if self._split_column is None:
-            yield usual, piece
-            return
-        codes, texts = Cells(piece.columns[self._split_column]).texts
+    def _divide_by_column(self, block: RowBlock, column: str) -> Iterator[tuple[str, RowBlock]]:
+        codes, texts = Cells(block.columns[column]).texts
         splits = np.array([split_named(text) or "" for text in texts.to_pylist()])[codes]
         for row in np.flatnonzero(splits == "").tolist():
-            cause = f"its '{self._split_column}' is not train, validation or test"
-            self._faults.add(piece.where(row), cause)
-        for split in filter(None, np.unique(splits).tolist()):
-            own = splits == split
-            columns = {name: array.filter(own) for name, array in piece.columns.items()}
-            yield split, dataclasses.replace(piece, places=piece.places[own], columns=columns)
+            self._faults.add(block.where(row), f"its '{column}' is not train, validation or test")
+        for split in np.unique(splits).tolist():
+            if split:
+                yield split, block.filter(splits == split)
 
-    def _store(self, piece: Piece, part: Part, writer: Writer) -> None:
-        columns: dict[str, np.ndarray | Kept] = {}
-        causes: dict[int, str] = {}  # By row.
+    def _write_block(self, block: RowBlock, part: TablePart, writer: SplitWriter) -> None:
+        columns: dict[str, np.ndarray | StoredTexts] = {}
+        bad_rows: _CauseByRow = {}
         for name, field in writer.schema.fields.items():
-            cells = Cells(piece.columns[name])
+            cells = Cells(block.columns[name])
             if field.family == "category":
-                codes, texts = cells.categories(field.kind)
-                columns[name] = writer.keep(texts).take(codes)
+                codes, texts = cells.as_categories(field.kind)
+                columns[name] = writer.write_texts(texts).take(codes)
             elif field.family == "image":
-                columns[name] = self._keep_images(name, cells, piece, part, writer, causes)
+                columns[name] = self._write_images(name, cells, block, part, writer, bad_rows)
             else:
-                values = cells.read(field.kind)
-                columns[name] = cells.lists(field.shape[0] or 0) if field.shape else values
-                if self._verdicts[name].drops_misfits and self._skips(name):
-                    fits = values == field.shape[0] if field.shape else ~np.isnan(values)
-                    for row in np.flatnonzero(~fits & ~cells.is_gap).tolist():
-                        causes[row] = column_kinds.misfit(name, cells.text(row), field)
-        for row in sorted(causes):
-            self._faults.add(piece.where(row), causes[row])
-        writer.add(piece, columns, ~np.isin(np.arange(len(piece.places)), list(causes)))
+                columns[name] = self._parse_column(name, field, cells, bad_rows)
+        for row in sorted(bad_rows):
+            self._faults.add(block.where(row), bad_rows[row])
+        is_good = np.ones(len(block.places), bool)
+        is_good[list(bad_rows)] = False
+        writer.write_rows(block, columns, is_good)
 
-    def _keep_images(
+    def _parse_column(
+        self, name: str, field: Field, cells: Cells, bad_rows: _CauseByRow
+    ) -> np.ndarray:
+        """Returns the values of a numeric or list column, and adds to `bad_rows`."""
+        numbers = cells.as_numbers(field.kind)  # For lists, these are the lengths.
+        if self._plan.decisions[name].has_bad_cells and self._skips_bad_rows(name):
+            is_bad = numbers != field.shape[0] if field.shape else np.isnan(numbers)
+            for row in np.flatnonzero(is_bad & ~cells.is_missing).tolist():
+                bad_rows[row] = describe_bad_cell(name, cells.text(row), field)
+        return cells.as_lists(field.shape[0] or 0) if field.shape else numbers
+
+    def _write_images(
         self,
         name: str,
         cells: Cells,
-        piece: Piece,
-        part: Part,
-        writer: Writer,
-        causes: dict[int, str],
-    ) -> Kept:
-        codes, given = np.arange(len(cells.array)), cells.array
-        if cells.family != "image":
-            codes, given = cells.categories("category")
+        block: RowBlock,
+        part: TablePart,
+        writer: SplitWriter,
+        bad_rows: _CauseByRow,
+    ) -> StoredTexts:
+        """Stores a column of images or of their file names, and adds to `bad_rows`."""
+        if cells.family == "image":
+            codes = np.arange(len(cells.array))
+            values = cells.array
+        else:
+            codes, values = cells.as_categories("category")
 
-        def load(one: str | bytes | None) -> bytes | BadExample:
+        def load(value: str | bytes | None) -> bytes | BadExample:
+            if not value or name in self._column_faults:  # A faulty column cannot be used anyway.
+                return b""
             try:
-                return self._image(one, part) if one and name not in self._column_faults else b""
+                return self._load_image(value, part)
             except BadExample as cause:
                 return cause
 
-        kept = []
-        for start in range(0, len(given), _IMAGES_AT_ONCE):
-            found = list(ordered_map(load, given[start : start + _IMAGES_AT_ONCE].to_pylist()))
-            bad = {nth: x for nth, x in enumerate(found, start) if isinstance(x, BadExample)}
-            self._lacks_images |= bool(bad)
-            for nth, cause in bad.items():
-                for row in np.flatnonzero(codes == nth).tolist():
-                    if self._skips(name):
-                        causes[row] = str(cause)
-                    else:
-                        fix = "Fix it, give its folder with --images, or pass --skip_bad."
-                        self._column_faults.setdefault(name, f"{piece.where(row)}: {cause}. {fix}")
-            contents = [x if isinstance(x, bytes) else b"" for x in found]
-            kept.append(writer.keep(pa.array(contents, pa.large_binary()), are_images=True))
-        return Kept(*map(np.concatenate, zip(*kept, strict=True))).take(codes)
-
-    def _image(self, given: str | bytes, part: Part) -> bytes:
-        if isinstance(given, str):
-            path = self._tree.find_image(given, beside=part.label if part.is_file else None)
-            self._images[path], given = files.stamp(path), images.read_file(path)
-        if depth.values_of(given) is not None:
-            raise BadExample("its image has more than 8 bits, which a table's may not")
-        return images.store(given).content
-
-
-def _pieces(part: Part, doing: str, on_bad: OnBad) -> Iterator[Piece]:
-    return progress(part.pieces(on_bad), f"{doing} {part.label}", None, "blocks")
-
-
-def _wishes(parts: Sequence[Part], hints: Hints) -> dict[str, Wish]:
-    trained: Schema = hints.trained or Schema()
-    wishes = {name: Wish() for part in parts for name in part.names}
-    for name in wishes.keys() & set(trained.ids):
-        wishes[name] = Wish("id")
-    for name in wishes.keys() & trained.fields.keys():
-        wishes[name] = Wish(trained.fields[name].kind, trained=trained.fields[name])
-    for name, kind in hints.columns.items():
-        if name in wishes and not (kind == "id" and wishes[name].trained):
-            wishes[name] = Wish(kind, True, wishes[name].trained)
-        elif not hints.is_other_data:
-            raise UserError(
-                f"--column names '{name}', and {parts[0].label} has no such column. "
-                f"{suggest(name, wishes)}"
+        stored = []
+        for start in range(0, len(values), _IMAGES_AT_ONCE):
+            batch = values[start : start + _IMAGES_AT_ONCE].to_pylist()
+            results = list(ordered_map(load, batch))
+            for code, result in enumerate(results, start):
+                if isinstance(result, BadExample):
+                    rows = np.flatnonzero(codes == code).tolist()
+                    self._report_bad_image(name, result, block, rows, bad_rows)
+            contents = [result if isinstance(result, bytes) else b"" for result in results]
+            stored.append(
+                writer.write_texts(pa.array(contents, pa.large_binary()), are_images=True)
             )
-    return wishes
+        return StoredTexts.concatenate(stored).take(codes)
 
+    def _report_bad_image(
+        self, name: str, cause: BadExample, block: RowBlock, rows: list[int], bad_rows: _CauseByRow
+    ) -> None:
+        self._has_bad_images = True
+        for row in rows:
+            if self._skips_bad_rows(name):
+                bad_rows[row] = str(cause)
+            else:
+                fix = "Fix it, give its folder with --images, or pass --skip_bad."
+                self._column_faults.setdefault(name, f"{block.where(row)}: {cause}. {fix}")
 
-def _split_column(surveys: Mapping[str, Survey]) -> str | None:
-    for name in (x for x in surveys if folded(x) in SPLIT_HEADERS):
-        sample = surveys[name].sample
-        if 2 * sum(count for text, count in sample.items() if split_named(text)) > sample.total():
-            return name
-    return None
+    def _load_image(self, name_or_content: str | bytes, part: TablePart) -> bytes:
+        if isinstance(name_or_content, str):
+            beside = part.label if part.is_file else None
+            path = self._tree.find_image(name_or_content, beside=beside)
+            stamp = files.stamp(path)
+            content = images.read_file(path)
+            self._image_stamps[path] = stamp
+        else:
+            content = name_or_content
+        if depth.values_of(content) is not None:
+            raise BadExample("its image has more than 8 bits, which a table's may not")
+        return images.store(content).content

@@ -1,63 +1,86 @@
-"""Whether files are a table to learn from, and not a list of images or a note on other data."""
+"""Tells tables to learn from apart from lists of images, and from notes on other data."""
 
 import re
 from collections.abc import Sequence
 
 from data_io.base.errors import UserError
 from data_io.formats import unread_files
-from data_io.formats.image_lists.sheets import folded
-from data_io.formats.image_lists.table import PATH_HEADERS
-from data_io.formats.tree import Tree, has_image_name
+from data_io.formats.image_lists.sheets import normalize_header
+from data_io.formats.image_lists.table import ALL_PATH_HEADERS
+from data_io.formats.tree import Tree, all_end_with, has_image_name
 from data_io.hints import Hints
 from data_io.sources import lines
 from data_io.sources.arrays import layout as arrays
 from data_io.sources.tfrecord import foreign
 from data_io.storage import files
 from data_io.storage.text_files import read_start
-from data_io.tabular.parts import PARQUET, SHEETS
+from data_io.tabular.parts import DELIMITED_EXTENSIONS, PARQUET_EXTENSIONS
 
-_OTHER_FORMS = (".xlsx", ".xls", ".ods", ".feather", ".pkl", ".csv.gz", ".csv.zip", ".tsv.gz")
+_TABLE_EXTENSIONS = (*PARQUET_EXTENSIONS, *DELIMITED_EXTENSIONS)
+_UNSUPPORTED = (".xlsx", ".xls", ".ods", ".feather", ".pkl", ".csv.gz", ".csv.zip", ".tsv.gz")
 
 
-def are_columns(paths: Sequence[str], root: str, hints: Hints) -> bool:
-    """Of files that the user has named."""
+def is_tabular_data(paths: Sequence[str], root: str, hints: Hints) -> bool:
+    """Returns whether `paths`, which lie below `root`, are a table to learn from.
 
-    def all_end(*extensions: str) -> bool:
-        return all(path.lower().endswith(extensions) for path in paths)
-
-    if all_end(*_OTHER_FORMS):
+    Raises:
+        UserError: If they are tables in a format that Lockstep does not read.
+    """
+    if all_end_with(paths, *_UNSUPPORTED):
         raise UserError(f"{paths[0]} is not in a form that Lockstep reads. Save it as CSV.")
-    if all_end(*PARQUET) or hints.layout == "columns" or hints.tabular:
-        return all_end(*PARQUET, *SHEETS, ".txt")
-    is_open = hints.tabular is None and (hints.layout is None or hints.is_other_data)
-    return is_open and all_end(*SHEETS, *PARQUET) and not _lists_images(paths[0], Tree(root, hints))
+    if all_end_with(paths, *PARQUET_EXTENSIONS):
+        return True
+    if hints.layout == "columns" or hints.tabular:
+        return all_end_with(paths, *_TABLE_EXTENSIONS, ".txt")
+    if _hints_rule_out_tables(hints) or not all_end_with(paths, *_TABLE_EXTENSIONS):
+        return False
+    return not _lists_images(paths[0], Tree(root, hints))
 
 
-def in_folder(tree: Tree) -> list[str]:
-    """Its tables, if they are its data."""
-    tables, hints = tree.ending(*PARQUET) or tree.ending(*SHEETS), tree.hints
+def find_tabular_data(tree: Tree) -> list[str]:
+    """Returns a folder's tables if they are its data, and otherwise an empty list."""
+    hints = tree.hints
+    tables = tree.files_ending(*PARQUET_EXTENSIONS) or tree.files_ending(*DELIMITED_EXTENSIONS)
     if not tables or hints.layout == "columns":
         return tables
-    if hints.tabular is False or (hints.layout and not hints.is_other_data):
-        return []
-    others = set(tree.others) - set(tables)
-    if tree.ending(*arrays.EXTENSIONS) or any(map(foreign.is_record_file, others)):
+    if _hints_rule_out_tables(hints) or _has_arrays_or_records(tree, tables):
         return []
     if hints.tabular:
         return tables
-    texts = (x for x in tree.ending(*lines.PLAIN, *lines.JSON) if not unread_files.is_document(x))
-    has_more = any(texts) or any(map(has_image_name, tree.paths)) or tree.ending(".json", ".xml")
-    return tables if not has_more and are_columns(tables, tree.root, hints) else []
+    if _has_text_or_images(tree) or not is_tabular_data(tables, tree.root, hints):
+        return []
+    return tables
+
+
+def _hints_rule_out_tables(hints: Hints) -> bool:
+    names_another_layout = hints.layout not in (None, "columns") and not hints.is_other_data
+    return hints.tabular is False or names_another_layout
+
+
+def _has_arrays_or_records(tree: Tree, tables: Sequence[str]) -> bool:
+    if tree.files_ending(*arrays.EXTENSIONS):
+        return True
+    return any(foreign.is_record_file(path) for path in set(tree.others) - set(tables))
+
+
+def _has_text_or_images(tree: Tree) -> bool:
+    """Returns whether the tree has text other than documents, or has images or annotations."""
+    text_files = tree.files_ending(*lines.PLAIN, *lines.JSON)
+    return (
+        not all(unread_files.is_document(path) for path in text_files)
+        or any(has_image_name(path) for path in tree.paths)
+        or bool(tree.files_ending(".json", ".xml"))
+    )
 
 
 def _lists_images(path: str, tree: Tree) -> bool:
-    if path.lower().endswith(PARQUET):
+    if path.lower().endswith(PARQUET_EXTENSIONS):
         return False
     cells = re.findall(r"""[^\n\t,;|"']+""", read_start(path))
-    if any(has_image_name(word) for cell in cells for word in (cell.strip(), *cell.split())):
+    if any(has_image_name(word) for cell in cells for word in cell.split()):
         return True
-    # The images' names may lack extensions. Only then is the folder searched.
-    named = {name for names in PATH_HEADERS for name in names} & set(map(folded, cells))
-    if not named or not files.is_local(path):
+    # The images' names may lack extensions. The folder is searched only if a header suggests so.
+    path_headers = {normalize_header(cell) for cell in cells}.intersection(ALL_PATH_HEADERS)
+    if not path_headers or not files.is_local(path):
         return False
-    return unread_files.names_images(tree, path) or ("image" in named and bool(tree.images))
+    return unread_files.names_images(tree, path) or ("image" in path_headers and bool(tree.images))

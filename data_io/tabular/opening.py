@@ -1,4 +1,4 @@
-"""From a table's files, or a DataFrame, to a source for each split. Files are converted once."""
+"""Opens a table's files, or a DataFrame, as a source for each split. Files are converted once."""
 
 import collections
 import os
@@ -8,60 +8,100 @@ from typing import Any
 from data_io.base.console import say
 from data_io.base.errors import Faults, UserError, abridged
 from data_io.base.splits import TRAIN, split_of_path
-from data_io.formats.image_lists.sheets import folded
+from data_io.formats.image_lists.sheets import normalize_header
 from data_io.formats.tree import Tree
 from data_io.hints import Hints
 from data_io.sources.source import Source
 from data_io.sources.table import TableSource
 from data_io.storage import cache, files
-from data_io.tabular import parts as table_parts
-from data_io.tabular.converting import Conversion
-from data_io.tabular.parts import Part
+from data_io.tabular.converting import TableConverter
+from data_io.tabular.parts import DataFramePart, TablePart, open_part
+from data_io.tabular.planning import plan_table
 
 
 def open_files(
     root: str, paths: Sequence[str], faults: Faults, hints: Hints
 ) -> tuple[dict[str, Source], list[str]]:
-    """Splits go by the names of files and folders. Also returns the files that were used."""
-    trained = hints.trained and hints.trained.to_json()
-    wishes = [hints.columns, trained, hints.images, faults.skip]
-    key = [cache.READERS, root, list(map(files.stamp, paths)), wishes]
+    """Opens CSV or Parquet files as one table, converting them into the cache if need be.
+
+    Args:
+        root: A folder that holds all the files. Names below it may give splits.
+        paths: The files.
+        faults: Receives the bad rows.
+        hints: What is known about how to read the table.
+
+    Returns:
+        A source for each split, and the files that were used.
+
+    Raises:
+        UserError: If a file is damaged or empty, or the files do not form one table.
+    """
+    trained = hints.trained.to_json() if hints.trained else None
+    options = [hints.columns, trained, hints.images, faults.skip]
+    key = [cache.READERS, root, [files.stamp(path) for path in paths], options]
 
     def convert(folder: str) -> dict[str, Any]:
         cache.note_origin(folder, paths[0] if len(paths) == 1 else root)
-        splits, is_split = _splits(root, paths, hints)
-        conversion = Conversion(splits, Tree(root, hints), Faults(faults.skip), is_split)
-        used = [part.label for parts in splits.values() for part in parts]
-        return conversion.write(folder) | {"used": used}
+        parts = [open_part(path, root) for path in paths]
+        _unify_column_names(parts, hints)
+        split_by_part = _splits_from_file_names(root, parts)
+        parts_by_split = _group_by_split(parts, split_by_part)
+        converter = _plan_conversion(
+            parts_by_split, Tree(root, hints), faults, use_split_column=not split_by_part
+        )
+        used = [part.label for split_parts in parts_by_split.values() for part in split_parts]
+        return converter.write(parts_by_split, folder) | {"used": used}
 
-    with cache.folder_entry("tables", key, convert, _has_same_images) as (folder, manifest):
-        return _sources(folder, manifest, faults, paths[0]), manifest["used"]
+    with cache.folder_entry("tables", key, convert, _images_are_unchanged) as (folder, manifest):
+        return _open_sources(folder, manifest, faults, paths[0]), manifest["used"]
 
 
 def open_frame(frame: Any, faults: Faults, hints: Hints) -> dict[str, Source]:
-    """Its images are named from the current folder."""
-    part = table_parts.Frame(frame)
-    _spell_alike([part], hints)
-    conversion = Conversion({TRAIN: [part]}, Tree(os.getcwd(), hints), Faults(faults.skip), False)
-    with files.scratch_folder(files.room_on_disk()) as folder:  # The maps outlive the files.
-        return _sources(folder, conversion.write(folder), faults, part.label)
+    """Opens a DataFrame as a source for each split. Image paths start at the current folder."""
+    part = DataFramePart(frame)
+    _unify_column_names([part], hints)
+    parts_by_split = {TRAIN: [part]}
+    tree = Tree(os.getcwd(), hints)
+    converter = _plan_conversion(parts_by_split, tree, faults, use_split_column=True)
+    # The sources map the files into memory, and the maps outlive the folder.
+    with files.scratch_folder(files.room_on_disk()) as folder:
+        manifest = converter.write(parts_by_split, folder)
+        return _open_sources(folder, manifest, faults, part.label)
 
 
-def _has_same_images(manifest: Mapping[str, Any]) -> bool:
-    """False if an image has changed, or was bad and may have been mended."""
+def _plan_conversion(
+    parts_by_split: Mapping[str, Sequence[TablePart]],
+    tree: Tree,
+    faults: Faults,
+    use_split_column: bool,
+) -> TableConverter:
+    # Bad rows are kept in the manifest, so that every opening of the table reports them.
+    conversion_faults = Faults(skip=faults.skip)
+    parts = [part for split_parts in parts_by_split.values() for part in split_parts]
+    plan = plan_table(parts, tree.hints, conversion_faults, use_split_column)
+    return TableConverter(plan, tree, conversion_faults)
+
+
+def _images_are_unchanged(manifest: Mapping[str, Any]) -> bool:
+    """Returns False if an image has changed, or was bad and may have been mended."""
     stamps = manifest["images"]
+    if stamps is None:
+        return False
     try:
-        return stamps is not None and all(list(files.stamp(x)) == stamps[x] for x in stamps)
+        return all(list(files.stamp(path)) == stamp for path, stamp in stamps.items())
     except OSError:
         return False
 
 
-def _sources(
+def _open_sources(
     folder: str, manifest: Mapping[str, Any], faults: Faults, label: str
 ) -> dict[str, Source]:
-    entries = manifest["splits"].items()
-    sources: dict[str, Source] = {x: TableSource(os.path.join(folder, x), e) for x, e in entries}
-    faults.add_all(manifest["skipped"], sum(map(len, sources.values())), "a table")
+    sources: dict[str, Source] = {
+        split: TableSource(os.path.join(folder, split), entry)
+        for split, entry in manifest["splits"].items()
+    }
+    row_count = sum(len(source) for source in sources.values())
+    faults.add_all(manifest["skipped"], row_count, "a table")
     if not sources:
         raise UserError(f"{label} has no rows below its header.")
     for notice in manifest["notices"]:
@@ -69,41 +109,55 @@ def _sources(
     return sources
 
 
-def _splits(root: str, paths: Sequence[str], hints: Hints) -> tuple[dict[str, list[Part]], bool]:
-    """And whether any file is named for one."""
-    parts = [table_parts.of_file(path, root) for path in paths]
-    _spell_alike(parts, hints)
-    named = {x: split_of_path(os.path.relpath(x.label, root)) for x in parts if len(parts) > 1}
-    is_split, splits = any(named.values()), collections.defaultdict(list)
-    for part in parts:
-        if split := named[part] if is_split else TRAIN:
-            splits[split].append(part)
-    for first, *others in splits.values():
+def _splits_from_file_names(root: str, parts: Sequence[TablePart]) -> dict[TablePart, str]:
+    """Returns the split of each file that is named for one. A lone file's name means nothing."""
+    if len(parts) == 1:
+        return {}
+    return {
+        part: split for part in parts if (split := split_of_path(os.path.relpath(part.label, root)))
+    }
+
+
+def _group_by_split(
+    parts: Sequence[TablePart], split_by_part: Mapping[TablePart, str]
+) -> dict[str, list[TablePart]]:
+    """Returns the files of each split. If no file is named for a split, all are for training."""
+    split_by_part = split_by_part or dict.fromkeys(parts, TRAIN)
+    parts_by_split = collections.defaultdict(list)
+    for part, split in split_by_part.items():
+        parts_by_split[split].append(part)
+    for first, *others in parts_by_split.values():
         for part in others:
-            _require_alike(first, part)
-    used = [set(own[0].names) for own in splits.values()]
-    # One with other columns, such as a sample submission, is plainly not of the data.
-    for part in (x for x in parts if is_split and not named[x] and set(x.names) in used):
-        raise UserError(
-            f"{part.label} is named for no split, and other files are. Move it away, or put "
-            "train, validation or test in its name."
-        )
-    return splits, is_split
+            _require_same_columns(first, part)
+
+    # A file with other columns, such as a sample submission, is plainly not part of the data.
+    column_sets = [set(split_parts[0].names) for split_parts in parts_by_split.values()]
+    for part in parts:
+        if part not in split_by_part and set(part.names) in column_sets:
+            raise UserError(
+                f"{part.label} is named for no split, and other files are. Move it away, or put "
+                "train, validation or test in its name."
+            )
+    return parts_by_split
 
 
-def _spell_alike(parts: Sequence[Part], hints: Hints) -> None:
-    """Names that differ only in case or punctuation are spelt as training or the first has them."""
+def _unify_column_names(parts: Sequence[TablePart], hints: Hints) -> None:
+    """Renames columns that differ only in case or punctuation from training's, or the first's."""
     known = [*hints.trained.fields, *hints.trained.ids] if hints.trained else []
     for part in parts:
-        absent = {folded(name): name for name in known if name not in part.names and folded(name)}
-        part.names = [x if x in known else absent.pop(folded(x), x) for x in part.names]
+        absent = {normalize_header(name): name for name in known if name not in part.names}
+        absent.pop("", None)  # Names that are all punctuation have nothing in common.
+        part.names = [
+            name if name in known else absent.pop(normalize_header(name), name)
+            for name in part.names
+        ]
         known += [name for name in part.names if name not in known]
 
 
-def _require_alike(first: Part, other: Part) -> None:
-    if odd := sorted(set(first.names) ^ set(other.names)):
+def _require_same_columns(first: TablePart, other: TablePart) -> None:
+    if differing := sorted(set(first.names) ^ set(other.names)):
         raise UserError(
             f"{first.label} and {other.label} would be one table, but only one of them has the "
-            f"columns {abridged(odd, 6)}. Give both the same columns, or name the files that you "
-            "mean, as in --data='sales_*.csv'."
+            f"columns {abridged(differing, 6)}. Give both the same columns, or name the files that "
+            "you mean, as in --data='sales_*.csv'."
         )

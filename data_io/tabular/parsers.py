@@ -1,4 +1,7 @@
-"""The ways in which text can spell a value. Each gives numbers, and NaN where it does not fit."""
+"""Parsers for the ways in which text can spell a value.
+
+Each takes an Arrow array of texts, and returns a number for each, or NaN where it does not fit.
+"""
 
 import contextlib
 import functools
@@ -11,113 +14,142 @@ import pyarrow.compute as pc
 from data_io.images import EXTENSIONS
 from data_io.schema import NO, YES
 
-Reading = Callable[[pa.Array], np.ndarray]
+Parser = Callable[[pa.Array], np.ndarray]
 
-_SPACES = " '\u2019\u202f"  # Between thousands.
+_THOUSANDS_SPACES = " '\u2019\u202f"
 _CURRENCY = r"^([-+(]?) ?\p{Sc} ?| ?\p{Sc}$"
+_ACCOUNTING_NEGATIVE = r"^\((.*)\)$|^(.+)-$"
+# Its groups are the days, hours, minutes and seconds.
+_CLOCK = r"^(?:(\d{1,6}) days?,? )?(\d{1,6}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?$"
+_SECONDS_PER_CLOCK_GROUP = (86400, 3600, 60, 1)
+_TICKS_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _LIKE_A_DATE = (
     r"^(\d{1,4}[-/. ]+(\d\d?|[A-Za-z]{3,9})|[A-Za-z]{3,9}[-/. ]+\d\d?)[-/., ]+\d{1,4}(\b|T)"
 )
 _DATE_PARTS = r"^(\w+)[-/. ]+(\w+)[-/., ]+(\d+),?"
-_NAMED = [f"{x}-%{y}" for x in ("%d-%b", "%d-%B", "%b-%d", "%B-%d") for y in "Yy"]
-_TIMES = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
-_ITEM = r"([-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan|NaN)"
-_LIST = rf"^[\[(]\s*{_ITEM}([,;\s]+{_ITEM})*\s*[\])]$"
+_MONTH_NAME_FORMATS = [
+    f"{day_and_month}-{year}"
+    for day_and_month in ("%d-%b", "%d-%B", "%b-%d", "%B-%d")
+    for year in ("%Y", "%y")
+]
+_TIME_FORMATS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
+_LIST_ELEMENT = r"([-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan|NaN)"
+_LIST = rf"^[\[(]\s*{_LIST_ELEMENT}([,;\s]+{_LIST_ELEMENT})*\s*[\])]$"
 
 
 def matches(texts: pa.Array, pattern: str) -> np.ndarray:
+    """Returns whether the regular expression is found in each text."""
     return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
 
 
-def _replaced(texts: pa.Array, *pairs: tuple[str, str]) -> pa.Array:
-    for pattern, replacement in pairs:
-        texts = pc.replace_substring_regex(texts, pattern, replacement)
-    return texts
-
-
-def _where(fits: np.ndarray, values: np.ndarray | float) -> np.ndarray:
-    found = np.full(len(fits), np.nan)
-    found[fits] = values
-    return found
-
-
-def _number(point: str, thousands: str, texts: pa.Array) -> np.ndarray:
-    """Also as a spreadsheet formats it: -$1,200.50, (35), 35- or 12%."""
-    if point == ".":
-        with contextlib.suppress(pa.ArrowInvalid):
-            return texts.cast(pa.float64()).to_numpy()
-    apart = f"[{thousands}{_SPACES}]"
-    whole = rf"(\d+|[1-9]\d{{0,2}}({apart}\d\d\d?)*{apart}\d\d\d)"
-    bare = _replaced(texts, ("\u2212", "-"), (_CURRENCY, r"\1"), (r"^\((.*)\)$|^(.+)-$", r"-\1\2"))
-    fits = matches(bare, rf"^[-+]?({whole}([{point}]\d*)?|[{point}]\d+)([eE][-+]?\d+)?( ?%)?$")
-    plain = _replaced(
-        bare.filter(fits), (rf"^\+|{apart}", ""), (",", "."), ("^([^eE]*)%", r"\1e-2")
-    )
-    return _where(fits, pc.utf8_rtrim(plain, "%").cast(pa.float64()).to_numpy())
-
-
-def _clock(texts: pa.Array) -> np.ndarray:
-    """Seconds, from a time of day or a duration: 18:47, 18:47:35.5 or 1 days 05:14:15."""
-    form = r"^(?:(\d{1,6}) days?,? )?(\d{1,6}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?$"
-    fits = matches(texts, form)
-    parts = (_replaced(texts.filter(fits), (form, rf"0\{n}")) for n in range(1, 5))
-    return _where(fits, np.dot([86400, 3600, 60, 1], [x.cast(pa.float64()) for x in parts]))
-
-
-def _boolean(texts: pa.Array) -> np.ndarray:
-    place = pc.index_in(pc.utf8_lower(texts), pa.array([*NO, *YES])).to_numpy(zero_copy_only=False)
-    return np.where(np.isnan(place), np.nan, place >= len(NO))
-
-
-def _date(orders: Sequence[str], texts: pa.Array) -> np.ndarray:
-    """Seconds since 1970. Each order also takes the forms that leave no doubt."""
-    if not (fits := matches(texts, _LIKE_A_DATE)).any():
-        return _where(fits, np.nan)
-    import pandas as pd  # Slow to import, and its parser refuses days that do not exist.
-
-    dashed = _replaced(texts.filter(fits), (_DATE_PARTS, r"\1-\2-\3"), (" ?UTC$", "Z"))
-    left, seconds = dashed.to_pandas(), np.full(len(dashed), np.nan)
-    for form in ("ISO8601", *(day + time for time in _TIMES for day in (*orders, *_NAMED))):
-        if len(left):
-            found = pd.to_datetime(left, format=form, errors="coerce", utc=True).dropna()
-            seconds[found.index] = seconds_of(pa.array(found))
-            left = left.drop(found.index)
-    return _where(fits, seconds)
-
-
-def seconds_of(times: pa.Array) -> np.ndarray:
-    """Of a timestamp, a duration or a time of day."""
-    a_second = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[times.type.unit]
+def to_seconds(times: pa.Array) -> np.ndarray:
+    """Converts timestamps, durations or times of day to seconds, rounded to the millisecond."""
     ticks = times.view(pa.int32() if times.type.bit_width == 32 else pa.int64())
-    return np.round(ticks.cast(pa.float64(), safe=False).to_numpy(False) / a_second, 3)
+    ticks = ticks.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    return np.round(ticks / _TICKS_PER_SECOND[times.type.unit], 3)
 
 
-def lists(texts: pa.Array) -> pa.Array:
-    """From `[1, 2.5]` or `[1. 2.5]`. Null where it does not fit."""
-    inner = _replaced(texts, (r"^.\s*|\s*.$|\B\+", ""))
-    items = pc.split_pattern_regex(pc.if_else(matches(texts, _LIST), inner, None), r"[,;\s]+")
-    return items.cast(pa.list_(pa.float64()))
+def parse_lists(texts: pa.Array) -> pa.Array:
+    """Parses `[1, 2.5]` or `[1. 2.5]` into a list of floats. Other texts become null."""
+    contents = pc.replace_substring_regex(texts, r"^.\s*|\s*.$|\B\+", "")  # Brackets and signs.
+    contents = pc.if_else(matches(texts, _LIST), contents, None)
+    return pc.split_pattern_regex(contents, r"[,;\s]+").cast(pa.list_(pa.float64()))
 
 
-def lengths(of_lists: pa.Array) -> np.ndarray:
-    return pc.list_value_length(of_lists).cast(pa.float64()).to_numpy(zero_copy_only=False)
+def list_lengths(lists: pa.Array) -> np.ndarray:
+    """Returns the length of each list, or NaN for a null."""
+    return pc.list_value_length(lists).cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
-def _image(texts: pa.Array) -> np.ndarray:
-    endings = "|".join(extension[1:] for extension in EXTENSIONS)
-    return _where(matches(texts, rf"(?i)\.({endings})$") & ~matches(texts, "^https?://"), 1.0)
+def _scatter(fits: np.ndarray, values: np.ndarray | float) -> np.ndarray:
+    """Returns an array with `values` where `fits` is true, and NaN elsewhere."""
+    result = np.full(len(fits), np.nan)
+    result[fits] = values
+    return result
 
 
-# The first that fits a whole column is taken.
-READINGS: Mapping[str, Reading] = {
-    "number": functools.partial(_number, ".", ","),
-    "decimal_comma": functools.partial(_number, ",", "."),
-    "time": _clock,
-    "boolean": _boolean,
-    "date": functools.partial(_date, ()),
-    "day_first": functools.partial(_date, ("%d-%m-%Y", "%d-%m-%y")),
-    "month_first": functools.partial(_date, ("%m-%d-%Y", "%m-%d-%y")),
-    "year_first": functools.partial(_date, ("%y-%m-%d",)),
-    "list": lambda texts: lengths(lists(texts)),
-    "image": _image,
+def _parse_number(texts: pa.Array, decimal_mark: str, thousands_mark: str) -> np.ndarray:
+    """Parses plain numbers, and a spreadsheet's formats: -$1,200.50, (35), 35- or 12%."""
+    if decimal_mark == ".":
+        with contextlib.suppress(pa.ArrowInvalid):
+            return texts.cast(pa.float64()).to_numpy()  # The fast path: all are plain.
+
+    texts = pc.replace_substring_regex(texts, "\u2212", "-")
+    texts = pc.replace_substring_regex(texts, _CURRENCY, r"\1")
+    texts = pc.replace_substring_regex(texts, _ACCOUNTING_NEGATIVE, r"-\1\2")
+
+    separator = f"[{thousands_mark}{_THOUSANDS_SPACES}]"
+    integer = rf"(\d+|[1-9]\d{{0,2}}({separator}\d\d\d?)*{separator}\d\d\d)"
+    mantissa = rf"({integer}([{decimal_mark}]\d*)?|[{decimal_mark}]\d+)"
+    fits = matches(texts, rf"^[-+]?{mantissa}([eE][-+]?\d+)?( ?%)?$")
+
+    plain = pc.replace_substring_regex(texts.filter(fits), rf"^\+|{separator}", "")
+    plain = pc.replace_substring_regex(plain, ",", ".")
+    plain = pc.replace_substring_regex(plain, "^([^eE]*)%", r"\1e-2")
+    return _scatter(fits, pc.utf8_rtrim(plain, "%").cast(pa.float64()).to_numpy())
+
+
+def _parse_time(texts: pa.Array) -> np.ndarray:
+    """Parses a time of day or a duration into seconds: 18:47, 18:47:35.5 or 1 days 05:14:15."""
+    fits = matches(texts, _CLOCK)
+    clocks = texts.filter(fits)
+    # The leading zero makes a number of a group that is absent.
+    groups = [
+        pc.replace_substring_regex(clocks, _CLOCK, rf"0\{group}").cast(pa.float64())
+        for group in (1, 2, 3, 4)
+    ]
+    return _scatter(fits, np.dot(_SECONDS_PER_CLOCK_GROUP, groups))
+
+
+def _parse_boolean(texts: pa.Array) -> np.ndarray:
+    words = pa.array([*NO, *YES])
+    positions = pc.index_in(pc.utf8_lower(texts), words).to_numpy(zero_copy_only=False)
+    return np.where(np.isnan(positions), np.nan, positions >= len(NO))
+
+
+def _parse_date(texts: pa.Array, numeric_formats: Sequence[str]) -> np.ndarray:
+    """Parses dates into seconds since 1970: in `numeric_formats`, or in any unambiguous format."""
+    fits = matches(texts, _LIKE_A_DATE)
+    if not fits.any():
+        return np.full(len(texts), np.nan)
+    import pandas as pd  # It is slow to import, but its parser refuses days that do not exist.
+
+    dates = pc.replace_substring_regex(texts.filter(fits), _DATE_PARTS, r"\1-\2-\3")
+    dates = pc.replace_substring_regex(dates, " ?UTC$", "Z")
+    day_formats = (*numeric_formats, *_MONTH_NAME_FORMATS)
+    formats = ["ISO8601", *(day + time for time in _TIME_FORMATS for day in day_formats)]
+    seconds = np.full(len(dates), np.nan)
+    unparsed = dates.to_pandas()
+    for date_format in formats:
+        if unparsed.empty:
+            break
+        parsed = pd.to_datetime(unparsed, format=date_format, errors="coerce", utc=True).dropna()
+        seconds[parsed.index] = to_seconds(pa.array(parsed))
+        unparsed = unparsed.drop(parsed.index)
+    return _scatter(fits, seconds)
+
+
+def _parse_list_length(texts: pa.Array) -> np.ndarray:
+    return list_lengths(parse_lists(texts))
+
+
+def _parse_image_name(texts: pa.Array) -> np.ndarray:
+    """Gives 1 for the name of an image file. A web address does not count."""
+    extensions = "|".join(extension.removeprefix(".") for extension in EXTENSIONS)
+    has_extension = matches(texts, rf"(?i)\.({extensions})$")
+    return _scatter(has_extension & ~matches(texts, "^https?://"), 1.0)
+
+
+# The parser for each kind of column. The first that fits a whole column is taken.
+PARSERS: Mapping[str, Parser] = {
+    "number": functools.partial(_parse_number, decimal_mark=".", thousands_mark=","),
+    "decimal_comma": functools.partial(_parse_number, decimal_mark=",", thousands_mark="."),
+    "time": _parse_time,
+    "boolean": _parse_boolean,
+    "date": functools.partial(_parse_date, numeric_formats=()),
+    "day_first": functools.partial(_parse_date, numeric_formats=("%d-%m-%Y", "%d-%m-%y")),
+    "month_first": functools.partial(_parse_date, numeric_formats=("%m-%d-%Y", "%m-%d-%y")),
+    "year_first": functools.partial(_parse_date, numeric_formats=("%y-%m-%d",)),
+    "list": _parse_list_length,
+    "image": _parse_image_name,
 }

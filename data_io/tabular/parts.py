@@ -1,4 +1,4 @@
-"""The files of a table, or a DataFrame, as a stream of Arrow columns."""
+"""Streams each file of a table, or a DataFrame, as blocks of Arrow columns."""
 
 import abc
 import collections
@@ -8,8 +8,8 @@ import itertools
 import os
 import tempfile
 import urllib.parse
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,155 +17,227 @@ import pyarrow.parquet
 
 from data_io.base.errors import UserError
 from data_io.base.text import clean
-from data_io.formats.image_lists.sheets import OnBad, Sheet
+from data_io.formats.image_lists.sheets import BadRowHandler, Sheet
 from data_io.storage import files
 
-SHEETS, PARQUET = (".csv", ".tsv"), (".parquet", ".pq")
-UNNAMED = "unnamed_"  # Followed by the column's place.
-_CELLS_A_PIECE, _BYTES_A_PIECE, _MOST_ROWS = 1 << 19, 8 << 20, 1 << 16
-_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+DELIMITED_EXTENSIONS = (".csv", ".tsv")
+PARQUET_EXTENSIONS = (".parquet", ".pq")
+UNNAMED_PREFIX = "unnamed_"  # A column without a name is called this, plus its position.
+
+_MAX_BLOCK_CELLS = 1 << 19
+_MAX_BLOCK_BYTES = 8 << 20
+_MAX_BLOCK_ROWS = 1 << 16
+_FIRST_BLOCK_ROWS = 256  # Of a delimited file, whose rows have an unknown size until then.
+_PARQUET_BUFFER_BYTES = 1 << 16
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclasses.dataclass(frozen=True)
-class Piece:
-    """Some neighbouring rows."""
+class RowBlock:
+    """Some consecutive rows of a table.
 
-    origin: str  # A place follows it in a message, as in "a.csv, line".
+    Attributes:
+        origin: What comes before a row's place in a message, such as "a.csv, line".
+        places: Each row's line or row number in its file.
+        columns: The cells, by the name of their column.
+    """
+
+    origin: str
     places: np.ndarray
     columns: Mapping[str, pa.Array]
 
     def where(self, row: int) -> str:
+        """Returns a row's file and place, for messages."""
         return f"{self.origin} {self.places[row]}"
 
+    def filter(self, keep: np.ndarray) -> "RowBlock":
+        """Returns the rows for which `keep` is true."""
+        columns = {name: array.filter(keep) for name, array in self.columns.items()}
+        return RowBlock(self.origin, self.places[keep], columns)
 
-class Part(abc.ABC):
+
+class _Batch(NamedTuple):
+    """A block's places, and the columns that are stored in the file itself."""
+
+    places: np.ndarray
+    arrays: Sequence[pa.Array]
+
+
+class TablePart(abc.ABC):
+    """One file of a table, or a DataFrame.
+
+    Attributes:
+        label: The file's path, or what else messages call the part.
+        names: The names of the columns. They may be replaced, to match those of other parts.
+        delimiter: The character between cells, if the part is delimited text.
+        place_unit: What a row's place counts.
+        is_file: Whether `label` is a path.
+    """
+
     delimiter = ""
-    unit = "row"
+    place_unit = "row"
     is_file = True
 
-    def __init__(self, label: str, names: Sequence[Any], fixed: Mapping[str, str]) -> None:
-        """`fixed` are further columns, which have one value throughout."""
+    def __init__(self, label: str, names: Sequence[Any], constants: Mapping[str, str]) -> None:
+        """`constants` are further columns that have one value throughout the part."""
         self.label = label
-        self.names = [clean(str(name)) or f"{UNNAMED}{nth}" for nth, name in enumerate(names, 1)]
+        self.names = [
+            clean(str(name)) or f"{UNNAMED_PREFIX}{position}"
+            for position, name in enumerate(names, 1)
+        ]
         for name, count in collections.Counter(self.names).items():
             if count > 1:
                 raise UserError(f"{label} has {count} columns called '{name}'. Rename them.")
-        self._fixed = [value for name, value in fixed.items() if name not in self.names]
-        self.names += [name for name in fixed if name not in self.names]
+        added_names = [name for name in constants if name not in self.names]
+        self._constant_values = [constants[name] for name in added_names]
+        self.names += added_names
 
-    def pieces(self, on_bad: OnBad) -> Iterator[Piece]:
-        for places, arrays in self._batches(on_bad):
-            fixed = (pa.repeat(value, len(places)) for value in self._fixed)
-            columns = dict(zip(self.names, [*arrays, *fixed], strict=True))
-            yield Piece(f"{self.label}, {self.unit}", places, columns)
+    def blocks(self, on_bad_row: BadRowHandler) -> Iterator[RowBlock]:
+        """Yields all rows, in blocks of a bounded size. Other lines go to `on_bad_row`."""
+        for places, arrays in self._batches(on_bad_row):
+            constants = [pa.repeat(value, len(places)) for value in self._constant_values]
+            columns = dict(zip(self.names, [*arrays, *constants], strict=True))
+            yield RowBlock(f"{self.label}, {self.place_unit}", places, columns)
 
     @abc.abstractmethod
-    def _batches(self, on_bad: OnBad) -> Iterator[tuple[np.ndarray, Sequence[pa.Array]]]: ...
+    def _batches(self, on_bad_row: BadRowHandler) -> Iterator[_Batch]: ...
 
-    def _rows_a_piece(self, row_bytes: float = 1.0) -> int:
-        fitting = min(_CELLS_A_PIECE / max(1, len(self.names)), _BYTES_A_PIECE / max(1, row_bytes))
-        return int(np.clip(fitting, 1, _MOST_ROWS))
-
-
-def of_file(path: str, below: str) -> Part:
-    """Folders such as `year=2024`, in which Spark and pandas put parts, are columns too."""
-    folders = path.removeprefix(below).split("/")[:-1]
-    pairs = (urllib.parse.unquote(folder).partition("=") for folder in folders)
-    fixed = {name: value.replace(_NO_PARTITION, "") for name, sign, value in pairs if sign}
-    return _Parquet(path, fixed) if path.lower().endswith(PARQUET) else _Delimited(path, fixed)
+    def _rows_per_block(self, row_bytes: float) -> int:
+        by_cells = _MAX_BLOCK_CELLS / max(1, len(self.names))
+        by_bytes = _MAX_BLOCK_BYTES / max(1, row_bytes)
+        return int(np.clip(min(by_cells, by_bytes), 1, _MAX_BLOCK_ROWS))
 
 
-class _Delimited(Part):
-    unit = "line"
+def open_part(path: str, root: str) -> TablePart:
+    """Opens a Parquet or delimited file.
 
-    def __init__(self, path: str, fixed: Mapping[str, str]) -> None:
+    Folders below `root` that are named like `year=2024`, as Spark and pandas write them, become
+    columns too.
+    """
+    constants = {}
+    for folder in path.removeprefix(root).split("/")[:-1]:
+        name, equals_sign, value = urllib.parse.unquote(folder).partition("=")
+        if equals_sign:
+            constants[name] = value.replace(_HIVE_NULL, "")
+    if path.lower().endswith(PARQUET_EXTENSIONS):
+        return _ParquetPart(path, constants)
+    return _DelimitedPart(path, constants)
+
+
+class _DelimitedPart(TablePart):
+    place_unit = "line"
+
+    def __init__(self, path: str, constants: Mapping[str, str]) -> None:
         self._sheet = Sheet(path)
         self.delimiter = self._sheet.delimiter
-        super().__init__(path, self._sheet.header, fixed)
+        super().__init__(path, self._sheet.header, constants)
 
-    def _batches(self, on_bad: OnBad) -> Iterator[tuple[np.ndarray, Sequence[pa.Array]]]:
-        body, width, size = self._sheet.body(on_bad), len(self._sheet.header), 256
-        while lines := list(itertools.islice(body, size)):
-            places, rows = zip(*lines, strict=True)
-            cells = pa.array(rows, pa.list_(pa.string())).values
-            size = self._rows_a_piece(cells.nbytes / len(rows))
-            starts = np.arange(0, len(cells), width)
-            yield np.array(places), [cells.take(starts + nth) for nth in range(width)]
+    def _batches(self, on_bad_row: BadRowHandler) -> Iterator[_Batch]:
+        numbered_rows = self._sheet.data_rows(on_bad_row)
+        width = len(self._sheet.header)
+        block_rows = _FIRST_BLOCK_ROWS
+        while block := list(itertools.islice(numbered_rows, block_rows)):
+            line_numbers, rows = zip(*block, strict=True)
+            cells = pa.array(rows, pa.list_(pa.string())).values  # Flat, row after row.
+            block_rows = self._rows_per_block(cells.nbytes / len(rows))
+            row_starts = np.arange(0, len(cells), width)
+            columns = [cells.take(row_starts + column) for column in range(width)]
+            yield _Batch(np.array(line_numbers), columns)
 
 
-class _Parquet(Part):
-    def __init__(self, path: str, fixed: Mapping[str, str]) -> None:
-        self.label = self._local = path
-        if not files.is_local(path):  # It is read twice, from many places at once.
+class _ParquetPart(TablePart):
+    def __init__(self, path: str, constants: Mapping[str, str]) -> None:
+        self.label = path  # `_open` needs it before the base class sets it.
+        self._local_path = path
+        if not files.is_local(path):  # It is read twice, and at many offsets, so it is copied.
             self._scratch = tempfile.TemporaryDirectory(dir=files.room_on_disk())
-            self._local = os.path.join(self._scratch.name, "copy")
-            files.fetch(path, self._local)
-        with self._opened() as file:
-            super().__init__(path, file.schema_arrow.names, fixed)
+            self._local_path = os.path.join(self._scratch.name, "copy")
+            files.fetch(path, self._local_path)
+        with self._open() as file:
+            super().__init__(path, file.schema_arrow.names, constants)
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[Any]:
-        with files.open_binary(self._local) as file:
+    def _open(self) -> Iterator[pyarrow.parquet.ParquetFile]:
+        with files.open_binary(self._local_path) as file:
             try:
-                # By default, it would hold a whole row group in memory.
+                # By default, pyarrow would hold a whole row group in memory.
                 yield pyarrow.parquet.ParquetFile(
-                    file, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
+                    file,
+                    buffer_size=_PARQUET_BUFFER_BYTES,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
                 )
             except (pa.ArrowException, OSError) as error:
-                if getattr(error, "errno", None):  # The storage failed.
+                if getattr(error, "errno", None):  # The storage failed, and not the file.
                     raise
                 raise UserError(
                     f"{self.label} is cut off, damaged or not Parquet ({str(error).strip()}). "
                     "Copy or save it again."
                 ) from error
 
-    def _batches(self, on_bad: OnBad) -> Iterator[tuple[np.ndarray, Sequence[pa.Array]]]:
-        with self._opened() as file:
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            widest = max((x.total_byte_size / max(1, x.num_rows) for x in groups), default=1)
-            yield from _numbered(file.iter_batches(self._rows_a_piece(widest), use_threads=False))
+    def _batches(self, on_bad_row: BadRowHandler) -> Iterator[_Batch]:
+        with self._open() as file:
+            groups = (file.metadata.row_group(index) for index in range(file.num_row_groups))
+            row_sizes = (group.total_byte_size / max(1, group.num_rows) for group in groups)
+            block_rows = self._rows_per_block(max(row_sizes, default=1))
+            yield from _number_rows(file.iter_batches(block_rows, use_threads=False))
 
 
-def is_frame(data: object) -> bool:
-    """A DataFrame of pandas or Polars, or an Arrow table."""
+def is_dataframe(data: object) -> bool:
+    """Returns whether `data` is a pandas or Polars DataFrame, or an Arrow table."""
     return hasattr(data, "__arrow_c_stream__") and hasattr(data, "columns")
 
 
-class Frame(Part):
+class DataFramePart(TablePart):
+    """A table in memory. A pandas index becomes a column if it has a name."""
+
     is_file = False
 
     def __init__(self, frame: Any) -> None:
-        if hasattr(frame, "reset_index"):
-            frame = frame.reset_index() if any(frame.index.names) else frame
-            names, arrays = frame.columns, [_from_pandas(values) for _, values in frame.items()]
-            self._table = pa.table(arrays, list(map(str, names)))
-        else:
-            self._table = pa.table(frame)
-        super().__init__("the DataFrame", self._table.column_names, {})
+        is_pandas = hasattr(frame, "reset_index")
+        self._table = _table_from_pandas(frame) if is_pandas else pa.table(frame)
+        super().__init__("the DataFrame", self._table.column_names, constants={})
 
-    def _batches(self, on_bad: OnBad) -> Iterator[tuple[np.ndarray, Sequence[pa.Array]]]:
-        size = self._rows_a_piece(self._table.nbytes / max(1, len(self._table)))
-        return _numbered(self._table.to_batches(size))
+    def _batches(self, on_bad_row: BadRowHandler) -> Iterator[_Batch]:
+        block_rows = self._rows_per_block(self._table.nbytes / max(1, len(self._table)))
+        return _number_rows(self._table.to_batches(block_rows))
 
 
-def _from_pandas(column: Any) -> pa.Array:
-    if "interval" in str(getattr(column.dtype, "categories", column).dtype):  # From `cut`.
+def _table_from_pandas(frame: Any) -> pa.Table:
+    if any(frame.index.names):
+        frame = frame.reset_index()
+    arrays = [_array_from_pandas(column) for _, column in frame.items()]
+    return pa.table(arrays, [str(name) for name in frame.columns])
+
+
+def _array_from_pandas(column: Any) -> pa.Array:
+    values = getattr(column.dtype, "categories", column)
+    if "interval" in str(values.dtype):  # `pandas.cut` makes these.
         column = column.map(str, na_action="ignore")
     try:
         return pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # It mixes types, and is then read as a CSV's is.
+    except (pa.ArrowException, OverflowError):  # It mixes types, so it is parsed as text.
         return pa.array(column.map(str, na_action="ignore"), pa.string(), from_pandas=True)
 
 
-def _numbered(batches: Any) -> Iterator[tuple[np.ndarray, Sequence[pa.Array]]]:
-    done = 0
-    for batch in filter(len, batches):
-        yield np.arange(done, done := done + len(batch)), list(map(_without_views, batch.columns))
+def _number_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[_Batch]:
+    start = 0
+    for batch in batches:
+        if len(batch):
+            places = np.arange(start, start + len(batch))
+            yield _Batch(places, [_without_views(array) for array in batch.columns])
+            start += len(batch)
 
 
 def _without_views(array: pa.Array) -> pa.Array:
-    """Polars keeps text in a form from which Arrow cannot take rows."""
+    """Converts the view types in which Polars keeps text, since Arrow cannot take rows of them."""
     if pa.types.is_dictionary(array.type):
         return pa.DictionaryArray.from_arrays(array.indices, _without_views(array.dictionary))
-    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-    return next((array.cast(plain[x]) for x in plain if array.type == x), array)
+    if array.type == pa.string_view():
+        return array.cast(pa.large_string())
+    if array.type == pa.binary_view():
+        return array.cast(pa.large_binary())
+    return array
+
+
+is_frame = is_dataframe  # ALIAS

@@ -1,7 +1,6 @@
-"""What a table's columns hold, and which of them tell another outright. Both go by a sample."""
+"""Describes a table's columns, and finds columns that leak a target. Both work on a sample."""
 
 import collections
-import itertools
 import shlex
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -13,95 +12,159 @@ from data_io.schema import Example, Field
 from data_io.sources import holdout
 from data_io.sources.source import Source
 
-_MOST_ROWS, _MOST_BYTES = 100_000, 32 << 20
-_ROWS_TO_COMPARE, _FEWEST_ROWS, _MOST_PAIRED = 5000, 40, 60
-_BINS, _TOLD = 64, 0.98
+_MIN_SAMPLE_ROWS = 1000
+_MAX_SAMPLE_ROWS = 100_000
+_MAX_SAMPLE_BYTES = 32 << 20
+_COMMONEST_SHOWN = 5
+
+_MIN_ROWS_TO_COMPARE = 40
+_MAX_ROWS_TO_COMPARE = 5000
+_MAX_COLUMNS_TO_PAIR = 60  # Without known targets, every pair of columns is tried.
+_MAX_BINS = 64
+_MIN_UNUSUAL_TARGETS = 10  # With fewer mistakes to avoid, avoiding them all proves nothing.
+_LEAK_THRESHOLD = 0.98  # The fraction of the error that a leaking column removes.
 
 
-def sample_of(source: Source) -> Example:
-    """All rows, or always the same ones from all over a large table."""
-    count = int(np.clip(_MOST_BYTES // max(1.0, source.example_bytes), 1000, _MOST_ROWS))
+def sample_rows(source: Source) -> Example:
+    """Returns all rows by column or, of a large table, a fixed sample from all over it."""
+    rows_that_fit = _MAX_SAMPLE_BYTES // max(1.0, source.example_bytes)
+    count = int(np.clip(rows_that_fit, _MIN_SAMPLE_ROWS, _MAX_SAMPLE_ROWS))
     chunks = [chunk for _, chunk in holdout.sample(source, count).scan()]
-    return {name: np.concatenate([x[name] for x in chunks]) for name in source.schema.fields}
+    return {
+        name: np.concatenate([chunk[name] for chunk in chunks]) for name in source.schema.fields
+    }
 
 
-def gaps_in(values: np.ndarray) -> np.ndarray:
+def missing_rows(values: np.ndarray) -> np.ndarray:
+    """Returns whether each row of a column is missing: empty text, or with any NaN."""
     if values.dtype == object:
         return values == b""
     return np.isnan(values).reshape(len(values), -1).any(axis=1)
 
 
-def describe(source: Source, sample: Example) -> dict[str, Any]:
-    schema, columns = source.schema, {}
+def describe_columns(source: Source, sample: Example) -> dict[str, Any]:
+    """Returns what `inspect` shows of each column: its kind, typical values and any fault."""
+    schema = source.schema
+    columns = {}
     for name, field in schema.fields.items():
-        is_gap = gaps_in(sample[name])
-        facts = {"kind": "id" if name in schema.ids else str(field), "gaps": float(is_gap.mean())}
-        columns[name] = facts | _of_values(sample[name][~is_gap], field)
+        is_missing = missing_rows(sample[name])
+        columns[name] = {
+            "kind": "id" if name in schema.ids else str(field),
+            "gaps": float(is_missing.mean()),
+            **_describe_values(sample[name][~is_missing], field),
+        }
         if fault := next(source.select([name]).faults(), None):
             columns[name]["fault"] = fault
-    return {"columns": columns, "rows_described": len(next(iter(sample.values())))}
+    return {"columns": columns, "rows_described": _row_count(sample)}
 
 
-def _of_values(values: np.ndarray, field: Field) -> dict[str, Any]:
+def _row_count(sample: Example) -> int:
+    return len(next(iter(sample.values())))
+
+
+def _describe_values(values: np.ndarray, field: Field) -> dict[str, Any]:
     if not len(values) or field.family == "image":
         return {}
     if field.family in ("category", "boolean"):
-        names = (field.words[int(x)] if field.words else x.decode(errors="replace") for x in values)
-        counts = collections.Counter(names)
-        return {"distinct": len(counts), "commonest": dict(counts.most_common(5))}
-    points = np.quantile(values, [0, 0.5, 1], method="lower")
+        if field.words:
+            counts = collections.Counter(field.words[int(value)] for value in values)
+        else:
+            counts = collections.Counter(value.decode(errors="replace") for value in values)
+        return {"distinct": len(counts), "commonest": dict(counts.most_common(_COMMONEST_SHOWN))}
+    quantiles = np.quantile(values, [0, 0.5, 1], method="lower")
     if field.family == "date":
-        points = np.datetime_as_string(points.astype("int64").astype("datetime64[s]"), "auto")
-    return dict(zip(("least", "median", "greatest"), points.tolist(), strict=True))
+        quantiles = np.datetime_as_string(quantiles.astype("int64").astype("datetime64[s]"), "auto")
+    least, median, greatest = quantiles.tolist()
+    return {"least": least, "median": median, "greatest": greatest}
 
 
-def giveaways(
+def find_target_leaks(
     source: Source, sample: Example, targets: Collection[str] = ()
 ) -> dict[str, list[str]]:
-    """For each target, the columns that alone all but tell it. With no targets, any may be one."""
-    fields, ids = source.schema.fields, source.schema.ids
-    names = [x for x in fields if x not in ids and fields[x].family not in ("list", "image")]
-    size = len(next(iter(sample.values())))
-    rows = np.random.RandomState(0).permutation(size)[:_ROWS_TO_COMPARE]
-    codes = {name: np.unique(sample[name][rows], return_inverse=True)[1] for name in names}
-    targets, found = fields.keys() & targets, collections.defaultdict(list)
-    wanted = [x for x in names if x in targets] if targets else names * (len(names) <= _MOST_PAIRED)
-    for target, name in itertools.product(wanted, names):
-        known = ~gaps_in(sample[target][rows])
-        if name != target and name not in targets and known.sum() >= _FEWEST_ROWS:
-            are_numbers = [fields[x].dtype != "string" for x in (name, target)]
-            if _share_told(codes[name][known], codes[target][known], *are_numbers) >= _TOLD:
-                found[target].append(name)
-    return dict(found)
+    """Returns, for each target, the columns that each predict it almost perfectly.
+
+    Args:
+        source: The table.
+        sample: Its rows, from `sample_rows`.
+        targets: The columns to be predicted. If the table has none of them, all are tried.
+    """
+    fields = source.schema.fields
+    names = [
+        name
+        for name, field in fields.items()
+        if name not in source.schema.ids and field.family not in ("list", "image")
+    ]
+    known_targets = fields.keys() & targets
+    if not known_targets and len(names) > _MAX_COLUMNS_TO_PAIR:
+        return {}
+    rows = np.random.RandomState(0).permutation(_row_count(sample))[:_MAX_ROWS_TO_COMPARE]
+    ranks = {name: np.unique(sample[name][rows], return_inverse=True)[1] for name in names}
+
+    leaks = collections.defaultdict(list)
+    for target in names:
+        if known_targets and target not in known_targets:
+            continue
+        has_target = ~missing_rows(sample[target][rows])
+        if has_target.sum() < _MIN_ROWS_TO_COMPARE:
+            continue
+        for name in names:
+            if name == target or name in known_targets:
+                continue
+            explained = _fraction_explained(
+                ranks[name][has_target],
+                ranks[target][has_target],
+                input_is_numeric=fields[name].dtype != "string",
+                target_is_numeric=fields[target].dtype != "string",
+            )
+            if explained >= _LEAK_THRESHOLD:
+                leaks[target].append(name)
+    return dict(leaks)
 
 
-def warning(target: str, names: Sequence[str]) -> str:
+def leak_warning(target: str, names: Sequence[str]) -> str:
+    """Returns the warning that the columns `names` leak `target`."""
+    flag = "--column=" + shlex.quote(f"{names[0]}:id")
     return (
         f"Warning: '{target}' is all but given away by {abridged(map(repr, names))}. Leave out "
-        f"what is not known when you predict, as with --column={shlex.quote(f'{names[0]}:id')}."
+        f"what is not known when you predict, as with {flag}."
     )
 
 
-def _share_told(given: np.ndarray, wanted: np.ndarray, is_ordered: bool, is_amount: bool) -> float:
-    """Learnt from half of the rows and tried on the others, so that chance tells nothing.
+def _fraction_explained(
+    inputs: np.ndarray, targets: np.ndarray, input_is_numeric: bool, target_is_numeric: bool
+) -> float:
+    """Returns how much of a constant guess's error is removed by a lookup table on `inputs`.
 
-    Values come as their ranks. Neighbouring numbers are pooled.
+    Both columns come as the ranks of their values. The lookup table is fitted to half of the rows
+    and scored on the other half, so that chance explains nothing.
     """
-    half = len(given) // 2
-    if is_ordered and given.max() >= (bins := min(_BINS, half // 4)):
-        given = np.searchsorted(np.quantile(given, np.linspace(0, 1, bins)), given)
-    groups = [wanted[:half][given[:half] == value] for value in np.unique(given[:half])]
-    is_amount &= wanted.max() > 1
+    half = len(inputs) // 2
+    commonest_target = np.bincount(targets).argmax()
+    if np.sum(targets[half:] != commonest_target) < _MIN_UNUSUAL_TARGETS:
+        return 0.0
+    bin_count = min(_MAX_BINS, half // 4)
+    if input_is_numeric and inputs.max() >= bin_count:  # Pool neighbouring numbers.
+        inputs = np.searchsorted(np.quantile(inputs, np.linspace(0, 1, bin_count)), inputs)
+    is_regression = target_is_numeric and targets.max() > 1
 
-    def usual(values: Sequence[int] | np.ndarray) -> float:
-        return float(np.mean(values) if is_amount else np.bincount(values).argmax())
+    def best_guess(values: np.ndarray) -> float:
+        return float(np.mean(values) if is_regression else np.bincount(values).argmax())
 
-    def error(guesses: np.ndarray | float) -> float:
-        misses = wanted[half:] - guesses
-        return float(np.mean(misses**2 if is_amount else misses != 0))
+    def test_error(guesses: np.ndarray | float) -> float:
+        errors = targets[half:] - guesses
+        return float(np.mean(errors**2 if is_regression else errors != 0))
 
-    guesses = np.full(given.max() + 1, blind := usual(wanted[:half]))
-    guesses[np.unique(given[:half])] = list(map(usual, groups))
-    # With a handful of mistakes to avoid, avoiding them all proves nothing.
-    is_telling = np.sum(wanted[half:] != np.bincount(wanted).argmax()) >= 10
-    return 1 - error(guesses[given[half:]]) / error(blind) if is_telling else 0.0
+    train_inputs = inputs[:half]
+    train_targets = targets[:half]
+    constant_guess = best_guess(train_targets)
+    guess_by_input = np.full(inputs.max() + 1, constant_guess)
+    for value in np.unique(train_inputs):
+        guess_by_input[value] = best_guess(train_targets[train_inputs == value])
+    return 1 - test_error(guess_by_input[inputs[half:]]) / test_error(constant_guess)
+
+
+sample_of = sample_rows  # ALIAS
+gaps_in = missing_rows  # ALIAS
+describe = describe_columns  # ALIAS
+giveaways = find_target_leaks  # ALIAS
+warning = leak_warning  # ALIAS

@@ -1,4 +1,4 @@
-"""CVAT for images: one XML file, with the shapes or the tag of each image."""
+"""Reads "CVAT for images": one XML file with the shapes or the tag of each image."""
 
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element
@@ -6,72 +6,91 @@ from xml.etree.ElementTree import Element
 from data_io.base.errors import BadExample, Faults, UserError
 from data_io.base.splits import TRAIN, split_named
 from data_io.base.text import clean, number
-from data_io.formats import markup
-from data_io.formats.listing import Box, Item, Listing, around, rotated, sorted_classes
-from data_io.formats.merging import merged, split_of_file
+from data_io.formats.listing import (
+    Box,
+    Item,
+    Listing,
+    box_labels,
+    enclosing_edges,
+    rotated_edges,
+    sorted_classes,
+)
+from data_io.formats.markup import parse_xml
+from data_io.formats.merging import merge_items, split_of_file
 from data_io.formats.tree import Tree
 from data_io.storage.text_files import read_start
 
 _FILES_TO_TRY = 20
 
 
-def annotation_files(tree: Tree) -> list[str]:
-    return list(filter(is_cvat, tree.ending(".xml")[:_FILES_TO_TRY]))
+def find_annotation_files(tree: Tree) -> list[str]:
+    """Returns the CVAT files among the tree's first XML files."""
+    return [path for path in tree.files_ending(".xml")[:_FILES_TO_TRY] if is_cvat(path)]
 
 
 def is_cvat(path: str) -> bool:
+    """Returns whether an XML file starts as CVAT's do."""
     return "<annotations>" in read_start(path)
 
 
 def read(tree: Tree, paths: Sequence[str], faults: Faults) -> Listing:
-    parts: dict[str, list[Item]] = {}
+    """Lists the images with their boxes or, if none has a box, with their tags as classes.
+
+    Raises:
+        UserError: If a file is damaged or is CVAT for video, or the files contradict each other.
+    """
+    items_by_file: dict[str, list[Item]] = {}
     for path in paths:
-        try:
-            root = markup.parse(path, "annotations")
-        except BadExample as cause:
-            raise UserError(f"{path}: {cause}. Export it again.") from None
-        if root.find("track") is not None:
-            raise UserError(f"{path} is CVAT for video. Export it as CVAT for images, or as COCO.")
-        for image in root.findall("image"):
+        for image in _image_elements(path):
+            file_items = items_by_file.setdefault(path, [])
             try:
-                parts.setdefault(path, []).append(_item(tree, path, image))
+                file_items.append(_read_item(tree, path, image))
             except (BadExample, ValueError) as cause:
                 faults.add(f"{path}, image {image.get('name')}", cause)
-    items = merged(tree, parts)
-    listing = Listing([], [], any(item.boxes for item in items), described_by=list(paths))
+    items = merge_items(tree, items_by_file)
+
+    listing = Listing(has_boxes=any(item.boxes for item in items), described_by=list(paths))
     if listing.has_boxes:
         listing.items = [item._replace(label=None) for item in items]
+        labels = box_labels(items)
     else:
         listing.items = [item for item in items if item.label]
-        listing.leave_out("are images without just one tag", (x.path for x in items if not x.label))
-    labels = (
-        x.label or ""
-        for item in listing.items
-        for x in (item.boxes if listing.has_boxes else [item])
-    )
+        untagged = (item.path for item in items if not item.label)
+        listing.leave_out("are images without just one tag", untagged)
+        labels = (item.label for item in items if item.label)
     listing.classes = sorted_classes(labels, paths[0])
     return listing
 
 
-def _item(tree: Tree, path: str, image: Element) -> Item:
-    name, subset = image.get("name", ""), image.get("subset", "")
-    found = tree.find_image(name, subset, beside=path)
+def _image_elements(path: str) -> list[Element]:
+    try:
+        root = parse_xml(path, "annotations")
+    except BadExample as cause:
+        raise UserError(f"{path}: {cause}. Export it again.") from None
+    if root.find("track") is not None:
+        raise UserError(f"{path} is CVAT for video. Export it as CVAT for images, or as COCO.")
+    return root.findall("image")
+
+
+def _read_item(tree: Tree, path: str, image: Element) -> Item:
+    name = image.get("name", "")
+    subset = image.get("subset", "")
+    image_path = tree.find_image(name, near=subset, beside=path)
     tags = [clean(tag.get("label", "")) for tag in image.findall("tag")]
-    boxes = [_box(shape, f"{path}, image {name}") for shape in image if shape.tag != "tag"]
-    width, height = (number(image.get(side, "0")) for side in ("width", "height"))
-    split = split_named(subset) or split_of_file(tree, path) or tree.split_of(found) or TRAIN
+    boxes = [_read_box(shape, f"{path}, image {name}") for shape in image if shape.tag != "tag"]
+    size = number(image.get("width", "0")), number(image.get("height", "0"))
+    split = split_named(subset) or split_of_file(tree, path) or tree.split_of(image_path) or TRAIN
     label = tags[0] if len(tags) == 1 else None
-    return Item(found, tree.relative(found), split, label, boxes, (width, height))
+    return Item(image_path, tree.relative(image_path), split, label, boxes, declared_size=size)
 
 
-def _box(shape: Element, where: str) -> Box:
+def _read_box(shape: Element, where: str) -> Box:
     if shape.tag == "box":
         corners = [number(shape.get(edge, "")) for edge in ("xtl", "ytl", "xbr", "ybr")]
-        edges = rotated(corners, number(shape.get("rotation", "0")))
+        edges = rotated_edges(corners, number(shape.get("rotation", "0")))
     elif shape.tag == "polygon":
-        edges = around(
-            [*map(float, pair.split(","))] for pair in shape.get("points", "").split(";")
-        )
+        points = shape.get("points", "").split(";")
+        edges = enclosing_edges([float(value) for value in point.split(",")] for point in points)
     else:
         raise BadExample(f"it has a <{shape.tag}>, and only boxes and polygons are read")
     return Box(clean(shape.get("label", "")), edges, where)

@@ -1,6 +1,7 @@
-"""KITTI: a text file for each image, with a class and at least 14 numbers on each line."""
+"""Reads KITTI: a text file for each image, with a class and 14 or 15 numbers on each line."""
 
 import re
+from collections.abc import Sequence
 
 from data_io.base.errors import Faults
 from data_io.base.splits import TEST, TRAIN
@@ -11,41 +12,66 @@ from data_io.formats.tree import Tree
 from data_io.storage.text_files import read_text
 
 _BOX_LINE = re.compile(r"^[ \t]*([^\d\s]\S*)((?:[ \t]+[-+\d.,eE]+){14,15})[ \t]*$", re.M)
-_IGNORED = "dontcare"  # A region that counts for no class, and against none.
+_EDGE_VALUES = slice(3, 7)  # Truncation, occlusion and angle come before the box.
+_DONT_CARE = "dontcare"  # A region that counts neither for nor against any class.
 
 
-def label_files(tree: Tree) -> dict[str, str]:
-    return pairing.label_files(tree, _BOX_LINE)
+def find_label_files(tree: Tree) -> dict[str, str]:
+    """Returns each image's KITTI file, or nothing if the tree's text files are not KITTI's."""
+    return pairing.find_label_files(tree, _BOX_LINE)
 
 
 def read(tree: Tree, faults: Faults) -> Listing:
-    labels, items = label_files(tree), []
-    for image, path in labels.items():
-        lines = enumerate(read_text(path).split("\n"), 1)
+    """Lists the images with their boxes. Test images without a file are unlabelled."""
+    label_by_image = find_label_files(tree)
+    items = []
+    for image, path in label_by_image.items():
+        lines = read_text(path).split("\n")
         try:
-            boxes = [_box(line, f"{path}, line {nth}") for nth, line in lines if line.strip()]
-            items.append(
-                Item(image, tree.relative(image), tree.split_of(image) or TRAIN, None, boxes)
-            )
+            boxes = _parse_boxes(path, lines)
         except ValueError as cause:
             faults.add(path, cause)
-    classes = sorted_classes(
-        (x.label for item in items for x in item.boxes if not x.crowd), tree.root
+            continue
+        items.append(Item(image, tree.relative(image), tree.split_of(image) or TRAIN, boxes=boxes))
+
+    labels = (box.label for item in items for box in item.boxes if not box.crowd)
+    classes = sorted_classes(labels, tree.root)
+    unlabelled = [
+        Item(image, tree.relative(image), TEST)
+        for image in tree.images
+        if image not in label_by_image and tree.split_of(image) == TEST
+    ]
+    return Listing(
+        [_expand_dont_care(item, classes) for item in items],
+        classes,
+        has_boxes=True,
+        described_by=list(label_by_image.values()),
+        unlabelled=unlabelled,
     )
 
-    def for_each_class(box: Box) -> list[Box]:
-        return [box._replace(label=name) for name in classes] if box.crowd else [box]
 
-    items = [
-        x._replace(boxes=[one for box in x.boxes for one in for_each_class(box)]) for x in items
-    ]
-    tested = (x for x in tree.images if x not in labels and tree.split_of(x) == TEST)
-    unlabelled = [Item(image, tree.relative(image), TEST) for image in tested]
-    return Listing(items, classes, True, described_by=list(labels.values()), unlabelled=unlabelled)
+def _parse_boxes(path: str, lines: Sequence[str]) -> list[Box]:
+    boxes = []
+    for line_number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        match = _BOX_LINE.match(line)
+        if not match:
+            raise ValueError(f"its line {line_number} is not a class and 14 numbers")
+        label, values = match.groups()
+        xmin, ymin, xmax, ymax = map(number, values.split()[_EDGE_VALUES])
+        where = f"{path}, line {line_number}"
+        is_crowd = label.lower() == _DONT_CARE
+        boxes.append(Box(clean(label), (xmin, ymin, xmax, ymax), where, crowd=is_crowd))
+    return boxes
 
 
-def _box(line: str, where: str) -> Box:
-    if not (match := _BOX_LINE.match(line)):
-        raise ValueError(f"its {where.rpartition(', ')[2]} is not a class and 14 numbers")
-    xmin, ymin, xmax, ymax = map(number, match[2].split()[3:7])
-    return Box(clean(match[1]), (xmin, ymin, xmax, ymax), where, crowd=match[1].lower() == _IGNORED)
+def _expand_dont_care(item: Item, classes: Sequence[str]) -> Item:
+    """Replaces each DontCare region with a crowd box of every class, which scoring ignores."""
+    boxes = []
+    for box in item.boxes:
+        if box.crowd:
+            boxes += [box._replace(label=name) for name in classes]
+        else:
+            boxes.append(box)
+    return item._replace(boxes=boxes)

@@ -1,125 +1,173 @@
-"""Pascal VOC: an XML file for each image, and lists of the splits in ImageSets/Main."""
+"""Reads Pascal VOC: an XML file for each image, and lists of the splits in ImageSets/Main."""
 
-import os
 import re
+from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element
 
 from data_io.base.errors import BadExample, Faults, UserError
 from data_io.base.splits import TEST, TRAIN, split_named, split_within
 from data_io.base.text import clean, number
-from data_io.formats import markup
-from data_io.formats.listing import Box, Item, Listing, around, sorted_classes
-from data_io.formats.markup import text_of
-from data_io.formats.tree import Tree
+from data_io.formats.listing import Box, Item, Listing, box_labels, enclosing_edges, sorted_classes
+from data_io.formats.markup import child_text, parse_xml
+from data_io.formats.tree import Tree, stem_of
 from data_io.storage.text_files import read_names, read_start
 
 _FILES_TO_TRY = 20
-_EDGES = ("xmin", "ymin", "xmax", "ymax")
+_EDGE_TAGS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def annotation_files(tree: Tree) -> list[str]:
-    """Every XML file but those that are plainly something else, so that damage is reported."""
-    paths = tree.ending(".xml")
-    if not any(map(_is_voc, paths[:_FILES_TO_TRY])):
+def find_annotation_files(tree: Tree) -> list[str]:
+    """Returns the tree's VOC files.
+
+    Once some are found, every XML file that is named for an image counts, so that damaged ones
+    are reported.
+    """
+    paths = tree.files_ending(".xml")
+    if not any(_is_voc(path) for path in paths[:_FILES_TO_TRY]):
         return []
-    return [path for path in paths if tree.has_image_called(_stem(path)) or _is_voc(path)]
+    return [path for path in paths if tree.has_image_called(_clean_stem(path)) or _is_voc(path)]
 
 
 def _is_voc(path: str) -> bool:
     return bool(re.search(r"<(\w+:)?annotation[\s>]", read_start(path), re.I))
 
 
-def _stem(path: str) -> str:
-    return clean(os.path.splitext(os.path.basename(path))[0])
+def _clean_stem(path: str) -> str:
+    return clean(stem_of(path))
 
 
 def read(tree: Tree, faults: Faults) -> Listing:
-    paths, lists = annotation_files(tree), _list_files(tree)
-    listed, listing = _image_sets(lists), Listing([], [], True, described_by=[*paths, *lists])
-    renamed: list[str] = []
+    """Lists the images with their boxes.
+
+    Raises:
+        UserError: If an image is in two splits, or XML files are named for the wrong images.
+    """
+    paths = find_annotation_files(tree)
+    list_paths = [
+        path for path in tree.files_ending(".txt") if "imagesets/" in tree.relative(path).lower()
+    ]
+    split_by_stem = _read_image_sets(list_paths)
+    listing = Listing(has_boxes=True, described_by=[*paths, *list_paths])
+
+    misnamed = []
     for path in paths:
-        if listed and _stem(path) not in listed:
+        stem = _clean_stem(path)
+        if split_by_stem and stem not in split_by_stem:
             listing.leave_out("are annotations that no list in ImageSets names", [path])
             continue
         try:
-            root = markup.parse(path, "annotation")
-            listing.items.append(item := _item(tree, path, root, listed.get(_stem(path))))
-            stated = _stem(text_of(root, "filename").replace("\\", "/"))
-            renamed += [path] * (stated != _stem(item.path) and tree.has_image_called(stated))
+            root = parse_xml(path, "annotation")
+            item = _read_item(tree, path, root, split_by_stem.get(stem))
         except (BadExample, ValueError) as cause:
             faults.add(path, cause)
-    if renamed:
+            continue
+        listing.items.append(item)
+        if _names_another_image(tree, root, item):
+            misnamed.append(path)
+    if misnamed:
         tree.hints.refuse_unless_settled(
-            f"{len(renamed):,} XML files, such as {tree.relative(renamed[0])}, have another image "
-            "as their <filename>, and each would go with the image of its own name",
+            f"{len(misnamed):,} XML files, such as {tree.relative(misnamed[0])}, have another "
+            "image as their <filename>, and each would go with the image of its own name",
             "Name each file for the image that it describes",
             "voc",
         )
-    has_test = any(item.split == TEST for item in listing.items)
-    for stem in sorted(listed.keys() - set(map(_stem, paths))):
-        if listed[stem] == TEST and not has_test and tree.has_image_called(stem):
-            image = _find_image(tree, stem, "", "")
-            listing.unlabelled.append(Item(image, tree.relative(image), TEST))
-        else:
-            faults.add(f"{tree.root}/ImageSets", f"'{stem}' is listed, but there is no {stem}.xml")
-    labels = (box.label for item in listing.items for box in item.boxes)
-    listing.classes = sorted_classes(labels, tree.root)
+
+    _add_unannotated_images(tree, listing, split_by_stem, paths, faults)
+    listing.classes = sorted_classes(box_labels(listing.items), tree.root)
     return listing
 
 
-def _item(tree: Tree, path: str, root: Element, split: str | None) -> Item:
-    image = _find_image(tree, _stem(path), text_of(root, "filename"), tree.folder_of(path))
-    boxes = [_box(one, path, nth) for nth, one in enumerate(root.findall("object"), 1)]
-    width, height = (number(text_of(root, f"size/{side}") or "0") for side in ("width", "height"))
-    split = split or tree.split_of(path) or tree.split_of(image) or TRAIN
-    return Item(image, tree.relative(image), split, None, boxes, (width, height))
+def _names_another_image(tree: Tree, root: Element, item: Item) -> bool:
+    declared_stem = _clean_stem(child_text(root, "filename").replace("\\", "/"))
+    return declared_stem != _clean_stem(item.path) and tree.has_image_called(declared_stem)
 
 
-def _find_image(tree: Tree, stem: str, filename: str, near: str) -> str:
-    """Renaming files leaves <filename> stale, so the XML file's own name comes first."""
+def _add_unannotated_images(
+    tree: Tree,
+    listing: Listing,
+    split_by_stem: Mapping[str, str],
+    annotation_paths: Sequence[str],
+    faults: Faults,
+) -> None:
+    """Handles listed images without an XML file, which only an unlabelled test split may have."""
+    has_labelled_test = any(item.split == TEST for item in listing.items)
+    annotated = {_clean_stem(path) for path in annotation_paths}
+    for stem in sorted(split_by_stem.keys() - annotated):
+        if split_by_stem[stem] == TEST and not has_labelled_test and tree.has_image_called(stem):
+            image = _find_image(tree, stem)
+            listing.unlabelled.append(Item(image, tree.relative(image), TEST))
+        else:
+            faults.add(f"{tree.root}/ImageSets", f"'{stem}' is listed, but there is no {stem}.xml")
+
+
+def _read_item(tree: Tree, path: str, root: Element, listed_split: str | None) -> Item:
+    image = _find_image(tree, _clean_stem(path), child_text(root, "filename"), tree.folder_of(path))
+    boxes = [
+        _read_box(element, path, position)
+        for position, element in enumerate(root.findall("object"), 1)
+    ]
+    width = number(child_text(root, "size/width") or "0")
+    height = number(child_text(root, "size/height") or "0")
+    split = listed_split or tree.split_of(path) or tree.split_of(image) or TRAIN
+    return Item(image, tree.relative(image), split, boxes=boxes, declared_size=(width, height))
+
+
+def _find_image(tree: Tree, stem: str, filename: str = "", folder: str = "") -> str:
+    # Renaming files leaves <filename> stale, so the XML file's own name comes first.
+    near = f"{folder}/JPEGImages"
     try:
-        return tree.find_image(stem, f"{near}/JPEGImages")
+        return tree.find_image(stem, near)
     except BadExample:
-        return tree.find_image(filename or stem, f"{near}/JPEGImages")
+        return tree.find_image(filename or stem, near)
 
 
-def _box(element: Element, path: str, nth: int) -> Box:
-    if not (name := text_of(element, "name")):
-        raise BadExample(f"object {nth} has no <name>")
-    written = [text_of(element, f"bndbox/{edge}") for edge in _EDGES]
-    if all(written):
-        xmin, ymin, xmax, ymax = map(number, written)
-    elif points := element.findall("polygon/pt"):  # As the LabelMe website writes them.
-        xmin, ymin, xmax, ymax = around([number(text_of(x, axis)) for axis in "xy"] for x in points)
+def _read_box(element: Element, path: str, position: int) -> Box:
+    label = child_text(element, "name")
+    if not label:
+        raise BadExample(f"object {position} has no <name>")
+    edge_texts = [child_text(element, f"bndbox/{tag}") for tag in _EDGE_TAGS]
+    if all(edge_texts):
+        xmin, ymin, xmax, ymax = map(number, edge_texts)
+    elif points := element.findall("polygon/pt"):  # The LabelMe website writes these.
+        xmin, ymin, xmax, ymax = enclosing_edges(
+            (number(child_text(point, "x")), number(child_text(point, "y"))) for point in points
+        )
     else:
-        raise BadExample(f"object {nth} has no <bndbox/{_EDGES[written.index('')]}>")
-    difficult = text_of(element, "difficult").lower() in ("1", "1.0", "true")
-    return Box(name, (xmin, ymin, xmax, ymax), f"{path}, object {nth}", difficult=difficult)
+        missing_tag = _EDGE_TAGS[edge_texts.index("")]
+        raise BadExample(f"object {position} has no <bndbox/{missing_tag}>")
+    difficult = child_text(element, "difficult").lower() in ("1", "1.0", "true")
+    return Box(label, (xmin, ymin, xmax, ymax), f"{path}, object {position}", difficult=difficult)
 
 
-def _list_files(tree: Tree) -> list[str]:
-    return [path for path in tree.ending(".txt") if "imagesets/" in tree.relative(path).lower()]
+def _read_image_sets(paths: Sequence[str]) -> dict[str, str]:
+    """Returns the split of each listed image. `trainval` counts only for images in no other list.
 
-
-def _image_sets(paths: list[str]) -> dict[str, str]:
-    """The split of each listed image. `trainval` counts only for images in no other list.
-
-    A list such as cat_val.txt has all the split's images, with flags. Some tools write no other.
+    A class's list, such as cat_val.txt, has all of the split's images, each with a flag. Those
+    lists are used if there are no plain ones, since some tools write nothing else.
     """
-    main = {x: _stem(x).lower() for x in paths if re.search(r"imagesets/(main/)?[^/]+$", x, re.I)}
-    plain = {path: name for path, name in main.items() if split_named(name) or name == "trainval"}
-    splits: dict[str, str] = {}
-    both: list[str] = []
-    for path, name in (plain or main).items():
-        lines = (x if plain else re.sub(r"\s+-?[01]$", "", x) for x in read_names(path))
+    all_lists = {
+        path: _clean_stem(path).lower()
+        for path in paths
+        if re.search(r"imagesets/(main/)?[^/]+$", path, re.I)
+    }
+    plain_lists = {
+        path: name for path, name in all_lists.items() if split_named(name) or name == "trainval"
+    }
+    split_by_stem: dict[str, str] = {}
+    trainval_stems = []
+    for path, name in (plain_lists or all_lists).items():
+        lines = read_names(path)
+        if not plain_lists:
+            lines = [re.sub(r"\s+-?[01]$", "", line) for line in lines]
         stems = [re.sub(r"\.(jpe?g|png)$", "", line, flags=re.I) for line in lines]
         if name.endswith("trainval"):
-            both += stems
+            trainval_stems += stems
         elif split := split_within(name):
             for stem in stems:
-                if splits.setdefault(stem, split) != split:
+                first_split = split_by_stem.setdefault(stem, split)
+                if first_split != split:
                     raise UserError(
-                        f"{path} lists '{stem}', which is also in the {splits[stem]} list. "
+                        f"{path} lists '{stem}', which is also in the {first_split} list. "
                         "Keep it in one."
                     )
-    return dict.fromkeys(both, TRAIN) | splits
+    return dict.fromkeys(trainval_stems, TRAIN) | split_by_stem

@@ -1,258 +1,199 @@
-"""YOLO text: a line for each box, in a file beside the image (Darknet) or under labels/."""
+"""Reads YOLO text: a line for each box, in a file beside the image (Darknet) or under labels/."""
 
 import collections
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from data_io.base.console import say
-from data_io.base.errors import Faults, UserError, abridged
+from data_io.base.errors import Faults, UserError
 from data_io.base.limits import MAX_CLASSES
-from data_io.base.splits import TEST, TRAIN, VALIDATION
+from data_io.base.splits import TEST
 from data_io.base.text import number
-from data_io.formats import pairing, split_lists
-from data_io.formats.detection import yolo_config
-from data_io.formats.detection.yolo_config import Config
-from data_io.formats.listing import Box, Item, Listing, around, require_name
-from data_io.formats.tree import Tree, is_image
-from data_io.hints import refuse_doubt
-from data_io.storage.text_files import read_names, read_start, read_text
+from data_io.formats import pairing
+from data_io.formats.detection import yolo_config, yolo_splits
+from data_io.formats.detection.yolo_classes import ClassNames
+from data_io.formats.detection.yolo_config import NameByIndex, YoloConfig
+from data_io.formats.listing import (
+    Box,
+    Edges,
+    Item,
+    Listing,
+    box_labels,
+    edges_from_centre,
+    enclosing_edges,
+)
+from data_io.formats.tree import Tree, stem_of
+from data_io.storage.text_files import read_start, read_text
 
-Names = dict[int, str]
 _BOX_LINE = re.compile(r"^\s*[\d.]+([ \t]+[-+\d.,eE]+){4}", re.M)
-_NAME_FILES = (".names", "/classes.txt", "/_darknet.labels", "/predefined_classes.txt")
+_WORDS_BEFORE_KEYPOINTS = 5  # The class and the box.
+_MAX_FRACTION = 1.5  # A box may overrun its image, but a larger number is in pixels.
 
 
-def label_files(tree: Tree) -> dict[str, str]:
-    return pairing.label_files(tree, _BOX_LINE)
-
-
-def configs(tree: Tree) -> list[str]:
-    return list(filter(yolo_config.is_config, tree.ending(*yolo_config.EXTENSIONS)))
+def find_label_files(tree: Tree) -> dict[str, str]:
+    """Returns each image's YOLO file, or nothing if the tree's text files are not YOLO's."""
+    return pairing.find_label_files(tree, _BOX_LINE)
 
 
 def read(tree: Tree, faults: Faults, config_path: str | None = None) -> Listing:
-    """A YAML or .data file is the authority on names and splits, and otherwise the folders are."""
-    config = yolo_config.read(config_path) if config_path else _only_config(tree)
-    listing = Listing([], [], has_boxes=True, in_fractions=True)
+    """Lists the images with their boxes.
+
+    Class names and splits come from a YAML or .data file if there is one, and otherwise from the
+    lists and folders in the tree.
+
+    Args:
+        tree: The folder that holds the data or its config.
+        faults: Receives the bad examples.
+        config_path: The config to use. By default it is the only one in the tree.
+
+    Raises:
+        UserError: If the config, the lists of names and the label files contradict each other.
+    """
+    config = yolo_config.read(config_path) if config_path else yolo_config.read_only_config(tree)
+    listing = Listing(has_boxes=True, in_fractions=True)
     if config:
-        listing.described_by += filter(None, [config.path, config.names_file])
-    if config and config.places and tree.hints.infers_splits:
-        tree, splits = _as_configured(tree, config, listing, faults)
+        listing.described_by += config.files
+    if config and config.split_paths and tree.hints.infers_splits:
+        tree, split_by_image = yolo_splits.splits_from_config(tree, config, listing, faults)
     else:
-        splits = _as_found(tree, listing, faults)
-    labels, names = label_files(tree), _ClassNames(tree, config, listing)
-    for image, split in splits.items():
-        path = labels.get(image)
-        boxes = _boxes(path, names.beside(path), config, faults) if path else []
+        split_by_image = yolo_splits.splits_from_tree(tree, listing, faults)
+
+    label_by_image = find_label_files(tree)
+    class_names = ClassNames(tree, config)
+    listing.described_by += class_names.paths
+    for image, split in split_by_image.items():
+        boxes: list[Box] | None = []
+        if path := label_by_image.get(image):
+            boxes = _read_boxes(path, class_names.for_label_file(path), config, faults)
+            listing.described_by.append(path)
         if boxes is not None:
-            listing.items.append(Item(image, tree.relative(image), split, None, boxes))
-    listing.described_by += (labels[image] for image in splits if image in labels)
-    listing.leave_out(
-        "are labels of images in no split", (labels[x] for x in labels.keys() - splits.keys())
-    )
-    if tree.hints.infers_splits and not any(splits.get(image) == TEST for image in labels):
+            listing.items.append(Item(image, tree.relative(image), split, boxes=boxes))
+    unused = (path for image, path in label_by_image.items() if image not in split_by_image)
+    listing.leave_out("are labels of images in no split", unused)
+
+    has_labelled_test = any(split_by_image.get(image) == TEST for image in label_by_image)
+    if tree.hints.infers_splits and not has_labelled_test:
         listing.unlabelled = [item for item in listing.items if item.split == TEST]
         listing.items = [item for item in listing.items if item.split != TEST]
-    if bare := [item.path for item in listing.items if item.path not in labels]:
-        say(f"{len(bare):,} images have no label file, and count as having no objects.")
+
+    backgrounds = [item.path for item in listing.items if item.path not in label_by_image]
+    if backgrounds:
+        say(f"{len(backgrounds):,} images have no label file, and count as having no objects.")
     if tree.hints.cross_checks:
-        _explain_strays(tree, listing, labels, bare, faults)
-        if not faults.found:  # Those say more.
-            _require_mostly_labelled(tree, listing.items, labels)
-    listing.classes = names.all(box.label for item in listing.items for box in item.boxes)
+        _check_unmatched_labels(tree, listing, label_by_image, backgrounds, faults)
+        if not faults.found:  # A fault names the cause more exactly.
+            _require_mostly_labelled(tree, listing.items, label_by_image)
+    listing.classes = class_names.all_classes(box_labels(listing.items))
     return listing
 
 
-def _require_mostly_labelled(tree: Tree, items: Sequence[Item], labels: Mapping[str, str]) -> None:
-    """YOLO gives backgrounds no label file. So does labelling that was left unfinished."""
+def _check_unmatched_labels(
+    tree: Tree,
+    listing: Listing,
+    label_by_image: Mapping[str, str],
+    backgrounds: Sequence[str],
+    faults: Faults,
+) -> None:
+    """Looks for label files without an image.
+
+    They are harmless by themselves. Together with `backgrounds`, the images without a label file,
+    they show that something was renamed.
+    """
+    matched = set(label_by_image.values())
+    label_folders = {os.path.dirname(path) for path in matched}
+    labelled_image_folders = {os.path.dirname(image) for image in label_by_image}
+    # The images of folders in which nothing has labels, by stem.
+    cut_off_images = {
+        stem_of(image): image
+        for image in backgrounds
+        if os.path.dirname(image) not in labelled_image_folders
+    }
+    unmatched = []
+    for path in tree.files_ending(".txt"):
+        if path in matched:
+            continue
+        if os.path.dirname(path) in label_folders:
+            if _has_boxes(path):
+                unmatched.append(path)
+        elif (image := cut_off_images.get(stem_of(path))) and _has_boxes(path):
+            raise UserError(
+                f"{path} seems to label {tree.relative(image)}, whose folder has no labels. Give "
+                "the two folders the same name, under images/ and labels/."
+            )
+    listing.leave_out("are labels without an image", unmatched)
+    if backgrounds:
+        for path in unmatched:
+            faults.add(path, f"it has no image, and {tree.relative(backgrounds[0])} has no labels")
+
+
+def _has_boxes(path: str) -> bool:
+    return bool(_BOX_LINE.search(read_start(path)))
+
+
+def _require_mostly_labelled(
+    tree: Tree, items: Sequence[Item], label_by_image: Mapping[str, str]
+) -> None:
+    """Refuses a split in which most images have no label file.
+
+    YOLO gives a background image no file, but so does labelling that was left unfinished.
+    """
     for split, count in collections.Counter(item.split for item in items).items():
-        bare = [item.name for item in items if item.split == split and item.path not in labels]
-        if 2 * len(bare) > count:
+        names = [
+            item.name for item in items if item.split == split and item.path not in label_by_image
+        ]
+        if 2 * len(names) > count:
             tree.hints.refuse_unless_settled(
-                f"{len(bare):,} of the {count:,} {split} images of {tree.root} have no label "
-                f"file, such as {bare[0]}",
+                f"{len(names):,} of the {count:,} {split} images of {tree.root} have no label "
+                f"file, such as {names[0]}",
                 "Restore their labels, or give each image without objects an empty file",
                 "yolo",
             )
 
 
-def _explain_strays(
-    tree: Tree, listing: Listing, labels: Mapping[str, str], bare: Sequence[str], faults: Faults
-) -> None:
-    """Label files without an image. Beside images without labels, they show a renaming."""
-    paired, homes = set(labels.values()), set(map(os.path.dirname, labels.values()))
-    labelled = set(map(os.path.dirname, labels))
-    lost = {_stem(image): image for image in bare if os.path.dirname(image) not in labelled}
-    strays = []
-    for path in (x for x in tree.ending(".txt") if x not in paired):
-        is_among_labels = os.path.dirname(path) in homes
-        if not (is_among_labels or _stem(path) in lost) or not _BOX_LINE.search(read_start(path)):
-            continue
-        if not is_among_labels:
-            raise UserError(
-                f"{path} seems to label {tree.relative(lost[_stem(path)])}, whose folder has no "
-                "labels. Give the two folders the same name, under images/ and labels/."
-            )
-        strays.append(path)
-    listing.leave_out("are labels without an image", strays)
-    for path in strays if bare else ():
-        faults.add(path, f"it has no image, and {tree.relative(bare[0])} has no labels")
-
-
-def _stem(path: str) -> str:
-    return os.path.splitext(os.path.basename(path))[0]
-
-
-def _only_config(tree: Tree) -> Config | None:
-    paths = configs(tree)
-    found = [
-        yolo_config.read(path) for path in [x for x in paths if not x.endswith(".data")] or paths
-    ]
-    if any(other != found[0] for other in found) and tree.hints.cross_checks:
-        raise UserError(f"{abridged(paths, 3)} each describe the data. Pass one of them as --data.")
-    return found[0] if found else None
-
-
-def _as_found(tree: Tree, listing: Listing, faults: Faults) -> dict[str, str]:
-    lists = split_lists.among(tree, (x for x in tree.ending(".txt") if not tree.folder_of(x)))
-    listing.described_by += lists
-    listed = split_lists.read(tree, lists, faults)
-    return listed or {image: tree.split_of(image) or TRAIN for image in tree.images}
-
-
-def _as_configured(
-    tree: Tree, config: Config, listing: Listing, faults: Faults
-) -> tuple[Tree, dict[str, str]]:
-    """The tree that holds the data, and each image's split."""
-    places: dict[str, list[str]] = {}
-    for split in (split for split in (TRAIN, VALIDATION, TEST) if split in config.places):
-        try:
-            places[split] = list(map(config.find, config.places[split]))
-        except UserError:
-            if split == TRAIN:
-                raise
-            _note_absent(config, split)
-    if not (found := [path for own in places.values() for path in own]):
-        raise UserError(
-            f"None of the splits that {config.path} names is there. Correct its `path`."
-        )
-    if os.path.commonpath([tree.root, *found]) != tree.root:
-        above = (
-            re.sub(r"/images(/.*)?$", "", x if os.path.isdir(x) else os.path.dirname(x))
-            for x in found
-        )
-        tree = Tree(os.path.commonpath(list(above)), tree.hints)
-    splits: dict[str, str] = {}
-    for split, own in places.items():
-        images = [image for path in own for image in _images_at(tree, path, split, listing, faults)]
-        if not images:
-            _note_absent(config, split)
-        elif not (again := [image for image in images if image in splits]):
-            splits |= dict.fromkeys(images, split)
-        elif set(images) == {image for image in splits if splits[image] == splits[again[0]]}:
-            say(f"{config.path} gives {split} the images of {splits[again[0]]}, so it is left out.")
-        else:
-            raise UserError(
-                f"{config.path} puts {len(again):,} images in both {splits[again[0]]} and {split}, "
-                f"such as {tree.relative(again[0])}. Keep each in one."
-            )
-    return tree, splits
-
-
-def _note_absent(config: Config, split: str) -> None:
-    absence = (
-        f"{config.path} names {abridged(config.places[split], 3)} as the {split} split, and those "
-        "images are not there"
-    )
-    # Exporters name a test split whether there is one or not, and nothing ever stands in for it.
-    if split == TEST:
-        say(f"{absence}. So the data has no test split.")
-    elif split == VALIDATION:
-        refuse_doubt(absence, "Correct that line, or remove it to hold out some training images")
-    else:
-        refuse_doubt(absence, "Correct that line, or its `path`")
-
-
-def _images_at(tree: Tree, path: str, split: str, listing: Listing, faults: Faults) -> list[str]:
-    if os.path.isdir(path):
-        return [image for image in tree.images if image.startswith(os.path.join(path, ""))]
-    if is_image(path):
-        return [path]
-    listing.described_by.append(path)
-    return split_lists.images_in(tree, path, split, faults)
-
-
-class _ClassNames:
-    """Those of the config. Without any, each label file goes by the nearest list of names."""
-
-    def __init__(self, tree: Tree, config: Config | None, listing: Listing) -> None:
-        paths = tree.ending(*_NAME_FILES)
-        listing.described_by += paths
-        self._lists = {
-            path: dict(enumerate(require_name(x, path) for x in read_names(path))) for path in paths
-        }
-        self._lists = {path: names for path, names in self._lists.items() if names}
-        self._given = config.names if config else {}
-        if not tree.hints.cross_checks and self._lists:
-            self._given = next(iter(self._lists.values()))
-        elif config and self._given:
-            for path in (x for x, own in self._lists.items() if own.items() - self._given.items()):
-                refuse_doubt(
-                    f"{config.path} names the classes {abridged(self._given.values(), 5)}, and "
-                    f"{path} names them {abridged(self._lists[path].values(), 5)}",
-                    "Correct the first if it is wrong, and otherwise remove the second",
-                )
-
-    def beside(self, path: str) -> Names:
-        if self._given or not self._lists:
-            return self._given
-        nearness = {x: len(os.path.commonpath([x, path])) for x in self._lists}
-        nearest = [x for x in self._lists if nearness[x] == max(nearness.values())]
-        longest = max(nearest, key=lambda x: len(self._lists[x]))
-        for other in (x for x in nearest if self._lists[x].items() - self._lists[longest].items()):
-            raise UserError(
-                f"{longest} names the classes {abridged(self._lists[longest].values(), 5)}, and "
-                f"{other} names them {abridged(self._lists[other].values(), 5)}. Remove one."
-            )
-        return self._lists[longest]
-
-    def all(self, used: Iterable[str]) -> list[str]:
-        lists = [self._given] if self._given else list(self._lists.values())
-        if len(lists) == 1:
-            return list(lists[0].values())
-        named = list({name: None for own in lists for name in own.values()})
-        return named or [str(index) for index in range(max(map(int, used), default=0) + 1)]
-
-
-def _boxes(path: str, names: Names, config: Config | None, faults: Faults) -> list[Box] | None:
+def _read_boxes(
+    path: str, names: NameByIndex, config: YoloConfig | None, faults: Faults
+) -> list[Box] | None:
+    """Returns the boxes of one label file, or None after reporting its first bad line."""
     boxes = []
     for line_number, line in enumerate(read_text(path).split("\n"), 1):
-        where = f"{path}, line {line_number}"
-        if not (words := line.split()):
+        words = line.split()
+        if not words:
             continue
+        if config and config.has_keypoints:
+            words = words[:_WORDS_BEFORE_KEYPOINTS]
+        where = f"{path}, line {line_number}"
         try:
-            index, *values = map(number, words[:5] if config and config.has_keypoints else words)
-            edges = _edges(values)
-            if index % 1 or not (int(index) in names if names else 0 <= index < MAX_CLASSES):
-                first, last = (min(names), max(names)) if names else (0, MAX_CLASSES - 1)
-                raise ValueError(f"its class {index:g} is not from {first} to {last}")
+            class_index, *values = map(number, words)
+            edges = _parse_edges(values)
+            label = _class_name(class_index, names)
         except ValueError as cause:
             faults.add(where, cause)
             return None
-        boxes.append(Box(names.get(int(index), str(int(index))), edges, where))
+        boxes.append(Box(label, edges, where))
     return boxes
 
 
-def _edges(values: Sequence[float]) -> tuple[float, float, float, float]:
-    """Of a box's centre and size, or of a polygon's corners."""
+def _class_name(index: float, names: NameByIndex) -> str:
+    """Returns the name of a class. Without any names, a class is called by its index."""
+    if index.is_integer():
+        if int(index) in names:
+            return names[int(index)]
+        if not names and 0 <= index < MAX_CLASSES:
+            return str(int(index))
+    first = min(names, default=0)
+    last = max(names, default=MAX_CLASSES - 1)
+    raise ValueError(f"its class {index:g} is not from {first} to {last}")
+
+
+def _parse_edges(values: Sequence[float]) -> Edges:
+    """Returns the edges for a box's centre and size, or for a polygon's corners."""
     if len(values) == 5:
         raise ValueError("it has a sixth number, as predictions have a score; labels have five")
     if len(values) < 4 or len(values) % 2:
         raise ValueError("it is not five numbers (class, x, y, width, height), nor a polygon")
-    if max(values) > 1.5:
+    if max(values) > _MAX_FRACTION:
         raise ValueError("its numbers are not fractions of the image")
     if len(values) > 4:
-        return around(zip(values[::2], values[1::2], strict=True))
-    x, y, width, height = values
-    return x - width / 2, y - height / 2, x + width / 2, y + height / 2
+        return enclosing_edges(zip(values[::2], values[1::2], strict=True))
+    return edges_from_centre(*values)

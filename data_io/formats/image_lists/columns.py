@@ -1,112 +1,172 @@
-"""What the columns of a table of images mean."""
+"""Finds which columns of a table of images hold the labels, the boxes, the split and the mask."""
 
 import contextlib
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
 
 from data_io.base.errors import UserError, abridged
 from data_io.base.text import number
-from data_io.formats.image_lists.table import PATH_HEADERS, Row, Table
+from data_io.formats.image_lists.table import ALL_PATH_HEADERS, Row, Table
+from data_io.formats.listing import Edges, edges_from_centre
 
-Edges = tuple[float, float, float, float]
+# A column of names is preferred to a column of indexes.
 LABEL_HEADERS = (
     ("label", "labels", "class", "classname", "labelname", "category", "target"),
     ("classid", "labelid", "categoryid", "classindex"),
 )
 SPLIT_HEADERS = ("split", "set", "subset", "partition", "dataset", "usage", "datasets")
 MASK_HEADERS = ("mask", "maskpath", "maskfile", "maskfilename", "maskname", "masks", "segmentation")
-_STARTS = ("xmin", "x1", "left", "xtl", "bboxx"), ("ymin", "y1", "top", "ytl", "bboxy")
-_ENDS = ("xmax", "x2", "right", "xbr"), ("ymax", "y2", "bottom", "ybr")
-_CENTRES = tuple(
-    tuple(
-        form.format(axis) for form in ("{}center", "{}centre", "center{}", "centre{}", "c{}", "{}c")
-    )
-    for axis in "xy"
+
+
+class _HeaderPair(NamedTuple):
+    """The headers of two columns that belong together, one for each axis."""
+
+    x: tuple[str, ...]
+    y: tuple[str, ...]
+
+
+_TOP_LEFT = _HeaderPair(
+    ("xmin", "x1", "left", "xtl", "bboxx"), ("ymin", "y1", "top", "ytl", "bboxy")
 )
-_PLAIN = ("x",), ("y",)
-_BOX_SIZES = ("w", "bboxwidth", "boxwidth", "bboxw"), ("h", "bboxheight", "boxheight", "bboxh")
-_SIZES, _IMAGE_SIZES = (
-    (("width",), ("height",)),
-    (("imagewidth", "imgwidth"), ("imageheight", "imgheight")),
+_BOTTOM_RIGHT = _HeaderPair(("xmax", "x2", "right", "xbr"), ("ymax", "y2", "bottom", "ybr"))
+_CENTRE = _HeaderPair(
+    ("xcenter", "xcentre", "centerx", "centrex", "cx", "xc"),
+    ("ycenter", "ycentre", "centery", "centrey", "cy", "yc"),
 )
-_CROWD_HEADERS, _DIFFICULT_HEADERS = ("iscrowd", "crowd", "isgroupof"), ("difficult",)
+_CORNER_OR_CENTRE = _HeaderPair(("x",), ("y",))
+_BOX_SIZE = _HeaderPair(
+    ("w", "bboxwidth", "boxwidth", "bboxw"), ("h", "bboxheight", "boxheight", "bboxh")
+)
+_IMAGE_SIZE = _HeaderPair(("imagewidth", "imgwidth"), ("imageheight", "imgheight"))
+_BOX_OR_IMAGE_SIZE = _HeaderPair(("width",), ("height",))
+_CROWD_HEADERS = ("iscrowd", "crowd", "isgroupof")
+_DIFFICULT_HEADERS = ("difficult",)
+
+_LIKE_A_LABEL_HEADER = re.compile(r"label|class|categ|diagnos|^dx$|target|species|breed|defect")
 _MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
-_ONES = re.compile(r"1([.,]0+)?|true|yes", re.I)
-_ZEROS = re.compile(r"0([.,]0+)?|false|no|", re.I)
+_TRUE = re.compile(r"1([.,]0+)?|true|yes", re.I)
+_FALSE = re.compile(r"0([.,]0+)?|false|no|", re.I)
+
+BoxForm = Literal["two_corners", "corner_and_size", "centre_and_size"]
 
 
 @dataclasses.dataclass(frozen=True)
 class BoxColumns:
-    values: Sequence[int]  # Four, or one that holds a list of four.
-    form: str  # 'corners', or the point that is given with the size: 'corner' or 'centre'.
+    """The indexes of the columns that describe a row's box.
+
+    Attributes:
+        coordinates: Four columns, or one that holds a list of four numbers.
+        form: What the four numbers are.
+        image_size: The columns of the image's width and height, or none.
+        crowd: The column that flags a box around a crowd.
+        difficult: The column that flags a difficult object.
+    """
+
+    coordinates: Sequence[int]
+    form: BoxForm
     image_size: Sequence[int]
     crowd: int | None
     difficult: int | None
 
     @property
-    def taken(self) -> list[int]:
-        return [*self.values, *self.image_size, *(x for x in (self.crowd, self.difficult) if x)]
+    def indexes(self) -> list[int]:
+        """All of these columns."""
+        flags = [column for column in (self.crowd, self.difficult) if column]
+        return [*self.coordinates, *self.image_size, *flags]
 
     def edges(self, row: Row) -> Edges | None:
-        """None for an image without objects. Raises ValueError."""
-        cells = [row.cells[column] for column in self.values]
+        """Returns a row's box, or None for an image without objects. Raises ValueError."""
+        cells = [row.cells[column] for column in self.coordinates]
         if len(cells) == 1:
             cells = re.findall(r"[^\s,;()\[\]]+", cells[0])
         if not any(cells):
             return None
         if len(cells) != 4:
             raise ValueError("its box is not four numbers")
-        a, b, c, d = map(number, cells)
-        if self.form == "centre":
-            return a - c / 2, b - d / 2, a + c / 2, b + d / 2
-        return (a, b, c, d) if self.form == "corners" else (a, b, a + c, b + d)
+        if self.form == "two_corners":
+            xmin, ymin, xmax, ymax = map(number, cells)
+            return xmin, ymin, xmax, ymax
+        x, y, width, height = map(number, cells)
+        if self.form == "centre_and_size":
+            return edges_from_centre(x, y, width, height)
+        return x, y, x + width, y + height
 
 
-def is_set(row: Row, column: int | None) -> bool:
-    return column is not None and bool(_ONES.fullmatch(row.cells[column]))
+def is_true(row: Row, column: int | None) -> bool:
+    """Returns whether the column exists, and the row has 1, true or yes in it."""
+    return column is not None and bool(_TRUE.fullmatch(row.cells[column]))
 
 
-def box_columns(table: Table) -> BoxColumns | None:
-    def pair(names: Sequence[Sequence[str]]) -> list[int]:
-        found = [column for one in names if (column := table.column(one)) is not None]
-        return found if len(found) == 2 else []
+def find_box_columns(table: Table) -> BoxColumns | None:
+    """Returns the columns of the table's boxes, if it has any.
 
-    ends, sizes = pair(_ENDS), pair(_BOX_SIZES) or pair(_SIZES)
-    if pair(_STARTS) and ends:
-        values, form = pair(_STARTS) + ends, "corners"
-    elif sizes and (point := pair(_STARTS) or pair(_CENTRES) or pair(_PLAIN)):
-        values, form = point + sizes, "centre" if point == pair(_CENTRES) else "corner"
-    elif (listed := table.column(("bbox",))) is not None:
-        values, form = [listed], "corner"  # As in COCO.
-    elif any(table.column(names) is not None for names in (*_STARTS, *_ENDS)):
+    Raises:
+        UserError: If the columns are incomplete, or their numbers can be read in two ways.
+    """
+    located = _find_coordinates(table)
+    if located is None:
+        return None
+    coordinates, form = located
+    _refuse_thousands_points(table, coordinates)
+    image_size = _find_pair(table, _IMAGE_SIZE) or [
+        column for column in _find_pair(table, _BOX_OR_IMAGE_SIZE) if column not in coordinates
+    ]
+    box_columns = BoxColumns(
+        coordinates,
+        form,
+        image_size,
+        crowd=table.column(_CROWD_HEADERS),
+        difficult=table.column(_DIFFICULT_HEADERS),
+    )
+    if coordinates[:2] == _find_pair(table, _CORNER_OR_CENTRE):
+        return _choose_corner_or_centre(table, box_columns)
+    return box_columns
+
+
+def _find_coordinates(table: Table) -> tuple[list[int], BoxForm] | None:
+    bottom_right = _find_pair(table, _BOTTOM_RIGHT)
+    size = _find_pair(table, _BOX_SIZE) or _find_pair(table, _BOX_OR_IMAGE_SIZE)
+    top_left = _find_pair(table, _TOP_LEFT)
+    if top_left and bottom_right:
+        return top_left + bottom_right, "two_corners"
+    if size:
+        centre = _find_pair(table, _CENTRE)
+        if point := top_left or centre or _find_pair(table, _CORNER_OR_CENTRE):
+            return point + size, "centre_and_size" if point == centre else "corner_and_size"
+    list_column = table.column(("bbox",))
+    if list_column is not None:
+        return [list_column], "corner_and_size"  # As in COCO.
+    if any(table.column(headers) is not None for headers in (*_TOP_LEFT, *_BOTTOM_RIGHT)):
         raise UserError(
             f"{table.path}: boxes need the columns xmin, ymin, xmax and ymax, or x, y, w and h."
         )
-    else:
-        return None
-    _refuse_thousands_points(table, values)
-    image_size = pair(_IMAGE_SIZES) or [x for x in pair(_SIZES) if x not in values]
-    found = BoxColumns(
-        values, form, image_size, table.column(_CROWD_HEADERS), table.column(_DIFFICULT_HEADERS)
-    )
-    return _corner_or_centre(table, found) if values[:2] == pair(_PLAIN) else found
+    return None
 
 
-def _corner_or_centre(table: Table, corner: BoxColumns) -> BoxColumns:
-    """In pixels, x and y are a corner. In fractions they are as often a centre, as in YOLO."""
+def _find_pair(table: Table, headers: _HeaderPair) -> list[int]:
+    """Returns both columns, or an empty list unless the table has both."""
+    x = table.column(headers.x)
+    y = table.column(headers.y)
+    return [] if x is None or y is None else [x, y]
 
-    def extremes(columns: BoxColumns) -> tuple[float, float]:
-        values = [0.0]
-        for row in table.rows:
-            with contextlib.suppress(ValueError):  # Reading the row reports it.
-                values += columns.edges(row) or ()
-        return min(values), max(values)
 
-    if not 0 < extremes(corner)[1] <= 2:
-        return corner
-    readings = corner, dataclasses.replace(corner, form="centre")
-    fitting = [one for one in readings if (found := extremes(one))[0] > -0.01 and found[1] < 1.01]
+def _choose_corner_or_centre(table: Table, as_corner: BoxColumns) -> BoxColumns:
+    """Decides what the columns x and y are.
+
+    In pixels they are a corner. In fractions they are as often a centre, as in YOLO, so the form
+    that keeps every box inside its image is taken.
+    """
+    _, largest = _edge_range(table, as_corner)
+    are_fractions = 0 < largest <= 2
+    if not are_fractions:
+        return as_corner
+    fitting = []
+    for candidate in (as_corner, dataclasses.replace(as_corner, form="centre_and_size")):
+        smallest, largest = _edge_range(table, candidate)
+        if smallest > -0.01 and largest < 1.01:
+            fitting.append(candidate)
     if len(fitting) != 1:
         raise UserError(
             f"{table.path}: the columns x and y could be a box's corner or its centre. Name them "
@@ -115,58 +175,110 @@ def _corner_or_centre(table: Table, corner: BoxColumns) -> BoxColumns:
     return fitting[0]
 
 
+def _edge_range(table: Table, box_columns: BoxColumns) -> tuple[float, float]:
+    """Returns the smallest and the largest of zero and the edges of all boxes."""
+    edges = [0.0]
+    for row in table.rows:
+        with contextlib.suppress(ValueError):  # Reading the row reports it.
+            edges += box_columns.edges(row) or ()
+    return min(edges), max(edges)
+
+
 def _refuse_thousands_points(table: Table, columns: list[int]) -> None:
-    """1.491 is taken as a decimal only if another cell shows that the file writes them so."""
+    """Refuses numbers like 1.491 beside whole ones, unless a cell shows that points are decimal."""
     cells = [(row, row.cells[column]) for row in table.rows for column in columns]
-    pointed = [(row, cell) for row, cell in cells if "." in cell]
-    if not pointed or not all(_MAYBE_THOUSANDS.fullmatch(cell) for _, cell in pointed):
+    with_point = [(row, cell) for row, cell in cells if "." in cell]
+    if not with_point or not all(_MAYBE_THOUSANDS.fullmatch(cell) for _, cell in with_point):
         return
     if any(cell and "." not in cell for _, cell in cells):
-        row, cell = pointed[0]
+        row, cell = with_point[0]
         raise UserError(
             f"{row.where}: '{cell}' could have a decimal or a thousands point. Save the numbers "
             "without thousands separators, or all with decimals."
         )
 
 
-def has_named_labels(table: Table) -> bool:
+def has_label_column(table: Table) -> bool:
+    """Returns whether a column has one of the usual names for labels."""
     return table.column(*LABEL_HEADERS) is not None
 
 
-def unclaimed(table: Table, taken: Sequence[int] = ()) -> list[int]:
-    """The columns that have no known meaning."""
-    known = {name for names in (*PATH_HEADERS, SPLIT_HEADERS, ("",)) for name in names}
-    return [nth for nth, name in enumerate(table.header) if name not in known and nth not in taken]
+def may_have_labels(table: Table) -> bool:
+    """Returns whether a table seems to annotate its images, rather than only list them."""
+    remaining = remaining_columns(table)
+    return (
+        table.column(MASK_HEADERS) is not None
+        or len(remaining) == 1
+        or are_one_hot(table, remaining)
+        or find_box_columns(table) is not None
+        or any(_LIKE_A_LABEL_HEADER.search(name) for name in table.header)
+    )
+
+
+def has_readable_labels(table: Table) -> bool:
+    """Returns whether a table has boxes, or classes that `make_label_reader` can read."""
+    remaining = remaining_columns(table)
+    return (
+        find_box_columns(table) is not None
+        or has_label_column(table)
+        or len(remaining) == 1
+        or are_one_hot(table, remaining)
+    )
+
+
+def remaining_columns(table: Table, taken: Sequence[int] = ()) -> list[int]:
+    """Returns the named columns other than the image's, the split's and those in `taken`."""
+    known = {*ALL_PATH_HEADERS, *SPLIT_HEADERS, ""}
+    return [
+        column
+        for column, name in enumerate(table.header)
+        if name not in known and column not in taken
+    ]
 
 
 def are_one_hot(table: Table, columns: Sequence[int]) -> bool:
+    """Returns whether there are several `columns`, and they hold nothing but yes and no."""
     cells = (row.cells[column] for row in table.rows for column in columns)
-    return len(columns) > 1 and all(_ONES.fullmatch(x) or _ZEROS.fullmatch(x) for x in cells)
+    return len(columns) > 1 and all(
+        _TRUE.fullmatch(cell) or _FALSE.fullmatch(cell) for cell in cells
+    )
 
 
-def labeller(table: Table, boxes: BoxColumns | None) -> Callable[[Row], str]:
-    """By the column with a label's usual name, the only one left, or a column for each class."""
-    named, left = table.column(*LABEL_HEADERS), unclaimed(table, boxes.taken if boxes else ())
-    if boxes and named is None and (not left or len(boxes.values) == 1):
+def make_label_reader(table: Table, boxes: BoxColumns | None = None) -> Callable[[Row], str]:
+    """Returns a function that gives a row's label.
+
+    The label is in the column with a usual name, or in the only column left over, or is the title
+    of the one-hot column that is set. Boxes without any label are all of the class "object".
+
+    Raises:
+        UserError: If it is not clear which column holds the labels.
+    """
+    label_column = table.column(*LABEL_HEADERS)
+    remaining = remaining_columns(table, boxes.indexes if boxes else ())
+    if label_column is not None:
+        return lambda row: row.cells[label_column]
+    if boxes and (not remaining or len(boxes.coordinates) == 1):
         return lambda row: "object"
-    if named is not None or len(left) == 1:
-        return lambda row: row.cells[left[0] if named is None else named]
-    if boxes or not are_one_hot(table, left):
+    if len(remaining) == 1:
+        return lambda row: row.cells[remaining[0]]
+    if boxes or not are_one_hot(table, remaining):
         raise UserError(
             f"{table.path}: cannot tell which of the columns {abridged(table.header)} holds the "
             "class. Name it 'label'."
         )
 
-    def of_one_hot(row: Row) -> str:
-        if len(names := [table.titles[column] for column in left if is_set(row, column)]) > 1:
-            raise several_labels(row, " and ".join(names))
-        return "".join(names)
+    def read_one_hot(row: Row) -> str:
+        names = [table.titles[column] for column in remaining if is_true(row, column)]
+        if len(names) > 1:
+            raise several_labels_error(row, " and ".join(names))
+        return names[0] if names else ""
 
-    return of_one_hot
+    return read_one_hot
 
 
-def several_labels(row: Row, shown: str) -> UserError:
+def several_labels_error(row: Row, labels: str) -> UserError:
+    """Returns the error for a row that gives its image more than one class."""
     return UserError(
-        f"{row.where} has several labels ({shown}), and an image can have only one class. Give "
+        f"{row.where} has several labels ({labels}), and an image can have only one class. Give "
         "each combination a name of its own, or write a task for several labels."
     )

@@ -1,4 +1,4 @@
-"""JSON that is a table of images: an object for each, in a list or on a line of its own."""
+"""Reads JSON as a table of images: an object for each image, in a list or on a line of its own."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,15 +8,21 @@ from data_io.base.text import clean, parse_json, too_deep
 from data_io.storage.text_files import read_json, read_text
 
 EXTENSIONS = (".json", ".jsonl", ".ndjson")
-_NO_BOX = dict.fromkeys(("label", "x_center", "y_center", "w", "h"))
+_CREATE_ML_COLUMNS = ("label", "x_center", "y_center", "w", "h")
+_HUGGING_FACE_LABEL_KEYS = {"category", "categories", "label"}
 
 
-def read(path: str) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row's place and cells. An image with boxes has a row for each."""
-    for where, entry in _entries(path):
+def read_rows(path: str) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yields each row's place in the file, and its cells by key. Each box gets a row of its own.
+
+    Raises:
+        UserError: If the file is not valid JSON, or is nested in an unknown way.
+    """
+    entries = _read_list(path) if path.lower().endswith(".json") else _read_lines(path)
+    for where, entry in entries:
         try:
-            for row in _flat(entry):
-                yield where, {key: _cell(key, value) for key, value in row.items()}
+            for row in _flatten(entry):
+                yield where, {key: _as_cell(key, value) for key, value in row.items()}
         except (AttributeError, LookupError, TypeError, ValueError):
             raise UserError(
                 f"{where} is nested in a way that is not read. Export the annotations as COCO, or "
@@ -24,45 +30,61 @@ def read(path: str) -> Iterator[tuple[str, dict[str, str]]]:
             ) from None
 
 
-def _entries(path: str) -> Iterator[tuple[str, Any]]:
-    if path.lower().endswith(".json"):
-        if not isinstance(entries := read_json(path), list):
-            raise UserError(f"{path} is not a list with an object for each image.")
-        yield from ((f"{path}, entry {nth}", entry) for nth, entry in enumerate(entries, 1))
-        return
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+def _read_list(path: str) -> Iterator[tuple[str, Any]]:
+    entries = read_json(path)
+    if not isinstance(entries, list):
+        raise UserError(f"{path} is not a list with an object for each image.")
+    for position, entry in enumerate(entries, 1):
+        yield f"{path}, entry {position}", entry
+
+
+def _read_lines(path: str) -> Iterator[tuple[str, Any]]:
+    for line_number, line in enumerate(read_text(path).split("\n"), 1):
+        if not line.strip():
+            continue
+        where = f"{path}, line {line_number}"
         try:
-            yield from [(f"{path}, line {number}", parse_json(line))] if line.strip() else ()
+            entry = parse_json(line)
         except RecursionError:
-            raise too_deep(f"{path}, line {number}") from None
+            raise too_deep(where) from None
         except ValueError:
-            raise UserError(f"{path}, line {number} is not one JSON object. Correct it.") from None
+            raise UserError(f"{where} is not one JSON object. Correct it.") from None
+        yield where, entry
 
 
-def _flat(entry: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Only nestings whose meaning is known. Others may give boxes in percent."""
-    own = {key: x for key, x in entry.items() if key not in ("annotations", "objects")}
-    if "annotations" in entry:  # Create ML.
-        sides = (
-            (x["label"], *map(x["coordinates"].__getitem__, ("x", "y", "width", "height")))
-            for x in entry["annotations"]
-        )
-        return [own | dict(zip(_NO_BOX, box, strict=True)) for box in sides] or [own | _NO_BOX]
-    if objects := entry.get("objects"):  # Hugging Face.
-        labels = next(
-            objects[key]
-            for key in [*objects.keys() & {"category", "categories", "label"}, "category"]
-        )
-        pairs = list(zip(objects["bbox"], labels, strict=True)) or [(None, None)]
-        return [own | {"bbox": box, "label": label} for box, label in pairs]
-    return [own]
+def _flatten(entry: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Returns an image's rows. Only known nestings are read: others may give boxes in percent."""
+    image = {key: value for key, value in entry.items() if key not in ("annotations", "objects")}
+    if "annotations" in entry:
+        return [image | box for box in _create_ml_boxes(entry["annotations"])]
+    if objects := entry.get("objects"):
+        return [image | box for box in _hugging_face_boxes(objects)]
+    return [image]
 
 
-def _cell(key: str, value: object) -> str:
-    if isinstance(value, dict) or (
-        isinstance(value, list) and key != "bbox" and any(isinstance(x, dict | list) for x in value)
-    ):
-        raise ValueError
-    if isinstance(value, list) and len(value) == 1:
-        (value,) = value
+def _create_ml_boxes(annotations: Any) -> list[dict[str, Any]]:
+    boxes = []
+    for annotation in annotations:
+        box = annotation["coordinates"]
+        values = (annotation["label"], box["x"], box["y"], box["width"], box["height"])
+        boxes.append(dict(zip(_CREATE_ML_COLUMNS, values, strict=True)))
+    return boxes or [dict.fromkeys(_CREATE_ML_COLUMNS)]
+
+
+def _hugging_face_boxes(objects: Any) -> list[dict[str, Any]]:
+    label_key = next(iter(objects.keys() & _HUGGING_FACE_LABEL_KEYS), "category")
+    pairs = zip(objects["bbox"], objects[label_key], strict=True)
+    boxes = [{"bbox": box, "label": label} for box, label in pairs]
+    return boxes or [{"bbox": None, "label": None}]
+
+
+def _as_cell(key: str, value: object) -> str:
+    """Returns a value as a CSV file would hold it. Raises ValueError if it is nested."""
+    if isinstance(value, dict):
+        raise ValueError(f"{key} is an object")
+    if isinstance(value, list):
+        if key != "bbox" and any(isinstance(element, dict | list) for element in value):
+            raise ValueError(f"{key} is a nested list")
+        if len(value) == 1:
+            value = value[0]
     return "" if value is None else clean(str(value))

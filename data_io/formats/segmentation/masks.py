@@ -1,106 +1,141 @@
-"""An example's mask, from a file or from outlines, as the class index of each pixel."""
+"""Makes an example's mask, from a file or from outlines, as the class index of each pixel."""
+
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from data_io import images
 from data_io.base.errors import BadExample, abridged
+from data_io.formats.boxes import swaps_sides
 from data_io.formats.listing import Item, Outline
-from data_io.hints import Legend
+from data_io.hints import MaskPalette
 from data_io.schema import IGNORED
 
-COLOUR = 1 << 24  # Added to 0xRRGGBB, to tell a colour from a level of grey.
-_TURNS = dict(enumerate([0, 3, 1, 5, 4, 6, 2], 2))  # Pillow's transposition, by EXIF's orientation.
+WHITE = 255
+COLOUR_OFFSET = 1 << 24  # Added to 0xRRGGBB, to tell a colour from an index or a level of grey.
+_WHITE_IN_16_BITS = 65535
+# What turns an image upright, for each EXIF orientation that lays it on its side.
+_UPRIGHT_TRANSPOSES = {
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
-def load(path: str) -> Image.Image:
+def load_mask(path: str) -> Image.Image:
+    """Returns the upright image in a mask file. Raises BadExample."""
     return ImageOps.exif_transpose(images.load(images.read_file(path)))
 
 
-def values_in(image: Image.Image) -> np.ndarray:
-    """A palette's indexes, levels of grey, or colours."""
+def pixel_values(image: Image.Image) -> np.ndarray:
+    """Returns one integer for each pixel: an index, a level of grey, or an offset colour."""
     if image.mode == "P" or image.mode.startswith("I"):
         values = np.asarray(image).astype(np.int32)
-        return np.where(values == 65535, 255, values)
-    *colours, alpha = np.asarray(image.convert("RGBA")).astype(np.int32).transpose(2, 0, 1)
-    if alpha.min() < 255 and not np.ptp(colours, axis=(1, 2)).any():  # All is in its alpha.
+        return np.where(values == _WHITE_IN_16_BITS, WHITE, values)
+    *channels, alpha = np.asarray(image.convert("RGBA")).astype(np.int32).transpose(2, 0, 1)
+    is_drawn_in_alpha = alpha.min() < 255 and not np.ptp(channels, axis=(1, 2)).any()
+    if is_drawn_in_alpha:
         return alpha
-    red, green, blue = np.where(alpha > 0, colours, 0)
-    return np.where(
-        (red == green) & (green == blue), red, COLOUR + (red << 16) + (green << 8) + blue
-    )
+    red, green, blue = np.where(alpha > 0, channels, 0)
+    is_grey = (red == green) & (green == blue)
+    return np.where(is_grey, red, COLOUR_OFFSET + (red << 16) + (green << 8) + blue)
 
 
-def colours_of(image: Image.Image, values: np.ndarray) -> np.ndarray:
-    """The 0xRRGGBB that its palette gives each value, or -1."""
-    palette = np.reshape(image.getpalette() or [], (-1, 3)).astype(int) @ [1 << 16, 1 << 8, 1]
-    return np.append(palette, -1)[np.minimum(values, len(palette))]
+def palette_colours(image: Image.Image, values: np.ndarray) -> np.ndarray:
+    """Returns the 0xRRGGBB that an indexed image's own palette gives each value, or -1."""
+    channels = np.reshape(image.getpalette() or [], (-1, 3)).astype(int)
+    colours = channels @ [1 << 16, 1 << 8, 1]
+    return np.append(colours, -1)[np.minimum(values, len(colours))]
 
 
-def in_words(value: int) -> str:
-    return f"#{value - COLOUR:06x}" if value >= COLOUR else str(value)
+def format_value(value: int) -> str:
+    """Returns a pixel value for a message: a colour as #rrggbb, and anything else as a number."""
+    return f"#{value - COLOUR_OFFSET:06x}" if value >= COLOUR_OFFSET else str(value)
 
 
-def of_item(item: Item, image: images.StoredImage, legend: Legend) -> Image.Image:
-    """It lies upright, as the image does. Raises BadExample."""
-    size = image.width, image.height
+def make_class_mask(item: Item, image: images.StoredImage, palette: MaskPalette) -> Image.Image:
+    """Returns an item's mask of class indexes, upright and of the same size as its image.
+
+    Raises:
+        BadExample: If the mask is damaged, has another size, or has a value that is of no class.
+    """
+    size = (image.width, image.height)
     if isinstance(item.mask, str):
         try:
-            mask = Image.fromarray(_indexes(values_in(load(item.mask)), legend))
+            indexes = _class_indexes(pixel_values(load_mask(item.mask)), palette)
         except BadExample as cause:
             raise BadExample(f"its mask is {item.mask}, and {cause}") from None
     else:
         width, height = map(int, item.declared_size or size)
-        mask = Image.fromarray(_drawn(list(item.mask), legend, width or size[0], height or size[1]))
-    if (
-        mask.size != size and image.orientation > 4
-    ):  # It was made for the pixels as they are stored.
-        mask = mask.transpose(Image.Transpose(_TURNS[image.orientation]))
+        indexes = _draw_outlines(item.mask, palette, width or image.width, height or image.height)
+    mask = Image.fromarray(indexes)
+    if mask.size != size and swaps_sides(image.orientation):
+        # The mask was made for the pixels as they are stored, and not as they are shown.
+        mask = mask.transpose(_UPRIGHT_TRANSPOSES[image.orientation])
     if mask.size != size:
-        raise BadExample("it is {}x{}, and its mask is {}x{}".format(*size, *mask.size))
+        raise BadExample(
+            f"it is {image.width}x{image.height}, and its mask is {mask.width}x{mask.height}"
+        )
     return mask
 
 
-def stored(mask: Image.Image, beside: bytes) -> bytes:
-    """At the size of the stored image, which may have been shrunk."""
-    image = images.open_header(beside)
-    size = image.size[::-1] if images.orientation_of(image) > 4 else image.size
+def encode_mask(mask: Image.Image, stored_image: bytes) -> bytes:
+    """Returns the mask as a PNG of the size of `stored_image`, which may have been shrunk."""
+    image = images.open_header(stored_image)
+    size = (image.height, image.width) if swaps_sides(images.orientation_of(image)) else image.size
     return images.encode(mask.resize(size, Image.Resampling.NEAREST), "PNG")
 
 
-def _indexes(values: np.ndarray, legend: Legend) -> np.ndarray:
-    if legend.is_soft:
-        if values.max() >= COLOUR:  # Of a JPEG.
-            values = np.where(values >= COLOUR, values >> 8 & 255, values)
+def _class_indexes(values: np.ndarray, palette: MaskPalette) -> np.ndarray:
+    if palette.is_soft:
+        if values.max() >= COLOUR_OFFSET:  # JPEG tints greys, so green stands in for them.
+            values = np.where(values >= COLOUR_OFFSET, (values >> 8) & 0xFF, values)
         return (values > 127).astype(np.uint8)
-    known = {value: nth for nth, value in enumerate(legend.values)} | {legend.ignored: IGNORED}
-    found, places = np.unique(values, return_inverse=True)
-    for value in (value for value in found.tolist() if value not in known):
-        raise BadExample(
-            f"it has the value {in_words(value)}, which is of no class (they have "
-            f"{abridged(map(in_words, legend.values), 8)})"
-        )
-    return np.array([known[x] for x in found.tolist()], np.uint8)[places].reshape(values.shape)
+
+    index_by_value = {value: index for index, value in enumerate(palette.values)}
+    if palette.ignored is not None:
+        index_by_value[palette.ignored] = IGNORED
+    distinct, inverse = np.unique(values, return_inverse=True)
+    indexes = []
+    for value in distinct.tolist():
+        if value not in index_by_value:
+            raise BadExample(
+                f"it has the value {format_value(value)}, which is of no class (they have "
+                f"{abridged(map(format_value, palette.values), 8)})"
+            )
+        indexes.append(index_by_value[value])
+    return np.array(indexes, np.uint8)[inverse].reshape(values.shape)
 
 
-def _drawn(outlines: list[Outline], legend: Legend, width: int, height: int) -> np.ndarray:
-    """Where two overlap, the smaller is on top."""
-    from pycocotools import mask as runs
+def _draw_outlines(
+    outlines: Sequence[Outline], palette: MaskPalette, width: int, height: int
+) -> np.ndarray:
+    """Returns the class index of each pixel. Where two outlines overlap, the smaller is on top."""
+    from pycocotools import mask as coco_mask
 
-    shapes, mask = [], np.zeros((height, width), np.uint8)
+    regions = []  # Each as compressed run lengths, with its class index.
     for label, shape in outlines:
-        if label not in legend.names:
+        if label not in palette.names:
             raise BadExample(f"it has the class '{label}', which training lacks")
-        if isinstance(shape, list):
-            shape = runs.merge(runs.frPyObjects(shape, height, width))
+        if isinstance(shape, list):  # Polygons.
+            shape = coco_mask.merge(coco_mask.frPyObjects(shape, height, width))
         elif list(shape["size"]) != [height, width]:
             raise BadExample(f"it is {width}x{height}, and the mask of its '{label}' is not")
-        elif isinstance(shape["counts"], list):
-            shape = runs.frPyObjects(shape, height, width)
-        shapes.append((shape, legend.names.index(label)))
-    for shape, index in sorted(shapes, key=lambda pair: -int(runs.area(pair[0]))):
+        elif isinstance(shape["counts"], list):  # Uncompressed run lengths.
+            shape = coco_mask.frPyObjects(shape, height, width)
+        regions.append((shape, palette.names.index(label)))
+
+    mask = np.zeros((height, width), np.uint8)
+    largest_first = sorted(regions, key=lambda region: -int(coco_mask.area(region[0])))
+    for run_lengths, class_index in largest_first:
         try:
-            mask[runs.decode(shape) > 0] = index
+            mask[coco_mask.decode(run_lengths) > 0] = class_index
         except ValueError as error:
             raise BadExample(f"a mask of it is damaged ({error})") from None
     return mask
+
+
+of_item = make_class_mask  # ALIAS
+stored = encode_mask  # ALIAS

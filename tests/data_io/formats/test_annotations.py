@@ -1,3 +1,5 @@
+"""Every annotation format gives the same boxes, in the frame of the upright image."""
+
 import json
 
 import numpy as np

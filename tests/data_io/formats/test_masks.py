@@ -232,7 +232,7 @@ def test_packing_shrinks_a_mask_with_its_image_and_an_edited_mask_is_read_again(
     np.testing.assert_array_equal(masks_of(opened(root)["train"])[0], INDEXES[1])
 
 
-def test_other_data_is_read_by_the_legend_of_training(tmp_path):
+def test_other_data_is_read_by_the_palette_of_training(tmp_path):
     legend = opened(lay_out(tmp_path / "a", draw=lambda x: Image.fromarray(x * 100)))[
         "train"
     ].schema.legend

@@ -60,7 +60,7 @@ def test_a_spreadsheets_saving_reads_as_the_clean_file(tmp_path, content):
 
 
 def test_csv_parquet_parts_and_a_dataframe_are_the_same_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "_MOST_ROWS", 16)
+    monkeypatch.setattr(parts, "_MAX_BLOCK_ROWS", 16)
     (frame := samples.orders(300)).to_csv(tmp_path / "t.csv", index=False)
     (tmp_path / "parts").mkdir()
     frame[:70].to_parquet(tmp_path / "parts" / "a.parquet", index=False)
@@ -113,7 +113,7 @@ def test_a_column_is_told_by_all_of_its_values(tmp_path, cells, kind, expected):
         ([f"{n}.5 kg" for n in range(40)], "line 2.*with a unit", "category", "39.5 kg"),
     ],
 )
-def test_a_doubtful_column_is_refused_with_its_line_until_its_kind_is_given(
+def test_an_ambiguous_column_is_refused_with_its_line_until_its_kind_is_given(
     tmp_path, cells, message, kind, last
 ):
     with pytest.raises(UserError, match=message):
@@ -128,7 +128,7 @@ def test_pandas_intervals_and_the_text_of_polars_are_categories():
     assert found == [["(0, 2]", "(2, 4]"], ["b", "a"]]
 
 
-def test_a_doubtful_column_that_is_not_used_stops_nothing(tmp_path):
+def test_an_ambiguous_column_that_is_not_used_stops_nothing(tmp_path):
     source = opened(write(tmp_path / "t.csv", "a,b\n01/02/2024,7\n"))["train"]
     assert values(source.select(["b"]))["b"].tolist() == [7]
 
@@ -208,14 +208,14 @@ def test_a_changed_file_or_a_damaged_cache_is_read_again(tmp_path, monkeypatch):
 @given(st.lists(st.integers(-(10**11), 10**11), min_size=1), st.sampled_from([",.", ".,", " ,"]))
 def test_formatted_numbers_are_read_back(cents, marks):
     texts = [f"{x / 100:,.2f}".translate(str.maketrans(",.", marks)) for x in cents]
-    read = parsers.READINGS["number" if marks[1] == "." else "decimal_comma"]
+    read = parsers.PARSERS["number" if marks[1] == "." else "decimal_comma"]
     assert read(pa.array(texts)).tolist() == [x / 100 for x in cents]
 
 
 @settings(max_examples=40)
 @given(st.lists(st.text("01.,-+e%$ ()/:[]T", max_size=9), min_size=1, max_size=30))
-def test_no_text_breaks_a_reading_or_depends_on_its_neighbours(texts):
-    for read in parsers.READINGS.values():
+def test_no_text_breaks_a_parser_or_depends_on_its_neighbours(texts):
+    for read in parsers.PARSERS.values():
         np.testing.assert_equal(read(pa.array(texts))[0], read(pa.array(texts[:1]))[0])
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from data_io import dataset
 from data_io.base.errors import UserError
-from data_io.hints import accepting_doubts
+from data_io.hints import accepting_ambiguity
 from tests.layouts import BOX, LINE, boxed, build, coco, meaning, voc
 from tests.samples import opened
 
@@ -125,12 +125,12 @@ DOUBTS = {
 
 
 @pytest.mark.parametrize("name", DOUBTS)
-def test_a_doubt_is_refused_unless_it_is_settled_or_the_run_has_begun(tmp_path, name):
+def test_an_ambiguity_is_refused_unless_it_is_settled_or_the_run_has_begun(tmp_path, name):
     images, files, cause, layout, reading = DOUBTS[name]
     path = build(tmp_path, images, files) / name.partition("/")[2]
     with pytest.raises(UserError, match=cause) as refusal:
         opened(path)
-    with accepting_doubts():
+    with accepting_ambiguity():
         assert meaning(opened(path)) == reading
     assert ("--layout" in refusal.value.message) == bool(layout)
     if layout:

@@ -1,9 +1,13 @@
+"""A table of images means the same however a spreadsheet saved it, or else is refused."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_io.base.errors import Faults, UserError
 from data_io.formats.image_lists import lists
+from data_io.formats.image_lists.table import read_table
+from data_io.formats.tree import Tree
 from tests.samples import write, write_images
 
 CLEAN = "path,label,split\nimg/a.jpg,café,train\nimg/b.jpg,dog,val\nimg/c.jpg,dog,train\n"
@@ -20,7 +24,8 @@ def folder(tmp_path_factory):
 
 
 def read(folder, content):
-    return lists.read(str(write(folder / "labels.csv", content)), Faults())
+    table = read_table(str(write(folder / "labels.csv", content)))
+    return lists.read(Tree(str(folder)), [table], Faults())
 
 
 def meaning(listing):

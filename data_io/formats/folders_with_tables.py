@@ -1,0 +1,128 @@
+"""Checks class folders against tables that list the same images, and takes splits from those."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from data_io.base.console import say
+from data_io.base.errors import BadExample, Faults, UserError
+from data_io.base.splits import TRAIN, split_named
+from data_io.formats import layouts
+from data_io.formats.image_lists import columns, lists
+from data_io.formats.image_lists.table import Table, read_table
+from data_io.formats.listing import Item, Listing
+from data_io.formats.tree import Tree
+from data_io.hints import accepting_ambiguity
+
+
+class _SameImage(NamedTuple):
+    """One image, as its folder describes it and as a table does."""
+
+    by_folder: Item
+    by_table: Item
+
+
+def reconcile(tree: Tree, listing: Listing, table_paths: Sequence[str]) -> None:
+    """Checks a listing of class folders against the tables, and adds any splits that they give.
+
+    Raises:
+        UserError: If the folders and the tables disagree, so that the user must choose.
+    """
+    listing.hints = tree.hints
+    labelled_tables = []
+    for path in table_paths:
+        table = read_table(path)
+        if columns.may_have_labels(table):
+            labelled_tables.append(table)
+        else:
+            _require_same_splits(tree, listing, table)
+            say(f"{table.path} has no column of labels. The folders are the classes.")
+    listing.described_by += table_paths
+    if labelled_tables:
+        _reconcile_labelled_tables(tree, listing, labelled_tables)
+
+
+def _reconcile_labelled_tables(tree: Tree, listing: Listing, tables: Sequence[Table]) -> None:
+    disagreement = layouts.several_layouts_error(
+        tree, {"folders": [listing.items[0].path], "table": [table.path for table in tables]}
+    )
+    try:
+        with accepting_ambiguity():  # The labels are about to be compared with the folders.
+            tables = [_with_folder_names_as_labels(table, listing) for table in tables]
+            table_listing = lists.read(tree, tables, Faults(skip=True))
+    except UserError:
+        raise disagreement from None
+
+    folder_items = {item.path: item for item in listing.items}
+    shared = [
+        _SameImage(folder_items[item.path], item)
+        for item in table_listing.items
+        if item.path in folder_items
+    ]
+    if table_listing.has_boxes or not _labels_agree(shared, listing.classes):
+        raise disagreement
+
+    if all(image.by_table.split == TRAIN for image in shared):
+        return  # The tables give no splits.
+    if any(item.split != TRAIN for item in listing.items):  # The folders give splits too.
+        if any(image.by_folder.split != image.by_table.split for image in shared):
+            raise disagreement
+        return
+    unnamed = folder_items.keys() - {image.by_folder.path for image in shared}
+    listing.leave_out("are images that no table names", unnamed)
+    listing.items = [image.by_folder._replace(split=image.by_table.split) for image in shared]
+
+
+def _labels_agree(shared: Sequence[_SameImage], folder_classes: Sequence[str]) -> bool:
+    """Returns whether the tables have the folders' classes, under the same names or new ones."""
+    pairs = {(image.by_folder.label, image.by_table.label) for image in shared}
+    folder_labels = {folder_label for folder_label, _ in pairs}
+    table_labels = {table_label for _, table_label in pairs}
+    is_one_to_one = len(folder_labels) == len(table_labels) == len(pairs)
+    names_another_folder = any(
+        table_label != folder_label and table_label in folder_classes
+        for folder_label, table_label in pairs
+    )
+    return is_one_to_one and not names_another_folder
+
+
+def _require_same_splits(tree: Tree, listing: Listing, table: Table) -> None:
+    """Refuses a table without labels whose splits differ from the folders'.
+
+    Such a table is not read, so the images that it marks for testing would be trained on.
+    """
+    split_column = table.column(columns.SPLIT_HEADERS)
+    if split_column is None:
+        return
+    path_column = table.path_column() or 0
+    folder_splits = {item.path: item.split for item in listing.items}
+    for row in table.rows:
+        try:
+            image = tree.find_image(row.cells[path_column], beside=table.path)
+        except BadExample:
+            continue
+        table_split = split_named(row.cells[split_column])
+        if table_split and image in folder_splits and folder_splits[image] != table_split:
+            tree.hints.refuse_unless_settled(
+                f"{row.where} puts {tree.relative(image)} in {table_split}, and its folder puts it "
+                f"in {folder_splits[image]}",
+                "To go by the table, give it a column `label` with the folders' names",
+                "folders",
+            )
+            return
+
+
+def _with_folder_names_as_labels(table: Table, listing: Listing) -> Table:
+    """If no column is named as the label, makes it the first that holds only folders' names."""
+    path_column = table.path_column()
+    if columns.has_label_column(table):
+        return table
+    classes = set(listing.classes)
+    for column in range(len(table.header)):
+        if all(row.cells[column] in classes for row in table.rows):
+            if column == path_column:
+                return table
+            header = list(table.header)
+            header[column] = "label"
+            return dataclasses.replace(table, header=header)
+    return table
