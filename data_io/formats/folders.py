@@ -100,7 +100,8 @@ def _assign_roles(tree: Tree, folders: set[Folder]) -> dict[Folder, _Role]:
     def splits_at(level: int) -> dict[str, str]:
         if tree.hints.infers_splits:
             return splits_of_siblings(names_at(level))
-        return {name: split for name in names_at(level) if (split := split_named(name))}
+        splits = {name: split_named(name) for name in names_at(level)}
+        return {name: split for name, split in splits.items() if split}
 
     def are_all_splits(level: int) -> bool:
         return bool(names_at(level)) and splits_at(level).keys() == names_at(level)

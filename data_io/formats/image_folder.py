@@ -70,7 +70,8 @@ def _read_only_layout(
         if len(candidates) > 1:
             raise layouts.several_layouts_error(tree, candidates)
         layout = next(iter(candidates), "folders")
-        if layout == "table" and (listing := folders.read_if_plainly_classes(tree)):
+        listing = folders.read_if_plainly_classes(tree) if layout == "table" else None
+        if listing:
             folders_with_tables.reconcile(tree, listing, candidates["table"])
             return "folders", listing
     return layout, _read_or_explain(tree, layout, candidates, faults)
@@ -83,7 +84,9 @@ def _read_or_explain(
     try:
         return layouts.read_layout(tree, layout, candidates.get(layout, []), faults)
     except UserError:
-        if layout == "folders" and (unread := unread_files.find_annotations(tree, tree.others)):
+        if layout != "folders":
+            raise
+        if unread := unread_files.find_annotations(tree, tree.others):
             raise _unknown_format_error(tree, unread) from None
         raise
 
@@ -129,12 +132,15 @@ def _refuse_misleading_folders(
     tree: Tree, layout: Layout, listing: Listing, candidates: FilesByLayout
 ) -> None:
     """Refuses class folders that do not look like classes, and boxes that contradict folders."""
-    if layout == "folders" and (reason := folders.why_not_classes(listing)):
+    reason = folders.why_not_classes(listing) if layout == "folders" else None
+    if reason:
         raise UserError(
             f"{tree.root} has no annotations or table of labels, and {reason}. Put the class "
             f"folders at its top, or directly in train/ and test/.{_how_to_force(layout)}"
         )
-    if listing.has_boxes and (item := _find_misfiled_image(listing)):
+    if not listing.has_boxes:
+        return
+    if item := _find_misfiled_image(listing):
         raise layouts.several_layouts_error(
             tree, {layout: candidates[layout], "folders": [item.path]}
         )

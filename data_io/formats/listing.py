@@ -90,7 +90,7 @@ class Listing:
         return bool(self.items) and self.items[0].group is not None
 
     def leave_out(self, reason: str, paths: Iterable[str]) -> None:
-        """Records why `paths` are not used. `reason` completes a sentence such as "3 files..."."""
+        """Records why `paths` are not used. `reason` follows a count, as in "3 are masks"."""
         if sorted_paths := sorted(paths):
             self.left_out.setdefault(reason, []).extend(sorted_paths)
 

@@ -192,7 +192,7 @@ class Tree:
         if not candidates:
             raise not_found
         near_folders = set(near.lower().split("/"))
-        near_splits = {split for folder in near_folders if (split := split_named(folder))}
+        near_splits = {split_named(folder) for folder in near_folders} - {None}
 
         def score(path: str) -> _MatchScore:
             folders = clean(self.relative(path)).lower().split("/")[:-1]

@@ -235,7 +235,8 @@ class _Column:
             kind = chosen
 
         field = self._make_field(kind, results)
-        if kind == "list" and (fault := self._ragged_list_fault(field, results)):
+        fault = self._ragged_list_fault(field, results) if kind == "list" else None
+        if fault:
             return ColumnDecision(field, fault=fault, has_bad_cells=True)
         is_id = kind == "number" and not self.hint.kind and self._is_row_counter()
         fault = self._mixed_units_fault() or self._date_fault(kind)
@@ -327,12 +328,14 @@ class _Column:
     def _date_fault(self, kind: str) -> str | None:
         hinted = self.hint.kind or ""
         has_other_order = kind != hinted and {kind, hinted} <= _DATE_ORDERS
-        if has_other_order and (cell := self.statistics.first_failures.get(hinted)):
+        cell = self.statistics.first_failures.get(hinted)
+        if has_other_order and cell:
             return (
                 f"{self._quote(cell)}, and was to be read as {hinted}. Correct it, or pass "
                 f"{self._flag(kind)}."
             )
-        if family_of(kind) == "date" and (cell := self.statistics.date_without_century):
+        cell = self.statistics.date_without_century
+        if family_of(kind) == "date" and cell:
             return (
                 f"{self._quote(cell)}, which does not tell its century. Save the years with four "
                 "digits."

@@ -113,9 +113,8 @@ def _splits_from_file_names(root: str, parts: Sequence[TablePart]) -> dict[Table
     """Returns the split of each file that is named for one. A lone file's name means nothing."""
     if len(parts) == 1:
         return {}
-    return {
-        part: split for part in parts if (split := split_of_path(os.path.relpath(part.label, root)))
-    }
+    splits = {part: split_of_path(os.path.relpath(part.label, root)) for part in parts}
+    return {part: split for part, split in splits.items() if split}
 
 
 def _group_by_split(

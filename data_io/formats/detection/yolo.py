@@ -116,7 +116,8 @@ def _check_unmatched_labels(
         if os.path.dirname(path) in label_folders:
             if _has_boxes(path):
                 unmatched.append(path)
-        elif (image := cut_off_images.get(stem_of(path))) and _has_boxes(path):
+        elif stem_of(path) in cut_off_images and _has_boxes(path):
+            image = cut_off_images[stem_of(path)]
             raise UserError(
                 f"{path} seems to label {tree.relative(image)}, whose folder has no labels. Give "
                 "the two folders the same name, under images/ and labels/."

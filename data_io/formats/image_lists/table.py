@@ -118,7 +118,7 @@ def read_table(path: str, least_columns: int = 2) -> Table:
     first_line = next((line for line in read_text(path).split("\n") if line.strip()), "")
     raise UserError(
         f"{path} has no header with an image column; its first line is {first_line[:80]!r}. Add a "
-        f"header such as 'path,label'. The image column may be called: "
+        "header such as 'path,label'. The image column may be called: "
         f"{abridged(ALL_PATH_HEADERS)}."
     )
 
@@ -134,11 +134,10 @@ def find_table(path: str, known_headers: Collection[str], least_columns: int = 2
         raise UserError(f"{path} is not a text table. Save it as CSV in UTF-8.")
     if not set(DELIMITERS) & set(text):  # Caffe's lists have a space before the label.
         text = re.sub(r"(\.\w{3,4}) +(?=\S)", "\\1\t", text)
-    starts = [
-        start
-        for delimiter in DELIMITERS
-        if (start := _find_start(path, text, delimiter, known_headers, least_columns))
-    ]
+    starts = []
+    for delimiter in DELIMITERS:
+        if start := _find_start(path, text, delimiter, known_headers, least_columns):
+            starts.append(start)
     if not starts:
         return None
     earliest_and_widest = min(starts, key=lambda start: (start.line, -len(start.header)))
@@ -193,7 +192,8 @@ def _find_start(
     start = None
     for line, cells in _parse_rows(path, first_lines, delimiter, strict=False):
         if len(cells) > 1 and any(has_image_name(cell) for cell in cells):
-            if start is None and (implied := _implied_header(cells)):
+            implied = _implied_header(cells)
+            if implied and start is None:
                 return _TableStart(line, implied, delimiter)
             return start
         # A title row such as "File, labels.csv" may look like a header, so the last one wins.
