@@ -17,12 +17,13 @@ CHOICE_BYTES = 12
 
 
 def fuzz(folder, seconds):
-    """An input that fails is left in the current folder."""
-    rng, corpus = np.random.default_rng(0), folder / "corpus"
+    """Builds and runs the fuzzer. An input that fails is left in the current folder."""
+    rng = np.random.default_rng(0)
+    corpus = folder / "corpus"
     corpus.mkdir()
-    for nth in range(300):
+    for index in range(300):
         content = pictures.random_file(rng, longest=72, kinds=("JPEG",) * 7 + ("BMP",))
-        (corpus / str(nth)).write_bytes(content + rng.bytes(CHOICE_BYTES))
+        (corpus / str(index)).write_bytes(content + rng.bytes(CHOICE_BYTES))
     sources = [Path(__file__).with_name("target.c"), *set(NATIVE.glob("*.c")) - {NATIVE / "ops.c"}]
     checks = "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"
     flags = "-g", "-O2", "-ffp-contract=off", *checks, f"-I{NATIVE}", "-o", folder / "target"

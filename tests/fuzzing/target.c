@@ -1,25 +1,26 @@
-// For libFuzzer. The last bytes of an input choose what to do with the image before them.
+// The target for libFuzzer. The last bytes of an input choose what to do with the image before
+// them.
 //
-// Besides what the sanitizers find, it aborts if the memo changes a result, or if the kernel
-// accepts a JPEG that libjpeg's own Huffman decoder reads otherwise.
+// Besides what the sanitizers find, it aborts if the decoded cache changes a result, or if the
+// kernel accepts a JPEG that libjpeg's own Huffman decoder reads otherwise.
 #include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "huffman.h"
 
-enum { CHOICE_BYTES = 12, MOST_PIXELS = 1 << 19, MEMO_BYTES = 1 << 24 };
+enum { CHOICE_BYTES = 12, MAX_PIXELS = 1 << 19, CACHE_BYTES = 1 << 24 };
 
-static jmp_buf way_out;
+static jmp_buf on_error;
 
 static void give_up(j_common_ptr jpeg) {
   (void)jpeg;
-  longjmp(way_out, 1);
+  longjmp(on_error, 1);
 }
 
 static void say_nothing(j_common_ptr jpeg) { (void)jpeg; }
 
-// With TensorFlow's calls. A warning is no failure there.
+// Decodes a window with the calls that TensorFlow makes, for which a warning is no failure.
 static bool libjpeg_agrees(Bytes content, int halvings, Box window, Pixels ours) {
   struct jpeg_decompress_struct jpeg;
   struct jpeg_error_mgr errors;
@@ -28,7 +29,7 @@ static bool libjpeg_agrees(Bytes content, int halvings, Box window, Pixels ours)
   errors.output_message = say_nothing;
   jpeg_create_decompress(&jpeg);
   volatile bool agrees = false;
-  if (!setjmp(way_out)) {
+  if (!setjmp(on_error)) {
     jpeg_mem_src(&jpeg, content.data, content.size);
     jpeg_read_header(&jpeg, TRUE);
     jpeg.out_color_space = JCS_RGB;
@@ -58,17 +59,17 @@ static Box window_in(int32_t height, int32_t width, const uint8_t *choice) {
                1 + (width - left - 1) * choice[3] / 255};
 }
 
-// NULL if the kernel declines.
-static uint8_t *painted(Bytes content, Box window, const uint8_t *choice, size_t memo_bytes) {
+// Returns the rendered bytes, or NULL if the kernel declines.
+static uint8_t *render(Bytes content, Box window, const uint8_t *choice, size_t cache_bytes) {
   int32_t side = 1 + choice[4] % 64;
   Box frame = {(int8_t)choice[5] / 4, (int8_t)choice[6] / 4, choice[7], choice[8]};
   size_t count = (size_t)side * values_in(side);
   Canvas floats = {.side = side, .floats = malloc(count * sizeof(float))};
   Canvas bytes = {side, NULL, malloc(count), 0.5F, choice[9] & 1, choice[9] & 2};
   Pixels crop = {0};
-  bool is_done = image_window(content, (Pixels){0}, window, side, memo_bytes, &crop) &&
-                 draw(crop, frame, 114, choice[9] & 4 ? &floats : &bytes) &&
-                 (!(choice[9] & 4) || draw_relit(floats.floats, 1.3F, -20, &bytes));
+  bool is_done = image_window(content, (Pixels){0}, window, side, cache_bytes, &crop) &&
+                 resize_to_canvas(crop, frame, 114, choice[9] & 4 ? &floats : &bytes) &&
+                 (!(choice[9] & 4) || relight_to_canvas(floats.floats, 1.3F, -20, &bytes));
   free(crop.owned);
   free(floats.floats);
   if (is_done) return bytes.bytes;
@@ -82,20 +83,20 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   uint8_t *copy = malloc(size - CHOICE_BYTES);  // So that reading past the image is noticed.
   Bytes content = {memcpy(copy, data, size - CHOICE_BYTES), size - CHOICE_BYTES};
   int32_t height, width;
-  if (image_size(content, 0, &height, &width) && (int64_t)height * width <= MOST_PIXELS) {
+  if (image_size(content, 0, &height, &width) && (int64_t)height * width <= MAX_PIXELS) {
     Box window = window_in(height, width, choice);
-    memo_hold();
-    uint8_t *plain = painted(content, window, choice, 0);
-    uint8_t *kept = painted(content, window, choice, MEMO_BYTES);
+    cache_hold();
+    uint8_t *uncached = render(content, window, choice, 0);
+    uint8_t *cached = render(content, window, choice, CACHE_BYTES);
     size_t side = 1 + choice[4] % 64;
-    if (plain && (!kept || memcmp(plain, kept, side * side * CHANNELS) != 0)) abort();
-    memo_release();
-    free(plain);
-    free(kept);
+    if (uncached && (!cached || memcmp(uncached, cached, side * side * CHANNELS) != 0)) abort();
+    cache_release();
+    free(uncached);
+    free(cached);
 
-    int halvings = choice[10] % (MOST_HALVINGS + 1);
+    int halvings = choice[10] % (MAX_HALVINGS + 1);
     Pixels ours;
-    window = window_in(larger(1, height >> halvings), larger(1, width >> halvings), choice);
+    window = window_in(max32(1, height >> halvings), max32(1, width >> halvings), choice);
     if (jpeg_window(content, halvings, &window, &ours)) {
       if (!libjpeg_agrees(content, halvings, window, ours)) abort();
       free(ours.owned);

@@ -1,4 +1,5 @@
-// TensorFlow's ResizeArea, with its float operations in their order, and so its results.
+// TensorFlow's ResizeArea. It does the same float operations in the same order, to get the same
+// bits.
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,26 +8,29 @@
 
 typedef float Colour __attribute__((vector_size(4 * sizeof(float))));
 
-// An output pixel covers the input from `first` to `last`, and those two only in part.
+// The input pixels that one output pixel covers along an axis. It covers the first and the last
+// only in part.
 typedef struct {
   int32_t first, last;
-  float first_share, last_share;
+  float first_weight, last_weight;
 } Span;
 
-static float covered(int32_t index, float start, float end, float scale) {
+// Returns how much of the input pixel at `index` lies between `start` and `end`.
+static float coverage(int32_t index, float start, float end, float scale) {
   float low = (float)index, high = (float)(index + 1);
   if (low < start) return high > end ? scale : high - start;
   return high > end ? end - low : 1;
 }
 
-static Span span_for(int32_t place, float scale) {
-  float start = (float)place * scale, end = (float)(place + 1) * scale;
+static Span span_for(int32_t output_index, float scale) {
+  float start = (float)output_index * scale, end = (float)(output_index + 1) * scale;
   int32_t first = (int32_t)start, last = (int32_t)ceilf(end) - 1;
-  return (Span){first, last, covered(first, start, end, scale), covered(last, start, end, scale)};
+  return (Span){first, last, coverage(first, start, end, scale), coverage(last, start, end, scale)};
 }
 
-ALSO_FOR("avx2") static void widen(const uint8_t *restrict from, size_t count, float *restrict to) {
-  for (size_t nth = 0; nth < count; nth++) to[nth] = from[nth];
+ALSO_FOR("avx2")
+static void bytes_to_floats(const uint8_t *restrict from, size_t count, float *restrict to) {
+  for (size_t i = 0; i < count; i++) to[i] = from[i];
 }
 
 static Colour colour_at(const float *row, int32_t x) {
@@ -35,33 +39,34 @@ static Colour colour_at(const float *row, int32_t x) {
   return colour;
 }
 
+// Adds one input row, times `weight`, to the sums of a row of output pixels.
 static void add_spans(const float *row, int32_t last_x, const Span *spans, int32_t count,
-                      float share, Colour *sums) {
-  for (int32_t nth = 0; nth < count; nth++) {
-    Span span = spans[nth];
-    Colour sum = colour_at(row, span.first) * span.first_share;
-    for (int32_t x = span.first + 1; x < span.last; x++) sum += colour_at(row, smaller(x, last_x));
-    sums[nth] += (sum + colour_at(row, smaller(span.last, last_x)) * span.last_share) * share;
+                      float weight, Colour *sums) {
+  for (int32_t i = 0; i < count; i++) {
+    Span span = spans[i];
+    Colour sum = colour_at(row, span.first) * span.first_weight;
+    for (int32_t x = span.first + 1; x < span.last; x++) sum += colour_at(row, min32(x, last_x));
+    sums[i] += (sum + colour_at(row, min32(span.last, last_x)) * span.last_weight) * weight;
   }
 }
 
-// To half the size or less.
 bool shrink_by_area(Pixels from, int32_t height, int32_t width, Pixels *result) {
-  float down = (float)from.height / (float)height, across = (float)from.width / (float)width;
-  float scale = (float)(1.0 / (down * across));
+  float y_scale = (float)from.height / (float)height, x_scale = (float)from.width / (float)width;
+  float scale = (float)(1.0 / (y_scale * x_scale));
   uint8_t *pixels = malloc((size_t)height * values_in(width)), *next = pixels;
   float *row = calloc(values_in(from.width) + 1, sizeof *row);
   Span *spans = malloc((size_t)width * sizeof *spans);
   Colour *sums = malloc((size_t)width * sizeof *sums);
   bool has_memory = pixels && row && spans && sums;
-  for (int32_t x = 0; has_memory && x < width; x++) spans[x] = span_for(x, across);
+  for (int32_t x = 0; has_memory && x < width; x++) spans[x] = span_for(x, x_scale);
   for (int32_t y = 0; has_memory && y < height; y++) {
-    Span rows = span_for(y, down);
+    Span rows = span_for(y, y_scale);
     memset(sums, 0, (size_t)width * sizeof *sums);
-    for (int32_t nth = rows.first; nth <= rows.last; nth++) {
-      float share = nth == rows.first ? rows.first_share : nth == rows.last ? rows.last_share : 1;
-      widen(from.first + smaller(nth, from.height - 1) * from.stride, values_in(from.width), row);
-      add_spans(row, from.width - 1, spans, width, share, sums);
+    for (int32_t i = rows.first; i <= rows.last; i++) {
+      float weight = i == rows.first ? rows.first_weight : i == rows.last ? rows.last_weight : 1;
+      bytes_to_floats(from.first + min32(i, from.height - 1) * from.stride, values_in(from.width),
+                      row);
+      add_spans(row, from.width - 1, spans, width, weight, sums);
     }
     for (int32_t x = 0; x < width; x++) {
       Colour mean = sums[x] * scale + 0.5F;

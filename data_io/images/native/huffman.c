@@ -1,7 +1,9 @@
 // Huffman decoding, which is over half of libjpeg's time for a crop.
 //
 // A JPEG cannot be entered in the middle, so libjpeg decodes every block above and beside a crop.
-// This passes over those several codes at a time, and decodes the rest with fewer branches.
+// This decoder skips those blocks several codes at a time, and decodes the rest with fewer
+// branches.
+//
 // An MCU is the group of 8x8 blocks, of all colours, that covers one patch of the image.
 #include "huffman.h"
 
@@ -11,50 +13,51 @@ enum {
   LOOKAHEAD = 10,  // Bits that index a table.
   LONGEST_CODE = 16,
   LAST = DCTSIZE2 - 1,  // The index of a block's last coefficient.
-  DAMAGED = DCTSIZE2,   // A step that overshoots it,
-  END_OF_BLOCK = 128,   // and one that overshoots by more than damage can.
-  PADDING = 4096,       // More than an MCU can take, so the end is checked once for each.
+  DAMAGED = DCTSIZE2,   // A step that goes past LAST, which marks an invalid code.
+  END_OF_BLOCK = 128,   // A step that goes further past LAST than any damage can.
+  PADDING = 4096,       // More bytes than an MCU can take, so one bounds check per MCU is enough.
 };
 
-// A step beyond the block lands on the DC value, which is written last.
+// The position in the block of each coefficient. An index beyond the block lands on the DC value,
+// which is harmless since that is written last.
 static const uint8_t ZIGZAG[END_OF_BLOCK + DCTSIZE2] = {
     0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,  12, 19, 26, 33, 40, 48,
     41, 34, 27, 20, 13, 6,  7,  14, 21, 28, 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23,
     30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63};
 
-// One code with the value that follows it.
+// One Huffman code, with the value that follows it.
 typedef struct {
-  uint8_t bits;    // Of both. 0 if the code and the value's sign are longer than the lookahead.
-  uint8_t step;    // To the coefficient that it gives.
-  uint16_t shift;  // Added to those bits, it takes the code away and gives the value its sign.
+  uint8_t bits;         // The length of both. 0 if the code and the sign exceed the lookahead.
+  uint8_t step;         // How far the symbol advances the index of the coefficient.
+  uint16_t correction;  // Adding this to those bits removes the code and gives the value its sign.
 } Symbol;
 
-// As many symbols as start within the lookahead.
+// All the symbols that start within the lookahead, to be skipped at once.
 typedef struct {
   uint8_t bits, step;
   uint16_t step_before_last;
-} Leap;
+} Skip;
 
 typedef struct {
   const JHUFF_TBL *source;
   bool is_dc;
   Symbol symbols[1 << LOOKAHEAD];
-  Leap leaps[1 << LOOKAHEAD];
-  uint32_t ends[LONGEST_CODE + 1];    // By length: the first code that is not of it, or shorter.
-  int32_t offsets[LONGEST_CODE + 1];  // By length: from a code to its place in huffval.
+  Skip skips[1 << LOOKAHEAD];
+  uint32_t ends[LONGEST_CODE + 1];    // For each length, one past the last code of that length.
+  int32_t offsets[LONGEST_CODE + 1];  // For each length, from a code to its index in huffval.
 } Table;
 
 typedef struct {
   const uint8_t *next;
-  uint64_t bits;  // The next is the highest.
-  uint32_t count;
-} Reader;
+  uint64_t bits;   // The buffered bits, with the next one highest.
+  uint32_t count;  // How many bits are buffered.
+} BitReader;
 
 typedef struct {
-  Reader reader;
-  const uint8_t **starts;  // Of each restart interval's bytes, and then the end of the last.
+  BitReader reader;
+  const uint8_t **starts;  // Where each restart interval starts, and then where the last ends.
   uint32_t intervals, interval, interval_length;
-  uint32_t asked, passed;  // MCUs that libjpeg has asked for, and that the reader is past.
+  uint32_t requested, passed;  // MCUs that libjpeg has requested, and that the reader is past.
   uint32_t first_column, columns;
   int32_t predictions[MAX_COMPS_IN_SCAN];
   const Table *dc[D_MAX_BLOCKS_IN_MCU], *ac[D_MAX_BLOCKS_IN_MCU];
@@ -79,32 +82,33 @@ static void *allocate(j_decompress_ptr jpeg, size_t size) {
   return jpeg->mem->alloc_large((j_common_ptr)jpeg, JPOOL_IMAGE, size);
 }
 
-// A value that starts with a 0 is negative.
+// Builds the symbol for a code and the first bit of its value. A first bit of 0 means negative.
 static Symbol symbol_of(const Table *table, uint32_t length, uint32_t code, uint32_t sign) {
-  uint32_t meaning = table->source->huffval[table->offsets[length] + (int32_t)code];
-  uint32_t zeros = meaning >> 4, size = meaning & 15;
-  if (table->is_dc ? meaning > 11 : size > 10) return (Symbol){1, DAMAGED, 0};
+  uint32_t run_and_size = table->source->huffval[table->offsets[length] + (int32_t)code];
+  uint32_t zeros = run_and_size >> 4, size = run_and_size & 15;
+  if (table->is_dc ? run_and_size > 11 : size > 10) return (Symbol){1, DAMAGED, 0};
   uint32_t step = size || zeros == 15 ? zeros + 1 : END_OF_BLOCK;
   uint32_t surplus = (code << size) + (sign ? 0 : (1U << size) - 1);
   return (Symbol){(uint8_t)(length + size), (uint8_t)step, (uint16_t)-surplus};
 }
 
-static void add_leaps(Table *table, const uint8_t *lengths) {
+static void build_skips(Table *table, const uint8_t *lengths) {
   const uint32_t all = (1 << LOOKAHEAD) - 1;
   for (uint32_t index = 0; index <= all; index++) {
-    Leap leap = {0, 0, DCTSIZE2};  // Never taken, unless a symbol fits.
-    while (leap.bits < LOOKAHEAD && leap.step < LAST) {
-      uint32_t rest = (index << leap.bits) & all;
+    Skip skip = {0, 0, DCTSIZE2};  // Never taken, unless a symbol fits.
+    while (skip.bits < LOOKAHEAD && skip.step < LAST) {
+      uint32_t rest = (index << skip.bits) & all;
       Symbol next = table->symbols[rest];
-      if (!next.bits || leap.bits + lengths[rest] > LOOKAHEAD) break;
-      leap = (Leap){(uint8_t)(leap.bits + next.bits), (uint8_t)(leap.step + next.step), leap.step};
+      if (!next.bits || skip.bits + lengths[rest] > LOOKAHEAD) break;
+      skip = (Skip){(uint8_t)(skip.bits + next.bits), (uint8_t)(skip.step + next.step), skip.step};
     }
-    table->leaps[index] = leap;
+    table->skips[index] = skip;
   }
 }
 
-// libjpeg has checked that the codes fit their lengths.
-static const Table *prepared(Table *table, const JHUFF_TBL *source, bool is_dc) {
+// Builds the lookup tables, unless that is done. libjpeg has checked that the codes fit their
+// lengths.
+static const Table *prepare_table(Table *table, const JHUFF_TBL *source, bool is_dc) {
   if (table->source) return table;
   table->source = source;
   table->is_dc = is_dc;
@@ -125,10 +129,11 @@ static const Table *prepared(Table *table, const JHUFF_TBL *source, bool is_dc) 
     code = table->ends[length];
     place += source->bits[length];
   }
-  if (!is_dc) add_leaps(table, lengths);
+  if (!is_dc) build_skips(table, lengths);
   return table;
 }
 
+// The slow path, for a code that is too long for the lookup table.
 static Symbol long_symbol(const Table *table, uint64_t bits) {
   for (uint32_t length = LOOKAHEAD; length <= LONGEST_CODE; length++) {
     uint32_t start = (uint32_t)(bits >> (63 - length));
@@ -137,8 +142,8 @@ static Symbol long_symbol(const Table *table, uint64_t bits) {
   return (Symbol){1, DAMAGED, 0};
 }
 
-// With no branch. It is then good for two symbols and the lookahead after them.
-INLINE void refill(Reader *reader) {
+// Fills the bit buffer without a branch. It then holds two symbols and the lookahead after them.
+INLINE void refill(BitReader *reader) {
   uint64_t word;
   memcpy(&word, reader->next, sizeof word);
   reader->bits |= __builtin_bswap64(word) >> reader->count;
@@ -146,37 +151,38 @@ INLINE void refill(Reader *reader) {
   reader->count |= 56;
 }
 
-// The lookup need not wait for the refill.
-INLINE uint32_t look_ahead(Reader *reader, bool refills) {
+// Returns the next index into a table. It reads before it refills, so the lookup need not wait.
+INLINE uint32_t look_ahead(BitReader *reader, bool refills) {
   uint32_t index = (uint32_t)(reader->bits >> (64 - LOOKAHEAD));
   if (refills) refill(reader);
   return index;
 }
 
-INLINE Symbol symbol_at(const Reader *reader, const Table *table, uint32_t index) {
+INLINE Symbol symbol_at(const BitReader *reader, const Table *table, uint32_t index) {
   const Symbol *symbol = &table->symbols[index];
   return __builtin_expect(symbol->bits, 1) ? *symbol : long_symbol(table, reader->bits);
 }
 
-INLINE void drop(Reader *reader, uint32_t bits) {
+INLINE void drop_bits(BitReader *reader, uint32_t bits) {
   reader->bits <<= bits;
   reader->count -= bits;
 }
 
-INLINE JCOEF take_value(Reader *reader, Symbol symbol) {
+INLINE JCOEF take_value(BitReader *reader, Symbol symbol) {
   uint64_t both = reader->bits >> (64 - symbol.bits);
-  drop(reader, symbol.bits);
-  return (JCOEF)(both + symbol.shift);
+  drop_bits(reader, symbol.bits);
+  return (JCOEF)(both + symbol.correction);
 }
 
-// Takes a symbol, or without a block a leap. Returns the index that it has come to.
-INLINE uint32_t advance(Reader *reader, const Table *table, JCOEF *block, uint32_t index,
+// Decodes one symbol into `block`. If `block` is NULL, it skips several symbols where it can.
+// Returns the index of the coefficient that it has reached.
+INLINE uint32_t advance(BitReader *reader, const Table *table, JCOEF *block, uint32_t index,
                         bool refills) {
   uint32_t ahead = look_ahead(reader, refills);
-  const Leap *leap = &table->leaps[ahead];
-  if (!block && __builtin_expect(index + leap->step_before_last < LAST, 1)) {
-    drop(reader, leap->bits);
-    return index + leap->step;
+  const Skip *skip = &table->skips[ahead];
+  if (!block && __builtin_expect(index + skip->step_before_last < LAST, 1)) {
+    drop_bits(reader, skip->bits);
+    return index + skip->step;
   }
   Symbol symbol = symbol_at(reader, table, ahead);
   JCOEF value = take_value(reader, symbol);
@@ -185,25 +191,27 @@ INLINE uint32_t advance(Reader *reader, const Table *table, JCOEF *block, uint32
   return index;
 }
 
-// Unless it `keeps` the blocks, only the running DC values are kept.
-INLINE void read_mcu(j_decompress_ptr jpeg, Decoder *decoder, JBLOCKROW *blocks, bool keeps) {
-  Reader reader = decoder->reader;
-  bool is_sound = true;
-  for (int nth = 0; nth < jpeg->blocks_in_MCU; nth++) {
-    Symbol symbol = symbol_at(&reader, decoder->dc[nth], look_ahead(&reader, true));
-    int32_t dc = decoder->predictions[jpeg->MCU_membership[nth]] += take_value(&reader, symbol);
-    JCOEF *block = keeps ? blocks[nth][0] : NULL;
-    if (keeps && !block) __builtin_unreachable();
-    const Table *ac = decoder->ac[nth];
+// Reads one MCU. Unless `keeps_blocks` is set, it skips the blocks and updates only the running DC
+// values.
+INLINE void read_mcu(j_decompress_ptr jpeg, Decoder *decoder, JBLOCKROW *blocks,
+                     bool keeps_blocks) {
+  BitReader reader = decoder->reader;
+  bool is_valid = true;
+  for (int i = 0; i < jpeg->blocks_in_MCU; i++) {
+    Symbol symbol = symbol_at(&reader, decoder->dc[i], look_ahead(&reader, true));
+    int32_t dc = decoder->predictions[jpeg->MCU_membership[i]] += take_value(&reader, symbol);
+    JCOEF *block = keeps_blocks ? blocks[i][0] : NULL;
+    if (keeps_blocks && !block) __builtin_unreachable();
+    const Table *ac = decoder->ac[i];
     uint32_t index = 0;
     while ((index = advance(&reader, ac, block, index, false)) < LAST &&
            (index = advance(&reader, ac, block, index, true)) < LAST) {
     }
     if (block) block[0] = (JCOEF)dc;
-    is_sound &= (symbol.step != DAMAGED) & (dc == (JCOEF)dc) & (index - DAMAGED >= DCTSIZE2);
+    is_valid &= (symbol.step != DAMAGED) & (dc == (JCOEF)dc) & (index - DAMAGED >= DCTSIZE2);
   }
   require(jpeg,
-          is_sound && reader.next - reader.count / 8 <= decoder->starts[decoder->interval + 1]);
+          is_valid && reader.next - reader.count / 8 <= decoder->starts[decoder->interval + 1]);
   decoder->reader = reader;
   decoder->passed++;
 }
@@ -211,12 +219,14 @@ INLINE void read_mcu(j_decompress_ptr jpeg, Decoder *decoder, JBLOCKROW *blocks,
 static void restart(Decoder *decoder, uint32_t interval) {
   decoder->interval = interval;
   decoder->passed = interval * decoder->interval_length;
-  decoder->reader = (Reader){decoder->starts[interval], 0, 0};
+  decoder->reader = (BitReader){decoder->starts[interval], 0, 0};
   memset(decoder->predictions, 0, sizeof decoder->predictions);
   refill(&decoder->reader);
 }
 
-ALSO_FOR("bmi2") static void catch_up(j_decompress_ptr jpeg, uint32_t mcu, JBLOCKROW *blocks) {
+// Skips ahead to `mcu`, and decodes it into `blocks`.
+ALSO_FOR("bmi2")
+static void seek_and_decode(j_decompress_ptr jpeg, uint32_t mcu, JBLOCKROW *blocks) {
   Decoder *decoder = jpeg->client_data;
   if (mcu - decoder->interval * decoder->interval_length >= decoder->interval_length) {
     restart(decoder, mcu / decoder->interval_length);
@@ -228,10 +238,10 @@ ALSO_FOR("bmi2") static void catch_up(j_decompress_ptr jpeg, uint32_t mcu, JBLOC
 // libjpeg asks for every MCU in turn, with no blocks in the rows that it skips.
 static boolean decode_mcu(j_decompress_ptr jpeg, JBLOCKROW *blocks) {
   Decoder *decoder = jpeg->client_data;
-  uint32_t mcu = decoder->asked++;
+  uint32_t mcu = decoder->requested++;
   if (blocks && mcu % jpeg->MCUs_per_row - decoder->first_column < decoder->columns) {
     require(jpeg, mcu / decoder->interval_length < decoder->intervals);
-    catch_up(jpeg, mcu, blocks);
+    seek_and_decode(jpeg, mcu, blocks);
   }
   return TRUE;
 }
@@ -240,9 +250,9 @@ static boolean decode_mcu(j_decompress_ptr jpeg, JBLOCKROW *blocks) {
 static void unstuff(j_decompress_ptr jpeg, Decoder *decoder) {
   const uint8_t *from = jpeg->src->next_input_byte, *end = from + jpeg->src->bytes_in_buffer;
   uint8_t *to = allocate(jpeg, (size_t)(end - from) + PADDING);
-  uint32_t found = 0;
+  uint32_t start_count = 0;
   decoder->starts = allocate(jpeg, (decoder->intervals + 1) * sizeof *decoder->starts);
-  decoder->starts[found++] = to;
+  decoder->starts[start_count++] = to;
   for (int marker = 0; marker != JPEG_EOI;) {
     const uint8_t *escape = memchr(from, 0xFF, (size_t)(end - from));
     require(jpeg, escape && escape + 1 < end);
@@ -253,9 +263,10 @@ static void unstuff(j_decompress_ptr jpeg, Decoder *decoder) {
     if (marker == 0) {
       *to++ = 0xFF;
     } else {
-      int due = found < decoder->intervals ? JPEG_RST0 + (int)((found - 1) % 8) : JPEG_EOI;
-      require(jpeg, marker == due);
-      decoder->starts[found++] = to;
+      int expected =
+          start_count < decoder->intervals ? JPEG_RST0 + (int)((start_count - 1) % 8) : JPEG_EOI;
+      require(jpeg, marker == expected);
+      decoder->starts[start_count++] = to;
     }
   }
   memset(to, 0, PADDING);
@@ -268,15 +279,15 @@ void take_over_huffman(j_decompress_ptr jpeg, uint32_t first_column, uint32_t co
   decoder->intervals = (mcus + decoder->interval_length - 1) / decoder->interval_length;
   decoder->first_column = first_column;
   decoder->columns = columns;
-  decoder->asked = 0;
+  decoder->requested = 0;
   for (int number = 0; number < NUM_HUFF_TBLS; number++) {
     decoder->tables[0][number].source = decoder->tables[1][number].source = NULL;
   }
-  for (int nth = 0; nth < jpeg->blocks_in_MCU; nth++) {
-    const jpeg_component_info *colour = jpeg->cur_comp_info[jpeg->MCU_membership[nth]];
+  for (int i = 0; i < jpeg->blocks_in_MCU; i++) {
+    const jpeg_component_info *colour = jpeg->cur_comp_info[jpeg->MCU_membership[i]];
     int dc = colour->dc_tbl_no, ac = colour->ac_tbl_no;
-    decoder->dc[nth] = prepared(&decoder->tables[0][dc], jpeg->dc_huff_tbl_ptrs[dc], true);
-    decoder->ac[nth] = prepared(&decoder->tables[1][ac], jpeg->ac_huff_tbl_ptrs[ac], false);
+    decoder->dc[i] = prepare_table(&decoder->tables[0][dc], jpeg->dc_huff_tbl_ptrs[dc], true);
+    decoder->ac[i] = prepare_table(&decoder->tables[1][ac], jpeg->ac_huff_tbl_ptrs[ac], false);
   }
   unstuff(jpeg, decoder);
   restart(decoder, 0);

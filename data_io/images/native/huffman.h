@@ -1,3 +1,4 @@
+// A faster Huffman decoder for crops, which plugs into libjpeg.
 #ifndef LOCKSTEP_HUFFMAN_H
 #define LOCKSTEP_HUFFMAN_H
 

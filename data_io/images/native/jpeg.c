@@ -1,4 +1,4 @@
-// Decoding a window of a JPEG with libjpeg-turbo, set as TensorFlow sets its own copy.
+// Decoding a window of a JPEG with libjpeg-turbo, configured as TensorFlow configures its own copy.
 #include <setjmp.h>
 #include <stdlib.h>
 
@@ -8,53 +8,54 @@
 #error "The image kernel needs libjpeg-turbo, and this is another libjpeg."
 #endif
 
-enum { MOST_PIXELS = 150000000 };  // As in limits.py.
+enum { MAX_PIXELS = 150000000 };  // As in limits.py.
 
 typedef struct {
   struct jpeg_error_mgr errors;  // First, so that libjpeg's pointer to it leads here.
   struct jpeg_decompress_struct jpeg;
-  jmp_buf way_out;
+  jmp_buf on_error;
   int halvings;
   const Box *window;
   Pixels result;
 } Decoding;
 
-static void give_up(j_common_ptr jpeg) { longjmp(((Decoding *)jpeg->err)->way_out, 1); }
+static void give_up(j_common_ptr jpeg) { longjmp(((Decoding *)jpeg->err)->on_error, 1); }
 
 // What libjpeg makes of damage differs between its versions, so TensorFlow's own must decide.
 static void give_up_at_warnings(j_common_ptr jpeg, int level) {
   if (level < 0) give_up(jpeg);
 }
 
-// Reads the header, and then does `work`.
-static bool attempt(Decoding *decoding, Bytes content, bool (*work)(Decoding *)) {
+// Reads the header, and then calls `work`. Returns false if the file is unusual or libjpeg objects.
+static bool with_decoder(Decoding *decoding, Bytes content, bool (*work)(Decoding *)) {
   j_decompress_ptr jpeg = &decoding->jpeg;
   jpeg->err = jpeg_std_error(&decoding->errors);
   decoding->errors.error_exit = give_up;
   decoding->errors.emit_message = give_up_at_warnings;
   volatile bool is_done = false;
-  if (!setjmp(decoding->way_out)) {
+  if (!setjmp(decoding->on_error)) {
     jpeg_create_decompress(jpeg);
     jpeg_mem_src(jpeg, content.data, content.size);
     jpeg_read_header(jpeg, TRUE);
     is_done = (jpeg->num_components == 1 || jpeg->num_components == CHANNELS) &&
               !jpeg->arith_code && jpeg->data_precision == 8 &&
-              (uint64_t)jpeg->image_height * jpeg->image_width <= MOST_PIXELS && work(decoding);
+              (uint64_t)jpeg->image_height * jpeg->image_width <= MAX_PIXELS && work(decoding);
   }
   jpeg_destroy_decompress(jpeg);
   return is_done;
 }
 
-static bool note_size(Decoding *decoding) {
+static bool read_size(Decoding *decoding) {
   decoding->result.height = (int32_t)decoding->jpeg.image_height;
   decoding->result.width = (int32_t)decoding->jpeg.image_width;
   return true;
 }
 
-// Otherwise libjpeg smooths the blocks, in a way that differs between its versions.
+// If a progressive JPEG lacks a scan, libjpeg smooths it in a way that differs between its
+// versions.
 static bool has_every_scan(j_decompress_ptr jpeg) {
-  for (int nth = 0; jpeg->coef_bits && nth < jpeg->num_components * DCTSIZE2; nth++) {
-    if (jpeg->coef_bits[nth / DCTSIZE2][nth % DCTSIZE2]) return false;
+  for (int i = 0; jpeg->coef_bits && i < jpeg->num_components * DCTSIZE2; i++) {
+    if (jpeg->coef_bits[i / DCTSIZE2][i % DCTSIZE2]) return false;
   }
   return true;
 }
@@ -69,13 +70,13 @@ static bool read_window(Decoding *decoding) {
   jpeg_start_decompress(jpeg);
   if (!has_every_scan(jpeg)) return false;
 
-  Box all = {0, 0, (int32_t)jpeg->output_height, (int32_t)jpeg->output_width};
-  Box window = decoding->window ? *decoding->window : all;
-  if (window.height > all.height - window.top || window.width > all.width - window.left) {
+  Box whole = {0, 0, (int32_t)jpeg->output_height, (int32_t)jpeg->output_width};
+  Box window = decoding->window ? *decoding->window : whole;
+  if (window.height > whole.height - window.top || window.width > whole.width - window.left) {
     return false;
   }
   JDIMENSION left = (JDIMENSION)window.left, width = (JDIMENSION)window.width;
-  jpeg_crop_scanline(jpeg, &left, &width);  // It moves the left edge to that of an MCU.
+  jpeg_crop_scanline(jpeg, &left, &width);  // This moves the left edge to that of an MCU.
   if (!jpeg_has_multiple_scans(jpeg)) {
     int blocks = jpeg->num_components > 1 ? jpeg->max_h_samp_factor : 1;
     uint32_t mcu_width = (uint32_t)(blocks * DCTSIZE >> decoding->halvings);
@@ -85,22 +86,23 @@ static bool read_window(Decoding *decoding) {
   size_t stride = (size_t)width * CHANNELS, height = (size_t)window.height;
   uint8_t *rows = malloc(stride * height);
   if (!rows) return false;
-  size_t before = ((size_t)window.left - left) * CHANNELS;
+  size_t skipped_bytes = ((size_t)window.left - left) * CHANNELS;
   decoding->result =
-      (Pixels){rows + before, (ptrdiff_t)stride, window.height, window.width, false, rows};
-  JSAMPARRAY starts = jpeg->mem->alloc_small((j_common_ptr)jpeg, JPOOL_IMAGE, height * sizeof rows);
-  for (size_t y = 0; y < height; y++) starts[y] = rows + y * stride;
+      (Pixels){rows + skipped_bytes, (ptrdiff_t)stride, window.height, window.width, false, rows};
+  JSAMPARRAY row_starts =
+      jpeg->mem->alloc_small((j_common_ptr)jpeg, JPOOL_IMAGE, height * sizeof rows);
+  for (size_t y = 0; y < height; y++) row_starts[y] = rows + y * stride;
   jpeg_skip_scanlines(jpeg, (JDIMENSION)window.top);
-  for (size_t y = 0, read = 0; y < height; y += read) {
-    read = jpeg_read_scanlines(jpeg, starts + y, (JDIMENSION)(height - y));
-    if (!read) return false;
+  for (size_t y = 0, rows_read = 0; y < height; y += rows_read) {
+    rows_read = jpeg_read_scanlines(jpeg, row_starts + y, (JDIMENSION)(height - y));
+    if (!rows_read) return false;
   }
   return true;
 }
 
 bool jpeg_size(Bytes content, int32_t *height, int32_t *width) {
   Decoding decoding = {0};
-  if (!attempt(&decoding, content, note_size)) return false;
+  if (!with_decoder(&decoding, content, read_size)) return false;
   *height = decoding.result.height;
   *width = decoding.result.width;
   return true;
@@ -108,7 +110,7 @@ bool jpeg_size(Bytes content, int32_t *height, int32_t *width) {
 
 bool jpeg_window(Bytes content, int halvings, const Box *window, Pixels *result) {
   Decoding decoding = {.halvings = halvings, .window = window};
-  if (!attempt(&decoding, content, read_window)) {
+  if (!with_decoder(&decoding, content, read_window)) {
     free(decoding.result.owned);
     return false;
   }

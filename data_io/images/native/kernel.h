@@ -1,4 +1,4 @@
-// What the parts of the image kernel share. Only ops.c knows TensorFlow.
+// The types and functions that the files of the image kernel share. Only ops.c knows TensorFlow.
 //
 // Every function gives exactly the bytes of TensorFlow's own ops, or returns false. The graph then
 // does the work, so damaged and unusual files fare the same with the kernel as without it.
@@ -9,7 +9,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// Such a function is compiled twice, and the loader picks the one that suits the processor.
+// A function marked ALSO_FOR is compiled twice, with and without those instructions. The loader
+// picks the version that suits the processor.
 #if defined(__x86_64__) && !defined(LOCKSTEP_PORTABLE)
 #define HAS_X86_VARIANTS 1
 #define ALSO_FOR(instructions) __attribute__((target_clones("default", instructions)))
@@ -18,7 +19,7 @@
 #define ALSO_FOR(instructions)
 #endif
 
-enum { CHANNELS = 3, MOST_HALVINGS = 3 };
+enum { CHANNELS = 3, MAX_HALVINGS = 3 };
 
 typedef struct {
   const uint8_t *data;
@@ -31,75 +32,84 @@ typedef struct {
 
 // A view of three-byte pixels.
 typedef struct {
-  const uint8_t *first;
-  ptrdiff_t stride;  // Negative if the bottom row is stored first.
+  const uint8_t *first;  // The top left pixel.
+  ptrdiff_t stride;      // Negative if the bottom row is stored first.
   int32_t height, width;
   bool is_bgr;
   void *owned;  // What to free when done with it, if anything.
 } Pixels;
 
-// A square to draw on.
+// The square that an image is rendered to, as floats or as bytes.
 typedef struct {
   int32_t side;
-  float *floats;   // If set, the rest is not used.
-  uint8_t *bytes;  // Each is its float plus the bias, cut to a whole number.
+  float *floats;   // If this is set, the fields below are ignored.
+  uint8_t *bytes;  // Each byte is the float value plus `bias`, truncated.
   float bias;
   bool upside_down, mirrored;
 } Canvas;
 
-static inline int32_t smaller(int32_t a, int32_t b) { return a < b ? a : b; }
-static inline int32_t larger(int32_t a, int32_t b) { return a > b ? a : b; }
+static inline int32_t min32(int32_t a, int32_t b) { return a < b ? a : b; }
+static inline int32_t max32(int32_t a, int32_t b) { return a > b ? a : b; }
 static inline size_t values_in(int32_t pixels) { return (size_t)pixels * CHANNELS; }
 
 // pixels.c
 
-// The upright image's size, if the kernel can open it. `memo_bytes` of 0 leaves the memo out.
-bool image_size(Bytes content, size_t memo_bytes, int32_t *height, int32_t *width);
-// The window, halved as often as its sides stay `at_least` long (0 for never). `decoded` is the
-// whole image if the graph has had to decode it, and otherwise has no pixels.
-bool image_window(Bytes content, Pixels decoded, Box window, int32_t at_least, size_t memo_bytes,
+// Gets the upright image's size, if the kernel can open the image. `cache_bytes` is the budget of
+// the decoded cache, which 0 turns off.
+bool image_size(Bytes content, size_t cache_bytes, int32_t *height, int32_t *width);
+// Gets a window of the image, halved as often as its sides stay `at_least` long (0 for never).
+// `decoded` is the whole image if the graph has had to decode it, and otherwise has no pixels.
+bool image_window(Bytes content, Pixels decoded, Box window, int32_t at_least, size_t cache_bytes,
                   Pixels *result);
 
 // jpeg.c
 
+// Reads the size from a JPEG's header.
 bool jpeg_size(Bytes content, int32_t *height, int32_t *width);
-// The window is of the halved image. NULL takes all of it.
+// Decodes a window of a JPEG at a reduced scale. The window is in pixels of the halved image, and
+// NULL takes all of it.
 bool jpeg_window(Bytes content, int halvings, const Box *window, Pixels *result);
 
-// memo.c: images that stay decoded for as long as anyone holds the memo.
+// decoded_cache.c
 
-void memo_hold(void);
-void memo_release(void);
-bool memo_find(Bytes content, int halvings, Pixels *result);
-bool memo_has_room(size_t more, size_t memo_bytes);
-void memo_keep(Bytes content, int halvings, Pixels pixels, size_t memo_bytes);
+// These count the cache's users. It is emptied when the last one releases it.
+void cache_hold(void);
+void cache_release(void);
+// Gets a view of an image that is cached at this scale, valid until the cache is emptied.
+bool cache_find(Bytes content, int halvings, Pixels *result);
+bool cache_has_room(size_t more, size_t cache_bytes);
+// Stores a copy of the pixels, if the budget allows.
+void cache_store(Bytes content, int halvings, Pixels pixels, size_t cache_bytes);
 
 // records.c
 
 typedef struct {
-  const char *path;  // The same pointer for all records of a file.
-  int64_t offset;    // Of its header.
-  size_t size;       // Of its payload.
-  uint8_t *payload;  // To be filled.
+  const char *path;  // All records of a file have the same pointer.
+  int64_t offset;    // Where the record's header starts.
+  size_t size;       // The payload's size.
+  uint8_t *payload;  // The buffer that reading fills.
 } Record;
 
 enum { DAMAGED_RECORD = -1 };
 
+// Returns whether this processor has the instructions for the checksums.
 bool can_read_records(void);
-// These two sort `records`. The first asks whether the system has them cached.
+// Returns whether the system has all the records in its page cache. It sorts `records`.
 bool are_in_memory(Record *records, size_t count);
-// With that many reads in flight. Returns 0, DAMAGED_RECORD or an errno.
+// Fills the payloads, with `parallelism` reads in flight. It sorts `records`.
+// Returns 0, DAMAGED_RECORD or an errno.
 int read_records(Record *records, size_t count, size_t parallelism, const char **failed_path);
 
 // area.c
 
+// Shrinks to half the size or less, by averaging over areas.
 bool shrink_by_area(Pixels from, int32_t height, int32_t width, Pixels *result);
 
 // bilinear.c
 
-// Resizes to the frame, which may reach beyond the canvas. The rest gets `fill`.
-bool draw(Pixels from, Box frame, float fill, const Canvas *canvas);
-// From a square of floats, each of which becomes (value * gain + offset), from 0 to 255.
-bool draw_relit(const float *from, float gain, float offset, const Canvas *canvas);
+// Resizes pixels to `frame`, which may reach beyond the canvas. The rest of the canvas gets `fill`.
+bool resize_to_canvas(Pixels from, Box frame, float fill, const Canvas *canvas);
+// Copies a square of floats to the canvas as (value * gain + offset), clipped to 0 to 255.
+bool relight_to_canvas(const float *from, float gain, float offset, const Canvas *canvas);
 
 #endif

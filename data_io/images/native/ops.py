@@ -53,7 +53,7 @@ class Kernel:
                 return tf.identity(pixels)
 
         rendered, is_done = render_op(
-            content, decoded, window, at_least=side, memo_bytes=self.decoded_cache_bytes
+            content, decoded, window, at_least=side, cache_bytes=self.decoded_cache_bytes
         )
         pixels = _cond(is_done, lambda: rendered, decode_in_graph)
         pixels = tf.ensure_shape(pixels, [side, side, 3])
@@ -69,7 +69,7 @@ class Kernel:
         if image.dtype != tf.string:
             return decode.open_image(image)
         measured_size, is_known = self.ops.lockstep_measure(
-            image, memo_bytes=self.decoded_cache_bytes
+            image, cache_bytes=self.decoded_cache_bytes
         )
 
         def open_in_graph() -> tuple[tf.Tensor, tf.Tensor]:

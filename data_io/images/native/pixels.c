@@ -1,13 +1,16 @@
-// From an image's bytes to a window of its pixels, by the cheapest way that gives the same ones.
+// Getting a window of an image's pixels by the cheapest route: as stored, cached, or decoded.
 #include <stdlib.h>
 #include <string.h>
 
 #include "kernel.h"
 
-enum { EXIF_SEARCH_BYTES = 4096, BMP_HEADER_BYTES = 54, MOST_BMP_BYTES = 1 << 28 };
+enum { EXIF_SEARCH_BYTES = 4096, BMP_HEADER_BYTES = 54, MAX_BMP_BYTES = 1 << 28 };
+// Where a BMP's header holds each field.
+enum { BMP_DATA_OFFSET_AT = 10, BMP_WIDTH_AT = 18, BMP_HEIGHT_AT = 22, BMP_BIT_DEPTH_AT = 28 };
 
-// True of every file that decode.py turns upright: it has the orientation's tag, set to a turn.
-static bool may_be_turned(Bytes content) {
+// Looks for an EXIF orientation tag that is not upright, in either byte order. This is true of
+// every file that decode.py turns, and perhaps of a few others.
+static bool may_need_turning(Bytes content) {
   const uint8_t *end =
       content.data + (content.size < EXIF_SEARCH_BYTES ? content.size : EXIF_SEARCH_BYTES);
   for (const uint8_t *at = content.data; (at = memchr(at, 0x12, (size_t)(end - at))); at++) {
@@ -19,39 +22,41 @@ static bool may_be_turned(Bytes content) {
   return false;
 }
 
-static bool is_plain_jpeg(Bytes content) {
-  return content.size > 3 && !memcmp(content.data, "\xFF\xD8\xFF", 3) && !may_be_turned(content);
+static bool is_upright_jpeg(Bytes content) {
+  return content.size > 3 && !memcmp(content.data, "\xFF\xD8\xFF", 3) && !may_need_turning(content);
 }
 
-static int32_t number_at(Bytes content, size_t offset) {
+static int32_t int32_at(Bytes content, size_t offset) {
   int32_t number;
   memcpy(&number, content.data + offset, sizeof number);
   return number;
 }
 
-// What `pack --decoded` stores: raw rows, behind a header that lets any other reader open them.
-static bool raw_pixels(Bytes content, Pixels *result) {
-  if (content.size <= BMP_HEADER_BYTES || content.size > MOST_BMP_BYTES ||
-      memcmp(content.data, "BM", 2) != 0 || number_at(content, 10) != BMP_HEADER_BYTES ||
-      number_at(content, 28) != 8 * CHANNELS) {
+// Views the pixels of a 24-bit BMP in place. `pack --decoded` stores those: raw rows, behind a
+// header that lets any other reader open them.
+static bool view_bmp(Bytes content, Pixels *result) {
+  if (content.size <= BMP_HEADER_BYTES || content.size > MAX_BMP_BYTES ||
+      memcmp(content.data, "BM", 2) != 0 ||
+      int32_at(content, BMP_DATA_OFFSET_AT) != BMP_HEADER_BYTES ||
+      int32_at(content, BMP_BIT_DEPTH_AT) != 8 * CHANNELS) {
     return false;
   }
-  int32_t width = number_at(content, 18), height = number_at(content, 22);
-  if (width < 1 || height < 1 || width > MOST_BMP_BYTES) return false;
+  int32_t width = int32_at(content, BMP_WIDTH_AT), height = int32_at(content, BMP_HEIGHT_AT);
+  if (width < 1 || height < 1 || width > MAX_BMP_BYTES) return false;
   ptrdiff_t stride = ((ptrdiff_t)width * CHANNELS + 3) / 4 * 4;
-  if ((size_t)(BMP_HEADER_BYTES + stride * height) != content.size || may_be_turned(content)) {
+  if ((size_t)(BMP_HEADER_BYTES + stride * height) != content.size || may_need_turning(content)) {
     return false;
   }
   *result = (Pixels){content.data + content.size - stride, -stride, height, width, true, NULL};
   return true;
 }
 
-// Of an image that is no plain JPEG, if nothing need be decoded.
-static bool ready_pixels(Bytes content, size_t memo_bytes, Pixels *result) {
-  return raw_pixels(content, result) || (memo_bytes && memo_find(content, 0, result));
+// Gets the pixels of an image that is not an upright JPEG, if that needs no decoding.
+static bool pixels_without_decoding(Bytes content, size_t cache_bytes, Pixels *result) {
+  return view_bmp(content, result) || (cache_bytes && cache_find(content, 0, result));
 }
 
-static bool cut(Pixels whole, Box window, Pixels *result) {
+static bool crop(Pixels whole, Box window, Pixels *result) {
   if (window.height > whole.height - window.top || window.width > whole.width - window.left) {
     return false;
   }
@@ -62,49 +67,49 @@ static bool cut(Pixels whole, Box window, Pixels *result) {
   return true;
 }
 
-// Without fancy upsampling, no pixel depends on its neighbours, so a window of the whole image is
-// the same as that window decoded alone.
-static bool remembered_jpeg(Bytes content, int halvings, size_t memo_bytes, Pixels *result) {
-  if (memo_find(content, halvings, result)) return true;
+// Gets a whole JPEG from the cache, decoding it first if there is room. Without fancy upsampling no
+// pixel depends on its neighbours, so a window of the whole image equals that window decoded alone.
+static bool cached_jpeg(Bytes content, int halvings, size_t cache_bytes, Pixels *result) {
+  if (cache_find(content, halvings, result)) return true;
   int32_t height, width;
   Pixels whole;
   if (!jpeg_size(content, &height, &width)) return false;
   size_t size = (size_t)((height >> halvings) + 1) * (size_t)((width >> halvings) + 1) * CHANNELS;
-  if (!memo_has_room(content.size + size, memo_bytes)) return false;
+  if (!cache_has_room(content.size + size, cache_bytes)) return false;
   if (!jpeg_window(content, halvings, NULL, &whole)) return false;
-  memo_keep(content, halvings, whole, memo_bytes);
+  cache_store(content, halvings, whole, cache_bytes);
   free(whole.owned);
-  return memo_find(content, halvings, result);
+  return cache_find(content, halvings, result);
 }
 
-bool image_size(Bytes content, size_t memo_bytes, int32_t *height, int32_t *width) {
-  if (is_plain_jpeg(content)) return jpeg_size(content, height, width);
+bool image_size(Bytes content, size_t cache_bytes, int32_t *height, int32_t *width) {
+  if (is_upright_jpeg(content)) return jpeg_size(content, height, width);
   Pixels whole;
-  if (!ready_pixels(content, memo_bytes, &whole)) return false;
+  if (!pixels_without_decoding(content, cache_bytes, &whole)) return false;
   *height = whole.height;
   *width = whole.width;
   return true;
 }
 
-bool image_window(Bytes content, Pixels decoded, Box window, int32_t at_least, size_t memo_bytes,
+bool image_window(Bytes content, Pixels decoded, Box window, int32_t at_least, size_t cache_bytes,
                   Pixels *result) {
   if (window.top < 0 || window.left < 0 || window.height < 1 || window.width < 1) return false;
-  int32_t shorter = smaller(window.height, window.width);
+  int32_t shorter = min32(window.height, window.width);
   int halvings = 0;
-  while (at_least && halvings < MOST_HALVINGS && shorter >> (halvings + 1) >= at_least) halvings++;
+  while (at_least && halvings < MAX_HALVINGS && shorter >> (halvings + 1) >= at_least) halvings++;
   Box halved = {window.top >> halvings, window.left >> halvings, window.height >> halvings,
                 window.width >> halvings};
 
   Pixels whole = decoded;
   if (decoded.height) {
-    if (memo_bytes && content.size) memo_keep(content, 0, decoded, memo_bytes);
-  } else if (is_plain_jpeg(content)) {
-    return memo_bytes && remembered_jpeg(content, halvings, memo_bytes, &whole)
-               ? cut(whole, halved, result)
+    if (cache_bytes && content.size) cache_store(content, 0, decoded, cache_bytes);
+  } else if (is_upright_jpeg(content)) {
+    return cache_bytes && cached_jpeg(content, halvings, cache_bytes, &whole)
+               ? crop(whole, halved, result)
                : jpeg_window(content, halvings, &halved, result);
-  } else if (!ready_pixels(content, memo_bytes, &whole)) {
+  } else if (!pixels_without_decoding(content, cache_bytes, &whole)) {
     return false;
   }
-  return cut(whole, window, result) &&
+  return crop(whole, window, result) &&
          (!halvings || shrink_by_area(*result, halved.height, halved.width, result));
 }

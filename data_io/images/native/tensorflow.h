@@ -55,7 +55,7 @@ enum { TF_RESOURCE_EXHAUSTED = 8, TF_DATA_LOSS = 15 };
 // A TF_TString, whose accessors TensorFlow does not export from that library.
 enum { INLINE, ON_THE_HEAP, AT_AN_OFFSET, A_VIEW, KINDS };
 typedef union {
-  uint8_t bytes[24];  // The first is its size times KINDS, plus its kind. Short strings follow it.
+  uint8_t bytes[24];  // Byte 0 is size * KINDS + kind. A short string follows it.
   struct {
     size_t size, capacity;
     uint8_t *data;
@@ -82,8 +82,8 @@ static inline Bytes string_at(const String *string) {
   }
 }
 
-// Gives an empty string that many bytes, to be filled. TensorFlow frees them with the tensor.
-static inline uint8_t *make_room(String *string, size_t size) {
+// Allocates `size` bytes for an empty string, to be filled. TensorFlow frees them with the tensor.
+static inline uint8_t *allocate_string(String *string, size_t size) {
   uint8_t *data = malloc(size + 1);
   if (!data) return NULL;
   data[size] = 0;

@@ -131,12 +131,12 @@ def test_the_kernel_itself_decodes_ordinary_files(kernel, options):
 
 
 def test_an_image_is_kept_only_within_the_budget(kernel):
-    def known(memo_bytes):
+    def known(cache_bytes):
         """Whether each of two visits loaded a PNG already decoded."""
-        keeping = dataclasses.replace(kernel, decoded_cache_bytes=memo_bytes)
+        keeping = dataclasses.replace(kernel, decoded_cache_bytes=cache_bytes)
 
         def visit(content):
-            is_known = kernel.ops.lockstep_measure(content, memo_bytes=memo_bytes)[1]
+            is_known = kernel.ops.lockstep_measure(content, cache_bytes=cache_bytes)[1]
             return is_known, keeping.render(content, Look(8, transforms.whole))
 
         contents = [samples.encode(samples.picture(7, (1500, 1000)), "PNG", compress_level=0)] * 2

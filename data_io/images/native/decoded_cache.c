@@ -1,4 +1,4 @@
-// Decoded images, found by their encoded bytes.
+// A cache of decoded images, keyed by their encoded bytes.
 //
 // Nothing is dropped to make room: each epoch visits every image once, so none is worth more than
 // another. That also lets pixels be read with no lock held.
@@ -12,7 +12,7 @@ enum { BUCKETS = 1 << 18, WORDS_HASHED = 64 };
 
 typedef struct Entry {
   struct Entry *next;
-  Pixels by_halvings[MOST_HALVINGS + 1];
+  Pixels by_halvings[MAX_HALVINGS + 1];
   uint64_t hash;
   size_t size;
   uint8_t content[];
@@ -22,18 +22,18 @@ static pthread_rwlock_t lock = PTHREAD_RWLOCK_INITIALIZER;
 static Entry *buckets[BUCKETS];
 static size_t holders, bytes_used;
 
-// Of a sample from all over the file. A match is then compared in full.
+// Hashes a sample of words from all over the file. A match is then compared in full.
 static uint64_t hash_of(Bytes content) {
   uint64_t hash = content.size, word;
-  for (size_t nth = 0; content.size >= sizeof word && nth <= WORDS_HASHED; nth++) {
-    memcpy(&word, content.data + (content.size - sizeof word) * nth / WORDS_HASHED, sizeof word);
+  for (size_t i = 0; content.size >= sizeof word && i <= WORDS_HASHED; i++) {
+    memcpy(&word, content.data + (content.size - sizeof word) * i / WORDS_HASHED, sizeof word);
     hash = (hash ^ word) * 0x9E3779B97F4A7C15U;
     hash ^= hash >> 32;
   }
   return hash;
 }
 
-static Entry *entry_of(Bytes content, uint64_t hash) {
+static Entry *find_entry(Bytes content, uint64_t hash) {
   Entry *entry = buckets[hash % BUCKETS];
   while (entry && (entry->hash != hash || entry->size != content.size ||
                    memcmp(entry->content, content.data, content.size) != 0)) {
@@ -42,7 +42,7 @@ static Entry *entry_of(Bytes content, uint64_t hash) {
   return entry;
 }
 
-static Entry *new_entry(Bytes content, uint64_t hash) {
+static Entry *insert_entry(Bytes content, uint64_t hash) {
   Entry *entry = malloc(sizeof *entry + content.size);
   if (!entry) return NULL;
   *entry = (Entry){.next = buckets[hash % BUCKETS], .hash = hash, .size = content.size};
@@ -51,19 +51,19 @@ static Entry *new_entry(Bytes content, uint64_t hash) {
   return buckets[hash % BUCKETS] = entry;
 }
 
-void memo_hold(void) {
+void cache_hold(void) {
   pthread_rwlock_wrlock(&lock);
   holders++;
   pthread_rwlock_unlock(&lock);
 }
 
-void memo_release(void) {
+void cache_release(void) {
   pthread_rwlock_wrlock(&lock);
   if (--holders == 0 && bytes_used) {
-    for (size_t nth = 0; nth < BUCKETS; nth++) {
-      for (Entry *entry; (entry = buckets[nth]); free(entry)) {
-        buckets[nth] = entry->next;
-        for (int n = 0; n <= MOST_HALVINGS; n++) free(entry->by_halvings[n].owned);
+    for (size_t i = 0; i < BUCKETS; i++) {
+      for (Entry *entry; (entry = buckets[i]); free(entry)) {
+        buckets[i] = entry->next;
+        for (int n = 0; n <= MAX_HALVINGS; n++) free(entry->by_halvings[n].owned);
       }
     }
     bytes_used = 0;
@@ -71,10 +71,10 @@ void memo_release(void) {
   pthread_rwlock_unlock(&lock);
 }
 
-bool memo_find(Bytes content, int halvings, Pixels *result) {
+bool cache_find(Bytes content, int halvings, Pixels *result) {
   uint64_t hash = hash_of(content);
   pthread_rwlock_rdlock(&lock);
-  const Entry *entry = entry_of(content, hash);
+  const Entry *entry = find_entry(content, hash);
   bool is_found = entry && entry->by_halvings[halvings].owned;
   if (is_found) {
     *result = entry->by_halvings[halvings];
@@ -84,22 +84,22 @@ bool memo_find(Bytes content, int halvings, Pixels *result) {
   return is_found;
 }
 
-bool memo_has_room(size_t more, size_t memo_bytes) {
+bool cache_has_room(size_t more, size_t cache_bytes) {
   pthread_rwlock_rdlock(&lock);
-  bool has_room = bytes_used + more <= memo_bytes;
+  bool has_room = bytes_used + more <= cache_bytes;
   pthread_rwlock_unlock(&lock);
   return has_room;
 }
 
-// The pixels are whole rows with no gaps. Each thread may overstep the limit by its one image.
-void memo_keep(Bytes content, int halvings, Pixels pixels, size_t memo_bytes) {
+// The pixels must be contiguous rows. Each thread may exceed the budget by one image.
+void cache_store(Bytes content, int halvings, Pixels pixels, size_t cache_bytes) {
   size_t size = (size_t)pixels.height * (size_t)pixels.stride;
-  if (!memo_has_room(content.size + size, memo_bytes) || !(pixels.owned = malloc(size))) return;
+  if (!cache_has_room(content.size + size, cache_bytes) || !(pixels.owned = malloc(size))) return;
   pixels.first = memcpy(pixels.owned, pixels.first, size);
   uint64_t hash = hash_of(content);
   pthread_rwlock_wrlock(&lock);
-  Entry *entry = entry_of(content, hash);
-  if (!entry) entry = new_entry(content, hash);
+  Entry *entry = find_entry(content, hash);
+  if (!entry) entry = insert_entry(content, hash);
   if (entry && !entry->by_halvings[halvings].owned) {
     entry->by_halvings[halvings] = pixels;
     bytes_used += size;
