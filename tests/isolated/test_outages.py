@@ -18,7 +18,7 @@ CONSTANT = {"Optimization.schedule": "constant", "Optimization.warmup": 0}
 
 
 def each_outage(bucket, folder, failures=3, stride=1):
-    """Yields with `folder` as it is now, and an outage that starts `stride` requests later each time."""
+    """Yields with `folder` as it is now, and each time an outage `stride` requests later."""
     home = bucket.local(folder)
     home.mkdir(exist_ok=True)
     before = shutil.copytree(home, home.with_name("before"))
