@@ -74,7 +74,7 @@ def test_an_optimizer_gives_up_its_rate_its_settings_and_its_state(kind):
     pattern, weight = kind(0.25, momentum=0.5), tf.Variable([5.0], name="weight")
     assert (float(internals.rate_of(pattern)), internals.has_been_built(pattern)) == (0.25, False)
     with variables.recording_creations() as made:
-        optimizer = internals.optimizer_like(pattern, optimizers.Rate(lambda: tf.constant(2.0)))
+        optimizer = internals.optimizer_like(pattern, optimizers.RunSchedule(lambda: tf.constant(2.0)))
         internals.build_optimizer(optimizer, [weight])
     for _ in range(2):
         optimizer.apply_gradients([(tf.ones([1]), weight)])

@@ -215,8 +215,8 @@ def test_an_embedding_keeps_its_sparse_gradient_where_that_changes_nothing(
         return keras.Sequential([keras.Input([3], dtype="int64"), table, keras.layers.Flatten()])
 
     data = {"x": np.random.default_rng(0).integers(0, 30, (24, 3)), "y": line_data(24)["y"]}
-    chosen, apply, applied = settings(**options), optimizers.apply, []
-    monkeypatch.setattr(optimizers, "apply", noting)
+    chosen, apply, applied = settings(**options), optimizers.apply_summed_gradients, []
+    monkeypatch.setattr(optimizers, "apply_summed_gradients", noting)
     sparse, dense = (
         testing.weights_after(Regress(model), data, chosen, replicas=2, microbatches=count)
         for count in (1, 2)
