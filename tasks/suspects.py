@@ -1,4 +1,4 @@
-"""The report's list of training examples whose labels the model doubts most."""
+"""The report's list of the training examples that are most likely to be mislabelled."""
 
 from collections.abc import Callable
 
@@ -7,22 +7,34 @@ import numpy as np
 from data_io.sources.source import Example, Source
 from tasks.exhibits import Exhibit, Gallery, Table
 
-_SHARE_LISTED, _PICTURED = 0.05, 24
+_FRACTION_LISTED = 0.05
+_PICTURES_SHOWN = 24
 
 
 def exhibits(
-    doubt: np.ndarray,
+    suspicion: np.ndarray,
     source: Source,
-    reason: Callable[[int], str],
-    picture: Callable[[int, Example], np.ndarray],
+    explain: Callable[[int], str],
+    draw: Callable[[int, Example], np.ndarray],
 ) -> list[Exhibit]:
-    """`doubt` ranks the examples. The others take one's number."""
-    count = max(_PICTURED, int(np.ceil(_SHARE_LISTED * len(doubt))))
-    worst = np.argsort(-doubt, kind="stable")[:count].tolist()
-    rows = [[name, reason(nth)] for nth, name in zip(worst, source.names(worst), strict=True)]
-    shown = zip(worst, source.examples(worst[:_PICTURED]), rows, strict=False)
-    pictures = [(picture(nth, example), f"{why}\n{name}") for nth, example, (name, why) in shown]
+    """Makes a gallery of the most suspect examples, and a longer table of them.
+
+    Args:
+        suspicion: A number for each example of `source`. The highest comes first.
+        source: The examples that were scored.
+        explain: Says why the example with this index is suspect.
+        draw: Returns uint8 RGB pixels for an index and its example.
+    """
+    count = max(_PICTURES_SHOWN, int(np.ceil(_FRACTION_LISTED * len(suspicion))))
+    worst = np.argsort(-suspicion, kind="stable")[:count].tolist()
+    rows = [[name, explain(index)] for index, name in zip(worst, source.names(worst), strict=True)]
+    examples = source.examples(worst[:_PICTURES_SHOWN])
+    pictures = [
+        (draw(index, example), f"{reason}\n{name}")
+        for index, example, (name, reason) in zip(worst, examples, rows, strict=False)
+    ]
+    title = f"The {len(rows):,} likeliest of {len(suspicion):,}, in order"
     return [
         Gallery("Training examples most likely to be mislabelled", pictures),
-        Table(f"The {len(rows):,} likeliest of {len(doubt):,}, in order", ["example", "why"], rows),
+        Table(title, ["example", "why"], rows),
     ]

@@ -1,25 +1,30 @@
-"""A detector's answers, for people. It serves any export with `boxes`, `labels` and `scores`."""
+"""How `predict` writes and draws detections."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from data_io import images
 from data_io.base.errors import UserError
 from data_io.images import decode, drawing
+from tasks.detection.boxes import fractions_to_pixels
 from tasks.exhibits import Answers, Row
 
 _EDGES = ("xmin", "ymin", "xmax", "ymax")
-_LARGEST_FRACTION = 1.5  # No real box lies within the first pixel.
+# Boxes with no larger coordinate are taken for fractions. No real box lies within the first pixel.
+_MAX_FRACTION = 1.5
 
 
 class Detections(Answers):
+    """Serves any export with the outputs `boxes`, `labels` and `scores`, and perhaps `count`."""
+
     def row(self, outputs: Row) -> Row:
-        """Without the padding, which follows the first `count` detections."""
+        """Drops the padding that follows the first `count` detections."""
         if np.size(outputs.get("count", ())) != 1 or not isinstance(outputs["scores"], list):
             return outputs
-        count, padded_count = int(np.ravel(outputs["count"])[0]), len(outputs["scores"])
+        count = int(np.ravel(outputs["count"])[0])
+        padded_count = len(outputs["scores"])
         return {
             name: value[:count] if np.shape(value)[:1] == (padded_count,) else value
             for name, value in outputs.items()
@@ -27,42 +32,52 @@ class Detections(Answers):
         }
 
     def lines(self, row: Row) -> Iterator[Row]:
-        """A line for each box, or one blank line."""
-        boxes, labels, scores = _detections(row)
-        found: list[Any] = list(zip(labels, scores, boxes.tolist(), strict=True))
-        # Such as the id. A list has no place in one box's line.
-        of_the_image = {
+        """Yields a line for each box, or one line with blanks for an image that has none."""
+        boxes, labels, scores = _parse(row)
+        # These, such as the id, are repeated on each line. A list has no place on one box's line.
+        image_cells = {
             name: value
             for name, value in row.items()
             if name not in ("labels", "scores") and not isinstance(value, list)
         }
-        for label, score, box in found or [(None, None, [None] * 4)]:
+        if not scores:
+            yield {**image_cells, **dict.fromkeys(("label", "score", *_EDGES))}
+        for label, score, box in zip(labels, scores, boxes.tolist(), strict=True):
             edges = dict(zip(_EDGES, box, strict=True))
-            yield {**of_the_image, "label": label, "score": score, **edges}
+            yield {**image_cells, "label": label, "score": score, **edges}
 
     def draw(self, inputs: Mapping[str, Any], row: Row) -> np.ndarray:
-        pixels = _image_among(inputs)
-        boxes, labels, scores = _detections(row)
-        if boxes.max(initial=0) <= _LARGEST_FRACTION:
-            boxes = boxes * np.tile(pixels.shape[1::-1], 2)
+        """Draws the boxes on the export's input image."""
+        pixels = _find_image(inputs)
+        boxes, labels, scores = _parse(row)
+        if boxes.max(initial=0) <= _MAX_FRACTION:
+            boxes = fractions_to_pixels(boxes, pixels)
         return drawing.draw_boxes(pixels, boxes, labels, self.classes, scores)
 
 
-def _detections(row: Row) -> tuple[np.ndarray, list[Any], list[float]]:
-    """Boxes, labels and scores. A model that finds one object may have no axis for them."""
+class _ImageDetections(NamedTuple):
+    boxes: np.ndarray  # [detections, 4]
+    labels: list[Any]
+    scores: list[float]
+
+
+def _parse(row: Row) -> _ImageDetections:
+    """Reads a row's detections. A model that finds one object may have no axis for them."""
     boxes = np.asarray(row["boxes"], float)
-    labels, scores = np.ravel(row["labels"]).tolist(), np.ravel(row["scores"]).tolist()
+    labels = np.ravel(row["labels"]).tolist()
+    scores = np.ravel(row["scores"]).tolist()
     if boxes.size != 4 * len(scores) or len(labels) != len(scores):
-        shapes = ", ".join(f"{x} {list(np.shape(row[x]))}" for x in ("boxes", "labels", "scores"))
+        names = ("boxes", "labels", "scores")
+        shapes = ", ".join(f"{name} {list(np.shape(row[name]))}" for name in names)
         raise UserError(
             f"The export answers an image with {shapes}. Have `postprocess` give four edges, a "
             "label and a score for each box, or give the task an `answer_format` of its own."
         )
-    return boxes.reshape(-1, 4), labels, scores
+    return _ImageDetections(boxes.reshape(-1, 4), labels, scores)
 
 
-def _image_among(inputs: Mapping[str, Any]) -> np.ndarray:
-    """As uint8 RGB pixels."""
+def _find_image(inputs: Mapping[str, Any]) -> np.ndarray:
+    """Returns the first input that is an image, as uint8 RGB pixels."""
     for value in inputs.values():
         if isinstance(value, bytes):
             return decode.decode_bytes(value).numpy()

@@ -14,20 +14,20 @@ import tf_keras
 from data_io.base.errors import UserError, abridged
 from data_io.base.internals import with_autograph
 from data_io.base.typed import Amount, Count, Share, check_fields
-from data_io.images import decode, drawing, graph_rendering
+from data_io.images import decode, drawing
 from data_io.images.rendering import Look, render
 from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL, IMAGE, Schema
 from data_io.sources import holdout
 from data_io.sources.source import Example, Source
-from tasks import confusion, sizing, suspects, transforms
+from tasks import confusion, sizing, transforms
 from tasks.base import Task, without_the_model
-from tasks.detection import augment, network, scoring
+from tasks.detection import augment, galleries, network, portable, scoring, suppression
 from tasks.detection.anchors import STRIDES, Slots, fit_anchors
-from tasks.exhibits import Exhibit, Gallery, Table
+from tasks.detection.boxes import sizes_as_box_scales
+from tasks.exhibits import Exhibit, Table
 from tasks.models import backbones, pretrained
 from tasks.models.layers import Backbone, normalize_pixels
 from tasks.protocols import (
-    UNQUANTIZED,
     DataPreferences,
     Exporting,
     Observed,
@@ -35,33 +35,52 @@ from tasks.protocols import (
     Portable,
     Reporting,
     Resummarize,
-    Starting,
     Variant,
 )
 
 _IMAGES_FOR_ANCHORS = 1000
-_LEAST_VISIBLE = 0.25  # Less of an object than this is neither an object nor background.
-_IMAGES_SHOWN = 12
+_MIN_VISIBLE = 0.25  # A smaller fraction of an object is neither an object nor background.
+_CROWD_FLAG, _ = BOX_FLAGS
 
 
 @gin.configurable
 @dataclasses.dataclass
-class Detection(Task, DataPreferences, Starting, Reporting, Exporting):
+class Detection(Task, DataPreferences, Reporting, Exporting):
+    """Finds objects in an image, and gives each a box, a class and a score.
+
+    Attributes:
+        image_size: The side of the square that each image is fitted into. A multiple of 32.
+        backbone: A function from normalised images to feature maps of strides 8, 16 and 32.
+        pretrained: A Hugging Face name or a folder with weights for `timm_resnet`.
+        head_width: The number of channels in the feature pyramid.
+        head_norm: The normalisation in the feature pyramid: see `tasks.models.layers.make_norm`.
+        anchors: The (width, height) of each anchor, in pixels. None fits them to the data.
+        anchor_masks: For each of the three scales, the indexes of its anchors.
+        zoom: Training images are scaled by up to this fraction, either way.
+        flip_horizontal: Whether to flip half of the training images from left to right.
+        flip_vertical: Whether to flip half of the training images from top to bottom.
+        lighting: How much to vary the lighting of training images.
+        max_detections: The most boxes to keep for one image.
+        min_score: The score that a box must exceed to be kept.
+        max_overlap: A box is dropped if it has this IoU with a better one of its class.
+        light_last_stage: Whether a small new stage replaces the backbone's last.
+    """
+
     image_size: Count = 256
     backbone: Backbone = functools.partial(backbones.small_net, stages=4)  # noqa: RUF009
     pretrained: str | None = None
     head_width: Count = 64
     head_norm: str = "batch"
-    anchors: Sequence[tuple[Amount, Amount]] | None = None  # (width, height) in pixels. None fits.
-    anchor_masks: Sequence[Sequence[int]] = ((0, 1, 2), (3, 4, 5), (6, 7, 8))  # A list a scale.
-    zoom: Share = 0.0  # Training images are scaled by up to this share, either way.
+    anchors: Sequence[tuple[Amount, Amount]] | None = None
+    anchor_masks: Sequence[Sequence[int]] = ((0, 1, 2), (3, 4, 5), (6, 7, 8))
+    zoom: Share = 0.0
     flip_horizontal: bool = False
     flip_vertical: bool = False
     lighting: Amount = 0.0
     max_detections: Count = 100
     min_score: Share = 0.01
     max_overlap: Share = 0.5
-    light_last_stage: bool = False  # Whether a small new one replaces the backbone's.
+    light_last_stage: bool = False
 
     reads_columns = False
     monitor = "ap"
@@ -75,17 +94,42 @@ class Detection(Task, DataPreferences, Starting, Reporting, Exporting):
             raise UserError(
                 f"IMAGE_SIZE is {self.image_size}. The detector needs a multiple of 32."
             )
-        used = [index for mask in self.anchor_masks for index in mask]
-        count = len(self.anchors) if self.anchors else len(set(used))
-        if (
-            len(self.anchor_masks) != 3
-            or not all(self.anchor_masks)
-            or set(used) - set(range(count))
-        ):
+        used = self._anchor_indexes()
+        count = len(self.anchors or used)
+        has_every_scale = len(self.anchor_masks) == len(STRIDES) and all(self.anchor_masks)
+        if not has_every_scale or not used.issubset(range(count)):
             raise UserError(
                 f"anchor_masks is {self.anchor_masks}. Give three lists, one for each scale, of "
                 f"anchor numbers from 0 to {count - 1}."
             )
+
+    @property
+    def classes(self) -> Sequence[str]:
+        """The names of the classes, in the order of the logits."""
+        return self.schema.classes
+
+    @property
+    def slots(self) -> Slots:
+        """The places where the model predicts a box."""
+        return Slots.lay_out(self.image_size, self._anchor_sizes().tolist(), self._sorted_masks())
+
+    def _anchor_indexes(self) -> set[int]:
+        return {index for mask in self.anchor_masks for index in mask}
+
+    def _anchor_sizes(self) -> np.ndarray:
+        if self.anchors:
+            return np.array(self.anchors)
+        return np.array(self.fitted["anchors"]) * self.image_size
+
+    def _sorted_masks(self) -> list[Sequence[int]]:
+        # Darknet lists the coarsest scale first. Either way, small anchors go to fine cells.
+        areas = self._anchor_sizes().prod(axis=1)
+        return sorted(self.anchor_masks, key=lambda mask: areas[list(mask)].mean())
+
+    def _suppression_limits(self) -> suppression.Limits:
+        return suppression.Limits(self.max_detections, self.min_score, self.max_overlap)
+
+    # The data.
 
     def fields(self, schema: Schema) -> Sequence[str]:
         if BOX_LABEL not in schema.fields:
@@ -99,90 +143,91 @@ class Detection(Task, DataPreferences, Starting, Reporting, Exporting):
         return {"anchors": self.anchors, "anchor_masks": self.anchor_masks}
 
     def fit(self, source: Source) -> Mapping[str, Any]:
-        """Anchors, as fractions of an image's longer side."""
+        """Fits anchors to the boxes of a sample, as fractions of an image's longer side."""
         sample = np.sort(holdout.shuffled(len(source), min(len(source), _IMAGES_FOR_ANCHORS)))
-        sizes = []
+        box_sizes = []
         for example in source.examples(sample.tolist()):
             height, width = decode.size_of(example[IMAGE])
             boxes = scoring.true_boxes(example)
-            sizes += ((boxes[:, 2:] - boxes[:, :2]) * [width, height] / max(width, height)).tolist()
-        if not (sizes := [size for size in sizes if min(size) > 0]):
+            sizes = (boxes[:, 2:] - boxes[:, :2]) * [width, height] / max(width, height)
+            box_sizes += [size for size in sizes.tolist() if min(size) > 0]
+        if not box_sizes:
             raise UserError("The training split has no boxes. Check the annotations.")
-        count = len({index for mask in self.anchor_masks for index in mask})
-        return {"anchors": fit_anchors(np.array(sizes), count), "classes": source.schema.classes}
-
-    @property
-    def classes(self) -> Sequence[str]:
-        return self.schema.classes
-
-    @property
-    def _masks(self) -> list[Sequence[int]]:
-        # Darknet lists the coarsest scale first. Either way, small anchors go to fine cells.
-        sizes = self._anchor_sizes().prod(axis=1)
-        return sorted(self.anchor_masks, key=lambda mask: sizes[list(mask)].mean())
-
-    def _anchor_sizes(self) -> np.ndarray:
-        return np.array(self.anchors or np.array(self.fitted["anchors"]) * self.image_size)
-
-    @property
-    def slots(self) -> Slots:
-        return Slots.lay_out(self.image_size, self._anchor_sizes().tolist(), self._masks)
+        anchors = fit_anchors(np.array(box_sizes), len(self._anchor_indexes()))
+        return {"anchors": anchors, "classes": source.schema.classes}
 
     def preprocess(self, example: Example, seed: tf.Tensor | None) -> tuple[Any, Any]:
         side = self.image_size
-        frame = functools.partial(augment.frame_of, side=side)
-        look = Look(side, transforms.whole, frame, rounds=True)
-        if seed is not None:
-            zoom, place, light, flips = tf.split(
-                tf.random.stateless_uniform([7], seed), [1, 2, 2, 2]
-            )
-            frame = functools.partial(frame, zoom=1 + self.zoom * (2 * zoom - 1), place=place)
-            flips = transforms.choose_flips(flips, self.flip_vertical, self.flip_horizontal)
-            look = dataclasses.replace(
-                look, frame=frame, lighting=self.lighting, light_draws=light, flips=flips
-            )
+        look = self._look(seed)
+        assert look.frame is not None
         image, size = render(example[IMAGE], look)
         fractions = tf.stack([example[edge] for edge in BOX_EDGES], axis=1)
-        boxes, visible = augment.place_boxes(fractions, augment.edges_of(frame(size)), side)
-        crowd = example[BOX_FLAGS[0]]  # Empty where the writer stored no flags.
-        crowd = tf.pad(crowd, [[0, tf.size(visible) - tf.size(crowd)]]) > 0
+        image_box = augment.frame_as_box(look.frame(size))
+        boxes, visible = augment.place_boxes(fractions, image_box, side)
+        crowd_flags = example[_CROWD_FLAG]  # Empty where the writer stored no flags.
+        is_crowd = tf.pad(crowd_flags, [[0, tf.size(visible) - tf.size(crowd_flags)]]) > 0
         boxes = augment.flip_boxes(boxes, look.flips, side)
-        targets = self.slots.assign(boxes, example[BOX_LABEL], crowd | (visible < _LEAST_VISIBLE))
+        is_ignored = is_crowd | (visible < _MIN_VISIBLE)
+        targets = self.slots.assign(boxes, example[BOX_LABEL], is_ignored)
         return {"image": image, "size": size}, targets
 
+    def _look(self, seed: tf.Tensor | None) -> Look:
+        """Letterboxes the whole image. Given a seed, also zooms, moves, relights and flips it."""
+        frame = functools.partial(augment.frame_of, side=self.image_size)
+        look = Look(self.image_size, transforms.whole, frame, rounds=True)
+        if seed is None:
+            return look
+        uniform = tf.random.stateless_uniform([7], seed)
+        for_zoom, place, for_lighting, for_flips = tf.split(uniform, [1, 2, 2, 2])
+        zoom = 1 + self.zoom * (2 * for_zoom - 1)
+        return dataclasses.replace(
+            look,
+            frame=functools.partial(frame, zoom=zoom, place=place),
+            lighting=self.lighting,
+            light_draws=for_lighting,
+            flips=transforms.choose_flips(for_flips, self.flip_vertical, self.flip_horizontal),
+        )
+
+    # The model and its loss.
+
     def build_model(self) -> tf_keras.Model:
+        side = self.image_size
         inputs = {
-            "image": tf_keras.Input([self.image_size] * 2 + [3], name="image", dtype=tf.uint8),
+            "image": tf_keras.Input([side, side, 3], name="image", dtype=tf.uint8),
             "size": tf_keras.Input([2], name="size", dtype=tf.int32),
         }
         maps = backbones.feature_maps(self.backbone, normalize_pixels(inputs["image"]))
         if self.light_last_stage:
-            maps = network.cut_short(maps, 2 * self.head_width, self.head_norm)
-        counts = [len(mask) for mask in self._masks]
+            maps = network.with_light_last_stage(maps, 2 * self.head_width, self.head_norm)
+        anchors_per_scale = [len(mask) for mask in self._sorted_masks()]
         logits = network.head(
-            maps, self.image_size, counts, len(self.classes), self.head_width, self.head_norm
+            maps, side, anchors_per_scale, len(self.classes), self.head_width, self.head_norm
         )
-        # The image's own size rides along, so that answers can be given in its pixels.
+        # The image's own size is passed through, so that boxes can be given in its pixels.
         return tf_keras.Model(inputs, {"logits": logits, "size": inputs["size"]})
 
     def initialize(self, model: Any) -> None:
         if self.pretrained:
             pretrained.load(model, self.pretrained, with_head=False)
 
+    def _boxes_and_logits(self, outputs: PerExample) -> tuple[tf.Tensor, tf.Tensor]:
+        boxes = self.slots.decode(outputs["logits"][..., : network.BOX_OUTPUTS])
+        return boxes, outputs["logits"][..., network.BOX_OUTPUTS :]
+
     def losses(self, targets: PerExample, outputs: PerExample) -> PerExample:
-        boxes, logits = self.slots.decode(outputs["logits"][..., :4]), outputs["logits"][..., 4:]
+        boxes, logits = self._boxes_and_logits(outputs)
         return network.losses(boxes, logits, targets["boxes"], targets["classes"])
 
+    # Evaluation and the report.
+
     def observe(self, targets: PerExample | None, outputs: PerExample) -> PerExample:
-        """Detections, with boxes as fractions of the image."""
-        if "count" in outputs:  # A portable model has found them already.
+        """Returns the detections, with boxes as fractions of the image."""
+        if "count" in outputs:  # A TFLite or ONNX file has done the suppression already.
             return outputs
-        boxes, logits = self.slots.decode(outputs["logits"][..., :4]), outputs["logits"][..., 4:]
-        shown = _as_edges(augment.fitted_size(outputs["size"], self.image_size))
-        fractions = tf.clip_by_value(boxes / shown, 0, 1)
-        return network.suppress(
-            fractions, logits, self.max_detections, self.min_score, self.max_overlap
-        )
+        boxes, logits = self._boxes_and_logits(outputs)
+        scales = sizes_as_box_scales(augment.fitted_size(outputs["size"], self.image_size))
+        fractions = tf.clip_by_value(boxes / scales, 0, 1)
+        return suppression.suppress(fractions, logits, self._suppression_limits())
 
     @without_the_model
     def summarize(self, observed: Observed, source: Source | None) -> Mapping[str, Any]:
@@ -196,97 +241,43 @@ class Detection(Task, DataPreferences, Starting, Reporting, Exporting):
     def resummarizer(self, observed: Observed, source: Source | None) -> Resummarize | None:
         return None if source is None else scoring.resummarizer(observed, source, self.classes)
 
-    def suspect_exhibits(self, observed: Observed, source: Source) -> Sequence[Exhibit]:
-        spare, missed = scoring.disagreements(observed, source, self.classes).T
-
-        def reason(nth: int) -> str:
-            return (
-                f"{missed[nth]:.0f} labels not found; an unlabelled object scores {spare[nth]:.2f}"
-            )
-
-        def labelled(_: int, example: Example) -> np.ndarray:
-            pixels = decode.decode_bytes(example[IMAGE]).numpy()
-            boxes = scoring.true_boxes(example) * np.tile(pixels.shape[1::-1], 2)
-            labels = [self.classes[index] for index in example[BOX_LABEL]]
-            return drawing.draw_boxes(pixels, boxes, labels, self.classes)
-
-        return suspects.exhibits(spare + missed, source, reason, labelled)
+    def printed_tables(self, summary: Mapping[str, Any]) -> Sequence[Table]:
+        return confusion.printed_tables(summary)
 
     def exhibits(self, observed: Observed, source: Source | None) -> Sequence[Exhibit]:
         assert source is not None
         per_class = self.summarize(observed, source)["per_class"]
-        rows = [[name, *figures.values()] for name, figures in per_class.items()]
-        shown = range(min(_IMAGES_SHOWN, len(source)))
-        pictures = []
-        for nth, example, name in zip(
-            shown, source.examples(shown), source.names(shown), strict=True
-        ):
-            pixels = decode.decode_bytes(example[IMAGE]).numpy()
-            boxes = observed["boxes"][nth] * np.tile(pixels.shape[1::-1], 2)
-            labels = [self.classes[index] for index in observed["classes"][nth]]
-            pictures.append(
-                (
-                    drawing.draw_boxes(
-                        pixels, boxes, labels, self.classes, observed["scores"][nth]
-                    ),
-                    name,
-                )
-            )
-        title = f"Detections that score {drawing.DRAWN_SCORE} or more"
-        return [Table("Classes", ["class", "AP", "AP50", "AP75"], rows), Gallery(title, pictures)]
+        rows = [[name, *metrics.values()] for name, metrics in per_class.items()]
+        return [
+            Table("Classes", ["class", "AP", "AP50", "AP75"], rows),
+            galleries.detections(observed, source, self.classes),
+        ]
 
-    def postprocess(self, outputs: PerExample) -> PerExample:
-        found = with_autograph(self.observe)(None, outputs)
-        return {
-            "boxes": found["boxes"] * _as_edges(tf.cast(outputs["size"], tf.float32)),
-            "labels": tf.gather(self.classes, found["classes"]),
-            "scores": found["scores"],
-            "count": found["count"],
-        }
+    def suspect_exhibits(self, observed: Observed, source: Source) -> Sequence[Exhibit]:
+        return galleries.suspect_labels(observed, source, self.classes)
 
-    def portable_model(self, model: Callable[[Any], Any]) -> Portable:
-        side, limits = self.image_size, (self.max_detections, self.min_score, self.max_overlap)
-
-        def answer(pixels: tf.Tensor) -> PerExample:
-            raw = model({"image": pixels, "size": tf.fill([tf.shape(pixels)[0], 2], side)})[
-                "logits"
-            ]
-            with tf.name_scope(UNQUANTIZED):
-                boxes = tf.nn.relu(self.slots.decode(raw[..., :4]))
-                boxes = tf.minimum(boxes, _as_edges(_size_within_the_grey(pixels))) / side
-                found = network.suppress_plainly(boxes, raw[..., 4:], *limits)
-                return found | {"boxes": found["boxes"] * side}
-
-        def detections(run: Callable[[np.ndarray], Observed], features: Any) -> Observed:
-            found, shown = run(features["image"]), augment.fitted_size(features["size"], side)
-            return {**found, "boxes": np.clip(found["boxes"] / _as_edges(shown), 0, 1)}
-
-        fit = f"the whole image, scaled to fit at the top left, on a grey of {graph_rendering.GREY}"
-        return Portable((side, side), answer, detections, {"pixels": fit})
+    def preview(self, features: Any, targets: Any) -> tuple[np.ndarray, str]:
+        # Several slots hold each box.
+        by_slot = np.column_stack([targets["boxes"], targets["classes"]])
+        distinct = np.unique(by_slot[targets["classes"] >= 0], axis=0)
+        labels = [self.classes[int(label)] for label in distinct[:, 4]]
+        picture = drawing.draw_boxes(features["image"], distinct[:, :4], labels, self.classes)
+        return picture, f"{len(distinct)} boxes"
 
     def cheaper_variants(self) -> Sequence[Variant]:
         return sizing.smaller_input_variants(self)
 
-    def printed_tables(self, summary: Mapping[str, Any]) -> Sequence[Table]:
-        return confusion.printed_tables(summary)
+    # Exports. The names of these outputs make `predict` use `answers.Detections`.
 
-    def preview(self, features: Any, targets: Any) -> tuple[np.ndarray, str]:
-        rows = np.column_stack([targets["boxes"], targets["classes"]])[targets["classes"] >= 0]
-        rows = np.unique(rows, axis=0)
-        labels = [self.classes[int(index)] for index in rows[:, 4]]
-        return drawing.draw_boxes(
-            features["image"], rows[:, :4], labels, self.classes
-        ), f"{len(rows)} boxes"
+    def postprocess(self, outputs: PerExample) -> PerExample:
+        detections = with_autograph(self.observe)(None, outputs)  # A subclass may override it.
+        scales = sizes_as_box_scales(tf.cast(outputs["size"], tf.float32))
+        return {
+            "boxes": detections["boxes"] * scales,
+            "labels": tf.gather(self.classes, detections["classes"]),
+            "scores": detections["scores"],
+            "count": detections["count"],
+        }
 
-
-def _size_within_the_grey(pixels: tf.Tensor) -> tf.Tensor:
-    """Boxes are clipped to the image before suppression, and a portable model is told no size."""
-    differs = tf.cast(tf.cast(pixels, tf.int32) != graph_rendering.GREY, tf.int32)
-    counting = np.arange(1, pixels.shape[1] + 1, dtype=np.int32)
-    ends = [tf.reduce_max(tf.reduce_max(differs, [n, 3]) * counting, axis=1) for n in (2, 1)]
-    return tf.cast(tf.stack(ends, axis=1), tf.float32)
-
-
-def _as_edges(sizes: tf.Tensor) -> tf.Tensor:
-    """[batch, (height, width)] as [batch, 1, (width, height, width, height)]."""
-    return tf.gather(sizes, [1, 0, 1, 0], axis=1)[:, None]
+    def portable_model(self, model: Callable[[Any], Any]) -> Portable:
+        return portable.build(model, self.image_size, self.slots, self._suppression_limits())

@@ -1,4 +1,4 @@
-"""Backbones that train from scratch."""
+"""Backbones that train from scratch. Each maps normalised images to a list of feature maps."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,31 +11,52 @@ from data_io.base.errors import UserError, require_choice
 from data_io.base.typed import Count, Whole
 from tasks.models.layers import NORM_EPSILON, NORM_MOMENTUM, ConvNorm, Stage
 
-_SMALL_IMAGE = 32
+_SMALL_IMAGE_SIDE = 32
+_MAX_DOUBLINGS = 3
 
 
 def feature_maps(backbone: Callable[[tf.Tensor], Any], images: tf.Tensor) -> list[tf.Tensor]:
-    """From the finest to the coarsest. A user's backbone may give just one."""
-    maps = backbone(images)
-    listed = list(maps) if isinstance(maps, list | tuple) else [maps]
-    if not listed or any(len(getattr(one, "shape", ())) != 4 for one in listed):
+    """Runs a backbone, and returns its feature maps from the finest to the coarsest.
+
+    A user's backbone may return a single map.
+
+    Raises:
+        UserError: If it returns anything but [batch, height, width, channels] tensors.
+    """
+    outputs = backbone(images)
+    maps = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+    if not maps or any(len(getattr(feature_map, "shape", ())) != 4 for feature_map in maps):
         raise UserError(
             "A backbone must return a list of feature maps, each [batch, height, width, channels]. "
             "Leave out its pooling and its head."
         )
-    return listed
+    return maps
 
 
 @gin.configurable
 def small_net(
     images: tf.Tensor, width: Count = 16, stages: Whole = 3, depth: Count = 2, norm: str = "batch"
 ) -> list[tf.Tensor]:
-    """A plain network that is quick on a CPU. Each stage doubles the channels, up to 8 widths."""
-    # Small images cannot spare the first halving. They start a stage later, and as wide as it.
-    first = 1 if images.shape[1] <= _SMALL_IMAGE else 0
-    maps = [ConvNorm(width << first, 3, 2 - first, norm, name="stem")(images)]
-    for stage in range(first + 1, stages + 1):
-        maps.append(Stage(width << min(stage, 3), depth, norm, name=f"stage{stage}")(maps[-1]))
+    """Builds a plain convolutional network that is quick on a CPU.
+
+    Args:
+        images: A batch of normalised images.
+        width: The channels of the stem. Each stage doubles them, up to eight times as many.
+        stages: The number of stages after the stem. Each halves the resolution.
+        depth: The number of convolutions in a stage.
+        norm: The kind of normalisation: see `tasks.models.layers.make_norm`.
+    """
+    # Small images cannot spare the stem's halving. Their stem takes the place of the first stage.
+    if images.shape[1] <= _SMALL_IMAGE_SIDE:
+        stem = ConvNorm(2 * width, 3, 1, norm, name="stem")
+        first_stage = 2
+    else:
+        stem = ConvNorm(width, 3, 2, norm, name="stem")
+        first_stage = 1
+    maps = [stem(images)]
+    for stage in range(first_stage, stages + 1):
+        channels = width * 2 ** min(stage, _MAX_DOUBLINGS)
+        maps.append(Stage(channels, depth, norm, name=f"stage{stage}")(maps[-1]))
     return maps
 
 
@@ -43,14 +64,23 @@ def small_net(
 def resnet(
     images: tf.Tensor, depth: int = 50, norm: str = "batch", activation: str = "relu"
 ) -> list[tf.Tensor]:
-    """Model Garden's ResNet."""
+    """Builds Model Garden's ResNet.
+
+    Args:
+        images: A batch of normalised images.
+        depth: The number of layers, such as 18 or 50.
+        norm: "batch", or "sync" for statistics over all replicas.
+        activation: The name of an activation that Model Garden knows.
+
+    Raises:
+        UserError: If Model Garden has no such depth, or `norm` is neither of those.
+    """
     from official.vision.modeling import backbones  # Imports 500 modules, so only when used.
 
     require_choice("resnet.norm", norm, ("batch", "sync"))
-    if depth not in backbones.resnet.RESNET_SPECS:
-        raise UserError(
-            f"resnet.depth is {depth}. Use one of {list(backbones.resnet.RESNET_SPECS)}."
-        )
+    depths = list(backbones.resnet.RESNET_SPECS)
+    if depth not in depths:
+        raise UserError(f"resnet.depth is {depth}. Use one of {depths}.")
     network = backbones.ResNet(
         depth,
         tf_keras.layers.InputSpec(shape=images.shape),
@@ -59,4 +89,5 @@ def resnet(
         norm_momentum=NORM_MOMENTUM,
         norm_epsilon=NORM_EPSILON,
     )
-    return [feature_map for _, feature_map in sorted(network(images).items())]
+    maps_by_level = network(images)
+    return [maps_by_level[level] for level in sorted(maps_by_level)]

@@ -1,4 +1,4 @@
-"""The pieces that the image networks share."""
+"""The layers that the image networks share."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,54 +15,48 @@ from data_io.base.errors import require_choice
 Backbone = Callable[[tf.Tensor], Sequence[tf.Tensor]]
 
 NORMS = ("auto", "batch", "sync", "frozen", "group")
-NORM_MOMENTUM, NORM_EPSILON = 0.9, 1e-5
-_IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+NORM_MOMENTUM = 0.9
+NORM_EPSILON = 1e-5
+_MAX_GROUPS = 8
+_IMAGENET_MEAN = np.array([0.485, 0.456, 0.406])
+_IMAGENET_DEVIATION = np.array([0.229, 0.224, 0.225])
 
 
 def normalize_pixels(images: tf.Tensor) -> tf.Tensor:
-    """Part of the model, so that batches cross to the device as uint8, a quarter of the bytes."""
-    pairs = list(zip(_IMAGENET_MEAN, _IMAGENET_DEVIATION, strict=True))
-    scale = [1 / (255 * deviation) for _, deviation in pairs]
-    offset = [-mean / deviation for mean, deviation in pairs]
-    # For a whole row, since a CPU is slow to broadcast over a last axis of three.
-    rows = (
-        np.tile(np.array(part, np.float32), (images.shape[-2] or 1, 1)) for part in (scale, offset)
-    )
-    return layers.Rescaling(*rows)(images)
+    """Normalises uint8 RGB pixels by ImageNet's statistics.
+
+    It is part of the model, so that batches cross to the device as uint8: a quarter of the bytes.
+    """
+    scale = (1 / (255 * _IMAGENET_DEVIATION)).astype(np.float32)
+    offset = (-_IMAGENET_MEAN / _IMAGENET_DEVIATION).astype(np.float32)
+    # Both are repeated for a whole row, since a CPU is slow to broadcast over a last axis of three.
+    repeats = (images.shape[-2] or 1, 1)
+    return layers.Rescaling(np.tile(scale, repeats), np.tile(offset, repeats))(images)
 
 
-def doubled(features: tf.Tensor) -> tf.Tensor:
-    """As UpSampling2D does, but XLA cannot compile that layer's gradient on every device."""
+def upsample(features: tf.Tensor) -> tf.Tensor:
+    """Doubles the height and width as UpSampling2D does, whose gradient XLA cannot always build."""
     _, height, width, channels = features.shape
     tiled = tf.tile(tf.reshape(features, [-1, 1, width, channels]), [1, 2, 1, 2])
     return tf.reshape(tiled, [-1, 2 * height, 2 * width, channels])
 
 
-def _group_norm(channels: int, name: str) -> layers.Layer:
-    """Not a subclass, since stored runs describe Keras's layer."""
-    norm = layers.GroupNormalization(math.gcd(8, channels), epsilon=NORM_EPSILON, name=name)
-    usual = norm.call
-
-    def call(inputs: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
-        batch, *sizes = inputs.shape
-        if batch is not None or None in sizes:
-            return usual(inputs, mask)
-        # In an export, Keras's own has five axes of unknown size, which TFLite cannot broadcast.
-        grouped = tf.reshape(
-            inputs, [-1, math.prod(sizes[:-1]), norm.groups, channels // norm.groups]
-        )
-        mean, variance = tf.nn.moments(tf.cast(grouped, tf.float32), [1, 3], keepdims=True)
-        plain = (tf.cast(grouped, tf.float32) - mean) * tf.math.rsqrt(variance + NORM_EPSILON)
-        return tf.cast(tf.reshape(plain, [-1, *sizes]), inputs.dtype) * norm.gamma + norm.beta
-
-    norm.call = call
-    return norm
-
-
 def make_norm(kind: str, channels: int, name: str) -> layers.Layer:
+    """Makes a normalisation layer.
+
+    Args:
+        kind: "group" for GroupNorm. The others are BatchNorm: "batch" takes statistics on each
+            replica, "sync" over all replicas, and "auto" over all replicas where that is possible.
+            "frozen" keeps the statistics and weights that it has.
+        channels: The number of channels to normalise.
+        name: The layer's name.
+
+    Raises:
+        UserError: If `kind` is none of those.
+    """
     require_choice("norm", kind, NORMS)
     if kind == "group":
-        return _group_norm(channels, name)
+        return _make_group_norm(channels, name)
     norm = layers.BatchNormalization(
         momentum=NORM_MOMENTUM,
         epsilon=NORM_EPSILON,
@@ -70,12 +64,35 @@ def make_norm(kind: str, channels: int, name: str) -> layers.Layer:
         trainable=kind != "frozen",
         name=name,
     )
-    norm.synchronize_if_possible = kind == "auto"  # The trainer knows whether it is.
+    norm.synchronize_if_possible = kind == "auto"  # The trainer knows whether it is possible.
+    return norm
+
+
+def _make_group_norm(channels: int, name: str) -> layers.Layer:
+    """Makes Keras's GroupNormalization, with a `call` that TFLite can convert.
+
+    It is not a subclass, because stored runs describe Keras's own layer.
+    """
+    groups = math.gcd(_MAX_GROUPS, channels)
+    norm = layers.GroupNormalization(groups, epsilon=NORM_EPSILON, name=name)
+    keras_call = norm.call
+
+    def call(inputs: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
+        batch_size, *shape = inputs.shape
+        if batch_size is not None or None in shape:
+            return keras_call(inputs, mask)
+        # In an export, Keras's call has five axes of unknown size, which TFLite cannot broadcast.
+        grouped = tf.reshape(inputs, [-1, math.prod(shape[:-1]), groups, channels // groups])
+        mean, variance = tf.nn.moments(tf.cast(grouped, tf.float32), [1, 3], keepdims=True)
+        normalized = (tf.cast(grouped, tf.float32) - mean) * tf.math.rsqrt(variance + NORM_EPSILON)
+        return tf.cast(tf.reshape(normalized, [-1, *shape]), inputs.dtype) * norm.gamma + norm.beta
+
+    norm.call = call
     return norm
 
 
 class ConvNorm(layers.Layer):
-    """A convolution and its normalisation, padded equally on all sides as PyTorch does.
+    """A convolution, its normalisation and perhaps a ReLU, padded on all sides as PyTorch does.
 
     With a stride, TensorFlow's `same` pads only after, which shifts imported weights by a pixel.
     """
@@ -99,18 +116,20 @@ class ConvNorm(layers.Layer):
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         if self._padding:
-            inputs = tf.pad(inputs, [[0, 0], *[[self._padding] * 2] * 2, [0, 0]])
+            both_sides = [self._padding, self._padding]
+            inputs = tf.pad(inputs, [[0, 0], both_sides, both_sides, [0, 0]])
         outputs = self.norm(self.conv(inputs), training=training)
         return tf.nn.relu(outputs) if self._relu else outputs
 
 
 class Stage(layers.Layer):
-    """Halves the resolution, then refines it with further convolutions."""
+    """A stack of `depth` 3x3 convolutions, the first of which halves the resolution."""
 
     def __init__(self, channels: int, depth: int, norm: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.units = [
-            ConvNorm(channels, 3, 1 if nth else 2, norm, name=f"unit{nth}") for nth in range(depth)
+            ConvNorm(channels, 3, 2 if index == 0 else 1, norm, name=f"unit{index}")
+            for index in range(depth)
         ]
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:

@@ -1,1 +1,1 @@
-"""A class for every pixel, from a light encoder and decoder."""
+"""Semantic segmentation: a class for every pixel, from a light encoder and decoder."""

@@ -1,4 +1,4 @@
-"""A segmenter's answers, for people."""
+"""How `predict` writes and draws a segmenter's masks."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,22 +9,30 @@ from data_io import images
 from data_io.images import decode, drawing
 from tasks.exhibits import Answers, Row
 
+_PER_CLASS_OUTPUTS = ("pixels", "scores")
+
 
 class Masks(Answers):
+    """Writes each class's count of pixels and highest probability, and draws the mask."""
+
     png_output = "mask"
 
     def row(self, outputs: Row) -> Row:
-        """Each marked class's count of pixels and highest chance, by its name."""
-        named = {
-            key: dict(zip(self.classes[1:], outputs[key][1:], strict=True))
-            for key in ("pixels", "scores")
-        }
-        return {**outputs, **named}
+        """Keys `pixels` and `scores` by the names of the classes, and leaves out the background."""
+        row = dict(outputs)
+        for output in _PER_CLASS_OUTPUTS:
+            row[output] = dict(zip(self.classes[1:], outputs[output][1:], strict=True))
+        return row
 
     def lines(self, row: Row) -> Iterator[Row]:
-        named = {f"{x}_{key}": row[key][x] for key in ("pixels", "scores") for x in row[key]}
-        yield {name: row[name] for name in ("id", "mask") if name in row} | named
+        """Yields one line, with columns such as `crack_pixels` and `crack_scores`."""
+        line = {name: row[name] for name in ("id", "mask") if name in row}
+        for output in _PER_CLASS_OUTPUTS:
+            for class_name, value in row[output].items():
+                line[f"{class_name}_{output}"] = value
+        yield line
 
     def draw(self, inputs: Mapping[str, Any], row: Row) -> np.ndarray:
+        """Tints the input image with its predicted mask."""
         pixels = decode.decode_bytes(next(iter(inputs.values()))).numpy()
         return drawing.draw_mask(pixels, np.asarray(images.load(row["mask"])))

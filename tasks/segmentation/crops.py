@@ -1,37 +1,48 @@
-"""The part of an image that a step trains on. Marked pixels are few, so crops seek them out."""
+"""Choosing the part of an image to train on. Marked pixels are few, so crops seek them out."""
 
 import tensorflow as tf
 
 from data_io.schema import IGNORED
 
-DRAWS = 5
-_OFF_CENTRE = 0.8  # How much of the crop the chosen pixel may lie within.
+DRAWS = 5  # How many uniform random numbers `window` takes.
+_OFF_CENTRE = 0.8  # The chosen pixel lies within this middle fraction of the crop.
 
 
-def window(mask: tf.Tensor, side: tf.Tensor, draws: tf.Tensor, favour: float) -> tf.Tensor:
-    """The (top, left, height, width) of a square, cut to the image.
+def window(mask: tf.Tensor, side: tf.Tensor, draws: tf.Tensor, aim_probability: float) -> tf.Tensor:
+    """Returns the (top, left, height, width) of a random square, cut to the image.
 
-    With the chance `favour` it holds a marked pixel, of any class that is there with equal chance.
+    Args:
+        mask: [height, width, 1] class indexes.
+        side: The side of the square.
+        draws: `DRAWS` uniform random numbers.
+        aim_probability: The probability that the square is placed around a marked pixel. Each class
+            that the mask has is then equally likely, however few its pixels.
     """
-    is_aimed, of_class, of_pixel, place = draws[0] < favour, draws[1], draws[2], draws[3:5]
+    is_aimed = draws[0] < aim_probability
+    for_class = draws[1]
+    for_pixel = draws[2]
+    for_position = draws[3:5]
     size = tf.shape(mask)[:2]
     sides = tf.minimum(side, size)
     marked = tf.where((mask[..., 0] > 0) & (mask[..., 0] != IGNORED))
 
-    def around_a_mark() -> tf.Tensor:
+    def corner_around_a_mark() -> tf.Tensor:
         classes = tf.cast(tf.gather_nd(mask[..., 0], marked), tf.int32)
-        pixel = _one_of(marked[classes == _one_of(tf.unique(classes).y, of_class)], of_pixel)
-        before = (0.5 + _OFF_CENTRE * (place - 0.5)) * tf.cast(sides, tf.float32)
-        return tf.cast(pixel, tf.int32) - tf.cast(before, tf.int32)
+        chosen_class = _pick(tf.unique(classes).y, for_class)
+        pixel = _pick(marked[classes == chosen_class], for_pixel)
+        offset = (0.5 + _OFF_CENTRE * (for_position - 0.5)) * tf.cast(sides, tf.float32)
+        return tf.cast(pixel, tf.int32) - tf.cast(offset, tf.int32)
 
-    def anywhere() -> tf.Tensor:
-        """It may reach beyond an edge, and is pushed back. Or edges would seldom be seen."""
-        return tf.cast(place * tf.cast(size, tf.float32), tf.int32) - sides // 2
+    def corner_anywhere() -> tf.Tensor:
+        # The square may cross an edge, and is pushed back. Otherwise edges would seldom be seen.
+        return tf.cast(for_position * tf.cast(size, tf.float32), tf.int32) - sides // 2
 
-    corner = tf.cond(is_aimed & (tf.size(marked) > 0), around_a_mark, anywhere)
+    corner = tf.cond(is_aimed & (tf.size(marked) > 0), corner_around_a_mark, corner_anywhere)
     return tf.concat([tf.clip_by_value(corner, 0, size - sides), sides], 0)
 
 
-def _one_of(values: tf.Tensor, draw: tf.Tensor) -> tf.Tensor:
+def _pick(values: tf.Tensor, uniform: tf.Tensor) -> tf.Tensor:
+    """Picks one of the values by a uniform random number."""
     count = tf.shape(values)[0]
-    return values[tf.minimum(tf.cast(draw * tf.cast(count, tf.float32), tf.int32), count - 1)]
+    index = tf.cast(uniform * tf.cast(count, tf.float32), tf.int32)
+    return values[tf.minimum(index, count - 1)]

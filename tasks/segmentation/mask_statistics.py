@@ -1,4 +1,4 @@
-"""What the masks of a source hold. They are read once, and the result is cached."""
+"""The size of each mask of a source, and its count of pixels in each class."""
 
 from typing import Any, NamedTuple
 
@@ -12,36 +12,51 @@ from data_io.sources.source import Source
 from data_io.storage import cache
 
 
-class Survey(NamedTuple):
+class MaskStatistics(NamedTuple):
+    """A row for each example of a source."""
+
     sizes: np.ndarray  # [examples, (height, width)]
-    pixels: np.ndarray  # [examples, classes], up to the last class that any has.
+    pixel_counts: np.ndarray  # [examples, classes], up to the last class that any mask has.
 
     @property
     def is_marked(self) -> np.ndarray:
-        return self.pixels[:, 1:].sum(axis=1) > 0
+        """Whether each mask has a pixel of any class but the background."""
+        return self.pixel_counts[:, 1:].sum(axis=1) > 0
 
 
-def on_host(mask: Any) -> np.ndarray:
-    """[height, width], from a PNG or an array."""
+def measure(source: Source) -> MaskStatistics:
+    """Returns the statistics of a source's masks. They are read once, and the result is cached.
+
+    Raises:
+        UserError: If a mask is damaged, or does not hold class indexes.
+    """
+    key = ["pixels", source.fingerprint(), len(source)]
+    table = cache.numbers("digests", key, lambda: _measure_all(source))
+    return MaskStatistics(sizes=table[:, :2], pixel_counts=table[:, 2:])
+
+
+def decode_mask(mask: Any) -> np.ndarray:
+    """Returns the [height, width] class indexes of a PNG or of an array, on the host."""
     values = np.asarray(images.load(mask) if isinstance(mask, bytes) else mask)
     return values[..., 0] if values.shape[2:] == (1,) else values
 
 
-def of(source: Source) -> Survey:
-    def row(nth: int, mask: Any) -> np.ndarray:
+def _measure_all(source: Source) -> np.ndarray:
+    examples = progress(source.select([MASK]).examples(), "Counting pixels", len(source), "masks")
+    rows = []
+    for index, example in enumerate(examples):
         try:
-            values = on_host(mask)
-            if values.ndim != 2 or not np.array_equal(values, values.astype(np.uint8)):
-                raise BadExample(f"it must hold a class index from 0 to {IGNORED} for each pixel")
+            rows.append(_measure_one(example[MASK]))
         except BadExample as cause:
-            raise UserError(f"The mask of {source.names([nth])[0]}: {cause}.") from None
-        return np.r_[values.shape, np.bincount(values[values != IGNORED].astype(int), minlength=1)]
+            raise UserError(f"The mask of {source.names([index])[0]}: {cause}.") from None
+    longest = max(map(len, rows))
+    return np.array([np.pad(row, (0, longest - len(row))) for row in rows])
 
-    def of_all() -> np.ndarray:
-        masks = progress(source.select([MASK]).examples(), "Counting pixels", len(source), "masks")
-        rows = [row(nth, example[MASK]) for nth, example in enumerate(masks)]
-        longest = max(map(len, rows))
-        return np.array([np.pad(one, (0, longest - len(one))) for one in rows])
 
-    table = cache.numbers("digests", ["pixels", source.fingerprint(), len(source)], of_all)
-    return Survey(table[:, :2], table[:, 2:])
+def _measure_one(mask: Any) -> np.ndarray:
+    """Returns the mask's height and width, followed by its count of pixels in each class."""
+    values = decode_mask(mask)
+    if values.ndim != 2 or not np.array_equal(values, values.astype(np.uint8)):
+        raise BadExample(f"it must hold a class index from 0 to {IGNORED} for each pixel")
+    pixel_counts = np.bincount(values[values != IGNORED].astype(int), minlength=1)
+    return np.concatenate([values.shape, pixel_counts])

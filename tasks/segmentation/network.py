@@ -9,90 +9,103 @@ import tf_keras
 from tf_keras import layers
 
 from data_io.schema import IGNORED
-from tasks.models.layers import doubled
+from tasks.models.layers import upsample
 from tasks.objectives import Weighted
 
-_MARK_PRIOR = 0.02
-_PIXELS = (1, 2, 3)  # The axes of an example's tiles, rows and columns.
+_MARK_PRIOR = 0.02  # About a new model's probability that a pixel is not background.
+_PIXEL_AXES = (1, 2, 3)  # An example's tiles, rows and columns.
 
 
-def decoder(maps: Sequence[tf.Tensor], side: int, classes: int, width: int) -> tf.Tensor:
-    """[batch, side, side, classes] logits. It has no norms, so any topology gives the same run."""
-    above = None
-    for features in reversed(maps):
-        stride = side // features.shape[1]
-        features = layers.Conv2D(width, 1, name=f"lateral{stride}")(features)
-        features = features if above is None else features + doubled(above)
-        above = layers.Conv2D(width, 3, padding="same", activation="relu", name=f"merge{stride}")(
-            features
-        )
-    # Each cell answers for all the pixels that it covers, which keeps a thin crack sharp.
-    bias = np.tile([0] + [math.log(_MARK_PRIOR / classes)] * (classes - 1), stride**2)
+def decoder(maps: Sequence[tf.Tensor], side: int, class_count: int, width: int) -> tf.Tensor:
+    """Builds a feature pyramid that ends in [batch, side, side, classes] logits.
+
+    It has no normalisation, so any topology gives the same run.
+    """
+    merged = None
+    for feature_map in reversed(maps):
+        stride = side // feature_map.shape[1]
+        features = layers.Conv2D(width, 1, name=f"lateral{stride}")(feature_map)
+        if merged is not None:
+            features += upsample(merged)
+        merge = layers.Conv2D(width, 3, padding="same", activation="relu", name=f"merge{stride}")
+        merged = merge(features)
+    # Each cell has logits for every pixel that it covers, which keeps a thin crack sharp.
+    pixel_bias = [0] + [math.log(_MARK_PRIOR / class_count)] * (class_count - 1)
     cells = layers.Conv2D(
-        classes * stride**2,
+        class_count * stride**2,
         1,
         kernel_initializer=tf_keras.initializers.RandomNormal(stddev=0.01),
-        bias_initializer=tf_keras.initializers.Constant(bias.tolist()),
+        bias_initializer=tf_keras.initializers.Constant(np.tile(pixel_bias, stride**2).tolist()),
         name="head",
-    )(above)
+    )(merged)
     return tf.nn.depth_to_space(cells, stride) if stride > 1 else cells
 
 
 class Tiled(tf_keras.Model):
-    """From [batch, tiles, side, side, 3] to logits, a tile of each example at a time."""
+    """Runs a model of one tile over [batch, tiles, side, side, 3], one tile at a time."""
 
     def __init__(self, of_one: tf_keras.Model) -> None:
         super().__init__()
-        self.of_one = of_one
+        self.of_one = of_one  # The model of one tile. Exported checkpoints store this name.
 
     def call(self, features: Mapping[str, tf.Tensor], training: bool | None = None) -> tf.Tensor:
         tiles = features["tiles"]
         if tiles.shape[1] == 1:
             return self.of_one(tiles[:, 0], training=training)[:, None]
-        shape, dtype = [tiles.shape[0], *self.of_one.output_shape[1:]], self.of_one.output.dtype
+        shape = [tiles.shape[0], *self.of_one.output_shape[1:]]
+        dtype = self.of_one.output.dtype
 
-        def of_nth(nth: tf.Tensor) -> tf.Tensor:
+        def tile_logits(index: tf.Tensor) -> tf.Tensor:
             return tf.cond(
-                nth < tf.reduce_max(features["count"]),  # The rest are padding.
-                lambda: self.of_one(tf.gather(tiles, nth, axis=1), training=training),
+                index < tf.reduce_max(features["count"]),  # The other tiles are padding.
+                lambda: self.of_one(tf.gather(tiles, index, axis=1), training=training),
                 lambda: tf.zeros(shape, dtype),
             )
 
         logits = tf.map_fn(
-            of_nth, tf.range(tiles.shape[1]), fn_output_signature=dtype, parallel_iterations=1
+            tile_logits, tf.range(tiles.shape[1]), fn_output_signature=dtype, parallel_iterations=1
         )
         return tf.transpose(logits, [1, 0, 2, 3, 4])
 
 
 def losses(mask: tf.Tensor, logits: tf.Tensor) -> dict[str, Weighted]:
-    """Dice of the whole batch goes by area, as the score does. That of each image, for each class
-    that it has, keeps small marks from being passed over.
+    """Returns the cross-entropy of the pixels that are not ignored, and two Dice losses.
+
+    The batch's Dice loss weighs marks by their area, as the metric does. Each image's, for each
+    class that it has, keeps small marks from being passed over.
     """
     counted = tf.cast(mask != IGNORED, tf.float32)
-    wanted = tf.one_hot(tf.cast(mask, tf.int32), logits.shape[-1])
-    logs = tf.nn.log_softmax(logits)
-    chances = tf.exp(logs) * counted[..., None]
-    right, claimed, true = (
-        tf.reduce_sum(x, _PIXELS)[:, 1:] for x in (chances * wanted, chances, wanted)
-    )
-    missed = 1 - 2 * right / (claimed + true + 1e-3)
+    one_hot = tf.one_hot(tf.cast(mask, tf.int32), logits.shape[-1])
+    log_probabilities = tf.nn.log_softmax(logits)
+    probabilities = tf.exp(log_probabilities) * counted[..., None]
+    correct = _area_of_marks(probabilities * one_hot)
+    predicted = _area_of_marks(probabilities)
+    true = _area_of_marks(one_hot)
+    dice_loss = 1 - 2 * correct / (predicted + true + 1e-3)
     return {
-        "cross_entropy": Weighted(-tf.reduce_sum(wanted * logs, axis=-1), counted),
-        "batch_dice_loss": Weighted(missed, claimed + true),
-        "image_dice_loss": Weighted(missed, true > 0),
+        "cross_entropy": Weighted(-tf.reduce_sum(one_hot * log_probabilities, axis=-1), counted),
+        "batch_dice_loss": Weighted(dice_loss, predicted + true),
+        "image_dice_loss": Weighted(dice_loss, true > 0),
     }
 
 
-def pixel_counts(mask: tf.Tensor, predicted: tf.Tensor, classes: int) -> dict[str, tf.Tensor]:
-    """[batch, classes] of each: those that have a class, were given it, and both."""
+def _area_of_marks(values: tf.Tensor) -> tf.Tensor:
+    """Sums over each example's pixels, for each class but the background."""
+    return tf.reduce_sum(values, _PIXEL_AXES)[:, 1:]
+
+
+def pixel_counts(mask: tf.Tensor, predicted: tf.Tensor, class_count: int) -> dict[str, tf.Tensor]:
+    """Counts each example's pixels by class, other than the ignored ones.
+
+    Returns:
+        [batch, classes] counts of the pixels that are labelled with a class (`true`), that are
+        predicted to have it (`claimed`), and that are both (`right`).
+    """
     mask = tf.cast(mask, tf.int32)
     predicted = tf.where(mask == IGNORED, IGNORED, predicted)
-    kinds = {
-        "true": mask,
-        "claimed": predicted,
-        "right": tf.where(mask == predicted, mask, IGNORED),
-    }
-    return {
-        name: tf.reduce_sum(tf.one_hot(indexes, classes, dtype=tf.int32), _PIXELS)
-        for name, indexes in kinds.items()
-    }
+    correct = tf.where(mask == predicted, mask, IGNORED)
+
+    def count(classes: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(tf.one_hot(classes, class_count, dtype=tf.int32), _PIXEL_AXES)
+
+    return {"true": count(mask), "claimed": count(predicted), "right": count(correct)}

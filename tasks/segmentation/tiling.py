@@ -1,4 +1,8 @@
-"""An image of any size as overlapping squares. Each pixel belongs to the one nearest its centre."""
+"""Cutting an image of any size into overlapping square tiles, and joining them up again.
+
+The tiles are spread evenly along each axis, and listed row by row. Each pixel is owned by the tile
+whose centre is nearest, so that it counts once.
+"""
 
 import dataclasses
 from typing import Any
@@ -7,70 +11,94 @@ import tensorflow as tf
 
 from data_io.schema import IGNORED
 
-_OVERLAP = 8  # Neighbours share at least this part of a side: an eighth.
+_OVERLAP_DIVISOR = 8  # Neighbouring tiles overlap by at least an eighth of a side.
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
+    """The tiling of images with squares of this `side`."""
+
     side: int
 
-    def counts(self, size: Any) -> Any:
-        """How many tiles lie along each length. For tensors and arrays alike."""
-        beyond, step = size - self.side, self.side - self.side // _OVERLAP
-        return 1 + ((beyond + abs(beyond)) // 2 + step - 1) // step
+    def counts(self, lengths: Any) -> Any:
+        """Returns how many tiles lie along each of the lengths, which are a tensor or an array."""
+        excess = lengths - self.side
+        step = self.side - self.side // _OVERLAP_DIVISOR
+        excess = (excess + abs(excess)) // 2  # max(excess, 0), for TensorFlow and NumPy alike.
+        return 1 + (excess + step - 1) // step
 
-    def _starts(self, length: tf.Tensor, nth: tf.Tensor) -> tf.Tensor:
-        return nth * tf.maximum(length - self.side, 0) // tf.maximum(self.counts(length) - 1, 1)
+    def cut_image(self, pixels: tf.Tensor) -> tf.Tensor:
+        """Returns [tiles, side, side, 3]. An image smaller than a tile is padded with its mean."""
+        mean = tf.reduce_mean(tf.cast(pixels, tf.float32))
+        return self._cut(self._pad_to_a_tile(pixels, mean), tf.shape(pixels))
 
-    def _owners(self, length: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-        last, span = self.counts(length) - 1, tf.maximum(length - self.side, 1)
-        return tf.clip_by_value(((2 * places + 1 - self.side) * last + span) // (2 * span), 0, last)
+    def cut_mask(self, mask: tf.Tensor) -> tf.Tensor:
+        """Returns [tiles, side, side], in which each pixel is `IGNORED` except in its owner."""
+        size = tf.shape(mask)
+        height = size[0]
+        width = size[1]
+        owns_row = self._is_owned(height)
+        owns_column = self._is_owned(width)
+        is_owned = owns_row[:, None, :, None] & owns_column[:, None]
+        is_owned = tf.reshape(is_owned, [-1, self.side, self.side])
+        tiles = self._cut(self._pad_to_a_tile(mask, IGNORED), size)[..., 0]
+        return tf.where(is_owned, tiles, tf.cast(IGNORED, tiles.dtype))
 
-    def _places(self, length: tf.Tensor) -> tf.Tensor:
-        """[tiles, side]: the rows, or the columns, that each covers."""
-        return self._starts(length, tf.range(self.counts(length)))[:, None] + tf.range(self.side)
+    def join(
+        self, tiles: tf.Tensor, sizes: tf.Tensor, thumbnail_side: int | None = None
+    ) -> tf.Tensor:
+        """Joins tiles into images, taking each pixel from its owner.
+
+        Args:
+            tiles: [batch, tiles, side, side] values.
+            sizes: [batch, (height, width)] of the images.
+            thumbnail_side: If given, each image is sampled to a square with this side. Otherwise
+                the images are whole, and must all have one size.
+        """
+        tile_row, row_in_tile = self._locate(sizes[:, 0:1], thumbnail_side)
+        tile_column, column_in_tile = self._locate(sizes[:, 1:2], thumbnail_side)
+        tile = (tile_row * self.counts(sizes[:, 1:]))[:, :, None] + tile_column[:, None]
+        index = (tile * self.side + row_in_tile[:, :, None]) * self.side + column_in_tile[:, None]
+        return tf.gather(tf.reshape(tiles, [tf.shape(sizes)[0], -1]), index, batch_dims=1)
+
+    def _pad_to_a_tile(self, values: tf.Tensor, fill: Any) -> tf.Tensor:
+        """Pads [height, width, channels] below and to the right, if it is smaller than a tile."""
+        missing = tf.maximum(self.side - tf.shape(values)[:2], 0)
+        margins = [[0, missing[0]], [0, missing[1]], [0, 0]]
+        padded = tf.pad(values, margins, constant_values=tf.cast(fill, values.dtype))
+        return tf.ensure_shape(padded, [None, None, values.shape[-1]])
 
     def _cut(self, padded: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-        rows = tf.gather(padded, self._places(size[0]))
-        tiles = tf.transpose(tf.gather(rows, self._places(size[1]), axis=2), [0, 2, 1, 3, 4])
+        rows = tf.gather(padded, self._covered(size[0]))
+        tiles = tf.transpose(tf.gather(rows, self._covered(size[1]), axis=2), [0, 2, 1, 3, 4])
         return tf.reshape(tiles, [-1, self.side, self.side, padded.shape[-1]])
 
-    def padded(self, values: tf.Tensor, filling: Any) -> tf.Tensor:
-        """Below and to the right, up to one tile."""
-        lacking = tf.maximum(self.side - tf.shape(values)[:2], 0)
-        margins = [[0, lacking[0]], [0, lacking[1]], [0, 0]]
-        found = tf.pad(values, margins, constant_values=tf.cast(filling, values.dtype))
-        return tf.ensure_shape(found, [None, None, values.shape[-1]])
+    # The rest work along one axis of an image, which has `length` pixels.
 
-    def of_pixels(self, pixels: tf.Tensor) -> tf.Tensor:
-        """[tiles, side, side, 3]. A small image is padded with its mean."""
-        mean = tf.reduce_mean(tf.cast(pixels, tf.float32))
-        return self._cut(self.padded(pixels, mean), tf.shape(pixels))
+    def _starts(self, length: tf.Tensor, tiles: tf.Tensor) -> tf.Tensor:
+        """Returns the coordinate at which each of the tiles with these indexes starts."""
+        return tiles * tf.maximum(length - self.side, 0) // tf.maximum(self.counts(length) - 1, 1)
 
-    def of_mask(self, mask: tf.Tensor) -> tf.Tensor:
-        """[tiles, side, side], in which each pixel counts in one tile alone."""
-        size = tf.shape(mask)
-        rows, columns = (
-            self._owners(length, self._places(length)) == tf.range(self.counts(length))[:, None]
-            for length in (size[0], size[1])
-        )
-        is_own = tf.reshape(rows[:, None, :, None] & columns[:, None], [-1, self.side, self.side])
-        tiles = self._cut(self.padded(mask, IGNORED), size)[..., 0]
-        return tf.where(is_own, tiles, tf.cast(IGNORED, tiles.dtype))
+    def _covered(self, length: tf.Tensor) -> tf.Tensor:
+        """Returns [tiles, side]: the coordinates that each tile covers."""
+        return self._starts(length, tf.range(self.counts(length)))[:, None] + tf.range(self.side)
 
-    def joined(self, tiles: tf.Tensor, size: tf.Tensor, shown: int | None = None) -> tf.Tensor:
-        """[batch, tiles, side, side] as whole images of [batch, 2] sizes, or as `shown` squares.
+    def _owners(self, length: tf.Tensor, coordinates: tf.Tensor) -> tf.Tensor:
+        """Returns the index of the tile that owns each coordinate."""
+        last = self.counts(length) - 1
+        span = tf.maximum(length - self.side, 1)
+        nearest = ((2 * coordinates + 1 - self.side) * last + span) // (2 * span)
+        return tf.clip_by_value(nearest, 0, last)
 
-        Whole images must be of one size.
-        """
-        parts = []
-        for axis in range(2):
-            length = size[:, axis : axis + 1]
-            places = tf.range(shown or length[0, 0])[None]
-            places = (2 * places + 1) * length // (2 * shown) if shown else places
-            owners = self._owners(length, places)
-            parts.append((owners, places - self._starts(length, owners)))
-        (down, row), (across, column) = parts
-        tile = (down * self.counts(size[:, 1:]))[:, :, None] + across[:, None]
-        index = (tile * self.side + row[:, :, None]) * self.side + column[:, None]
-        return tf.gather(tf.reshape(tiles, [tf.shape(size)[0], -1]), index, batch_dims=1)
+    def _is_owned(self, length: tf.Tensor) -> tf.Tensor:
+        """Returns [tiles, side]: whether each tile owns each coordinate that it covers."""
+        owners = self._owners(length, self._covered(length))
+        return owners == tf.range(self.counts(length))[:, None]
+
+    def _locate(self, length: tf.Tensor, samples: int | None) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the owner of each coordinate, or of evenly spaced `samples`, and its offset."""
+        coordinates = tf.range(samples or length[0, 0])[None]
+        if samples:
+            coordinates = (2 * coordinates + 1) * length // (2 * samples)
+        owners = self._owners(length, coordinates)
+        return owners, coordinates - self._starts(length, owners)
