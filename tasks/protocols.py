@@ -78,6 +78,10 @@ class Portable(NamedTuple):
         """What the file's `lockstep.json` says about its input."""
         return {"size": self.size, **self.facts}
 
+    def random_input(self) -> np.ndarray:
+        """Returns a batch of one random image, for timing the model."""
+        return np.random.default_rng(0).integers(256, size=(1, *self.size, 3), dtype="uint8")
+
 
 class CustomLosses:
     """For losses that look across the batch, or that train different variables.

@@ -10,9 +10,10 @@ import tensorflow as tf
 from data_io.base.errors import Faults
 from data_io.storage import files
 from data_io.unlabelled import Input
-from trainer.jobs.predict.predictor import Exported
+from trainer.jobs.predict.predictor import Predictor
 from trainer.model import tracing
 from trainer.store.outputs import exports
+from trainer.store.outputs.export_files import METADATA
 
 # Any mix of the two gives another answer.
 ANSWERS = {"old": 1111.0, "new": 2222.0}
@@ -42,7 +43,7 @@ def make(home, name, also=lambda x: x):
     module.predict = tf.function(predict, input_signature=[specs])
     tf.saved_model.save(module, str(folder / "export"), signatures=module.predict)
     metadata = {"classes": [name], "inputs": tracing.spec_to_json(specs)}
-    files.write_versioned(folder / "export" / exports.METADATA, 1, metadata)
+    files.write_versioned(folder / "export" / METADATA, 1, metadata)
     return folder / "export"
 
 
@@ -58,7 +59,7 @@ def answer_of(model):
 
 
 def by_predict(folder):
-    model = Exported(folder)
+    model = Predictor(folder)
     (name,) = model.classes
     assert answer_of(model) == ANSWERS[name]
     return name
@@ -84,7 +85,7 @@ def held_by(folder):
     """'old' or 'new', on which every way of reading a local folder must agree."""
     name = by_predict(folder)
     assert by_tensorflow(folder) == by_session(folder) == name
-    metadata = json.loads(Path(folder, exports.METADATA).read_text())
+    metadata = json.loads(Path(folder, METADATA).read_text())
     assert metadata.get("classes", [name]) == [name]
     return name
 

@@ -370,8 +370,9 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
 
     def _alarm_score(self, probabilities: tf.Tensor) -> tf.Tensor:
         # This is a sum, since 1 minus the normal class's probability would round small scores to 0.
-        is_defect = np.arange(len(self.classes)) != self._normal_index()
-        return tf.reduce_sum(probabilities * is_defect, axis=1)
+        defect_mask = np.ones(len(self.classes), np.float32)
+        defect_mask[self._normal_index()] = 0
+        return tf.reduce_sum(probabilities * defect_mask, axis=1)
 
     def _alarm_outputs(self, probabilities: tf.Tensor) -> PerExample:
         threshold = self.fitted.get("threshold", {})

@@ -70,8 +70,8 @@ def count_classes(source: Source, label_field: str) -> tuple[list[str], np.ndarr
     labels = source.labels()
     counts = statistics.class_counts(source, label_field) if labels is None else np.bincount(labels)
     names = source.schema.classes
-    is_one_hot = statistics.is_one_hot(source.schema.fields[label_field]) if names else False
-    if is_one_hot and len(names) != len(counts):
+    is_one_hot = statistics.is_one_hot(source.schema.fields[label_field])
+    if names and is_one_hot and len(names) != len(counts):
         raise UserError(
             f"'{label_field}' has {len(counts)} columns, and the data names {len(names)} classes "
             f"({abridged(names, 6)}). Correct the list of classes."

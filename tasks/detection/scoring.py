@@ -95,8 +95,8 @@ class _PrecisionCurve:
         if not true_count:
             return None
         weights = repeats[self._image_of_detection]
-        correct = np.cumsum(self._is_correct * weights, 1)
-        predicted = np.cumsum(self._is_counted * weights, 1)
+        correct = np.cumsum(np.where(self._is_correct, weights, 0), 1)
+        predicted = np.cumsum(np.where(self._is_counted, weights, 0), 1)
         # The padding is the precision of 0 at recalls that are never reached.
         precision = np.pad(correct / np.maximum(predicted, 1e-9), [(0, 0), (0, 1)])
         envelopes = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]

@@ -69,12 +69,12 @@ def suppress_portably(boxes: tf.Tensor, logits: tf.Tensor, limits: Limits) -> di
 
     def keep_best(index: tf.Tensor, remaining: tf.Tensor, kept: tf.Tensor) -> tuple[tf.Tensor, ...]:
         """Copies the best candidate to row `index`, and zeroes its score and those it overlaps."""
-        is_best = tf.one_hot(tf.argmax(remaining, 1, output_type=tf.int32), scores.shape[1])
-        is_best = (is_best * tf.cast(remaining > 0, tf.float32))[:, None]
-        iou, _ = overlap(shifted, is_best @ shifted)
-        remaining *= (1 - tf.cast(iou >= limits.max_overlap, tf.float32)) * (1 - is_best[:, 0])
+        best_mask = tf.one_hot(tf.argmax(remaining, 1, output_type=tf.int32), scores.shape[1])
+        best_mask = (best_mask * tf.cast(remaining > 0, tf.float32))[:, None]
+        iou, _ = overlap(shifted, best_mask @ shifted)
+        remaining *= (1 - tf.cast(iou >= limits.max_overlap, tf.float32)) * (1 - best_mask[:, 0])
         next_index = index + 1
-        kept += tf.one_hot(index, limits.max_detections)[:, None] * (is_best @ candidates)
+        kept += tf.one_hot(index, limits.max_detections)[:, None] * (best_mask @ candidates)
         return next_index, remaining, kept
 
     remaining = scores * tf.cast(scores > limits.min_score, tf.float32)

@@ -26,7 +26,7 @@ class Masks(Answers):
 
     def lines(self, row: Row) -> Iterator[Row]:
         """Yields one line, with columns such as `crack_pixels` and `crack_scores`."""
-        line = {name: row[name] for name in ("id", "mask") if name in row}
+        line: Row = {name: row[name] for name in ("id", "mask") if name in row}
         for output in _PER_CLASS_OUTPUTS:
             for class_name, value in row[output].items():
                 line[f"{class_name}_{output}"] = value

@@ -8,17 +8,19 @@ DRAWS = 5  # How many uniform random numbers `window` takes.
 _OFF_CENTRE = 0.8  # The chosen pixel lies within this middle fraction of the crop.
 
 
-def window(mask: tf.Tensor, side: tf.Tensor, draws: tf.Tensor, aim_probability: float) -> tf.Tensor:
+def window(
+    mask: tf.Tensor, side: tf.Tensor, draws: tf.Tensor, mark_probability: float
+) -> tf.Tensor:
     """Returns the (top, left, height, width) of a random square, cut to the image.
 
     Args:
         mask: [height, width, 1] class indexes.
         side: The side of the square.
         draws: `DRAWS` uniform random numbers.
-        aim_probability: The probability that the square is placed around a marked pixel. Each class
+        mark_probability: The probability that the square is placed around a marked pixel. Each class
             that the mask has is then equally likely, however few its pixels.
     """
-    is_aimed = draws[0] < aim_probability
+    seeks_a_mark = draws[0] < mark_probability
     for_class = draws[1]
     for_pixel = draws[2]
     for_position = draws[3:5]
@@ -37,7 +39,7 @@ def window(mask: tf.Tensor, side: tf.Tensor, draws: tf.Tensor, aim_probability: 
         # The square may cross an edge, and is pushed back. Otherwise edges would seldom be seen.
         return tf.cast(for_position * tf.cast(size, tf.float32), tf.int32) - sides // 2
 
-    corner = tf.cond(is_aimed & (tf.size(marked) > 0), corner_around_a_mark, corner_anywhere)
+    corner = tf.cond(seeks_a_mark & (tf.size(marked) > 0), corner_around_a_mark, corner_anywhere)
     return tf.concat([tf.clip_by_value(corner, 0, size - sides), sides], 0)
 
 

@@ -62,5 +62,5 @@ def _metrics_by_class(observed: Observed, repeats: np.ndarray) -> dict[str, np.n
         }
 
 
-def _none_if_nan(value: np.number) -> float | None:
+def _none_if_nan(value: Any) -> float | None:
     return None if np.isnan(value) else value.item()

@@ -1,3 +1,5 @@
+"""The classifier: its loss, metrics and crops, its networks, and starting from other weights."""
+
 import csv
 import json
 import shutil

@@ -1,7 +1,7 @@
 """Optional packages, and the command that installs them.
 
-It names the packages themselves. Lockstep is not on PyPI, and installing one of its extras would
-also put `tensorflow` back over the files of `tensorflow-tpu`.
+The command names the packages and not the extra. Lockstep is not on PyPI, and installing an extra
+would also put `tensorflow` back over the files of `tensorflow-tpu`.
 """
 
 import importlib.util
@@ -18,7 +18,7 @@ REQUIREMENTS = {
 
 
 def install_command(extra: str) -> str:
-    """For the Python that is running, whichever one the shell would find."""
+    """Returns a shell command that installs an extra's packages into the running Python."""
     installer = [sys.executable, "-m", "pip", "install"]
     if importlib.util.find_spec("pip") is None and shutil.which("uv"):
         installer = ["uv", "pip", "install", "--python", sys.executable]

@@ -1,4 +1,4 @@
-"""Showing people their data: in words, as pictures, and step by step."""
+"""What `inspect` shows of training: the examples of one step, and contact sheets."""
 
 import dataclasses
 
@@ -11,12 +11,9 @@ from data_io.base.errors import UserError
 from data_io.base.optional import with_defaults
 from data_io.dataset import Data
 from data_io.images import drawing
-from data_io.inspection.summary import readable
 from data_io.storage import files, ownership
 from tasks.base import Task
-from tasks.protocols import (
-    Reporting,
-)
+from tasks.protocols import Reporting
 from trainer.engine.input.feeding import on_one_host
 from trainer.jobs.evaluate.evaluation import stored_sources
 from trainer.jobs.setup import sources
@@ -24,51 +21,74 @@ from trainer.jobs.setup.assembly import prepare_task, training_feed
 from trainer.settings import Settings
 from trainer.store.record import RunRecord
 
-__all__ = ["claim_sheet", "preview", "readable", "step_examples"]
-
-_SHEET_PICTURES = 36
+_PICTURES_PER_SHEET = 36
 
 
 def step_examples(
     task: Task, folder: str, step: int, data: Data | None, sheet: str | None
 ) -> list[str]:
-    run, output = RunRecord.load(folder), sheet and claim_sheet(sheet)
-    settings, source = run.stored_settings(), stored_sources(task, run, folder, data).train
+    """Returns the names of the examples that one step of a run trains on.
+
+    Args:
+        task: The run's task.
+        folder: The run's folder.
+        step: The step, counted from 1.
+        data: The run's data, if it is not at the path that the run recorded.
+        sheet: If given, the path for a contact sheet of those examples, as they were augmented.
+
+    Raises:
+        UserError: If Lockstep did not choose the run's order.
+    """
+    run = RunRecord.load(folder)
+    output = claim_sheet(sheet) if sheet else None
+    settings = run.stored_settings()
+    source = stored_sources(task, run, folder, data).train
     prepare_task(task, sources.Sources(), run)
-    size = settings.global_batch_size
-    feed = training_feed(task, source, settings, size, run.order)
+    batch_size = settings.global_batch_size
+    feed = training_feed(task, source, settings, batch_size, run.order)
     order = feed.plan.order
     if source is None or order is None or not feed.keeps_order() or settings.input.service:
         raise UserError(
             f"The order of {folder} came from its input_fn or a service, and is unknown."
         )
-    start = (step - 1) * size
+    start = (step - 1) * batch_size
     if output:
         _write_sheet(task, dataclasses.replace(feed.plan, start=start), output)
-    return source.names(order.indexes(tf.range(start, start + size, dtype=tf.int64)).numpy())
+    positions = tf.range(start, start + batch_size, dtype=tf.int64)
+    return source.names(order.indexes(positions).numpy())
 
 
 def preview(task: Task, data: Data, settings: Settings, sheet: str) -> None:
-    """The first examples that a new run would train on."""
-    output, opened = claim_sheet(sheet), sources.open_sources(task, data, None, settings)
-    prepare_task(task, opened, None)
-    _write_sheet(task, training_feed(task, opened.train, settings, _SHEET_PICTURES).plan, output)
+    """Writes to `sheet` a contact sheet of the first examples that a new run would train on."""
+    output = claim_sheet(sheet)
+    splits = sources.open_sources(task, data, None, settings)
+    prepare_task(task, splits, None)
+    feed = training_feed(task, splits.train, settings, _PICTURES_PER_SHEET)
+    _write_sheet(task, feed.plan, output)
 
 
 def claim_sheet(path: str) -> ownership.Output:
-    return ownership.claim(
-        path, "--contact_sheet", lambda found: drawing.is_contact_sheet(files.read_bytes(found))
-    )
+    """Checks before any work that a contact sheet may be written at `path`."""
+
+    def is_contact_sheet(existing: str) -> bool:
+        return drawing.is_contact_sheet(files.read_bytes(existing))
+
+    return ownership.claim(path, "--contact_sheet", is_contact_sheet)
 
 
 def _write_sheet(task: Task, plan: pipeline.Plan, output: ownership.Output) -> None:
+    """Draws the first batch of the plan with the task's `preview`."""
     uncached = dataclasses.replace(plan.options, cache_bytes=0, service=None)
-    batch = on_one_host(task, dataclasses.replace(plan, options=uncached)).take(1).unbatch()
-    shown = (
-        with_defaults(task, Reporting).preview(*tf.nest.map_structure(np.asarray, one[:2]))
-        for one in batch
-    )
-    if not (pictures := [picture for picture in shown if picture]):
+    batches = on_one_host(task, dataclasses.replace(plan, options=uncached))
+    pictures = []
+    for example in batches.take(1).unbatch():
+        features, targets = tf.nest.map_structure(np.asarray, example[:2])
+        if picture := with_defaults(task, Reporting).preview(features, targets):
+            pictures.append(picture)
+    if not pictures:
         raise UserError(f"{type(task).__name__} draws no pictures. Implement its `preview`.")
     output.write(images.encode(drawing.contact_sheet(pictures), "PNG"))
     say(f"Wrote {output.path}")
+
+
+from data_io.inspection.summary import readable as readable  # noqa: E402  # ALIAS

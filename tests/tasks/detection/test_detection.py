@@ -1,3 +1,5 @@
+"""The detector's targets, loss, suppression and scores, and its export."""
+
 import json
 from xml.etree import ElementTree
 
@@ -10,7 +12,7 @@ from pycocotools.cocoeval import COCOeval
 
 from data_io.schema import BOX_EDGES
 from data_io.sources import holdout
-from tasks.detection import network, scoring
+from tasks.detection import network, scoring, suppression
 from tasks.detection.anchors import BACKGROUND, IGNORED, Slots
 from tasks.detection.task import Detection
 from tasks.models.pretrained import timm_resnet
@@ -48,11 +50,11 @@ def test_the_loss_equals_one_worked_out_by_hand():
     )
 
 
-def test_suppression_works_within_a_class_and_not_across_classes():
+@pytest.mark.parametrize("suppress", [suppression.suppress, suppression.suppress_portably])
+def test_suppression_works_within_a_class_and_not_across_classes(suppress):
     boxes = tf.constant([[[0.1, 0.1, 0.5, 0.5], [0.12, 0.1, 0.5, 0.5], [0.1, 0.1, 0.5, 0.5]]])
-    found = network.suppress(
-        boxes, tf.constant([[[1.0, 9, -9], [2, 9, -9], [0, -9, 9]]]), 5, 0.1, 0.5
-    )
+    logits = tf.constant([[[1.0, 9, -9], [2, 9, -9], [0, -9, 9]]])
+    found = suppress(boxes, logits, suppression.Limits(5, 0.1, 0.5))
     assert (int(found["count"][0]), found["classes"][0, :2].numpy().tolist()) == (2, [0, 1])
     assert float(found["boxes"][0, 0, 0]) == pytest.approx(0.12)
 
@@ -170,6 +172,19 @@ def independent_ap(folder, rows):
     evaluation.accumulate()
     evaluation.summarize()
     return evaluation.stats[:2].tolist()
+
+
+def test_an_export_finds_the_boxes_that_evaluation_scored(voc, tmp_path, lockstep):
+    # With no least score, even a barely trained model has 100 boxes an image, and some are right.
+    bindings = {"TRAIN_STEPS": 2, "Detection.min_score": 0}
+    lockstep("train", **samples.tiny_run("detect.gin", voc, tmp_path / "run", **bindings))
+    (scored,) = samples.logged(tmp_path / "run", "validation")
+    lockstep("export", model_dir=tmp_path / "run", output=tmp_path / "export")
+    output = tmp_path / "boxes.jsonl"
+    lockstep("predict", model=tmp_path / "export", input=voc, split="val", output=output)
+    rows = list(map(json.loads, output.read_text().splitlines()))
+    assert scored["ap"] > 0
+    assert independent_ap(voc, rows) == pytest.approx([scored["ap"], scored["ap50"]], rel=1e-6)
 
 
 @pytest.mark.long

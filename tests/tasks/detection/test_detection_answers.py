@@ -18,6 +18,7 @@ from tasks.detection.answers import Detections
 from tests import samples
 from tests.layouts import boxed, build
 from trainer.jobs.predict import prediction_files
+from trainer.store.outputs.export_files import METADATA
 
 BLACK = np.zeros((60, 80, 3), np.uint8)
 BOX = [10.0, 20.0, 50.0, 40.0]
@@ -61,7 +62,7 @@ def test_outputs_that_do_not_match_are_refused_with_their_shapes():
 
 
 def test_an_image_without_boxes_is_a_blank_line_in_parquet_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(prediction_files, "_ROWS_A_GROUP", 1)
+    monkeypatch.setattr(prediction_files, "_ROW_GROUP_SIZE", 1)
     blank = {"id": "a", "boxes": [], "labels": [], "scores": []}
     rows = [blank, {"id": "b", "boxes": [BOX], "labels": [1], "scores": [0.5]}, blank]
     prediction_files.write_rows(tmp_path / "boxes.parquet", rows, Detections([]))
@@ -103,3 +104,10 @@ def test_a_users_detector_trains_on_records_and_its_numbered_labels_are_written(
     (line,) = csv.DictReader((tmp_path / "a.csv").read_text().splitlines())
     assert list(line.values())[1:] == ["1", "1.0", *map(str, BOX)]
     assert Image.open(tmp_path / "drawn/00000-a.jpg").size == (40, 20)
+
+    # An export of version 1 names no class, and is written in the same way.
+    metadata = json.loads((export / METADATA).read_text())
+    assert (metadata["version"], metadata.pop("answers")["class"]) == (2, "Detections")
+    (export / METADATA).write_text(json.dumps(metadata | {"version": 1}))
+    lockstep("predict", output=tmp_path / "b.csv", **given)
+    assert (tmp_path / "b.csv").read_text() == (tmp_path / "a.csv").read_text()

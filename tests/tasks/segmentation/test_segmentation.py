@@ -18,10 +18,10 @@ from tests import samples
 @settings(max_examples=40)
 def test_tiles_hold_each_pixel_once_and_join_up_again(height, width):
     tiling, values = Tiling(32), 1000 + np.arange(height * width).reshape(height, width, 1)
-    tiles = tiling.of_mask(tf.constant(values)).numpy()
+    tiles = tiling.cut_mask(tf.constant(values)).numpy()
     assert sorted(tiles[tiles >= 1000]) == values.ravel().tolist()
     assert len(tiles) == tiling.counts(np.array([height, width])).prod()
-    joined = tiling.joined(tiles[None], tf.constant([[height, width]]))
+    joined = tiling.join(tiles[None], tf.constant([[height, width]]))
     np.testing.assert_array_equal(joined[0], values[..., 0])
 
 
@@ -54,6 +54,39 @@ def test_the_losses_leave_out_ignored_pixels_and_pool_the_others():
     )
 
 
+def assert_masks_score_as_evaluated(marked, rows, scored):
+    true, found = (
+        np.concatenate([np.ravel(Image.open(path)) for path in paths])
+        for paths in (sorted((marked / "masks" / "val").iterdir()), [row["mask"] for row in rows])
+    )
+    for index, name in ((1, "red"), (2, "blue")):
+        both, either = (
+            ((true == index) & (found == index)).sum(),
+            ((true == index) | (found == index)).sum(),
+        )
+        assert scored["per_class"][name]["iou"] == pytest.approx(both / either)
+        assert sum(row["pixels"][name] for row in rows) == (found == index).sum()
+
+
+def test_an_export_marks_the_pixels_that_evaluation_scored(marked, tmp_path, lockstep):
+    run, model, output = tmp_path / "run", tmp_path / "model", tmp_path / "masks.jsonl"
+    bindings = {
+        "TRAIN_STEPS": 30,
+        "STEPS_PER_LOOP": 30,
+        "CHECKPOINT_EVERY": 30,
+        "LEARNING_RATE": 0.05,
+    }
+    lockstep("train", **samples.tiny_run("segment.gin", marked, run, **bindings))
+    (scored,) = samples.logged(run, "validation")
+    lockstep("export", model_dir=run, output=model)
+    images = marked / "images" / "val"
+    lockstep("predict", model=model, input=images, output=output, masks=tmp_path / "masks")
+    assert scored["iou"] > 0
+    assert_masks_score_as_evaluated(
+        marked, list(map(json.loads, output.read_text().splitlines())), scored
+    )
+
+
 @pytest.mark.long
 def test_it_learns_and_its_masks_have_the_scores_of_its_evaluation(marked, tmp_path, lockstep):
     run, model, answers = tmp_path / "run", tmp_path / "model", tmp_path / "answers.jsonl"
@@ -76,17 +109,7 @@ def test_it_learns_and_its_masks_have_the_scores_of_its_evaluation(marked, tmp_p
     lockstep("predict", model=model, input=tmp_path / "new", output=answers, **folders)
     *rows, last = map(json.loads, answers.read_text().splitlines())
     assert (np.asarray(Image.open(last["mask"])) == np.asarray(large[1])).mean() > 0.98
-    true, found = (
-        np.concatenate([np.ravel(Image.open(path)) for path in paths])
-        for paths in (sorted((marked / "masks" / "val").iterdir()), [row["mask"] for row in rows])
-    )
-    for index, name in ((1, "red"), (2, "blue")):
-        both, either = (
-            ((true == index) & (found == index)).sum(),
-            ((true == index) | (found == index)).sum(),
-        )
-        assert scored["per_class"][name]["iou"] == pytest.approx(both / either)
-        assert sum(row["pixels"][name] for row in rows) == (found == index).sum()
+    assert_masks_score_as_evaluated(marked, rows, scored)
 
     samples.write(next(folders["masks"].iterdir()), samples.encode(large[1], "PNG"))
     refused = lockstep(

@@ -1,4 +1,4 @@
-"""TFLite and ONNX: converting a function of pixels, and running the result without TensorFlow."""
+"""TFLite and ONNX: converting a function of one tensor, and running the file without TensorFlow."""
 
 import abc
 import contextlib
@@ -9,7 +9,7 @@ import logging
 import os
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,122 +17,170 @@ import tensorflow as tf
 
 from data_io.base.errors import UserError
 from data_io.base.parallel import core_count
-from tasks.protocols import UNQUANTIZED
+from tasks.protocols import UNQUANTIZED, RunPortable
 from trainer.jobs import extras
 
-INPUT, FACTS = "pixels", "lockstep.json"
-Run = Callable[[np.ndarray], Mapping[str, np.ndarray]]
-Facts = Mapping[str, Any]
+METADATA_NAME = "lockstep.json"  # Either kind of file holds its metadata under this name.
+_ONNX_OPSET = 17
 
 
 class Runtime(abc.ABC):
-    name: str  # Also that of the extra which installs it.
+    """A file format, with its converter and its interpreter.
+
+    Attributes:
+        name: The value of `--format`, which is also the name of the extra that installs it.
+        modules: The Python modules that it needs.
+    """
+
+    name: str
     modules: Sequence[str]
 
     def require_installed(self) -> None:
+        """Raises UserError, with the command to run, if a module is missing."""
         for module in self.modules:
             if importlib.util.find_spec(module) is None:
                 command = extras.install_command(self.name)
                 raise UserError(f"--format={self.name} needs {module}. Run: {command}")
 
     @abc.abstractmethod
-    def convert(self, function: Any, samples: Sequence[np.ndarray], facts: Facts) -> bytes:
-        """Of a tf.function with a signature. With `samples` to calibrate on, in int8."""
+    def convert(
+        self, function: Any, samples: Sequence[np.ndarray], metadata: Mapping[str, Any]
+    ) -> bytes:
+        """Returns the content of a file.
+
+        Args:
+            function: A tf.function with an input signature of one tensor.
+            samples: Inputs to calibrate on. If there are any, the file is quantised to int8.
+            metadata: JSON for the file to hold. It must include `classes`.
+        """
 
     @abc.abstractmethod
-    def load(self, content: bytes) -> Run: ...
+    def load(self, content: bytes) -> RunPortable:
+        """Returns a function that runs the file on a batch."""
 
 
 class TFLite(Runtime):
-    name, modules = "tflite", ("ai_edge_litert",)
+    """TensorFlow Lite, run by LiteRT."""
 
-    def convert(self, function: Any, samples: Sequence[np.ndarray], facts: Facts) -> bytes:
+    name = "tflite"
+    modules = ("ai_edge_litert",)
+
+    def convert(
+        self, function: Any, samples: Sequence[np.ndarray], metadata: Mapping[str, Any]
+    ) -> bytes:
         traced = function.get_concrete_function()
-        (holder := tf.Module()).weights = list(traced.variables)
+        variable_holder = tf.Module()
+        variable_holder.weights = list(traced.variables)
 
-        def converter() -> Any:  # Each works only once.
-            return tf.lite.TFLiteConverter.from_concrete_functions([traced], holder)
+        def new_converter() -> Any:  # A converter works only once.
+            return tf.lite.TFLiteConverter.from_concrete_functions([traced], variable_holder)
 
         with contextlib.redirect_stdout(io.StringIO()):
-            content = converter().convert()
-            content = self._in_int8(converter(), content, samples) if samples else content
-        # TFLite's own tools put a model's files in a zip at its end, which runtimes pass over.
-        with zipfile.ZipFile(file := io.BytesIO(content), "a") as archive:
-            archive.writestr(zipfile.ZipInfo("labels.txt"), "\n".join(facts["classes"]) + "\n")
-            archive.writestr(zipfile.ZipInfo(FACTS), json.dumps(facts))
+            content = new_converter().convert()
+            if samples:
+                content = self._quantize(new_converter(), content, samples)
+        # TFLite's own tools append a model's files to it as a zip, which runtimes ignore.
+        file = io.BytesIO(content)
+        with zipfile.ZipFile(file, "a") as archive:
+            archive.writestr(zipfile.ZipInfo("labels.txt"), "\n".join(metadata["classes"]) + "\n")
+            archive.writestr(zipfile.ZipInfo(METADATA_NAME), json.dumps(metadata))
         return file.getvalue()
 
-    def _in_int8(self, converter: Any, in_floats: bytes, samples: Sequence[np.ndarray]) -> bytes:
+    def _quantize(self, converter: Any, float_model: bytes, samples: Sequence[np.ndarray]) -> bytes:
         from ai_edge_litert.interpreter import Interpreter
 
         def batches() -> Iterable[list[np.ndarray]]:
-            return ([pixels] for pixels in samples)
+            return ([sample] for sample in samples)
 
-        model = Interpreter(model_content=in_floats)
-        # A loop has graphs of its own.
-        graphs = map(model.get_tensor_details, range(model.num_subgraphs()))
-        floats = [x["name"] for graph in graphs for x in graph if UNQUANTIZED in x["name"]]
-        floats += [x["name"] for x in model.get_output_details()]  # These lose their scope's name.
+        interpreter = Interpreter(model_content=float_model)
+        kept_in_floats = [
+            tensor["name"]
+            for subgraph in range(interpreter.num_subgraphs())  # A loop has subgraphs of its own.
+            for tensor in interpreter.get_tensor_details(subgraph)
+            if UNQUANTIZED in tensor["name"]
+        ]
+        # The outputs lose the name of their scope.
+        kept_in_floats += [output["name"] for output in interpreter.get_output_details()]
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
         converter.representative_dataset = batches
-        options = tf.lite.experimental.QuantizationDebugOptions(denylisted_nodes=floats)
-        chooser = tf.lite.experimental.QuantizationDebugger(
+        options = tf.lite.experimental.QuantizationDebugOptions(denylisted_nodes=kept_in_floats)
+        debugger = tf.lite.experimental.QuantizationDebugger(
             converter=converter, debug_dataset=batches, debug_options=options
         )
-        return chooser.get_nondebug_quantized_model()
+        return debugger.get_nondebug_quantized_model()
 
-    def load(self, content: bytes) -> Run:
+    def load(self, content: bytes) -> RunPortable:
         from ai_edge_litert.interpreter import Interpreter
 
-        run = Interpreter(model_content=content, num_threads=core_count()).get_signature_runner()
-        return lambda pixels: run(**{INPUT: pixels})
+        runner = Interpreter(model_content=content, num_threads=core_count()).get_signature_runner()
+        (input_name,) = runner.get_input_details()
+        return lambda batch: runner(**{input_name: batch})
 
 
 class Onnx(Runtime):
-    name, modules = "onnx", ("tf2onnx", "onnxruntime")
+    """ONNX, converted by tf2onnx and run by onnxruntime."""
 
-    def convert(self, function: Any, samples: Sequence[np.ndarray], facts: Facts) -> bytes:
+    name = "onnx"
+    modules = ("tf2onnx", "onnxruntime")
+
+    def convert(
+        self, function: Any, samples: Sequence[np.ndarray], metadata: Mapping[str, Any]
+    ) -> bytes:
         import onnx
         import tf2onnx
 
         logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
-        model, _ = tf2onnx.convert.from_function(function, function.input_signature, opset=17)
-        model = self._in_int8(model, samples) if samples else model
-        texts = {"classes": json.dumps(facts["classes"]), FACTS: json.dumps(facts)}
-        onnx.helper.set_model_props(model, texts)
+        signature = function.input_signature
+        model, _ = tf2onnx.convert.from_function(function, signature, opset=_ONNX_OPSET)
+        if samples:
+            model = self._quantize(model, samples)
+        properties = {
+            "classes": json.dumps(metadata["classes"]),
+            METADATA_NAME: json.dumps(metadata),
+        }
+        onnx.helper.set_model_props(model, properties)
         return model.SerializeToString()
 
-    def _in_int8(self, model: Any, samples: Sequence[np.ndarray]) -> Any:
+    def _quantize(self, model: Any, samples: Sequence[np.ndarray]) -> Any:
         import onnx
         from onnxruntime import quantization
 
-        batches = ({INPUT: pixels} for pixels in samples)
+        batches = ({model.graph.input[0].name: sample} for sample in samples)
 
-        class Reader(quantization.CalibrationDataReader):
+        class SampleReader(quantization.CalibrationDataReader):
             def get_next(self) -> dict[str, np.ndarray] | None:
                 return next(batches, None)
 
+        kept_in_floats = [node.name for node in model.graph.node if UNQUANTIZED in node.name]
         with tempfile.TemporaryDirectory() as folder:
-            onnx.save(model, path := os.path.join(folder, "float.onnx"))
+            float_path = os.path.join(folder, "float.onnx")
+            int8_path = os.path.join(folder, "int8.onnx")
+            onnx.save(model, float_path)
             quantization.quantize_static(
-                path,
-                result := os.path.join(folder, "int8.onnx"),
-                Reader(),
+                float_path,
+                int8_path,
+                SampleReader(),
                 per_channel=True,
-                reduce_range=True,  # Or sums saturate on x86 processors without VNNI.
+                reduce_range=True,  # Otherwise sums saturate on x86 processors without VNNI.
                 activation_type=quantization.QuantType.QUInt8,
                 op_types_to_quantize=["Conv", "Relu", "Add", "MaxPool", "Pad"],
-                nodes_to_exclude=[x.name for x in model.graph.node if UNQUANTIZED in x.name],
+                nodes_to_exclude=kept_in_floats,
             )
-            return onnx.load(result)
+            return onnx.load(int8_path)
 
-    def load(self, content: bytes) -> Run:
+    def load(self, content: bytes) -> RunPortable:
         import onnxruntime
 
         onnxruntime.disable_telemetry_events()
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        names = [output.name for output in session.get_outputs()]
-        return lambda pixels: dict(zip(names, session.run(names, {INPUT: pixels}), strict=True))
+        input_name = session.get_inputs()[0].name
+        output_names = [output.name for output in session.get_outputs()]
+
+        def run(batch: np.ndarray) -> dict[str, np.ndarray]:
+            outputs = session.run(output_names, {input_name: batch})
+            return dict(zip(output_names, outputs, strict=True))
+
+        return run
 
 
 RUNTIMES: Mapping[str, Runtime] = {"tflite": TFLite(), "onnx": Onnx()}

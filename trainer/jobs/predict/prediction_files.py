@@ -1,4 +1,4 @@
-"""An export's answers as files: JSON lines, CSV, Parquet and pictures, and knowing them again."""
+"""Writing predictions as JSON Lines, CSV or Parquet, and recognising such a file later."""
 
 import contextlib
 import csv
@@ -6,26 +6,19 @@ import itertools
 import json
 import os
 import re
-import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from data_io import images
-from data_io.base.errors import BadExample, UserError
 from data_io.storage import files, ownership
-from data_io.unlabelled import Input
 from tasks.exhibits import Answers, Row
 
-_NUMBERED = re.compile(r"(\d{5,})-.*(\.\w+)")
-_PNG_HEADER, _NOTE = 33, b"tEXtSoftware\0Lockstep"  # A chunk that follows a PNG's header.
-_SIGNED = (len(_NOTE) - 4).to_bytes(4, "big") + _NOTE + zlib.crc32(_NOTE).to_bytes(4, "big")
-_JPEG_TABLES = 158  # The bytes before a JPEG's size, which tell its encoder and quality.
-_ROWS_A_GROUP, _WRITER = 1 << 16, b"answers_of"
-_FROM_A_MODEL = re.compile(rb"\.\d{9}|score")  # No person types so many digits.
+_ROW_GROUP_SIZE = 1 << 16
+_PARQUET_MARKER = b"answers_of"  # A key in the metadata of the Parquet files that Lockstep writes.
+_BYTES_SNIFFED = 1 << 16
+_MODEL_OUTPUT = re.compile(rb"\.\d{9}|score")  # No person types so many digits.
 
 
 def write_rows(
@@ -33,22 +26,60 @@ def write_rows(
     rows: Iterable[Row],
     answers: Answers | None = None,
 ) -> int:
-    """Writes JSON lines, CSV or Parquet, by the extension. Returns the number of rows."""
-    counter = itertools.count()
-    counted = (row for row, _ in zip(rows, counter, strict=False))
+    """Writes the rows atomically, and returns how many there were.
+
+    Args:
+        path: Where to write. The extensions `.csv` and `.parquet` choose those formats, and any
+            other chooses JSON Lines.
+        rows: One prediction for each example.
+        answers: Flattens each row for CSV and Parquet.
+    """
+    row_count = 0
+
+    def counted_rows() -> Iterator[Row]:
+        nonlocal row_count
+        for row in rows:
+            row_count += 1
+            yield row
+
     output = path if isinstance(path, ownership.Output) else ownership.Output(os.fspath(path))
+    name = output.name.lower()
     with output.staged() as scratch, files.open_binary(scratch, "wb") as file:
-        if output.name.lower().endswith(".csv"):
-            _write_csv(file, counted, answers or Answers([]))
-        elif output.name.lower().endswith(".parquet"):
-            _write_parquet(file, counted, answers or Answers([]))
+        if name.endswith(".csv"):
+            _write_csv(file, _flatten(counted_rows(), answers or Answers([])))
+        elif name.endswith(".parquet"):
+            _write_parquet(file, _flatten(counted_rows(), answers or Answers([])))
         else:
-            for row in counted:
+            for row in counted_rows():
                 file.write(json.dumps(row).encode() + b"\n")
-    return next(counter)
+    return row_count
 
 
-class _Utf8:
+def looks_like_predictions(path: str, output_names: Iterable[str]) -> bool:
+    """Returns whether `write_rows` could have written the file, with these outputs in its rows."""
+    with files.open_binary(path) as file:
+        with contextlib.suppress(pa.ArrowException, OSError):
+            return _PARQUET_MARKER in (pyarrow.parquet.read_schema(file).metadata or {})
+        file.seek(0)
+        first_line = file.readline()
+        if not _MODEL_OUTPUT.search(first_line + file.read(_BYTES_SNIFFED)):
+            return False
+        if any(name.encode() not in first_line for name in output_names):
+            return False
+        file.seek(0)
+        if first_line.startswith(b"id,"):
+            return all(line.endswith(b"\r\n") for line in file)
+        return all(line.startswith(b'{"id": ') for line in file)
+
+
+def _flatten(rows: Iterable[Row], answers: Answers) -> Iterator[Row]:
+    for row in rows:
+        yield from answers.lines(row)
+
+
+class _Utf8Writer:
+    """Lets `csv` write to a binary file. Text that is not valid Unicode is escaped."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
 
@@ -56,30 +87,15 @@ class _Utf8:
         self._file.write(text.encode(errors="backslashreplace"))
 
 
-def _write_csv(file: IO[bytes], rows: Iterable[Row], answers: Answers) -> None:
-    writer = csv.writer(_Utf8(file))
-    for nth, line in enumerate(line for row in rows for line in answers.lines(row)):
-        if nth == 0:
-            writer.writerow(map(_as_text, line))
-        writer.writerow(map(_as_text, line.values()))
+def _write_csv(file: IO[bytes], lines: Iterator[Row]) -> None:
+    writer = csv.writer(_Utf8Writer(file))
+    for index, line in enumerate(lines):
+        if index == 0:
+            writer.writerow(map(_escape_formula, line.keys()))
+        writer.writerow(map(_escape_formula, line.values()))
 
 
-def _write_parquet(file: IO[bytes], rows: Iterable[Row], answers: Answers) -> None:
-    """With the columns that a CSV file would have."""
-    lines = (line for row in rows for line in answers.lines(row))
-    groups = iter(lambda: list(itertools.islice(lines, _ROWS_A_GROUP)), [])
-    first = pa.Table.from_pylist(next(groups, []))
-    # A column has no type until it has a value, as a detector's have none until its first box.
-    while any(map(pa.types.is_null, first.schema.types)) and (group := next(groups, [])):
-        first = pa.concat_tables([first, pa.Table.from_pylist(group)], promote_options="default")
-    schema = first.schema.with_metadata({_WRITER: "Lockstep"})
-    with pyarrow.parquet.ParquetWriter(file, schema) as writer:
-        writer.write_table(first)
-        for group in groups:
-            writer.write_table(pa.Table.from_pylist(group, schema))
-
-
-def _as_text(value: Any) -> Any:
+def _escape_formula(value: Any) -> Any:
     """Keeps a spreadsheet from running a name as a formula."""
     is_formula = (
         isinstance(value, str)
@@ -89,63 +105,22 @@ def _as_text(value: Any) -> Any:
     return f"'{value}" if is_formula else value
 
 
-def draw(folder: str, nth: int, one: Input, row: Row, answers: Answers) -> None:
-    """Saves the task's picture of an answer. The number keeps equal file names apart."""
-    try:
-        drawn = answers.draw(one.fields, row)
-    except BadExample as cause:
-        raise UserError(f"{one.id}: {cause}.") from cause
-    content = images.encode(images.from_array(drawn), "JPEG")
-    files.write_atomically(f"{_named_for(folder, nth, one)}.jpg", content)
+def _write_parquet(file: IO[bytes], lines: Iterator[Row]) -> None:
+    def next_group() -> list[Row]:
+        return list(itertools.islice(lines, _ROW_GROUP_SIZE))
+
+    # A column has no type until it has a value, so the first table grows until all have one.
+    first = pa.Table.from_pylist(next_group())
+    while any(map(pa.types.is_null, first.schema.types)):
+        group = next_group()
+        if not group:
+            break
+        first = pa.concat_tables([first, pa.Table.from_pylist(group)], promote_options="default")
+    schema = first.schema.with_metadata({_PARQUET_MARKER: "Lockstep"})
+    with pyarrow.parquet.ParquetWriter(file, schema) as writer:
+        writer.write_table(first)
+        while group := next_group():
+            writer.write_table(pa.Table.from_pylist(group, schema))
 
 
-def _named_for(folder: str, nth: int, one: Input) -> str:
-    stem = re.sub(r"[^\w.-]", "_", os.path.splitext(os.path.basename(str(one.id)))[0])[-100:]
-    return os.path.join(files.absolute(folder), f"{nth:05d}-{stem}")
-
-
-def save_mask(folder: str, nth: int, one: Input, png: bytes) -> str:
-    """Returns its path."""
-    files.write_atomically(
-        path := f"{_named_for(folder, nth, one)}.png",
-        png[:_PNG_HEADER] + _SIGNED + png[_PNG_HEADER:],
-    )
-    return path
-
-
-def claim_masks(folder: str, count: int) -> None:
-    _claim(folder, "--masks", count, ".png", lambda start: start[_PNG_HEADER:].startswith(_SIGNED))
-
-
-def looks_like_answers(path: str, columns: Iterable[str]) -> bool:
-    """Whether `write_rows` could have written it, with names that start as these do."""
-    with files.open_binary(path) as file:
-        with contextlib.suppress(pa.ArrowException, OSError):
-            return _WRITER in (pyarrow.parquet.read_schema(file).metadata or {})
-        file.seek(0)
-        start = (first := file.readline()) + file.read(1 << 16)
-        if not _FROM_A_MODEL.search(start) or any(x.encode() not in first for x in columns):
-            return False
-        file.seek(0)
-        if first.startswith(b"id,"):
-            return all(line.endswith(b"\r\n") for line in file)
-        return all(line.startswith(b'{"id": ') for line in file)
-
-
-def claim_drawings(folder: str, count: int) -> None:
-    ours = images.encode(images.from_array(np.zeros((1, 1, 3), np.uint8)), "JPEG")
-    _claim(folder, "--draw", count, ".jpg", ours.startswith)
-
-
-def _claim(
-    folder: str, flag: str, count: int, extension: str, is_ours: Callable[[bytes], bool]
-) -> None:
-    """Refuses a file of the user's that one of `count` pictures could replace."""
-    ownership.require_writable(files.absolute(folder))
-    for match in filter(None, map(_NUMBERED.fullmatch, files.list_names(folder))):
-        path, is_due = (
-            os.path.join(folder, match[0]),
-            int(match[1]) < count and match[2] == extension,
-        )
-        if is_due and not is_ours(files.read_range(path, 0, _JPEG_TABLES)):
-            raise UserError(f"{path} is not a drawing of Lockstep's. Choose another {flag}.")
+looks_like_answers = looks_like_predictions  # ALIAS

@@ -1,4 +1,4 @@
-"""`predict` from input to output. A stop or a bad file loses none of the rows before it."""
+"""`predict`, from its input to its output. A stop or a bad file loses none of the finished rows."""
 
 import collections
 import dataclasses
@@ -11,20 +11,34 @@ from data_io.base.errors import Faults, UserError
 from data_io.dataset import DataOptions
 from data_io.storage import files, ownership
 from data_io.unlabelled import Input
-from tasks.exhibits import Answers
+from tasks.exhibits import Answers, Row
 from trainer.cluster.signals import StopRequest
 from trainer.errors import Stopped
-from trainer.jobs.predict import prediction_files
-from trainer.jobs.predict.predictor import Exported, is_probabilities
+from trainer.jobs.predict import pictures, prediction_files
+from trainer.jobs.predict.predictor import Predictor
 from trainer.metric_values import named_apart
 from trainer.store.outputs import unfinished
+from trainer.store.outputs.unfinished import RowJournal
 
-_FAULTS_SHOWN = 100
+_MAX_FAULTS_LISTED = 100
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Job:
-    model: Exported
+class PredictionJob:
+    """One `lockstep predict` command.
+
+    Attributes:
+        model: The loaded export.
+        input: The path of the data to predict.
+        output: The path of the file to write.
+        split: Which split of `input` to read, if only one.
+        probabilities: Whether to write the outputs that are written only on request.
+        draw: A folder for a picture of each prediction.
+        options: How to read `input`, and whether to skip bad examples.
+        masks: A folder for the PNGs that the export returns.
+    """
+
+    model: Predictor
     input: str
     output: str
     split: str | None
@@ -34,78 +48,111 @@ class Job:
     masks: str | None = None
 
     def run(self) -> int:
-        """Returns the number of rows."""
-        kept = unfinished.path_for((output := self._claim()).path)
-        unfinished.require_ours(kept)
+        """Writes the predictions, and returns the number of rows.
+
+        Raises:
+            UserError: If an input is bad, or an output would replace a file of the user's.
+            Stopped: After a signal. The same command then carries on from the finished rows.
+        """
+        output = self._claim_output()
+        journal_path = unfinished.path_for(output.path)
+        unfinished.require_ours(journal_path)
         if self.masks and not self.model.answers.png_output:
             raise UserError("This export answers with no masks. Drop --masks.")
         faults = Faults(skip=True, budget=self.options.skip_budget)
-        inputs, count = self._inputs(faults)
+        inputs, input_count = self._read_inputs(faults)
         if self.draw:
-            prediction_files.claim_drawings(self.draw, count)
-        job = [self.model.digest, self.probabilities, self.draw and files.absolute(self.draw)]
+            pictures.require_free_for_drawings(self.draw, input_count)
         if self.masks:
-            prediction_files.claim_masks(self.masks, count)
-            job.append(files.absolute(self.masks))
-        with unfinished.opened(kept, job) as rows:
+            pictures.require_free_for_masks(self.masks, input_count)
+
+        with unfinished.open_journal(journal_path, self._identity()) as journal:
             with StopRequest() as stop:
-                todo = progress(self.model.answers.watched(inputs), "Predicting", count, "examples")
-                self._answer(itertools.takewhile(lambda _: not stop.signal, todo), rows, faults)
-            so_far = f"{len(rows):,} finished rows are kept in {kept}, and are not made again."
+                watched = self.model.answers.watched(inputs)
+                with_progress = progress(watched, "Predicting", input_count, "examples")
+                until_stopped = itertools.takewhile(lambda _: not stop.signal, with_progress)
+                self._predict(until_stopped, journal, faults)
+            kept = (
+                f"{len(journal):,} finished rows are kept in {journal_path}, and are not made "
+                "again."
+            )
             if stop.signal:
-                say(f"Stopped. {so_far} Run the same command to carry on.")
+                say(f"Stopped. {kept} Run the same command to carry on.")
                 raise Stopped(stop.signal)
             if faults.found and not self.options.skip_bad:
-                raise UserError(_listed(faults.found, so_far if len(rows) else ""))
-            faults.check_budget(len(rows))
-            if rows.reused:
-                say(f"Carried on from {rows.reused:,} rows that were finished before.")
-            written = prediction_files.write_rows(output, rows, self.model.answers)
+                raise UserError(_describe_faults(faults.found, kept if len(journal) else ""))
+            faults.check_budget(len(journal))
+            if journal.reused_count:
+                say(f"Carried on from {journal.reused_count:,} rows that were finished before.")
+            row_count = prediction_files.write_rows(output, journal, self.model.answers)
         dataset.report_skipped(faults)
-        return written
+        return row_count
 
-    def _inputs(self, faults: Faults) -> tuple[Iterator[Input], int]:
-        model, wanted = self.model, (self.input, self.split, self.model.specs, self.options)
-        if model.table:
-            return unlabelled_rows.read(*wanted, faults, model.table)
-        return unlabelled.read_inputs(*wanted, faults, self.draw, model.pixel_range, self.masks)
-
-    def _claim(self) -> ownership.Output:
-        is_plain = type(self.model.answers) is Answers
-        columns = [name for name in self.model.outputs if is_plain and not is_probabilities(name)]
+    def _claim_output(self) -> ownership.Output:
+        expected_names = []
+        if type(self.model.answers) is Answers:  # A subclass may write other names.
+            names = self.model.output_names
+            expected_names = [name for name in names if not Answers.is_written_on_request(name)]
         return ownership.claim(
             self.output,
             "--output",
-            lambda path: prediction_files.looks_like_answers(path, columns),
+            lambda path: prediction_files.looks_like_predictions(path, expected_names),
             inputs=[self.input],
         )
 
-    def _answer(self, inputs: Iterable[Input], rows: unfinished.Rows, faults: Faults) -> None:
-        waiting: collections.deque[tuple[int, Input]] = collections.deque()
+    def _identity(self) -> list[object]:
+        """Returns what must be the same for an earlier command's rows to be reused."""
+        identity: list[object] = [self.model.digest, self.probabilities]
+        identity.append(self.draw and files.absolute(self.draw))
+        if self.masks:
+            identity.append(files.absolute(self.masks))
+        return identity
 
-        def unanswered() -> Iterator[Input]:
-            for one in inputs:
-                if (turn := rows.reserve(one)) is not None:
-                    waiting.append((turn, one))
-                    yield one
+    def _read_inputs(self, faults: Faults) -> tuple[Iterator[Input], int]:
+        """Returns the inputs, and how many there are."""
+        arguments = (self.input, self.split, self.model.specs, self.options, faults)
+        if self.model.table:
+            return unlabelled_rows.read(*arguments, self.model.table)
+        return unlabelled.read_inputs(*arguments, self.draw, self.model.pixel_range, self.masks)
 
-        for one, row in self.model.predict(unanswered(), faults, self.probabilities):
-            while waiting[0][1] is not one:  # Those were bad.
-                waiting.popleft()
-            turn = waiting.popleft()[0]
-            if self.draw:
-                prediction_files.draw(self.draw, turn, one, row, self.model.answers)
-            if name := self.model.answers.png_output:
-                content = row.pop(name)
-                if self.masks:
-                    row = {name: prediction_files.save_mask(self.masks, turn, one, content), **row}
-            shown = {n: row[n] for n in row if self.probabilities or not is_probabilities(n)}
-            names = one.names or {"id": one.id}
-            rows.add(turn, one, {**names, **named_apart(shown, frozenset(names))})
+    def _predict(self, inputs: Iterable[Input], journal: RowJournal, faults: Faults) -> None:
+        """Predicts each input that the journal has no row for, and adds its row."""
+        in_flight: collections.deque[tuple[int, Input]] = collections.deque()
+
+        def inputs_without_rows() -> Iterator[Input]:
+            for item in inputs:
+                index = journal.reserve(item)
+                if index is not None:
+                    in_flight.append((index, item))
+                    yield item
+
+        for item, row in self.model.predict(inputs_without_rows(), faults, self.probabilities):
+            index, oldest = in_flight.popleft()
+            while oldest is not item:  # The model passed over a bad input.
+                index, oldest = in_flight.popleft()
+            journal.add(index, item, self._finish_row(index, item, row))
+
+    def _finish_row(self, index: int, item: Input, row: Row) -> Row:
+        """Saves a prediction's pictures, and returns its row as it is to be written."""
+        answers = self.model.answers
+        if self.draw:
+            pictures.save_drawing(self.draw, index, item, row, answers)
+        if answers.png_output:
+            png = row.pop(answers.png_output)
+            if self.masks:
+                row = {answers.png_output: pictures.save_mask(self.masks, index, item, png), **row}
+        if not self.probabilities:
+            row = {name: row[name] for name in row if not answers.is_written_on_request(name)}
+        id_columns = item.names or {"id": item.id}
+        return {**id_columns, **named_apart(row, frozenset(id_columns))}
 
 
-def _listed(faults: list[str], so_far: str) -> str:
-    more = [f"and {len(faults) - _FAULTS_SHOWN:,} more"] if len(faults) > _FAULTS_SHOWN else []
-    lines = ["These inputs are bad:", *faults[:_FAULTS_SHOWN], *more]
+def _describe_faults(faults: list[str], what_is_kept: str) -> str:
+    lines = ["These inputs are bad:", *faults[:_MAX_FAULTS_LISTED]]
+    if len(faults) > _MAX_FAULTS_LISTED:
+        lines.append(f"and {len(faults) - _MAX_FAULTS_LISTED:,} more")
     fix = "Fix or remove them and run the same command, or pass --skip_bad to leave them out."
-    return "\n  ".join(lines) + f"\n{fix} {so_far}".rstrip()
+    return "\n  ".join(lines) + f"\n{fix} {what_is_kept}".rstrip()
+
+
+Job = PredictionJob  # ALIAS

@@ -1,9 +1,11 @@
-"""Reading the metadata of exports that earlier releases wrote."""
+"""The version of a SavedModel export's metadata, and reading that of earlier versions."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from tasks import serving
+
+EXPORT_VERSION = 2
 
 
 def migrate_export_metadata(

@@ -17,17 +17,17 @@ from data_io.storage import files
 from data_io.storage.failures import reaching
 
 WORK_FOLDER = ".lockstep-replacing"
-_NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
+_NO_LINK_ERRORS = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 def is_possible(scratch: str) -> bool:
-    """Whether the file system of that local folder has symbolic links."""
+    """Returns whether the file system of that local folder has symbolic links."""
     probe = Path(scratch, "link")
     with reaching(scratch):
         try:
             probe.symlink_to("nothing")
         except OSError as error:
-            if error.errno in _NO_LINKS:
+            if error.errno in _NO_LINK_ERRORS:
                 return False
             raise
         probe.unlink()
@@ -35,8 +35,15 @@ def is_possible(scratch: str) -> bool:
 
 
 def replace(folder: str, old_names: Collection[str], new_folder: str) -> None:
-    """Puts all files of `new_folder`, which is used up, in place of those of `old_names`."""
-    root, work = Path(folder), Path(folder, WORK_FOLDER)
+    """Replaces some files of a folder with others, at one instant.
+
+    Args:
+        folder: The folder to change.
+        old_names: The files to remove or replace, as paths within `folder`.
+        new_folder: Holds the new files, on the same file system. They are moved out of it.
+    """
+    root = Path(folder)
+    work = root / WORK_FOLDER
     try:
         with reaching(folder):
             (work / "old").mkdir(parents=True)
@@ -44,21 +51,22 @@ def replace(folder: str, old_names: Collection[str], new_folder: str) -> None:
                 _duplicate(root / name, work / "old" / name)
             files.sync_all(new_folder)
             os.rename(new_folder, work / "new")
-            _point(work / "current", "old", work)
-            for name in _names(work):  # One that only the new files have is a dangling link.
+            _set_link(work / "current", "old", work)
+            for name in _old_and_new_names(work):  # A new name is a dangling link at first.
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
                 parent = (root / name).parent.resolve()
-                _point(root / name, os.path.relpath(work / "current" / name, parent), work)
-            _point(work / "current", "new", work)
+                _set_link(root / name, os.path.relpath(work / "current" / name, parent), work)
+            _set_link(work / "current", "new", work)
     finally:
         settle(folder)
 
 
 def settle(folder: str) -> None:
-    """Ends a replacement, also a killed one, with the files that `current` points at."""
-    root, work = Path(folder), Path(folder, WORK_FOLDER)
+    """Ends a replacement, even a killed one: each link becomes the file that it points at."""
+    root = Path(folder)
+    work = root / WORK_FOLDER
     with reaching(folder):
-        for name in _names(work):
+        for name in _old_and_new_names(work):
             path = root / name
             if not path.is_symlink() or WORK_FOLDER not in path.readlink().parts:
                 continue
@@ -70,7 +78,7 @@ def settle(folder: str) -> None:
     files.remove(work)
 
 
-def _names(work: Path) -> list[str]:
+def _old_and_new_names(work: Path) -> list[str]:
     names = set()
     for side in (work / "old", work / "new"):
         names |= {str(path.relative_to(side)) for path in side.rglob("*") if path.is_file()}
@@ -86,7 +94,8 @@ def _duplicate(path: Path, duplicate: Path) -> None:
         files.sync(duplicate)
 
 
-def _point(link: Path, target: str, work: Path) -> None:
+def _set_link(link: Path, target: str, work: Path) -> None:
+    """Atomically makes the path `link` a symbolic link to `target`."""
     (work / "link").symlink_to(target)
     os.replace(work / "link", link)
     files.sync(link.parent)

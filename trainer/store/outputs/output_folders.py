@@ -1,4 +1,4 @@
-"""A folder that a command writes: where it is made, and how it comes to its place."""
+"""Writing an output folder in scratch space, and then moving it into place."""
 
 import contextlib
 import errno
@@ -14,22 +14,25 @@ from trainer.store.outputs import link_swap, staged_uploads
 def staged(folder: str, move_in: Callable[[str], None]) -> Iterator[str]:
     """Yields a local path at which to write a folder.
 
-    If nothing is at `folder` on a disk, one rename puts it there. Otherwise `move_in` is called
-    with that path, whose parent is private scratch space.
+    Args:
+        folder: Where the result belongs. If that is a free local path, one rename puts it there.
+        move_in: Otherwise, this is called with the local path. It may write beside that path.
     """
-    home = folder  # If it is there, it may be a mounted volume that no rename can enter.
+    # Scratch space is within a folder that exists, since no rename can enter a mounted volume.
+    scratch_parent = folder
     if files.is_local(folder):
         scratch_folders.clear_abandoned(os.path.dirname(folder))
         if not files.exists(folder):
-            home = os.path.dirname(folder)
-    with files.scratch_folder(home) as private:
-        scratch = os.path.join(private, "new")
+            scratch_parent = os.path.dirname(folder)
+    with files.scratch_folder(scratch_parent) as private_folder:
+        scratch = os.path.join(private_folder, "new")
         yield scratch
         if not (files.is_local(folder) and _rename_if_absent(scratch, folder)):
             move_in(scratch)
 
 
 def _rename_if_absent(scratch: str, folder: str) -> bool:
+    """Returns whether `scratch` was renamed to `folder`."""
     if files.exists(folder):
         return False
     files.sync_all(scratch)
@@ -43,19 +46,19 @@ def _rename_if_absent(scratch: str, folder: str) -> bool:
     return True
 
 
-def contents(folder: str) -> Iterator[str]:
-    """The path of each file at or below `folder`, other than locks and work in progress."""
+def list_files(folder: str) -> Iterator[str]:
+    """Yields the path of each file at or below `folder`, other than locks and work in progress."""
     if not files.is_folder(folder):
         if files.exists(folder):
             yield folder
         return
     for name in files.list_names(folder):
         if not _is_work_in_progress(name):
-            yield from contents(os.path.join(folder, name))
+            yield from list_files(os.path.join(folder, name))
 
 
 def _is_work_in_progress(name: str) -> bool:
-    patterns = (scratch_folders.NAME, staged_uploads.NAME, heartbeat.MARKER)
+    patterns = (scratch_folders.NAME, staged_uploads.HIDDEN_NAME, heartbeat.MARKER)
     if name in (".lock", link_swap.WORK_FOLDER) or name.startswith(files.PARTIAL):
         return True
     return any(pattern.fullmatch(name) for pattern in patterns)

@@ -1,12 +1,11 @@
-"""The rows that `predict` has so far, kept under a name that no one takes for a result.
+"""The journal of the rows that `predict` has finished, from which a later command carries on.
 
-Each is kept with a digest of its input, so a later command can tell which are still right,
-whatever was mended, added or removed in between.
+It has a name that no one would take for a result. Each row is stored with a digest of its input, so
+the later command can tell which rows still hold, whatever was mended, added or removed meanwhile.
 """
 
 import array
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -14,6 +13,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO
 
+import filelock
 import numpy as np
 
 from data_io.base.errors import UserError
@@ -22,12 +22,15 @@ from data_io.unlabelled import Input
 from tasks.exhibits import Row
 
 _HEADING = b"Unfinished work of `lockstep predict`, version 1. Run it again to finish. "
-# A line is its input's key and a checksum, in so many hex digits, and then the row as JSON.
-_KEY, _CHECKSUM = 24, 8
+# Each later line holds an input's key and a checksum, both in hex, and then the row as JSON.
+_KEY_LENGTH = 24
+_CHECKSUM_LENGTH = 8
+_ROW_START = _KEY_LENGTH + _CHECKSUM_LENGTH
+_NO_ROW = -1
 
 
 def path_for(output: files.AnyPath) -> str:
-    """An object in a bucket cannot grow, so the rows for one are kept on this machine."""
+    """Returns the path of an output's journal. It is local, since a bucket's files cannot grow."""
     output = files.as_string(output)
     if files.is_local(output):
         return output + ownership.UNFINISHED
@@ -35,89 +38,117 @@ def path_for(output: files.AnyPath) -> str:
 
 
 def require_ours(path: str) -> None:
-    if ownership.has_content(path) and not _HEADING.startswith(
-        files.read_range(path, 0, len(_HEADING))
-    ):
+    """Raises UserError if a file other than a journal is at `path`."""
+    if not ownership.has_content(path):
+        return
+    if not _HEADING.startswith(files.read_range(path, 0, len(_HEADING))):
         raise UserError(
             f"{path} was not written by this Lockstep. Move it, or choose another --output."
         )
 
 
 @contextlib.contextmanager
-def opened(path: str, job: object) -> Iterator["Rows"]:
-    """Rows that were made for another `job`, such as another model, are dropped."""
+def open_journal(path: str, identity: object) -> Iterator["RowJournal"]:
+    """Opens a journal for the block. It is deleted afterwards, unless the block raises.
+
+    Args:
+        path: What `path_for` returned.
+        identity: JSON for the model and the options. Rows that were made with others are dropped.
+
+    Raises:
+        UserError: If another process has the journal open.
+    """
     files.make_folder(os.path.dirname(path))
     with files.open_binary(path, "a+b") as file:
         with contextlib.suppress(OSError):  # Not every file system has locks.
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(f"Another process is writing {path}. Wait for it.") from None
-        rows = Rows(file, _HEADING + files.digest(job).encode() + b"\n")
+            if not filelock.lock_descriptor(file.fileno(), blocking=False):
+                raise UserError(f"Another process is writing {path}. Wait for it.")
+        journal = RowJournal(file, _HEADING + files.digest(identity).encode() + b"\n")
         try:
-            yield rows
+            yield journal
         except BaseException:
-            if rows.is_empty:
+            if journal.is_empty:
                 files.remove(path)
             raise
     files.remove(path)
 
 
-class Rows:
+class RowJournal:
+    """An open journal. Call `reserve` for each input in order, and `add` for those without a row.
+
+    Iterating over it then gives the rows in the order of the inputs.
+
+    Attributes:
+        reused_count: How many of the inputs so far had a row from an earlier command.
+    """
+
     def __init__(self, file: IO[bytes], heading: bytes) -> None:
         self._file = file
-        self._earlier: dict[bytes, int] = {}
-        self._places = array.array("q")  # In the file, for each input in turn. -1 for no row.
+        self._earlier_offsets: dict[bytes, int] = {}  # Of an earlier command's lines, by key.
+        self._offsets = array.array("q")  # Of the line of each reserved input, or _NO_ROW.
+        self.reused_count = 0
         file.seek(0)
         if file.readline() != heading:
             file.truncate(0)
             file.write(heading)
-        self._start = self._end = file.seek(len(heading))
-        for line in file:
+        self._start = file.seek(len(heading))
+        self._end = self._start
+        self._index_earlier_lines()
+
+    def _index_earlier_lines(self) -> None:
+        for line in self._file:
             if not line.endswith(b"\n"):  # A kill has cut it short.
                 break
-            key, row = line[:_KEY], line[_KEY + _CHECKSUM : -1]
-            if line == _line(key, row):  # Or it is damaged, and is made again.
-                self._earlier[key] = self._end
+            key = line[:_KEY_LENGTH]
+            if line == _format_line(key, line[_ROW_START:-1]):  # A damaged row is made again.
+                self._earlier_offsets[key] = self._end
             self._end += len(line)
-        file.truncate(self._end)
-        self.reused = 0
+        self._file.truncate(self._end)
 
     @property
     def is_empty(self) -> bool:
+        """Whether the file has no rows, from this command or an earlier one."""
         return self._end == self._start
 
     def __len__(self) -> int:
-        return len(self._places) - self._places.count(-1)
-
-    def reserve(self, one: Input) -> int | None:
-        """Gives the next input its turn. Returns that, unless its row is here already."""
-        self._places.append(self._earlier.get(_key(one), -1) if self._earlier else -1)
-        self.reused += self._places[-1] >= 0
-        return None if self._places[-1] >= 0 else len(self._places) - 1
-
-    def add(self, turn: int, one: Input, row: Row) -> None:
-        self._places[turn] = self._end
-        self._end += self._file.write(_line(_key(one), json.dumps(row).encode()))
+        return len(self._offsets) - self._offsets.count(_NO_ROW)
 
     def __iter__(self) -> Iterator[Row]:
-        for place in self._places:
-            if place >= 0:
-                self._file.seek(place + _KEY + _CHECKSUM)
+        for offset in self._offsets:
+            if offset != _NO_ROW:
+                self._file.seek(offset + _ROW_START)
                 yield json.loads(self._file.readline())
 
+    def reserve(self, item: Input) -> int | None:
+        """Registers the next input. Returns its index for `add`, or None if it has a row."""
+        offset = _NO_ROW
+        if self._earlier_offsets:  # Spares a first command from hashing each input twice.
+            offset = self._earlier_offsets.get(_key_of(item), _NO_ROW)
+        self._offsets.append(offset)
+        if offset == _NO_ROW:
+            return len(self._offsets) - 1
+        self.reused_count += 1
+        return None
 
-def _line(key: bytes, row: bytes) -> bytes:
+    def add(self, index: int, item: Input, row: Row) -> None:
+        """Appends the row of the input to which `reserve` gave this index."""
+        self._offsets[index] = self._end
+        self._end += self._file.write(_format_line(_key_of(item), json.dumps(row).encode()))
+
+
+def _format_line(key: bytes, row: bytes) -> bytes:
     return b"%b%08x%b\n" % (key, zlib.crc32(key + row), row)
 
 
-def _key(one: Input) -> bytes:
-    digest = hashlib.blake2b(repr(one.id).encode(), digest_size=_KEY // 2)
-    if one.names:
-        digest.update(repr(one.names).encode())
-    for value in one.fields.values():
-        if not isinstance(value, bytes):
-            value = np.asarray(value)
-            value = repr(value.tolist()).encode() if value.dtype == object else value.tobytes()
-        digest.update(value)
+def _key_of(item: Input) -> bytes:
+    """Returns a hex digest of an input's id and content."""
+    digest = hashlib.blake2b(repr(item.id).encode(), digest_size=_KEY_LENGTH // 2)
+    if item.names:
+        digest.update(repr(item.names).encode())
+    for value in item.fields.values():
+        digest.update(value if isinstance(value, bytes) else _to_bytes(np.asarray(value)))
     return digest.hexdigest().encode()
+
+
+def _to_bytes(values: np.ndarray) -> bytes:
+    return repr(values.tolist()).encode() if values.dtype == object else values.tobytes()

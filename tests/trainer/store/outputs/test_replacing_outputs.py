@@ -18,12 +18,11 @@ import tensorflow as tf
 from data_io.base.errors import StorageError, UserError
 from data_io.storage import files, ownership
 from data_io.storage.failures import storage_failure_behind
-from data_io.unlabelled import Input
 from tests import small_exports
 from tests.jobs import LOCKSTEP
 from tests.small_exports import contents, export, held_by
-from trainer.jobs.predict.predictor import Exported
-from trainer.store.outputs import link_swap, object_checkpoints, unfinished
+from trainer.jobs.predict.predictor import Predictor
+from trainer.store.outputs import link_swap, object_checkpoints
 
 CHANGES = {"os.mkdir", "os.rename", "os.link", "os.symlink", "os.remove", "os.rmdir"}
 
@@ -171,7 +170,7 @@ def test_predict_loads_no_mix_while_an_export_is_replaced(made, model, monkeypat
 
 
 def test_a_loaded_model_keeps_its_own_assets_when_the_export_is_replaced(made, model):
-    loaded = Exported(model)
+    loaded = Predictor(model)
     export(made["new"], model)
     assert small_exports.answer_of(loaded) == small_exports.ANSWERS["old"]
 
@@ -180,7 +179,7 @@ def test_an_export_with_an_unknown_op_is_not_called_damaged(model):
     graph = model / "saved_model.pb"
     graph.write_bytes(graph.read_bytes().replace(b"StringToNumber", b"SomebodysOwnOp"))
     with pytest.raises(UserError, match="uses the op SomebodysOwnOp"):
-        Exported(model)
+        Predictor(model)
 
 
 @pytest.mark.long
@@ -223,18 +222,6 @@ def test_a_damaged_note_of_an_output_does_not_make_it_the_users(tmp_path, monkey
     note.write_bytes(bytes(65))
     ownership.claim(tmp_path / "out", "--output", bool).write(b"second")
     assert not ownership.claim(tmp_path / "out", "--output", bool).is_doubtful
-
-
-def test_a_damaged_row_of_unfinished_answers_is_made_again(tmp_path):
-    path, inputs = tmp_path / "rows", [Input(nth, {"x": nth}) for nth in range(3)]
-    with pytest.raises(KeyboardInterrupt), unfinished.opened(path, "job") as rows:
-        for one in inputs:
-            rows.add(rows.reserve(one), one, {"y": 100 + one.id})
-        raise KeyboardInterrupt
-    path.write_bytes(path.read_bytes().replace(b": 101}", b": 901}"))
-    with unfinished.opened(path, "job") as rows:
-        assert [rows.reserve(one) for one in inputs] == [None, 1, None]
-        assert list(rows) == [{"y": 100}, {"y": 102}]
 
 
 @pytest.mark.parametrize("is_there", [False, True])

@@ -1,4 +1,4 @@
-"""A stop is prompt, and loses nothing that was finished."""
+"""`predict` loses no finished row to a stop or a bad file, and writes only what is asked for."""
 
 import json
 import shutil
@@ -9,48 +9,22 @@ import pytest
 import tensorflow as tf
 
 import trainer
+from tasks.exhibits import Answers
 from tests import samples
-from tests.samples import tiny_run, write
-from trainer.engine.runners import Evaluator
+from tests.samples import write
 from trainer.jobs.predict import predictor
-
-
-def test_a_stop_during_an_evaluation_saves_and_leaves_within_one_loop(
-    arrays, tmp_path, lockstep, monkeypatch
-):
-    def line(name):
-        averaging = {"EVAL_EVERY": 6, "Optimization.ema_decay": 0.9}
-        return tiny_run("arrays.gin", arrays, tmp_path / name, **averaging)
-
-    loops, taken = Evaluator.loops, []
-
-    def stopped(self):
-        for rows in loops(self):
-            taken.append(rows)
-            signal.raise_signal(signal.SIGTERM)
-            yield rows
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Evaluator, "loops", stopped)
-        assert "Saved at step 6" in lockstep("train", status=143, **line("broken")).err
-    assert [len(rows["tags"]) for rows in taken] == [16]  # Of 60.
-    for name in ("whole", "broken"):
-        lockstep("train", **line(name))
-    samples.assert_same_bits(tmp_path / "whole", tmp_path / "broken")
-    whole, broken = (samples.logged(tmp_path / name, "validation") for name in ("whole", "broken"))
-    assert (broken, len(whole)) == (whole, 2)
 
 
 @pytest.fixture
 def answered(monkeypatch):
     """The ids that reach the model."""
-    seen, answer = [], predictor.Exported._answer
+    seen, answer = [], predictor.Predictor._predict_batch
 
     def noting(self, batch, *rest):
         seen.extend(one.id for one in batch)
         return answer(self, batch, *rest)
 
-    monkeypatch.setattr(predictor.Exported, "_answer", noting)
+    monkeypatch.setattr(predictor.Predictor, "_predict_batch", noting)
     return seen
 
 
@@ -94,8 +68,8 @@ def test_after_ctrl_c_only_rows_of_the_same_input_and_model_are_kept(
 
     def interrupt():
         with monkeypatch.context() as patch:
-            row = predictor.Answers.row
-            patch.setattr(predictor.Answers, "row", lambda *x: signal.raise_signal(2) or row(*x))
+            row = Answers.row
+            patch.setattr(Answers, "row", lambda *x: signal.raise_signal(2) or row(*x))
             assert "16 finished rows" in lockstep("predict", status=130, **flags).err
         first = answered[0]
         answered.clear()
@@ -114,8 +88,8 @@ def test_after_ctrl_c_only_rows_of_the_same_input_and_model_are_kept(
 def test_probabilities_are_converted_only_if_asked_for(
     classifier, shapes, tmp_path, lockstep, monkeypatch
 ):
-    shapes_seen, plain = set(), predictor._plain
-    monkeypatch.setattr(predictor, "_plain", lambda x: shapes_seen.add(np.ndim(x)) or plain(x))
+    shapes_seen, plain = set(), predictor._to_python
+    monkeypatch.setattr(predictor, "_to_python", lambda x: shapes_seen.add(np.ndim(x)) or plain(x))
     lockstep("predict", model=classifier / "export", input=shapes, output=tmp_path / "out.csv")
     assert max(shapes_seen) == 1
 

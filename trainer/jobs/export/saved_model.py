@@ -1,0 +1,194 @@
+"""Writing a SavedModel that takes raw fields, holds its preprocessing and needs only TensorFlow."""
+
+import keyword
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from data_io.base.console import say
+from data_io.base.optional import with_defaults
+from data_io.pipeline import Batch
+from data_io.storage import files
+from data_io.storage.failures import reaching_through_tensorflow
+from tasks import serving
+from tasks.base import Task
+from tasks.exhibits import Answers
+from tasks.protocols import Exporting
+from trainer import internals
+from trainer.jobs.evaluate.evaluation import features_of
+from trainer.model import lookup_tables, tracing
+from trainer.model.network import Network
+from trainer.store import trust
+from trainer.store.outputs import exports
+from trainer.store.outputs.export_files import METADATA
+from trainer.store.outputs.export_migrations import EXPORT_VERSION
+from trainer.store.record import Features, RunRecord
+
+_Tensors = Mapping[str, tf.Tensor]
+
+
+class _Inputs(NamedTuple):
+    """What a SavedModel takes, and how a batch of that becomes the model's features."""
+
+    specs: dict[str, tf.TensorSpec]
+    to_features: Callable[[_Tensors], Any]
+
+
+def write(
+    task: Task,
+    network: Network,
+    batch_spec: Batch,
+    run: RunRecord,
+    folder: str,
+    metadata: Mapping[str, Any],
+) -> None:
+    """Writes the SavedModel to `folder`, in place of any earlier export.
+
+    Args:
+        task: The run's task, with its `schema` and `fitted` set.
+        network: The model, with the weights to export.
+        batch_spec: The specs of the batches that the model was trained on.
+        run: The run's record.
+        folder: Where to write.
+        metadata: What every format stores in its `lockstep.json`. This function adds to it.
+    """
+    exporting = with_defaults(task, Exporting)
+    inputs = _choose_inputs(task, run, batch_spec)
+    serving_names = _serving_names(inputs.specs)
+    module = _build_module(task, network, inputs, serving_names, metadata["classes"])
+
+    metadata = {**metadata, "inputs": tracing.spec_to_json(inputs.specs)}
+    if renamed := {field: name for field, name in serving_names.items() if name != field}:
+        metadata["serving_names"] = renamed
+    if exporting.answer_format is Answers:
+        output_names = module.predict.get_concrete_function().structured_outputs
+        answers = serving.default_answers_location(output_names)
+    else:
+        answers = exporting.answer_format.location()
+    trust.note([answers["module"]], [answers["folder"]])
+    metadata["answers"] = {**answers, "is_noted": True}
+    if facts := exporting.export_facts():
+        metadata["facts"] = facts
+    metadata |= serving.table_metadata(run.schema, inputs.specs)
+
+    with exports.staged(folder) as scratch:
+        with reaching_through_tensorflow(folder):
+            tf.saved_model.save(module, scratch, signatures=module.predict)
+        files.write_versioned(os.path.join(scratch, METADATA), EXPORT_VERSION, metadata)
+
+
+def _build_module(
+    task: Task,
+    network: Network,
+    model_inputs: _Inputs,
+    serving_names: Mapping[str, str],
+    classes: list[str],
+) -> tf.Module:
+    """Builds the object to save: its `predict` function, and all the state that this reads."""
+    serve = with_defaults(task, Exporting).served_answers(
+        lambda features: network(features, training=False)
+    )
+
+    def predict(inputs: _Tensors) -> dict[str, tf.Tensor]:
+        if serve:
+            return dict(serve(serving.as_in_training(task.schema, inputs)))
+        features = model_inputs.to_features(inputs)
+        return dict(task.postprocess(network(features, training=False)))
+
+    signature = {
+        field: tf.TensorSpec(spec.shape, spec.dtype, serving_names[field])
+        for field, spec in model_inputs.specs.items()
+    }
+    module = tf.Module()
+    module.weights = list(network.variables.values())
+    module.resources = [value for value in vars(task).values() if internals.is_trackable(value)]
+    module.classes = tf.Variable(tf.constant(classes, tf.string), trainable=False)
+    module.predict = tf.function(predict, input_signature=[signature])
+    module.tables = lookup_tables.read_by(module.predict.get_concrete_function())
+    return module
+
+
+def _choose_inputs(task: Task, run: RunRecord, batch_spec: Batch) -> _Inputs:
+    if features_of(task, run) is Features.CHANGED:
+        say(
+            f"{type(task).__name__}.input_fn changes the features for evaluation, and an export "
+            "cannot hold that. It takes finished features. To give it raw fields, do that work in "
+            "`preprocess`."
+        )
+        return _finished_features(batch_spec)
+    if type(task).preprocess is not Task.preprocess and run.schema.fields:
+        return _raw_fields(task)
+    return _finished_features(batch_spec)
+
+
+def _raw_fields(task: Task) -> _Inputs:
+    """Takes raw fields, and passes them through `preprocess` exactly as evaluation does."""
+    example_specs = with_defaults(task, Exporting).serving_specs()
+    needed = tracing.fields_behind_features(task)
+    traced = tracing.trace_preprocess(task, example_specs, training=False)
+    feature_specs = tf.nest.map_structure(
+        lambda feature: tf.TensorSpec(feature.shape, feature.dtype), traced.structured_outputs[0]
+    )
+    batch_axis = [1] if task.vectorized else []
+
+    def preprocess(fields: _Tensors) -> Any:
+        # `preprocess` also makes the targets. It gets blanks for those, and their ops are pruned.
+        blanks = {
+            name: tf.zeros([*batch_axis, *(size or 0 for size in spec.shape)], spec.dtype)
+            for name, spec in example_specs.items()
+        }
+        with internals.in_inference():
+            return task.preprocess({**blanks, **fields}, None)[0]
+
+    def preprocess_each(batch: _Tensors) -> Any:
+        converted = dict(serving.as_in_training(task.schema, batch))
+        return tf.map_fn(preprocess, converted, fn_output_signature=feature_specs)
+
+    specs = {
+        name: tf.TensorSpec([None, *example_specs[name].shape], example_specs[name].dtype)
+        for name in needed
+    }
+    return _Inputs(specs, preprocess if task.vectorized else preprocess_each)
+
+
+def _finished_features(batch_spec: Batch) -> _Inputs:
+    """Takes the model's own features, for a task whose preprocessing is within its `input_fn`."""
+    structure = batch_spec.features
+    flat_specs = tf.nest.flatten(structure)
+    if isinstance(structure, dict) and len(structure) == len(flat_specs):
+        names = sorted(structure)
+    elif len(flat_specs) == 1:
+        names = ["input"]
+    else:
+        names = [f"input_{index}" for index in range(len(flat_specs))]
+
+    def to_features(batch: _Tensors) -> Any:
+        return tf.nest.pack_sequence_as(structure, [batch[name] for name in names])
+
+    return _Inputs(dict(zip(names, flat_specs, strict=True)), to_features)
+
+
+def _serving_names(fields: Collection[str]) -> dict[str, str]:
+    """Gives each field a name in the serving signature.
+
+    Such a name must be valid and unique both as a graph node and as a Python argument. Fields whose
+    own names are valid go first, so that they keep them.
+    """
+
+    def as_argument(name: str) -> str:
+        return re.sub(r"[./-]", "_", name).lower()
+
+    names = {}
+    taken = set()
+    for field in sorted(fields, key=lambda field: not (field.isascii() and field.isidentifier())):
+        name = re.sub(r"[^A-Za-z0-9_./-]", "_", field)
+        if not name[0].isalnum():
+            name = f"input{name}"
+        while as_argument(name) in taken or keyword.iskeyword(name):
+            name += "_"
+        names[field] = name
+        taken.add(as_argument(name))
+    return names
