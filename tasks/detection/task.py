@@ -127,7 +127,8 @@ class Detection(Task, DataPreferences, Reporting, Exporting):
         return sorted(self.anchor_masks, key=lambda mask: areas[list(mask)].mean())
 
     def _suppression_limits(self) -> suppression.Limits:
-        return suppression.Limits(self.max_detections, self.min_score, self.max_overlap)
+        # TensorFlow's op fails on a whole number, such as `min_score = 0`.
+        return suppression.Limits(self.max_detections, float(self.min_score), float(self.max_overlap))
 
     # The data.
 

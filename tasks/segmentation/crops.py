@@ -17,8 +17,8 @@ def window(
         mask: [height, width, 1] class indexes.
         side: The side of the square.
         draws: `DRAWS` uniform random numbers.
-        mark_probability: The probability that the square is placed around a marked pixel. Each class
-            that the mask has is then equally likely, however few its pixels.
+        mark_probability: The probability that the square is placed around a marked pixel. Each
+            class that the mask has is then equally likely, however few its pixels.
     """
     seeks_a_mark = draws[0] < mark_probability
     for_class = draws[1]
