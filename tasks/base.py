@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
@@ -251,5 +251,11 @@ def is_without_the_model(summarize: Callable[..., Any]) -> bool:
 
 
 def has_own_input(task: Task) -> bool:
-    """Returns whether the task overrides `input_fn`."""
+    """Returns whether the task's batches may differ from the standard ones.
+
+    They may if it overrides `input_fn`. A task whose override sometimes only passes the standard
+    batches on says which is the case, with a property named `has_own_input`.
+    """
+    if hasattr(type(task), "has_own_input"):
+        return cast(Any, task).has_own_input
     return type(task).input_fn is not Task.input_fn

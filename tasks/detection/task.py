@@ -128,7 +128,9 @@ class Detection(Task, DataPreferences, Reporting, Exporting):
 
     def _suppression_limits(self) -> suppression.Limits:
         # TensorFlow's op fails on a whole number, such as `min_score = 0`.
-        return suppression.Limits(self.max_detections, float(self.min_score), float(self.max_overlap))
+        return suppression.Limits(
+            self.max_detections, float(self.min_score), float(self.max_overlap)
+        )
 
     # The data.
 

@@ -25,7 +25,7 @@ def test_a_stop_during_an_evaluation_saves_and_leaves_within_one_loop(
     with monkeypatch.context() as patch:
         patch.setattr(Evaluator, "loops", stopped)
         assert "Saved at step 6" in lockstep("train", status=143, **line("broken")).err
-    assert [len(rows["tags"]) for rows in taken] == [16]  # Of 60.
+    assert [len(rows.tags) for rows in taken] == [16]  # Of 60.
     for name in ("whole", "broken"):
         lockstep("train", **line(name))
     samples.assert_same_bits(tmp_path / "whole", tmp_path / "broken")
