@@ -1,11 +1,37 @@
-"""The training order: which example stands at each position of the endless stream.
+"""The training order: which example comes when.
 
-Each epoch cuts the data into strips of neighbouring records, at a seeded rotation, and permutes the
-strips. A window is `lanes` strips side by side, dealt out one record from each in turn. So
-neighbouring positions come from far-apart places, while the storage still sees long reads. The
-records that fill no whole window lie evenly between the strips, and come last, permuted one by one.
+A run trains on an endless stream of examples, epoch after epoch. An example's *position* is its
+place in that stream, and its *index* is its number in the source. An `Order` is a pure function
+from position to index. It has no state, so a run can resume at any step without reading what came
+before, and any number of hosts can each work out their own part of the same stream.
 
-`run_length` and `run_bytes` are the size of a strip. Stored runs and configs hold those names.
+Small data gets a full shuffle in each epoch. For large data that would cost a request to the
+storage for every record, so the order keeps neighbours close enough to be read together:
+
+- A *strip* is a few records that lie side by side in storage, and are fetched in one read. Each
+  epoch cuts the data into strips at a new offset, and shuffles the strips.
+- A *window* is the 768 strips that are in use at one time. Each has its own *lane*, from 0 to 767.
+  Positions go round the lanes, and take one record from each, until the strips are used up. Then
+  the next window begins.
+
+Here is one window, if there were 4 lanes and a strip had 3 records:
+
+                  lane 0   lane 1   lane 2   lane 3
+    the strip     30-32     6-8     51-53    18-20
+    positions
+      0 to 3        30        6       51       18
+      4 to 7        31        7       52       19
+      8 to 11       32        8       53       20
+
+The storage sees four long reads, yet neighbouring positions come from places far apart, so a batch
+is well mixed even if the files are sorted by class. With two hosts, each takes every second
+position, which is every second lane, so no strip is read by both.
+
+The records that do not fill a whole window are the *remainder*. They lie spread evenly between the
+strips, and come at the end of the epoch, shuffled one by one.
+
+Stored runs and configs call the size of a strip `run_length`, in records, and `run_bytes`. Stored
+runs depend on every bit of the order, so a change to it needs a new `ORDER_VERSION`.
 """
 
 import dataclasses
@@ -15,24 +41,44 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from data_io.permutation import below, mix, permute
+from data_io.permutation import hash_pair, permute, to_range
 
-ORDER_VERSION = 2  # Written only for a `Mixture`, which is all that it adds.
+ORDER_VERSION = 2  # Only a `Mixture` needs version 2. A plain `Order` is of version 1.
 
-# Hosts take every n-th position, so a host count that divides this reads whole strips.
+# Any number of hosts that divides this gets whole lanes, and so whole strips.
 LANES = 768
-RUN_BYTES = 512 << 10
-FULL_SHUFFLE_BYTES = 256 << 20
-_LONGEST_STRIP = 64  # Records, at the default length. More in proportion to a longer one.
+RUN_BYTES = 512 << 10  # The default size of a strip.
+FULL_SHUFFLE_BYTES = 256 << 20  # Data up to this size gets no strips.
+_MAX_STRIP_RECORDS = 64  # At the default size. A larger strip may have more, in proportion.
 
-_EPOCHS, _AUGMENTATION, _ROUNDS, _STRATA = range(4)
-_DRAWS_A_STRATUM, _SHORTEST_ROUND = 100, 1000
-_ROTATION, _STRIPS, _LEFTOVERS = range(3)
+# A mixture's round has this many positions for each group, and at least the minimum.
+_ROUND_LENGTH_PER_GROUP = 100
+_MIN_ROUND_LENGTH = 1000
+
+# Salts, which derive unrelated keys from the run's seed...
+_EPOCH_SALT = 0
+_AUGMENTATION_SALT = 1
+_ROUND_SALT = 2
+_GROUP_SALT = 3
+# ...and from an epoch's key.
+_OFFSET_SALT = 0
+_STRIP_SALT = 1
+_REMAINDER_SALT = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Order:
-    """A pure function from position to example. The defaults give a full permutation."""
+    """A pure function from position to example. Every epoch holds each example once.
+
+    With the defaults, every record is a strip of its own, which makes a full shuffle.
+
+    Attributes:
+        size: The number of examples.
+        seed: The run's seed.
+        lanes: The number of strips in a window.
+        run_length: The number of records in a strip.
+        version: The `ORDER_VERSION` that a reader of the stored run needs.
+    """
 
     size: int
     seed: int
@@ -44,87 +90,137 @@ class Order:
     def for_records(
         cls, size: int, seed: int, record_bytes: float, run_bytes: int = RUN_BYTES
     ) -> "Order":
-        """The order for storage where long reads are cheaper than scattered ones."""
-        most = _LONGEST_STRIP * max(1, run_bytes // RUN_BYTES)
-        longest = max(1, min(most, int(run_bytes // record_bytes)))
-        windows = -(-size // (LANES * longest))
-        run_length = size // (LANES * windows)  # Shortened so that few records are left over.
-        if size * record_bytes <= FULL_SHUFFLE_BYTES or run_length < 2:
+        """Returns the order for storage where long reads are cheaper than scattered ones.
+
+        Args:
+            size: The number of records.
+            seed: The run's seed.
+            record_bytes: The mean size of a record.
+            run_bytes: The most that a strip may take.
+        """
+        record_limit = _MAX_STRIP_RECORDS * max(1, run_bytes // RUN_BYTES)
+        longest_strip = max(1, min(record_limit, int(run_bytes // record_bytes)))
+        window_count = -(-size // (LANES * longest_strip))
+        # The strips are shortened until the windows just fit, which keeps the remainder small.
+        strip_length = size // (LANES * window_count)
+        if size * record_bytes <= FULL_SHUFFLE_BYTES or strip_length < 2:
             return cls(size, seed)
-        return cls(size, seed, LANES, run_length)
+        return cls(size, seed, LANES, strip_length)
 
     @property
     def window(self) -> int:
+        """The number of records in a window."""
         return self.lanes * self.run_length
 
     def indexes(self, positions: tf.Tensor) -> tf.Tensor:
-        """The example at each of a vector of int64 positions."""
-        key = mix(mix(self.seed, _EPOCHS), positions // self.size)
-        place = positions % self.size
-        strips = self.size // self.window * self.lanes
-        dealt = strips * self.run_length
-        leftovers = self.size - dealt
+        """Returns the index of the example at each position. Both are int64 vectors."""
+        strip_count = self.size // self.window * self.lanes
+        records_in_strips = strip_count * self.run_length
+        remainder = self.size - records_in_strips
 
-        slot = tf.minimum(place // self.window * self.lanes + place % self.lanes, strips - 1)
-        strip = permute(slot, strips, mix(key, _STRIPS))
-        strip_start = strip * self.run_length + strip * leftovers // strips
-        index = strip_start + place % self.window // self.lanes
-        if leftovers:
-            nth = permute(tf.maximum(place - dealt, 0), leftovers, mix(key, _LEFTOVERS))
-            strips_before = -(-(nth + 1) * strips // leftovers)
-            index = tf.where(place < dealt, index, strips_before * self.run_length + nth)
-        return (index + below(mix(key, _ROTATION), self.size)) % self.size
+        epoch_key = hash_pair(hash_pair(self.seed, _EPOCH_SALT), positions // self.size)
+        place = positions % self.size  # Within the epoch.
+
+        # Which strip is in this position's lane? (Places in the remainder are replaced below.)
+        first_slot_of_window = place // self.window * self.lanes
+        lane = place % self.lanes
+        slot = tf.minimum(first_slot_of_window + lane, strip_count - 1)
+        strip = permute(slot, strip_count, hash_pair(epoch_key, _STRIP_SALT))
+
+        # Before it in storage lie the earlier strips, and their share of the remainder.
+        strip_start = strip * self.run_length + strip * remainder // strip_count
+        place_in_strip = place % self.window // self.lanes
+        index = strip_start + place_in_strip
+
+        if remainder:
+            place_in_remainder = tf.maximum(place - records_in_strips, 0)
+            record = permute(place_in_remainder, remainder, hash_pair(epoch_key, _REMAINDER_SALT))
+            strips_before = -(-(record + 1) * strip_count // remainder)
+            is_in_strip = place < records_in_strips
+            index = tf.where(is_in_strip, index, strips_before * self.run_length + record)
+
+        # A new offset in each epoch gives a record new neighbours in its strip.
+        offset = to_range(hash_pair(epoch_key, _OFFSET_SALT), self.size)
+        return (index + offset) % self.size
 
 
 @dataclasses.dataclass(frozen=True)
 class Mixture(Order):
-    """The examples fall into strata, such as classes or data sets, and each has its own share.
+    """An order in which groups of examples, such as classes or data sets, come in set proportions.
 
-    The stream is cut into rounds, in which each stratum fills its quota of shuffled places. It goes
-    through all of its own examples, in a new order each time, before it repeats one.
+    The stream is cut into *rounds* of about 1,000 positions or more. Every round holds each group
+    in its proportion, at shuffled places. A group goes through all of its own examples, in a new
+    order each time, before it repeats one.
+
+    Attributes:
+        quotas: How many positions of each round each group gets.
+        groups: Each example's group. This follows from the data, and so is not stored.
     """
 
     version: int = ORDER_VERSION
     quotas: tuple[int, ...] = ()
-    # Each example's. They follow from the data, and so are not stored.
-    strata: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
+    groups: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @classmethod
-    def of(cls, seed: int, strata: np.ndarray, weights: Sequence[float] | np.ndarray) -> "Mixture":
-        """An example is drawn in proportion to its weight, which is alike within a stratum."""
-        strata = np.unique(strata, return_inverse=True)[1]
-        shares = np.bincount(strata, weights) / np.sum(weights)
-        length = max(_SHORTEST_ROUND, _DRAWS_A_STRATUM * len(shares))
-        quotas = np.maximum(np.round(shares * length), shares > 0).astype(int)
-        return cls(len(strata), seed, quotas=tuple(quotas.tolist()), strata=strata)
+    def of(cls, seed: int, groups: np.ndarray, weights: Sequence[float] | np.ndarray) -> "Mixture":
+        """Returns the mixture in which each example comes in proportion to its weight.
+
+        Args:
+            seed: The run's seed.
+            groups: A number for each example, equal within a group.
+            weights: A weight for each example, equal within a group.
+        """
+        _, groups = np.unique(groups, return_inverse=True)
+        proportions = np.bincount(groups, weights) / np.sum(weights)
+        round_length = max(_MIN_ROUND_LENGTH, _ROUND_LENGTH_PER_GROUP * len(proportions))
+        least_quotas = np.where(proportions > 0, 1, 0)  # A rare group is not rounded away.
+        quotas = np.maximum(np.round(proportions * round_length), least_quotas).astype(int)
+        return cls(len(groups), seed, quotas=tuple(quotas.tolist()), groups=groups)
 
     def indexes(self, positions: tf.Tensor) -> tf.Tensor:
-        assert self.strata is not None
-        quotas, sizes, length = np.array(self.quotas), np.bincount(self.strata), sum(self.quotas)
-        rounds = positions // length
-        place = permute(positions % length, length, mix(mix(self.seed, _ROUNDS), rounds))
-        stratum = tf.searchsorted(quotas.cumsum(), place, side="right")
-        quota, first_place, size, first_member = (
-            tf.gather(values, stratum)
-            for values in (quotas, quotas.cumsum() - quotas, sizes, sizes.cumsum() - sizes)
-        )
-        nth = rounds * quota + place - first_place
-        key = mix(mix(mix(self.seed, _STRATA), stratum), nth // size)
-        members = np.argsort(self.strata, kind="stable")
-        return tf.gather(members, first_member + permute(nth % size, size, key))
+        assert self.groups is not None
+        quotas = np.array(self.quotas)
+        group_sizes = np.bincount(self.groups)
+        round_length = sum(self.quotas)
+
+        # Shuffle the round. Its first places then belong to the first group, and so on.
+        round_number = positions // round_length
+        round_key = hash_pair(hash_pair(self.seed, _ROUND_SALT), round_number)
+        place = permute(positions % round_length, round_length, round_key)
+        group = tf.searchsorted(quotas.cumsum(), place, side="right")
+
+        # Each group has an endless stream of its own, with its own epochs.
+        quota = tf.gather(quotas, group)
+        first_place = tf.gather(quotas.cumsum() - quotas, group)
+        group_size = tf.gather(group_sizes, group)
+        position_in_group = round_number * quota + place - first_place
+        group_key = hash_pair(hash_pair(self.seed, _GROUP_SALT), group)
+        epoch_key = hash_pair(group_key, position_in_group // group_size)
+        member = permute(position_in_group % group_size, group_size, epoch_key)
+
+        indexes_by_group = np.argsort(self.groups, kind="stable")
+        first_member = tf.gather(group_sizes.cumsum() - group_sizes, group)
+        return tf.gather(indexes_by_group, first_member + member)
 
 
 def to_json(order: Order) -> dict[str, Any]:
-    return {name: value for name, value in vars(order).items() if name != "strata"}
+    """Returns the order as a run stores it."""
+    return {name: value for name, value in vars(order).items() if name != "groups"}
 
 
 def from_json(content: dict[str, Any]) -> Order:
+    """Returns the order that `to_json` stored. A mixture lacks its groups, so it only compares."""
     if "quotas" not in content:
         return Order(**content)
     return dataclasses.replace(Mixture(**content), quotas=tuple(content["quotas"]))
 
 
 def example_seeds(seed: int, positions: tf.Tensor) -> tf.Tensor:
-    """An int32 [n, 2] seed for the stateless randomness of the example at each position."""
-    hashed = mix(mix(seed, _AUGMENTATION), positions)
-    return tf.cast(below(mix(hashed[:, None], tf.range(2, dtype=tf.int64)), 1 << 31), tf.int32)
+    """Returns an int32 [n, 2] seed for the stateless random ops of the example at each position.
+
+    A seed depends on the position alone, so an example is augmented alike on any host and after
+    any resume, and differently in each epoch.
+    """
+    keys = hash_pair(hash_pair(seed, _AUGMENTATION_SALT), positions)
+    pairs = hash_pair(keys[:, None], tf.range(2, dtype=tf.int64))
+    return tf.cast(to_range(pairs, 1 << 31), tf.int32)

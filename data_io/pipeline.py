@@ -1,4 +1,23 @@
-"""One host's batches: its positions, the examples there, preprocessed and prefetched."""
+"""The input pipeline of one host: from positions in the training order to batches for the device.
+
+1. `training_requests` lists this host's positions in the stream, and asks the `Order` which example
+   stands at each. `evaluation_requests` lists this host's part of one pass instead.
+2. `read` hands those requests to the `Source`, which fetches the examples.
+3. `batches` gives each example to the task's `preprocess`, with a seed made from its position, and
+   batches the results. This is what `Task.input_fn` returns by default.
+4. `finish` makes whatever `input_fn` returned endless and of static shape, and prefetches it.
+
+Of n hosts, each takes every n-th position. Together they hold the same global batch whatever n is,
+and whatever the batch size.
+
+Large data is ordered in *strips* of neighbouring records. A *window* of 768 strips is in use at a
+time, one in each *lane*, and consecutive positions go round the lanes (`order` has a picture). So
+every n-th position means every n-th lane, and a request that covers one window consists of whole
+strips, which the source fetches in one long read each.
+
+A *tag* travels with every example: its position in training, and its index in evaluation. Seeds are
+made from the tags, and evaluation uses them to prove that it counted each example once.
+"""
 
 import contextlib
 import dataclasses
@@ -11,58 +30,94 @@ from data_io import user_datasets
 from data_io.base import internals
 from data_io.base.errors import UserError
 from data_io.base.graphs import untuned
+from data_io.base.optional import with_defaults
 from data_io.base.parallel import core_count
 from data_io.base.splits import TRAIN, VALIDATION
 from data_io.images.native.availability import Permit, granting
 from data_io.order import FULL_SHUFFLE_BYTES, Order, example_seeds
-from data_io.sources.source import Example, InputOptions, Source
+from data_io.schema import Example
+from data_io.sources import sizes
+from data_io.sources.options import InputOptions
+from data_io.sources.protocols import Storage
+from data_io.sources.source import Source
 
+# From an example and its seed, which is None in evaluation, to (features, targets).
 Preprocess = Callable[[Example, tf.Tensor | None], tuple[Any, Any]]
-PADDING = -1
+# From seeds to a context in which ordinary random ops follow those seeds.
+SeedingScope = Callable[[tf.Tensor], contextlib.AbstractContextManager[Any]]
+
+PADDING = -1  # The tag of a row that only fills up a batch.
 ONLY_HOST = tf.distribute.InputContext()
-_MOST_PREFETCHED = 64
-_REQUEST_BYTES = 1 << 30  # For one host. Over twice a window of the usual order.
-_MOST_A_REQUEST = 1 << 18
-_QUEUED = 32
+
+_MAX_PREFETCHED_BATCHES = 64
+_MAX_REQUEST_BYTES = 1 << 30  # For one host. This is over twice a window of the default order.
+_MAX_REQUEST_EXAMPLES = 1 << 18
+_MIN_QUEUED_EXAMPLES = 32
 _FOREVER = 1 << 62
 
 
 class Batch(NamedTuple):
+    """One replica's microbatch, as the standard input yields it.
+
+    Attributes:
+        features: What the model is called with.
+        targets: What the task's losses compare the model's outputs with.
+        tags: An int64 for each row: the example's position in training, its index in evaluation,
+            or `PADDING`.
+        seeds: An int32 [rows, 2] seed for each row, for randomness inside the model.
+    """
+
     features: Any
     targets: Any
-    # The stream position in training and the example's number in evaluation, or PADDING.
     tags: tf.Tensor
-    seeds: tf.Tensor  # For randomness inside the model.
+    seeds: tf.Tensor
 
 
 class Augmentation(NamedTuple):
-    """What surrounds `preprocess`, so that any random numbers of its own follow the seeds."""
+    """How to call a `preprocess` that uses ordinary random ops, so that these follow the seeds."""
 
-    pinned: Callable[[tf.Tensor], contextlib.AbstractContextManager[Any]]
-    one_at_a_time: bool  # Even if it is vectorized.
+    seeding_scope: SeedingScope
+    one_at_a_time: bool  # Whether even a vectorized `preprocess` must get batches of one example.
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """What the trainer asks of `Task.input_fn`."""
+    """What the trainer asks of `Task.input_fn`.
 
-    source: Source | None  # None when the task brings its own data.
-    batch_size: int  # Of each element: one replica's microbatch.
+    An `input_fn` of your own needs only `split`, `training`, `batch_size`, `seed` and `start`.
+
+    Attributes:
+        source: The examples, or None if the task or `dataset` brings them.
+        batch_size: The rows in each batch, which is one replica's microbatch.
+        training: Whether the batches are to be trained on.
+        seed: The run's seed. It is 0 in evaluation, unless the task reads its own data.
+        start: How many examples the run has trained on, over all hosts.
+        order: The order to train in. It is set only for training on a source.
+        options: How fast and in how much memory to read.
+        stop: The position at which the run ends. Nothing past it need be read.
+        augmentation: How to seed the random ops of `preprocess`, if it has any.
+        dataset: The user's own tf.data.Dataset, in place of a source.
+        pinned_batch: Seeds the random ops of work on a whole batch, in `map_batches`.
+        is_remote: Whether other machines will run the input, as the hosts of a TPU pod do.
+        split: 'train', 'validation', or the name that `evaluate --split` asks for.
+        skips_to_start: Whether `finish` must skip to `start`, because `input_fn` does not.
+        shards_between_hosts: Whether `finish` must divide the examples between the hosts, because
+            `input_fn` does not.
+    """
+
+    source: Source | None
+    batch_size: int
     training: bool
     seed: int = 0
-    start: int = 0  # Examples that the run has trained on, over all hosts.
-    order: Order | None = None  # Set when training from a source.
+    start: int = 0
+    order: Order | None = None
     options: InputOptions = dataclasses.field(default_factory=InputOptions)
-    stop: int | None = None  # The position at which the run ends. Nothing past it need be read.
+    stop: int | None = None
     augmentation: Augmentation | None = None
-    dataset: tf.data.Dataset | None = None  # The user's own, in place of a source.
-    # Around work on a whole batch, given its seeds, so that its random numbers follow those.
-    pinned_batch: Callable[[tf.Tensor], contextlib.AbstractContextManager[Any]] = (
-        contextlib.nullcontext
-    )
-    is_remote: bool = False  # Whether other machines will run the input, as a pod's hosts do.
-    split: str = VALIDATION  # 'train' in training. `evaluate --split` may ask for any.
-    # What `finish` must do, since the task's `input_fn` does not.
+    dataset: tf.data.Dataset | None = None
+    pinned_batch: SeedingScope = contextlib.nullcontext
+    is_remote: bool = False
+    split: str = VALIDATION
     skips_to_start: bool = False
     shards_between_hosts: bool = False
 
@@ -70,6 +125,7 @@ class Plan:
     def for_training(
         cls, source: Source | None, batch_size: int, *, seed: int, order: Order | None, **rest: Any
     ) -> "Plan":
+        """Returns a plan to train by. `rest` are any other attributes."""
         return cls(source, batch_size, training=True, seed=seed, order=order, split=TRAIN, **rest)
 
     @classmethod
@@ -81,71 +137,205 @@ class Plan:
         run_seed: int = 0,
         **rest: Any,
     ) -> "Plan":
+        """Returns a plan for one pass over the data. `rest` are any other attributes."""
         # A task that reads its own data may divide it into splits by the seed, as in training.
-        seed = run_seed if source is None and rest.get("dataset") is None else 0
+        task_reads_data = source is None and rest.get("dataset") is None
+        seed = run_seed if task_reads_data else 0
         return cls(source, batch_size, training=False, seed=seed, options=options, **rest)
 
     @property
     def has_fields(self) -> bool:
-        """Whether there are examples for `preprocess`."""
+        """Whether there are examples for `preprocess`, and not finished (features, targets)."""
         if self.dataset is None:
             return self.source is not None
         return bool(user_datasets.schema_of(self.dataset).fields)
 
     def examples_a_request(self, hosts: int = 1) -> int:
-        """For one host, where the order has no strips."""
-        source, options = self.source, self.options
+        """Returns how many examples one host asks for at once, where the order has no strips."""
+        source = self.source
         assert source is not None
-        chunk = source.examples_a_request(options)
-        # Such a set is shuffled in full, so only a whole epoch has neighbours to read together.
-        is_small = source.joins_reads and source.fits_in(FULL_SHUFFLE_BYTES)
-        if (
-            not self.training
-            or options.service
-            or not is_small
-            or source.fits_in(options.cache_bytes)
-        ):
-            return chunk
-        return max(chunk, min(-(-len(source) // hosts), _MOST_A_REQUEST))
+        usual = sizes.examples_per_request(source, self.options)
+        # A small set is shuffled in full, so only a whole epoch has neighbours to read together.
+        gains_from_whole_epochs = (
+            self.training
+            and not self.options.service
+            and with_defaults(source, Storage).joins_reads
+            and sizes.fits_in(source, FULL_SHUFFLE_BYTES)
+            and not sizes.fits_in(source, self.options.cache_bytes)
+        )
+        if not gains_from_whole_epochs:
+            return usual
+        epoch_per_host = -(-len(source) // hosts)
+        return max(usual, min(epoch_per_host, _MAX_REQUEST_EXAMPLES))
 
     @property
     def parallelism(self) -> int:
-        """Examples in `preprocess` at once. With none queued, threads would sleep between two."""
-        usual = tf.data.AUTOTUNE if self.permit is None else max(_QUEUED, 2 * core_count())
-        return self.options.map_parallelism or usual
+        """How many examples are in `preprocess` at once."""
+        if self.options.map_parallelism:
+            return self.options.map_parallelism
+        if self.permit is None:
+            return tf.data.AUTOTUNE
+        # More than the cores, since with none queued a thread would sleep between two examples.
+        return max(_MIN_QUEUED_EXAMPLES, 2 * core_count())
 
     @property
     def permit(self) -> Permit | None:
-        """For the native kernel, which only this process has."""
+        """How the native image kernel may be used, or None if the input runs in another process."""
         if self.is_remote or (self.training and self.options.service):
             return None
-        source, budget = self.source, self.options.cache_bytes
-        if not self.training or source is None or not source.fits_in(budget):
+        source = self.source
+        cache_bytes = self.options.cache_bytes
+        if not self.training or source is None or not sizes.fits_in(source, cache_bytes):
             return Permit()
-        return Permit(memo_bytes=max(0, int(budget - len(source) * source.example_bytes)))
+        # What the cached records leave of the budget may hold decoded images.
+        spare_bytes = int(cache_bytes - len(source) * source.example_bytes)
+        return Permit(memo_bytes=max(0, spare_bytes))
+
+
+def training_requests(
+    context: tf.distribute.InputContext,
+    order: Order,
+    start: int,
+    chunk: int,
+    most: int | None = None,
+) -> tf.data.Dataset:
+    """Lists what this host trains on: every n-th position, where n is the number of hosts.
+
+    Args:
+        context: Which host this is, of how many.
+        order: The function from positions to examples.
+        start: The first position of the stream that is still to be trained on.
+        chunk: The size of a request if the order has no strips. With strips, a request is this
+            host's part of one window.
+        most: About the largest size for a request. A window that has more is asked for in pieces.
+
+    Returns:
+        An endless dataset of (positions, indexes), two int64 vectors.
+    """
+    host = context.input_pipeline_id
+    hosts = context.num_input_pipelines
+    # Each request covers a span of consecutive positions, and the spans start afresh in each cycle.
+    if order.run_length > 1:
+        span = order.window
+        cycle = order.size  # Windows are counted from the start of an epoch.
+        if most is not None:
+            records_per_lane = max(1, most * hosts // order.lanes)
+            span = min(span, records_per_lane * order.lanes)
+    else:
+        span = cycle = chunk * hosts
+    spans_per_cycle = -(-cycle // span)
+
+    def request(span_number: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        cycle_start = span_number // spans_per_cycle * cycle
+        span_start = cycle_start + span_number % spans_per_cycle * span
+        span_end = tf.minimum(span_start + span, cycle_start + cycle)
+        span_start = tf.maximum(span_start, start)
+        first_for_host = span_start + (host - span_start) % hosts
+        positions = tf.range(tf.minimum(first_for_host, span_end), span_end, hosts)
+        return positions, order.indexes(positions)
+
+    first_span = start // cycle * spans_per_cycle + start % cycle // span
+    requests = tf.data.Dataset.range(first_span, _FOREVER).map(request)
+    return requests.filter(lambda positions, _: tf.size(positions) > 0)
+
+
+def evaluation_requests(
+    context: tf.distribute.InputContext, size: int, chunk: int
+) -> tf.data.Dataset:
+    """Lists what this host evaluates: its contiguous part of `size` examples, which may be empty.
+
+    Returns:
+        A dataset of (tags, indexes), with up to `chunk` in each. An example's tag is its index.
+    """
+    host = context.input_pipeline_id
+    hosts = context.num_input_pipelines
+    first = size * host // hosts
+    end = size * (host + 1) // hosts
+
+    def request(start: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        indexes = tf.range(start, tf.minimum(start + chunk, end))
+        return indexes, indexes
+
+    return tf.data.Dataset.range(first, end, chunk).map(request)
+
+
+def read(context: tf.distribute.InputContext, plan: Plan) -> tf.data.Dataset:
+    """Returns this host's (tags, examples), before `preprocess`, in chunks of any size.
+
+    Raises:
+        UserError: If the plan has neither a source nor a dataset.
+    """
+    if plan.dataset is not None:
+        return user_datasets.tagged_examples(
+            plan.dataset, context, plan.training, plan.start, plan.seed
+        )
+    if plan.source is None:
+        raise UserError("No data was given. Pass --data.")
+    requests = _requests(context, plan, plan.source)
+    options = plan.options
+    # One pass gains nothing from a cache, and a service deals out requests, not caches.
+    if not plan.training or options.service:
+        options = dataclasses.replace(options, cache_bytes=0)
+    with granting(plan.permit):
+        return untuned(plan.source.read(requests, options))
+
+
+def _requests(context: tf.distribute.InputContext, plan: Plan, source: Source) -> tf.data.Dataset:
+    chunk = plan.examples_a_request(context.num_input_pipelines)
+    if plan.order is None:
+        return evaluation_requests(context, len(source), chunk)
+    # Strips that were made long for a pod's bucket are read in pieces where that costs nothing.
+    max_examples = None
+    if not sizes.block_bytes(source, plan.options):
+        max_examples = int(_MAX_REQUEST_BYTES // max(1.0, source.example_bytes))
+    requests = training_requests(context, plan.order, plan.start, chunk, max_examples)
+    if plan.stop is None or plan.options.service:  # A service may lose examples on the way.
+        return requests
+    return _stop_at(requests, plan.stop)
+
+
+def _stop_at(requests: tf.data.Dataset, stop: int) -> tf.data.Dataset:
+    """Drops the positions from `stop` on, where reading ahead could waste a whole small epoch."""
+
+    def trim(positions: tf.Tensor, indexes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        is_needed = positions < stop
+        return positions[is_needed], indexes[is_needed]
+
+    return requests.take_while(lambda positions, _: positions[0] < stop).map(trim)
 
 
 def batches(
     context: tf.distribute.InputContext, plan: Plan, preprocess: Preprocess, vectorized: bool
 ) -> tf.data.Dataset:
-    """Endless full batches in training. In evaluation one pass, whose last batch may be short."""
-    preprocess, permit = internals.with_autograph(preprocess), plan.permit
+    """Reads, preprocesses and batches this host's examples. This is the standard `input_fn`.
+
+    Args:
+        context: Which host this is, of how many.
+        plan: What to read, and the size of a batch.
+        preprocess: From an example and its seed to (features, targets).
+        vectorized: Whether `preprocess` takes many examples at once.
+
+    Returns:
+        A dataset of `Batch`. In training all batches are full, and go on until `plan.stop`. In
+        evaluation they make one pass, and the last may be short.
+    """
+    preprocess = internals.with_autograph(preprocess)
+    kernel_options = plan.permit
+    augmentation = plan.augmentation
 
     def prepare(tags: tf.Tensor, seeds: tf.Tensor, example: Example) -> Batch:
-        with (
-            plan.augmentation.pinned(seeds) if plan.augmentation else contextlib.nullcontext(),
-            granting(permit),
-        ):
+        seeding = augmentation.seeding_scope(seeds) if augmentation else contextlib.nullcontext()
+        with seeding, granting(kernel_options):
             features, targets = preprocess(example, seeds if plan.training else None)
         return Batch(features, targets, tags, seeds)
 
     dataset = read(context, plan)
     dataset = dataset.map(lambda tags, chunk: (tags, example_seeds(plan.seed, tags), chunk))
-    if not plan.has_fields:
+    if not plan.has_fields:  # The user's dataset already yields (features, targets).
         dataset = dataset.map(lambda tags, seeds, pair: Batch(pair[0], pair[1], tags, seeds))
         return dataset.rebatch(plan.batch_size, drop_remainder=plan.training)
     if vectorized:
-        if plan.augmentation and plan.augmentation.one_at_a_time:
+        if augmentation and augmentation.one_at_a_time:
             dataset = dataset.unbatch().batch(1)
         dataset = dataset.map(prepare).prefetch(1)
         return dataset.rebatch(plan.batch_size, drop_remainder=plan.training)
@@ -156,157 +346,108 @@ def batches(
 def map_batches(
     dataset: tf.data.Dataset, plan: Plan, change: Callable[[Any, Any], tuple[Any, Any]]
 ) -> tf.data.Dataset:
-    """For work such as mixup, from (features, targets) to the same. It repeats after a resume."""
+    """Applies work such as mixup to whole batches, so that it repeats exactly after a resume.
 
-    def changed(batch: Batch) -> Batch:
+    Args:
+        dataset: A dataset of `Batch`.
+        plan: The plan that the dataset was made for.
+        change: From a batch's (features, targets) to new ones. Its random ops follow the seeds.
+    """
+
+    def change_batch(batch: Batch) -> Batch:
         with plan.pinned_batch(batch.seeds):
             features, targets = internals.with_autograph(change)(batch.features, batch.targets)
         return batch._replace(features=features, targets=targets)
 
-    return dataset.map(changed, tf.data.AUTOTUNE, deterministic=True)
-
-
-def read(context: tf.distribute.InputContext, plan: Plan) -> tf.data.Dataset:
-    """This host's (tags, examples), in groups of any size."""
-    source, options = plan.source, plan.options
-    if plan.dataset is not None:
-        return user_datasets.numbered(plan.dataset, context, plan.training, plan.start, plan.seed)
-    if source is None:
-        raise UserError("No data was given. Pass --data.")
-    chunk = plan.examples_a_request(context.num_input_pipelines)
-    if plan.order is None:
-        requests = evaluation_requests(context, len(source), chunk)
-    else:
-        # Strips that were made long for a pod are read in pieces where that costs nothing.
-        fitting = int(_REQUEST_BYTES // max(1.0, source.example_bytes))
-        most = None if source.block_bytes(options) else fitting
-        requests = training_requests(context, plan.order, plan.start, chunk, most)
-        if plan.stop is not None and not options.service:  # A service may lose some on the way.
-            requests = _before(requests, plan.stop)
-    # One pass gains nothing from a cache, and a service deals out requests, not caches.
-    if not plan.training or options.service:
-        options = dataclasses.replace(options, cache_bytes=0)
-    with granting(plan.permit):
-        return untuned(source.read(requests, options))
-
-
-def training_requests(
-    context: tf.distribute.InputContext,
-    order: Order,
-    start: int,
-    chunk: int,
-    most: int | None = None,
-) -> tf.data.Dataset:
-    """(positions, indexes) for every n-th position from `start`, where n is the host count.
-
-    A request holds `chunk` of them if the order has no strips, and never much more than `most`.
-    """
-    host, hosts = context.input_pipeline_id, context.num_input_pipelines
-    # A request covers one window of the order, so that it holds whole strips.
-    span, period = (order.window, order.size) if order.run_length > 1 else (chunk * hosts,) * 2
-    if most is not None and order.run_length > 1:
-        span = min(span, max(1, most * hosts // order.lanes) * order.lanes)
-    spans_a_period = -(-period // span)
-
-    def request(number: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        period_start = number // spans_a_period * period
-        low = period_start + number % spans_a_period * span
-        high = tf.minimum(low + span, period_start + period)
-        low = tf.maximum(low, start)
-        positions = tf.range(tf.minimum(low + (host - low) % hosts, high), high, hosts)
-        return positions, order.indexes(positions)
-
-    first = start // period * spans_a_period + start % period // span
-    requests = tf.data.Dataset.range(first, _FOREVER).map(request)
-    return requests.filter(lambda positions, _: tf.size(positions) > 0)
-
-
-def _before(requests: tf.data.Dataset, stop: int) -> tf.data.Dataset:
-    """Or a run would end by reading ahead, for nothing, as much as a small set's whole epoch."""
-    due = requests.take_while(lambda positions, _: positions[0] < stop)
-    return due.map(lambda *request: tuple(part[request[0] < stop] for part in request))
-
-
-def evaluation_requests(
-    context: tf.distribute.InputContext, size: int, chunk: int
-) -> tf.data.Dataset:
-    """(indexes, indexes) for this host's contiguous share, which may be empty."""
-    host, hosts = context.input_pipeline_id, context.num_input_pipelines
-    low, high = size * host // hosts, size * (host + 1) // hosts
-    starts = tf.data.Dataset.range(low, high, chunk)
-    return starts.map(lambda start: (tf.range(start, tf.minimum(start + chunk, high)),) * 2)
+    return dataset.map(change_batch, tf.data.AUTOTUNE, deterministic=True)
 
 
 def finish(
     dataset: tf.data.Dataset, context: tf.distribute.InputContext, plan: Plan
 ) -> tf.data.Dataset:
-    """Makes what `input_fn` returned fit for the device: endless, static shapes, prefetched."""
+    """Makes what `input_fn` returned fit for the device.
+
+    Args:
+        dataset: A dataset of `Batch`, or a task's own (features, targets) batches of any size.
+        context: Which host this is, of how many.
+        plan: The plan that the dataset was made for.
+
+    Returns:
+        An endless, prefetched dataset of `Batch`, each with `plan.batch_size` rows. In evaluation,
+        all rows after the last example are padding.
+    """
     if not isinstance(dataset.element_spec, Batch):
-        dataset = _tagged(dataset, context, plan)
+        dataset = _tag_own_batches(dataset, context, plan)
     elif plan.training and dataset.element_spec.tags.shape != [plan.batch_size]:
-        dataset = dataset.rebatch(plan.batch_size, drop_remainder=True)  # A wrapper dropped some.
+        # The task has wrapped the standard input, and dropped some rows.
+        dataset = dataset.rebatch(plan.batch_size, drop_remainder=True)
     if not plan.training:
-        dataset = _padded(dataset, plan.batch_size)
+        dataset = _pad_for_ever(dataset, plan.batch_size)
     elif plan.options.service:
-        policy = tf.data.experimental.service.ShardingPolicy.DYNAMIC
+        service = tf.data.experimental.service
         dataset = dataset.apply(
-            tf.data.experimental.service.distribute(policy, plan.options.service)
+            service.distribute(service.ShardingPolicy.DYNAMIC, plan.options.service)
         )
     if plan.skips_to_start:
         dataset = dataset.skip(plan.start // context.num_input_pipelines // plan.batch_size)
-
-    specs = tf.nest.flatten(dataset.element_spec)
-    batch_bytes = sum((spec.shape.num_elements() or 0) * spec.dtype.size for spec in specs)
-    budget = int(plan.options.prefetch_bytes)
-    depth = max(1, min(_MOST_PREFETCHED, budget // max(1, batch_bytes)))
-    options = tf.data.Options()
-    options.deterministic = True
-    options.autotune.ram_budget = 4 * budget
-    options.experimental_optimization.inject_prefetch = False
-    options.experimental_warm_start = True  # So that it starts while the step is being traced.
     # Unless it knows that the data never ends, tf.distribute has the workers vote at every step.
-    endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
-    return dataset.apply(endless).prefetch(depth).with_options(options)
+    dataset = dataset.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
+    return _prefetch(dataset, int(plan.options.prefetch_bytes))
 
 
-def _tagged(
+def blank_batch(spec: Batch, size: int) -> Batch:
+    """Returns a batch of `size` rows of zeros, all tagged as padding."""
+    zeros = tf.nest.map_structure(lambda leaf: tf.zeros([size, *leaf.shape[1:]], leaf.dtype), spec)
+    return zeros._replace(tags=zeros.tags + PADDING)
+
+
+def _tag_own_batches(
     dataset: tf.data.Dataset, context: tf.distribute.InputContext, plan: Plan
 ) -> tf.data.Dataset:
-    """A task's own (features, targets) batches, of any size, as `Batch`es of the planned size."""
-    host, hosts = context.input_pipeline_id, context.num_input_pipelines
-    first = 0 if plan.skips_to_start else plan.start
+    """Turns a task's own (features, targets) batches into `Batch`es of the planned size."""
+    host = context.input_pipeline_id
+    hosts = context.num_input_pipelines
+    first_position = 0 if plan.skips_to_start else plan.start
     if plan.training:
         dataset = dataset.repeat()
     if plan.shards_between_hosts and hosts > 1:
-        dataset = dataset.unbatch().shard(hosts, host).batch(plan.batch_size, plan.training)
+        dataset = dataset.unbatch().shard(hosts, host)
+        dataset = dataset.batch(plan.batch_size, drop_remainder=plan.training)
     else:
         dataset = dataset.rebatch(plan.batch_size, drop_remainder=plan.training)
 
-    def tag(number: tf.Tensor, pair: tuple[Any, Any]) -> Batch:
-        rows = tf.shape(tf.nest.flatten(pair)[0], tf.int64)[0]
-        nth = number * plan.batch_size + tf.range(rows)
-        tags = tf.ensure_shape(
-            first + nth * hosts + host, [plan.batch_size if plan.training else None]
-        )
+    def tag(batch_number: tf.Tensor, pair: tuple[Any, Any]) -> Batch:
+        row_count = tf.shape(tf.nest.flatten(pair)[0], tf.int64)[0]
+        numbers_on_host = batch_number * plan.batch_size + tf.range(row_count)
+        tags = first_position + numbers_on_host * hosts + host
+        tags = tf.ensure_shape(tags, [plan.batch_size if plan.training else None])
         return Batch(*pair, tags, example_seeds(plan.seed, tags))
 
     return dataset.enumerate().map(tag)
 
 
-def _padded(dataset: tf.data.Dataset, size: int) -> tf.data.Dataset:
+def _pad_for_ever(dataset: tf.data.Dataset, size: int) -> tf.data.Dataset:
     """Fills the last batch, then yields padding for ever: replicas must all take the same steps."""
 
     def fill(batch: Batch) -> Batch:
         count = tf.size(batch.tags)
-        rows = tf.minimum(tf.range(size), count - 1)
+        rows = tf.minimum(tf.range(size), count - 1)  # The last real row is repeated.
         full = tf.nest.map_structure(lambda values: tf.gather(values, rows), batch)
         return full._replace(tags=tf.where(tf.range(size) < count, full.tags, PADDING))
 
     dataset = dataset.map(fill)
-    blank = blank_batch(dataset.element_spec, size)
-    return dataset.concatenate(tf.data.Dataset.from_tensors(blank).repeat())
+    padding = tf.data.Dataset.from_tensors(blank_batch(dataset.element_spec, size))
+    return dataset.concatenate(padding.repeat())
 
 
-def blank_batch(spec: Batch, size: int) -> Batch:
-    zeros = tf.nest.map_structure(lambda s: tf.zeros([size, *s.shape[1:]], s.dtype), spec)
-    return zeros._replace(tags=zeros.tags + PADDING)
+def _prefetch(dataset: tf.data.Dataset, budget_bytes: int) -> tf.data.Dataset:
+    """Prefetches as many batches as the budget holds, and sets the whole pipeline's options."""
+    specs = tf.nest.flatten(dataset.element_spec)
+    batch_bytes = sum(spec.dtype.size * (spec.shape.num_elements() or 0) for spec in specs)
+    depth = max(1, min(_MAX_PREFETCHED_BATCHES, budget_bytes // max(1, batch_bytes)))
+    options = tf.data.Options()
+    options.deterministic = True
+    options.autotune.ram_budget = 4 * budget_bytes
+    options.experimental_optimization.inject_prefetch = False
+    options.experimental_warm_start = True  # The input starts while the step is being traced.
+    return dataset.prefetch(depth).with_options(options)

@@ -19,16 +19,21 @@ from data_io.formats.segmentation import mask_files
 from data_io.formats.tree import Tree, is_image, readable
 from data_io.hints import Hints, PixelRange, accepting_doubts
 from data_io.images import depth
-from data_io.schema import IMAGE
+from data_io.schema import IMAGE, Field
 from data_io.sources import user_file
-from data_io.sources.source import UNUSABLE, Source, usable
+from data_io.sources.checks import UNUSABLE, is_usable
+from data_io.sources.source import Source
 from data_io.storage import files
+
+_OUTPUT_PICTURE_NAME = r"/\d{5,}-[^/]*\.(jpg|png)"  # As `predict` names those that it writes.
 
 
 class Input(NamedTuple):
-    id: str | int
-    fields: Mapping[str, Any]
-    names: Mapping[str, Any] | None = None  # A table's id columns, in the place of `id`.
+    """One example to predict on."""
+
+    id: str | int  # Its file's name, or its row's number.
+    fields: Mapping[str, Any]  # A value for each of the model's inputs.
+    names: Mapping[str, Any] | None = None  # A table's id columns, which take the place of `id`.
 
 
 def read_inputs(
@@ -41,52 +46,61 @@ def read_inputs(
     pixel_range: PixelRange | None = None,
     masks: str | None = None,
 ) -> tuple[Iterator[Input], int]:
-    """The inputs, with the fields that `specs` asks for, and about how many there are.
+    """Opens the data that a model is to predict on.
 
-    `leave_out` and `masks` are folders for pictures of the answers, which are no input.
+    Args:
+        path: Images, or any data that `--data` takes.
+        split: The split to read, or None for all.
+        specs: The model's inputs, by name.
+        options: How to read the data.
+        faults: Is told of each bad example.
+        leave_out: A folder for pictures of the predictions, which are not taken for inputs.
+        pixel_range: The range from which the model's training images were scaled to 8 bits.
+        masks: A folder for predicted masks, which are not taken for inputs either.
+
+    Returns:
+        The inputs, and about how many there are.
+
+    Raises:
+        UserError: If the data does not have what the model takes.
     """
-    takes_images, hints = (
-        _takes_images(specs),
-        dataclasses.replace(options.hints(), is_other_data=True, masks=False),
-    )
-    paths = _loose_images(path, faults, hints) if takes_images and split is None else []
-    if paths:
-        say(f"Reading {path} as images without labels: {len(paths):,}.")
-    # To skip bad records, indexing decodes every image. That is too slow to do unasked.
-    indexing_faults = faults if options.skip_bad else Faults()
-    with accepting_doubts():
-        found = {} if paths else discover.discover(path, options.fields, indexing_faults, hints)
-    if isinstance(found, Listing):
+    takes_images = _takes_images(specs)
+    hints = dataclasses.replace(options.hints(), is_other_data=True, masks=False)
+    image_paths = _loose_images(path, faults, hints) if takes_images and split is None else []
+    if image_paths:
+        say(f"Reading {path} as images without labels: {len(image_paths):,}.")
+    else:
+        # To skip bad records, indexing decodes every image. That is too slow to do unasked.
+        indexing_faults = faults if options.skip_bad else Faults()
+        with accepting_doubts():
+            content = discover.discover(path, options.fields, indexing_faults, hints)
+        if not isinstance(content, Listing):
+            return _inputs_from_splits(content, split, specs, faults, pixel_range)
         if not takes_images:
             raise UserError(f"{path} holds images, but the model takes {', '.join(specs)}.")
-        by_split = {item.split: item for item in found.items + found.unlabelled}
-        wanted = dataset.pick(by_split, split).split if split else None
-        paths = [
-            item.path for item in found.items + found.unlabelled if wanted in (None, item.split)
-        ]
-    if paths or isinstance(found, Listing):
-        for folder in filter(None, (leave_out, masks)):
-            drawn = re.compile(re.escape(os.path.realpath(folder)) + r"/\d{5,}-[^/]*\.(jpg|png)")
-            paths = [one for one in paths if not drawn.fullmatch(os.path.realpath(one))]
-        return _images(paths, next(iter(specs)), faults, pixel_range), len(paths)
-    sources = {"": dataset.pick(found, split)} if split else found
-    prefixes = {name: f"{name}/" if len(sources) > 1 else "" for name in sources}
-    sources = {name: _matching(source, specs) for name, source in sources.items()}
-    inputs = (
-        one
-        for name, source in sources.items()
-        for one in _examples(source, specs, prefixes[name], faults, pixel_range)
-    )
-    return inputs, sum(map(len, sources.values()))
+        image_paths = _listed_images(content, split)
+    for folder in (leave_out, masks):
+        if folder:
+            image_paths = _without_output_pictures(image_paths, folder)
+    (input_name,) = specs
+    return _inputs_from_images(image_paths, input_name, faults, pixel_range), len(image_paths)
 
 
-def of_source(
+def inputs_from_source(
     source: Source,
     specs: Mapping[str, tf.TensorSpec],
     faults: Faults,
     pixel_range: PixelRange | None = None,
 ) -> Iterator[Input]:
-    return _examples(_matching(source, specs), specs, "", faults, pixel_range)
+    """Returns a source's examples as inputs. The arguments are as for `read_inputs`."""
+    return _read_source(_select_model_fields(source, specs), specs, "", faults, pixel_range)
+
+
+def sources_by_id_prefix(splits: Mapping[str, Source], split: str | None) -> dict[str, Source]:
+    """Returns the named split, or all, each under the prefix that keeps its rows' ids distinct."""
+    if split:
+        return {"": dataset.pick_split(splits, split)}
+    return {f"{name}/" if len(splits) > 1 else "": source for name, source in splits.items()}
 
 
 def _takes_images(specs: Mapping[str, tf.TensorSpec]) -> bool:
@@ -94,38 +108,55 @@ def _takes_images(specs: Mapping[str, tf.TensorSpec]) -> bool:
 
 
 def _loose_images(path: str, faults: Faults, hints: Hints) -> list[str]:
-    """The image files that a folder, a glob or a table names. Empty for other kinds of data."""
-    if not files.is_local(path) or user_file.names_one(path):
+    """Returns the image files that a folder, a glob or a table names. Other data names none."""
+    if not files.is_local(path) or user_file.is_source_file(path):
         return []
     if files.is_folder(path):
         return mask_files.without_masks(Tree(path))
     matches = discover.matching(path if files.exists(path) else files.absolute(path))
-    if not matches[0].lower().endswith((".csv", ".tsv")):
-        return [match for match in matches if is_image(match)]
-    table, tree = (
-        read_table(matches[0], least_columns=1),
-        Tree(os.path.dirname(matches[0]) or ".", hints),
-    )
-    column, found = table.column(*PATH_HEADERS) or 0, []
+    if matches[0].lower().endswith((".csv", ".tsv")):
+        return _images_in_table(matches[0], faults, hints)
+    return [match for match in matches if is_image(match)]
+
+
+def _images_in_table(path: str, faults: Faults, hints: Hints) -> list[str]:
+    table = read_table(path, least_columns=1)
+    tree = Tree(os.path.dirname(path) or ".", hints)
+    column = table.column(*PATH_HEADERS) or 0
+    image_paths = []
     for row in table.rows:
         try:
-            found.append(tree.find_image(row.cells[column]))
+            image_paths.append(tree.find_image(row.cells[column]))
         except BadExample as cause:
             faults.add(row.where, cause)
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(image_paths))
 
 
-def _images(
-    paths: Sequence[str], field: str, faults: Faults, pixel_range: PixelRange | None
+def _listed_images(listing: Listing, split: str | None) -> list[str]:
+    items = listing.items + listing.unlabelled
+    if split:
+        wanted = dataset.pick_split({item.split: item.split for item in items}, split)
+        items = [item for item in items if item.split == wanted]
+    return [item.path for item in items]
+
+
+def _without_output_pictures(paths: Sequence[str], folder: str) -> list[str]:
+    output_picture = re.compile(re.escape(os.path.realpath(folder)) + _OUTPUT_PICTURE_NAME)
+    return [path for path in paths if not output_picture.fullmatch(os.path.realpath(path))]
+
+
+def _inputs_from_images(
+    paths: Sequence[str], input_name: str, faults: Faults, pixel_range: PixelRange | None
 ) -> Iterator[Input]:
-    of_files = pixel_range if pixel_range and pixel_range[1] > 1 else None  # Not that of floats.
+    # A range that ends at 1 or below is that of arrays of floats, and does not apply to files.
+    file_range = pixel_range if pixel_range and pixel_range[1] > 1 else None
 
     def load(path: str) -> bytes | BadExample:
         try:
             content = images.read_file(path)
-            if of_files:
-                depth.require_within(content, of_files)
-            return images.store(content, pixel_range=of_files).content
+            if file_range:
+                depth.require_within(content, file_range)
+            return images.store(content, pixel_range=file_range).content
         except BadExample as cause:
             return cause
 
@@ -133,31 +164,43 @@ def _images(
         if isinstance(content, BadExample):
             faults.add(path, content)
         else:
-            yield Input(readable(path), {field: content})
+            yield Input(readable(path), {input_name: content})
 
 
-def _matching(source: Source, specs: Mapping[str, tf.TensorSpec]) -> Source:
-    """The source with just the model's fields, in their order."""
+def _inputs_from_splits(
+    splits: Mapping[str, Source],
+    split: str | None,
+    specs: Mapping[str, tf.TensorSpec],
+    faults: Faults,
+    pixel_range: PixelRange | None,
+) -> tuple[Iterator[Input], int]:
+    sources = {
+        prefix: _select_model_fields(source, specs)
+        for prefix, source in sources_by_id_prefix(splits, split).items()
+    }
+
+    def read_all() -> Iterator[Input]:
+        for prefix, source in sources.items():
+            yield from _read_source(source, specs, prefix, faults, pixel_range)
+
+    return read_all(), sum(map(len, sources.values()))
+
+
+def _select_model_fields(source: Source, specs: Mapping[str, tf.TensorSpec]) -> Source:
+    """Returns the source with just the fields that the model takes, in the model's order."""
     fields = source.schema.fields
-    pictures = [name for name, field in fields.items() if images.is_image_field(field)]
-    pictures = pictures or [name for name in fields if images.is_picture_shaped(fields[name])]
+    image_fields = [name for name, field in fields.items() if images.is_image_field(field)]
+    if not image_fields:
+        image_fields = [name for name, field in fields.items() if images.is_picture_shaped(field)]
     names = list(specs)
-    if _takes_images(specs) and names[0] not in fields:  # Then it may go by another name.
-        if IMAGE in pictures:
+    if _takes_images(specs) and names[0] not in fields:  # The image may go by another name.
+        if IMAGE in image_fields:
             names = [IMAGE]
-        elif len(pictures) == 1:
-            names = pictures
+        elif len(image_fields) == 1:
+            names = image_fields
     source = source.select(names)
     for (name, field), spec in zip(source.schema.fields.items(), specs.values(), strict=True):
-        if spec.dtype == tf.string:
-            fits = name in pictures or field.dtype == "string"
-        else:
-            # Any number fits a float, but a fraction or a large value would wrap in an integer.
-            castable = field.dtype != "string" and (
-                spec.dtype.is_floating or np.can_cast(field.dtype, spec.dtype.name)
-            )
-            fits = castable and spec.shape[1:].is_compatible_with(field.shape)
-        if not fits:
+        if not _fits_input(field, spec, is_image_field=name in image_fields):
             raise UserError(
                 f"'{name}' is {field} an example, but the model takes "
                 f"{spec.dtype.name}{spec.shape.as_list()[1:]}. Save it in that form."
@@ -165,39 +208,61 @@ def _matching(source: Source, specs: Mapping[str, tf.TensorSpec]) -> Source:
     return source
 
 
-def _examples(
+def _fits_input(field: Field, spec: tf.TensorSpec, *, is_image_field: bool) -> bool:
+    if spec.dtype == tf.string:
+        return is_image_field or field.dtype == "string"
+    if field.dtype == "string":
+        return False
+    # Any number fits a float, but a fraction or a large value would wrap in an integer.
+    can_cast = spec.dtype.is_floating or np.can_cast(field.dtype, spec.dtype.name)
+    return can_cast and spec.shape[1:].is_compatible_with(field.shape)
+
+
+def _read_source(
     source: Source,
     specs: Mapping[str, tf.TensorSpec],
-    prefix: str,
+    id_prefix: str,
     faults: Faults,
     pixel_range: PixelRange | None,
 ) -> Iterator[Input]:
-    are_rows = all(field.raw or not field.key for field in source.schema.fields.values())
+    """Yields the examples of a source whose fields are the model's inputs, in the same order."""
+    fields = source.schema.fields
+    # Rows of arrays, packed or not, have no names of their own, and so go by their numbers.
+    are_numbered = all(field.raw or not field.key for field in fields.values())
     for indexes, chunk in source.scan():
-        rows = [f"{prefix}{index}" if prefix else index for index in indexes.tolist()]
-        numbers = (values for values in chunk.values() if values.dtype.kind == "f")
-        fine: list[Any] = [usable(values).reshape(len(rows), -1).all(axis=1) for values in numbers]
-        for nth, name in enumerate(rows if are_rows else source.names(indexes.tolist())):
-            if not all(mask[nth] for mask in fine):
-                faults.add_described(f"{source.where(indexes[nth])} {UNUSABLE}")
+        numbers = indexes.tolist()
+        if are_numbered:
+            ids = [f"{id_prefix}{number}" if id_prefix else number for number in numbers]
+        else:
+            ids = source.names(numbers)
+        is_good = np.ones(len(numbers), bool)
+        for values in chunk.values():
+            if values.dtype.kind == "f":
+                is_good &= is_usable(values).reshape(len(numbers), -1).all(axis=1)
+        for row, example_id in enumerate(ids):
+            if not is_good[row]:
+                faults.add_described(f"{source.where(indexes[row])} {UNUSABLE}")
                 continue
-            pairs = zip(
-                specs.items(), (chunk[field] for field in source.schema.fields), strict=True
-            )
-            yield Input(
-                name,
-                {key: _as_taken(values[nth], spec, pixel_range) for (key, spec), values in pairs},
-            )
+            model_inputs = {
+                input_name: _as_model_input(chunk[field_name][row], spec, pixel_range)
+                for (input_name, spec), field_name in zip(specs.items(), fields, strict=True)
+            }
+            yield Input(example_id, model_inputs)
 
 
-def _as_taken(value: Any, spec: tf.TensorSpec, pixel_range: PixelRange | None) -> Any:
-    if spec.dtype == tf.string and isinstance(value, np.ndarray) and value.dtype != object:
-        if value.dtype != np.uint8:
-            if pixel_range is None:
-                raise UserError(
-                    f"The model was trained on 8-bit images, and these are {value.dtype}. Save "
-                    "them as uint8."
-                )
-            value = depth.to_8_bits(value, pixel_range)
-        return images.encode(images.from_array(value), "PNG")
-    return value
+def _as_model_input(value: Any, spec: tf.TensorSpec, pixel_range: PixelRange | None) -> Any:
+    """Encodes an array of pixels as a PNG, if the model takes encoded images."""
+    is_array = isinstance(value, np.ndarray) and value.dtype != object
+    if spec.dtype != tf.string or not is_array:
+        return value
+    if value.dtype != np.uint8:
+        if pixel_range is None:
+            raise UserError(
+                f"The model was trained on 8-bit images, and these are {value.dtype}. Save "
+                "them as uint8."
+            )
+        value = depth.to_8_bits(value, pixel_range)
+    return images.encode(images.from_array(value), "PNG")
+
+
+of_source = inputs_from_source  # ALIAS

@@ -1,4 +1,4 @@
-"""The rows of a table to predict on, read as training's were, and each with its ids."""
+"""The rows of a table to predict on, read as the training table was, and each with its ids."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -9,13 +9,15 @@ import tensorflow as tf
 
 from data_io import dataset, discover
 from data_io.base.errors import Faults, UserError, abridged
+from data_io.base.optional import with_defaults
 from data_io.formats.listing import Listing
 from data_io.schema import Field, Schema
+from data_io.sources.protocols import Columnar
 from data_io.sources.source import Source
-from data_io.unlabelled import Input
+from data_io.unlabelled import Input, sources_by_id_prefix
 
 
-def read(
+def read_rows(
     path: str,
     split: str | None,
     specs: Mapping[str, tf.TensorSpec],
@@ -23,55 +25,88 @@ def read(
     faults: Faults,
     trained: Schema,
 ) -> tuple[Iterator[Input], int]:
-    """As `unlabelled.read_inputs`, for a model that takes the `trained` columns."""
-    hints = dataclasses.replace(dataset.for_other_data(options.hints(), trained), tabular=True)
-    found = discover.discover(path, options.fields, faults if options.skip_bad else Faults(), hints)
-    if isinstance(found, Listing) or not all(x.schema.is_table for x in found.values()):
+    """Opens the table that a model is to predict on.
+
+    Args:
+        path: The table.
+        split: The split to read, or None for all.
+        specs: The model's inputs, by the name of their column.
+        options: How to read the table.
+        faults: Is told of each bad row.
+        trained: The schema of the table that the model was trained on.
+
+    Returns:
+        The rows as inputs, and how many there are.
+
+    Raises:
+        UserError: If the data is no table, or a column that the model takes is missing or bad.
+    """
+    hints = dataset.hints_for_other_data(options.hints(), trained)
+    hints = dataclasses.replace(hints, tabular=True)
+    reading_faults = faults if options.skip_bad else Faults()
+    splits = discover.discover(path, options.fields, reading_faults, hints)
+    if isinstance(splits, Listing) or not all(source.schema.is_table for source in splits.values()):
         raise UserError(
             f"{path} is no table, and the model takes the columns {abridged(specs)}. Give a CSV or "
             "a Parquet file."
         )
-    sources = {"": dataset.pick(found, split)} if split else found
+    sources = sources_by_id_prefix(splits, split)
     for source in sources.values():
         if absent := [name for name in specs if name not in source.schema.fields]:
             raise UserError(
                 f"{path} lacks columns that the model takes: {abridged(absent)}. It has: "
                 f"{abridged(source.schema.fields)}. Add them, empty if they are not known."
             )
-        dataset.conform(source, trained, path).check()
-    prefixes = {name: f"{name}/" if len(sources) > 1 else "" for name in sources}
-    rows = (row for name in sources for row in _rows(sources[name], specs, prefixes[name], trained))
-    return rows, sum(map(len, sources.values()))
+        dataset.conform_to_schema(source, trained, path).check()
+
+    def read_all() -> Iterator[Input]:
+        for id_prefix, source in sources.items():
+            yield from _read_source(source, specs, id_prefix, trained)
+
+    return read_all(), sum(map(len, sources.values()))
 
 
-def _rows(
-    source: Source, specs: Mapping[str, tf.TensorSpec], prefix: str, trained: Schema
+def _read_source(
+    source: Source, specs: Mapping[str, tf.TensorSpec], id_prefix: str, trained: Schema
 ) -> Iterator[Input]:
     fields = source.schema.fields
-    ids = [x for x in fields if x in (*source.schema.ids, *trained.ids) and not fields[x].shape]
-    for indexes, chunk in source.select(dict.fromkeys([*specs, *ids])).scan():
-        given = {name: _as_taken(chunk[name], fields[name], specs[name]) for name in specs}
-        names = {name: _as_written(chunk[name], fields[name]) for name in ids}
-        for nth, number in enumerate(source.row_numbers(indexes).tolist()):
+    known_ids = (*source.schema.ids, *trained.ids)
+    id_columns = [name for name, field in fields.items() if name in known_ids and not field.shape]
+    for indexes, chunk in source.select(dict.fromkeys([*specs, *id_columns])).scan():
+        inputs = {name: _as_model_input(chunk[name], fields[name], specs[name]) for name in specs}
+        ids = {name: _as_ids(chunk[name], fields[name]) for name in id_columns}
+        row_numbers = with_defaults(source, Columnar).row_numbers(indexes)
+        for row, number in enumerate(row_numbers.tolist()):
             yield Input(
-                f"{prefix}{number}" if prefix else number,
-                {name: values[nth] for name, values in given.items()},
-                {name: values[nth] for name, values in names.items()},
+                id=f"{id_prefix}{number}" if id_prefix else number,
+                fields={name: values[row] for name, values in inputs.items()},
+                names={name: values[row] for name, values in ids.items()},
             )
 
 
-def _as_taken(values: np.ndarray, field: Field, spec: tf.TensorSpec) -> np.ndarray:
-    """An export takes dates and booleans as text."""
+def _as_model_input(values: np.ndarray, field: Field, spec: tf.TensorSpec) -> np.ndarray:
+    """Turns dates and booleans, which a table stores as numbers, into the text an export takes."""
     if spec.dtype != tf.string or field.dtype == "string":
         return values
     if field.family == "date":
-        texts = np.datetime_as_string(np.round(values * 1000).astype("datetime64[ms]"))
+        milliseconds = np.round(values * 1000)
+        texts = np.datetime_as_string(milliseconds.astype("datetime64[ms]"))
     else:
         texts = np.where(values == 1, "true", "false")
     return np.where(np.isnan(values), "", texts).astype(bytes).astype(object)
 
 
-def _as_written(values: np.ndarray, field: Field) -> list[Any]:
+def _as_ids(values: np.ndarray, field: Field) -> list[Any]:
+    """Returns an id column's values as they are to be written beside the predictions."""
     if field.dtype == "string":
         return [content.decode(errors="replace") for content in values]
-    return [None if np.isnan(x) else int(x) if x.is_integer() else x for x in values.tolist()]
+    return [_number_as_id(number) for number in values.tolist()]
+
+
+def _number_as_id(number: float) -> int | float | None:
+    if np.isnan(number):
+        return None
+    return int(number) if number.is_integer() else number
+
+
+read = read_rows  # ALIAS

@@ -1,14 +1,15 @@
-"""Loose images as sources. Each is packed into the cache once, however its files move or grow.
+"""Loose images as sources. Each image is packed into the cache once, wherever its file moves.
 
-A record is known by a key: a digest of its image's bytes, its name and its labels. Those that the
-cache lacks are packed as one batch. A source is then just what packing afresh would give, so
-nothing about a run depends on what the cache held.
+A record is known by its *key*: a digest of its image's bytes, its name and its labels. Records that
+were made in the same way share a *pool* in the cache. Those that the pool lacks are packed together
+into a new folder of it. Each split is then a selection from the pool that equals what packing
+afresh would give, down to its fingerprint, so nothing about a run depends on what the cache held.
 """
 
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -16,201 +17,295 @@ from data_io.base.console import progress, say
 from data_io.base.errors import Faults, UserError
 from data_io.formats.boxes import NOTES
 from data_io.formats.listing import Item, Listing
-from data_io.packing.conversion import (
-    Converted,
-    Converter,
-    Split,
-    extremes_of,
-    file_digests,
-    in_packing_order,
-    pixel_range_of,
-    say_notes,
-)
+from data_io.hints import PixelRange
+from data_io.packing import listings
+from data_io.packing.conversion import ConvertedRecord, ImageOptions, SplitToPack
 from data_io.schema import Schema
-from data_io.sources import digests
+from data_io.sources.digests import digest_bytes, isin_sorted
 from data_io.sources.source import Source
 from data_io.sources.tfrecord import framing, packed
 from data_io.sources.tfrecord.examples import Values
 from data_io.sources.tfrecord.index import ORIGINAL_DIGEST
-from data_io.sources.tfrecord.picked import Picked
+from data_io.sources.tfrecord.selection import SelectedRecords
 from data_io.sources.tfrecord.source import TFRecordSource
 from data_io.storage import cache, files
 
-# Beside a shard, and written after it. Its rows are the records' keys, checksums and notes.
-_KEYS = ".keys.npy"
-_Shards = dict[str, np.ndarray]  # What that file holds, by the path of its shard.
+# Beside each shard, and written after it, is its key table: a column of uint64 for each record.
+_KEY_TABLE_SUFFIX = ".keys.npy"
+_KEY_ROW = 0
+_CHECKSUM_ROW = 1
+_FIRST_NOTE_ROW = 2  # From here on, a count for each of the notes about boxes.
+
+_KeyTables = dict[str, np.ndarray]  # By the path of the shard.
 
 
 def open_listing(listing: Listing, faults: Faults) -> dict[str, Source]:
-    converter, items = Converter(faults), in_packing_order(listing)
-    stamps = {name: _stamps(items[name]) for name in items}
-    keys = {name: _keys(items[name], stamps[name]) for name in items}
-    extremes = cache.numbers("digests", ["extremes", stamps], lambda: extremes_of(listing.items))
-    scale, hints = pixel_range_of(listing, extremes), listing.hints
-    splits = {name: converter.listed(listing, items[name], scale) for name in items}
-    kind = [cache.READERS, listing.classes, listing.has_boxes, listing.in_fractions, scale]
-    kind += [
-        hints.box_frame,
-        not hints.cross_checks and listing.has_boxes,
-        bool(scale and hints.pixel_range),
-    ]
-    kind += [listing.legend, hints.group] if listing.legend or listing.has_groups else []
-    if not files.is_local(files.cache_root()):  # Scattered reads are slow there, so none is shared.
-        kind.append([own.tolist() for own in keys.values()])
-    pool = files.cache_path("images", kind)
-    with files.locked(cache.entry("locks", kind)):
-        shards = _shards_of(pool)
-        known = np.sort(_table(shards.values())[0])
-        new = {name: np.flatnonzero(~digests.among(own, known)) for name, own in keys.items()}
-        folder = f"{pool}-{files.digest([keys[name][new[name]].tolist() for name in keys])}"
+    """Packs whichever images the cache lacks, and returns a source for each split.
 
-        @functools.cache
-        def begin() -> None:  # Not for bad images alone, which are tried again each time.
-            say(f"Packing {sum(map(len, new.values())):,} images into {folder}, once.")
-            cache.note_origin(folder, os.path.commonpath([item.path for item in listing.items]))
+    Raises:
+        UserError: If no image is usable, a bad one may not be skipped, or one changes meanwhile.
+    """
+    items = listings.in_packing_order(listing)
+    stamps = {name: _digest_of_stamps(items[name]) for name in items}
+    keys = {name: _cached_keys(items[name], stamps[name]) for name in items}
+    extremes = cache.numbers(
+        "digests", ["extremes", stamps], lambda: listings.pixel_extremes(listing.items)
+    )
+    pixel_range = listings.choose_pixel_range(listing, extremes)
+    splits = {
+        name: listings.split_from_listing(listing, items[name], pixel_range, ImageOptions(), faults)
+        for name in items
+    }
+    key_tables = _fill_pool(_pool_key(listing, pixel_range, keys), listing, splits, items, keys)
+    _say_box_notes(key_tables, keys.values())
 
-        for name, split in splits.items():
-            records = _keyed_records(split, items[name], keys[name], new[name], begin)
-            shards |= _pack(folder, name, split.schema, records, len(new[name]))
-    table = _table(shards.values())
-    in_use = digests.among(table[0], np.sort(np.hstack([known[:0], *keys.values()])))
-    say_notes(table[2:, in_use][:, np.unique(table[0, in_use], return_index=True)[1]].sum(axis=1))
-    found = {name: _view(shards, keys[name], split.schema) for name, split in splits.items()}
-    views = {name: view for name, view in found.items() if view is not None}
-    if not views:
+    selections = {}
+    for name, split in splits.items():
+        selection = _select_records(key_tables, keys[name], split.schema)
+        if selection is not None:
+            selections[name] = selection
+    if not selections:
         raise UserError(f"No example is usable. {''.join(faults.found[:1])}")
-    are_exact = all(view.fingerprint() == view.below.fingerprint() for view in views.values())
-    return {name: view.below if are_exact else view for name, view in views.items()}
+    if all(view.fingerprint() == view.below.fingerprint() for view in selections.values()):
+        # The shards hold exactly these records, so they can be read directly.
+        return {name: view.below for name, view in selections.items()}
+    return dict(selections)
 
 
-def _key(item: Item, image_digest: int) -> int:
+# The keys of records and of pools.
+
+
+def _record_key(item: Item, image_digest: int) -> int:
     boxes = [box._replace(where="") for box in item.boxes]
     facts = [image_digest, item.name, item.label, boxes, item.declared_size]
-    if isinstance(mask := item.mask, str):
-        mask = str(files.exists(mask) and digests.of_bytes(files.read_bytes(mask)))
-    facts += [mask, item.group] if mask or item.group is not None else []
+    mask = item.mask
+    if isinstance(mask, str):  # It is a path, and the file's content is what counts.
+        mask = str(files.exists(mask) and digest_bytes(files.read_bytes(mask)))
+    if mask or item.group is not None:
+        facts += [mask, item.group]
     return int(files.digest(facts)[:16], 16)
 
 
-def _stamps(items: Sequence[Item]) -> str:
-    return files.digest(
-        [
-            files.digest([x, _stamp(x.path), isinstance(x.mask, str) and _stamp(x.mask)])
-            for x in items
-        ]
-    )
+def _digest_of_stamps(items: Sequence[Item]) -> str:
+    """Returns a hash that changes with any item's labels, or the size or the time of its files."""
+    item_digests = []
+    for item in items:
+        mask_stamp = isinstance(item.mask, str) and _stamp_if_present(item.mask)
+        item_digests.append(files.digest([item, _stamp_if_present(item.path), mask_stamp]))
+    return files.digest(item_digests)
 
 
-def _stamp(path: str) -> object:
+def _stamp_if_present(path: str) -> object:
     return files.exists(path) and files.stamp(path)
 
 
-def _keys(items: Sequence[Item], stamps: str) -> np.ndarray:
-    """The files are read again only if the stamp of one has changed."""
-    return cache.numbers(
-        "digests",
-        stamps,
-        lambda: np.fromiter(map(_key, items, file_digests(items).tolist()), np.uint64),
-    )
+def _cached_keys(items: Sequence[Item], digest_of_stamps: str) -> np.ndarray:
+    """Returns each item's key. The files are read again only if the stamp of one has changed."""
+
+    def compute_keys() -> np.ndarray:
+        image_digests = listings.file_digests(items).tolist()
+        return np.fromiter(map(_record_key, items, image_digests), np.uint64)
+
+    return cache.numbers("digests", digest_of_stamps, compute_keys)
 
 
-def _table(parts: Iterable[np.ndarray]) -> np.ndarray:
-    return np.hstack([np.zeros((2 + len(NOTES), 0), np.uint64), *parts])
+def _pool_key(
+    listing: Listing, pixel_range: PixelRange | None, keys: Mapping[str, np.ndarray]
+) -> list[object]:
+    """Returns all that decides what a record holds, other than the record's own key."""
+    hints = listing.hints
+    has_unchecked_boxes = not hints.cross_checks and listing.has_boxes
+    has_users_pixel_range = bool(pixel_range and hints.pixel_range)
+    pool_key: list[object] = [
+        cache.READERS,
+        listing.classes,
+        listing.has_boxes,
+        listing.in_fractions,
+        pixel_range,
+        hints.box_frame,
+        has_unchecked_boxes,
+        has_users_pixel_range,
+    ]
+    if listing.legend or listing.has_groups:
+        pool_key += [listing.legend, hints.group]
+    if not files.is_local(files.cache_root()):
+        # Scattered reads are slow in a bucket, so there each data set has a pool of its own.
+        pool_key.append([split_keys.tolist() for split_keys in keys.values()])
+    return pool_key
 
 
-def _shards_of(pool: str) -> _Shards:
-    """Those that are whole and undamaged."""
-    home, prefix = os.path.split(pool)
-    shards = {}
-    for batch in (name for name in files.list_names(home) if name.startswith(prefix)):
-        names = files.list_names(folder := os.path.join(home, batch))
-        for name in (name for name in names if name + _KEYS in names):
+# Finding what a pool holds, and adding to it.
+
+
+def _fill_pool(
+    pool_key: list[object],
+    listing: Listing,
+    splits: Mapping[str, SplitToPack],
+    items: Mapping[str, Sequence[Item]],
+    keys: Mapping[str, np.ndarray],
+) -> _KeyTables:
+    """Packs the records that the pool lacks, and returns the key tables of all of its shards."""
+    pool = files.cache_path("images", pool_key)
+    with files.locked(cache.entry("locks", pool_key)):
+        key_tables = _load_key_tables(pool)
+        cached_keys = np.sort(_join_tables(key_tables.values())[_KEY_ROW])
+        missing = {name: np.flatnonzero(~isin_sorted(keys[name], cached_keys)) for name in keys}
+        missing_keys = [keys[name][missing[name]].tolist() for name in keys]
+        folder = f"{pool}-{files.digest(missing_keys)}"
+
+        @functools.cache
+        def announce_once() -> None:  # Not for bad images alone, which are tried again each time.
+            say(f"Packing {sum(map(len, missing.values())):,} images into {folder}, once.")
+            cache.note_origin(folder, os.path.commonpath([item.path for item in listing.items]))
+
+        def keyed_records(name: str) -> Iterator[tuple[int, ConvertedRecord]]:
+            for index, record in splits[name].records(missing[name]):
+                announce_once()
+                item = items[name][index]
+                key = _record_key(item, record.values[ORIGINAL_DIGEST][0])
+                if key != int(keys[name][index]):
+                    raise UserError(
+                        f"{item.path} changed while it was read. Run the command again."
+                    )
+                yield key, record
+
+        for name, split in splits.items():
+            records = keyed_records(name)
+            key_tables |= _write_shards(folder, name, split.schema, records, len(missing[name]))
+    return key_tables
+
+
+def _write_shards(
+    folder: str,
+    split: str,
+    schema: Schema,
+    keyed_records: Iterable[tuple[int, ConvertedRecord]],
+    count: int,
+) -> _KeyTables:
+    """Writes records as shards, each with its key table.
+
+    Packers that cannot lock the cache all write the same files, each whole, and delete none.
+    """
+    key_tables = {}
+    columns: list[tuple[int, ...]] = []  # Of the shard that is being written.
+
+    def records() -> Iterator[tuple[bytes, Values]]:
+        for key, record in progress(keyed_records, f"Packing {split}", count, "examples"):
+            columns.append((key, _checksum(record.payload), *record.note_counts))
+            yield record.payload, record.values
+
+    def save_key_table(path: str) -> None:  # At once, so a bad image further on wastes no shard.
+        table = np.array(columns, np.uint64).T
+        cache.save_numbers(path + _KEY_TABLE_SUFFIX, table)
+        _cached_checksums(path, lambda: table[_CHECKSUM_ROW])
+        key_tables[path] = table
+        columns.clear()
+
+    packed.write_split(folder, split, schema, records(), count, on_shard=save_key_table)
+    return key_tables
+
+
+def _load_key_tables(pool: str) -> _KeyTables:
+    """Returns the key table of each of the pool's shards that is whole and undamaged."""
+    parent, prefix = os.path.split(pool)
+    key_tables = {}
+    for folder_name in files.list_names(parent):
+        if not folder_name.startswith(prefix):
+            continue
+        folder = os.path.join(parent, folder_name)
+        names = files.list_names(folder)
+        shard_names = [name for name in names if name + _KEY_TABLE_SUFFIX in names]
+        for name in shard_names:
             path = os.path.join(folder, name)
-            if (keys := cache.load_numbers(path + _KEYS)) is not None and _is_sound(path, keys):
-                shards[path] = keys
-    return shards
+            table = cache.load_numbers(path + _KEY_TABLE_SUFFIX)
+            if table is not None and _is_undamaged(path, table):
+                key_tables[path] = table
+    return key_tables
 
 
-def _is_sound(path: str, keys: np.ndarray) -> bool:
-    """Its records are read through only if the shard has been written to since they last were.
+def _is_undamaged(shard_path: str, key_table: np.ndarray) -> bool:
+    """Compares a shard with its index and its key table.
 
-    Reading all images at each start would take too long, and each record's own checksum is also
-    compared whenever it is used.
+    Its records are read through only if the shard has been written to since they last were. Reading
+    all images at each start would take too long, and each record's own checksum is also compared
+    whenever the record is used.
     """
 
-    def record_checksums() -> np.ndarray:
-        payloads = (x.payload for x in framing.scan(path, "") if not x.fault)
-        return np.fromiter(map(_checksum, payloads), np.uint64)
+    def read_checksums() -> np.ndarray:
+        records = framing.scan(shard_path, compression="")
+        checksums = (_checksum(record.payload) for record in records if not record.fault)
+        return np.fromiter(checksums, np.uint64)
 
     try:
-        if int(packed.open_shard(path).index.lengths.sum()) != files.stamp(path)[1]:
-            return False
+        indexed_bytes = int(packed.open_shard(shard_path).index.lengths.sum())
+        _, file_bytes, _ = files.stamp(shard_path)
     except UserError:  # Its index is missing or damaged.
         return False
-    return np.array_equal(_remembered_checksums(path, record_checksums), keys[1])
+    if indexed_bytes != file_bytes:
+        return False
+    return np.array_equal(_cached_checksums(shard_path, read_checksums), key_table[_CHECKSUM_ROW])
 
 
-def _remembered_checksums(shard: str, work_out: Callable[[], np.ndarray]) -> np.ndarray:
-    return cache.numbers("digests", ["records", files.stamp(shard)], work_out)
+def _cached_checksums(shard_path: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    return cache.numbers("digests", ["records", files.stamp(shard_path)], compute)
 
 
 def _checksum(payload: bytes) -> int:
     return int.from_bytes(framing.checksum(payload), "little")
 
 
-def _keyed_records(
-    split: Split,
-    items: Sequence[Item],
-    keys: np.ndarray,
-    indexes: np.ndarray,
-    begin: Callable[[], None],
-) -> Iterator[tuple[int, Converted]]:
-    for index, record in split.records(indexes):
-        begin()
-        if (key := _key(items[index], record.values[ORIGINAL_DIGEST][0])) != int(keys[index]):
-            raise UserError(
-                f"{items[index].path} changed while it was read. Run the command again."
-            )
-        yield key, record
+def _join_tables(key_tables: Iterable[np.ndarray]) -> np.ndarray:
+    no_records = np.zeros((_FIRST_NOTE_ROW + len(NOTES), 0), np.uint64)
+    return np.hstack([no_records, *key_tables])
 
 
-def _pack(
-    folder: str, split: str, schema: Schema, keyed: Iterable[tuple[int, Converted]], count: int
-) -> _Shards:
-    """Packers that cannot lock the cache write the same files, each whole, and delete none."""
-    columns, shards = list[tuple[int, ...]](), {}
-
-    def records() -> Iterator[tuple[bytes, Values]]:
-        for key, (payload, values, notes) in progress(keyed, f"Packing {split}", count, "examples"):
-            columns.append((key, _checksum(payload), *notes))
-            yield payload, values
-
-    def keep(path: str) -> None:  # At once, so that a bad image further on wastes none of it.
-        shards[path] = np.array(columns, np.uint64).T
-        cache.save_numbers(path + _KEYS, shards[path])
-        _remembered_checksums(path, lambda: shards[path][1])
-        columns.clear()
-
-    packed.write_split(folder, split, schema, records(), count, on_shard=keep)
-    return shards
+# Using a pool.
 
 
-def _view(shards: _Shards, keys: np.ndarray, schema: Schema) -> Picked | None:
-    """The records of `keys`, in their order. Those of bad images are not there."""
-    wanted = np.sort(keys)
-    used = [path for path in sorted(shards) if digests.among(shards[path][0], wanted).any()]
-    if not used:
+def _say_box_notes(key_tables: _KeyTables, keys_by_split: Iterable[np.ndarray]) -> None:
+    """Prints the notes about the records in use, as packing afresh would."""
+    table = _join_tables(key_tables.values())
+    keys_in_use = np.sort(np.hstack([np.zeros(0, np.uint64), *keys_by_split]))
+    table = table[:, isin_sorted(table[_KEY_ROW], keys_in_use)]
+    _, first_copies = np.unique(table[_KEY_ROW], return_index=True)
+    listings.say_box_notes(table[_FIRST_NOTE_ROW:, first_copies].sum(axis=1))
+
+
+def _select_records(
+    key_tables: _KeyTables, keys: np.ndarray, schema: Schema
+) -> SelectedRecords | None:
+    """Returns the records of `keys`, in that order, or None if all of the images were bad."""
+    sorted_keys = np.sort(keys)
+    paths = [
+        path
+        for path in sorted(key_tables)
+        if isin_sorted(key_tables[path][_KEY_ROW], sorted_keys).any()
+    ]
+    if not paths:
         return None
-    for folder in set(map(os.path.dirname, used)):
+    for folder in set(map(os.path.dirname, paths)):
         cache.mark_used(folder)
-    below = TFRecordSource([packed.open_shard(path) for path in used], schema)
-    held, checksums, *_ = _table(shards[path] for path in used)
-    by_key = np.argsort(held, kind="stable")
-    numbers = by_key[np.searchsorted(held[by_key], keys[digests.among(keys, held[by_key])])]
+    source = TFRecordSource([packed.open_shard(path) for path in paths], schema)
 
-    lengths = np.concatenate([shard.index.lengths for shard in below.shards])[numbers]
-    cutter = packed.Cutter(len(keys))
-    ends = [nth for nth, length in enumerate(lengths.tolist(), 1) if cutter.ends_shard(length)]
-    afresh = (part.astype("<u4") for part in np.split(checksums[numbers], ends) if len(part))
-    shard_digests = [hashlib.sha256(part.tobytes()).hexdigest()[:20] for part in afresh]
-    return Picked(below, numbers, shard_digests, int(lengths.sum()))
+    table = _join_tables(key_tables[path] for path in paths)
+    indexes_by_key = np.argsort(table[_KEY_ROW], kind="stable")
+    cached_keys = table[_KEY_ROW][indexes_by_key]
+    good_keys = keys[isin_sorted(keys, cached_keys)]  # A bad image has no record.
+    indexes = indexes_by_key[np.searchsorted(cached_keys, good_keys)]
+
+    lengths = np.concatenate([shard.index.lengths for shard in source.shards])[indexes]
+    shard_digests = _digests_of_fresh_shards(lengths, table[_CHECKSUM_ROW][indexes], len(keys))
+    return SelectedRecords(source, indexes, shard_digests, int(lengths.sum()))
+
+
+def _digests_of_fresh_shards(
+    lengths: np.ndarray, checksums: np.ndarray, max_records: int
+) -> list[str]:
+    """Returns the `Index.digest` of each shard that packing these records afresh would write."""
+    cutter = packed.ShardCutter(max_records)
+    ends = [count for count, size in enumerate(lengths.tolist(), 1) if cutter.ends_shard(size)]
+    return [
+        hashlib.sha256(shard_checksums.astype("<u4").tobytes()).hexdigest()[:20]
+        for shard_checksums in np.split(checksums, ends)
+        if len(shard_checksums)
+    ]

@@ -1,8 +1,8 @@
-"""Turning images, arrays or other people's records into packed data."""
+"""`lockstep pack`: turning images, arrays or other people's records into packed data."""
 
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -11,14 +11,8 @@ from data_io.base.errors import Faults, UserError
 from data_io.base.splits import TRAIN, VALIDATION
 from data_io.formats.boxes import NOTES
 from data_io.formats.listing import Listing
-from data_io.packing.conversion import (
-    Converted,
-    Converter,
-    extremes_of,
-    in_packing_order,
-    pixel_range_of,
-    say_notes,
-)
+from data_io.packing import listings
+from data_io.packing.conversion import ImageOptions, SplitToPack, split_from_source
 from data_io.sources import holdout
 from data_io.sources.source import Source
 from data_io.sources.tfrecord import packed
@@ -27,9 +21,18 @@ from data_io.sources.tfrecord.examples import Values
 
 @dataclasses.dataclass(frozen=True)
 class PackOptions:
+    """How to pack.
+
+    Attributes:
+        max_side: Larger images are shrunk until their longer side has this many pixels.
+        decoded: Whether to store pixels uncompressed, as BMP.
+        holdout: The fraction to make a validation split of, if the data has none.
+        shard_bytes: The smallest and the largest that a shard should be.
+    """
+
     max_side: int | None = None
-    decoded: bool = False  # Store pixels uncompressed, as BMP.
-    holdout: float = holdout.DEFAULT_FRACTION  # For data without a validation split.
+    decoded: bool = False
+    holdout: float = holdout.DEFAULT_FRACTION
     shard_bytes: tuple[int, int] = packed.SHARD_BYTES
 
 
@@ -39,34 +42,34 @@ def pack(
     options: PackOptions,
     faults: Faults,
 ) -> None:
-    """Writes `data` into `folder`."""
-    folder = os.fspath(folder)
-    converter = Converter(faults, options.max_side, options.decoded)
-    if isinstance(data, Listing):
-        listed = in_packing_order(data).items()
-        scale = pixel_range_of(data, extremes_of(data.items))
-        splits = {name: converter.listed(data, items, scale) for name, items in listed}
-    else:
-        splits = {name: converter.stored(source) for name, source in data.items()}
-    jobs = {name: (split, np.arange(split.size)) for name, split in splits.items()}
-    if TRAIN in splits and VALIDATION not in splits and options.holdout:
-        whole = splits[TRAIN]
-        parts = holdout.divide(
-            whole.size, options.holdout, whole.labels, whole.digests(), whole.groups
-        )
-        jobs |= {name: (whole, indexes) for name, indexes in parts.items()}
-    notes = np.zeros(len(NOTES), int)
+    """Writes data as indexed TFRecord shards.
 
-    def counted(made: Iterable[tuple[int, Converted]]) -> Iterator[tuple[bytes, Values]]:
-        for _, record in made:
-            notes[:] += record.notes
+    Args:
+        data: A source for each split, or a listing of loose images.
+        folder: Where to write. It must be new, empty or half packed.
+        options: How to pack.
+        faults: Is told of each bad example. The manifest lists those that were skipped.
+
+    Raises:
+        UserError: If the folder is in use, or too many examples are bad.
+    """
+    folder = os.fspath(folder)
+    outputs = _plan_output_splits(_input_splits(data, options, faults), options.holdout)
+    note_counts = np.zeros(len(NOTES), int)
+
+    def records(
+        name: str, split: SplitToPack, indexes: np.ndarray
+    ) -> Iterator[tuple[bytes, Values]]:
+        converted = progress(split.records(indexes), f"Packing {name}", len(indexes), "examples")
+        for _, record in converted:
+            note_counts[:] += record.note_counts
             yield record.payload, record.values
 
     with packed.packing_into(folder) as manifest:
-        for name, (split, indexes) in jobs.items():
-            made = progress(split.records(indexes), f"Packing {name}", len(indexes), "examples")
+        for name, (split, indexes) in outputs.items():
+            split_records = records(name, split, indexes)
             entry = packed.write_split(
-                folder, name, split.schema, counted(made), len(indexes), options.shard_bytes
+                folder, name, split.schema, split_records, len(indexes), options.shard_bytes
             )
             if entry["examples"]:
                 manifest["splits"][name] = entry
@@ -74,4 +77,34 @@ def pack(
         if not manifest["splits"]:
             raise UserError(f"No example is usable. {''.join(faults.found[:1])}")
         manifest["skipped"] = faults.found
-    say_notes(notes.tolist())
+    listings.say_box_notes(note_counts.tolist())
+
+
+def _input_splits(
+    data: Mapping[str, Source] | Listing, options: PackOptions, faults: Faults
+) -> dict[str, SplitToPack]:
+    image_options = ImageOptions(options.max_side, options.decoded)
+    if not isinstance(data, Listing):
+        return {
+            name: split_from_source(source, image_options, faults) for name, source in data.items()
+        }
+    items_by_split = listings.in_packing_order(data)
+    pixel_range = listings.choose_pixel_range(data, listings.pixel_extremes(data.items))
+    return {
+        name: listings.split_from_listing(data, items, pixel_range, image_options, faults)
+        for name, items in items_by_split.items()
+    }
+
+
+def _plan_output_splits(
+    splits: Mapping[str, SplitToPack], holdout_fraction: float
+) -> dict[str, tuple[SplitToPack, np.ndarray]]:
+    """Returns for each split to write the input that it comes from, and its indexes there."""
+    outputs = {name: (split, np.arange(split.size)) for name, split in splits.items()}
+    if TRAIN in splits and VALIDATION not in splits and holdout_fraction:
+        train = splits[TRAIN]
+        indexes_by_split = holdout.split_indexes(
+            train.digests(), holdout_fraction, train.labels, train.groups
+        )
+        outputs |= {name: (train, indexes) for name, indexes in indexes_by_split.items()}
+    return outputs

@@ -1,9 +1,13 @@
-"""Examples that belong together, as the photos of one part do, and so must stay in one split."""
+"""Groups: examples that belong together, as the photos of one part do, and must share a split.
+
+`--group` names either a column, or a pattern that finds the group in each example's name.
+"""
 
 import copy
 import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -13,110 +17,150 @@ from data_io.base.errors import UserError
 from data_io.hints import Hints
 from data_io.schema import GROUP
 from data_io.sources import digests, holdout
-from data_io.sources.source import Indexes, Source
+from data_io.sources.protocols import Indexes, group_numbers
+from data_io.sources.source import Source
 from data_io.storage import cache
 
-KEY = "image/group/"  # In a record, followed by the rule that gave the group.
+# A packed record's key for its group is this, followed by the rule that gave the group.
+RECORD_KEY_PREFIX = "image/group/"
 
 
-def marked(splits: Mapping[str, Source], hints: Hints) -> dict[str, Source]:
-    """Sources that know their groups, if there are any."""
-    found = {name: _marked(source, hints) for name, source in splits.items()}
+def attach_groups(splits: Mapping[str, Source], hints: Hints) -> dict[str, Source]:
+    """Returns the splits as sources that know their groups, if there are any.
+
+    Raises:
+        UserError: If the rule gives no groups, or a group of training data lies in two splits.
+    """
+    grouped = {name: _attach_groups(source, hints) for name, source in splits.items()}
     if not hints.is_other_data:
-        for pair in itertools.combinations(found.items(), 2):
+        for pair in itertools.combinations(grouped.items(), 2):
             require_apart(dict(pair), hints)
-    return found
+    return grouped
 
 
-def with_numbers(source: Source, numbers: np.ndarray | None) -> Source:
-    other = copy.copy(source)
-    other.known_groups = numbers
-    return other
+def with_group_numbers(source: Source, numbers: np.ndarray | None) -> Source:
+    """Returns a copy of the source whose examples are in these groups."""
+    grouped: Any = copy.copy(source)
+    grouped.known_groups = numbers
+    return grouped
 
 
-def numbered(names: Iterable[str]) -> np.ndarray:
-    return np.fromiter((digests.of_bytes(name.encode()) for name in names), np.uint64)
-
-
-def _marked(source: Source, hints: Hints) -> Source:
-    column, rule = _column(source, hints.group), hints.group or ""
-    if column is None and not (grouping.is_pattern(rule) or (rule and not hints.is_other_data)):
-        return source
-    if not column:
-        return with_numbers(source, _cached(source, hints))
-    if (schema := source.schema).is_table:  # A group's name is no input either.
-        ids = tuple(dict.fromkeys([*schema.ids, column]))
-        source = source.with_schema(dataclasses.replace(schema, ids=ids))
-    # A folder of arrays may hold others of another length.
-    return with_numbers(source, _cached(source.select([column]), hints))
-
-
-def _cached(source: Source, hints: Hints) -> np.ndarray:
-    key = ["groups", source.fingerprint(), len(source), hints.group, hints.is_other_data]
-    if (column := _column(source, hints.group)) is None:  # Its names may be those of its files.
-        key.append(source.where(0))
-    elif source.schema.is_table:
-        return cache.numbers("digests", key, lambda: _of_a_table(source, column))
-    return cache.numbers("digests", key, lambda: numbered(_names(source, hints, None)))
-
-
-def _of_a_table(source: Source, column: str) -> np.ndarray:
-    found = np.zeros(len(source), np.uint64)
-    for indexes, chunk in source.scan():
-        values, places = np.unique(chunk[column], return_inverse=True)
-        texts = (x.decode("utf-8", "replace") if isinstance(x, bytes) else x for x in values)
-        names = (grouping.spelt(str(text).removesuffix(".0")) for text in texts)
-        found[indexes] = numbered(names)[places]
-    return found
-
-
-def _column(source: Source, rule: str | None) -> str | None:
-    stored = source.schema.fields.get(GROUP)
-    if stored and stored.key.startswith(KEY) and rule in (None, stored.key.removeprefix(KEY)):
-        return GROUP
-    return rule if rule in source.schema.fields else None
-
-
-def _names(source: Source, hints: Hints, indexes: Indexes | None) -> list[str]:
-    if column := _column(source, hints.group):
-        values = (np.asarray(x[column], object) for x in source.select([column]).examples(indexes))
-        return [
-            " ".join(
-                x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in one.flat
-            )
-            for one in values
-        ]
-    pattern = grouping.require_pattern(hints.group or "", source.schema.fields, "the data")
-    names = source.names(range(len(source)) if indexes is None else indexes)
-    return [grouping.found_in(name, pattern, not hints.is_other_data) for name in names]
+def number_groups(names: Iterable[str]) -> np.ndarray:
+    """Returns the uint64 that stands for each group's name."""
+    return np.fromiter((digests.digest_bytes(name.encode()) for name in names), np.uint64)
 
 
 def require_apart(pair: Mapping[str, Source], hints: Hints) -> None:
-    first, second = (source.group_numbers() for source in pair.values())
-    if first is None or second is None or not len(shared := np.intersect1d(first, second)):
+    """Raises UserError if any group lies in both of two sources, which are given by name."""
+    (first_name, first), (second_name, second) = pair.items()
+    first_groups = group_numbers(first)
+    second_groups = group_numbers(second)
+    if first_groups is None or second_groups is None:
         return
-    places = [[int(np.argmax(numbers == shared[0]))] for numbers in (first, second)]
-    (one, source), (other, others) = pair.items()
+    shared = np.intersect1d(first_groups, second_groups)
+    if not len(shared):
+        return
+    in_first = int(np.argmax(first_groups == shared[0]))
+    in_second = int(np.argmax(second_groups == shared[0]))
     raise UserError(
-        f"{len(shared):,} groups lie in both {one} and {other}. One is "
-        f"'{_names(source, hints, places[0])[0]}', with {source.names(places[0])[0]} and "
-        f"{others.names(places[1])[0]}. Move each group into one split, or give the data no "
+        f"{len(shared):,} groups lie in both {first_name} and {second_name}. One is "
+        f"'{_group_names(first, hints, [in_first])[0]}', with {first.names([in_first])[0]} and "
+        f"{second.names([in_second])[0]}. Move each group into one split, or give the data no "
         "splits, and Lockstep will hold out whole groups."
     )
 
 
-def among(source: Source, others: Iterable[Source | None]) -> np.ndarray:
-    """Whether each of its examples is of a group that any of the others has."""
-    own, each = source.group_numbers(), (x.group_numbers() for x in others if x is not None)
-    theirs = np.concatenate([np.zeros(0, np.uint64), *(x for x in each if x is not None)])
-    return np.zeros(len(source), bool) if own is None else np.isin(own, theirs)
+def shares_group_with(source: Source, others: Iterable[Source | None]) -> np.ndarray:
+    """Returns a mask of the source's examples whose group occurs in any of the other sources."""
+    groups = group_numbers(source)
+    groups_of_others = [group_numbers(other) for other in others if other is not None]
+    if groups is None:
+        return np.zeros(len(source), bool)
+    known = [numbers for numbers in groups_of_others if numbers is not None]
+    return np.isin(groups, np.concatenate([np.zeros(0, np.uint64), *known]))
 
 
-def apart_from(source: Source, unseen: Iterable[Source | None], called: str) -> Source:
-    """Without the groups that must not be trained on."""
-    if not (is_shared := among(source, unseen)).any():
+def without_groups_of(source: Source, scored: Iterable[Source | None], name: str) -> Source:
+    """Returns the source without the groups that must not be trained on.
+
+    Args:
+        source: Data to train on.
+        scored: The sources that are kept for scoring.
+        name: What messages call `source`.
+
+    Raises:
+        UserError: If no example is left.
+    """
+    is_shared = shares_group_with(source, scored)
+    if not is_shared.any():
         return source
     if is_shared.all():
-        raise UserError(f"Every group of {called} is one that is kept for scoring. Drop it.")
-    say(f"Left out of {called}: {is_shared.sum():,} examples of groups that are kept for scoring.")
-    return holdout.picked(source, np.flatnonzero(~is_shared))
+        raise UserError(f"Every group of {name} is one that is kept for scoring. Drop it.")
+    say(f"Left out of {name}: {is_shared.sum():,} examples of groups that are kept for scoring.")
+    return holdout.subset(source, np.flatnonzero(~is_shared))
+
+
+def _attach_groups(source: Source, hints: Hints) -> Source:
+    column = _group_column(source, hints.group)
+    if not column:
+        rule = hints.group or ""
+        # Data to evaluate on may lack the column that grouped the training data.
+        must_apply = grouping.is_pattern(rule) or (rule and not hints.is_other_data)
+        if column is None and not must_apply:
+            return source
+        return with_group_numbers(source, _cached_group_numbers(source, hints))
+    if source.schema.is_table:  # Like an id, a group's name is no input to the model.
+        ids = tuple(dict.fromkeys([*source.schema.ids, column]))
+        source = source.with_schema(dataclasses.replace(source.schema, ids=ids))
+    # The column is selected because a folder of arrays may hold others of another length.
+    return with_group_numbers(source, _cached_group_numbers(source.select([column]), hints))
+
+
+def _cached_group_numbers(source: Source, hints: Hints) -> np.ndarray:
+    key = ["groups", source.fingerprint(), len(source), hints.group, hints.is_other_data]
+    column = _group_column(source, hints.group)
+    if column is None:  # The examples' names may be those of the source's files.
+        key.append(source.where(0))
+    elif source.schema.is_table:
+        return cache.numbers("digests", key, lambda: _table_group_numbers(source, column))
+    return cache.numbers("digests", key, lambda: number_groups(_group_names(source, hints, None)))
+
+
+def _table_group_numbers(source: Source, column: str) -> np.ndarray:
+    numbers = np.zeros(len(source), np.uint64)
+    for indexes, chunk in source.scan():
+        distinct_values, places = np.unique(chunk[column], return_inverse=True)
+        names = (grouping.spelt(_as_text(value).removesuffix(".0")) for value in distinct_values)
+        numbers[indexes] = number_groups(names)[places]
+    return numbers
+
+
+def _group_column(source: Source, rule: str | None) -> str | None:
+    """Returns the field that holds the groups: one that `pack` stored, or the one `rule` names."""
+    packed = source.schema.fields.get(GROUP)
+    if packed and packed.key.startswith(RECORD_KEY_PREFIX):
+        packed_rule = packed.key.removeprefix(RECORD_KEY_PREFIX)
+        if rule in (None, packed_rule):
+            return GROUP
+    return rule if rule in source.schema.fields else None
+
+
+def _group_names(source: Source, hints: Hints, indexes: Indexes | None) -> list[str]:
+    if column := _group_column(source, hints.group):
+        examples = source.select([column]).examples(indexes)
+        cells = (np.asarray(example[column], object) for example in examples)
+        return [" ".join(map(_as_text, cell.flat)) for cell in cells]
+    pattern = grouping.require_pattern(hints.group or "", source.schema.fields, "the data")
+    names = source.names(range(len(source)) if indexes is None else indexes)
+    must_match = not hints.is_other_data
+    return [grouping.found_in(name, pattern, must_match) for name in names]
+
+
+def _as_text(value: object) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+marked = attach_groups  # ALIAS
+with_numbers = with_group_numbers  # ALIAS
+among = shares_group_with  # ALIAS
+apart_from = without_groups_of  # ALIAS

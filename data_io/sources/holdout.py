@@ -1,4 +1,4 @@
-"""A validation split cut from data that has none."""
+"""Cutting a validation split, or any other subset, from a source."""
 
 import collections
 from collections.abc import Sequence
@@ -9,192 +9,265 @@ import tensorflow as tf
 from data_io.base.errors import UserError
 from data_io.base.splits import TRAIN, VALIDATION
 from data_io.order import RUN_BYTES, Order
-from data_io.permutation import mix, permute
-from data_io.sources.digests import among, of_bytes
+from data_io.permutation import hash_pair, permute
+from data_io.sources.digests import digest_bytes, isin_sorted
 from data_io.sources.source import Source
 from data_io.sources.views import View
 from data_io.storage import files, spill
 
 DEFAULT_FRACTION = 0.1
-_MOST_HELD_OUT = 50_000
+_MAX_HELD_OUT = 50_000
 # Not the run's seed: runs with different seeds must be scored on the same examples.
 _SEED = 0
 
 
-def shuffled(size: int, count: int) -> np.ndarray:
-    """The first `count` numbers of a fixed permutation of range(size)."""
+def shuffled_indexes(size: int, count: int) -> np.ndarray:
+    """Returns the first `count` numbers of a fixed permutation of range(size)."""
     if not count:
         return np.zeros(0, np.int64)
-    return permute(tf.range(count, dtype=tf.int64), size, mix(_SEED, size)).numpy()
+    return permute(tf.range(count, dtype=tf.int64), size, hash_pair(_SEED, size)).numpy()
 
 
-def by_content(
+def choose_by_content(
     digests: np.ndarray,
     fraction: float,
     labels: np.ndarray | None,
     ranks: np.ndarray | None = None,
 ) -> np.ndarray:
-    """The sorted indexes to hold out: of each class, the share that ranks lowest.
+    """Chooses the examples to hold out: in each class, the fraction that ranks lowest.
 
-    So an example that is added displaces at most one, and equal examples stay together. Each class
-    with two different examples is on both sides. By default the digests are the ranks.
+    An example that is added to the data therefore displaces at most one other. Equal examples stay
+    together, and every class with two different examples is on both sides.
+
+    Args:
+        digests: Each example's digest.
+        fraction: The part of each class to hold out.
+        labels: Each example's class, or None to treat all as one class.
+        ranks: A number for each example to rank it by. The default is its digest.
+
+    Returns:
+        The sorted indexes to hold out. There are none if nothing would be left to train on.
     """
-    ranks, chosen = digests if ranks is None else ranks, []
-    for members in _classes(labels):
-        own = digests[members]
-        chosen += _lowest(own, ranks[members], _share(len(own), fraction, len(digests)))
-    held = np.flatnonzero(among(digests, np.sort(np.array(chosen, np.uint64))))
-    return held if len(held) < len(digests) else held[:0]
+    if ranks is None:
+        ranks = digests
+    chosen: list[int] = []
+    for members in _members_by_class(labels):
+        class_digests = digests[members]
+        wanted = _holdout_size(len(class_digests), fraction, len(digests))
+        chosen += _lowest_ranked_digests(class_digests, ranks[members], wanted)
+    held_out = np.flatnonzero(isin_sorted(digests, np.sort(np.array(chosen, np.uint64))))
+    return held_out if len(held_out) < len(digests) else held_out[:0]
 
 
-def by_group(
+def choose_by_group(
     digests: np.ndarray, groups: np.ndarray, fraction: float, labels: np.ndarray | None
 ) -> np.ndarray:
-    """As `by_content`, in whole groups. Each counts for the rarest class that it has."""
-    from scipy.sparse import coo_array, csgraph
+    """Does as `choose_by_content`, but holds out whole groups.
 
-    # Groups that hold the same example are one.
-    names, group = np.unique(groups, return_inverse=True)
-    content = np.unique(digests, return_inverse=True)[1] + len(names)
-    links = coo_array((np.ones(len(group), bool), (group, content)), (content.max() + 1,) * 2)
-    joined = csgraph.connected_components(links, directed=False)[1][: len(names)]
-    units = np.unique(joined, return_index=True)[1][joined][group]
+    A group counts for the rarest class that it has.
+
+    Raises:
+        UserError: If no group can be held out.
+    """
+    group_numbers, group_of_example = np.unique(groups, return_inverse=True)
+    merged_groups = _merge_overlapping_groups(digests, group_of_example, len(group_numbers))
     if labels is not None:
-        rarity = np.argsort(np.argsort(np.bincount(labels), kind="stable"))[labels]
-        np.minimum.at(rarest := np.full(len(names), rarity.max()), units, rarity)
-        labels = rarest[units]
-    if not len(held := by_content(names[units], fraction, labels)):
+        # Each example's class, as its rank from the rarest class to the commonest.
+        class_ranks = np.argsort(np.argsort(np.bincount(labels), kind="stable"))[labels]
+        rarest_in_group = np.full(len(group_numbers), class_ranks.max())
+        np.minimum.at(rarest_in_group, merged_groups, class_ranks)
+        labels = rarest_in_group[merged_groups]
+    held_out = choose_by_content(group_numbers[merged_groups], fraction, labels)
+    if not len(held_out):
+        group_count = len(np.unique(merged_groups))
         raise UserError(
-            f"With --group there are {len(np.unique(units)):,} groups, and no class has two, so "
+            f"With --group there are {group_count:,} groups, and no class has two, so "
             "none can be held out. Check that it tells the parts apart, or pass --holdout=0."
         )
-    return held
+    return held_out
 
 
-def _lowest(digests: np.ndarray, ranks: np.ndarray, wanted: int) -> list[int]:
-    """As many digests as make `wanted` examples with their copies, and never all."""
-    size, chosen, taken, common = len(digests), [], 0, {}
+def choose_by_position(size: int, fraction: float, labels: np.ndarray | None) -> np.ndarray:
+    """Does as `choose_by_content`, but goes by a fixed shuffle of the examples' numbers.
+
+    Runs of format version 1 hold out this way.
+    """
+    if labels is None:
+        return np.sort(shuffled_indexes(size, _holdout_size(size, fraction, size)))
+    permutation = shuffled_indexes(size, size)
+    held_out = []
+    for members in _members_by_class(labels[permutation]):
+        class_indexes = permutation[members]
+        held_out.append(class_indexes[: _holdout_size(len(class_indexes), fraction, size)])
+    return np.sort(np.concatenate(held_out))
+
+
+def _merge_overlapping_groups(
+    digests: np.ndarray, group_of_example: np.ndarray, group_count: int
+) -> np.ndarray:
+    """Returns each example's group, once groups that hold the same example have been made one."""
+    from scipy.sparse import coo_array, csgraph
+
+    # The graph's nodes are the groups, then the distinct contents. Each example is an edge.
+    content_nodes = np.unique(digests, return_inverse=True)[1] + group_count
+    node_count = content_nodes.max() + 1
+    edges = (np.ones(len(group_of_example), bool), (group_of_example, content_nodes))
+    graph = coo_array(edges, (node_count, node_count))
+    _, component_of_node = csgraph.connected_components(graph, directed=False)
+    component_of_group = component_of_node[:group_count]
+    _, first_group_of_component = np.unique(component_of_group, return_index=True)
+    return first_group_of_component[component_of_group][group_of_example]
+
+
+def _lowest_ranked_digests(digests: np.ndarray, ranks: np.ndarray, wanted: int) -> list[int]:
+    """Returns enough digests to make `wanted` examples with their copies, but never all."""
+    example_count = len(digests)
+    chosen = []
+    taken = 0
+    too_common: dict[int, int] = {}  # Such as blank rows, which would swamp the rest.
     while taken < wanted and len(digests):
-        candidates = digests[_places_of_the_lowest(ranks, wanted)]
-        is_candidate = among(digests, np.sort(candidates))
+        candidates = digests[_places_of_lowest(ranks, wanted)]
+        is_candidate = isin_sorted(digests, np.sort(candidates))
         copies: collections.Counter[int] = collections.Counter()
-        for part in spill.blocks(len(digests)):
-            copies.update(digests[part][is_candidate[part]].tolist())
+        for block in spill.blocks(len(digests)):
+            copies.update(digests[block][is_candidate[block]].tolist())
         for digest in dict.fromkeys(candidates.tolist()):
-            if copies[digest] > 2 * wanted:  # Such as blank rows, which would swamp the rest.
-                common[digest] = copies[digest]
-            elif taken < wanted and taken + copies[digest] < size:
+            if copies[digest] > 2 * wanted:
+                too_common[digest] = copies[digest]
+            elif taken < wanted and taken + copies[digest] < example_count:
                 chosen.append(digest)
                 taken += copies[digest]
         if taken < wanted:
-            digests, ranks = (spill.without(x, is_candidate) for x in (digests, ranks))
-    return chosen or sorted(common, key=lambda digest: (common[digest], digest))[: len(common) > 1]
+            digests = spill.without(digests, is_candidate)
+            ranks = spill.without(ranks, is_candidate)
+    if not chosen and len(too_common) > 1:
+        return [min(too_common, key=lambda digest: (too_common[digest], digest))]
+    return chosen
 
 
-def _places_of_the_lowest(ranks: np.ndarray, count: int) -> np.ndarray:
-    """In rising order of rank."""
+def _places_of_lowest(ranks: np.ndarray, count: int) -> np.ndarray:
+    """Returns the places of the `count` lowest ranks, lowest first, using bounded memory."""
     places = np.zeros(0, np.int64)
-    for part in spill.blocks(len(ranks)):
-        places = np.concatenate([places, part.start + np.arange(len(ranks[part]))])
-        places = places[np.argpartition(ranks[places], min(count, len(places)) - 1)[:count]]
+    for block in spill.blocks(len(ranks)):
+        places = np.concatenate([places, block.start + np.arange(len(ranks[block]))])
+        lowest = np.argpartition(ranks[places], min(count, len(places)) - 1)[:count]
+        places = places[lowest]
     return places[np.argsort(ranks[places])]
 
 
-def _classes(labels: np.ndarray | None) -> Sequence[np.ndarray | slice]:
+def _members_by_class(labels: np.ndarray | None) -> Sequence[np.ndarray | slice]:
     if labels is None:
         return [slice(None)]
-    by_class = np.argsort(labels, kind="stable")
-    return np.split(by_class, np.flatnonzero(np.diff(labels[by_class])) + 1)
+    sorted_by_class = np.argsort(labels, kind="stable")
+    class_starts = np.flatnonzero(np.diff(labels[sorted_by_class])) + 1
+    return np.split(sorted_by_class, class_starts)
 
 
-def _share(count: int, fraction: float, of_all: int) -> int:
-    fraction = min(fraction, _MOST_HELD_OUT / max(of_all, 1))
-    return min(max(1, round(count * fraction)), count - 1) if fraction and count else 0
+def _holdout_size(class_size: int, fraction: float, total_size: int) -> int:
+    """Returns how many of a class to hold out: at least one, but never all."""
+    fraction = min(fraction, _MAX_HELD_OUT / max(total_size, 1))
+    if not fraction or not class_size:
+        return 0
+    return min(max(1, round(class_size * fraction)), class_size - 1)
 
 
-def choose(size: int, fraction: float, labels: np.ndarray | None) -> np.ndarray:
-    """The same shares by position, as the runs of format version 1 have them."""
-    if labels is None:
-        return np.sort(shuffled(size, _share(size, fraction, size)))
-    order = shuffled(size, size)
-    groups = (order[members] for members in _classes(labels[order]))
-    return np.sort(np.concatenate([one[: _share(len(one), fraction, size)] for one in groups]))
-
-
-def divide(
-    size: int,
-    fraction: float,
-    labels: np.ndarray | None,
-    digests: np.ndarray | None = None,
-    groups: np.ndarray | None = None,
+def split_indexes(
+    digests: np.ndarray, fraction: float, labels: np.ndarray | None, groups: np.ndarray | None
 ) -> dict[str, np.ndarray]:
-    """The sorted indexes of each split. There is none to validate on if the data is too small."""
-    if digests is None:
-        held = choose(size, fraction, labels)
-    elif groups is None:
-        held = by_content(digests, fraction, labels)
+    """Returns the sorted indexes of each split. Data that is too small gets no validation split."""
+    if groups is None:
+        held_out = choose_by_content(digests, fraction, labels)
     else:
-        held = by_group(digests, groups, fraction, labels)
-    kept = np.delete(np.arange(size), held)
-    return {TRAIN: kept, VALIDATION: held} if len(held) else {TRAIN: kept}
+        held_out = choose_by_group(digests, groups, fraction, labels)
+    kept = np.delete(np.arange(len(digests)), held_out)
+    return {TRAIN: kept, VALIDATION: held_out} if len(held_out) else {TRAIN: kept}
 
 
 def split(
-    source: Source, fraction: float, held: np.ndarray | None = None
+    source: Source, fraction: float, held_out: np.ndarray | None = None
 ) -> tuple[Source, Source | None]:
-    """Views that store only the numbers of the `held` examples, which by default `choose` gives."""
-    if held is None:
-        which = len(held := choose(len(source), fraction, source.labels()))
+    """Splits a source into two views, which store only the numbers of the held-out examples.
+
+    Args:
+        source: The examples to split.
+        fraction: The part to hold out with `choose_by_position`, if `held_out` is not given.
+        held_out: The sorted indexes to hold out.
+
+    Returns:
+        The source to train on, and the source to validate on, or None if that would be empty.
+    """
+    if held_out is None:
+        held_out = choose_by_position(len(source), fraction, source.labels())
+        choice_id = len(held_out)
     else:
-        which = of_bytes(held.astype("<i8").tobytes())
-    if not len(held):
+        choice_id = digest_bytes(held_out.astype("<i8").tobytes())
+    if not len(held_out):
         return source, None
-    return _Part(source, held, which, inside=False), _Part(source, held, which, inside=True)
+    train = _Subset(source, held_out, choice_id, keeps_chosen=False)
+    validation = _Subset(source, held_out, choice_id, keeps_chosen=True)
+    return train, validation
 
 
 def sample(source: Source, count: int) -> Source:
-    """Always the same ones."""
-    return picked(source, shuffled(len(source), min(count, len(source))))
+    """Returns a view of at most `count` scattered examples, which are the same every time."""
+    return subset(source, shuffled_indexes(len(source), min(count, len(source))))
 
 
-def picked(source: Source, indexes: np.ndarray) -> Source:
+def subset(source: Source, indexes: np.ndarray) -> Source:
+    """Returns a view of these examples, in the source's own order."""
     chosen = np.sort(indexes).astype("<i8")
-    return _Part(source, chosen, of_bytes(chosen.tobytes()), inside=True)
+    return _Subset(source, chosen, digest_bytes(chosen.tobytes()), keeps_chosen=True)
 
 
-class _Part(View):
-    """The held-out examples of a source, or all the others."""
+class _Subset(View):
+    """The chosen examples of a source, or all the others."""
 
-    def __init__(self, whole: Source, held: np.ndarray, which: int, *, inside: bool) -> None:
-        super().__init__(whole)
-        self._held, self._which, self._inside = held, which, inside
+    def __init__(
+        self, below: Source, chosen: np.ndarray, choice_id: int, *, keeps_chosen: bool
+    ) -> None:
+        """`chosen` is sorted, and `choice_id` stands for it in the fingerprint."""
+        super().__init__(below)
+        self._chosen = chosen
+        self._choice_id = choice_id
+        self._keeps_chosen = keeps_chosen
 
     def __len__(self) -> int:
-        return len(self._held) if self._inside else len(self.below) - len(self._held)
+        if self._keeps_chosen:
+            return len(self._chosen)
+        return len(self.below) - len(self._chosen)
 
     def indexes_below(self, indexes: tf.Tensor) -> tf.Tensor:
-        if self._inside:
-            return tf.gather(self._held, indexes)
-        kept_before = self._held - np.arange(len(self._held))
-        return indexes + tf.searchsorted(kept_before, indexes, side="right", out_type=tf.int64)
+        if self._keeps_chosen:
+            return tf.gather(self._chosen, indexes)
+        kept_before_each = self._chosen - np.arange(len(self._chosen))
+        skipped = tf.searchsorted(kept_before_each, indexes, side="right", out_type=tf.int64)
+        return indexes + skipped
 
     def fingerprint(self) -> str:
-        return files.digest([self.below.fingerprint(), self._which, self._inside])
+        return files.digest([self.below.fingerprint(), self._choice_id, self._keeps_chosen])
 
     def labels(self) -> np.ndarray | None:
         labels = self.below.labels()
-        return None if labels is None else self._own(labels)
+        return None if labels is None else self._restrict(labels)
 
     def digests(self) -> np.ndarray:
-        return self._own(self.below.digests())
-
-    def _own(self, values: np.ndarray) -> np.ndarray:
-        if self._inside:
-            return values[self._held]
-        (is_held := spill.zeros(len(values), bool))[self._held] = True
-        return spill.without(values, is_held)
+        return self._restrict(self.below.digests())
 
     def order(self, seed: int, run_bytes: int = RUN_BYTES) -> Order:
         if self.below.order(seed, run_bytes).run_length == 1:
             return Order(len(self), seed)
         return Order.for_records(len(self), seed, self.example_bytes, run_bytes)
+
+    def _restrict(self, values: np.ndarray) -> np.ndarray:
+        """From a value for each example below, returns those of this view's examples."""
+        if self._keeps_chosen:
+            return values[self._chosen]
+        is_chosen = spill.zeros(len(values), bool)
+        is_chosen[self._chosen] = True
+        return spill.without(values, is_chosen)
+
+
+shuffled = shuffled_indexes  # ALIAS
+by_content = choose_by_content  # ALIAS
+by_group = choose_by_group  # ALIAS
+picked = subset  # ALIAS

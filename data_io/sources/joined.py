@@ -2,101 +2,131 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from data_io.base.optional import with_defaults
 from data_io.schema import Schema
-from data_io.sources.source import Indexes, InputOptions, Source
+from data_io.sources import protocols, sizes
+from data_io.sources.options import InputOptions
+from data_io.sources.protocols import Grouped, Indexes, Storage
+from data_io.sources.sizes import ReadSizes
+from data_io.sources.source import Source
 from data_io.storage import files, spill
 
-_AT_ONCE = 4 << 20  # Bytes.
+_CHUNK_BYTES = 4 << 20
 
 
-class Joined(Source):
-    """The parts have the same fields and classes. `shares` is how often each is to be drawn."""
+class _PartRequest(NamedTuple):
+    """Those of some wanted examples that lie in one of the joined sources."""
 
-    def __init__(self, parts: Sequence[Source], shares: Sequence[float]) -> None:
-        self.parts, self.shares, self.schema = list(parts), np.array(shares), parts[0].schema
-        self.needs_python = any(part.needs_python for part in parts)
-        self.compressed = any(part.compressed for part in parts)
-        self._firsts = np.cumsum([0, *map(len, parts)])
+    source: Source
+    places: np.ndarray  # Where they stand among the wanted examples.
+    indexes: np.ndarray  # Their numbers in `source`.
+
+
+class Joined(Source, ReadSizes, Storage, Grouped):
+    """The examples of several sources, numbered one source after another.
+
+    Attributes:
+        sources: The joined sources, which all have the same fields and classes.
+        shares: The fraction of the training examples that each source is to contribute.
+    """
+
+    def __init__(self, sources: Sequence[Source], shares: Sequence[float]) -> None:
+        self.sources = list(sources)
+        self.shares = np.array(shares)
+        self.schema = sources[0].schema
+        self.needs_python = any(source.needs_python for source in sources)
+        self.compressed = any(with_defaults(source, Storage).compressed for source in sources)
+        self._starts = np.cumsum([0, *map(len, sources)])  # Each source's first index, and the end.
 
     def __len__(self) -> int:
-        return int(self._firsts[-1])
+        return int(self._starts[-1])
 
     def part_numbers(self) -> np.ndarray:
-        return np.repeat(np.arange(len(self.parts)), np.diff(self._firsts))
+        """Returns for each example the place in `sources` of the source that it comes from."""
+        return np.repeat(np.arange(len(self.sources)), np.diff(self._starts))
 
     def fingerprint(self) -> str:
-        return files.digest([part.fingerprint() for part in self.parts])
+        return files.digest([source.fingerprint() for source in self.sources])
 
     def read(self, requests: tf.data.Dataset, options: InputOptions) -> tf.data.Dataset:
-        """Each part reads its own share of the requests, and so keeps its cache."""
+        """Has each source read its own part of the requests, so that each keeps its cache."""
 
         def part_of(indexes: tf.Tensor) -> tf.Tensor:
-            return tf.searchsorted(self._firsts[1:], indexes, side="right", out_type=tf.int64)
+            return tf.searchsorted(self._starts[1:], indexes, side="right", out_type=tf.int64)
 
-        def read_part(nth: int) -> tf.data.Dataset:
-            def own(tags: tf.Tensor, indexes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-                is_own = part_of(indexes) == nth
-                return tags[is_own], indexes[is_own] - self._firsts[nth]
+        def read_part(part: int) -> tf.data.Dataset:
+            def restrict(tags: tf.Tensor, indexes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+                is_in_part = part_of(indexes) == part
+                return tags[is_in_part], indexes[is_in_part] - self._starts[part]
 
-            asked = requests.map(own).filter(lambda tags, _: tf.size(tags) > 0)
-            return self.parts[nth].read(asked, options).unbatch()
+            part_requests = requests.map(restrict).filter(lambda tags, _: tf.size(tags) > 0)
+            return self.sources[part].read(part_requests, options).unbatch()
 
-        turns = requests.map(lambda _, indexes: part_of(indexes)).unbatch()
-        parts = list(map(read_part, range(len(self.parts))))
-        return tf.data.Dataset.choose_from_datasets(parts, turns).batch(self.examples_in(_AT_ONCE))
+        choices = requests.map(lambda _, indexes: part_of(indexes)).unbatch()
+        datasets = [read_part(part) for part in range(len(self.sources))]
+        examples = tf.data.Dataset.choose_from_datasets(datasets, choices)
+        return examples.batch(sizes.examples_in(self, _CHUNK_BYTES))
 
     @property
     def example_bytes(self) -> float:
-        return sum(len(part) * part.example_bytes for part in self.parts) / len(self)
+        return sum(len(source) * source.example_bytes for source in self.sources) / len(self)
 
     def block_bytes(self, options: InputOptions) -> int:
-        return max(part.block_bytes(options) for part in self.parts)
+        return max(sizes.block_bytes(source, options) for source in self.sources)
 
     def with_schema(self, schema: Schema) -> "Joined":
         other = copy.copy(self)
-        other.parts, other.schema = [part.select(schema.fields) for part in self.parts], schema
+        other.sources = [source.select(schema.fields) for source in self.sources]
+        other.schema = schema
         return other
 
-    def _shared_out(self, indexes: Indexes) -> Iterator[tuple[Source, np.ndarray, np.ndarray]]:
-        """Each part that has some, with their places among `indexes` and its own numbers."""
-        numbers = np.asarray(indexes, np.int64)
-        for part, first in zip(self.parts, self._firsts, strict=False):
-            if len(places := np.flatnonzero((first <= numbers) & (numbers < first + len(part)))):
-                yield part, places, numbers[places] - first
-
     def where(self, index: int) -> str:
-        part, _, own = next(self._shared_out([index]))
-        return part.where(int(own[0]))
+        request = next(self._split_by_source([index]))
+        return request.source.where(int(request.indexes[0]))
 
     def names(self, indexes: Indexes) -> list[str]:
-        found = np.empty(len(indexes), object)
-        for part, places, own in self._shared_out(indexes):
-            found[places] = part.names(own)
-        return found.tolist()
+        names = np.empty(len(indexes), object)
+        for request in self._split_by_source(indexes):
+            names[request.places] = request.source.names(request.indexes)
+        return names.tolist()
 
     def check(self) -> None:
-        for part in self.parts:
-            part.check()
+        for source in self.sources:
+            source.check()
 
     def faults(self, indexes: Indexes | None = None) -> Iterator[str]:
-        for part, _, own in self._shared_out(range(len(self)) if indexes is None else indexes):
-            yield from part.faults(own)
+        wanted = range(len(self)) if indexes is None else indexes
+        for request in self._split_by_source(wanted):
+            yield from request.source.faults(request.indexes)
 
     def digests(self) -> np.ndarray:
-        return spill.joined(*(part.digests() for part in self.parts))
+        return spill.joined(*(source.digests() for source in self.sources))
 
     def labels(self) -> np.ndarray | None:
-        known = [labels for part in self.parts if (labels := part.labels()) is not None]
-        return np.concatenate(known) if len(known) == len(self.parts) else None
+        labels_by_source = [source.labels() for source in self.sources]
+        known = [labels for labels in labels_by_source if labels is not None]
+        return np.concatenate(known) if len(known) == len(self.sources) else None
 
     def group_numbers(self) -> np.ndarray | None:
-        """In a part that has no groups, each example is its own."""
-        each = [part.group_numbers() for part in self.parts]
-        if all(numbers is None for numbers in each):
+        """Returns the groups. In a source that has none, each example is a group of its own."""
+        groups_by_source = [protocols.group_numbers(source) for source in self.sources]
+        if all(groups is None for groups in groups_by_source):
             return None
-        pairs = zip(self.parts, each, strict=True)
-        return np.concatenate([part.digests() if own is None else own for part, own in pairs])
+        return np.concatenate(
+            [
+                source.digests() if groups is None else groups
+                for source, groups in zip(self.sources, groups_by_source, strict=True)
+            ]
+        )
+
+    def _split_by_source(self, indexes: Indexes) -> Iterator[_PartRequest]:
+        wanted = np.asarray(indexes, np.int64)
+        for source, start in zip(self.sources, self._starts, strict=False):
+            places = np.flatnonzero((start <= wanted) & (wanted < start + len(source)))
+            if len(places):
+                yield _PartRequest(source, places, wanted[places] - start)

@@ -6,7 +6,7 @@ import hashlib
 import math
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -14,55 +14,66 @@ from data_io.base.errors import Faults, UserError
 from data_io.base.splits import TRAIN, split_of_path
 from data_io.base.text import TOO_DEEP, parse_json
 from data_io.schema import Example, Field, Schema
-from data_io.sources.source import Indexes, InputOptions, Source
+from data_io.sources.options import InputOptions
+from data_io.sources.protocols import Columnar, Indexes
+from data_io.sources.source import Source
 from data_io.storage.text_files import read_text
 
-PLAIN, JSON = (".txt",), (".jsonl", ".ndjson")
-Row = dict[str, Any]
+PLAIN_EXTENSIONS = (".txt",)
+JSON_EXTENSIONS = (".jsonl", ".ndjson")
 _DTYPES = {str: "string", bool: "int64", int: "int64", float: "float32"}
+_MAX_QUOTED_CHARACTERS = 40
 
 
-class Lines(Source):
-    """It is held in memory."""
+class Line(NamedTuple):
+    """One parsed line."""
+
+    where: str  # Its file and its number, for messages.
+    values: dict[str, Any]
+
+
+class Lines(Source, Columnar):
+    """The lines of one split, held in memory as a tensor for each field."""
 
     needs_python = True
 
-    def __init__(self, rows: Sequence[Row], places: Sequence[str], schema: Schema) -> None:
-        self._places, self.schema = places, schema
-        self._columns, self._faults = {}, {}  # A field's fault matters only to those who read it.
+    def __init__(self, lines: Sequence[Line], schema: Schema) -> None:
+        self.schema = schema
+        self._places = [line.where for line in lines]
+        self._columns = {}
+        self._faults = {}  # A field's fault matters only to a task that reads the field.
         for name, field in schema.fields.items():
-            faults = (
-                f"{at}: {x}"
-                for row, at in zip(rows, places, strict=True)
-                if (x := _fault(row, name, field))
-            )
-            if fault := next(faults, None):
+            if fault := _first_fault_of_field(lines, name, field):
                 self._faults[name] = fault
             else:
-                self._columns[name] = _column([row[name] for row in rows], field)
+                self._columns[name] = _to_tensor([line.values[name] for line in lines], field)
 
     def __len__(self) -> int:
         return len(self._places)
 
     def fingerprint(self) -> str:
         self.check()
-        columns = [self._columns[name] for name in sorted(self.schema.fields)]
-        digest = hashlib.sha256(repr(sorted(self.schema.fields)).encode())
-        for part in tf.nest.flatten(columns, expand_composites=True):
-            digest.update(tf.fingerprint(part[None]).numpy().tobytes())
+        names = sorted(self.schema.fields)
+        columns = [self._columns[name] for name in names]
+        digest = hashlib.sha256(repr(names).encode())
+        for tensor in tf.nest.flatten(columns, expand_composites=True):
+            digest.update(tf.fingerprint(tensor[None]).numpy().tobytes())
         return digest.hexdigest()[:20]
 
     def where(self, index: int) -> str:
         return self._places[index]
 
     def check(self) -> None:
-        for name in filter(self._faults.__contains__, self.schema.fields):
-            raise UserError(
-                f"{self._faults[name]}. Fix it, leave '{name}' out of the task's `fields`, or pass "
-                "--skip_bad to leave bad examples out. `lockstep inspect --verify` lists them all."
-            )
+        for name in self.schema.fields:
+            if fault := self._faults.get(name):
+                raise UserError(
+                    f"{fault}. Fix it, leave '{name}' out of the task's `fields`, or pass "
+                    "--skip_bad to leave bad examples out. `lockstep inspect --verify` lists them "
+                    "all."
+                )
 
     def faults(self, indexes: Indexes | None = None) -> Iterator[str]:
+        """Yields the first fault of each field, whichever lines are asked for."""
         return (self._faults[name] for name in self.schema.fields if name in self._faults)
 
     def fields_in_step_with(self, field: str) -> list[str]:
@@ -78,93 +89,134 @@ class Lines(Source):
 
 
 def open_lines(root: str, paths: Sequence[str], faults: Faults) -> dict[str, Source]:
-    """Splits go by the names of files and folders. All have the fields that most lines have."""
-    splits = {path: split_of_path(os.path.relpath(path, root)) for path in paths}
-    if any(splits.values()) and (unnamed := [path for path in paths if not splits[path]]):
+    """Reads text files, and returns a source for each split.
+
+    The names of files and folders give the splits. Every split has the fields that most lines have.
+
+    Args:
+        root: The folder that the files lie in.
+        paths: The text files.
+        faults: Is told of each bad line.
+
+    Raises:
+        UserError: If only some files are named for a split, a file is not text, or no line has a
+            usable value.
+    """
+    split_by_path = {path: split_of_path(os.path.relpath(path, root)) for path in paths}
+    unnamed = [path for path in paths if not split_by_path[path]]
+    if unnamed and any(split_by_path.values()):
         raise UserError(
             f"{unnamed[0]} is named for no split, and other files are. Move it away, or put train, "
             "validation or test in its name."
         )
-    found = [(splits[path] or TRAIN, *line) for path in paths for line in _rows(path, faults)]
-    schema = _schema([row for _, _, row in found])
+    lines_by_path = [(path, list(_read_lines(path, faults))) for path in paths]
+    schema = _infer_schema([line for _, lines in lines_by_path for line in lines])
     if not schema.fields:
         raise UserError(f"{paths[0]} holds no line with text, a number or a list of those.")
-    kept = collections.defaultdict(list)
-    for split, place, row in found:
-        causes = (_fault(row, name, field) for name, field in schema.fields.items())
-        if faults.skip and (cause := next(filter(None, causes), None)):
-            faults.add(place, cause)
-        else:
-            kept[split].append((row, place))
-    faults.check_budget(sum(map(len, kept.values())))
-    return {
-        split: Lines([row for row, _ in lines], [place for _, place in lines], schema)
-        for split, lines in kept.items()
-    }
-
-
-def _rows(path: str, faults: Faults) -> Iterator[tuple[str, Row]]:
-    if "\0" in (text := read_text(path)):
-        raise UserError(f"{path} is not text. Save it as UTF-8.")
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            place = f"{path}, line {number}"
-            try:
-                row = parse_json(line) if path.lower().endswith(JSON) else {"text": line}
-            except RecursionError:
-                row = TOO_DEEP
-            except ValueError as error:
-                row = getattr(error, "msg", error)
-            if isinstance(row, dict):
-                yield place, row
+    lines_by_split = collections.defaultdict(list)
+    for path, lines in lines_by_path:
+        for line in lines:
+            cause = _first_fault_of_line(line, schema) if faults.skip else None
+            if cause:
+                faults.add(line.where, cause)
             else:
-                faults.add(place, f"it is not one JSON object ({str(row)[:40]})")
+                lines_by_split[split_by_path[path] or TRAIN].append(line)
+    faults.check_budget(sum(map(len, lines_by_split.values())))
+    return {split: Lines(lines, schema) for split, lines in lines_by_split.items()}
 
 
-def _schema(rows: Sequence[Row]) -> Schema:
-    """Each has its commonest form. Nested objects, and keys that most lines lack, are no fields."""
-    forms: dict[str, collections.Counter[Field]] = collections.defaultdict(collections.Counter)
-    for row in rows:
-        for name, value in row.items():
-            forms[name].update(filter(None, [_form(value)]))
+def _read_lines(path: str, faults: Faults) -> Iterator[Line]:
+    text = read_text(path)
+    if "\0" in text:
+        raise UserError(f"{path} is not text. Save it as UTF-8.")
+    is_json = path.lower().endswith(JSON_EXTENSIONS)
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        where = f"{path}, line {number}"
+        parsed = _parse_json_or_describe_error(line) if is_json else {"text": line}
+        if isinstance(parsed, dict):
+            yield Line(where, parsed)
+        else:
+            faults.add(where, f"it is not one JSON object ({str(parsed)[:_MAX_QUOTED_CHARACTERS]})")
+
+
+def _parse_json_or_describe_error(line: str) -> Any:
+    try:
+        return parse_json(line)
+    except RecursionError:
+        return TOO_DEEP
+    except ValueError as error:
+        return getattr(error, "msg", error)
+
+
+def _infer_schema(lines: Sequence[Line]) -> Schema:
+    """Gives each field its commonest type. Nested objects, and keys most lines lack, are none."""
+    type_counts: dict[str, collections.Counter[Field]]
+    type_counts = collections.defaultdict(collections.Counter)
+    for line in lines:
+        for name, value in line.values.items():
+            counts = type_counts[name]  # Fields keep the order in which their keys first appear.
+            if field := _field_for(value):
+                counts[field] += 1
     fields = {}
-    for name, counts in forms.items():
-        if counts and 2 * sum(name in row for row in rows) > len(rows):
-            usual = counts.most_common(1)[0][0]
-            wider = Field("float32", usual.shape)
-            fields[name] = wider if usual.dtype == "int64" and wider in counts else usual
+    for name, counts in type_counts.items():
+        if counts and 2 * sum(name in line.values for line in lines) > len(lines):
+            commonest, _ = counts.most_common(1)[0]
+            as_floats = Field("float32", commonest.shape)
+            has_fractions = commonest.dtype == "int64" and as_floats in counts
+            fields[name] = as_floats if has_fractions else commonest
     return Schema(fields)
 
 
-def _form(value: Any) -> Field | None:
-    items = value if isinstance(value, list) else [value]
+def _field_for(value: Any) -> Field | None:
+    """Returns the type of field that could hold this JSON value, if there is one."""
+    is_list = isinstance(value, list)
+    items = value if is_list else [value]
     dtypes = {_DTYPES.get(type(item)) for item in items}
-    dtype = (
-        "float32" if dtypes == {"int64", "float32"} else dtypes.pop() if len(dtypes) == 1 else None
-    )
-    return _field(dtype, isinstance(value, list)) if dtype else None
+    if dtypes == {"int64", "float32"}:
+        return _shared_field("float32", is_list)
+    dtype = dtypes.pop() if len(dtypes) == 1 else None
+    return _shared_field(dtype, is_list) if dtype else None
 
 
 @functools.cache
-def _field(dtype: str, is_list: bool) -> Field:
-    return Field(dtype, (None,) * is_list)
+def _shared_field(dtype: str, is_list: bool) -> Field:
+    return Field(dtype, (None,) if is_list else ())
 
 
-def _fault(row: Row, name: str, field: Field) -> str | None:
-    if (value := row.get(name)) is None:
+def _first_fault_of_field(lines: Sequence[Line], name: str, field: Field) -> str | None:
+    for line in lines:
+        if cause := _fault_of_value(line.values.get(name), name, field):
+            return f"{line.where}: {cause}"
+    return None
+
+
+def _first_fault_of_line(line: Line, schema: Schema) -> str | None:
+    for name, field in schema.fields.items():
+        if cause := _fault_of_value(line.values.get(name), name, field):
+            return cause
+    return None
+
+
+def _fault_of_value(value: Any, name: str, field: Field) -> str | None:
+    if value is None:
         return f"it has no '{name}'"
-    form = field if value == [] and field.shape else _form(value)
-    fitting = {field.dtype, "int64"} if field.dtype == "float32" else {field.dtype}
-    if not form or form.shape != field.shape or form.dtype not in fitting:
-        return f"its '{name}' is {str(value)[:40]!r}, where most lines have {field}"
+    actual = field if value == [] and field.shape else _field_for(value)
+    allowed_dtypes = {field.dtype, "int64"} if field.dtype == "float32" else {field.dtype}
+    if not actual or actual.shape != field.shape or actual.dtype not in allowed_dtypes:
+        quoted = str(value)[:_MAX_QUOTED_CHARACTERS]
+        return f"its '{name}' is {quoted!r}, where most lines have {field}"
+    if field.dtype == "string":
+        return None
     limit = 2**63 if field.dtype == "int64" else tf.float32.max
-    items = value if field.shape else [value]
-    if field.dtype != "string" and not all(abs(x) < limit and math.isfinite(x) for x in items):
+    numbers = value if field.shape else [value]
+    if not all(abs(number) < limit and math.isfinite(number) for number in numbers):
         return f"its '{name}' is not finite, or is too large"
     return None
 
 
-def _column(values: Sequence[Any], field: Field) -> tf.Tensor | tf.RaggedTensor:
+def _to_tensor(values: Sequence[Any], field: Field) -> tf.Tensor | tf.RaggedTensor:
     flat = [item for row in values for item in row] if field.shape else values
     if field.dtype == "string":
         items: list[Any] = [text.encode(errors="replace") for text in flat]
@@ -175,3 +227,7 @@ def _column(values: Sequence[Any], field: Field) -> tf.Tensor | tf.RaggedTensor:
         if field.shape:
             return tf.RaggedTensor.from_row_lengths(tensor, list(map(len, values)))
         return tensor
+
+
+PLAIN = PLAIN_EXTENSIONS  # ALIAS
+JSON = JSON_EXTENSIONS  # ALIAS

@@ -1,236 +1,171 @@
-"""A source is one split's examples, by number. It knows nothing of order, batches or hosts."""
+"""`Source`: one split's examples, by number. It knows nothing of batches or hosts."""
 
 import abc
-import collections
 import copy
-import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-from data_io import images
 from data_io.base.console import progress
 from data_io.base.errors import BadExample, UserError
 from data_io.base.graphs import untuned
-from data_io.base.limits import MAX_VALUE
-from data_io.base.typed import Bytes, Whole, check_fields
-from data_io.images import decode
-from data_io.order import FULL_SHUFFLE_BYTES, RUN_BYTES, Order
-from data_io.schema import IMAGE, LABEL, Example, Field, Schema
-from data_io.sources import digests
-from data_io.sources.tfrecord.examples import Values, values_of
+from data_io.base.optional import inherit_matching, with_defaults
+from data_io.order import RUN_BYTES, Order
+from data_io.schema import IMAGE, Example, Schema
+from data_io.sources import digests, protocols, sizes
+from data_io.sources.checks import check_example
+from data_io.sources.options import InputOptions
+from data_io.sources.protocols import Indexes
 from data_io.storage import cache, spill
 from data_io.storage.failures import naming_failed_files
 
-Indexes = Sequence[int] | np.ndarray
-S = TypeVar("S", bound="Source")
-UNUSABLE = f"holds NaN or infinity, or a number beyond {MAX_VALUE:g}"
+SourceT = TypeVar("SourceT", bound="Source")
 
-_BLOCKS_A_REQUEST = 4
-_SCAN_BYTES = 8 << 20
+_SCAN_CHUNK_BYTES = 8 << 20
 _EXAMPLES_TO_MEASURE = 32
-_QUICK_TO_READ = 32 << 20
-_FEW = 1024
-
-
-@dataclasses.dataclass(frozen=True)
-class InputOptions:
-    """How fast and in how much memory input runs. Only `service` changes the order."""
-
-    read_parallelism: int = 64  # Storage requests in flight.
-    map_parallelism: int | None = None  # Examples in `preprocess` at once. None suits the host.
-    cache_bytes: Bytes = FULL_SHUFFLE_BYTES  # Training records up to this size stay in memory.
-    prefetch_bytes: Bytes = 64 << 20  # Finished batches that wait for the device.
-    service: str | None = None  # A tf.data service, as grpc://HOST:PORT.
-    block_bytes: Whole | None = None  # The least that storage fetches for a read. None finds out.
-
-    def __post_init__(self) -> None:
-        check_fields(self)
+_QUICK_TO_READ_BYTES = 32 << 20
+_MAX_EXAMPLES_READ_AT_ONCE = 1024
 
 
 class Source(abc.ABC):
-    """Set `schema`, and implement `__len__`, `fingerprint` and `read`.
+    """One split's examples, which can be read by number in any order.
 
-    The rest have defaults that are right for any storage. Override one only to do better.
+    A subclass sets `schema`, and implements `__len__`, `fingerprint` and `read`. The other members
+    have defaults that are right for any storage, so override one only to do better. The same goes
+    for the optional members in `protocols` and `sizes.ReadSizes`, which are found by name.
+
+    Attributes:
+        schema: The fields of an example, and the names of the classes.
+        needs_python: Whether `read` calls Python, so that it cannot run in another process.
     """
 
     schema: Schema
-    needs_python = False  # If so, its datasets cannot run in another process.
-    has_one_length = True  # If not, it has none until fields that belong together are selected.
-    compressed = False  # If so, shuffled reads are slow.
-    joins_reads = False  # If so, neighbours that are asked for together cost one read.
-    needs_packing: str | None = None  # Why `read` cannot serve, though `stored` can.
-    known_groups: np.ndarray | None = None  # `groups.marked` sets it.
+    needs_python = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        inherit_matching(cls, protocols.PROTOCOLS)
+
+    # What every source implements.
 
     @abc.abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """Returns the number of examples."""
 
     @abc.abstractmethod
     def fingerprint(self) -> str:
-        """Depends on the content, and not on where it lies."""
+        """Returns a hash of the content that does not depend on where the data is stored.
+
+        A run refuses to resume if the fingerprint of its data has changed.
+        """
 
     @abc.abstractmethod
     def read(self, requests: tf.data.Dataset, options: InputOptions) -> tf.data.Dataset:
-        """Turns (tags, indexes) vectors into (tags, examples), in order but in any grouping."""
+        """Fetches the examples that `requests` asks for.
+
+        Args:
+            requests: A dataset of (tags, indexes), two int64 vectors of one length. The indexes
+                are numbers of examples. The tags belong to the caller, and are only passed on.
+            options: Limits on parallel reads and on memory.
+
+        Returns:
+            A dataset of (tags, examples), where `examples` has a batch of values for each field.
+            Each example comes once and in the order asked for, but the batches may be of any size.
+        """
+
+    # What a source may override to do better.
 
     def where(self, index: int) -> str:
-        """The file and the record or row, for messages."""
+        """Returns an example's file and its record or row, for messages."""
         return f"{type(self).__name__}, example {index}"
 
     def names(self, indexes: Indexes) -> list[str]:
-        """What the user called these examples."""
+        """Returns what the user called these examples, such as their file names."""
         return [self.where(index) for index in indexes]
 
-    def row_numbers(self, indexes: np.ndarray) -> np.ndarray:
-        """Where these examples stand in the user's data, which may hold skipped ones too."""
-        return indexes
-
     def check(self) -> None:  # noqa: B027
-        """Raises UserError for those faults that are quick to find. Called before any job."""
+        """Raises UserError for any fault that is quick to find. It is called before every job."""
 
     def faults(self, indexes: Indexes | None = None) -> Iterator[str]:
-        """Reads the examples as they are now, and describes each that is bad."""
-        for numbers, chunk in self.scan(indexes):
-            for row, index in enumerate(numbers):
+        """Reads these examples, or all, as they are now, and yields a message for each bad one."""
+        for chunk_indexes, chunk in self.scan(indexes):
+            for row, index in enumerate(chunk_indexes):
                 try:
-                    _check_example({name: chunk[name][row] for name in chunk}, self.schema)
+                    check_example(_example_at(chunk, row), self.schema)
                 except BadExample as cause:
                     yield f"{self.where(index)}: {cause}"
 
     def digests(self) -> np.ndarray:
-        """A uint64 for each example, by its content alone."""
-        if self.fits_in(_QUICK_TO_READ):
-            return self._read_digests()
+        """Returns a uint64 for each example that depends on the example's content alone."""
+        if sizes.fits_in(self, _QUICK_TO_READ_BYTES):
+            return self._compute_digests()
         key = [self.fingerprint(), len(self), sorted(self.schema.fields)]
-        return cache.numbers("digests", key, self._read_digests)
-
-    def _read_digests(self) -> np.ndarray:
-        source = self.select([IMAGE]) if digests.has_image(self.schema.fields) else self
-        found = spill.zeros(len(self), np.uint64)
-        blocks = -(-len(self) // source.examples_a_request(size=_SCAN_BYTES))
-        for numbers, chunk in progress(source.scan(), "Telling examples apart", blocks, "blocks"):
-            found[numbers] = digests.of_chunk(chunk, source.schema.fields)
-        return found
+        return cache.numbers("digests", key, self._compute_digests)
 
     def labels(self) -> np.ndarray | None:
-        """Each example's class, if that is known without reading them."""
+        """Returns each example's class, or None if the examples would have to be read for it."""
         return None
-
-    def group_numbers(self) -> np.ndarray | None:
-        """A uint64 for each example, alike for those that must stay in one split."""
-        return self.known_groups
-
-    def class_counts(self) -> dict[str, int]:
-        """Examples, or boxes, of each class. A label past the last class goes by its number."""
-        names = dict(enumerate(self.schema.classes))
-        counts: collections.Counter[int] = collections.Counter()
-        if label := self.schema.label_field:
-            for _, chunk in self.select([label]).scan():
-                counts.update(np.hstack(list(chunk[label])).tolist())
-        return {names.get(n, str(n)): counts[n] for n in sorted(names.keys() | counts.keys())}
-
-    @property
-    def stored_schema(self) -> Schema:
-        """How `stored` gives the fields."""
-        fields = {name: _as_stored(name, field) for name, field in self.schema.fields.items()}
-        return dataclasses.replace(self.schema, fields=fields, stored_labels=())
-
-    def stored(self, indexes: Indexes | None = None) -> Iterator[tuple[int, Values | BadExample]]:
-        """(index, the example as `pack` would store it), for indexes in rising order."""
-        schema = self.stored_schema
-        numbers = range(len(self)) if indexes is None else indexes
-        for index, example in zip(numbers, self.examples(indexes), strict=True):
-            yield index, values_of(example, schema)
-
-    def fields_in_step_with(self, field: str) -> list[str]:
-        """Those that can be read with `field`. A folder of arrays may hold others too."""
-        return list(self.schema.fields)
-
-    def storage(self) -> dict[str, Any]:
-        """What `inspect` says about the files."""
-        return {}
-
-    def followed_by(self, others: Sequence[Any]) -> "Source":
-        """One source of these examples and those of other splits of the same data."""
-        raise UserError("Training on several splits needs packed data. Run `lockstep pack` first.")
-
-    @functools.cached_property
-    def _sampled_bytes(self) -> float:
-        sample = tf.range(min(len(self), _EXAMPLES_TO_MEASURE), dtype=tf.int64)
-        read = self.read(
-            tf.data.Dataset.from_tensors((sample, sample)), InputOptions(cache_bytes=0)
-        )
-        parts = tf.nest.flatten([chunk for _, chunk in untuned(read)], expand_composites=True)
-        return sum(len(tf.io.serialize_tensor(part).numpy()) for part in parts) / max(
-            1, len(sample)
-        )
 
     @property
     def example_bytes(self) -> float:
-        """The mean stored size."""
-        return self._sampled_bytes
-
-    def block_bytes(self, options: InputOptions) -> int:
-        """The least that the storage fetches to read any example."""
-        return 0
+        """The mean stored size of an example."""
+        return self._sampled_example_bytes
 
     def order(self, seed: int, run_bytes: int = RUN_BYTES) -> Order:
-        """A full shuffle, unless the storage gains from reading neighbours together."""
+        """Returns the order to train in. The default is a full shuffle.
+
+        Args:
+            seed: The run's seed.
+            run_bytes: The size of a strip, for storage that gains from reading neighbours together.
+        """
         return Order(len(self), seed)
 
-    def with_schema(self: S, schema: Schema) -> S:
+    def with_schema(self: SourceT, schema: Schema) -> SourceT:
+        """Returns a shallow copy that has another schema."""
         other = copy.copy(self)
         other.schema = schema
         return other
 
-    def select(self: S, fields: Iterable[str]) -> S:
-        """The same examples with only these fields."""
+    # What tasks call in order to look at the data.
+
+    def select(self: SourceT, fields: Iterable[str]) -> SourceT:
+        """Returns the same examples with only these fields.
+
+        Raises:
+            UserError: If the data lacks one of the fields.
+        """
         return self.with_schema(self.schema.select(fields))
 
-    def examples_in(self, size_in_bytes: int) -> int:
-        """How many examples to handle at once, to spread fixed costs within a bound on memory."""
-        return max(1, min(8192, int(size_in_bytes // max(1.0, self.example_bytes))))
-
-    def examples_a_request(
-        self, options: InputOptions = InputOptions(), size: int = 16 << 20
-    ) -> int:
-        """`size` bytes, or enough blocks that the unused end of the last one matters little."""
-        blocks = _BLOCKS_A_REQUEST * self.block_bytes(options)
-        return max(self.examples_in(size), int(blocks // max(1.0, self.example_bytes)))
-
-    def fits_in(self, size_in_bytes: int) -> bool:
-        return len(self) * self.example_bytes <= size_in_bytes
-
-    def read_at_once(self, indexes: np.ndarray) -> Example | None:
-        """A few examples as `read` gives them, if that can be done without building a dataset."""
-        return None
-
     def scan(self, indexes: Indexes | None = None) -> Iterator[tuple[np.ndarray, Example]]:
-        """Streams (indexes, examples) as NumPy, a few megabytes at a time."""
+        """Streams examples as NumPy arrays, a few megabytes at a time.
+
+        Args:
+            indexes: The examples to read, in this order. By default all are read.
+
+        Yields:
+            (indexes, chunk), where the chunk has a batch of values for each field.
+
+        Raises:
+            UserError: If `read` does not give each example once.
+        """
         count = len(self if indexes is None else indexes)
-        if 0 < count <= min(_FEW, self.examples_in(_QUICK_TO_READ)):
-            few = np.arange(count) if indexes is None else np.asarray(indexes, np.int64)
-            if (chunk := self.read_at_once(few)) is not None:
-                yield few, {name: chunk[name].numpy() for name in self.schema.fields}
+        if 0 < count <= self._max_examples_read_at_once():
+            wanted = np.arange(count) if indexes is None else np.asarray(indexes, np.int64)
+            chunk = with_defaults(self, protocols.Storage).read_at_once(wanted)
+            if chunk is not None:
+                yield wanted, self._to_numpy(chunk)
                 return
-        if indexes is None:
-            numbers = tf.data.Dataset.range(len(self))
-        else:
-            numbers = tf.data.Dataset.from_tensor_slices(np.asarray(indexes, np.int64))
         options = InputOptions(cache_bytes=0)
-        chunks = numbers.batch(
-            min(self.examples_a_request(options, _SCAN_BYTES), max(1, len(self)))
-        )
-        requests = chunks.map(lambda chunk: (chunk, chunk))
+        requests = self._scan_requests(indexes, options)
         missing = count
         try:
             with naming_failed_files():
                 for tags, chunk in untuned(self.read(requests, options)):
                     missing -= len(tags)
-                    yield tags.numpy(), {name: chunk[name].numpy() for name in self.schema.fields}
+                    yield tags.numpy(), self._to_numpy(chunk)
         except tf.errors.OpError:
             self.check()  # It may know the cause.
             raise
@@ -240,37 +175,60 @@ class Source(abc.ABC):
             )
 
     def examples(self, indexes: Indexes | None = None) -> Iterator[Example]:
-        for tags, chunk in self.scan(indexes):
-            for row in range(len(tags)):
-                yield {name: values[row] for name, values in chunk.items()}
+        """Yields these examples, or all, one at a time, each as a dict of NumPy values."""
+        for chunk_indexes, chunk in self.scan(indexes):
+            for row in range(len(chunk_indexes)):
+                yield _example_at(chunk, row)
+
+    def _max_examples_read_at_once(self) -> int:
+        return min(_MAX_EXAMPLES_READ_AT_ONCE, sizes.examples_in(self, _QUICK_TO_READ_BYTES))
+
+    def _scan_requests(self, indexes: Indexes | None, options: InputOptions) -> tf.data.Dataset:
+        if indexes is None:
+            numbers = tf.data.Dataset.range(len(self))
+        else:
+            numbers = tf.data.Dataset.from_tensor_slices(np.asarray(indexes, np.int64))
+        request_size = sizes.examples_per_request(self, options, _SCAN_CHUNK_BYTES)
+        batches = numbers.batch(min(request_size, max(1, len(self))))
+        return batches.map(lambda batch: (batch, batch))
+
+    def _to_numpy(self, chunk: Example) -> Example:
+        return {name: chunk[name].numpy() for name in self.schema.fields}
+
+    def _compute_digests(self) -> np.ndarray:
+        source = self.select([IMAGE]) if digests.has_image(self.schema.fields) else self
+        result = spill.zeros(len(self), np.uint64)
+        chunk_size = sizes.examples_per_request(source, InputOptions(), _SCAN_CHUNK_BYTES)
+        chunk_count = -(-len(self) // chunk_size)
+        chunks = progress(source.scan(), "Telling examples apart", chunk_count, "blocks")
+        for indexes, chunk in chunks:
+            result[indexes] = digests.digest_chunk(chunk, source.schema.fields)
+        return result
+
+    @functools.cached_property
+    def _sampled_example_bytes(self) -> float:
+        indexes = tf.range(min(len(self), _EXAMPLES_TO_MEASURE), dtype=tf.int64)
+        request = tf.data.Dataset.from_tensors((indexes, indexes))
+        sample = untuned(self.read(request, InputOptions(cache_bytes=0)))
+        tensors = tf.nest.flatten([chunk for _, chunk in sample], expand_composites=True)
+        total_bytes = sum(len(tf.io.serialize_tensor(tensor).numpy()) for tensor in tensors)
+        return total_bytes / max(1, len(indexes))
+
+    block_bytes: Any = sizes.ReadSizes.block_bytes  # FORWARD
+    fits_in: Any = sizes.ReadSizes.fits_in  # FORWARD
+    examples_a_request: Any = sizes.ReadSizes.examples_a_request  # FORWARD
+    examples_in: Any = sizes.examples_in  # FORWARD
+    compressed: Any = protocols.Storage.compressed  # FORWARD
+    storage: Any = protocols.Storage.storage  # FORWARD
+    needs_packing: Any = protocols.Packable.needs_packing  # FORWARD
+    stored_schema: Any = vars(protocols.Packable)["stored_schema"]  # FORWARD
+    stored: Any = protocols.Packable.stored  # FORWARD
+    class_counts: Any = protocols.ClassCounts.class_counts  # FORWARD
+    group_numbers: Any = protocols.Grouped.group_numbers  # FORWARD
+    has_one_length: Any = protocols.Columnar.has_one_length  # FORWARD
+    fields_in_step_with: Any = protocols.Columnar.fields_in_step_with  # FORWARD
+    row_numbers: Any = protocols.Columnar.row_numbers  # FORWARD
 
 
-def _as_stored(name: str, field: Field) -> Field:
-    if field.dtype != "string" and None not in field.shape:
-        return dataclasses.replace(field, key=name, raw=True)
-    # A tf.train.Example has only three types of list.
-    kinds = {"string": "string", "float": "float32"}
-    dtype = next((kinds[kind] for kind in kinds if kind in field.dtype), "int64")
-    return dataclasses.replace(field, dtype=dtype, key=name, raw=False)
-
-
-def usable(values: np.ndarray) -> np.ndarray:
-    """A mask of the numbers that can be computed with."""
-    is_wide = values.dtype == np.float64
-    return np.abs(values) <= MAX_VALUE if is_wide else np.isfinite(values)
-
-
-def _check_example(example: Example, schema: Schema) -> None:
-    for name, value in example.items():
-        if schema.fields[name].kind:  # A table's columns were checked as it was read.
-            continue
-        if name == IMAGE and schema.fields[name].dtype == "string":
-            images.load(value)
-            decode.decode_bytes(value)
-        elif name == LABEL and schema.classes and "int" in schema.fields[name].dtype:
-            if not np.all((value >= 0) & (value < len(schema.classes))):
-                raise BadExample(
-                    f"its label is {value}, and there are {len(schema.classes)} classes"
-                )
-        elif "float" in schema.fields[name].dtype and not usable(value).all():
-            raise BadExample(f"its '{name}' {UNUSABLE}")
+def _example_at(chunk: Example, row: int) -> Example:
+    return {name: values[row] for name, values in chunk.items()}

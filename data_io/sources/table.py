@@ -1,4 +1,4 @@
-"""A table as a source. Its rows are gathered from memory maps, so no size is too large."""
+"""A converted table as a source. Its rows are gathered from memory maps, so any size will do."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,42 +11,59 @@ import tensorflow as tf
 from data_io.base.errors import UserError
 from data_io.order import RUN_BYTES, Order
 from data_io.schema import Example, Schema
-from data_io.sources.source import Indexes, InputOptions, Source
+from data_io.sources.options import InputOptions
+from data_io.sources.protocols import Columnar, Indexes
+from data_io.sources.source import Source
 from data_io.storage import files
 
-# A split's files: its rows, with a number in place of each text; the texts; and where each ends.
-ROWS, TEXTS, ENDS = "rows", "texts", "ends"
-# Each row has these too: its file, its line there, and its number before any rows were skipped.
-ORIGIN, PLACE, NUMBER = "origin", "place", "number"
+# The extensions of a split's three files.
+ROWS = "rows"  # Rows of one size, with a number in place of each text.
+TEXTS = "texts"  # The texts, one after another.
+ENDS = "ends"  # Where each text ends, as an int64.
+
+# What each row holds besides its cells.
+ORIGIN = "origin"  # Which file it came from.
+PLACE = "place"  # Its line in that file.
+NUMBER = "number"  # Its number before any rows were skipped.
+
+# A piece of this size stays in the processor's cache while its rows are cut into columns.
 _PIECE_BYTES = 2 << 20
+_MIN_PIECE_ROWS = 16
+_MAX_PIECE_ROWS = 8192
 
 
 def row_type(stored: Mapping[str, tuple[str, Sequence[int]]]) -> np.dtype:
-    """From each column's dtype and shape. Columns go by their places, which clash with no name."""
-    cells = [(str(nth), dtype, tuple(shape)) for nth, (dtype, shape) in enumerate(stored.values())]
+    """Returns the structured dtype of a row, from each column's (dtype, shape).
+
+    A cell is named by its column's place, which cannot clash with the row's other members.
+    """
+    cells = [
+        (str(place), dtype, tuple(shape)) for place, (dtype, shape) in enumerate(stored.values())
+    ]
     return np.dtype([*cells, (NUMBER, "<i8"), (PLACE, "<u4"), (ORIGIN, "<u4")])
 
 
-class TableSource(Source):
+class TableSource(Source, Columnar):
+    """One split of a table, as `data_io.tabular` has stored it in the cache."""
+
     needs_python = True
 
     def __init__(self, prefix: str, entry: Mapping[str, Any]) -> None:
-        """`entry` is what `storing` noted of the files that start with `prefix`."""
-        self.schema, self._entry = Schema.from_json(entry["schema"]), entry
-        self._cells = {name: str(nth) for nth, name in enumerate(entry["stored"])}
-        self._type = row_type(entry["stored"])
+        """Maps the files that start with `prefix`. `entry` describes them, as the manifest does."""
+        self.schema = Schema.from_json(entry["schema"])
+        self._entry = entry
+        self._cell_names = {name: str(place) for place, name in enumerate(entry["stored"])}
+        self._row_type = row_type(entry["stored"])
         # As plain bytes, NumPy copies a row at once and not cell by cell.
-        self._rows = _mapped(f"{prefix}.{ROWS}").view(f"V{self._type.itemsize}")
-        ends, texts = _mapped(f"{prefix}.{ENDS}"), _mapped(f"{prefix}.{TEXTS}")
-        buffers = [None, pa.py_buffer(ends), pa.py_buffer(texts)]
-        self._texts = pa.Array.from_buffers(pa.large_binary(), len(ends) // 8 - 1, buffers)
+        self._rows = _map_file(f"{prefix}.{ROWS}").view(f"V{self._row_type.itemsize}")
+        self._texts = _map_texts(prefix)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     @property
     def example_bytes(self) -> float:
-        """It decides the order, and so is the same for every way of saving the table."""
+        """The mean size of a row. It decides the order, so no way of saving a table changes it."""
         return sum(self._entry["bytes"][name] for name in self.schema.fields) / max(1, len(self))
 
     def order(self, seed: int, run_bytes: int = RUN_BYTES) -> Order:
@@ -56,19 +73,21 @@ class TableSource(Source):
         return files.digest({name: self._entry["checksums"][name] for name in self.schema.fields})
 
     def where(self, index: int) -> str:
-        row = self._rows.view(self._type)[index]
+        row = self._rows.view(self._row_type)[index]
         return f"{self._entry['origins'][row[ORIGIN]]} {row[PLACE]}"
 
     def row_numbers(self, indexes: np.ndarray) -> np.ndarray:
-        return self._rows.view(self._type)[NUMBER][indexes]
+        return self._rows.view(self._row_type)[NUMBER][indexes]
 
     def check(self) -> None:
-        for fault in self.faults():
+        if fault := next(self.faults(), None):
             raise UserError(fault)
 
     def faults(self, indexes: Indexes | None = None) -> Iterator[str]:
-        """The first of each column, whichever rows are asked for."""
-        return filter(None, map(self._entry["faults"].get, self.schema.fields))
+        """Yields the first fault of each column, whichever rows are asked for."""
+        for name in self.schema.fields:
+            if fault := self._entry["faults"].get(name):
+                yield fault
 
     def fields_in_step_with(self, field: str) -> list[str]:
         return [name for name in self.schema.fields if name not in self._entry["faults"]]
@@ -78,26 +97,39 @@ class TableSource(Source):
 
         def gather(tags: tf.Tensor, indexes: tf.Tensor) -> tuple[tf.Tensor, Example]:
             dtypes = [field.spec.dtype for field in fields.values()]
-            found = tf.numpy_function(self._gather, [indexes], dtypes, stateful=False)
+            columns = tf.numpy_function(self._gather_columns, [indexes], dtypes, stateful=False)
             return tags, {
                 name: tf.ensure_shape(values, [None, *fields[name].shape])
-                for name, values in zip(fields, tf.nest.flatten(found), strict=True)
+                for name, values in zip(fields, tf.nest.flatten(columns), strict=True)
             }
 
-        # A piece's rows stay in the processor's cache while they are cut into columns.
-        size = max(self._type.itemsize, self.example_bytes)
-        return requests.rebatch(int(np.clip(_PIECE_BYTES // size, 16, 8192))).map(gather)
+        row_bytes = max(self._row_type.itemsize, self.example_bytes)
+        piece_rows = int(np.clip(_PIECE_BYTES // row_bytes, _MIN_PIECE_ROWS, _MAX_PIECE_ROWS))
+        return requests.rebatch(piece_rows).map(gather)
 
-    def _gather(self, indexes: np.ndarray) -> list[np.ndarray]:
-        rows = self._rows.take(indexes).view(self._type)
-        return [
-            self._texts.take(np.ascontiguousarray(rows[self._cells[name]])).to_numpy(False)
-            if field.dtype == "string"
-            else rows[self._cells[name]].astype(np.float64)
-            for name, field in self.schema.fields.items()
-        ]
+    def _gather_columns(self, indexes: np.ndarray) -> list[np.ndarray]:
+        rows = self._rows.take(indexes).view(self._row_type)
+        columns = []
+        for name, field in self.schema.fields.items():
+            cells = rows[self._cell_names[name]]
+            if field.dtype == "string":
+                texts = self._texts.take(np.ascontiguousarray(cells))
+                columns.append(texts.to_numpy(zero_copy_only=False))
+            else:
+                columns.append(cells.astype(np.float64))
+        return columns
 
 
-def _mapped(path: str) -> np.ndarray:
-    """Nothing writes to a file of the cache once it is there, so a map of it stays sound."""
-    return np.asarray(np.memmap(path, mode="r")) if os.path.getsize(path) else np.zeros(0, np.uint8)
+def _map_texts(prefix: str) -> pa.Array:
+    ends = _map_file(f"{prefix}.{ENDS}")
+    texts = _map_file(f"{prefix}.{TEXTS}")
+    count = len(ends) // np.dtype(np.int64).itemsize - 1
+    buffers = [None, pa.py_buffer(ends), pa.py_buffer(texts)]
+    return pa.Array.from_buffers(pa.large_binary(), count, buffers)
+
+
+def _map_file(path: str) -> np.ndarray:
+    """Maps a file of the cache. Nothing writes to one once it is there, so the map stays valid."""
+    if not os.path.getsize(path):
+        return np.zeros(0, np.uint8)
+    return np.asarray(np.memmap(path, mode="r"))

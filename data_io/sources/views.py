@@ -1,4 +1,4 @@
-"""Sources that show another one differently, whatever its storage."""
+"""Views: sources that present another source differently, whatever its storage."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -7,22 +7,34 @@ import numpy as np
 import tensorflow as tf
 
 from data_io.base.errors import UserError, abridged
+from data_io.base.optional import with_defaults
 from data_io.schema import Example, Schema
-from data_io.sources.source import Indexes, InputOptions, Source
+from data_io.sources import protocols, sizes
+from data_io.sources.options import InputOptions
+from data_io.sources.protocols import Grouped, Indexes, Storage
+from data_io.sources.sizes import ReadSizes
+from data_io.sources.source import Source
 
 
-class View(Source):
-    """Passes everything on to the source below. A subclass says what differs."""
+class View(Source, ReadSizes, Storage, Grouped):
+    """Passes everything on to the source below it. A subclass overrides what differs.
+
+    A view of only some examples overrides `__len__` and `indexes_below`.
+    """
 
     def __init__(self, below: Source) -> None:
-        self.below, self.schema = below, below.schema
-        self.needs_python, self.compressed = below.needs_python, below.compressed
-        self.joins_reads = below.joins_reads
+        self.below = below
+        self.schema = below.schema
+        self.needs_python = below.needs_python
+        storage = with_defaults(below, Storage)
+        self.compressed = storage.compressed
+        self.joins_reads = storage.joins_reads
 
     def indexes_below(self, indexes: tf.Tensor) -> tf.Tensor:
+        """Translates this view's example numbers into those of the source below."""
         return indexes
 
-    def _numbers_below(self, indexes: Indexes) -> np.ndarray:
+    def _numpy_indexes_below(self, indexes: Indexes) -> np.ndarray:
         return self.indexes_below(tf.constant(np.asarray(indexes, np.int64))).numpy()
 
     def __len__(self) -> int:
@@ -36,75 +48,78 @@ class View(Source):
         return self.below.read(translated, options)
 
     def read_at_once(self, indexes: np.ndarray) -> Example | None:
-        only_picks = type(self).read is View.read
-        return self.below.read_at_once(self._numbers_below(indexes)) if only_picks else None
+        if type(self).read is not View.read:  # The shortcut would miss what that `read` changes.
+            return None
+        return with_defaults(self.below, Storage).read_at_once(self._numpy_indexes_below(indexes))
 
     @property
     def example_bytes(self) -> float:
         return self.below.example_bytes
 
     def fits_in(self, size_in_bytes: int) -> bool:
-        return self.below.fits_in(size_in_bytes)
+        return sizes.fits_in(self.below, size_in_bytes)
 
     def block_bytes(self, options: InputOptions) -> int:
-        return self.below.block_bytes(options)
+        return sizes.block_bytes(self.below, options)
 
     def where(self, index: int) -> str:
-        return self.below.where(int(self._numbers_below([index])[0]))
+        return self.below.where(int(self._numpy_indexes_below([index])[0]))
 
     def names(self, indexes: Indexes) -> list[str]:
-        return self.below.names(self._numbers_below(indexes))
+        return self.below.names(self._numpy_indexes_below(indexes))
 
     def digests(self) -> np.ndarray:
-        return self.below.digests()[self._numbers_below(np.arange(len(self)))]
+        return self.below.digests()[self._numpy_indexes_below(np.arange(len(self)))]
 
     def group_numbers(self) -> np.ndarray | None:
-        if self.known_groups is not None or (below := self.below.group_numbers()) is None:
+        if self.known_groups is not None:
             return self.known_groups
-        return below[self._numbers_below(np.arange(len(self)))]
+        groups_below = protocols.group_numbers(self.below)
+        if groups_below is None:
+            return None
+        return groups_below[self._numpy_indexes_below(np.arange(len(self)))]
 
     def check(self) -> None:
         self.below.check()
 
     def faults(self, indexes: Indexes | None = None) -> Iterator[str]:
-        return self.below.faults(
-            self._numbers_below(range(len(self)) if indexes is None else indexes)
-        )
+        wanted = range(len(self)) if indexes is None else indexes
+        return self.below.faults(self._numpy_indexes_below(wanted))
 
     def with_schema(self, schema: Schema) -> "View":
         view = super().with_schema(schema)
-        view.below = self.below.with_schema(
-            dataclasses.replace(self.below.schema, fields=schema.fields)
-        )
+        schema_below = dataclasses.replace(self.below.schema, fields=schema.fields)
+        view.below = self.below.with_schema(schema_below)
         return view
 
 
 class Renumbered(View):
-    """Labels as indexes of other classes, matched by name."""
+    """The same examples, with labels that index another list of classes. Classes match by name."""
 
     def __init__(self, below: Source, classes: Sequence[str]) -> None:
+        """Raises UserError if `below` has examples of a class that `classes` lacks."""
         super().__init__(below)
-        present = {name for name, count in below.class_counts().items() if count}
+        present = {name for name, count in protocols.class_counts(below).items() if count}
         if unknown := sorted(present - set(classes)):
             raise UserError(
                 f"The evaluation data has classes that training lacks: {abridged(unknown)}. "
                 f"Rename or remove them. Training has: {abridged(classes)}."
             )
-        numbers = {name: number for number, name in enumerate(classes)}
-        self._numbers = np.array([numbers.get(name, -1) for name in below.schema.classes])
-        self._label = below.schema.label_field
+        label_by_name = {name: label for label, name in enumerate(classes)}
+        self._new_labels = np.array([label_by_name.get(name, -1) for name in below.schema.classes])
+        self._label_field = below.schema.label_field
         self.schema = dataclasses.replace(below.schema, classes=tuple(classes), stored_labels=())
 
     def read(self, requests: tf.data.Dataset, options: InputOptions) -> tf.data.Dataset:
         def renumber(tags: tf.Tensor, examples: Example) -> tuple[tf.Tensor, Example]:
-            if self._label in self.schema.fields:
-                labels = examples[self._label]
-                numbers = tf.gather(self._numbers, tf.cast(labels, tf.int64))
-                examples = examples | {self._label: tf.cast(numbers, labels.dtype)}
+            if self._label_field in self.schema.fields:
+                labels = examples[self._label_field]
+                new_labels = tf.gather(self._new_labels, tf.cast(labels, tf.int64))
+                examples = examples | {self._label_field: tf.cast(new_labels, labels.dtype)}
             return tags, examples
 
         return self.below.read(requests, options).map(renumber)
 
     def labels(self) -> np.ndarray | None:
         labels = self.below.labels()
-        return None if labels is None else self._numbers[labels]
+        return None if labels is None else self._new_labels[labels]

@@ -1,3 +1,5 @@
+"""The training order is a well-mixed permutation that never changes."""
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -56,21 +58,21 @@ def test_the_order_of_version_1_never_changes():
     assert stream(Order(10, 0), 10, 10).tolist() == [8, 2, 0, 3, 7, 4, 1, 5, 9, 6]
     in_runs = stream(Order.for_records(1_281_167, 7, 110_000), 10**10, 6)
     assert in_runs.tolist() == [546802, 108210, 516414, 591528, 981622, 116911]
-    with_leftovers = stream(Order(100, 1, 4, 3), 90, 12)
-    assert with_leftovers.tolist() == [83, 98, 49, 34, 84, 99, 75, 25, 0, 50, 88, 47]
+    with_remainder = stream(Order(100, 1, 4, 3), 90, 12)
+    assert with_remainder.tolist() == [83, 98, 49, 34, 84, 99, 75, 25, 0, 50, 88, 47]
     seeds = example_seeds(7, tf.constant([0, 10**10], tf.int64))
     assert seeds.numpy().tolist() == [[1989156545, 466496745], [773774632, 785203217]]
 
 
 @given(st.integers(0, 99), st.lists(st.integers(1, 70), min_size=2, max_size=5))
 @settings(max_examples=8)
-def test_a_mixture_gives_each_stratum_its_share_and_each_member_its_turn(seed, sizes):
-    strata = np.random.default_rng(seed).permutation(np.repeat(range(len(sizes)), sizes))
-    order = Mixture.of(seed, strata, 1 / np.array(sizes)[strata])
+def test_a_mixture_gives_each_group_its_share_and_each_member_its_turn(seed, sizes):
+    groups = np.random.default_rng(seed).permutation(np.repeat(range(len(sizes)), sizes))
+    order = Mixture.of(seed, groups, 1 / np.array(sizes)[groups])
     drawn = stream(order, 0, 2 * sum(order.quotas))
-    assert np.bincount(strata[drawn]).tolist() == [2 * round(1000 / len(sizes))] * len(sizes)
-    turns = np.bincount(drawn, minlength=len(strata))
-    assert all(np.ptp(turns[strata == nth]) <= 1 for nth in range(len(sizes)))
+    assert np.bincount(groups[drawn]).tolist() == [2 * round(1000 / len(sizes))] * len(sizes)
+    turns = np.bincount(drawn, minlength=len(groups))
+    assert all(np.ptp(turns[groups == nth]) <= 1 for nth in range(len(sizes)))
     assert stream(order, 990, 20).tolist() == drawn[990:1010].tolist()
 
 

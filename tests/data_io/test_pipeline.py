@@ -1,3 +1,5 @@
+"""Every host reads its own part of the same stream, whatever the storage."""
+
 import numpy as np
 import psutil
 import pytest
@@ -5,9 +7,8 @@ import tensorflow as tf
 
 from data_io import pipeline
 from data_io.order import Order
-from data_io.sources import holdout
 from data_io.sources.arrays.source import ArraySource
-from data_io.sources.source import InputOptions
+from data_io.sources.options import InputOptions
 from data_io.sources.tfrecord.schemas import RecordFields
 from tests import samples
 
@@ -105,20 +106,6 @@ def test_an_example_gets_the_same_augmentation_on_any_host():
     whole = noise_by_position(1, 0)
     assert whole == noise_by_position(2, 0) | noise_by_position(2, 1)
     assert len(set(whole.values())) == 12  # Each epoch augments anew.
-
-
-def test_holding_out_parts_the_examples_and_keeps_each_classs_share():
-    train, validation = holdout.split(ArraySource.from_memory({"n": np.arange(1003)}), 0.1)
-    parts = [[int(e["n"]) for e in part.examples()] for part in (train, validation)]
-    assert len(parts[1]) == 100
-    assert sorted(parts[0] + parts[1]) == list(range(1003))
-    labels = np.repeat([0, 1, 2, 3], [500, 50, 2, 1])
-    assert np.bincount(labels[holdout.choose(553, 0.1, labels)], minlength=4).tolist() == [
-        50,
-        5,
-        1,
-        0,
-    ]
 
 
 def test_prefetching_is_bounded_in_bytes():

@@ -11,40 +11,47 @@ from google.protobuf.message import DecodeError
 from data_io.base.errors import BadExample
 from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL, LABEL, Example, Field, Schema
 
-Values = Mapping[str, Any]  # Each key's list of values.
-_MOST_HEADER = 64  # Bytes, of a serialised tensor.
-_DTYPES = {"bytes_list": "string", "float_list": "float32", "int64_list": "int64"}
+Values = Mapping[str, Any]  # A record on the host: the list of values under each key.
+
+# A tf.train.Feature holds one of three kinds of list.
+_DTYPE_BY_KIND = {"bytes_list": "string", "float_list": "float32", "int64_list": "int64"}
+_KIND_BY_TYPE = {bytes: "bytes_list", float: "float_list", int: "int64_list"}
+
+# What `tf.io.serialize_tensor` writes is a short header, followed by the raw values.
+_TENSOR_HEADER_START = b"\x08"
+_MAX_TENSOR_HEADER_BYTES = 64
 
 
 def serialize(values: Values) -> bytes:
-    """Each list's first item decides its type. Empty lists are left out."""
+    """Returns a tf.train.Example. A list's first item sets its type. Empty lists are left out."""
     example = tf.train.Example()
     for key, items in values.items():
         if len(items):
-            kind = {bytes: "bytes_list", float: "float_list", int: "int64_list"}[type(items[0])]
+            kind = _KIND_BY_TYPE[type(items[0])]
             getattr(example.features.feature[key], kind).value.extend(items)
     return example.SerializeToString(deterministic=True)
 
 
 def serialize_in_graph(values: Mapping[str, tf.Tensor]) -> tf.Tensor:
-    """The same for tensors of strings, float32 or int64. Each is one value or a list."""
+    """Returns a tf.train.Example of string, float32 or int64 tensors, each a scalar or a list."""
 
-    def message(kind: str, **fields: tf.Tensor) -> tf.Tensor:
+    def encode(message_type: str, **fields: tf.Tensor) -> tf.Tensor:
         rows = [tf.reshape(items, [1, -1]) for items in fields.values()]
         sizes = [[tf.size(row) for row in rows]]
-        return tf.io.encode_proto(sizes, rows, list(fields), f"tensorflow.{kind}")[0]
+        return tf.io.encode_proto(sizes, rows, list(fields), f"tensorflow.{message_type}")[0]
 
-    def entry(key: str, items: tf.Tensor) -> tf.Tensor:
-        kind = next(kind for kind, dtype in _DTYPES.items() if items.dtype == dtype)
-        feature = message("Feature", **{kind: message(kind.title().replace("_", ""), value=items)})
-        return message("Features.FeatureEntry", key=tf.constant(key), value=feature)
+    def encode_entry(key: str, items: tf.Tensor) -> tf.Tensor:
+        kind = next(kind for kind, dtype in _DTYPE_BY_KIND.items() if items.dtype == dtype)
+        list_type = kind.title().replace("_", "")  # Such as BytesList.
+        feature = encode("Feature", **{kind: encode(list_type, value=items)})
+        return encode("Features.FeatureEntry", key=tf.constant(key), value=feature)
 
-    entries = tf.stack([entry(key, items) for key, items in values.items()])
-    return message("Example", features=message("Features", feature=entries))
+    entries = tf.stack([encode_entry(key, items) for key, items in values.items()])
+    return encode("Example", features=encode("Features", feature=entries))
 
 
-def values_of(example: Example, schema: Schema) -> Values:
-    """The inverse of `parse`, for one example."""
+def to_values(example: Example, schema: Schema) -> Values:
+    """Returns one example as a record would hold it. This is the inverse of `parse`."""
     values = {}
     for name, field in schema.fields.items():
         items = np.asarray(example[name], object if field.dtype == "string" else None)
@@ -52,36 +59,45 @@ def values_of(example: Example, schema: Schema) -> Values:
             values[field.key] = [items.astype(items.dtype.newbyteorder("<")).tobytes()]
         elif name in (LABEL, BOX_LABEL) and schema.stored_labels:
             labels = (schema.stored_labels[index] for index in items.ravel())
-            values[field.key] = [x.encode() if isinstance(x, str) else x for x in labels]
+            values[field.key] = [
+                label.encode() if isinstance(label, str) else label for label in labels
+            ]
         else:
             values[field.key] = items.ravel().tolist()
     return values
 
 
 def deserialize(payload: bytes) -> tuple[Values, dict[str, str]]:
-    """Each key's values, and each key's dtype."""
+    """Parses a record on the host, and returns each key's values and each key's dtype.
+
+    Raises:
+        BadExample: If the payload is not a tf.train.Example.
+    """
     try:
         features = tf.train.Example.FromString(payload).features.feature
     except DecodeError:
         raise BadExample("it is not a tf.train.Example") from None
-    kinds = {key: kind for key, feature in features.items() if (kind := feature.WhichOneof("kind"))}
-    values = {key: getattr(features[key], kind).value for key, kind in kinds.items()}
-    return values, {key: _DTYPES[kind] for key, kind in kinds.items()}
+    values = {}
+    dtypes = {}
+    for key, feature in features.items():
+        if kind := feature.WhichOneof("kind"):
+            values[key] = getattr(feature, kind).value
+            dtypes[key] = _DTYPE_BY_KIND[kind]
+    return values, dtypes
 
 
 def check(values: Values, dtypes: Mapping[str, str], fields: Mapping[str, Field]) -> None:
-    """Raises BadExample for what would make `parse` fail, or make its result wrong."""
+    """Raises BadExample for anything that would make `parse` fail, or make its result wrong."""
     for field in fields.values():
-        dtype, found = "string" if field.raw else field.dtype, len(values.get(field.key, ()))
-        if found and dtypes[field.key] != dtype:
-            raise BadExample(f"its '{field.key}' is {dtypes[field.key]}, not {dtype}")
-        count = 1 if field.raw else field.spec.shape.num_elements()
-        if count is not None and found != count:
-            raise BadExample(f"its '{field.key}' has {found} values, not {count}")
-        if field.raw and not 0 <= (size := len(values[field.key][0])) - _raw_bytes(
-            field
-        ) <= _MOST_HEADER * (values[field.key][0][:1] == b"\x08"):
-            raise BadExample(f"its '{field.key}' has {size:,} bytes, not those of {field}")
+        count = len(values.get(field.key, ()))
+        expected_dtype = "string" if field.raw else field.dtype
+        if count and dtypes[field.key] != expected_dtype:
+            raise BadExample(f"its '{field.key}' is {dtypes[field.key]}, not {expected_dtype}")
+        expected_count = 1 if field.raw else field.spec.shape.num_elements()
+        if expected_count is not None and count != expected_count:
+            raise BadExample(f"its '{field.key}' has {count} values, not {expected_count}")
+        if field.raw:
+            _check_raw_size(values[field.key][0], field)
     if BOX_LABEL in fields:
         _check_boxes({name: values.get(field.key, ()) for name, field in fields.items()})
 
@@ -90,49 +106,45 @@ def _raw_bytes(field: Field) -> int:
     return int(field.spec.shape.num_elements() * field.spec.dtype.size)
 
 
-def _check_boxes(values: Values) -> None:
-    count = len(values[BOX_LABEL])
-    lengths = {len(values[name]) for name in BOX_EDGES}
-    if (lengths | {len(values.get(name, ())) or count for name in BOX_FLAGS}) != {count}:
+def _check_raw_size(content: bytes, field: Field) -> None:
+    max_header_bytes = _MAX_TENSOR_HEADER_BYTES if content.startswith(_TENSOR_HEADER_START) else 0
+    if not 0 <= len(content) - _raw_bytes(field) <= max_header_bytes:
+        raise BadExample(f"its '{field.key}' has {len(content):,} bytes, not those of {field}")
+
+
+def _check_boxes(values_by_field: Values) -> None:
+    box_count = len(values_by_field[BOX_LABEL])
+    edges = [values_by_field[name] for name in BOX_EDGES]
+    flags = [values_by_field.get(name, ()) for name in BOX_FLAGS]
+    edges_match = all(len(values) == box_count for values in edges)
+    flags_match = all(len(values) in (0, box_count) for values in flags)  # Flags are optional.
+    if not (edges_match and flags_match):
         raise BadExample("its lists of box edges, labels and flags differ in length")
-    for box in zip(*(values[name] for name in BOX_EDGES), strict=True):
-        if box[0] > box[2] or box[1] > box[3]:
+    for box in zip(*edges, strict=True):
+        xmin, ymin, xmax, ymax = box
+        if xmin > xmax or ymin > ymax:
             raise BadExample(f"the box {box} is reversed (xmin, ymin, xmax, ymax)")
         if not all(math.isfinite(edge) and -1 < edge < 2 for edge in box):
             raise BadExample(f"the box {box} is not in fractions of the image")
 
 
 def parse(records: tf.Tensor, schema: Schema) -> Example:
-    """A vector of records as a batch of examples, with labels as indexes of the classes."""
-    features = {field.key: _feature(field) for field in schema.fields.values()}
+    """Parses a vector of records into a batch of examples, whose labels index the classes."""
+    features = {field.key: _feature_spec(field) for field in schema.fields.values()}
     parsed = tf.io.parse_example(records, features) if features else {}
     batch = {}
     for name, field in schema.fields.items():
         values = parsed[field.key]
         if field.raw:
-            values = tf.reshape(
-                _decode_raw(_without_headers(values, field), field.dtype), [-1, *field.shape]
-            )
+            numbers = _decode_raw(_strip_tensor_headers(values, field), field.dtype)
+            values = tf.reshape(numbers, [-1, *field.shape])
         elif name in (LABEL, BOX_LABEL) and schema.stored_labels:
-            values = tf.ragged.map_flat_values(_class_indexes, values, schema.stored_labels)
+            values = tf.ragged.map_flat_values(_to_class_indexes, values, schema.stored_labels)
         batch[name] = values
     return batch
 
 
-def _without_headers(contents: tf.Tensor, field: Field) -> tf.Tensor:
-    """A serialised tensor is its raw bytes, after a header."""
-    size = _raw_bytes(field)
-    has_any = tf.reduce_any(tf.strings.length(contents) > size)
-    return tf.cond(has_any, lambda: tf.strings.substr(contents, -size, size), lambda: contents)
-
-
-def _decode_raw(content: tf.Tensor, dtype: str) -> tf.Tensor:
-    if dtype in ("uint32", "uint64"):  # Which the op lacks.
-        return tf.bitcast(tf.io.decode_raw(content, dtype.removeprefix("u")), dtype)
-    return tf.io.decode_raw(content, dtype)
-
-
-def _feature(field: Field) -> Any:
+def _feature_spec(field: Field) -> Any:
     if field.raw:
         return tf.io.FixedLenFeature([], tf.string)
     if None in field.shape:
@@ -140,7 +152,22 @@ def _feature(field: Field) -> Any:
     return tf.io.FixedLenFeature(field.shape, field.dtype)
 
 
-def _class_indexes(labels: tf.Tensor, stored: tuple[int | str, ...]) -> tf.Tensor:
-    if stored == tuple(range(len(stored))):
+def _strip_tensor_headers(contents: tf.Tensor, field: Field) -> tf.Tensor:
+    size = _raw_bytes(field)
+    has_headers = tf.reduce_any(tf.strings.length(contents) > size)
+    return tf.cond(has_headers, lambda: tf.strings.substr(contents, -size, size), lambda: contents)
+
+
+def _decode_raw(content: tf.Tensor, dtype: str) -> tf.Tensor:
+    if dtype in ("uint32", "uint64"):  # The op lacks these.
+        return tf.bitcast(tf.io.decode_raw(content, dtype.removeprefix("u")), dtype)
+    return tf.io.decode_raw(content, dtype)
+
+
+def _to_class_indexes(labels: tf.Tensor, stored_labels: tuple[int | str, ...]) -> tf.Tensor:
+    if stored_labels == tuple(range(len(stored_labels))):
         return labels
-    return tf.argmax(labels[:, None] == tf.constant(stored, labels.dtype), axis=1)
+    return tf.argmax(labels[:, None] == tf.constant(stored_labels, labels.dtype), axis=1)
+
+
+values_of = to_values  # ALIAS

@@ -1,4 +1,7 @@
-"""Boxes that were drawn on a photo as it is stored, which its EXIF then turns upright."""
+"""Boxes that were drawn on a photo as it is stored, before its EXIF orientation is applied.
+
+Tasks get images upright, so such boxes must be turned with them.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -8,48 +11,68 @@ from data_io import images
 from data_io.schema import BOX_EDGES, IMAGE, Example, Field
 from data_io.sources.tfrecord.examples import Values
 
-_WIDTH, _HEIGHT = "image/width", "image/height"
-_ORIENTATIONS = 9
+UPRIGHT = 1  # EXIF's orientation for an image that needs no turning.
+_SIDEWAYS = range(5, 9)  # The orientations that swap width and height.
+_TAG_BASE = 9  # Above every orientation, so that one fits in the lowest digit of a tag.
+_WIDTH_KEY = "image/width"
+_HEIGHT_KEY = "image/height"
 
 
 def orientation_of_boxes(values: Values, fields: Mapping[str, Field]) -> int:
-    """The image's, if the record gives the size that it is stored at. Otherwise 1."""
+    """Returns the EXIF orientation by which a record's boxes must be turned, or `UPRIGHT`.
+
+    The sign of such boxes is that the record states the size at which the image is stored, and that
+    this is not the size of the upright image.
+    """
     content = values[fields[IMAGE].key][0]
     if b"Exif" not in content[: images.EXIF_SEARCH_BYTES]:
-        return 1
-    image, stated = images.open_header(content), (*values.get(_WIDTH, ()), *values.get(_HEIGHT, ()))
+        return UPRIGHT
+    image = images.open_header(content)
+    stated_size = (*values.get(_WIDTH_KEY, ()), *values.get(_HEIGHT_KEY, ()))
     orientation = images.orientation_of(image)
-    return orientation if orientation > 4 and stated == image.size != image.size[::-1] else 1
+    width, height = image.size
+    if orientation >= _SIDEWAYS.start and stated_size == image.size and width != height:
+        return orientation
+    return UPRIGHT
 
 
-def turned_values(values: Values, fields: Mapping[str, Field], orientation: int) -> Values:
+def turn_boxes_upright(values: Values, fields: Mapping[str, Field], orientation: int) -> Values:
+    """Returns one record's values with its boxes and its stated size turned, on the host."""
     keys = [fields[edge].key for edge in BOX_EDGES if edge in fields]
-    boxes = [
-        images.turned_box(box, orientation)
-        for box in zip(*(values.get(key, ()) for key in keys), strict=True)
-    ]
-    edges = dict(zip(keys, map(list, zip(*boxes, strict=True)), strict=False))
-    return {**values, **edges, _WIDTH: values[_HEIGHT], _HEIGHT: values[_WIDTH]}
+    stored_boxes = zip(*(values.get(key, ()) for key in keys), strict=True)
+    boxes = [images.turned_box(box, orientation) for box in stored_boxes]
+    edge_lists = [list(edges) for edges in zip(*boxes, strict=True)]
+    edges_by_key = dict(zip(keys, edge_lists, strict=False))  # Empty if there are no boxes.
+    size = {_WIDTH_KEY: values[_HEIGHT_KEY], _HEIGHT_KEY: values[_WIDTH_KEY]}
+    return {**values, **edges_by_key, **size}
 
 
-def reading_turned(
+def read_with_upright_boxes(
     read: Callable[[tf.data.Dataset], tf.data.Dataset],
     requests: tf.data.Dataset,
     orientations: tf.Tensor,
 ) -> tf.data.Dataset:
-    """Each example's orientation travels within its tag. `read` must give all four edges."""
+    """Reads examples and turns their boxes, in the graph.
+
+    Args:
+        read: From requests to (tags, examples). The examples must have all four box edges.
+        requests: (tags, indexes), as for `Source.read`.
+        orientations: The orientation of every example in the source.
+    """
 
     def attach(tags: tf.Tensor, indexes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        return tags * _ORIENTATIONS + tf.cast(tf.gather(orientations, indexes), tf.int64), indexes
+        # Only the tag comes back with an example, so the orientation travels within the tag.
+        return tags * _TAG_BASE + tf.cast(tf.gather(orientations, indexes), tf.int64), indexes
 
     def turn(tags: tf.Tensor, examples: Example) -> tuple[tf.Tensor, Example]:
-        rows = examples[BOX_EDGES[0]]
-        by_box = tf.gather(tags % _ORIENTATIONS, rows.value_rowids())
-        stored = [examples[edge].values for edge in BOX_EDGES]
-        edges = tf.stack(stored)
-        for orientation in range(5, _ORIENTATIONS):
-            edges = tf.where(by_box == orientation, images.turned_box(stored, orientation), edges)
-        turned = {edge: rows.with_values(edges[nth]) for nth, edge in enumerate(BOX_EDGES)}
-        return tags // _ORIENTATIONS, examples | turned
+        ragged = examples[BOX_EDGES[0]]
+        orientation_of_box = tf.gather(tags % _TAG_BASE, ragged.value_rowids())
+        stored_edges = [examples[edge].values for edge in BOX_EDGES]
+        edges = tf.stack(stored_edges)
+        for orientation in _SIDEWAYS:
+            applies = orientation_of_box == orientation
+            edges = tf.where(applies, images.turned_box(stored_edges, orientation), edges)
+        turned = {edge: ragged.with_values(edges[row]) for row, edge in enumerate(BOX_EDGES)}
+        return tags // _TAG_BASE, examples | turned
 
     return read(requests.map(attach)).map(turn)

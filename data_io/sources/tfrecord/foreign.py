@@ -1,13 +1,12 @@
-"""Other people's TFRecords, read in place. Their indexes go to the cache."""
+"""Opening TFRecords that Lockstep did not write. They are read in place, with cached indexes."""
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import itertools
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -19,233 +18,273 @@ from data_io.hints import Hints
 from data_io.images import depth
 from data_io.schema import BOX_LABEL, ID, IMAGE, LABEL, Field, Schema
 from data_io.sources.tfrecord import box_cleaning, examples, forms, framing, schemas, shard_sets
-from data_io.sources.tfrecord.classes import class_files
+from data_io.sources.tfrecord.classes import class_files, class_names
 from data_io.sources.tfrecord.index import INDEX_VERSION, Index, Shard, merge_shapes, scan_file
+from data_io.sources.tfrecord.schemas import RecordFields
 from data_io.sources.tfrecord.source import TFRecordSource
 from data_io.storage import cache, files
 
-_RECORD_NAME = re.compile(r"\.(tfrecords?|tfrec|records?)\b|-\d+-of-\d+$", re.IGNORECASE)
-_SMALL_SHARD = 10  # Records. A writer whose shards have fewer may well leave some empty.
-_RECORDS_TO_RECOGNISE, _SAMPLE_BYTES = 100, 64 << 20
+_RECORD_FILE_NAME = re.compile(r"\.(tfrecords?|tfrec|records?)\b|-\d+-of-\d+$", re.IGNORECASE)
+_MAX_SAMPLE_RECORDS = 100
+_MAX_SAMPLE_BYTES = 64 << 20
+_QUOTED_BYTES = 12
 
 
 def is_record_file(path: str) -> bool:
-    """By its content, or by its name, so that a damaged shard is reported and not passed over."""
+    """Returns whether a file is a TFRecord file, by its name or else by its content.
+
+    The name is enough, so that a damaged shard is reported and not passed over.
+    """
     name = os.path.basename(path)
     if name.startswith("events.out.") or name.endswith((".index", ".idx", ".json", ".npy")):
         return False
-    if _RECORD_NAME.search(name):
+    if _RECORD_FILE_NAME.search(name):
         return True
-    return files.stamp(path)[1] > 0 and framing.compression_of(path) is not None
+    _, size, _ = files.stamp(path)
+    return size > 0 and framing.compression_of(path) is not None
 
 
 def open_records(
     root: str,
     paths: Sequence[str],
-    mapping: schemas.RecordFields,
+    mapping: RecordFields,
     faults: Faults,
     hints: Hints = Hints(),  # noqa: B008
     pattern: str | None = None,
 ) -> dict[str, TFRecordSource]:
-    """A source for each split that the paths below `root` name. `pattern` chose them, if any."""
-    by_split, beside = by_splits(root, paths), class_files.beside(root, paths)
-    stated = {} if not hints.cross_checks else class_files.shard_lengths(beside)
-    require_all_shards(paths, pattern, hints)
-    # Each split is recognised alone, since test files often have no labels.
-    fields = {x: _recognise(group, mapping, x == TEST, hints) for x, group in by_split.items()}
-    indexes = index_all(by_split, fields, faults)
-    for split, group in by_split.items():  # Its first records may all have been of backgrounds.
-        dtypes = {key: dtype for path in group for key, (dtype, _) in indexes[path].shapes.items()}
-        if (
-            schemas.has_boxes(dtypes)
-            and fields[split].keys().isdisjoint([LABEL, BOX_LABEL])
-            and IMAGE in fields[split]
-            and hints.cross_checks
-        ):
-            late = schemas.recognise(group[0], dtypes, mapping)
-            fields[split] |= {name: late[name] for name in schemas.BOX_FIELDS if name in late}
-            indexes |= index_all({split: group}, fields, faults)
-    report(indexes, faults)
-    require_records(by_split, indexes, hints)
+    """Indexes TFRecord files, works out their fields and classes, and returns each split's source.
+
+    Args:
+        root: The folder that the files lie in.
+        paths: The files. Their names and folders give the splits.
+        mapping: What the user has said about the records' keys and classes.
+        faults: Is told of each bad record.
+        hints: What else the user has said about the data.
+        pattern: The glob that chose the files, if one did.
+
+    Raises:
+        UserError: If the set is incomplete, its schema is not recognised, or its records and its
+            metadata files disagree.
+    """
+    paths_by_split = group_by_split(root, paths)
+    metadata_files = class_files.find_metadata_files(root, paths)
+    tfds_splits = class_files.read_tfds_splits(metadata_files) if hints.cross_checks else {}
+    shard_sets.require_all_shards(paths, pattern, hints)
+
+    fields_by_split, indexes = _recognise_and_index(paths_by_split, mapping, faults, hints)
+    report_bad_records(indexes, faults)
+    shard_sets.check_empty_shards(paths_by_split, indexes, hints)
     for path, index in indexes.items():
         if index.empty_boxes:
             say(f"{path}: dropped {index.empty_boxes:,} boxes without area.")
-    drops_boxes = any(index.empty_boxes for index in indexes.values())
-    counts = {path: len(index.offsets) + len(index.faults) for path, index in indexes.items()}
-    require_whole(shard_sets.miscounted(stated, counts), not faults.skip)
-    labelled = next((f for f in fields.values() if LABEL in f or BOX_LABEL in f), {})
-    names = schemas.name_classes(
-        root, labelled, list(indexes.values()), mapping, beside, hints.cross_checks
+    shard_sets.check_tfds_counts(tfds_splits, indexes, is_error=not faults.skip)
+
+    labelled_fields = next(filter(_has_labels, fields_by_split.values()), {})
+    names = class_names.name_classes(
+        root, labelled_fields, list(indexes.values()), mapping, metadata_files, hints
     )
     extremes = [value for index in indexes.values() for value in index.extremes]
-    classes = Schema({}, tuple(names.values()), tuple(names), depth.rule(extremes, hints))
+    pixel_range = depth.rule(extremes, hints)
+    drops_boxes = any(index.empty_boxes for index in indexes.values())
+
     sources = {}
-    for split, group in by_split.items():
-        shards = [Shard(x, _without_unknown_labels(x, indexes[x], names, faults)) for x in group]
-        unwanted = {LABEL} if labelled and split == TEST else set()
-        own = _with_extras(fields[split], shards, unwanted, drops_boxes)
-        sources[split] = TFRecordSource(shards, dataclasses.replace(classes, fields=own))
-        if classes.pixel_range and any(shard.index.extremes for shard in shards):
-            values = depth.in_words(classes.pixel_range)
-            sources[split].needs_packing = f"{group[0]} has pixel {values}, which must be scaled"
+    for split, split_paths in paths_by_split.items():
+        shards = [
+            _shard_of_known_labels(path, indexes[path], names, faults) for path in split_paths
+        ]
+        fields = fields_by_split[split]
+        extra_fields = _extra_fields(fields, shards, drops_boxes=drops_boxes)
+        if labelled_fields and split == TEST:  # A placeholder must not pass for a label.
+            extra_fields.pop(LABEL, None)
+        schema = Schema(fields | extra_fields, tuple(names.values()), tuple(names), pixel_range)
+        source = TFRecordSource(shards, schema)
+        if pixel_range and any(shard.index.extremes for shard in shards):
+            values = depth.in_words(pixel_range)
+            source.needs_packing = f"{split_paths[0]} has pixel {values}, which must be scaled"
+        sources[split] = source
     return sources
 
 
-def require_whole(lacks: Iterable[str], is_strict: bool) -> None:
-    for lack in lacks:
-        if is_strict:
-            raise UserError(f"{lack}. Copy the data again, or give a glob of only the whole files.")
-        say(f"{lack}.")
+def group_by_split(root: str, paths: Sequence[str]) -> dict[str, list[str]]:
+    """Returns each split's files, by their names below `root`. Unnamed ones are for training.
 
-
-def require_all_shards(paths: Sequence[str], pattern: str | None, hints: Hints) -> None:
-    """All of a folder's, or all that the glob `pattern` asks for."""
-    if pattern is None:
-        require_whole(shard_sets.missing(paths), is_strict=hints.cross_checks)
-        return
-    for lack in shard_sets.missing(paths, pattern):
-        hints.refuse_unless_settled(lack, "Copy the data again", "tfrecords")
-
-
-def require_records(
-    by_split: Mapping[str, Sequence[str]], indexes: Mapping[str, Index], hints: Hints
-) -> None:
-    """A copy that failed leaves an empty file, whose examples would be lost."""
-    counts = {path: len(index.offsets) + len(index.faults) for path, index in indexes.items()}
-    if not any(counts.values()):  # Data without any example is refused as such.
-        return
-    for paths in by_split.values():
-        are_small = any(0 < counts[path] < _SMALL_SHARD for path in paths)
-        for path in (path for path in paths if not counts[path]):
-            if are_small:
-                say(f"{path} holds no records.")
-            else:
-                fix = "Copy it again, or remove it"
-                hints.refuse_unless_settled(f"{path} holds no records", fix, "tfrecords")
-
-
-def index_all(
-    by_split: Mapping[str, Sequence[str]], fields: Mapping[str, Mapping[str, Field]], faults: Faults
-) -> dict[str, Index]:
-    jobs = {path: fields[split] for split, group in by_split.items() for path in group}
-    with files.locked(cache.entry("locks", sorted(jobs))):
-        made = ordered_map(lambda path: _cached_index(path, jobs[path], faults.skip), jobs)
-        return dict(zip(jobs, progress(made, "Indexing", len(jobs), "files"), strict=True))
-
-
-def by_splits(root: str, paths: Sequence[str]) -> dict[str, list[str]]:
+    Raises:
+        UserError: If some files are named for training, and others for no split.
+    """
     names = {path: path[len(root) :].lstrip("/") for path in paths}
-    by_folder = splits_of_folders(map(os.path.dirname, names.values()))
-    splits = {
-        x: split_of_path(name) or by_folder[os.path.dirname(name)] for x, name in names.items()
+    split_by_folder = splits_of_folders(map(os.path.dirname, names.values()))
+    split_by_path = {
+        path: split_of_path(name) or split_by_folder[os.path.dirname(name)]
+        for path, name in names.items()
     }
-    unnamed = [path for path, split in splits.items() if split is None]
-    if unnamed and TRAIN in splits.values():
+    unnamed = [path for path, split in split_by_path.items() if split is None]
+    if unnamed and TRAIN in split_by_path.values():
         raise UserError(
             f"The name of {unnamed[0]} says no split, while others here do. Rename it to include "
             "train, validation or test, or choose files with a glob."
         )
-    groups = collections.defaultdict(list)
-    for path, split in splits.items():
-        groups[split or TRAIN].append(path)
-    return groups
+    paths_by_split = collections.defaultdict(list)
+    for path, split in split_by_path.items():
+        paths_by_split[split or TRAIN].append(path)
+    return paths_by_split
 
 
-def _recognise(
-    paths: Sequence[str], mapping: schemas.RecordFields, is_test: bool, hints: Hints
+def index_files(
+    paths_by_split: Mapping[str, Sequence[str]],
+    fields_by_split: Mapping[str, Mapping[str, Field]],
+    faults: Faults,
+) -> dict[str, Index]:
+    """Returns each file's index, from the cache or by checking it against its split's fields."""
+    fields_by_path = {
+        path: fields_by_split[split] for split, paths in paths_by_split.items() for path in paths
+    }
+
+    def index_file(path: str) -> Index:
+        return _cached_index(path, fields_by_path[path], decode_images=faults.skip)
+
+    with files.locked(cache.entry("locks", sorted(fields_by_path))):
+        indexes = ordered_map(index_file, fields_by_path)
+        with_progress = progress(indexes, "Indexing", len(fields_by_path), "files")
+        return dict(zip(fields_by_path, with_progress, strict=True))
+
+
+def report_bad_records(indexes: Mapping[str, Index], faults: Faults) -> None:
+    """Tells `faults` of the bad records that indexing found, which raises unless it skips them."""
+    good_records = sum(len(index.offsets) for index in indexes.values())
+    messages = []
+    for path, index in indexes.items():
+        if not len(index.offsets) and index.faults and framing.compression_of(path) is None:
+            start = files.read_range(path, 0, _QUOTED_BYTES)
+            messages.append(f"{path}: not a TFRecord file (it starts with {start!r})")
+            continue
+        for number, cause in index.faults:
+            if cause.endswith(framing.ALL_IS_LOST) and good_records:
+                faults.add_uncounted(f"{path}, record {number}", cause, good_records)
+            else:
+                messages.append(f"{path}, record {number}: {cause}")
+    faults.add_all(messages, good_records, "TFRecords of tf.train.Example")
+
+
+def _has_labels(fields: Mapping[str, Field]) -> bool:
+    return LABEL in fields or BOX_LABEL in fields
+
+
+def _recognise_and_index(
+    paths_by_split: Mapping[str, Sequence[str]], mapping: RecordFields, faults: Faults, hints: Hints
+) -> tuple[dict[str, dict[str, Field]], dict[str, Index]]:
+    """Returns each split's recognised fields, and each file's index."""
+    # Each split is recognised alone, since test files often have no labels.
+    fields_by_split = {
+        split: _recognise_from_sample(paths, mapping, hints, is_test=split == TEST)
+        for split, paths in paths_by_split.items()
+    }
+    indexes = index_files(paths_by_split, fields_by_split, faults)
+    if not hints.cross_checks:
+        return fields_by_split, indexes
+    # Compare the sample with the whole: the first records may all have been images without boxes.
+    for split, paths in paths_by_split.items():
+        fields = fields_by_split[split]
+        dtypes = {key: dtype for path in paths for key, (dtype, _) in indexes[path].shapes.items()}
+        if IMAGE in fields and not _has_labels(fields) and schemas.has_boxes(dtypes):
+            all_fields = schemas.recognise_fields(paths[0], dtypes, mapping)
+            fields |= {name: all_fields[name] for name in schemas.BOX_FIELDS if name in all_fields}
+            indexes |= index_files({split: paths}, fields_by_split, faults)
+    return fields_by_split, indexes
+
+
+def _undamaged_payloads(paths: Sequence[str]) -> Iterator[bytes]:
+    for path in paths:
+        for record in framing.scan(path, framing.compression_of(path) or ""):
+            if not record.fault:
+                yield record.payload
+
+
+def _recognise_from_sample(
+    paths: Sequence[str], mapping: RecordFields, hints: Hints, *, is_test: bool
 ) -> dict[str, Field]:
-    records = (r for path in paths for r in framing.scan(path, framing.compression_of(path) or ""))
+    """Returns the fields that the first records of a split show."""
     dtypes: dict[str, str] = {}
-    ids_everywhere, sample, size = set(schemas.ID_KEYS), list[examples.Values](), 0
-    for record in itertools.islice((r for r in records if not r.fault), _RECORDS_TO_RECOGNISE):
-        with contextlib.suppress(BadExample):  # The scan reports it.
-            values, found = examples.deserialize(record.payload)
-            if not sample and hints.cross_checks:
-                forms.refuse_sequences(paths[0], record.payload)
-            sample += [values] * (size < _SAMPLE_BYTES)
-            dtypes, size = found | dtypes, size + len(record.payload)
-            ids_everywhere &= found.keys()
+    sample: list[examples.Values] = []
+    sample_bytes = 0
+    incomplete_id_keys = set()
+    for payload in itertools.islice(_undamaged_payloads(paths), _MAX_SAMPLE_RECORDS):
+        try:
+            values, record_dtypes = examples.deserialize(payload)
+        except BadExample:  # Indexing reports it.
+            continue
+        if hints.cross_checks and not sample:
+            forms.refuse_sequence_example(paths[0], payload)
+        if sample_bytes < _MAX_SAMPLE_BYTES:
+            sample.append(values)
+        sample_bytes += len(payload)
+        dtypes = record_dtypes | dtypes
+        incomplete_id_keys |= set(schemas.ID_KEYS) - record_dtypes.keys()
     if not dtypes:
         return {}
-    for key in set(schemas.ID_KEYS) - ids_everywhere - {mapping.id}:
+    for key in incomplete_id_keys - {mapping.id}:  # A key that some records lack cannot name them.
         dtypes.pop(key, None)
-    fields = schemas.recognise(paths[0], dtypes, mapping)
+    fields = schemas.recognise_fields(paths[0], dtypes, mapping)
     if IMAGE in fields:
-        fields[IMAGE] = forms.of_image(paths[0], fields[IMAGE].key, sample, mapping.image_shape)
+        fields[IMAGE] = forms.image_field(paths[0], fields[IMAGE].key, sample, mapping.image_shape)
     if LABEL in fields:
-        if label := forms.of_label(paths[0], fields[LABEL], sample, is_test):
-            fields[LABEL] = label
-        else:
+        if is_test and forms.has_placeholder_labels(fields[LABEL], sample):
             del fields[LABEL]
+        else:
+            fields[LABEL] = forms.label_field(paths[0], fields[LABEL], sample)
     return fields
 
 
-def _cached_index(path: str, fields: Mapping[str, Field], decode_images: bool) -> Index:
-    key = [
-        INDEX_VERSION,
-        cache.READERS,
-        files.stamp(path),
-        decode_images,
-        {n: vars(f) for n, f in fields.items()},
-    ]
-    cached = cache.entry("indexes", key, ".npz")
-    if files.exists(cached):
+def _cached_index(path: str, fields: Mapping[str, Field], *, decode_images: bool) -> Index:
+    fields_as_json = {name: vars(field) for name, field in fields.items()}
+    key = [INDEX_VERSION, cache.READERS, files.stamp(path), decode_images, fields_as_json]
+    index_path = cache.entry("indexes", key, ".npz")
+    if files.exists(index_path):
         with contextlib.suppress(UserError):  # A damaged cache entry is made again.
-            return Index.load(cached)
+            return Index.load(index_path)
     text_key = schemas.BOX_TEXT_KEY if BOX_LABEL in fields else schemas.LABEL_TEXT_KEY
-    index = scan_file(path, fields, text_key, decode_images)
-    index.save(cached)
+    index = scan_file(path, fields, text_key, decode_images=decode_images)
+    index.save(index_path)
     return index
 
 
-def report(indexes: Mapping[str, Index], faults: Faults) -> None:
-    found, good = [], sum(len(index.offsets) for index in indexes.values())
-    for path, index in indexes.items():
-        if not len(index.offsets) and index.faults and framing.compression_of(path) is None:
-            found.append(
-                f"{path}: not a TFRecord file (it starts with {files.read_range(path, 0, 12)!r})"
-            )
-            continue
-        for number, cause in index.faults:
-            if cause.endswith(framing.ALL_IS_LOST) and good:
-                faults.add_uncounted(f"{path}, record {number}", cause, good)
-            else:
-                found.append(f"{path}, record {number}: {cause}")
-    faults.add_all(found, good, "TFRecords of tf.train.Example")
-
-
-def _without_unknown_labels(
-    path: str, index: Index, names: Mapping[int | str, str], faults: Faults
-) -> Index:
-    unknown = [nth for nth, label in enumerate(index.stored_labels) if label not in names]
+def _shard_of_known_labels(
+    path: str, index: Index, names: class_names.NameByLabel, faults: Faults
+) -> Shard:
+    """Returns the shard without the records whose label is no class, each of which is a fault."""
+    unknown = [place for place, label in enumerate(index.stored_labels) if label not in names]
     if not unknown:
-        return index
-    known = f"the {len(names)} classes run from {min(names)!r} to {max(names)!r}"
-    if not len(index.labels):
+        return Shard(path, index)
+    classes = f"the {len(names)} classes run from {min(names)!r} to {max(names)!r}"
+    if not len(index.labels):  # The labels are those of boxes, and no record is known for them.
         label = index.stored_labels[unknown[0]]
-        raise UserError(f"{path} has the label {label!r}, but {known}. Correct the class list.")
-    bad = np.isin(index.labels, unknown)
-    for number, place in zip(index.numbers[bad], index.labels[bad], strict=True):
-        faults.add(
-            f"{path}, record {number}", f"its label is {index.stored_labels[place]!r}, but {known}"
-        )
-    return index.without(bad)
+        raise UserError(f"{path} has the label {label!r}, but {classes}. Correct the class list.")
+    is_bad = np.isin(index.labels, unknown)
+    for number, place in zip(index.numbers[is_bad], index.labels[is_bad], strict=True):
+        label = index.stored_labels[place]
+        faults.add(f"{path}, record {number}", f"its label is {label!r}, but {classes}")
+    return Shard(path, index.without(is_bad))
 
 
-def _with_extras(
-    fields: dict[str, Field], shards: Sequence[Shard], unwanted: set[str], drops_boxes: bool
+def _extra_fields(
+    fields: Mapping[str, Field], shards: Sequence[Shard], *, drops_boxes: bool
 ) -> dict[str, Field]:
-    """Adds every other key under its own name: fixed-size if all records agree, else a list."""
-    seen = [shard.index.shapes for shard in shards if shard.index.shapes]
-    taken = {field.key for field in fields.values()} | fields.keys() | {ID} | unwanted
-    extras = {
-        key: Field(dtype, () if count == 1 else (count or None,), key)
-        for key, (dtype, count) in functools.reduce(
-            merge_shapes, seen, seen[0] if seen else {}
-        ).items()
-        if dtype and key not in taken
-    }
-    for key, field in extras.items():
-        if drops_boxes and key.startswith(box_cleaning.PER_BOX_PREFIX):  # Then their counts differ.
-            extras[key] = dataclasses.replace(field, shape=(None,))
-    return fields | extras
+    """Returns a field for every other key: of fixed size if all records agree, or else a list."""
+    shapes_by_shard = [shard.index.shapes for shard in shards if shard.index.shapes]
+    if not shapes_by_shard:
+        return {}
+    # The first shard is merged with itself too, which sorts the keys even if it is the only one.
+    shapes = functools.reduce(merge_shapes, shapes_by_shard, shapes_by_shard[0])
+    taken = {field.key for field in fields.values()} | fields.keys() | {ID}
+    extra_fields = {}
+    for key, (dtype, count) in shapes.items():
+        if not dtype or key in taken:
+            continue
+        shape: tuple[int | None, ...] = () if count == 1 else (count or None,)
+        if drops_boxes and key.startswith(box_cleaning.PER_BOX_PREFIX):
+            shape = (None,)  # The counts differ once boxes have been dropped.
+        extra_fields[key] = Field(dtype, shape, key)
+    return extra_fields
+
+
+by_splits = group_by_split  # ALIAS
+from data_io.sources.tfrecord.shard_sets import require_all_shards as require_all_shards  # noqa: E402  # ALIAS

@@ -1,4 +1,4 @@
-"""The form in which records hold their images and labels, from a sample of them."""
+"""The form in which records hold their images and labels, worked out from a sample of them."""
 
 import math
 from collections.abc import Sequence
@@ -12,112 +12,152 @@ from data_io.base.errors import BadExample, UserError
 from data_io.schema import Field
 from data_io.sources.tfrecord.examples import Values
 
-_SIDES = ("height", "rows", "h"), ("width", "cols", "w"), ("depth", "channels", "channel", "c")
-_DTYPES = {1: "uint8", 2: "uint16", 4: "float32", 8: "float64"}  # By their bytes.
-_SET_SHAPE = "Give their shape, as in RecordFields.image_shape = {}."
+# The names under which records state the height, the width and the depth of raw pixels.
+_AXIS_NAMES = (
+    ("height", "rows", "h"),
+    ("width", "cols", "w"),
+    ("depth", "channels", "channel", "c"),
+)
+_DTYPE_BY_BYTES = {1: "uint8", 2: "uint16", 4: "float32", 8: "float64"}
+_JPEG_AND_PNG_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
+_EXAMPLE_SHAPE = (480, 640, 3)
+_TFDS_NO_LABEL = -1
 
 
-def refuse_sequences(path: str, payload: bytes) -> None:
+def refuse_sequence_example(path: str, payload: bytes) -> None:
+    """Raises UserError if the record has feature lists, which parsing would silently drop."""
     try:
-        lists = sorted(tf.train.SequenceExample.FromString(payload).feature_lists.feature_list)
+        names = sorted(tf.train.SequenceExample.FromString(payload).feature_lists.feature_list)
     except DecodeError:
         return
-    if lists:
+    if names:
         raise UserError(
             f"{path} holds tf.train.SequenceExample records, whose feature lists "
-            f"({', '.join(lists)}) are not read. Write tf.train.Example records, or read these "
+            f"({', '.join(names)}) are not read. Write tf.train.Example records, or read these "
             "with a Source of your own."
         )
 
 
-def of_image(path: str, key: str, sample: Sequence[Values], given: Sequence[int] | None) -> Field:
-    """Encoded files, or else pixels: raw bytes, a serialised tensor, or a list of numbers."""
-    held = [values for values in sample if len(values.get(key, ()))]
-    if not held or any(_is_a_file(values[key][0]) for values in held):
+def image_field(
+    path: str, key: str, sample: Sequence[Values], user_shape: Sequence[int] | None
+) -> Field:
+    """Returns the field for the images under `key`.
+
+    They are encoded files, or else pixels: raw bytes, a serialised tensor, or a list of numbers.
+
+    Args:
+        path: The file, for messages.
+        key: The key of the image.
+        sample: The first records.
+        user_shape: The shape of the pixels, if the user has given it.
+
+    Raises:
+        UserError: If they are pixels whose shape is unknown, or differs between records.
+    """
+    with_image = [values for values in sample if len(values.get(key, ()))]
+    if not with_image or any(_is_encoded_image(values[key][0]) for values in with_image):
         return Field("string", (), key)
-    found = {_as_pixels(path, key, values, given) for values in held}
-    if len(found) > 1:
+    fields = {_pixel_field(path, key, values, user_shape) for values in with_image}
+    if len(fields) > 1:
+        shapes = ", ".join(sorted(map(str, fields))[:3])
         raise UserError(
-            f"{path} holds raw pixels of several shapes "
-            f"({', '.join(sorted(map(str, found))[:3])}), and only one shape can be read. Store "
-            "the images as JPEG or PNG."
+            f"{path} holds raw pixels of several shapes ({shapes}), and only one shape can be "
+            "read. Store the images as JPEG or PNG."
         )
-    return found.pop()
+    return fields.pop()
 
 
-def _is_a_file(value: object) -> bool:
+def _is_encoded_image(value: object) -> bool:
+    if not isinstance(value, bytes):
+        return False
     try:
-        return isinstance(value, bytes) and bool(images.open_header(value))
+        return bool(images.open_header(value))
     except BadExample:
-        return isinstance(value, bytes) and value.startswith((b"\xff\xd8\xff", b"\x89PNG"))
+        return value.startswith(_JPEG_AND_PNG_SIGNATURES)
 
 
-def _as_pixels(path: str, key: str, values: Values, given: Sequence[int] | None) -> Field:
-    first, shape = values[key][0], tuple(given or _stated_shape(values))
-    if isinstance(first, bytes) and (tensor := _as_tensor(first)) is not None:
-        return Field(tensor.dtype.name, tensor.shape, key, raw=True)
-    count = len(first if isinstance(first, bytes) else values[key])
-    kind = (
-        "raw pixels, or a format that is not read"
-        if isinstance(first, bytes)
-        else "pixels as a list of numbers"
-    )
-    each, spare = divmod(count, math.prod(shape)) if shape else (0, 0)
-    if len(shape) == 2 and each % 3 == 0:
-        shape, each = (*shape, 3), each // 3
-    # Without a stated depth, four bytes a pixel may be a float or a colour with alpha.
-    if (
-        spare
-        or each not in (_DTYPES if isinstance(first, bytes) else [1])
-        or (each == 4 and len(shape) == 2 and not given)
-    ):
+def _pixel_field(path: str, key: str, values: Values, user_shape: Sequence[int] | None) -> Field:
+    first = values[key][0]
+    is_raw = isinstance(first, bytes)
+    if is_raw:
+        tensor = _parse_tensor(first)
+        if tensor is not None:
+            return Field(tensor.dtype.name, tensor.shape, key, raw=True)
+    count = len(first) if is_raw else len(values[key])  # Of bytes, or of numbers.
+    shape = tuple(user_shape or _stated_shape(values))
+    per_value, remainder = divmod(count, math.prod(shape)) if shape else (0, 0)
+    if len(shape) == 2 and per_value % 3 == 0:
+        shape = (*shape, 3)
+        per_value //= 3
+    fits = not remainder and (per_value in _DTYPE_BY_BYTES if is_raw else per_value == 1)
+    # Without a stated depth, four bytes a pixel may be a float, or a colour with alpha.
+    is_ambiguous = per_value == 4 and len(shape) == 2 and not user_shape
+    if not fits or is_ambiguous:
+        form = "pixels as a list of numbers"
+        if is_raw:
+            form = "raw pixels, or a format that is not read"
         raise UserError(
-            f"{path}: '{key}' holds {count:,} values of {kind}. "
-            f"{_SET_SHAPE.format(_likely_shape(count))}"
+            f"{path}: '{key}' holds {count:,} values of {form}. "
+            f"Give their shape, as in RecordFields.image_shape = {_likely_shape(count)}."
         )
-    if isinstance(first, bytes):
-        return Field(_DTYPES[each], shape, key, raw=True)
+    if is_raw:
+        return Field(_DTYPE_BY_BYTES[per_value], shape, key, raw=True)
     return Field("float32" if isinstance(first, float) else "int64", shape, key)
 
 
 def _stated_shape(values: Values) -> list[int]:
-    numbers = {
-        k.lower().rpartition("/")[2].removeprefix("image_"): x[0]
-        for k, x in values.items()
-        if len(x) == 1
+    """Returns the height, the width and any depth that the record states, or an empty list."""
+    scalars = {
+        key.lower().rpartition("/")[2].removeprefix("image_"): items[0]
+        for key, items in values.items()
+        if len(items) == 1
     }
-    sides = [next((numbers[name] for name in names if name in numbers), None) for names in _SIDES]
-    known = [side for side in sides if isinstance(side, int) and side > 0]
-    return known if known[:2] == sides[:2] else []
+    sides = []
+    for names in _AXIS_NAMES:
+        sides.append(next((scalars[name] for name in names if name in scalars), None))
+    valid_sides = [side for side in sides if isinstance(side, int) and side > 0]
+    has_height_and_width = valid_sides[:2] == sides[:2]
+    return valid_sides if has_height_and_width else []
 
 
-def _as_tensor(content: bytes) -> np.ndarray | None:
-    """What `tf.io.serialize_tensor` wrote. Its values come last."""
+def _parse_tensor(content: bytes) -> np.ndarray | None:
+    """Returns the array, if `tf.io.serialize_tensor` wrote it, with its raw values at the end."""
     proto = tf.make_tensor_proto(0)
     try:
         proto.ParseFromString(content)
-        is_whole = proto.tensor_content and content.endswith(proto.tensor_content)
-        return tf.make_ndarray(proto) if is_whole else None
+        ends_with_values = proto.tensor_content and content.endswith(proto.tensor_content)
+        return tf.make_ndarray(proto) if ends_with_values else None
     except (DecodeError, ValueError, TypeError, KeyError):
         return None
 
 
-def _likely_shape(count: int) -> tuple[int | str, ...]:
-    squares = ((math.isqrt(count // c),) * 2 + (c,) for c in (3, 1))
-    return next((x for x in squares if math.prod(x) == count), None) or (480, 640, 3)
+def _likely_shape(count: int) -> tuple[int, ...]:
+    for channels in (3, 1):
+        side = math.isqrt(count // channels)
+        if side * side * channels == count:
+            return side, side, channels
+    return _EXAMPLE_SHAPE
 
 
-def of_label(path: str, field: Field, sample: Sequence[Values], is_test: bool) -> Field | None:
-    """One number or name, or a one-hot list. None for the -1 with which TFDS marks no label."""
+def has_placeholder_labels(field: Field, sample: Sequence[Values]) -> bool:
+    """Returns whether every label is the one with which TFDS marks an unlabelled example."""
+    return all(list(values.get(field.key, ())) == [_TFDS_NO_LABEL] for values in sample)
+
+
+def label_field(path: str, field: Field, sample: Sequence[Values]) -> Field:
+    """Returns `field` if a label is one number or name, or else the field for a one-hot list.
+
+    Raises:
+        UserError: If most records have several labels, and these are not one-hot.
+    """
     labels = [list(values.get(field.key, ())) for values in sample]
-    if is_test and all(label == [-1] for label in labels):
-        return None
-    if 2 * sum(len(label) > 1 for label in labels) <= len(labels):
+    with_several = sum(len(label) > 1 for label in labels)
+    if 2 * with_several <= len(labels):
         return field
-    if field.dtype != "string" and all(
-        sorted(x) == [0] * (len(labels[0]) - 1) + [1] for x in labels
-    ):
-        return Field(field.dtype, (len(labels[0]),), field.key)
+    class_count = len(labels[0])
+    sorted_one_hot = [0] * (class_count - 1) + [1]
+    if field.dtype != "string" and all(sorted(label) == sorted_one_hot for label in labels):
+        return Field(field.dtype, (class_count,), field.key)
     raise UserError(
         f"{path}: its records have several labels each, such as {max(labels, key=len)[:8]}, and an "
         "image can have only one class. For a task of your own, store them under another key."

@@ -1,6 +1,7 @@
-"""The TFRecord container: length, its checksum, payload, its checksum.
+"""The TFRecord container, in which a record is: length, its checksum, payload, its checksum.
 
-TensorFlow's own reader cannot give offsets or go on after damage, and names no file in its errors.
+Lockstep has its own reader because TensorFlow's cannot give offsets or go on after damage, and
+names no file in its errors.
 """
 
 import dataclasses
@@ -16,15 +17,24 @@ import google_crc32c
 from data_io.base.limits import MAX_RECORD_BYTES
 from data_io.storage import files
 
-HEADER_BYTES, FOOTER_BYTES = 12, 4
-ALL_IS_LOST = "all from here on is lost"
+_LENGTH_BYTES = 8
+_CHECKSUM_BYTES = 4
+_HEADER_BYTES = _LENGTH_BYTES + _CHECKSUM_BYTES
+FRAMING_BYTES = _HEADER_BYTES + _CHECKSUM_BYTES  # What a record takes besides its payload.
+ALL_IS_LOST = "all from here on is lost"  # Ends the fault of a record past which none can be read.
+
+_CRC_MASK_DELTA = 0xA282EAD8
 _CHUNK_BYTES = 1 << 20
+_SNIFF_BYTES = 4096
 _WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
+# A length that is above zero and below 4 GB, then room for its checksum.
 _PLAUSIBLE_HEADER = re.compile(rb"(?=(?!\0{4}).{4}\0{4}.{4})", re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True)
 class Record:
+    """One record of a file, or the place of a damaged one."""
+
     number: int  # From 1.
     offset: int  # In the uncompressed stream.
     payload: bytes
@@ -32,41 +42,57 @@ class Record:
 
 
 def checksum(content: bytes) -> bytes:
+    """Returns the masked CRC-32C that TFRecord files use."""
     crc = google_crc32c.value(content)
-    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+    rotated = (crc >> 15) | (crc << 17)
+    return struct.pack("<I", (rotated + _CRC_MASK_DELTA) & 0xFFFFFFFF)
 
 
 def frame(payload: bytes) -> bytes:
+    """Returns the bytes that stand for one record in a file."""
     length = struct.pack("<Q", len(payload))
     return b"".join((length, checksum(length), payload, checksum(payload)))
 
 
-def _is_header(header: bytes) -> bool:
-    return len(header) == HEADER_BYTES and checksum(header[:8]) == header[8:]
-
-
 def compression_of(path: str) -> str | None:
-    """'', 'GZIP' or 'ZLIB' by the file's content, or None if it does not start as a TFRecord."""
-    head = files.read_range(path, 0, 4096)
-    if not head or _is_header(head[:HEADER_BYTES]):
+    """Returns '', 'GZIP' or 'ZLIB' by the file's content, or None if it starts as no TFRecord."""
+    head = files.read_range(path, 0, _SNIFF_BYTES)
+    if not head or _is_header(head[:_HEADER_BYTES]):
         return ""
-    for compression, bits in _WINDOW_BITS.items():
-        inflater = zlib.decompressobj(bits)
+    for compression, window_bits in _WINDOW_BITS.items():
+        inflater = zlib.decompressobj(window_bits)
         try:
-            start = inflater.decompress(head, HEADER_BYTES)
+            start = inflater.decompress(head, _HEADER_BYTES)
         except zlib.error:
             continue
-        if _is_header(start) or (inflater.eof and not start):
+        is_empty = inflater.eof and not start
+        if _is_header(start) or is_empty:
             return compression
     return None
 
 
-class _Stream:
-    """Uncompressed bytes with look-ahead. Memory follows the bytes found, not those asked for."""
+def scan(path: str, compression: str) -> Iterator[Record]:
+    """Yields every record of a file. A damaged one comes with its fault, and costs no other."""
+    with files.open_binary(path) as file:
+        yield from _read_records(_ByteStream(file, compression))
+
+
+def record_at(path: str, offset: int, length: int) -> Record:
+    """Reads one record of an uncompressed file. `length` includes the framing."""
+    content = io.BytesIO(files.read_range(path, offset, length))
+    records = _read_records(_ByteStream(content, compression=""))
+    return next(records, Record(1, offset, b"", "the file ends before this record"))
+
+
+class _ByteStream:
+    """Uncompressed bytes with look-ahead.
+
+    Its memory follows the bytes that are there, and not those that a damaged length asks for.
+    """
 
     def __init__(self, file: IO[bytes], compression: str) -> None:
-        raw = iter(lambda: file.read(_CHUNK_BYTES), b"")
-        self._chunks = _inflated(raw, _WINDOW_BITS[compression]) if compression else raw
+        chunks = iter(lambda: file.read(_CHUNK_BYTES), b"")
+        self._chunks = _inflate(chunks, _WINDOW_BITS[compression]) if compression else chunks
         self._buffer = bytearray()
         self.offset = 0
 
@@ -82,17 +108,24 @@ class _Stream:
         return content
 
     def skip_to_next_header(self) -> None:
+        """Moves past damage, to the next valid header or to the end."""
         self.take(1)
-        while len(ahead := self.peek(_CHUNK_BYTES)) >= HEADER_BYTES:
+        while len(ahead := self.peek(_CHUNK_BYTES)) >= _HEADER_BYTES:
             for match in _PLAUSIBLE_HEADER.finditer(ahead):
-                if _is_header(ahead[match.start() : match.start() + HEADER_BYTES]):
+                if _is_header(ahead[match.start() : match.start() + _HEADER_BYTES]):
                     self.take(match.start())
                     return
-            self.take(len(ahead) - HEADER_BYTES + 1)
-        self.take(HEADER_BYTES)
+            self.take(len(ahead) - _HEADER_BYTES + 1)  # A header may straddle two chunks.
+        self.take(_HEADER_BYTES)
 
 
-def _inflated(chunks: Iterator[bytes], window_bits: int) -> Iterator[bytes]:
+def _is_header(header: bytes) -> bool:
+    if len(header) != _HEADER_BYTES:
+        return False
+    return checksum(header[:_LENGTH_BYTES]) == header[_LENGTH_BYTES:]
+
+
+def _inflate(chunks: Iterator[bytes], window_bits: int) -> Iterator[bytes]:
     inflater = zlib.decompressobj(window_bits)
     for chunk in chunks:
         while chunk:
@@ -105,42 +138,36 @@ def _inflated(chunks: Iterator[bytes], window_bits: int) -> Iterator[bytes]:
         raise zlib.error("it is cut short")
 
 
-def scan(path: str, compression: str) -> Iterator[Record]:
-    """Every record of a file. A damaged one comes with its fault, and costs no other."""
-    with files.open_binary(path) as file:
-        yield from _records(_Stream(file, compression))
-
-
-def record_at(path: str, offset: int, length: int) -> Record:
-    """One record of an uncompressed file, whose framed size is `length`."""
-    records = _records(_Stream(io.BytesIO(files.read_range(path, offset, length)), ""))
-    return next(records, Record(1, offset, b"", "the file ends before this record"))
-
-
-def _records(stream: _Stream) -> Iterator[Record]:
+def _read_records(stream: _ByteStream) -> Iterator[Record]:
     number = 1
     try:
         while stream.peek(1):
             offset = stream.offset
-            yield Record(number, offset, *_next_payload(stream))
+            payload, fault = _read_payload(stream)
+            yield Record(number, offset, payload, fault)
             number += 1
     except zlib.error as error:
         fault = f"the compressed stream is damaged ({error}), so {ALL_IS_LOST}"
         yield Record(number, stream.offset, b"", fault)
 
 
-def _next_payload(stream: _Stream) -> tuple[bytes, str | None]:
-    header = stream.peek(HEADER_BYTES)
-    length = int.from_bytes(header[:8], "little")
+def _read_payload(stream: _ByteStream) -> tuple[bytes, str | None]:
+    """Moves past one record, and returns (its payload, None) or (b"", its fault)."""
+    header = stream.peek(_HEADER_BYTES)
     if not _is_header(header):
         stream.skip_to_next_header()
-        whole = len(header) == HEADER_BYTES
-        return b"", "its length field is damaged" if whole else "the file is cut short"
+        if len(header) < _HEADER_BYTES:
+            return b"", "the file is cut short"
+        return b"", "its length field is damaged"
+    length = int.from_bytes(header[:_LENGTH_BYTES], "little")
     if length > MAX_RECORD_BYTES:
         stream.skip_to_next_header()
         return b"", f"it claims {length:,} bytes, over the limit of {MAX_RECORD_BYTES:,}"
-    stream.take(HEADER_BYTES)
-    payload, footer = stream.take(length), stream.take(FOOTER_BYTES)
-    if len(footer) < FOOTER_BYTES:
+    stream.take(_HEADER_BYTES)
+    payload = stream.take(length)
+    stored_checksum = stream.take(_CHECKSUM_BYTES)
+    if len(stored_checksum) < _CHECKSUM_BYTES:
         return b"", "the file is cut short"
-    return (payload, None) if footer == checksum(payload) else (b"", "its checksum is wrong")
+    if stored_checksum != checksum(payload):
+        return b"", "its checksum is wrong"
+    return payload, None

@@ -1,4 +1,4 @@
-"""Where each good record of a TFRecord file lies, and what one scan learnt about them."""
+"""The index of a TFRecord file: where each good record lies, and what one scan learnt of them."""
 
 import array
 import collections
@@ -7,7 +7,7 @@ import hashlib
 import io
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,59 +21,96 @@ from data_io.sources.tfrecord import examples, exif_boxes, framing
 from data_io.storage import files
 
 INDEX_VERSION = 2
-ORIGINAL_DIGEST = "\0digest"  # Beside the values of a record that is being packed, not in it.
+# While a record is being packed, its values have the digest of its original image under this key.
+# The key is never written into the record.
+ORIGINAL_DIGEST = "\0digest"
 _ARRAYS = ("offsets", "lengths", "numbers", "labels", "digests")
+
+# Each key's [dtype, number of values], with None for whichever of the two varies between records.
+Shapes = dict[str, list[Any]]
 
 
 @dataclasses.dataclass
 class Index:
+    """What is known about one file's good records. The names of the fields are stored keys.
+
+    Attributes:
+        offsets: Where each record starts, in the uncompressed stream.
+        lengths: Each record's size, with its framing.
+        numbers: Each record's number in the file, which counts the bad records too.
+        labels: Each record's place in `stored_labels`. Empty unless each record has one label.
+        stored_labels: The distinct labels, as the records spell them.
+        label_texts: What the records call each of those labels, or None if they do not agree.
+        label_counts: How many records, or boxes, have each of those labels.
+        digest: A hash of all the records.
+        compression: '', 'GZIP' or 'ZLIB'.
+        faults: (number, cause) for each bad record.
+        shapes: The dtype and the number of values of each key.
+        needs_packing: Why TensorFlow cannot read this file as it is, if it cannot.
+        empty_boxes: How many boxes have no area.
+        disputes: [label, one text, another text] for each label that the records name in two ways.
+        turned: [place, EXIF orientation] for each record whose boxes must be turned upright.
+        extremes: The least and the greatest pixel of the images that have over 8 bits, if any.
+        digests: The digest of each record's image, before `pack` changed it. Empty if there are no
+            images, and in an index of version 1.
+    """
+
     offsets: np.ndarray
-    lengths: np.ndarray  # With the framing.
-    numbers: np.ndarray  # Each record's number in the file, which counts the bad ones too.
-    labels: np.ndarray  # Places in `stored_labels`. Empty unless each record has one label.
+    lengths: np.ndarray
+    numbers: np.ndarray
+    labels: np.ndarray
     stored_labels: list[int | str]
-    label_texts: list[str | None]  # What the records call each of them, if they agree.
+    label_texts: list[str | None]
     label_counts: list[int]
     digest: str
     compression: str = ""
     faults: list[tuple[int, str]] = dataclasses.field(default_factory=list)
-    shapes: dict[str, list[Any]] = dataclasses.field(default_factory=dict)  # key: [dtype, count]
-    needs_packing: str | None = None  # Why TensorFlow cannot read this file as it is.
+    shapes: Shapes = dataclasses.field(default_factory=dict)
+    needs_packing: str | None = None
     empty_boxes: int = 0
-    disputes: list[Any] = dataclasses.field(default_factory=list)  # A label, and two of its texts.
-    turned: list[Any] = dataclasses.field(
-        default_factory=list
-    )  # See `turning`: [nth, orientation].
-    extremes: list[int] = dataclasses.field(default_factory=list)  # Of pixels with over 8 bits.
-    # Of each record's image, before `pack` changed it. Empty without images, and in version 1.
+    disputes: list[Any] = dataclasses.field(default_factory=list)
+    turned: list[Any] = dataclasses.field(default_factory=list)
+    extremes: list[int] = dataclasses.field(default_factory=list)
     digests: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint64))
 
-    def without(self, unwanted: np.ndarray) -> "Index":
-        """Leaves out the records of a mask. For files with one label a record."""
-        used, labels = np.unique(self.labels[~unwanted], return_inverse=True)
+    @property
+    def record_count(self) -> int:
+        """The number of records in the file, good and bad."""
+        return len(self.offsets) + len(self.faults)
+
+    def without(self, is_unwanted: np.ndarray) -> "Index":
+        """Returns an index that leaves out the masked records. Each record must have one label."""
+        is_kept = ~is_unwanted
+        kept_places, labels = np.unique(self.labels[is_kept], return_inverse=True)
         return dataclasses.replace(
             self,
-            offsets=self.offsets[~unwanted],
-            lengths=self.lengths[~unwanted],
-            numbers=self.numbers[~unwanted],
+            offsets=self.offsets[is_kept],
+            lengths=self.lengths[is_kept],
+            numbers=self.numbers[is_kept],
             labels=labels,
-            digests=self.digests[~unwanted] if len(self.digests) else self.digests,
-            stored_labels=[self.stored_labels[place] for place in used],
-            label_texts=[self.label_texts[place] for place in used],
+            digests=self.digests[is_kept] if len(self.digests) else self.digests,
+            stored_labels=[self.stored_labels[place] for place in kept_places],
+            label_texts=[self.label_texts[place] for place in kept_places],
             label_counts=np.bincount(labels).tolist(),
-            digest=files.digest([self.digest, self.numbers[unwanted].tolist()]),
+            digest=files.digest([self.digest, self.numbers[is_unwanted].tolist()]),
         )
 
     def save(self, path: str) -> None:
+        """Writes an .npz file of the arrays, with the other fields as JSON in the array `facts`."""
         facts = {name: value for name, value in vars(self).items() if name not in _ARRAYS}
-        text = json.dumps({"version": INDEX_VERSION, **facts}).encode()
-        buffer = io.BytesIO()
+        facts_json = json.dumps({"version": INDEX_VERSION, **facts}).encode()
         arrays = {name: getattr(self, name) for name in _ARRAYS}
-        np.savez_compressed(buffer, facts=np.frombuffer(text, np.uint8), **arrays)
+        buffer = io.BytesIO()
+        np.savez_compressed(buffer, facts=np.frombuffer(facts_json, np.uint8), **arrays)
         files.write_atomically(path, buffer.getvalue())
 
     @classmethod
     def load(cls, path: str) -> "Index":
+        """Reads what `save` wrote.
+
+        Raises:
+            UserError: If the file is missing, damaged or of a newer version.
+        """
         try:
             with np.load(io.BytesIO(files.read_bytes(path)), allow_pickle=False) as archive:
                 if damaged := archive.zip.testzip():
@@ -91,124 +128,162 @@ class Index:
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
+    """A TFRecord file with its index."""
+
     path: str
     index: Index
 
 
 class IndexBuilder:
-    """Collects an index record by record, for the packer and the scanner alike."""
+    """Collects an index record by record, whether the file is being written or scanned."""
 
     def __init__(self, fields: Mapping[str, Field], text_key: str | None = None) -> None:
-        self._fields, self._text_key = fields, text_key
-        self._label = fields.get(LABEL) or fields.get(BOX_LABEL)
-        self._columns = {name: array.array("q") for name in _ARRAYS} | {"digests": array.array("Q")}
-        self._places: dict[int | str, int] = {}
-        self._counts: collections.Counter[int | str] = collections.Counter()
-        self._texts: dict[int | str, str | None] = {}
+        """`text_key` is the key under which records name their labels, if they do."""
+        self._fields = fields
+        self._text_key = text_key
+        self._label_field = fields.get(LABEL) or fields.get(BOX_LABEL)
+        self._arrays = {name: array.array("Q" if name == "digests" else "q") for name in _ARRAYS}
         self._digest = hashlib.sha256()
-        self._empty_boxes = 0
+        self._label_places: dict[int | str, int] = {}
+        self._label_counts: collections.Counter[int | str] = collections.Counter()
+        self._label_texts: dict[int | str, str | None] = {}
         self._disputes: dict[int | str, list[Any]] = {}
+        self._empty_boxes = 0
 
     def add(self, record: framing.Record, values: examples.Values) -> None:
-        labels = self._labels(values)
+        """Adds the file's next record, or raises BadExample and adds nothing if a label is bad."""
+        labels = self._read_labels(values)
         if digests.has_image(self._fields):
-            (original,) = values.get(ORIGINAL_DIGEST) or [None]
-            image = values[self._fields[IMAGE].key][0]
-            self._columns["digests"].append(original or digests.of_bytes(image))
-        self._columns["offsets"].append(record.offset)
-        self._columns["numbers"].append(record.number)
-        framed = framing.HEADER_BYTES + len(record.payload) + framing.FOOTER_BYTES
-        self._columns["lengths"].append(framed)
+            self._arrays["digests"].append(self._image_digest(values))
+        self._arrays["offsets"].append(record.offset)
+        self._arrays["numbers"].append(record.number)
+        self._arrays["lengths"].append(len(record.payload) + framing.FRAMING_BYTES)
         self._digest.update(framing.checksum(record.payload))
-        texts = [text.decode(errors="replace") for text in values.get(self._text_key or "", ())]
-        for nth, label in enumerate(labels):
-            self._places.setdefault(label, len(self._places))
-            text = texts[nth] if len(texts) == len(labels) else None
-            if (first := self._texts.get(label)) and text and first != text:
-                self._disputes[label] = [label, first, text]
-            self._texts[label] = text if self._texts.get(label, text) == text else None
+        self._add_label_texts(labels, values)
         if LABEL in self._fields and labels:
-            self._columns["labels"].append(self._places[labels[0]])
+            self._arrays["labels"].append(self._label_places[labels[0]])
         elif BOX_LABEL in self._fields:
-            edges = np.clip([values.get(self._fields[e].key, ()) for e in BOX_EDGES], 0, 1)
-            has_area = (edges[2] > edges[0]) & (edges[3] > edges[1])
-            labels = [label for label, keep in zip(labels, has_area, strict=True) if keep]
+            has_area = self._boxes_with_area(values)
+            labels = [label for label, is_kept in zip(labels, has_area, strict=True) if is_kept]
             self._empty_boxes += int((~has_area).sum())
-        self._counts.update(labels)
+        self._label_counts.update(labels)
 
-    def _labels(self, values: examples.Values) -> list[int | str]:
-        if self._label is None or self._label.raw or self._label.kind:
+    def build(self, **other_fields: Any) -> Index:
+        """Returns the index. `other_fields` are fields of `Index` that the caller has gathered."""
+        other_fields |= {name: np.array(values) for name, values in self._arrays.items()}
+        return Index(
+            stored_labels=list(self._label_places),
+            label_texts=[self._label_texts[label] for label in self._label_places],
+            label_counts=[self._label_counts[label] for label in self._label_places],
+            digest=self._digest.hexdigest()[:20],
+            empty_boxes=self._empty_boxes,
+            disputes=list(self._disputes.values()),
+            **other_fields,
+        )
+
+    def _read_labels(self, values: examples.Values) -> list[int | str]:
+        field = self._label_field
+        if field is None or field.raw or field.kind or field.shape not in ((), (None,)):
             return []
-        if self._label.shape not in ((), (None,)):
-            return []
-        labels = list(values.get(self._label.key, ()))
-        if self._label.dtype == "string":
+        labels = list(values.get(field.key, ()))
+        if field.dtype == "string":
             try:
                 return [label.decode() for label in labels]
             except UnicodeDecodeError:
-                raise BadExample(f"its '{self._label.key}' is not UTF-8 text") from None
+                raise BadExample(f"its '{field.key}' is not UTF-8 text") from None
         for label in labels:
             if not 0 <= label < MAX_CLASSES:
                 raise BadExample(f"its label {label} is outside 0 to {MAX_CLASSES - 1:,}")
         return labels
 
-    def build(self, **facts: Any) -> Index:
-        facts |= {name: np.array(column) for name, column in self._columns.items()}
-        return Index(
-            stored_labels=list(self._places),
-            label_texts=[self._texts[label] for label in self._places],
-            label_counts=[self._counts[label] for label in self._places],
-            digest=self._digest.hexdigest()[:20],
-            empty_boxes=self._empty_boxes,
-            disputes=list(self._disputes.values()),
-            **facts,
-        )
+    def _image_digest(self, values: examples.Values) -> int:
+        (original_digest,) = values.get(ORIGINAL_DIGEST) or [None]
+        return original_digest or digests.digest_bytes(values[self._fields[IMAGE].key][0])
+
+    def _add_label_texts(self, labels: list[int | str], values: examples.Values) -> None:
+        texts = [text.decode(errors="replace") for text in values.get(self._text_key or "", ())]
+        for place, label in enumerate(labels):
+            self._label_places.setdefault(label, len(self._label_places))
+            text = texts[place] if len(texts) == len(labels) else None
+            earlier_text = self._label_texts.get(label, text)
+            if earlier_text and text and earlier_text != text:
+                self._disputes[label] = [label, earlier_text, text]
+            self._label_texts[label] = text if earlier_text == text else None
+
+    def _boxes_with_area(self, values: examples.Values) -> np.ndarray:
+        edges = [values.get(self._fields[edge].key, ()) for edge in BOX_EDGES]
+        xmin, ymin, xmax, ymax = np.clip(edges, 0, 1)
+        return (xmax > xmin) & (ymax > ymin)
+
+
+class CheckedRecord(NamedTuple):
+    """The content of a record that has passed `check_record`."""
+
+    values: examples.Values
+    dtypes: dict[str, str]
+    graph_can_decode: bool  # Whether TensorFlow can decode its image, if it has one.
 
 
 def check_record(
-    record: framing.Record, fields: Mapping[str, Field], decode_images: bool
-) -> tuple[examples.Values, dict[str, str], bool]:
-    """Its values, their dtypes, and whether the graph can decode it. Or BadExample."""
+    record: framing.Record, fields: Mapping[str, Field], *, decode_images: bool
+) -> CheckedRecord:
+    """Parses a record on the host, and checks it against `fields`.
+
+    Args:
+        record: The record as it was read.
+        fields: What it must hold.
+        decode_images: Whether to decode its image in full. If not, only the header is read.
+
+    Raises:
+        BadExample: If the record is damaged, does not match the fields, or has a bad image.
+    """
     if record.fault:
         raise BadExample(record.fault)
     values, dtypes = examples.deserialize(record.payload)
     examples.check(values, dtypes, fields)
     if not digests.has_image(fields):
-        return values, dtypes, True
+        return CheckedRecord(values, dtypes, graph_can_decode=True)
     content = values[fields[IMAGE].key][0]
     image = images.load(content) if decode_images else images.open_header(content)
-    return values, dtypes, images.graph_can_decode(image, content)
+    return CheckedRecord(values, dtypes, images.graph_can_decode(image, content))
 
 
 def scan_file(
-    path: str, fields: Mapping[str, Field], text_key: str | None, decode_images: bool
+    path: str, fields: Mapping[str, Field], text_key: str | None, *, decode_images: bool
 ) -> Index:
-    """Reads every record once, checking it against `fields`."""
+    """Reads and checks every record of a file, and returns the file's index."""
     compression = framing.compression_of(path) or ""
     builder = IndexBuilder(fields, text_key)
-    faults, needs_packing, turned, extremes, kept = [], None, [], list[int](), 0
-    shapes: dict[str, list[Any]] | None = None
+    good_records = 0
+    faults = []
+    turned = []
+    extremes: list[int] = []
+    needs_packing = None
+    shapes: Shapes | None = None
     for record in framing.scan(path, compression):
         try:
-            values, dtypes, decodable = check_record(record, fields, decode_images)
-            builder.add(record, values)
+            checked = check_record(record, fields, decode_images=decode_images)
+            builder.add(record, checked.values)
         except BadExample as fault:
             faults.append((record.number, str(fault)))
             if compression and record.fault:
                 needs_packing = "TensorFlow cannot step over damage in a compressed file"
             continue
+        values = checked.values
         if digests.has_image(fields):
             extremes += depth.extremes(values[fields[IMAGE].key][0])
-            if (
-                BOX_LABEL in fields
-                and (turn := exif_boxes.orientation_of_boxes(values, fields)) > 1
-            ):
-                turned.append([kept, turn])
-        kept += 1
-        if not decodable:
+            if BOX_LABEL in fields:
+                orientation = exif_boxes.orientation_of_boxes(values, fields)
+                if orientation != exif_boxes.UPRIGHT:
+                    turned.append([good_records, orientation])
+        good_records += 1
+        if not checked.graph_can_decode:
             needs_packing = f"TensorFlow cannot decode the image of record {record.number} upright"
-        seen = {key: [dtype, len(values[key])] for key, dtype in dtypes.items()}
-        shapes = seen if shapes in (None, seen) else merge_shapes(shapes or {}, seen)
+        record_shapes = {key: [dtype, len(values[key])] for key, dtype in checked.dtypes.items()}
+        if shapes is None or shapes == record_shapes:
+            shapes = record_shapes
+        else:
+            shapes = merge_shapes(shapes, record_shapes)
     return builder.build(
         compression=compression,
         faults=faults,
@@ -219,10 +294,14 @@ def scan_file(
     )
 
 
-def merge_shapes(a: dict[str, list[Any]], b: dict[str, list[Any]]) -> dict[str, list[Any]]:
-    """Each key's [dtype, count], with None for whichever of the two varies."""
+def merge_shapes(first: Shapes, second: Shapes) -> Shapes:
+    """Returns the shapes of two sets of records together. A key that is absent has no values."""
     merged = {}
-    for key in sorted(a.keys() | b.keys()):
-        first, second = a.get(key) or [b[key][0], 0], b.get(key) or [a[key][0], 0]
-        merged[key] = [x if x == y else None for x, y in zip(first, second, strict=True)]
+    for key in sorted(first.keys() | second.keys()):
+        dtype, count = first.get(key) or [second[key][0], 0]
+        other_dtype, other_count = second.get(key) or [dtype, 0]
+        merged[key] = [
+            dtype if dtype == other_dtype else None,
+            count if count == other_count else None,
+        ]
     return merged

@@ -8,57 +8,70 @@ from data_io.images.native.availability import permitted_kernel
 from data_io.images.native.ops import Kernel
 from data_io.sources.tfrecord import framing
 from data_io.sources.tfrecord.index import Shard
-from data_io.sources.tfrecord.reading import Catalogue
+from data_io.sources.tfrecord.reading import RecordLocations
 from data_io.storage import files
 
-_ALIGNED = 8  # A slice of strings that starts at a multiple of this is not copied.
+_ALIGNMENT = 8  # A slice of strings that starts at a multiple of this is not copied.
 
 
 class NativeReader:
+    """Fetches records of uncompressed local shards by their indexes."""
+
     def __init__(self, kernel: Kernel, shards: Sequence[Shard], parallelism: int) -> None:
-        self._ops, self._catalogue = kernel.ops, Catalogue.of(shards)
+        self._ops = kernel.ops
+        self._locations = RecordLocations.from_shards(shards)
         self._parallelism = max(1, parallelism)
 
     @classmethod
     def if_possible(cls, shards: Sequence[Shard], parallelism: int) -> "NativeReader | None":
-        is_plain = all(files.is_local(s.path) and not s.index.compression for s in shards)
-        if is_plain and (kernel := permitted_kernel()) and hasattr(kernel.ops, "lockstep_fetch"):
-            return cls(kernel, shards, parallelism)
-        return None
+        """Returns a reader, or None if the kernel may not be used or cannot read these shards."""
+        if any(shard.index.compression or not files.is_local(shard.path) for shard in shards):
+            return None
+        kernel = permitted_kernel()
+        if not kernel or not hasattr(kernel.ops, "lockstep_fetch"):
+            return None
+        return cls(kernel, shards, parallelism)
 
     def fetch(self, indexes: tf.Tensor, parallelism: int | None = None) -> tf.Tensor:
-        """The records, in the order asked for."""
+        """Returns the records, in the order asked for."""
         in_flight = parallelism or self._parallelism
-        records = self._ops.lockstep_fetch(*self._places(indexes), parallelism=in_flight)
+        records = self._ops.lockstep_fetch(*self._kernel_inputs(indexes), parallelism=in_flight)
         return tf.ensure_shape(records, [None])
 
-    def as_dataset(self, indexes: tf.Tensor) -> tf.data.Dataset:
-        """Whose one element is those records, as `reading.fetcher` gives them."""
+    def fetch_as_dataset(self, indexes: tf.Tensor) -> tf.data.Dataset:
+        """Returns a dataset whose one element is the records. This is a `reading.Fetch`."""
         return tf.data.Dataset.from_tensors(indexes).map(self.fetch)
 
-    def pieces(self, requests: tf.data.Dataset, size: int) -> tf.data.Dataset:
-        """(tags, indexes, records) of about `size` each. Pass the last two to `completed`.
+    def read_pieces(self, requests: tf.data.Dataset, size: int) -> tf.data.Dataset:
+        """Yields (tags, indexes, records) in pieces of about `size`. Pass these on to `complete`.
 
-        A request is read ahead, whole and in long reads, unless the system has it cached. Then it
-        is quicker to read each piece just before its use, while it fits the processor's cache.
+        A request is read ahead, whole and in long reads, unless the operating system has it cached.
+        In that case `records` is left empty: it is quicker to read each piece just before its use,
+        while it fits in the processor's cache.
         """
-        size -= size % _ALIGNED if size > _ALIGNED else 0
+        if size > _ALIGNMENT:
+            size -= size % _ALIGNMENT
 
         def read_ahead(tags: tf.Tensor, indexes: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            is_cached = tf.ensure_shape(self._ops.lockstep_probe(*self._places(indexes)), [])
-            none = tf.zeros([0], tf.string)
-            return tags, indexes, tf.cond(is_cached, lambda: none, lambda: self.fetch(indexes))
+            is_cached = tf.ensure_shape(self._ops.lockstep_probe(*self._kernel_inputs(indexes)), [])
+            no_records = tf.zeros([0], tf.string)
+            records = tf.cond(is_cached, lambda: no_records, lambda: self.fetch(indexes))
+            return tags, indexes, records
 
-        def cut(*request: tf.Tensor) -> tf.data.Dataset:
-            starts = tf.data.Dataset.range(0, tf.size(request[0], tf.int64), size)
-            return starts.map(lambda start: tuple(part[start : start + size] for part in request))
+        def cut(tags: tf.Tensor, indexes: tf.Tensor, records: tf.Tensor) -> tf.data.Dataset:
+            def piece_at(start: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                return tuple(vector[start : start + size] for vector in (tags, indexes, records))
+
+            return tf.data.Dataset.range(0, tf.size(tags, tf.int64), size).map(piece_at)
 
         return requests.map(read_ahead).prefetch(1).flat_map(cut)
 
-    def completed(self, indexes: tf.Tensor, records: tf.Tensor) -> tf.Tensor:
-        return tf.cond(tf.size(records) > 0, lambda: records, lambda: self.fetch(indexes, 1))
+    def complete(self, indexes: tf.Tensor, records: tf.Tensor) -> tf.Tensor:
+        """Returns the records of a piece, and fetches them now if they were not read ahead."""
+        was_read_ahead = tf.size(records) > 0
+        return tf.cond(was_read_ahead, lambda: records, lambda: self.fetch(indexes, parallelism=1))
 
-    def _places(self, indexes: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        file, offsets, lengths = self._catalogue.find(indexes)
-        sizes = lengths - (framing.HEADER_BYTES + framing.FOOTER_BYTES)
-        return self._catalogue.paths, file, offsets, sizes
+    def _kernel_inputs(self, indexes: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        shard, offsets, lengths = self._locations.find(indexes)
+        payload_bytes = lengths - framing.FRAMING_BYTES
+        return self._locations.paths, shard, offsets, payload_bytes

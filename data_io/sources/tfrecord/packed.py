@@ -1,4 +1,4 @@
-"""Packed data: shards, an index beside each, and a manifest that is written last."""
+"""Packed data: a folder of shards, an index for each, and a manifest that is written last."""
 
 import contextlib
 import dataclasses
@@ -17,74 +17,96 @@ from data_io.sources.tfrecord.index import Index, IndexBuilder, Shard
 from data_io.sources.tfrecord.source import SHARD_BYTES, TFRecordSource
 from data_io.storage import files
 
-PACKED_VERSION = 2  # Written only for what it adds: `pixel_range`, `legend` and tables.
+PACKED_VERSION = 2  # Version 1 is the same, but its schemas never have the optional keys.
 MANIFEST = "manifest.json"
-_UNFINISHED = "PACKING-UNFINISHED"
-_OUR_FILE = re.compile(rf"({TRAIN}|{VALIDATION}|{TEST})-\d{{5}}\.(tfrecord|npz)")
-_INDEXES = "index"
+_UNFINISHED_MARKER = "PACKING-UNFINISHED"
+_INDEX_FOLDER = "index"
+_SHARD_OR_INDEX = re.compile(rf"({TRAIN}|{VALIDATION}|{TEST})-\d{{5}}\.(tfrecord|npz)")
+_PLANNED_FULLNESS = 0.95  # Of the largest size, since what remains to be written is an estimate.
 
 
 def is_packed(folder: str) -> bool:
-    if files.exists(os.path.join(folder, _UNFINISHED)):
+    """Returns whether the folder holds packed data.
+
+    Raises:
+        UserError: If packing into the folder began and did not finish.
+    """
+    if files.exists(os.path.join(folder, _UNFINISHED_MARKER)):
         raise UserError(f"Packing into {folder} did not finish. Run `lockstep pack` again.")
-    return is_finished(folder)
-
-
-def is_finished(folder: str) -> bool:
-    return {MANIFEST, _INDEXES, _UNFINISHED} & set(files.list_names(folder)) == {MANIFEST, _INDEXES}
+    names = files.list_names(folder)
+    return MANIFEST in names and _INDEX_FOLDER in names and _UNFINISHED_MARKER not in names
 
 
 def open_packed(folder: str) -> tuple[dict[str, TFRecordSource], dict[str, Any]]:
-    """Each split's source, and the manifest."""
-    manifest = files.read_versioned(path := os.path.join(folder, MANIFEST), PACKED_VERSION)
-    sources, present = {}, set(files.list_names(folder))
-    with files.interpreting(path):
+    """Returns a source for each split, and the manifest.
+
+    Raises:
+        UserError: If a shard is missing, or the manifest or an index is damaged or too new.
+    """
+    manifest_path = os.path.join(folder, MANIFEST)
+    manifest = files.read_versioned(manifest_path, PACKED_VERSION)
+    present = set(files.list_names(folder))
+    sources = {}
+    with files.interpreting(manifest_path):
         for split, entry in manifest["splits"].items():
-            for name in sorted(set(entry["shards"]) - present):
-                missing = os.path.join(folder, name)
-                raise UserError(f"The shard {missing} is missing. Restore it, or pack again.")
+            if missing := set(entry["shards"]) - present:
+                path = os.path.join(folder, min(missing))
+                raise UserError(f"The shard {path} is missing. Restore it, or pack again.")
             shards = [open_shard(os.path.join(folder, name)) for name in entry["shards"]]
             sources[split] = TFRecordSource(shards, Schema.from_json(entry["schema"]))
     return sources, manifest
 
 
 def open_shard(path: str) -> Shard:
+    """Loads the index of one packed shard."""
     return Shard(path, Index.load(_index_path(path)))
 
 
-def _index_path(shard: str) -> str:
-    folder, name = os.path.split(shard)
-    return os.path.join(folder, _INDEXES, name.replace(".tfrecord", ".npz"))
+def _index_path(shard_path: str) -> str:
+    folder, name = os.path.split(shard_path)
+    return os.path.join(folder, _INDEX_FOLDER, name.replace(".tfrecord", ".npz"))
 
 
 def require_free(folder: str) -> None:
-    """Only a folder that is new, empty or half packed may be packed into."""
-    present = [name for name in files.list_names(folder) if not name.startswith(".")]
-    if MANIFEST in present and _UNFINISHED in present:
-        files.read_versioned(os.path.join(folder, MANIFEST), PACKED_VERSION)
-    if present and _UNFINISHED not in present:
+    """Raises UserError unless the folder may be packed into: it is new, empty or half packed."""
+    names = [name for name in files.list_names(folder) if not name.startswith(".")]
+    if names and _UNFINISHED_MARKER not in names:
         raise UserError(f"{folder} is not empty. Choose a new folder, or delete this one.")
+    if MANIFEST in names:  # It is about to be replaced, so it must be one that Lockstep can read.
+        files.read_versioned(os.path.join(folder, MANIFEST), PACKED_VERSION)
 
 
 @contextlib.contextmanager
 def packing_into(folder: str) -> Iterator[dict[str, Any]]:
-    """Yields the manifest to fill. Until the block ends, the folder is unfinished."""
+    """Yields the manifest to fill in. The folder is marked as unfinished until the block ends.
+
+    Raises:
+        UserError: If the folder holds anything but an unfinished pack.
+    """
     require_free(folder)
-    marker = os.path.join(folder, _UNFINISHED)
+    marker = os.path.join(folder, _UNFINISHED_MARKER)
     files.write_atomically(marker, "Run `lockstep pack` again to finish.\n")
-    for place in (folder, os.path.join(folder, _INDEXES)):
-        files.remove_partial(place)
-        for name in filter(_OUR_FILE.fullmatch, files.list_names(place)):
-            files.remove(os.path.join(place, name))
+    _remove_shards_and_indexes(folder)
+    _remove_shards_and_indexes(os.path.join(folder, _INDEX_FOLDER))
     manifest: dict[str, Any] = {"splits": {}}
     yield manifest
-    schemas = (Schema.from_json(split["schema"]) for split in manifest["splits"].values())
-    is_new = any(x.pixel_range or x.legend or x.is_table for x in schemas)
-    files.write_versioned(os.path.join(folder, MANIFEST), PACKED_VERSION if is_new else 1, manifest)
+    files.write_versioned(os.path.join(folder, MANIFEST), PACKED_VERSION, manifest)
     files.remove(marker)
 
 
+def _remove_shards_and_indexes(folder: str) -> None:
+    files.remove_partial(folder)
+    for name in files.list_names(folder):
+        if _SHARD_OR_INDEX.fullmatch(name):
+            files.remove(os.path.join(folder, name))
+
+
 def to_record(values: examples.Values) -> tuple[bytes, examples.Values]:
+    """Returns (payload, values), as `write_split` takes them.
+
+    Raises:
+        BadExample: If the record would be too large.
+    """
     payload = examples.serialize(values)
     if len(payload) > MAX_RECORD_BYTES:
         raise BadExample(f"it takes {len(payload):,} bytes, over the limit of {MAX_RECORD_BYTES:,}")
@@ -92,24 +114,27 @@ def to_record(values: examples.Values) -> tuple[bytes, examples.Values]:
 
 
 @dataclasses.dataclass
-class Cutter:
+class ShardCutter:
     """Decides, record by record, where a split's shards end."""
 
-    most_records: int
+    max_records: int  # In the split. There are fewer if some turn out to be bad.
     shard_bytes: tuple[int, int] = SHARD_BYTES
-    count: int = 0
+    record_count: int = 0
     total_bytes: int = 0
     offset: int = 0  # Of the next record, in its shard.
 
-    def ends_shard(self, length: int) -> bool:
+    def ends_shard(self, record_bytes: int) -> bool:
+        """Counts one more record, and returns whether its shard should end after it."""
         smallest, largest = self.shard_bytes
-        self.count, self.total_bytes = self.count + 1, self.total_bytes + length
-        size = self.offset + length
-        # Share out what is expected to remain, so that the last shard is no runt.
-        remaining = size + (self.most_records - self.count) * self.total_bytes / self.count
-        shards_left = -(-remaining // (0.95 * largest))
-        is_full = shards_left > 1 and size >= max(smallest, remaining / shards_left)
-        self.offset = 0 if is_full else size
+        self.record_count += 1
+        self.total_bytes += record_bytes
+        shard_size = self.offset + record_bytes
+        # Divide what is expected to remain evenly, so that the last shard is not much smaller.
+        records_left = self.max_records - self.record_count
+        remaining_bytes = shard_size + records_left * self.total_bytes / self.record_count
+        shards_left = -(-remaining_bytes // (_PLANNED_FULLNESS * largest))
+        is_full = shards_left > 1 and shard_size >= max(smallest, remaining_bytes / shards_left)
+        self.offset = 0 if is_full else shard_size
         return is_full
 
 
@@ -118,22 +143,46 @@ def write_split(
     split: str,
     schema: Schema,
     records: Iterable[tuple[bytes, examples.Values]],
-    most_records: int,
+    max_records: int,
     shard_bytes: tuple[int, int] = SHARD_BYTES,
     on_shard: Callable[[str], None] = lambda path: None,
 ) -> Mapping[str, Any]:
-    """Writes records to shards, and returns the split's entry for the manifest."""
-    stream, cutter = iter(records), Cutter(most_records, shard_bytes)
+    """Writes one split's shards and their indexes.
+
+    Args:
+        folder: Where to write them.
+        split: The split's name, with which the shards' names start.
+        schema: What the records hold.
+        records: (payload, values) for each record, as `to_record` gives them.
+        max_records: How many records there are at most.
+        shard_bytes: The smallest and the largest that a shard should be.
+        on_shard: Is called with the path of each shard, once that shard and its index are written.
+
+    Returns:
+        The split's entry for the manifest.
+    """
+    cutter = ShardCutter(max_records, shard_bytes)
+    remaining = iter(records)
     names: list[str] = []
-    for first in stream:
-        names.append(f"{split}-{len(names):05d}.tfrecord")
-        path, index = os.path.join(folder, names[-1]), IndexBuilder(schema.fields)
-        with files.staged(path) as scratch, files.open_binary(scratch, "wb") as file:
-            for number, (payload, values) in enumerate(itertools.chain([first], stream), 1):
-                file.write(framed := framing.frame(payload))
-                index.add(framing.Record(number, cutter.offset, payload), values)
-                if cutter.ends_shard(len(framed)):
-                    break
-        index.build().save(_index_path(path))
+    for first_record in remaining:  # Each pass takes one shard's records from `remaining`.
+        name = f"{split}-{len(names):05d}.tfrecord"
+        path = os.path.join(folder, name)
+        _write_shard(path, schema, itertools.chain([first_record], remaining), cutter)
+        names.append(name)
         on_shard(path)
-    return {"examples": cutter.count, "shards": names, "schema": schema.to_json()}
+    return {"examples": cutter.record_count, "shards": names, "schema": schema.to_json()}
+
+
+def _write_shard(
+    path: str, schema: Schema, records: Iterator[tuple[bytes, examples.Values]], cutter: ShardCutter
+) -> None:
+    """Writes records until `cutter` ends the shard, and then writes the shard's index."""
+    index = IndexBuilder(schema.fields)
+    with files.staged(path) as scratch, files.open_binary(scratch, "wb") as file:
+        for number, (payload, values) in enumerate(records, 1):
+            framed = framing.frame(payload)
+            file.write(framed)
+            index.add(framing.Record(number, cutter.offset, payload), values)
+            if cutter.ends_shard(len(framed)):
+                break
+    index.build().save(_index_path(path))

@@ -1,4 +1,4 @@
-"""Fetching any records of TFRecord files in few requests, in graph ops alone."""
+"""Fetching any records of TFRecord files in few requests to the storage, in graph ops alone."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -10,12 +10,18 @@ import tensorflow as tf
 from data_io.sources.tfrecord import framing
 from data_io.sources.tfrecord.index import Shard
 
-_LONGEST_READ = 4 << 20
-_BLOCKS_A_READ = 8  # Most of the last block of a read is fetched for nothing.
-_BYTES_IN_BLOCKS = 1 << 30  # Each read in flight holds a block.
+# From sorted indexes to a dataset whose one element is a vector of those records.
+Fetch = Callable[[tf.Tensor], tf.data.Dataset]
+
+_MAX_READ_BYTES = 4 << 20
+_MAX_BUFFER_BYTES = 2 * _MAX_READ_BYTES
+_BLOCKS_PER_READ = 8  # Most of the last block of a read is fetched for nothing.
+_MAX_BYTES_IN_FLIGHT = 1 << 30  # Each read in flight holds a block.
 
 
-class _Place(NamedTuple):
+class _ReadStart(NamedTuple):
+    """Where and how to open a file for one read."""
+
     path: tf.Tensor
     compression: tf.Tensor
     offset: tf.Tensor
@@ -23,107 +29,153 @@ class _Place(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Catalogue:
-    """The shards' indexes, as tensors."""
+class RecordLocations:
+    """Where every record lies: the shards' indexes, as tensors."""
 
     paths: tf.Tensor
-    firsts: tf.Tensor  # The index of each shard's first record.
+    shard_starts: tf.Tensor  # The index of each shard's first record.
     offsets: tf.Tensor
     lengths: tf.Tensor
 
     @classmethod
-    def of(cls, shards: Sequence[Shard]) -> "Catalogue":
+    def from_shards(cls, shards: Sequence[Shard]) -> "RecordLocations":
+        indexes = [shard.index for shard in shards]
         return cls(
             tf.constant([shard.path for shard in shards]),
-            tf.constant(np.cumsum([0, *(len(s.index.offsets) for s in shards)]), tf.int64),
-            tf.constant(np.concatenate([shard.index.offsets for shard in shards]), tf.int64),
-            tf.constant(np.concatenate([shard.index.lengths for shard in shards]), tf.int32),
+            tf.constant(np.cumsum([0, *(len(index.offsets) for index in indexes)]), tf.int64),
+            tf.constant(np.concatenate([index.offsets for index in indexes]), tf.int64),
+            tf.constant(np.concatenate([index.lengths for index in indexes]), tf.int32),
         )
 
     def find(self, indexes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Each record's shard, offset and framed length."""
-        file = tf.searchsorted(self.firsts, indexes, side="right") - 1
-        return file, tf.gather(self.offsets, indexes), tf.gather(self.lengths, indexes)
+        """Returns each record's shard, its offset, and its length with the framing."""
+        shard = tf.searchsorted(self.shard_starts, indexes, side="right") - 1
+        return shard, tf.gather(self.offsets, indexes), tf.gather(self.lengths, indexes)
 
 
-def fetcher(
-    shards: Sequence[Shard], parallelism: int, block_bytes: int
-) -> Callable[[tf.Tensor], tf.data.Dataset]:
-    """A function from sorted indexes to a dataset whose one element is those records.
+def read_each_request(fetch: Fetch, requests: tf.data.Dataset, piece_size: int) -> tf.data.Dataset:
+    """Fetches each request's records in file order, and yields (tags, records) as they were asked.
 
-    One read serves records that touch. Where the storage fetches `block_bytes` at least, it also
-    passes over gaps shorter than that. A compressed file can only be read from its start, so one
-    read serves all that is wanted from it.
+    The next request is fetched while this one is used.
     """
-    catalogue = Catalogue.of(shards)
+
+    def load(tags: tf.Tensor, indexes: tf.Tensor) -> tf.data.Dataset:
+        wanted = tf.sort(tf.unique(indexes).y)
+        return fetch(wanted).map(lambda records: (records, tags, tf.searchsorted(wanted, indexes)))
+
+    loaded = requests.flat_map(load).prefetch(1)
+    return loaded.flat_map(lambda records, tags, places: _pick(records, tags, places, piece_size))
+
+
+def read_from_memory(
+    fetch: Fetch, requests: tf.data.Dataset, record_count: int, piece_size: int
+) -> tf.data.Dataset:
+    """Fetches all records once, and then serves (tags, records) for every request from memory."""
+
+    def serve(records: tf.Tensor) -> tf.data.Dataset:
+        return requests.flat_map(lambda tags, indexes: _pick(records, tags, indexes, piece_size))
+
+    return fetch(tf.range(record_count, dtype=tf.int64)).flat_map(serve)
+
+
+def _pick(
+    records: tf.Tensor, tags: tf.Tensor, places: tf.Tensor, piece_size: int
+) -> tf.data.Dataset:
+    """Yields (tags, the records at `places`), in pieces."""
+    pieces = tf.data.Dataset.from_tensors((tags, places)).rebatch(piece_size)
+    return pieces.map(lambda tags, places: (tags, tf.gather(records, places)))
+
+
+def make_fetcher(shards: Sequence[Shard], parallelism: int, block_bytes: int) -> Fetch:
+    """Returns a function that fetches records of these shards in as few reads as it can.
+
+    One read serves records that touch. A compressed file can only be read from its start, so one
+    read serves all that is wanted from it.
+
+    Args:
+        shards: The files, with their indexes.
+        parallelism: The most reads in flight.
+        block_bytes: The least that the storage fetches for a read. A read passes over unwanted
+            records that take less than this.
+    """
+    locations = RecordLocations.from_shards(shards)
     compressions = tf.constant([shard.index.compression for shard in shards])
-    has_gaps = block_bytes > 0 or any(shard.index.compression for shard in shards)
-    longest = max(_LONGEST_READ, _BLOCKS_A_READ * block_bytes)
-    parallelism = max(1, min(parallelism, _BYTES_IN_BLOCKS // max(1, block_bytes)))
+    skips_records = block_bytes > 0 or any(shard.index.compression for shard in shards)
+    max_read_bytes = max(_MAX_READ_BYTES, _BLOCKS_PER_READ * block_bytes)
+    parallelism = max(1, min(parallelism, _MAX_BYTES_IN_FLIGHT // max(1, block_bytes)))
 
     def fetch(wanted: tf.Tensor) -> tf.data.Dataset:
-        file, start, length = catalogue.find(wanted)
+        shard, start, length = locations.find(wanted)
         end = start + tf.cast(length, tf.int64)
-        gap = start[1:] - end[:-1]
-        near = (gap >= 0) & (gap <= block_bytes) & (start[1:] // longest == start[:-1] // longest)
-        joined = (file[1:] == file[:-1]) & (near | (tf.gather(compressions, file[1:]) != ""))
-        heads = tf.where(tf.concat([[True], ~joined], 0))[:, 0]
-        tails = tf.concat([heads[1:], [tf.size(wanted, tf.int64)]], 0)
-        # Worked out for all reads at once, because an op in each read is costly.
-        read_file, read_start = tf.gather(file, heads), tf.gather(start, heads)
-        compression = tf.gather(compressions, read_file)
-        entry = tf.where(compression == "", read_start, tf.zeros_like(read_start))
-        size = tf.gather(end, tails - 1) - read_start
-        # A long read fills its buffer several times. Equal parts keep the last from overshooting.
-        parts = -(-size // (2 * _LONGEST_READ))
-        places = _Place(
-            tf.gather(catalogue.paths, read_file), compression, entry, -(-size // parts)
+
+        # Decide for each record but the first whether it shares a read with the one before it.
+        distance = start[1:] - end[:-1]
+        is_near = (distance >= 0) & (distance <= block_bytes)
+        is_near &= start[1:] // max_read_bytes == start[:-1] // max_read_bytes
+        is_same_shard = shard[1:] == shard[:-1]
+        is_compressed = tf.gather(compressions, shard[1:]) != ""
+        continues_read = is_same_shard & (is_near | is_compressed)
+
+        # Each read serves wanted[first:stop]. All are planned at once: an op in each is costly.
+        firsts = tf.where(tf.concat([[True], ~continues_read], 0))[:, 0]
+        stops = tf.concat([firsts[1:], [tf.size(wanted, tf.int64)]], 0)
+        read_shard = tf.gather(shard, firsts)
+        first_byte = tf.gather(start, firsts)
+        compression = tf.gather(compressions, read_shard)
+        offset = tf.where(compression == "", first_byte, tf.zeros_like(first_byte))
+        read_bytes = tf.gather(end, stops - 1) - first_byte
+        # A long read fills its buffer several times. Equal fills keep the last from overshooting.
+        fills = -(-read_bytes // _MAX_BUFFER_BYTES)
+        path = tf.gather(locations.paths, read_shard)
+        read_starts = _ReadStart(path, compression, offset, buffer_bytes=-(-read_bytes // fills))
+
+        def read(read_start: _ReadStart, first: tf.Tensor, count: tf.Tensor) -> tf.data.Dataset:
+            records = _open_at(read_start)
+            if skips_records:
+                records = _keep_offsets(records, read_start.offset, start[first : first + count])
+            return records.take(count).batch(count)
+
+        reads = tf.data.Dataset.from_tensor_slices((read_starts, firsts, stops - firsts))
+        results = reads.interleave(
+            read,
+            cycle_length=parallelism,
+            block_length=1,
+            num_parallel_calls=parallelism,
+            deterministic=True,
         )
-
-        def read(place: _Place, head: tf.Tensor, length: tf.Tensor) -> tf.data.Dataset:
-            records = _open_at(place)
-            if has_gaps:
-                records = _only_at(records, place.offset, start[head : head + length])
-            return records.take(length).batch(length)
-
-        reads = tf.data.Dataset.from_tensor_slices((places, heads, tails - heads))
-        done = reads.interleave(read, parallelism, 1, parallelism, deterministic=True)
-        count = tf.size(wanted, tf.int64)
-        return done.unbatch().batch(count).apply(_whole(count))
+        record_count = tf.size(wanted, tf.int64)
+        return _require_count(results.unbatch().batch(record_count), record_count)
 
     return fetch
 
 
-def _open_at(place: _Place) -> tf.data.Dataset:
+def _open_at(start: _ReadStart) -> tf.data.Dataset:
     # Only the raw op can seek, and it builds only inside a dataset function.
     variant = tf.raw_ops.TFRecordDatasetV2(
-        filenames=place.path,
-        compression_type=place.compression,
-        buffer_size=place.buffer_bytes,
-        byte_offsets=place.offset,
+        filenames=start.path,
+        compression_type=start.compression,
+        buffer_size=start.buffer_bytes,
+        byte_offsets=start.offset,
     )
     return tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
 
 
-def _only_at(records: tf.data.Dataset, entry: tf.Tensor, offsets: tf.Tensor) -> tf.data.Dataset:
-    """Of records read from `entry` on, those that start at one of the sorted `offsets`."""
-    framing_bytes = framing.HEADER_BYTES + framing.FOOTER_BYTES
+def _keep_offsets(
+    records: tf.data.Dataset, first_offset: tf.Tensor, wanted_offsets: tf.Tensor
+) -> tf.data.Dataset:
+    """Of records read from `first_offset` on, keeps those at the sorted `wanted_offsets`."""
 
     def mark(state: tuple[tf.Tensor, tf.Tensor], record: tf.Tensor) -> tuple[object, object]:
-        offset, found = state
-        is_wanted = offset == offsets[found]
-        following = offset + tf.cast(tf.strings.length(record), tf.int64) + framing_bytes
-        return (following, found + tf.cast(is_wanted, tf.int32)), (is_wanted, record)
+        offset, kept = state
+        is_wanted = offset == wanted_offsets[kept]
+        next_offset = offset + tf.cast(tf.strings.length(record), tf.int64) + framing.FRAMING_BYTES
+        return (next_offset, kept + tf.cast(is_wanted, tf.int32)), (is_wanted, record)
 
-    marked = records.scan((entry, 0), mark).filter(lambda is_wanted, _: is_wanted)
-    return marked.map(lambda _, record: record)
+    marked = records.scan((first_offset, 0), mark)
+    return marked.filter(lambda is_wanted, _: is_wanted).map(lambda _, record: record)
 
 
-def _whole(count: tf.Tensor) -> Callable[[tf.data.Dataset], tf.data.Dataset]:
-    """Fails if records are missing: a file cut between two records reads without an error."""
-
-    def checked(records: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(records, [count])
-
-    nothing = tf.data.Dataset.from_tensors(tf.zeros([0], tf.string))
-    return lambda dataset: dataset.concatenate(nothing).take(1).map(checked)
+def _require_count(batch: tf.data.Dataset, count: tf.Tensor) -> tf.data.Dataset:
+    """Fails if records are missing, since a file cut between two records reads without an error."""
+    no_records = tf.data.Dataset.from_tensors(tf.zeros([0], tf.string))
+    return batch.concatenate(no_records).take(1).map(lambda records: tf.reshape(records, [count]))

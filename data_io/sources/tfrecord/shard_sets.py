@@ -1,40 +1,119 @@
-"""Whether all of a set's record files are there."""
+"""Checks that a set of TFRecord files is complete, since a copy that fails loses examples."""
 
 import collections
 import fnmatch
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from data_io.base.errors import abridged
+from data_io.base.console import say
+from data_io.base.errors import UserError, abridged
+from data_io.hints import Hints
+from data_io.sources.tfrecord.classes.class_files import TfdsSplit
+from data_io.sources.tfrecord.index import Index
 
-_NUMBERED = re.compile(r"(.*?)(\d+)([-_]of[-_])(\d+)(\D*)")
+_NUMBERED_NAME = re.compile(r"(.*?)(\d+)([-_]of[-_])(\d+)(\D*)")
+_TFDS_NAME = re.compile(r"-(?P<split>\w+)\.tfrecord-(?P<number>\d+)-of-\d+$")
+_MAX_SHARDS_TO_EXPECT = 1 << 20
+_SMALL_SHARD_RECORDS = 10  # A writer whose shards have fewer may well leave some empty.
 
 
-def missing(paths: Sequence[str], pattern: str = "*") -> Iterator[str]:
-    """A sentence for each set whose names, such as train-00001-of-00004, show a gap.
+class _ShardSet(NamedTuple):
+    """What the paths of one set share, as in `train-00001-of-00004.tfrecord`."""
 
-    A shard that the glob `pattern` would not match was left out on purpose.
+    prefix: str
+    digits: int
+    separator: str
+    total: str
+    suffix: str
+
+    def path_of(self, number: int) -> str:
+        return f"{self.prefix}{number:0{self.digits}}{self.separator}{self.total}{self.suffix}"
+
+
+def require_all_shards(paths: Sequence[str], pattern: str | None, hints: Hints) -> None:
+    """Checks that no shard is missing from sets with names such as `train-00001-of-00004`.
+
+    Args:
+        paths: The files that are there.
+        pattern: The glob that chose them, or None if they are all of a folder's. A shard that the
+            glob would not match was left out on purpose.
+        hints: What the user has said about the data.
+
+    Raises:
+        UserError: If a shard is missing, unless the hints accept that.
     """
-    sets = collections.defaultdict(set)
-    for match in filter(None, map(_NUMBERED.fullmatch, paths)):
-        sets[match[1], len(match[2]), match[3], match[4], match[5]].add(int(match[2]))
-    for (start, digits, of, count, end), present in sets.items():
-        first = int(int(count) in present)
-        numbers = sorted(set(range(first, first + min(int(count), 1 << 20))) - present)
-        absent = (f"{start}{number:0{digits}}{of}{count}{end}" for number in numbers)
-        if lacking := fnmatch.filter(absent, pattern):
-            names = map(os.path.basename, lacking)
-            yield f"{os.path.dirname(start)} lacks {abridged(names, 3)}, of {int(count)} shards"
+    if pattern is None:
+        _report(_describe_missing_shards(paths, "*"), is_error=hints.cross_checks)
+        return
+    for problem in _describe_missing_shards(paths, pattern):
+        hints.refuse_unless_settled(problem, "Copy the data again", "tfrecords")
 
 
-def miscounted(
-    stated: Mapping[str, tuple[str, Sequence[int]]], counts: Mapping[str, int]
+def check_empty_shards(
+    paths_by_split: Mapping[str, Sequence[str]], indexes: Mapping[str, Index], hints: Hints
+) -> None:
+    """Refuses an empty file among full ones, which is what a failed copy leaves."""
+    counts = {path: index.record_count for path, index in indexes.items()}
+    if not any(counts.values()):  # Data without any example is refused as such, elsewhere.
+        return
+    for paths in paths_by_split.values():
+        has_small_shards = any(0 < counts[path] < _SMALL_SHARD_RECORDS for path in paths)
+        for path in paths:
+            if counts[path]:
+                continue
+            if has_small_shards:
+                say(f"{path} holds no records.")
+            else:
+                fix = "Copy it again, or remove it"
+                hints.refuse_unless_settled(f"{path} holds no records", fix, "tfrecords")
+
+
+def check_tfds_counts(
+    tfds_splits: Mapping[str, TfdsSplit], indexes: Mapping[str, Index], *, is_error: bool
+) -> None:
+    """Refuses, or only mentions, each TFDS shard that has not as many records as TFDS states."""
+    _report(_describe_miscounted_shards(tfds_splits, indexes), is_error=is_error)
+
+
+def _report(problems: Iterable[str], *, is_error: bool) -> None:
+    for problem in problems:
+        if is_error:
+            raise UserError(
+                f"{problem}. Copy the data again, or give a glob of only the whole files."
+            )
+        say(f"{problem}.")
+
+
+def _describe_missing_shards(paths: Sequence[str], pattern: str) -> Iterator[str]:
+    numbers_by_set = collections.defaultdict(set)
+    for path in paths:
+        if match := _NUMBERED_NAME.fullmatch(path):
+            prefix, number, separator, total, suffix = match.groups()
+            shard_set = _ShardSet(prefix, len(number), separator, total, suffix)
+            numbers_by_set[shard_set].add(int(number))
+    for shard_set, present in numbers_by_set.items():
+        count = int(shard_set.total)
+        first = 1 if count in present else 0
+        expected = range(first, first + min(count, _MAX_SHARDS_TO_EXPECT))
+        absent = (shard_set.path_of(number) for number in expected if number not in present)
+        if missing := fnmatch.filter(absent, pattern):
+            names = abridged(map(os.path.basename, missing), 3)
+            yield f"{os.path.dirname(shard_set.prefix)} lacks {names}, of {count} shards"
+
+
+def _describe_miscounted_shards(
+    tfds_splits: Mapping[str, TfdsSplit], indexes: Mapping[str, Index]
 ) -> Iterator[str]:
-    """A sentence for each of TFDS's shards that has not as many records as its metadata says."""
-    for path, count in counts.items():
-        match = re.search(r"-(\w+)\.tfrecord-(\d+)-of-\d+$", path)
-        if match and match[1] in stated:
-            info, lengths = stated[match[1]]
-            if (due := lengths[int(match[2]) :][:1]) and due[0] != count:
-                yield f"{path} has {count:,} records, and {info} says that it has {due[0]:,}"
+    for path, index in indexes.items():
+        match = _TFDS_NAME.search(path)
+        if not match or match["split"] not in tfds_splits:
+            continue
+        info_path, shard_lengths = tfds_splits[match["split"]]
+        number = int(match["number"])
+        if number < len(shard_lengths) and shard_lengths[number] != index.record_count:
+            yield (
+                f"{path} has {index.record_count:,} records, and {info_path} says that it has "
+                f"{shard_lengths[number]:,}"
+            )

@@ -1,4 +1,4 @@
-"""Indexed TFRecord files as a source, read with no Python."""
+"""Indexed TFRecord files as a source, which is read with no Python."""
 
 import collections
 import dataclasses
@@ -15,51 +15,56 @@ from data_io.base.limits import MAX_RECORDS
 from data_io.images import decode
 from data_io.order import RUN_BYTES, Order
 from data_io.schema import BOX_EDGES, ID, IMAGE, LABEL, Example, Field, Schema
-from data_io.sources import digests
-from data_io.sources.source import Indexes, InputOptions, Source
+from data_io.sources import digests, sizes
+from data_io.sources.options import InputOptions
+from data_io.sources.protocols import ClassCounts, Indexes, Packable, Storage
+from data_io.sources.sizes import ReadSizes
+from data_io.sources.source import Source
 from data_io.sources.tfrecord import box_cleaning, examples, exif_boxes, framing, reading
 from data_io.sources.tfrecord.index import Shard, check_record
 from data_io.sources.tfrecord.native_reading import NativeReader
 from data_io.storage import files, remote
 
-SHARD_BYTES = (100_000_000, 200_000_000)
-_PARSE_BYTES = 4 << 20
+SHARD_BYTES = (100_000_000, 200_000_000)  # The smallest and the largest that a shard should be.
+_PARSE_BYTES = 4 << 20  # Records are parsed in pieces of about this size.
 
 
-class TFRecordSource(Source):
+class TFRecordSource(Source, ReadSizes, Storage, Packable, ClassCounts):
+    """The good records of some shards, numbered one shard after another."""
+
     joins_reads = True
 
     def __init__(self, shards: Sequence[Shard], schema: Schema) -> None:
+        """Raises UserError if the shards hold more records than one split may."""
         self.shards = list(shards)
         self.schema = schema
-        self._id = schema.fields.get(ID)  # Still known after `select` has dropped the field.
         self.compressed = any(shard.index.compression for shard in shards)
-        reasons = ((s.path, s.index.needs_packing) for s in shards if s.index.needs_packing)
-        self.needs_packing = next(
-            (f"{p} cannot be read in place: {why}" for p, why in reasons), None
-        )
-        self._firsts = np.cumsum([0, *(len(shard.index.offsets) for shard in shards)])
-        self._turns = {
-            int(first) + nth: turn
-            for s, first in zip(shards, self._firsts, strict=False)
-            for nth, turn in s.index.turned
-        }
-        self._all_fields = schema.fields
+        self.needs_packing = _reason_to_pack(shards)
+        self._starts = np.cumsum([0, *(len(shard.index.offsets) for shard in shards)])
+        self._total_bytes = sum(int(shard.index.lengths.sum()) for shard in shards)
+        self._all_fields = schema.fields  # These are still known after `select` has dropped some.
         self._box_edges = box_cleaning.edge_fields(schema.fields)
         self._has_empty_boxes = any(shard.index.empty_boxes for shard in shards)
-        self._bytes = sum(int(shard.index.lengths.sum()) for shard in shards)
+        # The EXIF orientation of each record whose boxes must be turned upright, by its index.
+        self._box_orientations = {
+            int(start) + place: orientation
+            for shard, start in zip(shards, self._starts, strict=False)
+            for place, orientation in shard.index.turned
+        }
         if len(self) > MAX_RECORDS:
             raise UserError(
-                f"{shards[0].path} and its fellows hold {len(self):,} records, over the limit of "
-                f"{MAX_RECORDS:,} a split. Use fewer files."
+                f"{shards[0].path} and the other files hold {len(self):,} records, over the limit "
+                f"of {MAX_RECORDS:,} a split. Use fewer files."
             )
 
+    # What the indexes tell, without reading a record.
+
     def __len__(self) -> int:
-        return int(self._firsts[-1])
+        return int(self._starts[-1])
 
     @property
     def example_bytes(self) -> float:
-        return self._bytes / max(1, len(self))
+        return self._total_bytes / max(1, len(self))
 
     def block_bytes(self, options: InputOptions) -> int:
         if options.block_bytes is not None:
@@ -67,79 +72,167 @@ class TFRecordSource(Source):
         return max((remote.block_bytes(shard.path) for shard in self.shards), default=0)
 
     def fingerprint(self) -> str:
-        return files.digest([s.index.digest for s in self.shards if len(s.index.offsets)])
+        indexes = (shard.index for shard in self.shards)
+        return files.digest([index.digest for index in indexes if len(index.offsets)])
+
+    def order(self, seed: int, run_bytes: int = RUN_BYTES) -> Order:
+        return Order.for_records(len(self), seed, self.example_bytes, run_bytes)
 
     def where(self, index: int) -> str:
-        shard, nth = self._locate(index)
-        return f"{shard.path}, record {shard.index.numbers[nth]}"
-
-    def names(self, indexes: Indexes) -> list[str]:
-        if self._id is None or self._id.shape:
-            return super().names(indexes)
-        ids = (
-            example[ID] for example in self.with_schema(Schema({ID: self._id})).examples(indexes)
-        )
-        return [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in ids]
+        shard_number = int(np.searchsorted(self._starts, index, side="right")) - 1
+        shard = self.shards[shard_number]
+        place = index - int(self._starts[shard_number])
+        return f"{shard.path}, record {shard.index.numbers[place]}"
 
     def digests(self) -> np.ndarray:
         indexed = np.concatenate([shard.index.digests for shard in self.shards])
-        is_indexed = IMAGE in self.schema.fields and len(indexed) == len(self)
-        return indexed if is_indexed else super().digests()
+        if IMAGE in self.schema.fields and len(indexed) == len(self):
+            return indexed
+        return super().digests()
 
     def labels(self) -> np.ndarray | None:
         if LABEL not in self.schema.fields or not self.schema.stored_labels:
             return None
-        classes = {label: nth for nth, label in enumerate(self.schema.stored_labels)}
-        return np.concatenate(
-            [
-                np.array([classes[x] for x in shard.index.stored_labels], int)[shard.index.labels]
-                for shard in self.shards
-            ]
-        )
+        class_of_label = {label: number for number, label in enumerate(self.schema.stored_labels)}
+        labels_by_shard = []
+        for shard in self.shards:
+            classes = np.array([class_of_label[label] for label in shard.index.stored_labels], int)
+            labels_by_shard.append(classes[shard.index.labels])
+        return np.concatenate(labels_by_shard)
 
     def class_counts(self) -> dict[str, int]:
         if not self.schema.stored_labels:
             return super().class_counts()
         counts: collections.Counter[int | str] = collections.Counter()
         for shard in self.shards:
-            counts.update(
-                dict(zip(shard.index.stored_labels, shard.index.label_counts, strict=True))
+            index = shard.index
+            counts.update(dict(zip(index.stored_labels, index.label_counts, strict=True)))
+        classes = zip(self.schema.classes, self.schema.stored_labels, strict=False)
+        return {name: counts[label] for name, label in classes}
+
+    def storage(self) -> dict[str, Any]:
+        shard_bytes = {
+            os.path.basename(shard.path): int(shard.index.lengths.sum()) for shard in self.shards
+        }
+        smallest, largest = SHARD_BYTES
+        if len(shard_bytes) <= 1:  # A split that would not fill two shards cannot be cut better.
+            smallest = 0
+        shards = {
+            "count": len(self.shards),
+            "bytes": sum(shard_bytes.values()),
+            "compressed": self.compressed,
+            "too_large": [name for name, size in shard_bytes.items() if size > largest],
+            "too_small": [name for name, size in shard_bytes.items() if size < smallest],
+        }
+        return {"shards": shards}
+
+    def followed_by(self, others: Sequence["TFRecordSource"]) -> "TFRecordSource":
+        shards = [shard for source in (self, *others) for shard in source.shards]
+        return type(self)(shards, self.schema)
+
+    # Reading in the graph, for training and evaluation.
+
+    def read(self, requests: tf.data.Dataset, options: InputOptions) -> tf.data.Dataset:
+        if not self._box_orientations or self.schema.fields.keys().isdisjoint(BOX_EDGES):
+            return self._read(options, self.schema, requests)
+        orientations = np.full(len(self), exif_boxes.UPRIGHT, np.uint8)
+        orientations[list(self._box_orientations)] = list(self._box_orientations.values())
+        # Turning a box takes all four of its edges, whichever are selected.
+        fields = self.schema.fields | {edge: self._all_fields[edge] for edge in BOX_EDGES}
+        schema = dataclasses.replace(self.schema, fields=fields)
+        read = functools.partial(self._read, options, schema)
+        return exif_boxes.read_with_upright_boxes(read, requests, tf.constant(orientations))
+
+    def parse(self, records: tf.Tensor, schema: Schema) -> Example:
+        """Turns a vector of serialised records into a batch of examples, with cleaned boxes."""
+        if not self._box_edges or not any(map(box_cleaning.is_per_box, schema.fields.values())):
+            return examples.parse(records, schema)
+        if not self._has_empty_boxes:
+            return box_cleaning.clip_boxes(examples.parse(records, schema))
+        fields = schema.fields | self._box_edges  # The edges tell which boxes to drop.
+        batch = examples.parse(records, dataclasses.replace(schema, fields=fields))
+        batch = box_cleaning.drop_empty_boxes(box_cleaning.clip_boxes(batch), fields)
+        return {name: batch[name] for name in schema.fields}
+
+    def _read(
+        self, options: InputOptions, schema: Schema, requests: tf.data.Dataset
+    ) -> tf.data.Dataset:
+        piece_size = sizes.examples_in(self, _PARSE_BYTES)
+        block_bytes = self.block_bytes(options)
+        fits_in_memory = self.fits_in(options.cache_bytes)
+        native = None
+        if not block_bytes:
+            native = NativeReader.if_possible(self.shards, options.read_parallelism)
+
+        def parse(tags: tf.Tensor, records: tf.Tensor) -> tuple[tf.Tensor, Example]:
+            return tags, self.parse(records, schema)
+
+        if native and not fits_in_memory:
+            return native.read_pieces(requests, piece_size).map(
+                lambda tags, indexes, records: parse(tags, native.complete(indexes, records)),
+                tf.data.AUTOTUNE,
+                deterministic=True,
             )
-        pairs = zip(self.schema.classes, self.schema.stored_labels, strict=False)
-        return {name: counts[label] for name, label in pairs}
+        fetch: reading.Fetch
+        if native:
+            fetch = native.fetch_as_dataset
+        else:
+            fetch = reading.make_fetcher(self.shards, options.read_parallelism, block_bytes)
+        if fits_in_memory:
+            return reading.read_from_memory(fetch, requests, len(self), piece_size).map(parse)
+        return reading.read_each_request(fetch, requests, piece_size).map(parse)
+
+    # Reading on the host, for checks, for packing and for a few examples at a time.
+
+    def names(self, indexes: Indexes) -> list[str]:
+        id_field = self._all_fields.get(ID)
+        if id_field is None or id_field.shape:
+            return super().names(indexes)
+        only_ids = self.with_schema(Schema({ID: id_field}))
+        ids = (example[ID] for example in only_ids.examples(indexes))
+        return [
+            name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in ids
+        ]
 
     def records(self, indexes: Indexes | None = None) -> Iterator[tuple[int, framing.Record]]:
-        """(index, record) in index order, read on the host, with any fault that it has now."""
+        """Yields (index, record) in the order of the files, each with any fault that it has now.
+
+        Raises:
+            UserError: If a shard is missing.
+        """
         wanted = np.arange(len(self)) if indexes is None else np.unique(indexes)
-        for shard, first, end in zip(self.shards, self._firsts, self._firsts[1:], strict=False):
-            nths = wanted[(wanted >= first) & (wanted < end)] - first
-            index = shard.index
-            if not len(nths):
+        for shard, start, end in zip(self.shards, self._starts, self._starts[1:], strict=False):
+            places = wanted[(wanted >= start) & (wanted < end)] - start
+            if not len(places):
                 continue
             if not files.exists(shard.path):
                 raise UserError(f"{shard.path} has gone. Restore it.")
-            if index.compression or indexes is None:
-                due = dict(zip(index.offsets[nths].tolist(), nths.tolist(), strict=True))
-                for record in framing.scan(shard.path, index.compression):
-                    if record.offset in due:
-                        yield first + due.pop(record.offset), record
-                for offset, nth in due.items():
-                    yield first + nth, framing.Record(0, offset, b"", "it is no longer there")
-            else:
-                for nth in nths:
-                    span = int(index.offsets[nth]), int(index.lengths[nth])
-                    yield first + nth, framing.record_at(shard.path, *span)
+            reads_whole_file = shard.index.compression or indexes is None
+            read_records = _scan_for_records if reads_whole_file else _seek_records
+            for place, record in read_records(shard, places):
+                yield start + place, record
+
+    def read_at_once(self, indexes: np.ndarray) -> Example | None:
+        """Reads plain local records on the host. Anything amiss is left to `read` to report."""
+        is_plain = not self.compressed and all(files.is_local(shard.path) for shard in self.shards)
+        if not is_plain or self._box_orientations or type(self).read is not TFRecordSource.read:
+            return None
+        records = dict(self.records(indexes))
+        if any(index not in records or records[index].fault for index in indexes):
+            return None
+        return self.parse(tf.constant([records[index].payload for index in indexes]), self.schema)
 
     def checked_fields(self) -> Mapping[str, Field]:
+        """Returns the fields that `faults` requires every record to have."""
         return self.schema.fields
 
     def faults(self, indexes: Indexes | None = None) -> Iterator[str]:
         """Checks each record's checksum, fields and image, as the files are now."""
         for index, record in self.records(indexes):
             try:
-                values, _, _ = check_record(record, self.checked_fields(), decode_images=True)
+                checked = check_record(record, self.checked_fields(), decode_images=True)
                 if digests.has_image(self.schema.fields):
-                    decode.decode_bytes(values[self.schema.fields[IMAGE].key][0])
+                    decode.decode_bytes(checked.values[self.schema.fields[IMAGE].key][0])
             except BadExample as fault:
                 yield f"{self.where(index)}: {fault}"
 
@@ -150,107 +243,43 @@ class TFRecordSource(Source):
     def stored(
         self, indexes: Indexes | None = None
     ) -> Iterator[tuple[int, examples.Values | BadExample]]:
-        """With every key of the record, whether the schema names it or not."""
+        """Yields every key of each record, whether the schema names it or not."""
         for index, record in self.records(indexes):
             try:
-                if record.fault:
-                    raise BadExample(record.fault)
-                values = examples.deserialize(record.payload)[0]
-                if self._box_edges:
-                    values = box_cleaning.cleaned_values(values, self._box_edges)
-                if turn := self._turns.get(index):
-                    values = exif_boxes.turned_values(values, self._all_fields, turn)
-                yield index, values
+                yield index, self._cleaned_values(index, record)
             except BadExample as fault:
                 yield index, fault
 
-    def storage(self) -> dict[str, Any]:
-        sizes = {os.path.basename(s.path): int(s.index.lengths.sum()) for s in self.shards}
-        # A split that would not fill two shards cannot be cut any better.
-        smallest, largest = SHARD_BYTES if len(sizes) > 1 else (0, SHARD_BYTES[1])
-        shards = {
-            "count": len(self.shards),
-            "bytes": sum(sizes.values()),
-            "compressed": self.compressed,
-            "too_large": [name for name, size in sizes.items() if size > largest],
-            "too_small": [name for name, size in sizes.items() if size < smallest],
-        }
-        return {"shards": shards}
+    def _cleaned_values(self, index: int, record: framing.Record) -> examples.Values:
+        if record.fault:
+            raise BadExample(record.fault)
+        values, _ = examples.deserialize(record.payload)
+        if self._box_edges:
+            values = box_cleaning.clean_record(values, self._box_edges)
+        if orientation := self._box_orientations.get(index):
+            values = exif_boxes.turn_boxes_upright(values, self._all_fields, orientation)
+        return values
 
-    def followed_by(self, others: Sequence["TFRecordSource"]) -> "TFRecordSource":
-        return type(self)([s for one in (self, *others) for s in one.shards], self.schema)
 
-    def order(self, seed: int, run_bytes: int = RUN_BYTES) -> Order:
-        return Order.for_records(len(self), seed, self.example_bytes, run_bytes)
+def _reason_to_pack(shards: Sequence[Shard]) -> str | None:
+    for shard in shards:
+        if reason := shard.index.needs_packing:
+            return f"{shard.path} cannot be read in place: {reason}"
+    return None
 
-    def read(self, requests: tf.data.Dataset, options: InputOptions) -> tf.data.Dataset:
-        if not self._turns or self.schema.fields.keys().isdisjoint(BOX_EDGES):
-            return self._read(options, self.schema, requests)
-        orientations = np.ones(len(self), np.uint8)
-        orientations[list(self._turns)] = list(self._turns.values())
-        fields = self.schema.fields | {edge: self._all_fields[edge] for edge in BOX_EDGES}
-        read = functools.partial(
-            self._read, options, dataclasses.replace(self.schema, fields=fields)
-        )
-        return exif_boxes.reading_turned(read, requests, tf.constant(orientations))
 
-    def parse(self, records: tf.Tensor, schema: Schema) -> Example:
-        if not self._box_edges or not any(map(box_cleaning.is_per_box, schema.fields.values())):
-            return examples.parse(records, schema)
-        if not self._has_empty_boxes:
-            return box_cleaning.clipped(examples.parse(records, schema))
-        fields = schema.fields | self._box_edges  # They tell which to drop, wanted or not.
-        batch = examples.parse(records, dataclasses.replace(schema, fields=fields))
-        batch = box_cleaning.without_empty(box_cleaning.clipped(batch), fields)
-        return {name: batch[name] for name in schema.fields}
+def _scan_for_records(shard: Shard, places: np.ndarray) -> Iterator[tuple[int, framing.Record]]:
+    """Reads the whole file, and yields (place, record) for these places in its index."""
+    pending = dict(zip(shard.index.offsets[places].tolist(), places.tolist(), strict=True))
+    for record in framing.scan(shard.path, shard.index.compression):
+        if record.offset in pending:
+            yield pending.pop(record.offset), record
+    for offset, place in pending.items():
+        yield place, framing.Record(0, offset, b"", "it is no longer there")
 
-    def _read(
-        self, options: InputOptions, schema: Schema, requests: tf.data.Dataset
-    ) -> tf.data.Dataset:
-        piece, block = self.examples_in(_PARSE_BYTES), self.block_bytes(options)
-        native = None if block else NativeReader.if_possible(self.shards, options.read_parallelism)
-        is_kept = self.fits_in(options.cache_bytes)
 
-        def parse(tags: tf.Tensor, records: tf.Tensor) -> tuple[tf.Tensor, Example]:
-            return tags, self.parse(records, schema)
-
-        if native and not is_kept:
-            return native.pieces(requests, piece).map(
-                lambda tags, *rest: parse(tags, native.completed(*rest)),
-                tf.data.AUTOTUNE,
-                deterministic=True,
-            )
-
-        def deal(records: tf.Tensor, tags: tf.Tensor, places: tf.Tensor) -> tf.data.Dataset:
-            pieces = tf.data.Dataset.from_tensors((tags, places)).rebatch(piece)
-            return pieces.map(lambda tags, places: (tags, tf.gather(records, places)))
-
-        def load(tags: tf.Tensor, indexes: tf.Tensor) -> tf.data.Dataset:
-            wanted = tf.sort(tf.unique(indexes).y)
-            return fetch(wanted).map(lambda got: (got, tags, tf.searchsorted(wanted, indexes)))
-
-        def deal_from_memory(records: tf.Tensor) -> tf.data.Dataset:
-            return requests.flat_map(lambda tags, indexes: deal(records, tags, indexes))
-
-        fetch = (
-            native.as_dataset
-            if native
-            else reading.fetcher(self.shards, options.read_parallelism, block)
-        )
-        if is_kept:
-            return fetch(tf.range(len(self), dtype=tf.int64)).flat_map(deal_from_memory).map(parse)
-        return requests.flat_map(load).prefetch(1).flat_map(deal).map(parse)
-
-    def read_at_once(self, indexes: np.ndarray) -> Example | None:
-        """Leaves anything that is amiss to `read`, and to its errors."""
-        is_plain = not self.compressed and all(files.is_local(s.path) for s in self.shards)
-        if not is_plain or self._turns or type(self).read is not TFRecordSource.read:
-            return None
-        found = dict(self.records(indexes))
-        if any(index not in found or found[index].fault for index in indexes):
-            return None
-        return self.parse(tf.constant([found[n].payload for n in indexes]), self.schema)
-
-    def _locate(self, index: int) -> tuple[Shard, int]:
-        nth = int(np.searchsorted(self._firsts, index, side="right")) - 1
-        return self.shards[nth], index - int(self._firsts[nth])
+def _seek_records(shard: Shard, places: np.ndarray) -> Iterator[tuple[int, framing.Record]]:
+    for place in places:
+        offset = int(shard.index.offsets[place])
+        length = int(shard.index.lengths[place])
+        yield place, framing.record_at(shard.path, offset, length)

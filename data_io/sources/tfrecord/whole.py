@@ -10,8 +10,9 @@ from data_io.base.console import say
 from data_io.base.errors import BadExample, Faults, UserError
 from data_io.hints import Hints
 from data_io.schema import Example, Field, Schema
-from data_io.sources.source import Indexes, Source
-from data_io.sources.tfrecord import foreign
+from data_io.sources.protocols import Indexes, Packable
+from data_io.sources.source import Source
+from data_io.sources.tfrecord import foreign, shard_sets
 from data_io.sources.tfrecord.examples import Values
 from data_io.sources.tfrecord.index import Shard
 from data_io.sources.tfrecord.source import TFRecordSource
@@ -20,7 +21,7 @@ RECORD = "record"
 
 
 class WholeRecords(TFRecordSource):
-    """Its one field is the serialised record."""
+    """A source whose one field, `RECORD`, is the serialised record."""
 
     def parse(self, records: tf.Tensor, schema: Schema) -> Example:
         return dict.fromkeys(schema.fields, records)
@@ -30,40 +31,56 @@ class WholeRecords(TFRecordSource):
         return indexed if len(indexed) == len(self) else Source.digests(self)
 
     def labels(self) -> np.ndarray | None:
-        """As they are stored, if the index noted one for each record."""
-        found = (np.array(x.index.stored_labels, int)[x.index.labels] for x in self.shards)
-        return labels if len(labels := np.concatenate(list(found))) == len(self) else None
+        """Returns the labels as they are stored, if the indexes have one for each record."""
+        indexes = (shard.index for shard in self.shards)
+        labels_by_shard = [np.array(index.stored_labels, int)[index.labels] for index in indexes]
+        labels = np.concatenate(labels_by_shard)
+        return labels if len(labels) == len(self) else None
 
     def label_texts(self) -> dict[Any, str | None]:
-        """Each label that the index noted, with what the records call it."""
-        pairs = (zip(x.index.stored_labels, x.index.label_texts, strict=True) for x in self.shards)
-        return {label: text for own in pairs for label, text in own}
+        """Returns what the records call each label that the indexes have."""
+        texts: dict[Any, str | None] = {}
+        for shard in self.shards:
+            texts.update(zip(shard.index.stored_labels, shard.index.label_texts, strict=True))
+        return texts
 
     def checked_fields(self) -> Mapping[str, Field]:
         return {}
 
     def stored(self, indexes: Indexes | None = None) -> Iterator[tuple[int, Values | BadExample]]:
-        return Source.stored(self, indexes)
+        return Packable.stored(self, indexes)
 
 
 def open_whole(
-    by_split: Mapping[str, Sequence[str]],
-    checked: Mapping[str, Field],
+    paths_by_split: Mapping[str, Sequence[str]],
+    checked_fields: Mapping[str, Field],
     faults: Faults,
     hints: Hints,
 ) -> dict[str, Source]:
-    """Each record must have the `checked` fields, from which the index learns images and labels."""
-    indexes = foreign.index_all(by_split, dict.fromkeys(by_split, checked), faults)
-    foreign.report(indexes, faults)
-    foreign.require_records(by_split, indexes, hints)
+    """Indexes TFRecord files, and returns a `WholeRecords` for each split.
+
+    Args:
+        paths_by_split: Each split's files.
+        checked_fields: The fields that every record must have. The index learns the images and the
+            labels from them.
+        faults: Is told of each bad record.
+        hints: What the user has said about the data.
+
+    Raises:
+        UserError: If a split has no records, or too many records are bad.
+    """
+    fields_by_split = dict.fromkeys(paths_by_split, checked_fields)
+    indexes = foreign.index_files(paths_by_split, fields_by_split, faults)
+    foreign.report_bad_records(indexes, faults)
+    shard_sets.check_empty_shards(paths_by_split, indexes, hints)
     if empty_boxes := sum(index.empty_boxes for index in indexes.values()):
         say(f"{empty_boxes:,} boxes have no area. The task's own decoder gets them as they are.")
     schema = Schema({RECORD: Field("string", (), RECORD)})
     sources: dict[str, Source] = {
         split: WholeRecords([Shard(path, indexes[path]) for path in paths], schema)
-        for split, paths in by_split.items()
+        for split, paths in paths_by_split.items()
     }
     if not all(map(len, sources.values())):
-        raise UserError(f"{next(iter(indexes))} and its fellows hold no records.")
+        raise UserError(f"{next(iter(indexes))} and the other files hold no records.")
     faults.check_budget(sum(map(len, sources.values())))
     return sources

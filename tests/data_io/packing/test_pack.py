@@ -1,3 +1,5 @@
+"""What `lockstep pack` writes, and how it treats untidy or bad input."""
+
 import io
 import json
 import os
@@ -85,6 +87,7 @@ def test_max_side_stores_smaller_images(shapes, tmp_path, lockstep):
 def test_a_newer_format_is_refused(flat, tmp_path, lockstep):
     lockstep("pack", input=flat, output=tmp_path / "p")
     manifest = tmp_path / "p" / "manifest.json"
+    assert json.loads(manifest.read_text())["version"] == packed.PACKED_VERSION
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
     assert "Upgrade Lockstep" in lockstep("inspect", data=tmp_path / "p", status=2).err
 

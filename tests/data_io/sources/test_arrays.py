@@ -1,3 +1,5 @@
+"""NumPy arrays of any dtype and layout, in memory and in files."""
+
 import numpy as np
 import pytest
 

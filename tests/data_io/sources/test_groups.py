@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from data_io.base.errors import UserError
-from data_io.sources import groups, holdout
+from data_io.sources import groups, holdout, protocols
 from tests import samples
 
 PATTERN = r"part(\d+)_"
@@ -21,7 +21,7 @@ def test_whole_groups_are_held_out_with_their_copies_and_no_class_loses_all(seed
     group = rng.permutation(np.repeat(np.arange(40), rng.integers(1, 7, 40)))
     labels, digests = np.minimum(group // 3, 2), rng.integers(1 << 60, size=len(group), dtype="u8")
     digests[np.argmax(group == 20)] = digests[np.argmax(group == 30)]
-    held = holdout.by_group(digests, groups.numbered(map(str, group)), fraction, labels)
+    held = holdout.choose_by_group(digests, groups.number_groups(map(str, group)), fraction, labels)
     kept = np.delete(np.arange(len(group)), held)
     assert not {*group[held]} & {*group[kept]} and not {*digests[held]} & {*digests[kept]}
     assert {*labels[held]} == {*labels[kept]} == {0, 1, 2}
@@ -55,7 +55,7 @@ def test_packed_data_keeps_its_groups_apart_and_knows_them(parts, lockstep, data
         {x.split("part")[1][:-6] for x in s.names(range(len(s)))} for s in (train, validation)
     )
     assert (len(kept), len(held), len(kept & held)) == (8, 4, 0)
-    assert len(set(validation.group_numbers())) == 4
+    assert len(set(protocols.group_numbers(validation))) == 4
 
 
 def test_inspect_finds_photos_of_one_part_until_they_are_grouped(parts, lockstep):

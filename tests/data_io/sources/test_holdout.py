@@ -1,3 +1,5 @@
+"""Which examples are held out for validation, and that the choice is stable."""
+
 import shutil
 
 import numpy as np
@@ -14,9 +16,9 @@ EXAMPLES = st.lists(st.tuples(st.integers(0, 60), st.integers(0, 2)), min_size=1
 
 def held_out(examples, fraction):
     """Of (content, class) pairs."""
-    found = np.array([digests.of_bytes(repr(one).encode()) for one in examples], np.uint64)
+    found = np.array([digests.digest_bytes(repr(one).encode()) for one in examples], np.uint64)
     labels = np.array([label for _, label in examples])
-    return [examples[index] for index in holdout.by_content(found, fraction, labels)]
+    return [examples[index] for index in holdout.choose_by_content(found, fraction, labels)]
 
 
 @given(EXAMPLES, st.floats(0.01, 0.9), st.randoms())
@@ -65,4 +67,14 @@ def test_a_rows_digest_never_changes():
     assert ArraySource.from_memory(rows).digests().tolist() == [5877334881646239707] * 2 + [
         9495960772543318089
     ]
-    assert digests.of_bytes(b"abc") == 0xEACF018FBF1678BA  # SHA-256's own first example.
+    assert digests.digest_bytes(b"abc") == 0xEACF018FBF1678BA  # SHA-256's own first example.
+
+
+def test_holding_out_by_position_parts_the_examples_and_keeps_the_classes_in_proportion():
+    train, validation = holdout.split(ArraySource.from_memory({"n": np.arange(1003)}), 0.1)
+    parts = [[int(e["n"]) for e in part.examples()] for part in (train, validation)]
+    assert len(parts[1]) == 100
+    assert sorted(parts[0] + parts[1]) == list(range(1003))
+    labels = np.repeat([0, 1, 2, 3], [500, 50, 2, 1])
+    held_out = holdout.choose_by_position(553, 0.1, labels)
+    assert np.bincount(labels[held_out], minlength=4).tolist() == [50, 5, 1, 0]

@@ -1,3 +1,5 @@
+"""Text files and JSON Lines, with an example on each line."""
+
 import json
 
 import hypothesis

@@ -1,24 +1,42 @@
-"""The files that writers leave beside their records: class names, and TFDS's account of them."""
+"""The metadata files that writers leave beside their records: class names, and TFDS's counts."""
 
 import os
 import re
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from data_io.base.errors import UserError, abridged
 from data_io.sources.tfrecord.classes import label_map
 from data_io.storage import files
 from data_io.storage.text_files import read_json, read_names
 
-Declared: TypeAlias = dict[int | str, str] | list[str]  # By label, or only in order.
-DATASET_INFO = "dataset_info.json"
-_NAME_FILES = ("labels.txt", "classes.txt", "label.labels.txt", "features.json")
+# A file gives class names either by label, or only in order.
+DeclaredNames: TypeAlias = dict[int | str, str] | list[str]
+
+_DATASET_INFO = "dataset_info.json"
+_METADATA_NAMES = ("labels.txt", "classes.txt", "label.labels.txt", "features.json", _DATASET_INFO)
+_METADATA_EXTENSIONS = (".pbtxt", ".names")
+_TF_SLIM_LINE = re.compile(r"(\d+):(.+)")
 
 
-def beside(root: str, records: Sequence[str]) -> list[str]:
-    """In `root`, and in each folder on the way down to the records."""
+class ClassFile(NamedTuple):
+    """A file that names classes."""
+
+    path: str
+    names: DeclaredNames
+
+
+class TfdsSplit(NamedTuple):
+    """What TFDS states about one split."""
+
+    info_path: str  # The file that states it.
+    shard_lengths: list[int]  # The number of records in each shard.
+
+
+def find_metadata_files(root: str, record_paths: Sequence[str]) -> list[str]:
+    """Returns the metadata files in `root`, and in each folder on the way down to the records."""
     folders = {root}
-    for folder in set(map(os.path.dirname, records)):
+    for folder in set(map(os.path.dirname, record_paths)):
         while len(folder) > len(root):
             folders.add(folder)
             folder = os.path.dirname(folder)
@@ -26,62 +44,81 @@ def beside(root: str, records: Sequence[str]) -> list[str]:
         os.path.join(folder, name)
         for folder in sorted(folders)
         for name in files.list_names(folder)
-        if name.lower() in (*_NAME_FILES, DATASET_INFO) or name.endswith((".pbtxt", ".names"))
+        if name.lower() in _METADATA_NAMES or name.endswith(_METADATA_EXTENSIONS)
     ]
 
 
-def declared(paths: Sequence[str], compares: bool = True) -> tuple[str, Declared]:
-    """The class names and their file, if any has some. All that do must agree."""
-    found = [(path, names) for path in paths if (names := _read(path))]
-    for path, names in found[1:] if compares else ():
-        if _in_order(names) != _in_order(found[0][1]):
+def read_class_files(metadata_files: Sequence[str]) -> list[ClassFile]:
+    """Reads the metadata files, and returns those that name any classes."""
+    class_files = (ClassFile(path, _read_class_names(path)) for path in metadata_files)
+    return [file for file in class_files if file.names]
+
+
+def require_same_names(class_files: Sequence[ClassFile]) -> None:
+    """Raises UserError unless all the files name the same classes, in the same order."""
+    for other in class_files[1:]:
+        first = class_files[0]
+        if _in_order(other.names) != _in_order(first.names):
             raise UserError(
-                f"{found[0][0]} names the classes {abridged(_in_order(found[0][1]), 5)}, and "
-                f"{path} names them {abridged(_in_order(names), 5)}. Remove one, or set "
-                "RecordFields.classes."
+                f"{first.path} names the classes {abridged(_in_order(first.names), 5)}, and "
+                f"{other.path} names them {abridged(_in_order(other.names), 5)}. Remove one, or "
+                "set RecordFields.classes."
             )
-    return found[0] if found else ("", [])
 
 
-def _in_order(names: Declared) -> list[str]:
+def read_tfds_splits(metadata_files: Sequence[str]) -> dict[str, TfdsSplit]:
+    """Returns what TFDS states about each split, by its own name for the split, if it wrote them.
+
+    Raises:
+        UserError: If the files are those of several data sets.
+    """
+    info_paths = [path for path in metadata_files if path.endswith(_DATASET_INFO)]
+    if not info_paths:
+        return {}
+    if len(info_paths) > 1:
+        raise UserError(
+            "There are several data sets or versions here: "
+            f"{abridged(map(os.path.dirname, info_paths), 4)}. Pass one of those folders."
+        )
+    (info_path,) = info_paths
+    with files.interpreting(info_path):
+        return {
+            split["name"]: TfdsSplit(info_path, list(map(int, split["shardLengths"])))
+            for split in read_json(info_path).get("splits", ())
+            if isinstance(split, dict) and "shardLengths" in split
+        }
+
+
+def _in_order(names: DeclaredNames) -> list[str]:
     return names if isinstance(names, list) else [names[label] for label in sorted(names)]
 
 
-def _read(path: str) -> Declared:
+def _read_class_names(path: str) -> DeclaredNames:
     if path.endswith(".pbtxt"):
         return label_map.read(path)
+    if path.endswith(_DATASET_INFO):
+        return []
     if path.endswith(".json"):
-        return [] if path.endswith(DATASET_INFO) else _tfds_names(path)
+        return next(_find_tfds_name_lists(read_json(path)), [])
     lines = read_names(path)
-    pairs = [re.fullmatch(r"(\d+):(.+)", line) for line in lines]  # TF-slim's form.
-    return {int(pair[1]): pair[2] for pair in pairs if pair} if all(pairs) else lines
+    matches = [_TF_SLIM_LINE.fullmatch(line) for line in lines]
+    if all(matches):
+        return {int(match[1]): match[2] for match in matches if match}
+    return lines
 
 
-def _tfds_names(path: str) -> list[str]:
-    """Those of `label`, or else the first list, at whatever depth this version of TFDS keeps it."""
+def _find_tfds_name_lists(entry: Any) -> Iterator[list[str]]:
+    """Yields each list of names in features.json, those of `label` first.
 
-    def lists(entry: Any) -> list[list[str]]:
-        if not isinstance(entry, dict):
-            return []
-        own = [[*map(str, entry["names"])]] if isinstance(entry.get("names"), list) else []
-        keys = sorted(entry, key=lambda key: key != "label")
-        return own + [names for key in keys for names in lists(entry[key])]
+    How deep they lie depends on the version of TFDS.
+    """
+    if not isinstance(entry, dict):
+        return
+    names = entry.get("names")
+    if isinstance(names, list) and names:
+        yield list(map(str, names))
+    for key in sorted(entry, key=lambda key: key != "label"):
+        yield from _find_tfds_name_lists(entry[key])
 
-    return next(filter(None, lists(read_json(path))), [])
 
-
-def shard_lengths(paths: Sequence[str]) -> dict[str, tuple[str, list[int]]]:
-    """By the name of each split of TFDS: the file that says so, and its shards' record counts."""
-    infos = [path for path in paths if path.endswith(DATASET_INFO)]
-    if len(infos) > 1:
-        raise UserError(
-            "There are several data sets or versions here: "
-            f"{abridged(map(os.path.dirname, infos), 4)}. Pass one of those folders."
-        )
-    with files.interpreting(infos[0] if infos else ""):
-        splits = read_json(infos[0]).get("splits", ()) if infos else ()
-        return {
-            split["name"]: (infos[0], list(map(int, split["shardLengths"])))
-            for split in splits
-            if isinstance(split, dict) and "shardLengths" in split
-        }
+beside = find_metadata_files  # ALIAS

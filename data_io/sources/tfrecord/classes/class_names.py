@@ -1,130 +1,234 @@
-"""What the labels of other people's records are called. Records and files may each say."""
+"""Naming the classes of other people's TFRecords.
+
+Names may come from the user, from a file beside the records, or from texts in the records, in that
+order of preference. Where both a file and the records give them, the two are compared.
+"""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from data_io.base.console import say
 from data_io.base.errors import UserError, abridged
 from data_io.base.limits import MAX_CLASSES
+from data_io.hints import Hints
 from data_io.schema import BOX_LABEL, LABEL, Field
-from data_io.sources.tfrecord.classes.class_files import Declared
+from data_io.sources.tfrecord.classes import class_files
+from data_io.sources.tfrecord.classes.class_files import DeclaredNames
 from data_io.sources.tfrecord.index import Index
+from data_io.sources.tfrecord.schemas import RecordFields
 
-Names = dict[int | str, str]  # By stored label, in class order.
-Texts = Mapping[int | str, str | None]  # What the records call each label, if they agree.
+NameByLabel = dict[int | str, str]  # Each class's name by its stored label, in class order.
+_TextByLabel = Mapping[int | str, str | None]  # What the records call each label, if they agree.
+_Dispute = Sequence[Any]  # A label, and two texts that the records have for it.
 
 
-def from_records(folder: str, indexes: Sequence[Index], is_strict: bool) -> Texts:
+def name_classes(
+    folder: str,
+    fields: Mapping[str, Field],
+    indexes: Sequence[Index],
+    mapping: RecordFields,
+    metadata_files: Sequence[str],
+    hints: Hints,
+) -> NameByLabel:
+    """Returns the name of each class by its stored label. It may lack labels that records use.
+
+    Args:
+        folder: The folder of the records.
+        fields: The fields of a split that has labels.
+        indexes: The index of every file.
+        mapping: What the user has said about the classes.
+        metadata_files: The files beside the records, some of which may name classes.
+        hints: Without `cross_checks`, the first file in `folder` that names classes is believed.
+
+    Raises:
+        UserError: If the labels are no names, or two accounts of the classes disagree.
+    """
+    texts, disputes = _texts_in_records(indexes)
+    if hints.cross_checks and not mapping.classes:
+        _require_one_text_per_label(folder, disputes)
+    if not texts:
+        return {}
+    numbers = [label for label in texts if isinstance(label, int)]
+    if not numbers:
+        return _name_string_labels(folder, texts, mapping.classes)
+    if mapping.classes:
+        return _number_names(list(map(str, mapping.classes)), mapping.first_label, numbers)
+
+    has_box_of_class_0 = BOX_LABEL in fields and 0 in texts
+    if hints.cross_checks:
+        names = _checked_names_from_files(
+            folder, metadata_files, texts, mapping.first_label, has_box_of_class_0
+        )
+    else:
+        names = _names_from_first_file(folder, texts, mapping.first_label, has_box_of_class_0)
+    return names or _names_from_records(fields, texts, mapping.first_label)
+
+
+def _texts_in_records(indexes: Sequence[Index]) -> tuple[_TextByLabel, list[_Dispute]]:
     texts: dict[int | str, str | None] = {}
     disputes = [dispute for index in indexes for dispute in index.disputes]
     for index in indexes:
         for label, text in zip(index.stored_labels, index.label_texts, strict=True):
-            if (first := texts.get(label, text)) and text and first != text:
-                disputes.append((label, first, text))
-            texts[label] = text if first == text else None
-    for label, first, second in disputes if is_strict else ():
+            earlier_text = texts.get(label, text)
+            if earlier_text and text and earlier_text != text:
+                disputes.append((label, earlier_text, text))
+            texts[label] = text if earlier_text == text else None
+    return texts, disputes
+
+
+def _require_one_text_per_label(folder: str, disputes: Sequence[_Dispute]) -> None:
+    for label, first, second in disputes:
         if first.casefold() != second.casefold():
             raise UserError(
                 f"The records in {folder} call the label {label} both '{first}' and '{second}'. To "
                 "go by the names, set RecordFields.label to their key, which ends in class/text. "
                 "To go by the numbers, name those with RecordFields.classes."
             )
-    return texts
 
 
-def of_strings(folder: str, texts: Texts, given: Sequence[str | int] | None) -> Names:
+def _name_string_labels(
+    folder: str, texts: _TextByLabel, user_classes: Sequence[str | int] | None
+) -> NameByLabel:
+    """Names the classes where the labels are themselves names."""
     if len(texts) > MAX_CLASSES:
         raise UserError(f"{folder} has over {MAX_CLASSES:,} classes. Map another label field.")
-    for label in (x for x in map(str, texts) if not x.strip() or min(x.replace("\t", "")) < " "):
-        raise UserError(
-            f"The records in {folder} have the label {label[:20]!r}, which is no name. If labels "
-            "are raw or one-hot bytes, write them as whole numbers."
-        )
-    return {label: str(label) for label in given or sorted(map(str, texts))}
+    labels = [str(label) for label in texts]
+    for label in labels:
+        has_control_characters = any(char < " " and char != "\t" for char in label)
+        if not label.strip() or has_control_characters:
+            raise UserError(
+                f"The records in {folder} have the label {label[:20]!r}, which is no name. If "
+                "labels are raw or one-hot bytes, write them as whole numbers."
+            )
+    return {label: str(label) for label in user_classes or sorted(labels)}
 
 
-def of_numbers(
+def _checked_names_from_files(
     folder: str,
-    fields: Mapping[str, Field],
-    texts: Texts,
-    first: int | None,
-    file: tuple[str, Declared],
-    cross_checks: bool,
-) -> Names:
-    """It may lack labels that the records use."""
-    numbers, (path, declared) = [int(label) for label in texts], file
-    if isinstance(declared, list) and declared:
-        declared = numbered(
-            declared,
-            first if first is not None or not cross_checks else _offset(declared, texts),
-            numbers,
-        )
-    elif isinstance(declared, dict) and declared and first is not None and cross_checks:
-        declared = {
-            int(label) - int(min(declared)) + first: name for label, name in declared.items()
-        }
-    names = _distinct(dict(declared)) if isinstance(declared, dict) else {}
-    if names and (BOX_LABEL not in fields or 0 in names or 0 not in texts):
-        if cross_checks:
-            _require_agreement(path, names, texts)
+    metadata_files: Sequence[str],
+    texts: _TextByLabel,
+    first_label: int | None,
+    has_box_of_class_0: bool,
+) -> NameByLabel:
+    """Returns the names that the files give, once they agree with each other and with the records.
+
+    There are none if no file gives any, or if the records' own texts must serve.
+    """
+    candidates = class_files.read_class_files(metadata_files)
+    class_files.require_same_names(candidates)
+    if not candidates:
+        return {}
+    path, declared = candidates[0]
+    if isinstance(declared, dict) and first_label is not None:
+        shift = first_label - int(min(declared))
+        declared = {int(label) + shift: name for label, name in declared.items()}
+    elif isinstance(declared, list) and first_label is None:
+        first_label = _first_label_by_texts(declared, texts)
+    names = _by_label(declared, first_label, texts)
+    if not has_box_of_class_0 or 0 in names:
+        _require_agreement(path, names, texts)
         return names
-    if names and not texts[0]:  # With a text, the records count from 0 and name themselves.
-        return _with_a_zero(folder, path, names, texts, cross_checks)
-    if first is None:
+    if texts[0]:  # The records count from 0, and name their classes themselves.
+        return {}
+    return _explain_class_0(folder, path, names, texts)
+
+
+def _names_from_first_file(
+    folder: str, texts: _TextByLabel, first_label: int | None, has_box_of_class_0: bool
+) -> NameByLabel:
+    """Does as `_checked_names_from_files`, but believes the first file in `folder` itself."""
+    candidates = class_files.read_class_files(class_files.find_metadata_files(folder, []))
+    if not candidates:
+        return {}
+    names = _by_label(candidates[0].names, first_label, texts)
+    if not has_box_of_class_0 or 0 in names:
+        return names
+    return {} if texts[0] else _add_unlabelled_class(folder, names)
+
+
+def _names_from_records(
+    fields: Mapping[str, Field], texts: _TextByLabel, first_label: int | None
+) -> NameByLabel:
+    """Names each class by the records' text for it, or else by its number."""
+    used = sorted(int(label) for label in texts)
+    if first_label is None:
         # ImageNet and the Object Detection API keep 0 for the background. Others count from 0.
-        from_one = (fields.get(LABEL) or fields[BOX_LABEL]).key.startswith("image/")
-        first = 1 if from_one and min(numbers) > 0 else 0
-    labels = sorted(numbers) if BOX_LABEL in fields else range(first, max(numbers) + 1)
-    return _distinct({label: texts.get(label) or str(label) for label in labels})
+        may_count_from_1 = (fields.get(LABEL) or fields[BOX_LABEL]).key.startswith("image/")
+        first_label = 1 if may_count_from_1 and used[0] > 0 else 0
+    labels = used if BOX_LABEL in fields else range(first_label, used[-1] + 1)
+    return _make_distinct({label: texts.get(label) or str(label) for label in labels})
 
 
-def numbered(names: Sequence[str], first: int | None, used: Sequence[int]) -> Names:
-    if first is None:
-        first = 1 if min(used) > 0 and max(used) == len(names) else 0
-    return _distinct(dict(enumerate(names, first)))
+def _by_label(names: DeclaredNames, first_label: int | None, texts: _TextByLabel) -> NameByLabel:
+    if isinstance(names, list):
+        names = _number_names(names, first_label, [int(label) for label in texts])
+    return _make_distinct(names)
 
 
-def _offset(names: Sequence[str], texts: Texts) -> int | None:
-    """The label of the first name, where the records' own names show it."""
+def _number_names(
+    names: Sequence[str], first_label: int | None, used_labels: Sequence[int]
+) -> NameByLabel:
+    """Gives labels to a list of names. They count from 0, unless the used ones show otherwise."""
+    if first_label is None:
+        first_label = 1 if min(used_labels) > 0 and max(used_labels) == len(names) else 0
+    return _make_distinct(dict(enumerate(names, first_label)))
+
+
+def _first_label_by_texts(names: Sequence[str], texts: _TextByLabel) -> int | None:
+    """Returns the label of the first name, if the records' texts show that it is 0 or 1."""
     offsets = {
-        int(label) - names.index(x) for label, x in texts.items() if x and names.count(x) == 1
+        int(label) - names.index(text)
+        for label, text in texts.items()
+        if text and names.count(text) == 1
     }
     return offsets.pop() if offsets in ({0}, {1}) else None
 
 
-def _require_agreement(path: str, names: Names, texts: Texts) -> None:
-    """A record may spell a class otherwise than the file does, but not as another class."""
-    labels = {name.casefold(): label for label, name in names.items()}
+def _require_agreement(path: str, names: NameByLabel, texts: _TextByLabel) -> None:
+    """Lets a record spell its class otherwise than the file does, but not as another class."""
+    all_names = {name.casefold() for name in names.values()}
     for label, text in texts.items():
-        if (
-            text
-            and label in names
-            and not names[label].casefold().startswith(text.casefold())
-            and text.casefold() in labels
-        ):
+        if not text or label not in names:
+            continue
+        is_same_class = names[label].casefold().startswith(text.casefold())
+        if not is_same_class and text.casefold() in all_names:
             raise UserError(
                 f"{path} says that {label} is '{names[label]}', and the records say that it is "
                 f"'{text}'. Correct or remove that file, or set RecordFields.classes."
             )
 
 
-def _with_a_zero(folder: str, path: str, names: Names, texts: Texts, cross_checks: bool) -> Names:
-    """For boxes of class 0, which a label map that counts from 1 lacks."""
+def _explain_class_0(
+    folder: str, path: str, names: NameByLabel, texts: _TextByLabel
+) -> NameByLabel:
+    """Decides what boxes of class 0 are, where the file counts from 1.
+
+    Either they are a class of their own, or all of the records' labels are one lower.
+    """
     used = [int(label) for label in texts]
-    is_confirmed = any(text and names.get(label) == text for label, text in texts.items())
-    if not cross_checks or is_confirmed or max(used) >= int(max(names)):
-        say(f"{folder} has boxes of class 0, which its label map lacks. They are 'unlabelled'.")
-        return {0: "unlabelled", **names}
+    texts_confirm_file = any(text and names.get(label) == text for label, text in texts.items())
+    uses_last_class = max(used) >= int(max(names))
+    if texts_confirm_file or uses_last_class:
+        return _add_unlabelled_class(folder, names)
     if {label + 1 for label in used} == names.keys():
         say(f"The records count their classes from 0, and {path} from 1. So 0 is '{names[1]}'.")
         return {int(label) - 1: name for label, name in names.items()}
     raise UserError(
-        f"The records in {folder} have the classes {abridged(sorted(used), 8)}, and {path} counts "
-        f"from 1. If 0 is '{names[min(names)]}', set RecordFields.first_label = 0. Otherwise add 0 "
-        "to that file."
+        f"The records in {folder} have the classes {abridged(sorted(used), 8)}, and {path} "
+        f"counts from 1. If 0 is '{names[min(names)]}', set RecordFields.first_label = 0. "
+        "Otherwise add 0 to that file."
     )
 
 
-def _distinct(names: Names) -> Names:
-    """Two classes may share a name: ImageNet has 'crane' the bird and 'crane' the machine."""
-    first_use = {name: label for label, name in reversed(names.items())}
-    return {k: name if first_use[name] == k else f"{name} ({k})" for k, name in names.items()}
+def _add_unlabelled_class(folder: str, names: NameByLabel) -> NameByLabel:
+    say(f"{folder} has boxes of class 0, which its label map lacks. They are 'unlabelled'.")
+    return {0: "unlabelled", **names}
+
+
+def _make_distinct(names: NameByLabel) -> NameByLabel:
+    """Adds its label to a repeated name: ImageNet has 'crane' the bird and 'crane' the machine."""
+    first_label_of = {name: label for label, name in reversed(names.items())}
+    return {
+        label: name if first_label_of[name] == label else f"{name} ({label})"
+        for label, name in names.items()
+    }

@@ -1,4 +1,4 @@
-"""The Object Detection API's `label_map.pbtxt`."""
+"""Reading the class names in the Object Detection API's `label_map.pbtxt`."""
 
 import functools
 from typing import Any
@@ -9,7 +9,7 @@ from data_io.base.errors import UserError
 from data_io.base.text import too_deep
 from data_io.storage.text_files import read_text
 
-# The part of its StringIntLabelMap that names the classes.
+# The part of that API's StringIntLabelMap message that names the classes.
 _DEFINITION = """
 name: "label_map.proto"
 message_type {
@@ -26,17 +26,21 @@ message_type {
 
 
 def read(path: str) -> dict[int | str, str]:
-    """Each id's name."""
+    """Returns the name of each label, in rising order of label.
+
+    Raises:
+        UserError: If the file is not a label map.
+    """
+    label_map = _message_class()()
     try:
-        found = text_format.Merge(read_text(path), _message_class()(), allow_unknown_field=True)
+        text_format.Merge(read_text(path), label_map, allow_unknown_field=True)
     except text_format.ParseError as error:
         raise UserError(f"{path} is not a label map ({error}). Correct that line.") from error
     except RecursionError:
         raise too_deep(path) from None
-    named = (
-        (item.id, item.display_name or item.name) for item in found.item if item.HasField("id")
-    )
-    return {number: name for number, name in sorted(named) if name}
+    items = (item for item in label_map.item if item.HasField("id"))
+    names = sorted((item.id, item.display_name or item.name) for item in items)
+    return {label: name for label, name in names if name}
 
 
 @functools.cache

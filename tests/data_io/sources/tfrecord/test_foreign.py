@@ -1,3 +1,5 @@
+"""Other people's TFRecords are read in place, and any damage is named by file and record."""
+
 import gzip
 import struct
 import tracemalloc
@@ -136,9 +138,11 @@ def test_an_unknown_schema_prints_a_mapping_that_works(tmp_path, lockstep):
 def test_evaluation_data_is_renumbered_by_class_name(tmp_path):
     trained = opened(write_records(tmp_path / "a", image_rows([b"cat", b"dog", b"eel"])))["train"]
     fewer = opened(write_records(tmp_path / "b", image_rows([b"eel", b"dog"])))["train"]
-    assert [int(e["label"]) for e in dataset.conform(fewer, trained.schema).examples()] == [2, 1]
+    assert [
+        int(e["label"]) for e in dataset.conform_to_schema(fewer, trained.schema).examples()
+    ] == [2, 1]
     with pytest.raises(UserError, match="classes that training lacks: cat"):
-        dataset.conform(trained, fewer.schema)
+        dataset.conform_to_schema(trained, fewer.schema)
 
 
 def test_the_folder_is_left_alone_and_a_changed_file_is_noticed(three):

@@ -7,7 +7,7 @@ import tensorflow as tf
 from data_io.base.errors import Faults
 from data_io.hints import Hints
 from data_io.schema import BOX_EDGES
-from data_io.sources.source import InputOptions
+from data_io.sources.options import InputOptions
 from data_io.sources.tfrecord import examples, framing, schemas, whole
 from tests import samples
 from tests.layouts import EDGES, boxed, build, coco, image

@@ -1,3 +1,5 @@
+"""The cache never changes a result, whatever it holds and however it is damaged."""
+
 import contextlib
 import json
 import os
@@ -10,6 +12,7 @@ import pytest
 from data_io import dataset
 from data_io.base.errors import UserError
 from data_io.images.native import build, loading
+from data_io.sources import protocols
 from data_io.sources.tfrecord import framing, packed
 from data_io.sources.tfrecord.index import Index
 from data_io.sources.tfrecord.schemas import RecordFields
@@ -35,11 +38,11 @@ def cached_records(cache):
 
 
 def facts(splits):
-    both = dataset.for_training(splits, dataset.DataOptions(["train", "validation"]))
+    both = dataset.training_source(splits, dataset.DataOptions(["train", "validation"]))
     return [
         {
             "identity": (source.fingerprint(), source.example_bytes, source.digests().tolist()),
-            "counts": source.class_counts(),
+            "counts": protocols.class_counts(source),
             "examples": list(source.examples()),
         }
         for source in (*splits.values(), both)
@@ -49,8 +52,8 @@ def facts(splits):
 def test_only_what_changed_is_packed_and_the_result_is_that_of_packing_afresh(
     cache, data, tmp_path, monkeypatch
 ):
-    cutter = packed.Cutter
-    monkeypatch.setattr(packed, "Cutter", lambda most, *_: cutter(most, (9000, 18000)))
+    cutter = packed.ShardCutter
+    monkeypatch.setattr(packed, "ShardCutter", lambda most, *_: cutter(most, (9000, 18000)))
     first = facts(opened(data))
     (data / "train/blue/1.jpeg").chmod(0o600)
     data = data.rename(tmp_path / "moved")

@@ -1,0 +1,243 @@
+"""Turning a `Listing` of loose images, with their labels, boxes or masks, into records."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from data_io import images
+from data_io.base.console import say
+from data_io.base.errors import BadExample, Faults, UserError
+from data_io.formats import boxes
+from data_io.formats.listing import Box, Item, Listing
+from data_io.formats.segmentation import masks
+from data_io.hints import PixelRange
+from data_io.images import depth
+from data_io.packing.conversion import ConvertedRecord, ImageOptions, SplitToPack, make_record
+from data_io.packing.workers import Job, convert_all
+from data_io.schema import (
+    BOX_EDGES,
+    BOX_FLAGS,
+    BOX_LABEL,
+    GROUP,
+    ID,
+    IMAGE,
+    LABEL,
+    MASK,
+    Field,
+    Schema,
+)
+from data_io.sources import digests, groups, holdout
+from data_io.sources.tfrecord import schemas
+from data_io.sources.tfrecord.examples import Values
+from data_io.storage import files
+
+
+def in_packing_order(listing: Listing) -> dict[str, list[Item]]:
+    """Returns each split's items, shuffled in a way that depends on their names alone."""
+    items_by_split = collections.defaultdict(list)
+    for item in sorted(listing.items, key=lambda item: (item.split, item.name)):
+        items_by_split[item.split].append(item)
+    return {
+        split: [items[index] for index in holdout.shuffled_indexes(len(items), len(items))]
+        for split, items in items_by_split.items()
+    }
+
+
+def split_from_listing(
+    listing: Listing,
+    items: Sequence[Item],
+    pixel_range: PixelRange | None,
+    image_options: ImageOptions,
+    faults: Faults,
+) -> SplitToPack:
+    """Prepares to pack one split of a listing.
+
+    Args:
+        listing: All of the data.
+        items: The split's images, in the order to pack them in.
+        pixel_range: The range from which to scale images of over 8 bits.
+        image_options: How to store the images.
+        faults: Is told of each bad image as the records are made.
+    """
+    converter = _ItemConverter(listing, pixel_range, image_options)
+
+    def records(indexes: np.ndarray) -> Iterator[tuple[int, ConvertedRecord]]:
+        jobs = (_job_for(index, items[index]) for index in indexes)
+        covers_all_data = len(indexes) >= len(listing.items)
+        return convert_all(converter.convert, jobs, faults, covers_all_data=covers_all_data)
+
+    labels = None
+    if LABEL in converter.schema.fields:
+        labels = np.array([converter.label_by_name[item.label or ""] for item in items])
+    group_numbers = None
+    if listing.has_groups:
+        group_numbers = groups.number_groups(item.group or "" for item in items)
+    return SplitToPack(
+        schema=converter.schema,
+        size=len(items),
+        labels=labels,
+        groups=group_numbers,
+        digests=functools.partial(file_digests, items),
+        records=records,
+    )
+
+
+class _ItemConverter:
+    """Makes the record for each image of a listing."""
+
+    def __init__(
+        self, listing: Listing, pixel_range: PixelRange | None, image_options: ImageOptions
+    ) -> None:
+        self._listing = listing
+        self._image_options = image_options
+        first_label = (
+            1 if listing.has_boxes else 0
+        )  # As the Object Detection API and TF-slim count.
+        self.label_by_name = {
+            name: label for label, name in enumerate(listing.classes, first_label)
+        }
+        self.schema = Schema(
+            fields=_record_fields(listing),
+            classes=tuple(self.label_by_name),
+            stored_labels=tuple(self.label_by_name.values()),
+            pixel_range=pixel_range,
+            legend=listing.legend,
+        )
+
+    def convert(self, item: Item) -> ConvertedRecord:
+        """Reads one image, and returns its record, or raises BadExample."""
+        listing = self._listing
+        fields = self.schema.fields
+        original = images.read_file(item.path)
+        image = self._store_image(original)
+        values: dict[str, Any] = {
+            fields[IMAGE].key: [image.content],
+            fields[ID].key: [item.name.encode()],
+        }
+        if listing.legend:
+            mask = masks.of_item(item, image, listing.legend)
+            values[fields[MASK].key] = [masks.stored(mask, image.content)]
+        if listing.has_groups:
+            values[fields[GROUP].key] = [(item.group or "").encode()]
+        note_counts: collections.Counter[str] = collections.Counter()
+        if listing.has_boxes:
+            kept_boxes, note_counts = boxes.in_upright_fractions(
+                item, image, listing.in_fractions, listing.hints
+            )
+            values |= _box_values(kept_boxes, self.label_by_name)
+        elif item.label is not None:
+            values[fields[LABEL].key] = [self.label_by_name[item.label]]
+            values[schemas.LABEL_TEXT_KEY] = [item.label.encode()]
+        record = make_record(values, digests.digest_bytes(original))
+        return record._replace(note_counts=[note_counts[note] for note in boxes.NOTES])
+
+    def _store_image(self, original: bytes) -> images.StoredImage:
+        hints = self._listing.hints
+        pixel_range = self.schema.pixel_range
+        if pixel_range and hints.is_other_data:
+            depth.require_within(original, pixel_range)
+        max_side, decoded = self._image_options
+        image = images.store(original, max_side, decoded, pixel_range)
+        if image.is_lost and pixel_range and not hints.pixel_range:
+            raise BadExample(
+                f"it becomes all black, since other images have {depth.in_words(pixel_range)}. "
+                "DataOptions.pixel_range sets another range"
+            )
+        return image
+
+
+def _record_fields(listing: Listing) -> dict[str, Field]:
+    fields = {IMAGE: Field("string", (), schemas.IMAGE_KEYS[0])}
+    if listing.has_boxes:
+        fields |= schemas.BOX_FIELDS
+    elif listing.classes or not listing.legend:  # Images with masks need have no class.
+        fields[LABEL] = Field("int64", (), schemas.LABEL_KEYS[0])
+    fields[ID] = Field("string", (), schemas.ID_KEYS[0])
+    if listing.legend:
+        fields[MASK] = Field("string", (), schemas.MASK_KEY)
+    if listing.has_groups:
+        fields[GROUP] = Field("string", (), f"{groups.RECORD_KEY_PREFIX}{listing.hints.group}")
+    return fields
+
+
+def _box_values(kept_boxes: Sequence[Box], label_by_name: Mapping[str, int]) -> Values:
+    crowd, difficult = BOX_FLAGS
+    values_by_field: dict[str, list[Any]] = {
+        edge: [box.edges[place] for box in kept_boxes] for place, edge in enumerate(BOX_EDGES)
+    }
+    values_by_field[BOX_LABEL] = [label_by_name[box.label] for box in kept_boxes]
+    values_by_field[crowd] = [int(box.crowd) for box in kept_boxes]
+    values_by_field[difficult] = [int(box.difficult) for box in kept_boxes]
+    values = {schemas.BOX_FIELDS[name].key: items for name, items in values_by_field.items()}
+    values[schemas.BOX_TEXT_KEY] = [box.label.encode() for box in kept_boxes]
+    return values
+
+
+def say_box_notes(counts: Iterable[int]) -> None:
+    """Prints what was done to boxes, from a count for each of `boxes.NOTES`."""
+    for note, count in zip(boxes.NOTES, counts, strict=True):
+        if count:
+            say(f"{count:,} {note}.")
+
+
+def pixel_extremes(items: Iterable[Item]) -> np.ndarray:
+    """Returns the least and the greatest value of each image of over 8 bits, one after another."""
+    extremes = []
+    for item in items:
+        if item.path.lower().endswith((".jpg", ".jpeg")):
+            continue
+        with contextlib.suppress(OSError, BadExample):  # Converting the image reports the fault.
+            if depth.may_be_deep(files.read_range(item.path, 0, depth.HEAD_BYTES)):
+                extremes += depth.extremes(images.read_file(item.path))
+    return np.array(extremes, np.int64)
+
+
+def choose_pixel_range(listing: Listing, extremes: np.ndarray) -> PixelRange | None:
+    """Returns the range from which to scale images of over 8 bits, given their `pixel_extremes`.
+
+    Raises:
+        UserError: If the user has set no range, and a few bright images would darken the rest.
+    """
+    if len(extremes) and not listing.hints.pixel_range:
+        usual_range = depth.usual_range(extremes)
+        if usual_range:
+            highest = extremes.max()
+            brightest = next(item for item in listing.items if highest in pixel_extremes([item]))
+            raise UserError(
+                f"{brightest.path} has the value {highest:,}, and most images have "
+                f"{depth.in_words(usual_range)}, so they would be nearly black. To clip what lies "
+                f"beyond, set DataOptions.pixel_range = {usual_range}."
+            )
+    pixel_range = depth.rule(extremes.tolist(), listing.hints)
+    if pixel_range:
+        say(
+            f"{len(extremes) // 2:,} images have over 8 bits. Their {depth.in_words(pixel_range)} "
+            "become 0 to 255."
+        )
+    return pixel_range
+
+
+def file_digests(items: Sequence[Item]) -> np.ndarray:
+    """Returns the digest of each image's file, or 0 if it cannot be read."""
+
+    def digest_file(item: Item) -> int:
+        return digests.digest_bytes(images.read_file(item.path))
+
+    result = np.zeros(len(items), np.uint64)
+    jobs = (_job_for(index, item) for index, item in enumerate(items))
+    ignored_faults = Faults(skip=True)  # Converting the image reports the fault.
+    for index, digest in convert_all(digest_file, jobs, ignored_faults):
+        result[index] = digest
+    return result
+
+
+def _job_for(index: int, item: Item) -> Job:
+    try:
+        _, size, _ = files.stamp(item.path)
+    except OSError:  # Reading the file reports the fault.
+        size = 0
+    return Job(index, item.path, size, item)

@@ -1,0 +1,144 @@
+"""What a source may add to `Source`, where its storage can do better than the default.
+
+A member is found by its name, so a source need not inherit these classes, and `super()` reaches the
+default all the same. To use a member of any source, write `with_defaults(source, Protocol).member`,
+or call one of the functions at the end of this module.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from data_io.base.errors import BadExample, UserError
+from data_io.base.optional import with_defaults
+from data_io.schema import Example, Field, Schema
+from data_io.sources.sizes import ReadSizes
+from data_io.sources.tfrecord.examples import Values, to_values
+
+Indexes = Sequence[int] | np.ndarray
+
+
+class Storage:
+    """What a source's files are like, and the shortcuts that they allow."""
+
+    compressed = False  # If so, shuffled reads are slow.
+    joins_reads = False  # If so, neighbours that are asked for together cost one read.
+
+    def read_at_once(self, indexes: np.ndarray) -> Example | None:
+        """Returns a few examples as `read` gives them, or None if that would take a dataset."""
+        return None
+
+    def storage(self) -> dict[str, Any]:
+        """Returns what `lockstep inspect` says about the files."""
+        return {}
+
+    def followed_by(self, others: Sequence[Any]) -> Any:
+        """Returns one source of these examples, then those of other splits of the same data.
+
+        Raises:
+            UserError: If splits of this storage cannot be joined.
+        """
+        raise UserError("Training on several splits needs packed data. Run `lockstep pack` first.")
+
+
+class Packable:
+    """How `lockstep pack` copies a source's examples into TFRecords."""
+
+    needs_packing: str | None = None  # Why `read` cannot serve the examples, though `stored` can.
+
+    @property
+    def stored_schema(self: Any) -> Schema:
+        """The schema of the values that `stored` yields."""
+        return _default_stored_schema(self.schema)
+
+    def stored(
+        self: Any, indexes: Indexes | None = None
+    ) -> Iterator[tuple[int, Values | BadExample]]:
+        """Yields (index, the example as `pack` would store it), for indexes in rising order."""
+        schema = stored_schema(self)
+        numbers = range(len(self)) if indexes is None else indexes
+        for index, example in zip(numbers, self.examples(indexes), strict=True):
+            yield index, to_values(example, schema)
+
+
+class ClassCounts:
+    """For a source that can count its classes without reading its examples."""
+
+    def class_counts(self: Any) -> dict[str, int]:
+        """Returns the number of examples, or of boxes, in each class, by the class's name.
+
+        A label past the last class is named by its number.
+        """
+        names = dict(enumerate(self.schema.classes))
+        counts: collections.Counter[int] = collections.Counter()
+        if field := self.schema.label_field:
+            for _, chunk in self.select([field]).scan():
+                counts.update(np.hstack(list(chunk[field])).tolist())
+        labels = sorted(names.keys() | counts.keys())
+        return {names.get(label, str(label)): counts[label] for label in labels}
+
+
+class Grouped:
+    """For a source whose examples form groups that must each stay in one split."""
+
+    known_groups: np.ndarray | None = None  # Set by `groups.with_group_numbers`.
+
+    def group_numbers(self) -> np.ndarray | None:
+        """Returns a uint64 for each example, equal within a group, or None if there are none."""
+        return with_defaults(self, Grouped).known_groups
+
+
+class Columnar:
+    """For a source that keeps each field apart, as a table or a folder of arrays does."""
+
+    # If not, `len` may fail until fields that belong together have been selected.
+    has_one_length = True
+
+    def fields_in_step_with(self: Any, field: str) -> list[str]:
+        """Returns the fields that can be read together with `field`."""
+        return list(self.schema.fields)
+
+    def row_numbers(self, indexes: np.ndarray) -> np.ndarray:
+        """Returns where these examples stand in the user's data, which may hold skipped rows."""
+        return indexes
+
+
+PROTOCOLS = (ReadSizes, Storage, Packable, ClassCounts, Grouped, Columnar)
+
+
+def class_counts(source: object) -> dict[str, int]:
+    """Returns the number of examples, or of boxes, in each class of any source."""
+    return with_defaults(source, ClassCounts).class_counts()
+
+
+def group_numbers(source: object) -> np.ndarray | None:
+    """Returns the group of each example of any source, or None if it has no groups."""
+    return with_defaults(source, Grouped).group_numbers()
+
+
+def stored_schema(source: Any) -> Schema:
+    """Returns the schema that any source has once it is packed."""
+    if "stored_schema" in dir(source):  # `with_defaults` cannot bind a property.
+        return source.stored_schema
+    return _default_stored_schema(source.schema)
+
+
+def _default_stored_schema(schema: Schema) -> Schema:
+    fields = {name: _stored_field(name, field) for name, field in schema.fields.items()}
+    return dataclasses.replace(schema, fields=fields, stored_labels=())
+
+
+def _stored_field(name: str, field: Field) -> Field:
+    if field.dtype != "string" and None not in field.shape:
+        return dataclasses.replace(field, key=name, raw=True)
+    # A tf.train.Example has only three types of list.
+    if "string" in field.dtype:
+        dtype = "string"
+    elif "float" in field.dtype:
+        dtype = "float32"
+    else:
+        dtype = "int64"
+    return dataclasses.replace(field, dtype=dtype, key=name, raw=False)
