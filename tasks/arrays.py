@@ -1,4 +1,4 @@
-"""Many named inputs to many named outputs: arrays, or the columns of a table."""
+"""`Arrays`, the task from named inputs to named outputs: arrays, or the columns of a table."""
 
 import dataclasses
 import functools
@@ -12,15 +12,15 @@ import tf_keras
 
 from data_io.base.errors import UserError, require_choice
 from data_io.base.typed import Amount, Count, Fraction, check_argument
-from data_io.schema import ID, Schema
+from data_io.schema import ID, Example, Schema
 from data_io.sources import statistics
-from data_io.sources.source import Example, Source
+from data_io.sources.source import Source
 from tasks.base import Task
 from tasks.exhibits import Answers, Exhibit
 from tasks.models import backbones
 from tasks.models.layers import Backbone
 from tasks.objectives import Weighted
-from tasks.outputs import KINDS, Output, standardize
+from tasks.outputs import KINDS, Output
 from tasks.protocols import (
     DataPreferences,
     Exporting,
@@ -30,18 +30,11 @@ from tasks.protocols import (
     Resummarize,
     Starting,
 )
-from tasks.tables import columns
-from tasks.tables.answers import ByColumn
-from tasks.tables.inputs import Inputs
-from tasks.tables.outputs import class_for
+from tasks.tables.encoder import HOW_TO_NAME_FIELDS, ArrayEncoder, Encoder, FieldRoles
+from tasks.tables.table_encoder import TableEncoder
 
-_AUTO = "auto"
-_USUAL_ARRAYS = ("x1", "x2")
+_AUTO = "auto"  # The kind of an output that the user has only named.
 _SMALL_NET = functools.partial(backbones.small_net, norm="group")  # The same on every topology.
-_NAME_THEM = (
-    "Name the arrays or columns to use, in quotes, as in INPUTS = ['x1', 'x2'] and "
-    "OUTPUTS = {'y1': 'regression', 'y2': 'classification'}."
-)
 
 
 @gin.configurable
@@ -51,7 +44,19 @@ def mlp(
     activation: str = "swish",
     dropout: Fraction = 0.0,
 ) -> tf.Tensor:
-    """Has no batch statistics, so that a run is the same on every topology."""
+    """Builds the default network of `Arrays`: dense layers on the concatenated inputs.
+
+    It has no batch statistics, so that a run is the same on every topology.
+
+    Args:
+        inputs: Symbolic [batch, size] tensors, by name.
+        widths: The number of units in each hidden layer.
+        activation: The name of a Keras activation.
+        dropout: The dropout rate after each hidden layer.
+
+    Raises:
+        UserError: If Keras has no such activation.
+    """
     try:
         tf_keras.activations.get(activation)
     except ValueError:
@@ -65,253 +70,291 @@ def mlp(
     return features
 
 
-@dataclasses.dataclass(frozen=True)
-class _Wish:
-    kind: type[Output]
-    weight: Amount
-    metrics: Sequence[str]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Standardized:
-    """How arrays enter the model. A table's columns have `Inputs`."""
-
-    schema: Schema
-    fitted: Mapping[str, Any]
-
-    def features(self, rows: Example, seeds: tf.Tensor | None) -> dict[str, tf.Tensor]:
-        return {name: standardize(rows[name], self.fitted[name]) for name in self.schema.fields}
-
-    def layers(self) -> tuple[dict[str, tf.Tensor], dict[str, tf.Tensor]]:
-        sizes = {name: x.spec.shape.num_elements() for name, x in self.schema.fields.items()}
-        inputs = {name: tf_keras.Input([size], name=name) for name, size in sizes.items()}
-        return inputs, inputs
-
-
 @gin.configurable
 @dataclasses.dataclass
 class Arrays(Task, DataPreferences, Starting, Reporting, Exporting):
-    inputs: Sequence[str] | None = None  # None takes a table's other columns, but for its ids.
-    # Each output's kind, or a dict of its 'kind' and optionally its 'weight' and 'metrics'. For a
-    # table, the names will do.
+    """Learns named outputs from named inputs, with a shared network and a head for each output.
+
+    An `Encoder` does all that differs between plain arrays and a table's columns. An `Output` has
+    the loss, the metrics and the predictions of one head.
+
+    Args:
+        inputs: The names of the inputs. None takes all of a table's columns but its outputs and
+            ids, or the arrays `x1` and `x2`.
+        outputs: By name, each output's kind, or a dict of its 'kind' and optionally its 'weight'
+            and 'metrics'. For a table, a list of names will do.
+        sample_weight: The name of an array or a column that scales each example's loss.
+        network: Maps the encoded inputs to the features that all heads share.
+        backbone: The network for a table's image columns.
+        image_size: The side to which those images are resized. None takes it from the data.
+
+    Raises:
+        UserError: If `inputs` or `outputs` is not of that form.
+    """
+
+    inputs: Sequence[str] | None = None
     outputs: Mapping[str, str | Mapping[str, Any]] | Sequence[str] | str = ()
-    sample_weight: str | None = None  # An array that scales each example's loss.
+    sample_weight: str | None = None
     network: Callable[[Mapping[str, tf.Tensor]], tf.Tensor] = mlp
-    backbone: Backbone = _SMALL_NET  # For a table's images.
-    image_size: Count | None = None  # Of those. None takes it from the data.
+    backbone: Backbone = _SMALL_NET
+    image_size: Count | None = None
 
     reads_columns = True
 
     def __post_init__(self) -> None:
         has_inputs = self.inputs is None or (self.inputs and not isinstance(self.inputs, str))
-        if not has_inputs or not self.outputs or not all(isinstance(x, str) for x in self.outputs):
-            raise UserError(_NAME_THEM)
-        given = [self.outputs] if isinstance(self.outputs, str) else self.outputs
-        given = given if isinstance(given, Mapping) else dict.fromkeys(given, _AUTO)
-        # By name, because gin does not keep a dict's order when it saves the config.
-        self._given = {
-            name: wish if isinstance(wish := given[name], Mapping) else {"kind": wish}
-            for name in sorted(given)
+        has_outputs = self.outputs and all(isinstance(name, str) for name in self.outputs)
+        if not (has_inputs and has_outputs):
+            raise UserError(HOW_TO_NAME_FIELDS)
+        self._output_options = _options_by_output(self.outputs)
+        # The options of an output without a kind are parsed once `fit` has chosen one.
+        self._output_specs = {
+            name: _parse_output(name, options)
+            for name, options in self._output_options.items()
+            if options.get("kind") != _AUTO
         }
-        self._wishes = {n: _parse(n, x) for n, x in self._given.items() if x.get("kind") != _AUTO}
+
+    @property
+    def _output_kinds(self) -> dict[str, type[Output] | None]:
+        kinds: dict[str, type[Output] | None] = dict.fromkeys(self._output_options)
+        return kinds | {name: spec.kind for name, spec in self._output_specs.items()}
+
+    def _encoder_for(self, schema: Schema) -> Encoder:
+        roles = FieldRoles(self.inputs, self._output_kinds, self.sample_weight)
+        fitted = getattr(self, "fitted", {})
+        if schema.is_table:
+            return TableEncoder(schema, roles, fitted, self.backbone, self.image_size)
+        return ArrayEncoder(schema, roles, fitted)
+
+    @property
+    def _encoder(self) -> Encoder:
+        """The encoder of the task's data. It is not kept, as the trainer sets `schema` later."""
+        return self._encoder_for(getattr(self, "schema", Schema()))
+
+    def _heads(self) -> Iterator[tuple[Output, "_OutputSpec"]]:
+        """Yields each fitted output with the user's settings for it, in order of name."""
+        encoder = self._encoder
+        for name, options in self._output_options.items():
+            spec = self._output_specs.get(name)
+            if spec is None:
+                fitted_kind = self.fitted["outputs"][name]["kind"]
+                spec = _parse_output(name, {**options, "kind": fitted_kind})
+            yield encoder.make_output(name, spec.kind), spec
+
+    # The data.
 
     def target_fields(self) -> Sequence[str]:
-        return list(self._given)
+        return list(self._output_options)
 
     def fields(self, schema: Schema) -> Sequence[str]:
-        if schema.is_table and schema.fields.keys().isdisjoint(self._given):
-            raise columns.no_such_outputs(schema, self._given)
-        return [*self._inputs(schema), *self._given, *filter(None, [self.sample_weight])]
-
-    def _inputs(self, schema: Schema) -> list[str]:
-        if self.inputs is not None or not schema.is_table:
-            return list(self.inputs or _USUAL_ARRAYS)
-        return sorted(schema.fields.keys() - {*schema.ids, *self._given, self.sample_weight})
+        return self._encoder_for(schema).field_names()
 
     def identity(self) -> Mapping[str, Any]:
-        kinds = dict.fromkeys(self._given, _AUTO)
-        kinds |= {name: wish.kind.__name__.lower() for name, wish in self._wishes.items()}
-        outputs = [f"{name}: {kind}" for name, kind in kinds.items()]
-        return {"INPUTS": self._inputs(self.schema), "OUTPUTS": outputs}
+        outputs = [
+            f"{name}: {kind.__name__.lower() if kind else _AUTO}"
+            for name, kind in self._output_kinds.items()
+        ]
+        return {"INPUTS": self._encoder.input_names(), "OUTPUTS": outputs}
 
     def fit(self, source: Source) -> Mapping[str, Any]:
-        inputs = self._inputs(source.schema)
-        for name in self._given:
-            if name in inputs:
+        encoder = self._encoder_for(source.schema)
+        input_names = encoder.input_names()
+        for name in self._output_options:
+            if name in input_names:
                 raise UserError(
                     f"'{name}' is in both INPUTS and OUTPUTS, so the model would be given its "
                     "answer. Take it out of INPUTS. To reconstruct it, save it under a second name."
                 )
             if name == ID:
                 raise UserError(f"Predictions name each row in '{ID}'. Rename the array '{ID}'.")
-        if source.schema.is_table:
-            kinds = {name: self._wishes[name].kind for name in self._wishes}
-            return columns.fit(source, inputs, dict.fromkeys(self._given) | kinds)
-        if self._given.keys() != self._wishes.keys():
-            raise UserError(_NAME_THEM)
-        for name, field in source.schema.select(self.fields(source.schema)).fields.items():
-            if field.dtype == "string" or None in field.shape:
-                raise UserError(f"'{name}' is {field}. This task needs numbers of a fixed shape.")
-        outputs = {name: wish.kind.fit(source, name) for name, wish in self._wishes.items()}
-        return {"inputs": statistics.moments(source, inputs), "outputs": outputs}
+        return encoder.fit(source)
 
     def check(self, source: Source) -> None:
-        for output, _ in self._outputs():
+        for output, _ in self._heads():
             output.check(source)
-        if self.schema.is_table:
-            columns.require_values(source, list(self._given))
+        self._encoder.check(source)
         if self.sample_weight:
-            field = source.schema.fields[self.sample_weight]
-            if field.shape not in ((), (1,)) or field.dtype == "string":
-                raise UserError(f"'{self.sample_weight}' must have one weight for each example.")
-            rule = "a sample weight cannot be negative or missing. Correct it"
-            statistics.require_rows(source, self.sample_weight, lambda x: x >= 0, rule)
+            _check_sample_weights(source, self.sample_weight)
 
     def usual_settings(self, train: Source | None, batch_size: int) -> Mapping[str, int]:
-        if train is not None and train.schema.is_table:
-            return columns.usual_settings(train, batch_size)
-        return super().usual_settings(train, batch_size)
-
-    def _outputs(self) -> Iterator[tuple[Output, _Wish]]:
-        for name, given in self._given.items():
-            field, fitted = self.schema.fields[name], self.fitted["outputs"][name]
-            wish = self._wishes.get(name) or _parse(name, {**given, "kind": fitted["kind"]})
-            kind = class_for(wish.kind, field) if field.kind else wish.kind
-            yield kind(name, field, fitted), wish
-
-    @property
-    def _columns(self) -> Inputs:
-        return Inputs(self.schema, self.fitted["inputs"], self.backbone, self.image_size)
-
-    @property
-    def _entry(self) -> Inputs | _Standardized:
-        if self.schema.is_table:
-            return self._columns
-        return _Standardized(self.schema.select(self._inputs(self.schema)), self.fitted["inputs"])
+        settings = None
+        if train is not None:
+            settings = self._encoder_for(train.schema).usual_settings(train, batch_size)
+        return settings or super().usual_settings(train, batch_size)
 
     @property
     def vectorized(self) -> bool:  # type: ignore[override]
-        """Images are decoded one by one, and so on every core."""
-        return not (hasattr(self, "schema") and self.schema.has_image_columns)
+        """False if there are images: decoded one row at a time, they use every core."""
+        return not self._encoder.schema.has_image_columns
 
     def preprocess(self, example: Example, seed: tf.Tensor | None) -> tuple[Any, Any]:
         if self.vectorized:
             return self._preprocess_rows(example, seed)
         rows = {name: value[None] for name, value in example.items()}
-        pair = self._preprocess_rows(rows, None if seed is None else seed[None])
-        features, targets = tf.nest.map_structure(lambda values: values[0], pair)
-        return features | self._columns.pictures(example), targets
+        batch_of_one = self._preprocess_rows(rows, None if seed is None else seed[None])
+        features, targets = tf.nest.map_structure(lambda values: values[0], batch_of_one)
+        return features | self._encoder.image_features(example), targets
 
     def _preprocess_rows(self, rows: Example, seeds: tf.Tensor | None) -> tuple[Any, Any]:
-        features = self._entry.features(rows, seeds)
+        features = self._encoder.features(rows, seeds)
         targets = {}
-        for output, _ in self._outputs():
+        for output, _ in self._heads():
             targets[output.name] = output.target(rows[output.name])
-            if (known := output.known(rows[output.name])) is not None:
-                targets[f"{output.name}/known"] = known
+            has_value = output.has_value(rows[output.name])
+            if has_value is not None:
+                targets[_mask_key(output.name)] = has_value
         if self.sample_weight:
             weights = tf.cast(rows[self.sample_weight], tf.float32)
             targets[self.sample_weight] = tf.reshape(weights, [-1])
         return features, targets
 
+    # The model and its losses.
+
     def build_model(self) -> tf_keras.Model:
-        inputs, embedded = self._entry.layers()
-        features = self.network(embedded)
+        inputs, encoded = self._encoder.build_inputs()
+        features = self.network(encoded)
         # Heads are numbered, since array names may hold characters that layer names may not.
         heads = {
-            output.name: tf_keras.layers.Dense(output.units, name=f"head{nth}")(features)
-            for nth, (output, _) in enumerate(self._outputs())
+            output.name: tf_keras.layers.Dense(output.units, name=f"head{index}")(features)
+            for index, (output, _) in enumerate(self._heads())
         }
         return tf_keras.Model(inputs, heads)
 
     def losses(self, targets: PerExample, outputs: PerExample) -> PerExample:
-        weights = targets[self.sample_weight] if self.sample_weight else 1.0
-        return {
-            f"{out.name}/loss": _where_known(
-                out.loss(targets[out.name], outputs[out.name]) * (wish.weight * weights),
-                targets.get(f"{out.name}/known"),
-            )
-            for out, wish in self._outputs()
-        }
+        sample_weights = targets[self.sample_weight] if self.sample_weight else 1.0
+        losses = {}
+        for output, spec in self._heads():
+            name = output.name
+            loss = output.loss(targets[name], outputs[name]) * (spec.weight * sample_weights)
+            losses[f"{name}/loss"] = _masked(loss, targets.get(_mask_key(name)))
+        return losses
 
     def metrics(self, targets: PerExample, outputs: PerExample) -> PerExample:
-        return {
-            f"{out.name}/{out.MEAN}": _where_known(
-                out.mean_metric(targets[out.name], outputs[out.name]),
-                targets.get(f"{out.name}/known"),
-            )
-            for out, wish in self._outputs()
-            if out.MEAN in wish.metrics
-        }
+        metrics = {}
+        for output, spec in self._heads():
+            if output.MEAN_METRIC in spec.metrics:
+                values = output.mean_metric(targets[output.name], outputs[output.name])
+                mask = targets.get(_mask_key(output.name))
+                metrics[f"{output.name}/{output.MEAN_METRIC}"] = _masked(values, mask)
+        return metrics
+
+    # Evaluation and the report.
 
     def observe(self, targets: PerExample, outputs: PerExample) -> PerExample:
-        observed = {name: targets[name] for x in self._given if (name := f"{x}/known") in targets}
-        for out, _ in self._outputs():
-            true, predicted = out.readable(targets[out.name], outputs[out.name])
-            observed |= {f"{out.name}/true": true, f"{out.name}/predicted": predicted}
+        mask_keys = map(_mask_key, self._output_options)
+        observed = {key: targets[key] for key in mask_keys if key in targets}
+        for output, _ in self._heads():
+            true, predicted = output.observe(targets[output.name], outputs[output.name])
+            observed[f"{output.name}/true"] = true
+            observed[f"{output.name}/predicted"] = predicted
         return observed
 
     def summarize(self, observed: Observed, source: Source | None) -> Mapping[str, Any]:
         return {
-            f"{out.name}/{name}": score(*_true_and_predicted(out, observed))
-            for out, wish in self._outputs()
-            for name, score in out.SCORES.items()
-            if name in wish.metrics
+            f"{output.name}/{name}": metric(*_true_and_predicted(output, observed))
+            for output, spec in self._heads()
+            for name, metric in output.SPLIT_METRICS.items()
+            if name in spec.metrics
         }
 
     def resummarizer(self, observed: Observed, source: Source | None) -> Resummarize:
-        def scores(times: np.ndarray) -> Iterator[tuple[str, float]]:
-            for out in (x for x, _ in self._outputs() if f"{x.name}/true" in observed):
-                own = times[observed.get(f"{out.name}/known", slice(None))]
-                found = out.resampled(*_true_and_predicted(out, observed), own)
-                yield from ((f"{out.name}/{name}", found[name]) for name in found)
+        def resummarize(repeats: np.ndarray) -> dict[str, float]:
+            metrics = {}
+            for output, _ in self._heads():
+                if f"{output.name}/true" not in observed:
+                    continue
+                true, predicted = _true_and_predicted(output, observed)
+                row_repeats = repeats[_rows_with_a_value(output, observed)]
+                for name, value in output.resampled_metrics(true, predicted, row_repeats).items():
+                    metrics[f"{output.name}/{name}"] = value
+            return metrics
 
-        return lambda times: dict(scores(times))
+        return resummarize
 
     def exhibits(self, observed: Observed, source: Source | None) -> Sequence[Exhibit]:
         return [
             exhibit
-            for out, _ in self._outputs()
-            for exhibit in out.exhibits(*_true_and_predicted(out, observed))
+            for output, _ in self._heads()
+            for exhibit in output.exhibits(*_true_and_predicted(output, observed))
         ]
 
+    # The export.
+
     def serving_specs(self) -> Mapping[str, tf.TensorSpec]:
-        as_text = self._columns.of("date", "boolean") if self.schema.is_table else ()
-        return {**super().serving_specs(), **dict.fromkeys(as_text, tf.TensorSpec([], tf.string))}
+        as_text = dict.fromkeys(self._encoder.inputs_served_as_text(), tf.TensorSpec([], tf.string))
+        return {**super().serving_specs(), **as_text}
 
     @property
     def answer_format(self) -> type[Answers]:  # type: ignore[override]
-        return ByColumn if hasattr(self, "schema") and self.schema.is_table else Answers
+        return self._encoder.answer_format
 
     def export_facts(self) -> Mapping[str, Any]:
-        if not self.schema.is_table:
-            return {}
-        named = {out.name: out.classes for out, _ in self._outputs() if hasattr(out, "classes")}
-        return {"classes": named, **self._columns.known()}
+        return self._encoder.export_facts(output for output, _ in self._heads())
 
     def postprocess(self, outputs: PerExample) -> PerExample:
-        answers = (output.answer(outputs[output.name]) for output, _ in self._outputs())
-        return {name: value for answer in answers for name, value in answer.items()}
+        predictions: dict[str, tf.Tensor] = {}
+        for output, _ in self._heads():
+            predictions.update(output.predictions(outputs[output.name]))
+        return predictions
 
 
-def _where_known(values: tf.Tensor, known: tf.Tensor | None) -> tf.Tensor | Weighted:
-    return values if known is None else Weighted(values, known)
+@dataclasses.dataclass(frozen=True)
+class _OutputSpec:
+    """What the user asks of one output."""
+
+    kind: type[Output]
+    weight: Amount
+    metrics: Sequence[str]
+
+
+def _options_by_output(outputs: Any) -> dict[str, Mapping[str, Any]]:
+    """Brings each form of `Arrays.outputs` to a dict of options for each output."""
+    if isinstance(outputs, str):
+        outputs = [outputs]
+    if not isinstance(outputs, Mapping):
+        outputs = dict.fromkeys(outputs, _AUTO)
+    # Sorted, because gin does not keep a dict's order when it saves the config.
+    return {
+        name: options if isinstance(options, Mapping) else {"kind": options}
+        for name, options in sorted(outputs.items())
+    }
+
+
+def _parse_output(name: str, options: Mapping[str, Any]) -> _OutputSpec:
+    for key in options:
+        require_choice(f"A setting of the output '{name}'", key, ("kind", "weight", "metrics"))
+    for key in options.keys() - {"kind"}:
+        check_argument(_OutputSpec, key, options[key], f"The {key} of the output '{name}'")
+    kind_name = str(options.get("kind")).replace("_", "-").replace("multilabel", "multi-label")
+    require_choice(f"The kind of the output '{name}'", kind_name, KINDS)
+    kind = KINDS[kind_name]
+    all_metrics = [kind.MEAN_METRIC, *kind.SPLIT_METRICS]
+    for metric in options.get("metrics", ()):
+        require_choice(f"A metric of the output '{name}'", metric, all_metrics)
+    return _OutputSpec(kind, float(options.get("weight", 1.0)), options.get("metrics", all_metrics))
+
+
+def _check_sample_weights(source: Source, name: str) -> None:
+    field = source.schema.fields[name]
+    if field.shape not in ((), (1,)) or field.dtype == "string":
+        raise UserError(f"'{name}' must have one weight for each example.")
+    rule = "a sample weight cannot be negative or missing. Correct it"
+    statistics.require_rows(source, name, lambda weights: weights >= 0, rule)
+
+
+def _mask_key(output_name: str) -> str:
+    """The key, among the targets, of the mask of rows that have a value for this output."""
+    return f"{output_name}/known"
+
+
+def _masked(values: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor | Weighted:
+    return values if mask is None else Weighted(values, mask)
+
+
+def _rows_with_a_value(output: Output, observed: Observed) -> np.ndarray | slice:
+    return observed.get(_mask_key(output.name), slice(None))
 
 
 def _true_and_predicted(output: Output, observed: Observed) -> tuple[np.ndarray, np.ndarray]:
-    rows = observed.get(f"{output.name}/known", slice(None))
+    rows = _rows_with_a_value(output, observed)
     return observed[f"{output.name}/true"][rows], observed[f"{output.name}/predicted"][rows]
-
-
-def _parse(name: str, given: Mapping[str, Any]) -> _Wish:
-    for key in given:
-        require_choice(f"A setting of the output '{name}'", key, ("kind", "weight", "metrics"))
-    for key in given.keys() - {"kind"}:
-        check_argument(_Wish, key, given[key], f"The {key} of the output '{name}'")
-    spelling = str(given.get("kind")).replace("_", "-").replace("multilabel", "multi-label")
-    require_choice(f"The kind of the output '{name}'", spelling, KINDS)
-    kind = KINDS[spelling]
-    known = [kind.MEAN, *kind.SCORES]
-    for metric in given.get("metrics", ()):
-        require_choice(f"A metric of the output '{name}'", metric, known)
-    return _Wish(kind, float(given.get("weight", 1.0)), given.get("metrics", known))

@@ -1,1 +1,1 @@
-"""What `Arrays` does with a table's columns, which have text, gaps and skew."""
+"""How `Arrays` encodes its data. Most of it is for tables, with text, missing values and skew."""

@@ -1,51 +1,76 @@
-"""How `predict` writes the answers for a table."""
+"""How `predict` writes the predictions for a table. Exports store this module's name."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from data_io.base.console import say
 from data_io.schema import Field
 from data_io.unlabelled import Input
 from tasks.exhibits import Answers, Row
-from tasks.tables import spelling
+from tasks.tables import text_columns
 
 
 class ByColumn(Answers):
+    """Writes a column for each class's probability, and warns of inputs unlike training's."""
+
     def watched(self, inputs: Iterator[Input]) -> Iterator[Input]:
-        """Another spelling or another unit would otherwise worsen the answers unnoticed."""
-        categories = {
-            name: (field := Field("string", kind=kind), {*spelling.known_names(values, field)})
+        """Yields the inputs, and then says which columns had unfamiliar values.
+
+        Another spelling or another unit would otherwise worsen the predictions unnoticed.
+        """
+        is_unfamiliar = {
+            name: _test_for_new_category(kind, values)
             for name, (kind, values) in self.facts["categories"].items()
         }
-        ranges = self.facts["ranges"]
-        limits = {x: (2 * low - high, 2 * high - low) for x, (low, high) in ranges.items()}
-        counts, firsts = collections.Counter[str](), dict[str, str | float]()
-        for one in inputs:
-            for name, value in one.fields.items():
-                if name in categories:
-                    field, known = categories[name]
-                    value = value.decode(errors="replace")
-                    is_odd = spelling.plain_name(value, field) not in known
-                else:
-                    is_odd = name in limits and (value < limits[name][0] or value > limits[name][1])
-                if is_odd:
+        for name, (low, high) in self.facts["ranges"].items():
+            is_unfamiliar[name] = _test_for_outlier(low, high)
+
+        counts = collections.Counter[str]()
+        first_values: dict[str, Any] = {}
+        for example in inputs:
+            for name, value in example.fields.items():
+                if name in is_unfamiliar and is_unfamiliar[name](value):
                     counts[name] += 1
-                    firsts.setdefault(name, value)
-            yield one
+                    first_values.setdefault(name, value)
+            yield example
         for name, count in counts.items():
-            about = f"that training lacks, or has only once, such as {firsts[name]!r}"
-            if name in ranges:
-                about = "far beyond training's {:.6g} to {:.6g}, such as {:.6g}"
-                about = about.format(*ranges[name], firsts[name])
-            say(f"{count:,} rows have a '{name}' {about}. Their answers are less sure.")
+            problem = self._describe_unfamiliar(name, first_values[name])
+            say(f"{count:,} rows have a '{name}' {problem}. Their answers are less sure.")
+
+    def _describe_unfamiliar(self, name: str, value: Any) -> str:
+        if name in self.facts["ranges"]:
+            low, high = self.facts["ranges"][name]
+            return f"far beyond training's {low:.6g} to {high:.6g}, such as {value:.6g}"
+        return f"that training lacks, or has only once, such as {value.decode(errors='replace')!r}"
 
     def lines(self, row: Row) -> Iterator[Row]:
-        """Each probability goes under its class's name."""
+        """Yields one line, in which each probability's column is named after its class."""
         line: Row = {}
         for name, value in row.items():
-            output = name.removesuffix("_probabilities")
-            if output != name and (classes := self.facts["classes"].get(output)):
-                line |= {f"{name}_{x}": share for x, share in zip(classes, value, strict=True)}
+            classes = None
+            if name.endswith("_probabilities"):
+                classes = self.facts["classes"].get(name.removesuffix("_probabilities"))
+            if classes:
+                for class_name, probability in zip(classes, value, strict=True):
+                    line[f"{name}_{class_name}"] = probability
             else:
                 line |= next(super().lines({name: value}))
         yield line
+
+
+def _test_for_new_category(kind: str, categories: list[str]) -> Callable[[Any], bool]:
+    field = Field("string", kind=kind)
+    vocabulary = set(text_columns.vocabulary(categories, field))
+
+    def is_new(value: bytes) -> bool:
+        return text_columns.normalize_name(value.decode(errors="replace"), field) not in vocabulary
+
+    return is_new
+
+
+def _test_for_outlier(low: float, high: float) -> Callable[[Any], bool]:
+    """An outlier lies beyond training's range by more than that range's width."""
+    lower_limit = 2 * low - high
+    upper_limit = 2 * high - low
+    return lambda value: value < lower_limit or value > upper_limit

@@ -16,7 +16,7 @@ from data_io.dataset import DataOptions
 from data_io.schema import Field
 from tasks import from_keras
 from tasks.arrays import Arrays
-from tasks.tables import layers, outputs, spelling
+from tasks.tables import layers, outputs, text_columns
 from tests import samples
 from tests.samples import losses, tiny_run
 from trainer.cli import config
@@ -174,11 +174,11 @@ def test_a_curve_bends_at_its_knots_and_has_a_value_for_a_gap():
 def test_the_best_answer_for_a_skewed_amount_is_its_mean():
     amounts = np.random.default_rng(0).lognormal(0, 1.2, 500)
     prepared(pd.DataFrame({"a": 1.5, "y": amounts}), task := Arrays(outputs="y"), holdout=0)
-    output = outputs.Amounts("y", task.schema.fields["y"], task.fitted["outputs"]["y"])
+    output = outputs.RegressionColumn("y", task.schema.fields["y"], task.fitted["outputs"]["y"])
     assert output.fitted["by_ratio"]
     target, tries = output.target(tf.constant(amounts)), np.linspace(-1, 1, 41, dtype="f4")
     best = min(tries, key=lambda x: np.mean(output.loss(target, tf.fill([500, 1], x))))
-    assert float(output.answer(tf.constant([[best]]))["y"][0]) == pytest.approx(
+    assert float(output.predictions(tf.constant([[best]]))["y"][0]) == pytest.approx(
         amounts.mean(), rel=0.02
     )
 
@@ -198,7 +198,7 @@ def test_the_graph_reads_dates_as_python_does(times, zone):
     texts = [time.isoformat(timespec="seconds") + zone for time in times]
     seconds = np.array(times, "datetime64[s]").astype(np.int64)
     expected = seconds - {"+05:30": 19800, "-03:30": -12600}.get(zone, 0)
-    found = spelling.as_numbers(tf.constant(texts), "day", Field("float64", kind="date"))
+    found = text_columns.as_numbers(tf.constant(texts), "day", Field("float64", kind="date"))
     np.testing.assert_array_equal(found, expected)
 
 

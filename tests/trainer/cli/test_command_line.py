@@ -13,7 +13,7 @@ from absl import flags
 
 from data_io.base.errors import UserError
 from data_io.schema import Field, Schema
-from tasks.tables import columns
+from tasks.tables import table_encoder
 from tests import samples
 from tests.jobs import LOCKSTEP
 from tests.layouts import build
@@ -78,6 +78,6 @@ def test_paths_and_classes_are_read_alike_under_an_ascii_locale(tmp_path):
 
 def test_a_binding_to_paste_is_quoted_for_the_shell():
     schema = Schema({"cost in $US; it's `net`": Field("float64", kind="number")})
-    advice = columns.no_such_outputs(schema, ["y"]).message.partition("as in ")[2][:-1]
+    advice = table_encoder.no_such_outputs(schema, ["y"]).message.partition("as in ")[2][:-1]
     binding = """OUTPUTS=["cost in $US; it's `net`"]"""
     assert advice == f"--gin_bindings={shlex.quote(binding)}"

@@ -1,3 +1,5 @@
+"""`Arrays` on plain arrays: every kind of output, and the weights of the loss."""
+
 import json
 
 import numpy as np
