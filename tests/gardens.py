@@ -78,7 +78,7 @@ def small(name, **more):
     from official.core import exp_factory
 
     experiment.load("bert/squad" if "/" in name else "resnet_imagenet", [])  # Registers the rest.
-    own = dict(experiment.flattened(exp_factory.get_exp_config(name).as_dict()))
+    own = dict(experiment.flatten(exp_factory.get_exp_config(name).as_dict()))
     if "task.model.backbone.vit.model_name" in own:  # Its sizes come only by name.
         from official.vision.modeling.backbones import vit
 

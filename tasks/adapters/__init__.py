@@ -1,1 +1,1 @@
-"""Tasks that run the steps of a compiled Keras model, or of a Model Garden experiment."""
+"""Runs another library's steps in Lockstep's loop, and with that makes a task of a Keras model."""

@@ -1,6 +1,5 @@
-"""A compiled Keras model as a task. Its own `train_step` and `test_step` are what runs."""
+"""`from_keras`: a compiled Keras model as a task. Its own `train_step` and `test_step` are run."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,27 +15,39 @@ from data_io.base.errors import UserError, abridged
 from data_io.base.internals import with_autograph
 from data_io.images import decode
 from data_io.pipeline import Batch
-from data_io.schema import ID, Schema
+from data_io.schema import Example, Schema
 from data_io.sources import statistics
-from data_io.sources.source import Example, Source
+from data_io.sources.source import Source
 from tasks import internals
-from tasks.adapter import Adapter, Stepped
-from tasks.adapters import keras_fields, recording, stepping
-from tasks.adapters.keras_fields import USUAL_NAMES, WEIGHT, Names
+from tasks.adapter import Adapter, Feature, RecordedStep
+from tasks.adapters import keras_fields, keras_steps, recording
+from tasks.adapters.errors import as_user_error
+from tasks.adapters.evaluation import EvaluationStep
+from tasks.adapters.keras_fields import SAMPLE_WEIGHT, FitArguments, Names
+from tasks.adapters.keras_steps import metrics_by_name
 from tasks.protocols import PerExample
 
-_OPTIMIZERS = (keras.Optimizer, tf_keras.optimizers.Optimizer, tf_keras.optimizers.legacy.Optimizer)
-_BATCHED_AT_ONCE = 256
-_INTEGERS = "integer_columns"  # A key of `fitted`.
+_PAIRS_PER_BATCH = 256  # Any size would do: the trainer batches a user's dataset anew.
+_INTEGER_COLUMNS = "integer_columns"  # A key of `fitted`.
 
 
 def from_keras(
     build: Callable[[], Any], x: Names = None, y: Names = None, sample_weight: Names = None
 ) -> "CompiledModel":
-    """A task from a function that returns a new, compiled model of either Keras.
+    """Makes a task that trains a compiled Keras model as `fit` would.
 
-    The others name the data's fields, if those are not called as the model's inputs and outputs
-    are, or `x`, `y` and `sample_weight`.
+    The fields need naming only if the data calls them neither as the model calls its inputs and
+    outputs, nor `x`, `y` and `sample_weight`.
+
+    Args:
+        build: A function that returns a new, compiled model of tf_keras or Keras 3.
+        x: The fields that are the model's inputs, in the structure in which `fit` would get the
+            arrays: a name, or a list or a dict of names.
+        y: The fields that are its targets, likewise.
+        sample_weight: The fields that weigh its examples, likewise.
+
+    Raises:
+        UserError: If `build` is a model, or anything else but a function.
     """
     if isinstance(build, keras.Model | tf_keras.Model) or not callable(build):
         raise UserError(
@@ -48,281 +59,278 @@ def from_keras(
 
 @dataclasses.dataclass
 class CompiledModel(Adapter):
+    """The task that `from_keras` returns.
+
+    Besides the model that is trained, it builds a host copy that no strategy holds. That copy
+    tells the model's inputs and its optimizer's settings, and its metrics add up an evaluation.
+    """
+
     build: Callable[[], Any]
     x: Names = None
     y: Names = None
     sample_weight: Names = None
-    _is_spare_complete = False
+
+    _host_copy_has_variables = False
+
+    # The model and its host copy.
 
     def build_model(self) -> Any:
-        if (model := self._built()) is self._spare:
+        model = self._build_and_check()
+        if model is self._host_copy:
             raise UserError("The function for from_keras must make a new model at each call.")
-        if "trainable_check" not in self.disabled_features and (
-            changed := internals.trainable_changed_since_compile(model)
-        ):
-            raise UserError(
-                f"`trainable` of {abridged(changed)} was changed after `compile`, and tf_keras's "
-                "`fit` would ignore that. Call `compile` after the change."
-            )
+        if self.is_enabled(Feature.TRAINABLE_CHECK):
+            _refuse_changed_trainable(model)
         return model
 
-    def _built(self) -> Any:
+    def _build_and_check(self) -> Any:
         model = self.build()
         if not isinstance(model, keras.Model | tf_keras.Model):
             raise UserError("The function for from_keras must return a Keras model.")
-        if (optimizer := getattr(model, "optimizer", None)) is None:
+        optimizer = getattr(model, "optimizer", None)
+        if optimizer is None:
             raise UserError("The model for from_keras has no optimizer. Call its `compile`.")
-        others = [
-            n for n, x in vars(model).items() if isinstance(x, _OPTIMIZERS) and x is not optimizer
+        other_optimizers = [
+            name
+            for name, value in vars(model).items()
+            if isinstance(value, keras_steps.OPTIMIZER_CLASSES) and value is not optimizer
         ]
-        if others:
+        if other_optimizers:
             raise UserError(
-                f"The model has further optimizers ({abridged(others)}). Write a task with an "
-                "objective for each: see docs/custom-loop.md."
+                f"The model has further optimizers ({abridged(other_optimizers)}). Write a task "
+                "with an objective for each: see docs/custom-loop.md."
             )
         return model
 
     @property
-    def _spare(self) -> Any:
-        """A copy that no strategy holds. It has the optimizer's settings and the host's metrics."""
+    def _host_copy(self) -> Any:
         return self._holder_of_spare[0]
 
     @functools.cached_property
     def _holder_of_spare(self) -> tuple[Any]:
-        """An export would save a model that is itself an attribute of the task."""
-        with tf.init_scope(), tf.device("CPU:0"), self._numbering:
-            return (self._built(),)
+        """Holds the host copy in a tuple, as an export would save a model that is an attribute.
+
+        Do not rename this: runs store the copy's adapted layers under the attribute's name.
+        """
+        with tf.init_scope(), tf.device("CPU:0"), self._host_numbering:
+            return (self._build_and_check(),)
 
     @functools.cached_property
-    def _numbering(self) -> internals.Numbering:
-        """So that the spare's metrics have the names of the model's, which is built afresh."""
-        return internals.Numbering()
+    def _host_numbering(self) -> internals.SeparateNumbering:
+        """Gives the host copy's metrics the names of the model's, which is numbered afresh."""
+        return internals.SeparateNumbering()
+
+    def _host_copy_with_variables(self) -> Any:
+        host_copy = self._host_copy
+        if not self._host_copy_has_variables:
+            with tf.init_scope(), self._host_numbering:
+                self.complete(host_copy, self._blank_batch)
+            self._host_copy_has_variables = True
+        return host_copy
+
+    def complete(self, model: Any, blank: Batch) -> None:
+        self._blank_batch = blank
+        action = "Calling the model on the data"
+        if self._reads_pairs:
+            action += ", which must yield single examples and not batches,"
+        with as_user_error(action):
+            # Outside a replica, a layer could not update a metric of its own.
+            with recording.metrics_disabled(metrics_by_name(model)):
+                outputs = keras_steps.call_on_zeros(model, blank.features)
+            targets = blank.targets if self._reads_pairs else blank.targets.get("y")
+            if targets is not None and getattr(model, "loss", None):
+                internals.build_compiled_parts(model, targets, outputs)
+            elif isinstance(model, tf_keras.Model) and keras_steps.has_stock_step(model):
+                # With only `add_loss`, the loss's metric would appear between two replicas' steps.
+                model.compiled_loss.build(outputs)
 
     def optimization(self) -> Mapping[str, Any]:
-        optimizer = self._spare.optimizer  # Under mixed_float16, `compile` wraps it.
+        optimizer = self._host_copy.optimizer
+        # Under mixed_float16, `compile` wraps it in a LossScaleOptimizer.
         optimizer = getattr(optimizer, "inner_optimizer", optimizer)
         # `load_model` builds the optimizer, even one that was saved before its first step.
         internals.mark_as_new_if_unused(optimizer)
         return {"optimizer": optimizer}
 
+    def identity(self) -> Mapping[str, Any]:
+        return {"x": self.x, "y": self.y, SAMPLE_WEIGHT: self.sample_weight}
+
     def notices(self) -> Iterator[str]:
-        if self.schema.fields:
-            given = zip(("x", "y", WEIGHT), self._names(self.schema), strict=True)
-            yield f"The model gets {', '.join(f'{n} = {x}' for n, x in given if x is not None)}."
-        losses = tf.nest.flatten(getattr(self._spare, "loss", None))
+        if not self._reads_pairs:
+            arguments = zip(("x", "y", SAMPLE_WEIGHT), self._arguments(self.schema), strict=True)
+            choices = [f"{name} = {fields}" for name, fields in arguments if fields is not None]
+            yield f"The model gets {', '.join(choices)}."
+        losses = tf.nest.flatten(getattr(self._host_copy, "loss", None))
         if any(getattr(loss, "reduction", None) == "sum" for loss in losses):
             yield (
                 "The loss is a sum over what one replica holds at once, so results depend on the "
                 "topology. With its usual reduction, they do not."
             )
 
+    # The data.
+
+    @property
+    def _reads_pairs(self) -> bool:
+        """Whether the data is a user's dataset of (features, targets), which has no fields."""
+        return not self.schema.fields
+
+    def _arguments(self, schema: Schema) -> FitArguments:
+        named = FitArguments(self.x, self.y, self.sample_weight)
+        return keras_fields.choose_fields(self._host_copy, schema, named)
+
+    @property
+    def _inputs_by_field(self) -> dict[str, Any]:
+        return keras_fields.inputs_by_field(self._host_copy, self._arguments(self.schema).x)
+
+    @property
+    def _input_dtypes(self) -> dict[str, str]:
+        """The dtype of each field that must not become float32, which would round a large id."""
+        if not self.is_enabled(Feature.INPUT_DTYPES):
+            return {}
+        inputs = self._inputs_by_field
+        dtypes = {name: tf.as_dtype(tensor.dtype).name for name, tensor in inputs.items()}
+        dtypes |= dict.fromkeys(self.fitted.get(_INTEGER_COLUMNS, ()), "int64")
+        return {
+            name: dtype for name, dtype in dtypes.items() if "int" in dtype or dtype == "float64"
+        }
+
     def fields(self, schema: Schema) -> Sequence[str]:
-        return list(dict.fromkeys(filter(None, tf.nest.flatten(self._names(schema)))))
-
-    def identity(self) -> Mapping[str, Any]:
-        return {"x": self.x, "y": self.y, WEIGHT: self.sample_weight}
-
-    def _note_integer_columns(self, source: Source) -> None:
-        """Once for a run, from its training data. A task that has a `fit` takes no dataset."""
-        is_due = "input_dtypes" not in self.disabled_features and _INTEGERS not in self.fitted
-        if is_due and source.schema.is_table and self.vectorized and not self._declared_inputs:
-            columns = keras_fields.integer_columns(self._built, self._names(self.schema)[0], source)
-            self.fitted = {**self.fitted, _INTEGERS: columns}
+        names = tf.nest.flatten(self._arguments(schema))
+        return [name for name in dict.fromkeys(names) if name]
 
     def check(self, source: Source) -> None:
         rule = "a Keras model cannot take a gap. Fill it in, or use arrays.gin"
         for name, field in source.schema.fields.items():
             if field.kind and field.dtype != "string":
                 statistics.require_rows(source, name, np.isfinite, rule)
-        self._note_integer_columns(source)
+        self._fit_integer_columns(source)
         for name, dtype in self._input_dtypes.items():
             if "int" in dtype and source.schema.fields[name].dtype == "float64":
                 rule = f"the model takes it as {dtype}. Use whole numbers below 2**53"
                 statistics.require_rows(source, name, keras_fields.is_exact_integer, rule)
 
-    def _names(self, schema: Schema) -> tuple[Names, Names, Names]:
-        model, fields = self._spare, [name for name in schema.fields if name != ID]
-        x = self.x or keras_fields.matched("x", keras_fields.declared_names(model, "input"), fields)
-        left = [name for name in fields if name not in (*tf.nest.flatten(x), WEIGHT)]
-        y = self.y
-        if y is None and (getattr(model, "loss", None) or set(left) & set(USUAL_NAMES["y"])):
-            y = keras_fields.matched("y", keras_fields.declared_names(model, "output"), left)
-        return x, y, self.sample_weight or (WEIGHT if WEIGHT in fields else None)
+    def _fit_integer_columns(self, source: Source) -> None:
+        """Notes which columns a subclassed model takes as integers, once, from training data.
+
+        This is not `fit`, because a task that overrides that cannot be given a tf.data.Dataset.
+        """
+        if not self.is_enabled(Feature.INPUT_DTYPES) or _INTEGER_COLUMNS in self.fitted:
+            return
+        if source.schema.is_table and self.vectorized and not self._inputs_by_field:
+            x = self._arguments(self.schema).x
+            columns = keras_fields.integer_columns(self._build_and_check, x, source)
+            self.fitted = {**self.fitted, _INTEGER_COLUMNS: columns}
 
     @property
     def vectorized(self) -> bool:  # type: ignore[override]
+        """False if there are images, which are decoded one at a time."""
         return all(field.dtype != "string" for field in self.schema.fields.values())
 
     def preprocess(self, example: Example, seed: tf.Tensor | None) -> tuple[Any, Any]:
-        def value(name: str) -> tf.Tensor:
-            if (found := example[name]).dtype == tf.string:
-                return self._pixels(name, found)
-            if found.dtype == tf.float64:  # As all of a table's numbers are.
-                return tf.cast(found, self._input_dtypes.get(name, tf.float32))
-            return found
+        def convert(name: str) -> tf.Tensor:
+            value = example[name]
+            if value.dtype == tf.string:
+                return self._decode_image(name, value)
+            if value.dtype == tf.float64:  # As all of a table's numbers are.
+                return tf.cast(value, self._input_dtypes.get(name, tf.float32))
+            return value
 
-        x, *others = self._names(self.schema)
-        named = {key: own for key, own in zip(("y", WEIGHT), others, strict=True) if own}
-        return tf.nest.map_structure(value, keras_fields.without_lists((x, named)))
+        arguments = self._arguments(self.schema)
+        targets = {}
+        if arguments.y:
+            targets["y"] = arguments.y
+        if arguments.sample_weight:
+            targets[SAMPLE_WEIGHT] = arguments.sample_weight
+        return tf.nest.map_structure(convert, keras_fields.lists_to_tuples((arguments.x, targets)))
 
-    @property
-    def _declared_inputs(self) -> dict[str, Any]:
-        return keras_fields.declared_inputs(self._spare, self._names(self.schema)[0])
-
-    @property
-    def _input_dtypes(self) -> dict[str, str]:
-        """By field, for those that are not to be float32, which would round a large id."""
-        if "input_dtypes" in self.disabled_features:
-            return {}
-        dtypes = {name: tf.as_dtype(one.dtype).name for name, one in self._declared_inputs.items()}
-        dtypes |= dict.fromkeys(self.fitted.get(_INTEGERS, ()), "int64")
-        return {name: x for name, x in dtypes.items() if "int" in x or x == "float64"}
-
-    def as_batches(self, pairs: tf.data.Dataset) -> tf.data.Dataset:
-        if "batching_of_pairs" in self.disabled_features:
-            return pairs
-        features = tf.nest.flatten(pairs.element_spec[0])[0].shape
-        declared = tf.nest.flatten(keras_fields.declared(self._spare, "input"))[0]
-        if features.rank and (features[0] is None or user_datasets.has_batching_step(pairs)):
-            return pairs
-        if declared is not None and features.rank == len(declared.shape):
-            return pairs
-        return pairs.batch(_BATCHED_AT_ONCE)
-
-    def _pixels(self, name: str, content: tf.Tensor) -> tf.Tensor:
-        """From 0 to 255, at the input's size, as `image_dataset_from_directory` gives."""
-        shape: Any = getattr(self._declared_inputs.get(name), "shape", ())
+    def _decode_image(self, name: str, encoded: tf.Tensor) -> tf.Tensor:
+        """Returns pixels from 0 to 255 at the input's size, like `image_dataset_from_directory`."""
+        shape: Any = getattr(self._inputs_by_field.get(name), "shape", ())
         if len(shape) != 4 or None in tuple(shape)[1:]:
             raise UserError(
                 f"'{name}' is text, or an encoded image. For images, give the model an Input of a "
                 "fixed height and width. For text, write a task whose `preprocess` makes numbers."
             )
-        pixels = decode.decode(content)
-        pixels = tf.image.rgb_to_grayscale(pixels) if shape[3] == 1 else pixels
-        return tf.image.resize(pixels, tuple(shape)[1:3])
+        _, height, width, channels = shape
+        pixels = decode.decode(encoded)
+        if channels == 1:
+            pixels = tf.image.rgb_to_grayscale(pixels)
+        return tf.image.resize(pixels, (height, width))
 
-    def _as_for_fit(self, batch: Batch) -> Any:
-        if not self.schema.fields:  # A dataset of pairs.
+    def as_batches(self, pairs: tf.data.Dataset) -> tf.data.Dataset:
+        if self.is_enabled(Feature.BATCHING_OF_PAIRS) and not self._is_batched(pairs):
+            return pairs.batch(_PAIRS_PER_BATCH)
+        return pairs
+
+    def _is_batched(self, pairs: tf.data.Dataset) -> bool:
+        shape = tf.nest.flatten(pairs.element_spec[0])[0].shape
+        first_input = tf.nest.flatten(keras_fields.declared_tensors(self._host_copy, "input"))[0]
+        if shape.rank and (shape[0] is None or user_datasets.has_batching_step(pairs)):
+            return True
+        return first_input is not None and shape.rank == len(first_input.shape)
+
+    def _step_data(self, batch: Batch) -> Any:
+        """Returns a batch as `fit` would hand it to a step."""
+        if self._reads_pairs:
             return batch.features, batch.targets
-        if WEIGHT in batch.targets:
-            return batch.features, batch.targets.get("y"), batch.targets[WEIGHT]
+        if SAMPLE_WEIGHT in batch.targets:
+            return batch.features, batch.targets.get("y"), batch.targets[SAMPLE_WEIGHT]
         if batch.targets:
             return batch.features, batch.targets["y"]
         # A step would take a bare tuple of inputs for (x, y).
         return (batch.features,) if isinstance(batch.features, tuple) else batch.features
 
-    def complete(self, model: Any, blank: Batch) -> None:
-        self._blank = blank
-        what = "Calling the model on the data"
-        if not self.schema.fields:
-            what += ", which must yield single examples and not batches,"
-        with recording.explaining(what):
-            # Outside a replica, a layer could not update a metric of its own.
-            with recording.resting(_metrics_of(model)):
-                outputs = _outputs_for_blanks(model, blank.features)
-            targets = blank.targets.get("y") if self.schema.fields else blank.targets
-            if targets is not None and getattr(model, "loss", None):
-                internals.build_compiled_parts(model, targets, outputs)
-            elif isinstance(model, tf_keras.Model) and _has_the_usual_step(model):
-                # With only `add_loss`, the loss's metric would appear between two replicas' steps.
-                model.compiled_loss.build(outputs)
+    # The steps.
 
-    def train_step(self, model: Any, batch: Batch) -> Stepped:
+    def train_step(self, model: Any, batch: Batch) -> RecordedStep:
         def step(batch: Batch) -> Any:
-            return _logs_with_loss(model, model.train_step, self._as_for_fit(batch))
+            return keras_steps.call_step(model, model.train_step, self._step_data(batch))
 
-        with _without_its_optimizer(model):
-            return stepping.training("The model's `train_step`", step, batch, _metrics_of(model))
+        with keras_steps.with_recording_optimizer(model):
+            return recording.record_training_step(
+                "The model's `train_step`", step, batch, metrics_by_name(model)
+            )
 
-    def test_step(self, model: Any, batch: Batch) -> Stepped:
+    def test_step(self, model: Any, batch: Batch) -> RecordedStep:
         def step(batch: Batch) -> Any:
-            return _logs_with_loss(model, model.test_step, self._as_for_fit(batch))
+            return keras_steps.call_step(model, model.test_step, self._step_data(batch))
 
-        return self._testing.run(step, batch, _metrics_of(model))
-
-    @property
-    def _completed_spare(self) -> Any:
-        if not self._is_spare_complete:
-            spare = self._spare
-            with tf.init_scope(), self._numbering:
-                self.complete(spare, self._blank)
-            self._is_spare_complete = True
-        return self._spare
+        return self._evaluation.run(step, batch, metrics_by_name(model))
 
     @functools.cached_property
-    def _testing(self) -> stepping.Testing:
-        what = "The model's `test_step`, which validation needs unless --holdout is 0,"
-        return stepping.Testing(what, _metrics_of(self._completed_spare))
-
-    def loss_of(self, batch: Batch, outputs: Any) -> tf.Tensor:
-        spare = self._completed_spare
-        if not _has_the_usual_step(spare):
-            return self.train_step(spare, batch).figures["loss"]
-        _, targets, weights = keras.utils.unpack_x_y_sample_weight(self._as_for_fit(batch))
-        return internals.compiled_loss(spare, targets, outputs, weights)
+    def _evaluation(self) -> EvaluationStep:
+        step_name = "The model's `test_step`, which validation needs unless --holdout is 0,"
+        return EvaluationStep(step_name, metrics_by_name(self._host_copy_with_variables()))
 
     def keras_metrics(self) -> Mapping[str, Any]:
-        return self._testing.meters
+        return self._evaluation.host_metrics
+
+    def loss_of(self, batch: Batch, outputs: Any) -> tf.Tensor:
+        host_copy = self._host_copy_with_variables()
+        if not keras_steps.has_stock_step(host_copy):
+            return self.train_step(host_copy, batch).figures["loss"]
+        _, targets, weights = keras.utils.unpack_x_y_sample_weight(self._step_data(batch))
+        return internals.compiled_loss(host_copy, targets, outputs, weights)
 
     def infer(self, model: Any, features: Any) -> Any:
         # A layer may update a metric, whose variables are in no checkpoint and no export.
-        with recording.resting(_metrics_of(model)):
+        with recording.metrics_disabled(metrics_by_name(model)):
             return with_autograph(model.__call__)(features, training=False)
 
     def postprocess(self, outputs: Any) -> PerExample:
-        if isinstance(outputs, Mapping) or len(flat := tf.nest.flatten(outputs)) == 1:
-            return super().postprocess(outputs if isinstance(outputs, Mapping) else flat[0])
-        names = keras_fields.declared_names(self._spare, "output") or [
-            f"output_{n}" for n in range(len(flat))
-        ]
-        return dict(zip(tf.nest.flatten(names), flat, strict=True))
+        if isinstance(outputs, Mapping):
+            return outputs
+        tensors = tf.nest.flatten(outputs)
+        if len(tensors) == 1:
+            return super().postprocess(tensors[0])
+        names = keras_fields.declared_names(self._host_copy, "output")
+        if not names:
+            names = [f"output_{index}" for index in range(len(tensors))]
+        return dict(zip(tf.nest.flatten(names), tensors, strict=True))
 
 
-def _has_the_usual_step(model: Any) -> bool:
-    methods = (model.train_step, model.compute_loss)
-    return all(method.__module__.startswith(("keras.", "tf_keras.")) for method in methods)
-
-
-def _outputs_for_blanks(model: Any, features: Any) -> Any:
-    """Only their shapes matter. The call makes a subclassed model's variables."""
-    try:
-        return model(features, training=False)
-    except tf.errors.InvalidArgumentError:
-        if keras_fields.declared(model, "input") is None:
-            raise
-    # It rejects zeros, as a lookup with num_oov_indices=0 does. A trace needs no values.
-    traced = tf.function(lambda x: model(x, training=False)).get_concrete_function(features)
-    return tf.nest.map_structure(
-        lambda x: tf.zeros([size or 1 for size in x.shape], x.dtype), traced.structured_outputs
-    )
-
-
-def _logs_with_loss(model: Any, step: Callable[[Any], Any], data: Any) -> Any:
-    """tf_keras's steps do not log the result of a `compute_loss` that the user wrote."""
-    if isinstance(model, keras.Model) or type(model).compute_loss is tf_keras.Model.compute_loss:
-        return with_autograph(step)(data)
-    with recording.noting_losses(model) as losses:
-        logs = with_autograph(step)(data)
-    if len(losses) != 1 or "loss" in _metrics_of(model):
-        return logs
-    return {"loss": losses[0], **(logs or {})}
-
-
-def _metrics_of(model: Any) -> dict[str, Any]:
-    """By the names that `fit` logs them under."""
-    found: dict[str, Any] = {}
-    for metric in model.metrics:
-        if isinstance(metric, keras.Metric) and metric.name == "compile_metrics":
-            found |= internals.metrics_within(metric)
-        else:
-            found[metric.name] = metric
-    return found
-
-
-@contextlib.contextmanager
-def _without_its_optimizer(model: Any) -> Iterator[None]:
-    held = [n for n, x in vars(model).items() if isinstance(x, (*_OPTIMIZERS, recording.Recorder))]
-    with contextlib.ExitStack() as stack:
-        for name in {"optimizer", *held}:
-            stack.enter_context(recording.standing_in(model, name, recording.Recorder()))
-        yield
+def _refuse_changed_trainable(model: Any) -> None:
+    if layers := internals.trainable_changed_since_compile(model):
+        raise UserError(
+            f"`trainable` of {abridged(layers)} was changed after `compile`, and tf_keras's "
+            "`fit` would ignore that. Call `compile` after the change."
+        )

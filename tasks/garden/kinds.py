@@ -1,6 +1,7 @@
-"""What Lockstep knows of classifiers and detectors, to feed them its own data and export them.
+"""What Lockstep knows of Model Garden's classifiers and detectors, to feed and to export them.
 
-Any other task is fed its own records, and answers with its model's outputs.
+They can be fed any data that Lockstep reads, which is encoded as the records that their decoders
+expect. Any other task is fed its native TFRecords, and its export gives the model's raw outputs.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,130 +25,140 @@ from tasks.protocols import PerExample
 Fitted = Mapping[str, Any]
 
 
-class Kind:
+class TaskKind:
+    """The handling of a Model Garden task that Lockstep knows nothing special about.
+
+    Args:
+        config: The experiment's `task`.
+    """
+
     monitor = "loss"
-    takes_images = False
+    takes_images = False  # Whether its export takes an encoded image, and not a whole record.
 
     def __init__(self, config: Any) -> None:
-        self.config = config  # The experiment's `task`.
+        self.config = config
 
-    def checked_fields(self) -> Mapping[str, Field]:
-        """What each of its own records must have."""
+    def required_record_fields(self) -> Mapping[str, Field]:
+        """Returns the fields to check in each of the task's native records."""
         return {}
 
     def fields(self, schema: Schema) -> Sequence[str]:
-        """Of data other than its own records."""
+        """Returns the fields to read of data that is not the task's native records."""
         raise UserError(
             f"{type(self.config).__name__} needs the TFRecords that its decoder reads. Only "
             "classification and box detection can be fed other data."
         )
 
-    def for_other_data(self) -> None:
-        """Changes the config to suit that."""
+    def configure_for_converted_data(self) -> None:
+        """Changes the config to suit the records that `record_values` describes."""
+
+    def record_values(self, example: Example, fitted: Fitted) -> dict[str, tf.Tensor]:
+        """Converts an example to the values of a native record. An export's has only the image."""
+        raise NotImplementedError
 
     def fit(self, source: Source) -> Fitted:
+        """Returns facts about the training split, for the run to store."""
         return {}
 
     def check(self, source: Source) -> None:
-        pass
-
-    def values(self, example: Example, fitted: Fitted) -> dict[str, tf.Tensor]:
-        """Those of a record for its decoder. An export's example has only the image."""
-        raise NotImplementedError
+        """Raises UserError if a split does not suit the model."""
 
     def split(self, element: Any) -> tuple[Any, Any]:
-        """What its dataset yields, as (features, targets)."""
-        return element if isinstance(element, tuple) and len(element) == 2 else (element, ())
+        """Splits an element of the task's dataset into (features, targets)."""
+        is_pair = isinstance(element, tuple) and len(element) == 2
+        return element if is_pair else (element, ())
 
     def join(self, features: Any, targets: Any) -> Any:
+        """Undoes `split`."""
         return (features, targets) if tf.nest.flatten(targets) else features
 
-    def to_test(self, batch: Batch) -> Any:
+    def validation_inputs(self, batch: Batch) -> Any:
+        """Returns a batch as the task's `validation_step` takes it."""
         return self.join(batch.features, batch.targets)
 
     def infer(self, task: Any, model: Any, features: Any) -> Any:
+        """Calls the model for inference."""
         return with_autograph(task.inference_step)(features, model)
 
-    def answers(self, outputs: Any, fitted: Fitted) -> PerExample:
-        flat = dict(enumerate(tf.nest.flatten(outputs)))
-        if isinstance(outputs, Mapping) and len(outputs) == len(flat):
+    def predictions(self, outputs: Any, fitted: Fitted) -> PerExample:
+        """Returns what the export gives for the result of `infer`."""
+        tensors = tf.nest.flatten(outputs)
+        if isinstance(outputs, Mapping) and len(outputs) == len(tensors):
             return outputs
-        return {"output" if len(flat) == 1 else f"output_{n}": x for n, x in flat.items()}
+        if len(tensors) == 1:
+            return {"output": tensors[0]}
+        return {f"output_{index}": tensor for index, tensor in enumerate(tensors)}
 
 
-class Segmenter(Kind):
+class Segmenter(TaskKind):
+    """Semantic segmentation, which is fed only its native records."""
+
     monitor = "mean_iou"
 
 
-class _OfImages(Kind):
-    takes_images = True
-    least_label = 0
+class _ImageKind(TaskKind):
+    """What classifiers and detectors share: encoded images in, and named classes out."""
 
-    def first_label(self, classes: int) -> int:
-        return self.least_label
+    takes_images = True
+    min_label = 0
+
+    def background_classes(self, data_classes: int) -> int:
+        """Returns how many of the model's classes come before the data's first: 0 or 1."""
+        return self.min_label
 
     def fit(self, source: Source) -> Fitted:
-        """`classes` names each of the model's outputs."""
-        count = self.config.model.num_classes
-        if records := _whole(source):
+        """Returns a name for each of the model's classes, and the offset of the data's labels."""
+        model_classes = self.config.model.num_classes
+        if records := _native_records(source):
             texts = records.label_texts()
-            return {"classes": [texts.get(n) or str(n) for n in range(count)], "first_label": 0}
-        named = source.schema.classes or [str(n) for n in range(len(source.class_counts()))]
-        first = self.first_label(len(named))
-        if (spare := count - first - len(named)) != 0:
+            names = [texts.get(label) or str(label) for label in range(model_classes)]
+            return {"classes": names, "first_label": 0}
+
+        names = list(source.schema.classes or map(str, range(len(source.class_counts()))))
+        first_label = self.background_classes(len(names))
+        needed = first_label + len(names)
+        if needed != model_classes:
+            background = ", beside the background" if first_label else ""
             problem = (
-                f"The data has {len(named)} classes{', beside the background' * first}, and "
-                f"task.model.num_classes is {count}. Set it to {first + len(named)} in OVERRIDES."
+                f"The data has {len(names)} classes{background}, and task.model.num_classes is "
+                f"{model_classes}. Set it to {needed} in OVERRIDES."
             )
-            if spare < 0:
+            if needed > model_classes:
                 raise UserError(problem)
             say(problem)
-        unused = (f"unused {n}" for n in range(count - spare, count))
-        return {"classes": [*["background"] * first, *named, *unused], "first_label": first}
+        if first_label:
+            names.insert(0, "background")
+        names += [f"unused {label}" for label in range(needed, model_classes)]
+        return {"classes": names, "first_label": first_label}
 
     def check(self, source: Source) -> None:
-        count, records = self.config.model.num_classes, _whole(source)
-        for shard in records.shards if records else ():
-            for label in (
-                x for x in shard.index.stored_labels if x not in range(self.least_label, count)
-            ):
-                raise UserError(
-                    f"{shard.path} has the label {label}, and the model's classes run from "
-                    f"{self.least_label} to {count - 1}. Correct task.model.num_classes, or "
-                    "`lockstep pack` the records, which numbers them anew."
-                )
-
-    def _image(self, image: tf.Tensor, only_jpeg: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
-        """Bytes that any decoder reads as Lockstep does, and their (height, width)."""
-        content, pixels, size = decode.opened(image)
-
-        def encoded() -> tf.Tensor:
-            if only_jpeg:
-                return tf.io.encode_jpeg(pixels, quality=100, chroma_downsampling=False)
-            return tf.io.encode_png(pixels, compression=0)
-
-        return tf.cond(tf.size(pixels) > 0, encoded, lambda: content), tf.cast(size, tf.int64)
+        records = _native_records(source)
+        if not records:
+            return
+        model_classes = self.config.model.num_classes
+        for shard in records.shards:
+            for label in shard.index.stored_labels:
+                if label not in range(self.min_label, model_classes):
+                    raise UserError(
+                        f"{shard.path} has the label {label}, and the model's classes run from "
+                        f"{self.min_label} to {model_classes - 1}. Correct task.model.num_classes, "
+                        "or `lockstep pack` the records, which numbers them anew."
+                    )
 
 
-def _whole(source: Source) -> WholeRecords | None:
-    while isinstance(source, View):
-        source = source.below
-    return source if isinstance(source, WholeRecords) else None
+class Classifier(_ImageKind):
+    """Image classification, with one label an image or several."""
 
-
-class Classifier(_OfImages):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self._data = config.train_data
         self.monitor = "globalPR-AUC" if self._data.is_multilabel else "accuracy"
 
-    def checked_fields(self) -> Mapping[str, Field]:
-        label = (
-            {}
-            if self._data.is_multilabel
-            else {LABEL: Field("int64", (), self._data.label_field_key)}
-        )
-        return {IMAGE: Field("string", (), self._data.image_field_key), **label}
+    def required_record_fields(self) -> Mapping[str, Field]:
+        fields = {IMAGE: Field("string", (), self._data.image_field_key)}
+        if not self._data.is_multilabel:
+            fields[LABEL] = Field("int64", (), self._data.label_field_key)
+        return fields
 
     def fields(self, schema: Schema) -> Sequence[str]:
         if not (schema.fields.keys() >= {IMAGE, LABEL} and is_image_field(schema.fields[IMAGE])):
@@ -156,21 +167,22 @@ class Classifier(_OfImages):
             )
         return IMAGE, LABEL
 
-    def for_other_data(self) -> None:
+    def configure_for_converted_data(self) -> None:
         self.config.train_data.decode_jpeg_only = False
         self.config.validation_data.decode_jpeg_only = False
 
-    def first_label(self, classes: int) -> int:
-        """Model Garden's 1,001 ImageNet classes begin with a background."""
-        return int(self.config.model.num_classes == classes + 1)
+    def background_classes(self, data_classes: int) -> int:
+        # Model Garden's 1,001 ImageNet classes begin with a background.
+        return 1 if self.config.model.num_classes == data_classes + 1 else 0
 
-    def values(self, example: Example, fitted: Fitted) -> dict[str, tf.Tensor]:
+    def record_values(self, example: Example, fitted: Fitted) -> dict[str, tf.Tensor]:
         label = tf.cast(example.get(LABEL, 0), tf.int64) + fitted["first_label"]
-        image, _ = self._image(example[IMAGE], self.config.validation_data.decode_jpeg_only)
+        jpeg_only = self.config.validation_data.decode_jpeg_only
+        image, _ = _standard_encoding(example[IMAGE], jpeg_only=jpeg_only)
         return {self._data.image_field_key: image, self._data.label_field_key: label}
 
-    def answers(self, outputs: tf.Tensor, fitted: Fitted) -> PerExample:
-        probabilities = (tf.sigmoid if self._data.is_multilabel else tf.nn.softmax)(outputs)
+    def predictions(self, outputs: tf.Tensor, fitted: Fitted) -> PerExample:
+        probabilities = tf.sigmoid(outputs) if self._data.is_multilabel else tf.nn.softmax(outputs)
         return {
             "label": tf.gather(fitted["classes"], tf.argmax(outputs, axis=1)),
             "score": tf.reduce_max(probabilities, axis=1),
@@ -178,20 +190,21 @@ class Classifier(_OfImages):
         }
 
 
-class Detector(_OfImages):
-    least_label = 1
+class Detector(_ImageKind):
+    """RetinaNet and Mask R-CNN. Their class 0 is the background."""
+
+    min_label = 1
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.monitor = "AP" if config.use_coco_metrics else "loss"
         self._has_masks = config.model.get("include_mask", False)
 
-    def checked_fields(self) -> Mapping[str, Field]:
-        by_name = self.config.train_data.decoder.type == "label_map_decoder"
-        return {
-            IMAGE: Field("string", (), schemas.IMAGE_KEYS[0]),
-            **({} if by_name else schemas.BOX_FIELDS),
-        }
+    def required_record_fields(self) -> Mapping[str, Field]:
+        fields = {IMAGE: Field("string", (), schemas.IMAGE_KEYS[0])}
+        if self.config.train_data.decoder.type != "label_map_decoder":  # That reads labels' names.
+            fields.update(schemas.BOX_FIELDS)
+        return fields
 
     def fields(self, schema: Schema) -> Sequence[str]:
         if self._has_masks:
@@ -203,18 +216,24 @@ class Detector(_OfImages):
             raise UserError("The experiment detects objects, and the data has no boxes.")
         return IMAGE, *BOX_EDGES, BOX_LABEL, BOX_FLAGS[0]
 
-    def for_other_data(self) -> None:
+    def configure_for_converted_data(self) -> None:
         self.config.annotation_file = None
         for data in (self.config.train_data, self.config.validation_data):
             data.decoder.type = "simple_decoder"
 
-    def values(self, example: Example, fitted: Fitted) -> dict[str, tf.Tensor]:
-        image, size = self._image(example[IMAGE])
-        values = {schemas.IMAGE_KEYS[0]: image, "image/height": size[0], "image/width": size[1]}
-        values["image/source_id"] = tf.constant("0")  # See `to_test`.
-        for name in filter(example.__contains__, schemas.BOX_FIELDS):
-            own = example[name] + fitted["first_label"] if name == BOX_LABEL else example[name]
-            values[schemas.BOX_FIELDS[name].key] = own
+    def record_values(self, example: Example, fitted: Fitted) -> dict[str, tf.Tensor]:
+        image, size = _standard_encoding(example[IMAGE])
+        values = {
+            schemas.IMAGE_KEYS[0]: image,
+            "image/height": size[0],
+            "image/width": size[1],
+            "image/source_id": tf.constant("0"),  # `validation_inputs` replaces it.
+        }
+        for name, field in schemas.BOX_FIELDS.items():
+            if name in example:
+                values[field.key] = example[name]
+                if name == BOX_LABEL:
+                    values[field.key] += fitted["first_label"]
         return values
 
     def split(self, element: Any) -> tuple[Any, Any]:
@@ -224,41 +243,42 @@ class Detector(_OfImages):
     def join(self, features: Any, targets: Any) -> Any:
         return features["images"], targets
 
-    def to_test(self, batch: Batch) -> Any:
+    def validation_inputs(self, batch: Batch) -> Any:
         truth = dict(batch.targets["groundtruths"])
-        # Its scoring takes `int` of each, which NumPy no longer allows of a list of one.
+        # Model Garden's scoring calls `int` on each, which NumPy refuses for a list of one.
         truth["num_detections"] = tf.reshape(truth["num_detections"], [-1])
         if not (self.config.annotation_file or self._has_masks):
-            # Then ids only tell images apart, and unlike its hashes these never collide.
+            # The ids then only tell images apart. Unlike Model Garden's hashes, tags never collide.
             truth["source_id"] = tf.cast(batch.tags + 1, truth["source_id"].dtype)
         return self.join(batch.features, batch.targets | {"groundtruths": truth})
 
     def infer(self, task: Any, model: Any, features: Any) -> Any:
-        info = features["image_info"]  # The sizes before and after, the scale and the offset.
-        found = with_autograph(model.__call__)(
-            features["images"], image_shape=info[:, 1], training=False
+        # Its rows are the original size, the resized size, the scale and the offset.
+        image_info = features["image_info"]
+        outputs = with_autograph(model.__call__)(
+            features["images"], image_shape=image_info[:, 1], training=False
         )
-        if "detection_boxes" not in found:
+        if "detection_boxes" not in outputs:
             raise UserError("Set task.model.detection_generator.apply_nms to true in OVERRIDES.")
         names = ("detection_boxes", "detection_scores", "detection_classes", "num_detections")
-        return {name: found[name] for name in names} | {"image_info": info}
+        return {name: outputs[name] for name in names} | {"image_info": image_info}
 
-    def answers(self, outputs: Any, fitted: Fitted) -> PerExample:
-        """As those of `detect.gin`: (xmin, ymin, xmax, ymax) in the image's own pixels."""
-        size, _, scale, _ = tf.unstack(
-            tf.tile(outputs["image_info"], [1, 1, 2])[:, :, None], axis=1
-        )
-        boxes = tf.clip_by_value(outputs["detection_boxes"] / scale, 0.0, size)
+    def predictions(self, outputs: Any, fitted: Fitted) -> PerExample:
+        """Gives boxes as `detect.gin` does: (xmin, ymin, xmax, ymax) in the image's own pixels."""
+        info_per_edge = tf.tile(outputs["image_info"], [1, 1, 2])[:, :, None]
+        original_size, _, scale, _ = tf.unstack(info_per_edge, axis=1)
+        boxes_yx = tf.clip_by_value(outputs["detection_boxes"] / scale, 0.0, original_size)
         classes = tf.maximum(tf.cast(outputs["detection_classes"], tf.int32), 0)
         return {
-            "boxes": tf.gather(boxes, np.array([1, 0, 3, 2]), axis=2),
+            "boxes": tf.gather(boxes_yx, np.array([1, 0, 3, 2]), axis=2),
             "labels": tf.gather(fitted["classes"], classes),
             "scores": outputs["detection_scores"],
             "count": tf.cast(outputs["num_detections"], tf.int32),
         }
 
 
-_BY_CONFIG = {
+# By the name of the config's class, so that a language model need not import `official.vision`.
+_KIND_BY_CONFIG_CLASS = {
     "ImageClassificationTask": Classifier,
     "RetinaNetTask": Detector,
     "MaskRCNNTask": Detector,
@@ -266,7 +286,30 @@ _BY_CONFIG = {
 }
 
 
-def of(config: Any) -> Kind:
-    """By the names of Model Garden's classes, so that a language model need not import vision's."""
-    own = (x.__name__ for x in type(config).__mro__ if x.__module__.startswith("official.vision."))
-    return next((_BY_CONFIG[name] for name in own if name in _BY_CONFIG), Kind)(config)
+def kind_of_task(config: Any) -> TaskKind:
+    """Returns the handling that suits an experiment's `task`, which may be a user's subclass."""
+    for base in type(config).__mro__:
+        is_vision = base.__module__.startswith("official.vision.")
+        if is_vision and base.__name__ in _KIND_BY_CONFIG_CLASS:
+            return _KIND_BY_CONFIG_CLASS[base.__name__](config)
+    return TaskKind(config)
+
+
+def _native_records(source: Source) -> WholeRecords | None:
+    """Returns the source behind any views, if it gives the task's native records."""
+    while isinstance(source, View):
+        source = source.below
+    return source if isinstance(source, WholeRecords) else None
+
+
+def _standard_encoding(image: tf.Tensor, *, jpeg_only: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns bytes that any decoder reads as Lockstep reads `image`, and the (height, width)."""
+    content, pixels, size = decode.opened(image)
+
+    def encode_pixels() -> tf.Tensor:
+        if jpeg_only:
+            return tf.io.encode_jpeg(pixels, quality=100, chroma_downsampling=False)
+        return tf.io.encode_png(pixels, compression=0)
+
+    encoded = tf.cond(tf.size(pixels) > 0, encode_pixels, lambda: content)
+    return encoded, tf.cast(size, tf.int64)

@@ -1,4 +1,4 @@
-"""An experiment's input, taken apart: its files go to Lockstep, and its functions stay its own."""
+"""Takes an experiment's input apart: Lockstep reads its files, and calls its decoder and parser."""
 
 import dataclasses
 import functools
@@ -20,107 +20,153 @@ from data_io.hints import Hints
 from data_io.sources import user_file
 from data_io.sources.tfrecord import foreign, packed
 from data_io.storage import files
-from tasks.adapters.recording import explaining
+from tasks.adapters.errors import as_user_error
 
-Stage = Callable[..., Any] | None
-# Arguments of Model Garden's reader that decide which examples come, as only an order may.
-_BEYOND_AN_ORDER = {
+MapFunction = Callable[..., Any] | None
+
+# Arguments of Model Garden's InputReader that decide which examples come, which only Lockstep's
+# order may do. Each has the words that complete "The experiment's input ...".
+_OBSTACLES = {
     "sample_fn": "samples or repeats examples (as repeated_augment does)",
     "filter_fn": "drops some examples",
     "combine_fn": "mixes several data sets",
     "transform_and_batch_fn": "makes its own batches",
 }
+_IMAGES_PER_RECORD_FILE = 10  # With so many for each, a folder is one of loose images.
 
 
 @dataclasses.dataclass(frozen=True)
-class Reader:
-    decoder: Stage = None
-    parser: Stage = None
-    on_batches: Stage = None
-    obstacle: str | None = None  # Why Lockstep cannot do the reading.
+class InputFunctions:
+    """The functions that a task hands to Model Garden's InputReader."""
 
-    def example(self, record: tf.Tensor) -> Any:
-        return mapped(self.parser, mapped(self.decoder, record))
+    decoder: MapFunction = None
+    parser: MapFunction = None
+    postprocess: MapFunction = None  # It takes whole batches.
+    obstacle: str | None = None  # Why Lockstep cannot do the reading, if it cannot.
 
-
-def mapped(stage: Stage, value: Any) -> Any:
-    """As `Dataset.map` calls it."""
-    if stage is None:
-        return value
-    with explaining("The experiment's decoder or parser"):
-        return with_autograph(stage)(*(value if type(value) is tuple else [value]))
+    def parse_record(self, record: tf.Tensor) -> Any:
+        """Decodes and parses one serialized record."""
+        return call_as_map_does(self.parser, call_as_map_does(self.decoder, record))
 
 
-def take_apart(task: Any, params: Any, key: str) -> Reader:
-    """`params` is the config at `key`. No file is opened."""
+def call_as_map_does(function: MapFunction, element: Any) -> Any:
+    """Calls a function, if there is one, as `Dataset.map` would: a plain tuple is unpacked."""
+    if function is None:
+        return element
+    arguments = element if type(element) is tuple else (element,)
+    with as_user_error("The experiment's decoder or parser"):
+        return with_autograph(function)(*arguments)
+
+
+def capture_input(task: Any, params: Any, key: str) -> InputFunctions:
+    """Calls the task's `build_inputs` with InputReader mocked, to get the functions that it passes.
+
+    No file is opened.
+
+    Args:
+        task: Model Garden's task.
+        params: The config of its training or validation data.
+        key: That config's dotted key, for messages.
+    """
     from official.core.input_reader import InputReader
 
-    signature, seen = inspect.signature(InputReader), list[Any]()
+    signature = inspect.signature(InputReader)
+    reader_classes = []
+    arguments: dict[str, Any] = {}
 
-    def note(reader: Any, *args: Any, **kwargs: Any) -> None:
-        seen.append((type(reader), signature.bind(*args, **kwargs).arguments))
+    def fake_init(reader: Any, *args: Any, **kwargs: Any) -> None:
+        arguments.update(signature.bind(*args, **kwargs).arguments)
+        reader_classes.append(type(reader))
 
-    nothing, path = tf.data.Dataset.range(0), params.input_path or "unknown"
+    fake_dataset = tf.data.Dataset.range(0)
+    path = params.input_path or "unknown"
+    batch_size = params.global_batch_size or 1
     with (
-        explaining(f"Building the input of {key}"),
-        mock.patch.object(InputReader, "__init__", note),
-        mock.patch.object(InputReader, "read", lambda *_, **__: nothing),
+        as_user_error(f"Building the input of {key}"),
+        mock.patch.object(InputReader, "__init__", fake_init),
+        mock.patch.object(InputReader, "read", lambda *_, **__: fake_dataset),
     ):
         try:
-            size = params.global_batch_size or 1
-            result = task.build_inputs(params.replace(input_path=path, global_batch_size=size))
+            result = task.build_inputs(
+                params.replace(input_path=path, global_batch_size=batch_size)
+            )
         except Exception:
-            if not seen:
+            if not reader_classes:
                 raise
-            result = None  # It went on to work on the examples.
-    if len(seen) != 1 or seen[0][0] is not InputReader or result is not nothing:
-        return Reader(obstacle="is not that of one plain InputReader")
-    given = seen[0][1]
-    found = (why for name, why in _BEYOND_AN_ORDER.items() if given.get(name))
-    opener = given.get("dataset_fn", tf.data.TFRecordDataset)
-    opener = opener.func if isinstance(opener, functools.partial) else opener
-    other_files = None if opener is tf.data.TFRecordDataset else "reads other files than TFRecords"
-    if given["params"].input_path != path:
-        other_files = "is made from its files by the task"
-    decoder, parser, on_batches = map(given.get, ("decoder_fn", "parser_fn", "postprocess_fn"))
-    return Reader(decoder, parser, on_batches, next(found, other_files))
+            result = None  # The task went on to work on the fake dataset's examples.
+    if reader_classes != [InputReader] or result is not fake_dataset:
+        return InputFunctions(obstacle="is not that of one plain InputReader")
+    return InputFunctions(
+        decoder=arguments.get("decoder_fn"),
+        parser=arguments.get("parser_fn"),
+        postprocess=arguments.get("postprocess_fn"),
+        obstacle=_find_obstacle(arguments, path),
+    )
 
 
-def joined(params: Any) -> str:
-    """All the patterns of its `input_path`, with commas between."""
-    given = params.input_path or ""
-    return ",".join(_patterns(given if isinstance(given, str) else ",".join(given)))
+def _find_obstacle(reader_arguments: Mapping[str, Any], input_path: Any) -> str | None:
+    for name, obstacle in _OBSTACLES.items():
+        if reader_arguments.get(name):
+            return obstacle
+    if reader_arguments["params"].input_path != input_path:
+        return "is made from its files by the task"
+    dataset_class = reader_arguments.get("dataset_fn", tf.data.TFRecordDataset)
+    if isinstance(dataset_class, functools.partial):
+        dataset_class = dataset_class.func
+    if dataset_class is not tf.data.TFRecordDataset:
+        return "reads other files than TFRecords"
+    return None
 
 
-def path_of(params: Any, key: str) -> str | None:
-    """The same, once each is known to match."""
-    for pattern in _patterns(joined(params)):
+def input_path(params: Any) -> str:
+    """Returns the patterns of a data config's `input_path`, made absolute and joined by commas."""
+    patterns = params.input_path or ""
+    if not isinstance(patterns, str):
+        patterns = ",".join(patterns)
+    return ",".join(_split_patterns(patterns))
+
+
+def existing_input_path(params: Any, key: str) -> str | None:
+    """Returns `input_path(params)`, or None if it is empty.
+
+    Raises:
+        UserError: If a pattern matches nothing. The message names the config's dotted `key`.
+    """
+    path = input_path(params)
+    for pattern in _split_patterns(path):
         try:
-            _ = files.is_folder(pattern) or discover.matching(pattern)
+            if not files.is_folder(pattern):
+                discover.matching(pattern)
         except UserError as error:
             fix = f"It is {key}.input_path: set that in OVERRIDES, or pass --data."
             raise UserError(f"{error.message.removesuffix('Check the path.')}{fix}") from error
-    return joined(params) or None
+    return path or None
 
 
-def _patterns(text: str) -> list[str]:
-    return [files.absolute(part.strip()) for part in text.split(",") if part.strip()]
+def _split_patterns(text: str) -> list[str]:
+    return [files.absolute(pattern.strip()) for pattern in text.split(",") if pattern.strip()]
 
 
-def record_files(data: Data, is_one_split: bool, hints: Hints) -> Mapping[str, list[str]] | None:
-    """By split, if the data is TFRecords that `pack` did not write."""
-    if not isinstance(data, str | os.PathLike) or user_file.names_one(path := os.fspath(data)):
+def native_record_files(
+    data: Data, hints: Hints, *, is_one_split: bool
+) -> Mapping[str, list[str]] | None:
+    """Returns the files of each split if the data is TFRecords that `pack` did not write."""
+    if not isinstance(data, str | os.PathLike):
         return None
-    if files.is_folder(root := files.absolute(path)):
+    path = os.fspath(data)
+    if user_file.names_one(path):
+        return None
+    root = files.absolute(path)
+    if files.is_folder(root):
         if packed.is_packed(root):
             return None
         tree = Tree(root)
         paths = list(filter(foreign.is_record_file, tree.others))
-        if len(paths) <= len(tree.images) // 10:
+        if len(paths) <= len(tree.images) // _IMAGES_PER_RECORD_FILE:
             return None
         foreign.require_all_shards(paths, None, hints)
     else:
-        patterns = [root] if files.exists(root) else _patterns(path)
+        patterns = [root] if files.exists(root) else _split_patterns(path)
         paths = [match for pattern in patterns for match in discover.matching(pattern)]
         if not foreign.is_record_file(paths[0]):
             return None

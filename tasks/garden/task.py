@@ -1,4 +1,4 @@
-"""The task: Model Garden's model, parser, steps and optimizer, in Lockstep's order and loop."""
+"""`Garden`: Model Garden's model, parser, steps and optimizer, in Lockstep's order and loop."""
 
 import contextlib
 import dataclasses
@@ -25,47 +25,64 @@ from data_io.sources.source import Source
 from data_io.sources.tfrecord.examples import serialize_in_graph
 from data_io.sources.tfrecord.whole import RECORD, open_whole
 from data_io.storage import files
-from tasks.adapter import Adapter, Stepped
-from tasks.adapters import stepping
-from tasks.adapters.recording import Recorder, explaining
+from tasks.adapter import Adapter, RecordedStep
+from tasks.adapters.errors import as_user_error
+from tasks.adapters.recording import RecordingOptimizer, record_training_step
 from tasks.garden import experiment, reading, settings
-from tasks.garden.experiment import Overrides
-from tasks.garden.parts import TRAIN_DATA, VALIDATION_DATA, Parts
-from tasks.protocols import Observed, PerExample
+from tasks.garden.built_experiment import TRAIN_DATA, VALIDATION_DATA, BuiltExperiment
+from tasks.garden.experiment import Overrides, ParsedOverrides
+from tasks.protocols import Exporting, Observed, PerExample
 
-# Evaluation and export go by the overrides that a run began with, so only these may change.
+# Evaluation and export go by the overrides that a run began with, so only these keys may change.
 _MAY_CHANGE = re.compile(r"(trainer|runtime)\.|task\.(train_data|init_)|.*(input_path|batch_size)$")
 
 
 @gin.configurable
 @dataclasses.dataclass
-class Garden(Adapter):
+class Garden(Adapter, Exporting):
+    """Trains a Model Garden experiment with its own model, parser, steps and optimizer.
+
+    Lockstep reads the experiment's native TFRecords, or converts other images and labels to such
+    records. Where it can do neither, the experiment's own `build_inputs` does the reading.
+
+    Args:
+        experiment: The name under which it is registered, such as 'resnet_imagenet'.
+        overrides: Changes to its config: the path of a YAML file, text of the form
+            `key=value,key=value`, a dict, or a list of those.
+    """
+
     experiment: str | None = None
     overrides: Overrides = None
 
+    # The experiment and its settings.
+
     @functools.cached_property
-    def _overrides(self) -> Any:
-        """A stored run has its own copy, so its YAML files may move."""
+    def _parsed_overrides(self) -> ParsedOverrides:
+        """A stored run has its own copy of the overrides, so its YAML files may move."""
         stored = getattr(self, "fitted", {}).get("overrides")
-        return experiment.read(self.overrides) if stored is None else stored
+        return experiment.read_overrides(self.overrides) if stored is None else stored
 
     @functools.cached_property
-    def _own(self) -> Parts:
+    def _native(self) -> BuiltExperiment:
+        """The experiment as it reads its native records. It is known before the data is."""
         with tf.init_scope():
-            return Parts(self.experiment, self._overrides, is_other_data=False)
+            return BuiltExperiment(
+                self.experiment, self._parsed_overrides, for_converted_data=False
+            )
 
     @functools.cached_property
-    def _for_other_data(self) -> Parts:
+    def _for_converted_data(self) -> BuiltExperiment:
         with tf.init_scope():
-            return Parts(self.experiment, self._overrides, is_other_data=True)
+            return BuiltExperiment(self.experiment, self._parsed_overrides, for_converted_data=True)
 
     @property
-    def _parts(self) -> Parts:
-        return self._for_other_data if IMAGE in self.schema.fields else self._own
+    def _built(self) -> BuiltExperiment:
+        """The experiment as it suits this run's data."""
+        return self._for_converted_data if IMAGE in self.schema.fields else self._native
 
     @property
     def monitor(self) -> str:  # type: ignore[override]
-        return self._own.kind.monitor
+        return self._native.kind.monitor
 
     @property
     def higher_is_better(self) -> bool:  # type: ignore[override]
@@ -75,199 +92,244 @@ class Garden(Adapter):
         return {"EXPERIMENT": self.experiment}
 
     def settings(self) -> Mapping[str, Any]:
-        """For `Settings(**task.settings())`. garden.gin does that."""
-        return settings.of_the_run(self._own.config)
+        """Returns the experiment's settings, for `trainer.Settings(**task.settings())`.
+
+        garden.gin applies the same ones.
+        """
+        return settings.run_settings(self._native.config)
 
     def optimization(self) -> Mapping[str, Any]:
-        return self._own.optimization
+        return self._native.optimization
 
     def notices(self) -> Iterator[str]:
-        parts = self._parts
-        lines = [f"{by}, for {', '.join(keys)}" for by, keys in parts.replaced.items()]
-        asked = parts.config.runtime.mixed_precision_dtype
-        if asked not in (None, "float32") and self.settings()["precision"] == "auto":
-            lines.append(f"Settings.precision, for {asked} on a machine without an accelerator")
+        built = self._built
+        lines = [
+            f"{replacement}, for {', '.join(keys)}"
+            for replacement, keys in built.replaced_settings.items()
+        ]
+        precision = built.config.runtime.mixed_precision_dtype
+        if precision not in (None, "float32") and self.settings()["precision"] == "auto":
+            lines.append(f"Settings.precision, for {precision} on a machine without an accelerator")
         if lines:
-            yield "\n  ".join(
-                ["In place of some settings of the experiment, Lockstep has:", *lines]
-            )
-        if obstacle := parts.obstacle:
+            heading = "In place of some settings of the experiment, Lockstep has:"
+            yield "\n  ".join([heading, *lines])
+        if obstacle := built.input_obstacle:
             yield f"The experiment's input {obstacle}, so Lockstep leaves the reading to it."
-        if changed := self._changes():
+        if changed := self._keys_changed_since_start():
             yield f"Changed in the experiment since the run began: {abridged(changed)}"
 
-    def _changes(self) -> list[str]:
-        stored = self.fitted.get("overrides", self._overrides)
-        then, now = (
-            dict(experiment.flattened(experiment.load(self.experiment, x).as_dict()))
-            for x in (stored, self._overrides)
-        )
-        return [key for key in now if now[key] != then.get(key)]
+    def _keys_changed_since_start(self) -> list[str]:
+        def flat_config(overrides: ParsedOverrides) -> dict[str, Any]:
+            return dict(experiment.flatten(experiment.load(self.experiment, overrides).as_dict()))
+
+        at_start = flat_config(self.fitted.get("overrides", self._parsed_overrides))
+        now = flat_config(self._parsed_overrides)
+        return [key for key, value in now.items() if value != at_start.get(key)]
+
+    # The data.
 
     def own_data(self) -> tuple[str | None, str | None]:
-        own = self._own
-        if own.tfds_name:
+        native = self._native
+        if native.train_tfds_name:
             raise UserError(
-                f"{self.experiment} takes '{own.tfds_name}' from TFDS, and Lockstep downloads "
-                "nothing. Pass --data, or set task.train_data.input_path and clear tfds_name."
+                f"{self.experiment} takes '{native.train_tfds_name}' from TFDS, and Lockstep "
+                "downloads nothing. Pass --data, or set task.train_data.input_path and clear "
+                "tfds_name."
             )
-        if own.obstacle:
+        if native.input_obstacle:
             return None, None
-        if not (train := reading.path_of(own.config.task.train_data, TRAIN_DATA)):
+        config = native.config.task
+        train_path = reading.existing_input_path(config.train_data, TRAIN_DATA)
+        if not train_path:
             raise UserError(
                 f"{self.experiment} names no data. Pass --data, or set {TRAIN_DATA}.input_path."
             )
-        return train, reading.path_of(own.config.task.validation_data, VALIDATION_DATA)
+        return train_path, reading.existing_input_path(config.validation_data, VALIDATION_DATA)
 
     def open_splits(self, data: Data, options: DataOptions, hints: Hints) -> dict[str, Source]:
-        if obstacle := self._own.obstacle:
+        native = self._native
+        if obstacle := native.input_obstacle:
             raise UserError(
                 f"The input of {self.experiment} {obstacle}, so Lockstep cannot feed it. Change "
                 "that in OVERRIDES, or give its input_path there and drop --data."
             )
-        task, is_fed = self._own.config.task, IMAGE in getattr(self, "schema", Schema()).fields
-        named = [reading.joined(params) for params in (task.train_data, task.validation_data)]
-        is_own = isinstance(data, str | os.PathLike) and os.fspath(data) in named
-        if is_own and self._own.validation_tfds_name and not task.validation_data.input_path:
-            refuse_doubt(
-                f"{self.experiment} validates on '{self._own.validation_tfds_name}' from TFDS, "
-                "which Lockstep does not download",
-                f"Set {VALIDATION_DATA}.input_path, or clear its tfds_name to hold out examples",
-            )
-        if is_fed and hints.is_other_data:
+        is_input_path = self._is_input_path(data)
+        if is_input_path:
+            self._refuse_validation_from_tfds()
+        run_converts_its_data = IMAGE in getattr(self, "schema", Schema()).fields
+        if run_converts_its_data and hints.is_other_data:
             return super().open_splits(data, options, hints)
-        if not (by_split := reading.record_files(data, is_own, hints)):
+        files_by_split = reading.native_record_files(data, hints, is_one_split=is_input_path)
+        if not files_by_split:
             return super().open_splits(data, options, hints)
-        if len(by_split) == 1 and not hints.is_other_data:
-            by_split = {TRAIN: next(iter(by_split.values()))}
+
+        if len(files_by_split) == 1 and not hints.is_other_data:
+            (paths,) = files_by_split.values()
+            files_by_split = {TRAIN: paths}
         faults = options.faults()
-        sources = open_whole(by_split, self._own.kind.checked_fields(), faults, hints)
-        sizes = (f"{len(one):,}" + f" {name}" * (not is_own) for name, one in sources.items())
+        sources = open_whole(files_by_split, native.kind.required_record_fields(), faults, hints)
+        sizes = [
+            f"{len(source):,}" if is_input_path else f"{len(source):,} {split}"
+            for split, source in sources.items()
+        ]
         say(f"Reading {data} as the experiment's own TFRecords: {abridged(sizes)}.")
         report_skipped(faults)
         return sources
 
+    def _is_input_path(self, data: Data) -> bool:
+        """Returns whether `data` is the experiment's own `input_path`, for either split."""
+        config = self._native.config.task
+        paths = reading.input_path(config.train_data), reading.input_path(config.validation_data)
+        return isinstance(data, str | os.PathLike) and os.fspath(data) in paths
+
+    def _refuse_validation_from_tfds(self) -> None:
+        tfds_name = self._native.validation_tfds_name
+        if tfds_name and not self._native.config.task.validation_data.input_path:
+            refuse_doubt(
+                f"{self.experiment} validates on '{tfds_name}' from TFDS, "
+                "which Lockstep does not download",
+                f"Set {VALIDATION_DATA}.input_path, or clear its tfds_name to hold out examples",
+            )
+
     def fields(self, schema: Schema) -> Sequence[str]:
-        return [RECORD] if RECORD in schema.fields else self._own.kind.fields(schema)
+        return [RECORD] if RECORD in schema.fields else self._native.kind.fields(schema)
 
     def fit(self, source: Source) -> Mapping[str, Any]:
-        settings.refuse_loss_bound(self._own.config)
-        return {"overrides": self._overrides, **self._parts.kind.fit(source)}
+        settings.refuse_loss_bound(self._native.config)
+        return {"overrides": self._parsed_overrides, **self._built.kind.fit(source)}
 
     def check(self, source: Source) -> None:
-        if fixed := [key for key in self._changes() if not _MAY_CHANGE.match(key)]:
+        changed = [key for key in self._keys_changed_since_start() if not _MAY_CHANGE.match(key)]
+        if changed:
             raise UserError(
-                f"The run began with other values of {abridged(fixed, 6)}. Restore them, or train "
-                "in a new model_dir."
+                f"The run began with other values of {abridged(changed, 6)}. Restore them, or "
+                "train in a new model_dir."
             )
-        self._parts.kind.check(source)
+        self._built.kind.check(source)
 
     def preprocess(self, example: Example, seed: tf.Tensor | None) -> tuple[Any, Any]:
-        parts = self._parts
-        if (record := example.get(RECORD)) is None:
-            record = serialize_in_graph(parts.kind.values(example, self.fitted))
-        reader = parts.validation if seed is None else parts.training
-        if reader.obstacle:
+        built = self._built
+        record = example.get(RECORD)
+        if record is None:
+            record = serialize_in_graph(built.kind.record_values(example, self.fitted))
+        functions = built.validation_input if seed is None else built.train_input
+        if functions.obstacle:
             raise UserError(
-                f"The input of {VALIDATION_DATA} {reader.obstacle}. Complete it in OVERRIDES."
+                f"The input of {VALIDATION_DATA} {functions.obstacle}. Complete it in OVERRIDES."
             )
-        return parts.kind.split(reader.example(record))
+        return built.kind.split(functions.parse_record(record))
 
     @property
     def has_own_input(self) -> bool:
-        parts = self._parts
-        return bool(parts.obstacle or parts.training.on_batches or parts.validation.on_batches)
-
-    def input_fn(self, context: tf.distribute.InputContext, plan: pipeline.Plan) -> Any:
-        parts = self._parts
-        reader, kind = parts.training if plan.training else parts.validation, parts.kind
-        if plan.source is None:
-            return parts.own_dataset(context, plan.training, plan.batch_size)
-        batches = super().input_fn(context, plan)
-        if reader.on_batches is None:
-            return batches
-        return pipeline.map_batches(
-            batches,
-            plan,
-            lambda *pair: kind.split(reading.mapped(reader.on_batches, kind.join(*pair))),
+        """Whether `input_fn` does more than pass the standard batches on."""
+        built = self._built
+        return bool(
+            built.input_obstacle
+            or built.train_input.postprocess
+            or built.validation_input.postprocess
         )
 
+    def input_fn(self, context: tf.distribute.InputContext, plan: pipeline.Plan) -> Any:
+        built = self._built
+        functions = built.train_input if plan.training else built.validation_input
+        if plan.source is None:
+            return built.build_own_dataset(context, plan.batch_size, training=plan.training)
+        batches = super().input_fn(context, plan)
+        if functions.postprocess is None:
+            return batches
+
+        def postprocess_batch(features: Any, targets: Any) -> tuple[Any, Any]:
+            batch = built.kind.join(features, targets)
+            return built.kind.split(reading.call_as_map_does(functions.postprocess, batch))
+
+        return pipeline.map_batches(batches, plan, postprocess_batch)
+
+    # The model and its steps.
+
     def build_model(self) -> Any:
-        with explaining("Building the experiment's model"):
-            return self._parts.task.build_model()
+        with as_user_error("Building the experiment's model"):
+            return self._built.task.build_model()
 
     def complete(self, model: Any, blank: Batch) -> None:
         self.infer(model, blank.features)
 
     def initialize(self, model: Any) -> None:
-        settings.refuse_loss_bound(self._own.config)  # Without a source, there was no `fit`.
-        if origin := self._parts.config.task.init_checkpoint:
-            _require_checkpoint(origin)
-        with explaining(f"Loading task.init_checkpoint, {origin},"):
-            self._parts.task.initialize(model)
+        settings.refuse_loss_bound(self._native.config)  # Without a source, there was no `fit`.
+        checkpoint = self._built.config.task.init_checkpoint
+        if checkpoint:
+            _require_checkpoint(checkpoint)
+        with as_user_error(f"Loading task.init_checkpoint, {checkpoint},"):
+            self._built.task.initialize(model)
 
-    def train_step(self, model: Any, batch: Batch) -> Stepped:
-        parts, metrics = self._parts, self._parts.training_metrics
+    def train_step(self, model: Any, batch: Batch) -> RecordedStep:
+        built = self._built
 
         def step(batch: Batch) -> Any:
-            inputs = parts.kind.join(batch.features, batch.targets)
-            return with_autograph(parts.task.train_step)(
-                inputs,
+            return with_autograph(built.task.train_step)(
+                built.kind.join(batch.features, batch.targets),
                 model=model,
-                optimizer=Recorder(),
-                metrics=[*metrics.values(), *model.metrics],
+                optimizer=RecordingOptimizer(),
+                metrics=[*built.train_metrics.values(), *model.metrics],
             )
 
-        watched = {metric.name: metric for metric in model.metrics} | metrics
-        return stepping.training("The experiment's `train_step`", step, batch, watched)
+        metrics = {metric.name: metric for metric in model.metrics} | built.train_metrics
+        return record_training_step("The experiment's `train_step`", step, batch, metrics)
 
-    def test_step(self, model: Any, batch: Batch) -> Stepped:
-        parts = self._parts
+    def test_step(self, model: Any, batch: Batch) -> RecordedStep:
+        built = self._built
 
         def step(batch: Batch) -> Any:
-            metrics = list(parts.testing_metrics.values())
-            validate = with_autograph(parts.task.validation_step)
-            return {"loss": 0.0} | validate(parts.kind.to_test(batch), model=model, metrics=metrics)
+            logs = with_autograph(built.task.validation_step)(
+                built.kind.validation_inputs(batch),
+                model=model,
+                metrics=list(built.validation_metrics.values()),
+            )
+            return {"loss": 0.0} | logs  # Not every task has a loss in validation.
 
-        watched = {metric.name: metric for metric in model.metrics} | parts.all_testing_metrics
-        return parts.testing.run(step, batch, watched)
+        metrics = {metric.name: metric for metric in model.metrics} | built.all_validation_metrics
+        return built.evaluation.run(step, batch, metrics)
 
     def keras_metrics(self) -> Mapping[str, Any]:
-        return self._parts.testing.meters
+        return self._built.evaluation.host_metrics
 
     def summarize(self, observed: Observed, source: Source | None) -> Mapping[str, Any]:
         with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints its progress.
-            return self._parts.summary(observed)
+            return self._built.summarize(observed)
+
+    # The export.
 
     def infer(self, model: Any, features: Any) -> Any:
-        with explaining("Calling the experiment's model"):
-            return self._parts.kind.infer(self._parts.task, model, features)
+        with as_user_error("Calling the experiment's model"):
+            return self._built.kind.infer(self._built.task, model, features)
 
     def postprocess(self, outputs: Any) -> PerExample:
-        return self._parts.kind.answers(outputs, self.fitted)
+        return self._built.kind.predictions(outputs, self.fitted)
 
     def serving_specs(self) -> Mapping[str, tf.TensorSpec]:
-        return {IMAGE if self._own.kind.takes_images else RECORD: tf.TensorSpec([], tf.string)}
+        name = IMAGE if self._native.kind.takes_images else RECORD
+        return {name: tf.TensorSpec([], tf.string)}
 
 
-def _require_checkpoint(origin: str) -> None:
-    """Model Garden would pass over an empty folder, and start from nothing."""
+def _require_checkpoint(path: str) -> None:
+    """Refuses a missing checkpoint. Model Garden would pass over an empty folder in silence."""
     fix = "Copy it here and set task.init_checkpoint in OVERRIDES, or set that to null."
-    say(f"Starting from the experiment's checkpoint, {origin}")
+    say(f"Starting from the experiment's checkpoint, {path}")
     try:
-        is_there = any(map(files.exists, (f"{origin}.index", os.path.join(origin, "checkpoint"))))
+        exists = files.exists(f"{path}.index") or files.exists(os.path.join(path, "checkpoint"))
     except StorageError as error:
         raise UserError(f"The checkpoint cannot be reached: {error.fault}. {fix}") from error
-    if not is_there:
-        raise UserError(f"There is no checkpoint at {origin}. {fix}")
+    if not exists:
+        raise UserError(f"There is no checkpoint at {path}. {fix}")
 
 
 @gin.configurable(module="lockstep")
 def of_experiment() -> Any:
-    """The experiment's value for the field of `Settings` that names this call's scope."""
-    name = gin.current_scope()[-1]
+    """Returns the experiment's value for the field of `Settings` that the gin scope names.
+
+    garden.gin uses it as in `SEED = @seed/of_experiment()`.
+    """
+    setting = gin.current_scope()[-1]
     with gin.config_scope(None):
         task = Garden()
-    return settings.of_the_run(experiment.load(task.experiment, experiment.read(task.overrides)))[
-        name
-    ]
+    config = experiment.load(task.experiment, experiment.read_overrides(task.overrides))
+    return settings.run_settings(config)[setting]

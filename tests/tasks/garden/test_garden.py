@@ -79,7 +79,7 @@ def test_six_steps_give_the_weights_of_its_own_step_and_optimizer(name, tmp_path
     parts = assemble(task, opened, settings, strategy.local())
     ours, batches = parts.state.network.model, list(on_one_host(task, parts.plan()).take(6))
 
-    config = experiment.load(name, experiment.read(overrides))
+    config = experiment.load(name, experiment.read_overrides(overrides))
     garden = task_factory.get_task(config.task)
     model, start = garden.build_model(), ours.get_weights()
     inputs = [(b.features["images"], b.targets) if name == RETINANET else b[:2] for b in batches]
@@ -136,7 +136,7 @@ def test_its_own_paths_serve_and_padding_counts_for_nothing(tmp_path, lockstep):
 
     from official.core import task_factory
 
-    config = experiment.load(BERT, experiment.read(overrides))
+    config = experiment.load(BERT, experiment.read_overrides(overrides))
     garden, model = task_factory.get_task(config.task), trainer.load(Garden(BERT), run)
     (everything,), metrics = (
         garden.build_inputs(config.task.validation_data),
@@ -239,7 +239,7 @@ def test_every_setting_of_the_trainer_and_the_reader_has_a_place():
         *settings._REPLACED.values(),
         *list(settings._REFUSED.values())[:-1],
     )
-    keys = dict(experiment.flattened(config_definitions.ExperimentConfig().as_dict()))
+    keys = dict(experiment.flatten(config_definitions.ExperimentConfig().as_dict()))
     its_own = {"task.init_checkpoint", "task.model", "task.name"}
     assert {x for x in keys if not any(re.fullmatch(one, x) for one in places)} == its_own
 
