@@ -1,1 +1,1 @@
-"""Flags and gin, which stay at the edge."""
+"""The `lockstep` command. It turns flags and gin files into the arguments of `trainer.jobs`."""

@@ -1,61 +1,74 @@
-"""Mistakes that gin lets pass, or reports without the fix."""
+"""Finds the mistakes that gin lets pass, or reports without saying how to fix them."""
 
+import inspect
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from data_io.base import typed
 from data_io.base.errors import UserError, suggest
 from trainer import internals
 from trainer.cli import recipes
-from trainer.cli.gin_files import Binding, Macro, Reference, Script
+from trainer.cli.gin_files import Binding, Macro, Script
+
+
+class _Target(NamedTuple):
+    """What a binding sets. It is the same for every way to spell the configurable's name."""
+
+    scope: str
+    full_name: str
+    argument: str
+
+
+def _target(binding: Binding) -> _Target:
+    full_names = {} if binding.is_macro else internals.gin_configurables(binding.selector)
+    return _Target(binding.scope, next(iter(full_names), binding.selector), binding.argument)
+
+
+def _in_force(bindings: Sequence[Binding]) -> list[Binding]:
+    """Drops each binding that a later one overrides."""
+    return list({_target(binding): binding for binding in bindings}.values())
+
+
+def _macros_by_name(bindings: Iterable[Binding]) -> dict[str, Binding]:
+    return {binding.name: binding for binding in bindings if binding.is_macro}
 
 
 def refuse_unknown_names(bindings: Iterable[Binding]) -> None:
-    """For the first binding that names a configurable, or a setting of one, that there is not."""
-    names = {found.name for found in internals.gin_configurables().values()}
+    """Raises UserError for the first binding that names an unknown configurable or parameter."""
     for binding in bindings:
-        selectors = [reference.selector for reference in binding.mentions(Reference)]
-        for selector in selectors + [binding.selector] * bool(binding.argument):
-            if not internals.gin_configurables(selector):
-                raise UserError(
-                    f"{binding.where}: nothing is called '{selector}'. {suggest(selector, names)}"
-                )
-        if not binding.argument:
+        for selector in binding.references():
+            _require_configurable(selector, binding)
+        if binding.is_macro:
             continue
-        known = recipes.parameters(
-            internals.gin_configurables(binding.selector).popitem()[1].wrapped
-        )
-        if binding.argument not in known and "kwargs" not in known:
+        _require_configurable(binding.selector, binding)
+        _, configurable = internals.gin_configurables(binding.selector).popitem()
+        parameters = list(inspect.signature(configurable.wrapped).parameters)
+        if binding.argument not in parameters and "kwargs" not in parameters:
             raise UserError(
                 f"{binding.where}: {binding.selector} has no setting '{binding.argument}'. "
-                f"{suggest(binding.argument, known)}"
+                f"{suggest(binding.argument, parameters)}"
             )
 
 
-def in_force(bindings: Sequence[Binding]) -> list[Binding]:
-    """Without those that a later one overrides."""
-    return list({_key(binding): binding for binding in bindings}.values())
-
-
-def _key(binding: Binding) -> tuple[str, str, str]:
-    """The same for every way to spell a configurable's name."""
-    full_names = internals.gin_configurables(binding.selector) if binding.argument else {}
-    return binding.scope, next(iter(full_names), binding.selector), binding.argument
+def _require_configurable(selector: str, binding: Binding) -> None:
+    if not internals.gin_configurables(selector):
+        names = {configurable.name for configurable in internals.gin_configurables().values()}
+        raise UserError(
+            f"{binding.where}: nothing is called '{selector}'. {suggest(selector, names)}"
+        )
 
 
 def check_macros(bindings: Sequence[Binding]) -> None:
-    current = in_force(bindings)
-    defined = {binding.name: binding for binding in current if not binding.argument}
-    used = {macro.name for binding in current for macro in binding.mentions(Macro)}
-    for name, binding in defined.items():
-        if name not in used and not _may_be_unused(binding):
-            once = {_key(x) for x in bindings if any(m.name == name for m in x.mentions(Macro))}
-            fixes = (
-                f"{x.where} sets {x.name} itself. Drop one." for x in current if _key(x) in once
-            )
-            fix = next(fixes, suggest(name, used))
-            raise UserError(f"{binding.where}: Nothing uses the macro {name}. {fix}")
+    """Raises UserError for a macro that is set but not used, or used but not set."""
+    in_force = _in_force(bindings)
+    defined = _macros_by_name(in_force)
+    used = {name for binding in in_force for name in binding.macros_used()}
+    for name, macro in defined.items():
+        if name not in used and not _may_be_unused(macro):
+            fix = _overridden_use(name, bindings) or suggest(name, used)
+            raise UserError(f"{macro.where}: Nothing uses the macro {name}. {fix}")
     for name in sorted(used - defined.keys()):
         if not internals.is_gin_constant(name):
             raise UserError(
@@ -63,72 +76,103 @@ def check_macros(bindings: Sequence[Binding]) -> None:
             )
 
 
+def _overridden_use(macro_name: str, bindings: Sequence[Binding]) -> str | None:
+    """Names the binding that has replaced a use of the macro, if there is one."""
+    targets = {_target(binding) for binding in bindings if macro_name in binding.macros_used()}
+    for binding in _in_force(bindings):
+        if _target(binding) in targets:
+            return f"{binding.where} sets {binding.name} itself. Drop one."
+    return None
+
+
 def _may_be_unused(macro: Binding) -> bool:
-    """A recipe's own may, once its use is overridden. A run's config.gin then still holds it."""
+    """A recipe's macro may, once its use is overridden. A run's config.gin then still holds it."""
+    if macro.script.provides_defaults:
+        return True
     if not macro.script.is_written_by_gin:
-        return macro.script.is_shipped
+        return False
     paths = (os.path.join(recipes.FOLDER, name) for name in (recipes.BASE, *recipes.names()))
-    shipped = (Script.from_file(path, []) for path in paths)
-    return any(binding.name == macro.name for script in shipped for binding in script.bindings)
-
-
-def epochs_replace_steps(bindings: Sequence[Binding]) -> bool:
-    """Whether EPOCHS was set after TRAIN_STEPS. Within one file, or among flags, the steps win."""
-    lengths = [binding for binding in bindings if binding.name in ("EPOCHS", "TRAIN_STEPS")]
-    last = {binding.name: binding for binding in lengths}
-    epochs, steps = last["EPOCHS"], last["TRAIN_STEPS"]
-    is_later = lengths[-1] is epochs and epochs.script.path != steps.script.path
-    return is_later and epochs.value is not None
-
-
-def unread(bindings: Sequence[Binding]) -> list[Binding]:
-    """The bindings that a user wrote, and that no call has been given so far."""
-    read = internals.gin_arguments_read()
-
-    def is_read(binding: Binding) -> bool:
-        scope, name, argument = _key(binding)
-        scopes = (f"{found}/" for found, *given in read if given == [name, argument])
-        return any(not scope or found.startswith(f"{scope}/") for found in scopes)
-
-    typed = (
-        b for b in in_force(bindings) if not (b.script.is_shipped or b.script.is_written_by_gin)
-    )
-    return [binding for binding in typed if binding.argument and not is_read(binding)]
+    return any(macro.name in _macros_by_name(Script.from_file(path).bindings) for path in paths)
 
 
 def check_types(bindings: Sequence[Binding]) -> None:
-    """Each value against the annotation of what it is bound to, before anything is called."""
-    current = in_force(bindings)
-    macros = {binding.name: binding for binding in current if not binding.argument}
-    for binding in (binding for binding in current if binding.argument):
-        origin, followed = binding, set[str]()
-        while isinstance(origin.value, Macro) and origin.value.name in macros.keys() - followed:
-            followed.add(origin.value.name)
-            origin = macros[origin.value.name]
-        if origin.mentions(Macro) or origin.mentions(Reference):  # Known only once it is made.
+    """Checks each value against the annotation of its parameter, before anything is called."""
+    in_force = _in_force(bindings)
+    macros = _macros_by_name(in_force)
+    for binding in in_force:
+        if binding.is_macro:
             continue
-        called = f"{origin.where}: {origin.name}"
+        origin = _follow_macros(binding, macros)
+        if origin.macros_used() or origin.references():  # Its value is known only once it is made.
+            continue
+        subject = f"{origin.where}: {origin.name}"
         if origin is not binding:
-            called += f" (for {binding.name})"
+            subject += f" (for {binding.name})"
         if isinstance(origin.value, float) and math.isinf(origin.value):  # Gin cannot store it.
-            raise UserError(f"{called} is too large. Use a finite number.")
-        for found in internals.gin_configurables(binding.selector).values():
-            typed.check_argument(found.wrapped, binding.argument, origin.value, called)
+            raise UserError(f"{subject} is too large. Use a finite number.")
+        for configurable in internals.gin_configurables(binding.selector).values():
+            typed.check_argument(configurable.wrapped, binding.argument, origin.value, subject)
 
 
-def given_by_user(bindings: Sequence[Binding], configurable: str, scoped: bool) -> set[str]:
-    """The arguments that a user's own file or flag sets, directly or through a macro."""
-    typed_in = [
+def _follow_macros(binding: Binding, macros: Mapping[str, Binding]) -> Binding:
+    """Returns the binding in which the value is written out. It stops at a cycle of macros."""
+    unvisited = dict(macros)
+    while isinstance(binding.value, Macro) and binding.value.name in unvisited:
+        binding = unvisited.pop(binding.value.name)
+    return binding
+
+
+def epochs_replace_steps(bindings: Sequence[Binding]) -> bool:
+    """Returns whether EPOCHS was set after TRAIN_STEPS. In one file, or among flags, steps win."""
+    lengths = [binding for binding in bindings if binding.name in ("EPOCHS", "TRAIN_STEPS")]
+    last = _macros_by_name(lengths)
+    epochs = last["EPOCHS"]
+    is_later = lengths[-1] is epochs and epochs.script.path != last["TRAIN_STEPS"].script.path
+    return is_later and epochs.value is not None
+
+
+def unread_bindings(bindings: Sequence[Binding]) -> list[Binding]:
+    """Returns the bindings that a user wrote, and that gin has passed to no call so far."""
+    arguments_read = internals.gin_arguments_read()
+
+    def is_read(target: _Target) -> bool:
+        return any(
+            not target.scope or f"{scope}/".startswith(f"{target.scope}/")
+            for scope, full_name, argument in arguments_read
+            if full_name == target.full_name and argument == target.argument
+        )
+
+    return [
         binding
-        for binding in in_force(bindings)
-        if not (binding.script.is_shipped or binding.script.is_written_by_gin)
+        for binding in _in_force(bindings)
+        if binding.script.is_written_by_user
+        and not binding.is_macro
+        and not is_read(_target(binding))
     ]
-    macros = {binding.name for binding in typed_in if not binding.argument}
-    return {
-        binding.argument
-        for binding in in_force(bindings)
-        if binding.argument
-        and binding.selector.rpartition(".")[2] == configurable
-        and bool(binding.scope) == scoped
-        and (binding in typed_in or any(x.name in macros for x in binding.mentions(Macro)))
+
+
+def arguments_set_by_user(
+    bindings: Sequence[Binding], configurable: str, *, scoped: bool
+) -> set[str]:
+    """Returns the arguments that a user's own file or flag sets, directly or through a macro.
+
+    Args:
+        bindings: All bindings, in order.
+        configurable: The name of the configurable, without its module.
+        scoped: Whether to look at the bindings that have a scope, or at those that have none.
+    """
+    in_force = _in_force(bindings)
+    users_macros = {
+        name for name, macro in _macros_by_name(in_force).items() if macro.script.is_written_by_user
     }
+    arguments = set()
+    for binding in in_force:
+        is_relevant = (
+            not binding.is_macro
+            and binding.selector.rpartition(".")[2] == configurable
+            and bool(binding.scope) == scoped
+        )
+        is_users = binding.script.is_written_by_user or users_macros & set(binding.macros_used())
+        if is_relevant and is_users:
+            arguments.add(binding.argument)
+    return arguments

@@ -12,13 +12,15 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import NoReturn
 
-from absl import flags
+from absl import flags as absl_flags
+from absl.flags import Flag, FlagValues
 
 from data_io.base.console import PrintableStream, say
 from data_io.base.errors import UserError, suggest
 from trainer.cluster import processes
 from trainer.errors import RunFailed, Stopped
 
+# The modules of `trainer.cli.commands`, in the order in which help lists them.
 COMMANDS = (
     "demo",
     "check",
@@ -35,25 +37,32 @@ COMMANDS = (
     "launch",
     "data_service",
 )
-_HELP = ("-h", "--help", "-help", "help")
+_HELP_FLAGS = {"-h", "--help", "-help"}
+_HELP_WORDS = {*_HELP_FLAGS, "help"}
+
+# Exit statuses.
+_FAILURE = 1
+_USER_ERROR = 2
+_INTERRUPTED = 130
 
 
 def console() -> NoReturn:
+    """The entry point of the `lockstep` program. It sets up the process, and ends it."""
     _restart_in_utf8_mode()
     processes.exit_with_parent()
-    for library in ("tensorflow", "absl", "huggingface_hub"):
-        if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
+    if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
+        for library in ("tensorflow", "absl", "huggingface_hub"):
             logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)
-    if sys.argv[1:2] == ["train"] and not set(sys.argv) & set(_HELP):
-        _import_quickly("trainer.jobs.train.training")
+    if sys.argv[1:2] == ["train"] and _HELP_WORDS.isdisjoint(sys.argv):
+        _import_without_gc("trainer.jobs.train.training")
     try:
         status = main(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:  # As when piped into `head`.
-        status = 1
+        status = _FAILURE
     except Exception:
         say(traceback.format_exc().rstrip())
-        status = 1
+        status = _FAILURE
     sys.stderr.flush()
     # All files are closed by now. A normal exit would wait for TensorFlow's threads, which can
     # hang on a dead peer or abort while a dataset is still calling Python.
@@ -61,14 +70,14 @@ def console() -> NoReturn:
 
 
 def _restart_in_utf8_mode() -> None:
-    """Under an ASCII locale, Python can neither read nor open a path or an argument like Zoë."""
+    """Restarts Python under an ASCII locale, where it could not read or open a path like Zoë."""
     if sys.getfilesystemencoding() == "ascii" and not sys.flags.utf8_mode:
         os.environ["PYTHONUTF8"] = "1"  # For the processes that this one starts.
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
 
 
-def _import_quickly(module: str) -> None:
-    """Python's collector would walk TensorFlow's million lasting objects again and again."""
+def _import_without_gc(module: str) -> None:
+    """Spares the garbage collector from walking TensorFlow's million objects again and again."""
     gc.disable()
     importlib.import_module(module)
     gc.freeze()
@@ -76,26 +85,35 @@ def _import_quickly(module: str) -> None:
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Runs a command line in this process, and returns its exit status.
+
+    A user's mistake or a failure of storage is printed as one message. Other errors are raised.
+
+    Args:
+        arguments: The command and its flags, without the program's name.
+    """
     try:
-        return _dispatch(list(arguments)) or 0
+        return _run_command(arguments) or 0
     except UserError as error:
-        return _fail(error.message, 2)
+        return _fail(error.message, _USER_ERROR)
     except RunFailed as error:
-        return _fail(error.message, 1)
+        return _fail(error.message, _FAILURE)
     except Stopped as stopped:
         return stopped.exit_status
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     except (PermissionError, IsADirectoryError, NotADirectoryError, FileNotFoundError) as error:
-        return _fail(f"{error.filename}: {error.strerror}. Check the path and its permissions.", 2)
+        message = f"{error.filename}: {error.strerror}. Check the path and its permissions."
+        return _fail(message, _USER_ERROR)
     except RecursionError as error:
         if "decoding a JSON" not in str(error):  # Any other is a fault in code.
             raise
-        return _fail("A JSON file of the run or the cache is nested too deeply. Restore it.", 2)
+        message = "A JSON file of the run or the cache is nested too deeply. Restore it."
+        return _fail(message, _USER_ERROR)
     except BrokenPipeError:
         raise
     except OSError as error:
-        return _fail(f"{error}. What was saved before is intact.", 1)
+        return _fail(f"{error}. What was saved before is intact.", _FAILURE)
 
 
 def _fail(message: str, status: int) -> int:
@@ -103,96 +121,105 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
-def _dispatch(arguments: list[str]) -> int | None:
-    if not arguments or arguments[0] in _HELP:
+def _run_command(arguments: Sequence[str]) -> int | None:
+    if not arguments or arguments[0] in _HELP_WORDS:
         print(_overview())
-        return 0 if arguments else 2
-    name, *rest = arguments
-    name = name.replace("-", "_")
+        return 0 if arguments else _USER_ERROR
+    name = arguments[0].replace("-", "_")
     if name not in COMMANDS:
         raise UserError(f"There is no command '{name}'. {suggest(name, COMMANDS)}")
-    command = _module(name)
-    values = flags.FlagValues()
-    values.set_gnu_getopt(True)
-    command.define_flags(values)
-    _refuse_second_values(values)
-    own = rest[: rest.index("--")] if "--" in rest else rest
-    if set(own) & set(_HELP[:3]):
-        print(_command_help(name, command, values))
+    command = _import_command(name)
+    flags = _define_flags(command)
+    if _asks_for_help(arguments[1:]):
+        print(_command_help(name, command, flags))
         return 0
-    try:
-        extra = values([name, *rest])[1:]
-    except flags.UnrecognizedFlagError as error:
-        raise UserError(
-            f"{name} has no flag --{error.flagname}. {suggest(error.flagname, values)}"
-        ) from error
-    except flags.Error as error:
-        problem = str(error).replace("must have a value other than None", "is required")
-        raise UserError(
-            f"{problem.rpartition('=None: ')[2].rstrip('.')}. See `lockstep {name} --help`."
-        ) from error
-    if extra and not hasattr(command, "ARGUMENTS"):
-        raise UserError(f"Unexpected argument '{extra[0]}'. See `lockstep {name} --help`.")
+
+    positional = _parse_flags(name, flags, arguments[1:])
+    if positional and not hasattr(command, "ARGUMENTS"):
+        raise UserError(f"Unexpected argument '{positional[0]}'. See `lockstep {name} --help`.")
     if name == "train":  # It prints no results, and hooks may draw bars and colours of their own.
-        return command.run(values, *extra)
+        return command.run(flags, *positional)
     with contextlib.redirect_stdout(PrintableStream(sys.stdout)):
-        return command.run(values, *extra)
+        return command.run(flags, *positional)
 
 
-def _refuse_second_values(values: flags.FlagValues) -> None:
-    """Of a flag that takes one value and is given several, absl would keep only the last."""
-    for flag in {values[name] for name in values}:
-        if not isinstance(flag, flags.MultiFlag):
-            flag.parse = _parser_of_one_value(flag)
+def _import_command(name: str) -> ModuleType:
+    return importlib.import_module(f"trainer.cli.commands.{name}")
 
 
-def _parser_of_one_value(flag: flags.Flag) -> Callable[[str], None]:
+def _define_flags(command: ModuleType) -> FlagValues:
+    flags = FlagValues()
+    flags.set_gnu_getopt(True)
+    command.define_flags(flags)
+    for flag in {flags[name] for name in flags}:
+        if not isinstance(flag, absl_flags.MultiFlag):
+            flag.parse = _refusing_a_second_value(flag)
+    return flags
+
+
+def _refusing_a_second_value(flag: Flag) -> Callable[[str], None]:
+    """Wraps a flag's `parse`, since absl would silently keep only the last of several values."""
     parse = flag.parse
 
     def parse_one_value(argument: str) -> None:
-        was_given, earlier = flag.present, flag.value
+        was_present = flag.present
+        earlier_value = flag.value
         parse(argument)
-        if was_given and flag.value != earlier:
+        if was_present and flag.value != earlier_value:
             raise UserError(
-                f"--{flag.name} is given twice, as {earlier!r} and as {flag.value!r}, and takes "
-                "one value. Drop one of them."
+                f"--{flag.name} is given twice, as {earlier_value!r} and as {flag.value!r}, and "
+                "takes one value. Drop one of them."
             )
 
     return parse_one_value
 
 
-def _module(name: str) -> ModuleType:
-    return importlib.import_module(f"trainer.cli.commands.{name}")
+def _parse_flags(command_name: str, flags: FlagValues, arguments: Sequence[str]) -> list[str]:
+    """Parses the arguments into `flags`, and returns those that are positional."""
+    try:
+        return flags([command_name, *arguments])[1:]
+    except absl_flags.UnrecognizedFlagError as error:
+        raise UserError(
+            f"{command_name} has no flag --{error.flagname}. {suggest(error.flagname, flags)}"
+        ) from error
+    except absl_flags.Error as error:
+        # For a missing flag, absl says "flag --x=None: Flag --x must have a value other than None."
+        problem = str(error).replace("must have a value other than None", "is required")
+        problem = problem.rpartition("=None: ")[2].rstrip(".")
+        raise UserError(f"{problem}. See `lockstep {command_name} --help`.") from error
+
+
+def _asks_for_help(arguments: Sequence[str]) -> bool:
+    if "--" in arguments:  # What follows belongs to the command that `launch` runs.
+        arguments = arguments[: arguments.index("--")]
+    return not _HELP_FLAGS.isdisjoint(arguments)
 
 
 def _overview() -> str:
-    lines = [f"  {name:<14}{(_module(name).__doc__ or '').splitlines()[0]}" for name in COMMANDS]
-    return "\n".join(
-        [
-            "Usage: lockstep COMMAND [FLAGS]\n",
-            *lines,
-            "\nExample:",
-            "  lockstep train --gin_file=classify_small.gin --data=photos --model_dir=run",
-            "\n`lockstep COMMAND --help` shows a command's flags.",
-        ]
-    )
-
-
-def _command_help(name: str, command: ModuleType, values: flags.FlagValues) -> str:
-    lines = [
-        f"Usage: lockstep {name} [FLAGS] {getattr(command, 'ARGUMENTS', '')}".rstrip(),
+    lines = ["Usage: lockstep COMMAND [FLAGS]", ""]
+    for name in COMMANDS:
+        summary = (_import_command(name).__doc__ or "").splitlines()[0]
+        lines.append(f"  {name:<14}{summary}")
+    lines += [
         "",
-        command.__doc__ or "",
+        "Example:",
+        "  lockstep train --gin_file=classify_small.gin --data=photos --model_dir=run",
+        "",
+        "`lockstep COMMAND --help` shows a command's flags.",
     ]
-    for flag in (values[key] for key in values):
-        text = flag.help.partition(";\n")[0]  # absl appends a note to repeatable flags.
-        default = "" if flag.default in (None, False, []) else f" Default: {flag.default}."
-        lines.append(
-            textwrap.fill(
-                text + default,
-                100,
-                initial_indent=f"  --{flag.name:<16}",
-                subsequent_indent=" " * 20,
-            )
-        )
     return "\n".join(lines)
+
+
+def _command_help(name: str, command: ModuleType, flags: FlagValues) -> str:
+    usage = f"Usage: lockstep {name} [FLAGS] {getattr(command, 'ARGUMENTS', '')}".rstrip()
+    flag_lines = [_flag_help(flags[flag_name]) for flag_name in flags]
+    return "\n".join([usage, "", command.__doc__ or "", *flag_lines])
+
+
+def _flag_help(flag: Flag) -> str:
+    text = flag.help.partition(";\n")[0]  # absl appends a note to repeatable flags.
+    if flag.default not in (None, False, []):
+        text += f" Default: {flag.default}."
+    return textwrap.fill(
+        text, width=100, initial_indent=f"  --{flag.name:<16}", subsequent_indent=" " * 20
+    )

@@ -1,3 +1,5 @@
+"""The recipes, the help, and the one message that each mistake in a config gets."""
+
 import subprocess
 import sys
 

@@ -1,4 +1,7 @@
-"""One thin module a command, with `define_flags` and `run`. Its docstring is its help.
+"""One thin module for each command. Its docstring is the command's help.
 
-They import TensorFlow only inside `run`, so that help is instant.
+Each has `define_flags(flags)`, and `run(flags)`, which may return an exit status. A command that
+takes positional arguments describes them in `ARGUMENTS`, and its `run` gets them too.
+
+They import TensorFlow, and so anything in `tasks`, only within functions, so that help is instant.
 """

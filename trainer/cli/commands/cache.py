@@ -12,39 +12,54 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from trainer.cli.commands import shared
+from absl.flags import FlagValues
+
+from trainer.cli import define
 
 if TYPE_CHECKING:
     from data_io.storage.cache import Entry
 
-_DAY = 24 * 60 * 60
+_SECONDS_PER_DAY = 24 * 60 * 60
 
 
-def define_flags(values: shared.Values) -> None:
-    shared.switch(values, "prune", "Delete what no command has opened for --days.")
-    shared.number(values, "days", "0 deletes it all, also under a job that is running.", 30, 0)
-    shared.switch(values, "json", "Print JSON.")
+def define_flags(flags: FlagValues) -> None:
+    define.switch(flags, "prune", "Delete the entries that no command has opened for --days.")
+    define.integer(
+        flags,
+        "days",
+        "How long an entry must have been unused for --prune to delete it. 0 deletes everything, "
+        "even what a running job is reading.",
+        default=30,
+        minimum=0,
+    )
+    define.switch(flags, "json", "Print JSON.")
 
 
-def run(values: shared.Values) -> None:
+def run(flags: FlagValues) -> None:
     from data_io.storage import cache, files
 
-    found = list(cache.entries())
-    if values.prune:
-        found = [entry for entry in found if time.time() - entry.used_at >= values.days * _DAY]
-        for entry in found:
+    entries = list(cache.entries())
+    if flags.prune:
+        min_age = flags.days * _SECONDS_PER_DAY
+        entries = [entry for entry in entries if time.time() - entry.used_at >= min_age]
+        for entry in entries:
             files.remove(entry.path)
-    if values.json:
-        print(json.dumps([dataclasses.asdict(entry) for entry in found]))
+    if flags.json:
+        print(json.dumps([dataclasses.asdict(entry) for entry in entries]))
         return
-    size = f"{sum(entry.bytes for entry in found) / 1e6:,.1f} MB"
-    where = files.cache_root()
-    print(f"Deleted {size} from {where}" if values.prune else f"{where} holds {size}")
-    if found:
-        print(f"\n{_table(found)}")
+    size = f"{_megabytes(entries):,.1f} MB"
+    folder = files.cache_root()
+    print(f"Deleted {size} from {folder}" if flags.prune else f"{folder} holds {size}")
+    if entries:
+        print(f"\n{_format_table(entries)}")
 
 
-def _table(entries: Sequence["Entry"]) -> str:
+def _megabytes(entries: Sequence["Entry"]) -> float:
+    return sum(entry.bytes for entry in entries) / 1e6
+
+
+def _format_table(entries: Sequence["Entry"]) -> str:
+    """Returns a row for each kind of entry and the data that it was made from, largest first."""
     from tabulate import tabulate
 
     from data_io.storage.cache import KINDS
@@ -52,13 +67,9 @@ def _table(entries: Sequence["Entry"]) -> str:
     groups = collections.defaultdict(list)
     for entry in entries:
         groups[KINDS[entry.kind], entry.origin or ""].append(entry)
-    rows = [
-        (
-            sum(entry.bytes for entry in group) / 1e6,
-            time.strftime("%Y-%m-%d", time.localtime(max(entry.used_at for entry in group))),
-            *what,
-        )
-        for what, group in groups.items()
-    ]
+    rows = []
+    for (kind, origin), group in groups.items():
+        last_used = time.localtime(max(entry.used_at for entry in group))
+        rows.append((_megabytes(group), time.strftime("%Y-%m-%d", last_used), kind, origin))
     header = ("MB", "last used", "what", "made from")
     return tabulate(sorted(rows, reverse=True), header, floatfmt=",.1f", disable_numparse=[3])

@@ -9,40 +9,45 @@ import json
 import textwrap
 from typing import TYPE_CHECKING
 
+from absl.flags import FlagValues
+
 from data_io.base.errors import UserError
-from trainer.cli.commands import shared
+from trainer.cli import define, from_flags
 
 if TYPE_CHECKING:
     from trainer.jobs.check.checks import Check
 
-_MARKS = {True: "ok", False: "FAILED", None: "not run"}
+_STATUS_WORDS = {True: "ok", False: "FAILED", None: "not run"}
 
 
-def define_flags(values: shared.Values) -> None:
-    shared.define_config(values)
-    shared.text(values, "data", shared.DATA_HELP)
-    shared.text(values, "tpu_type", "Also compile for this chip. So far only v5e.")
-    shared.switch(values, "json", "Print JSON.")
-    shared.define_holdout(values)
-    shared.define_skipping(values)
-    shared.define_layout(values)
-    shared.define_group(values)
+def define_flags(flags: FlagValues) -> None:
+    define.config_flags(flags)
+    define.string(flags, "data", define.DATA_HELP)
+    define.string(flags, "tpu_type", "Also compile the step for this TPU. Only v5e is supported.")
+    define.switch(flags, "json", "Print JSON.")
+    define.holdout_flag(flags)
+    define.skipping_flags(flags)
+    define.layout_flags(flags)
+    define.group_flag(flags)
 
 
-def run(values: shared.Values) -> None:
+def run(flags: FlagValues) -> None:
     from trainer.cluster.strategy import Hardware, connect
     from trainer.jobs.check.checks import check
 
-    def show(name: str, one: "Check") -> None:
-        if not values.json:
-            start = f"{_MARKS[one.ok]:<9}{name:<14}"
-            print(textwrap.fill(start + one.detail, 100, subsequent_indent=" " * 23), flush=True)
+    def print_result(name: str, result: "Check") -> None:
+        if not flags.json:
+            label = f"{_STATUS_WORDS[result.ok]:<9}{name:<14}"
+            text = textwrap.fill(label + result.detail, width=100, subsequent_indent=" " * 23)
+            print(text, flush=True)
 
-    connect(Hardware(cpu_replicas=2))  # Before the user's modules can run an op.
-    config = shared.config(values)
-    settings = shared.settings(values, config)
-    found = check(config.task, values.data, settings, tpu_type=values.tpu_type, on_check=show)
-    if values.json:
-        print(json.dumps({"ok": found.ok, **dataclasses.asdict(found)}))
-    if failed := [name for name, one in found.checks.items() if one.ok is False]:
+    connect(Hardware(cpu_replicas=2))  # This must come before the user's modules can run an op.
+    config = from_flags.parse_config(flags)
+    settings = from_flags.settings(flags, config)
+    report = check(
+        config.task, flags.data, settings, tpu_type=flags.tpu_type, on_check=print_result
+    )
+    if flags.json:
+        print(json.dumps({"ok": report.ok, **dataclasses.asdict(report)}))
+    if failed := [name for name, result in report.checks.items() if result.ok is False]:
         raise UserError(f"These checks failed: {', '.join(failed)}.")

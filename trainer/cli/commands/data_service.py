@@ -7,19 +7,23 @@ Examples:
   lockstep data_service --host=10.0.0.7 --dispatcher=10.0.0.2:5050       on a further machine
 """
 
-from trainer.cli.commands import shared
+from absl.flags import FlagValues
+
+from trainer.cli import define
 
 
-def define_flags(values: shared.Values) -> None:
-    shared.number(values, "workers", "Worker processes to start here.", 1, least=0)
-    shared.number(values, "port", "The dispatcher's port. 0 picks a free one.", 5050, least=0)
-    shared.text(values, "host", "This machine's address, as other machines reach it.", "127.0.0.1")
-    shared.text(
-        values, "dispatcher", "Join this dispatcher, as HOST:PORT, instead of starting one."
+def define_flags(flags: FlagValues) -> None:
+    define.integer(flags, "workers", "How many worker processes to start.", default=1, minimum=0)
+    define.integer(
+        flags, "port", "The dispatcher's port. 0 picks a free one.", default=5050, minimum=0
     )
+    define.string(
+        flags, "host", "The address at which other machines reach this one.", default="127.0.0.1"
+    )
+    define.string(flags, "dispatcher", "Join the dispatcher at HOST:PORT, instead of starting one.")
 
 
-def run(values: shared.Values) -> int:
+def run(flags: FlagValues) -> int:
     from trainer.cluster import service
 
-    return service.serve(values.host, values.port, values.workers, values.dispatcher)
+    return service.serve(flags.host, flags.port, flags.workers, flags.dispatcher)

@@ -8,35 +8,26 @@ import os
 import shlex
 import tempfile
 
-from trainer.cli.commands import shared
+from absl.flags import FlagValues
+
+from trainer.cli import define
+
+_MAX_DIGIT_INTENSITY = 16
 
 
-def define_flags(values: shared.Values) -> None:
-    shared.text(values, "model_dir", "Where to keep it all. By default, a new temporary folder.")
+def define_flags(flags: FlagValues) -> None:
+    define.string(
+        flags, "model_dir", "The folder for all that it writes. By default a new temporary one."
+    )
 
 
-def run(values: shared.Values) -> int:
+def run(flags: FlagValues) -> int:
     from trainer.cli.main import main
 
-    folder = values.model_dir or tempfile.mkdtemp(prefix="lockstep-demo-")
-    digits, model, answers = (
-        os.path.join(folder, name) for name in ("digits", "export", "answers.csv")
-    )
+    folder = flags.model_dir or tempfile.mkdtemp(prefix="lockstep-demo-")
+    digits = os.path.join(folder, "digits")
     _write_digits(digits)
-    bindings = ["TRAIN_STEPS=600", "ImageClassification.flip_horizontal=False"]
-    commands = [
-        ["train", "--gin_file=classify_small.gin", f"--data={digits}", f"--model_dir={folder}"]
-        + [f"--gin_bindings={binding}" for binding in bindings],
-        ["evaluate", f"--model_dir={folder}"],
-        ["export", f"--model_dir={folder}", f"--output={model}"],
-        [
-            "predict",
-            f"--model={model}",
-            f"--input={os.path.join(digits, '7')}",
-            f"--output={answers}",
-        ],
-    ]
-    for command in commands:
+    for command in _commands(folder, digits):
         print(f"\n$ lockstep {shlex.join(command)}", flush=True)
         if status := main(command):
             return status
@@ -51,8 +42,27 @@ def run(values: shared.Values) -> int:
     return 0
 
 
+def _commands(model_dir: str, digits: str) -> list[list[str]]:
+    export = os.path.join(model_dir, "export")
+    sevens = os.path.join(digits, "7")
+    predictions = os.path.join(model_dir, "answers.csv")
+    return [
+        [
+            "train",
+            "--gin_file=classify_small.gin",
+            f"--data={digits}",
+            f"--model_dir={model_dir}",
+            "--gin_bindings=TRAIN_STEPS=600",
+            "--gin_bindings=ImageClassification.flip_horizontal=False",
+        ],
+        ["evaluate", f"--model_dir={model_dir}"],
+        ["export", f"--model_dir={model_dir}", f"--output={export}"],
+        ["predict", f"--model={export}", f"--input={sevens}", f"--output={predictions}"],
+    ]
+
+
 def _write_digits(folder: str) -> None:
-    """The 1,797 UCI digits (Alpaydin and Kaynak) that scikit-learn ships, a folder a class."""
+    """Saves scikit-learn's 1,797 UCI digits (Alpaydin and Kaynak), with a folder for each class."""
     import numpy as np
     from PIL import Image
     from sklearn.datasets import load_digits
@@ -63,7 +73,8 @@ def _write_digits(folder: str) -> None:
         return
     digits = load_digits()
     with files.staged(folder) as scratch:
-        for nth, (pixels, label) in enumerate(zip(digits.images, digits.target, strict=True)):
-            os.makedirs(place := os.path.join(scratch, str(label)), exist_ok=True)
-            image = Image.fromarray((pixels * 255 / 16).astype(np.uint8))
-            image.save(os.path.join(place, f"{nth:04d}.png"))
+        for index, (pixels, label) in enumerate(zip(digits.images, digits.target, strict=True)):
+            class_folder = os.path.join(scratch, str(label))
+            os.makedirs(class_folder, exist_ok=True)
+            image = Image.fromarray((pixels * 255 / _MAX_DIGIT_INTENSITY).astype(np.uint8))
+            image.save(os.path.join(class_folder, f"{index:04d}.png"))

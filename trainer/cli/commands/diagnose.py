@@ -1,4 +1,4 @@
-"""Find whether input or the model limits a run, and what would help most.
+"""Find whether the input or the model limits a run's speed, and what would help most.
 
 Example:
   lockstep diagnose --gin_file=classify_resnet50.gin --data=packed --target=5000
@@ -6,37 +6,42 @@ Example:
 
 import json
 
-from trainer.cli.commands import shared
+from absl.flags import FlagValues
+
+from trainer.cli import define, from_flags
 
 
-def define_flags(values: shared.Values) -> None:
-    shared.define_config(values)
-    shared.text(values, "data", shared.DATA_HELP)
-    shared.number(values, "target", "Examples a second that an accelerator will need.")
-    shared.text(values, "write_gin", "A gin file to write, with the settings that helped.")
-    shared.number(values, "seconds", "How long to measure each thing.", 3)
-    shared.switch(values, "json", "Print JSON.")
-    shared.define_skipping(values)
-    shared.define_layout(values)
-    shared.define_group(values)
-    shared.define_hardware(values)
+def define_flags(flags: FlagValues) -> None:
+    define.config_flags(flags)
+    define.string(flags, "data", define.DATA_HELP)
+    define.integer(flags, "target", "How many examples a second the accelerator will need.")
+    define.string(flags, "write_gin", "Write the settings that helped to this gin file.")
+    define.integer(flags, "seconds", "How long each measurement takes.", default=3)
+    define.switch(flags, "json", "Print JSON.")
+    define.skipping_flags(flags)
+    define.layout_flags(flags)
+    define.group_flag(flags)
+    define.hardware_flags(flags)
 
 
-def run(values: shared.Values) -> None:
+def run(flags: FlagValues) -> None:
     from data_io.storage import files, ownership
     from trainer.jobs.diagnose import diagnosis, wording
 
-    hardware, config = shared.hardware(values), shared.config(values)
-    settings = shared.settings(values, config)
-    output = values.write_gin and ownership.claim(
-        values.write_gin,
-        "--write_gin",
-        lambda path: wording.is_our_gin(files.read_bytes(path)),
-        inputs=config.files,
+    hardware = from_flags.connect_hardware(flags)
+    config = from_flags.parse_config(flags)
+    settings = from_flags.settings(flags, config)
+    gin_output = None
+    if flags.write_gin:
+        gin_output = ownership.claim(
+            flags.write_gin,
+            "--write_gin",
+            lambda path: wording.is_our_gin(files.read_bytes(path)),
+            inputs=config.files,
+        )
+    result = diagnosis.diagnose(
+        config.task(), flags.data, settings, hardware, flags.seconds, flags.target
     )
-    found = diagnosis.diagnose(
-        config.task(), values.data, settings, hardware, values.seconds, values.target
-    )
-    if output:
-        output.write(wording.as_gin(found).encode())
-    print(json.dumps(found) if values.json else wording.readable(found))
+    if gin_output:
+        gin_output.write(wording.as_gin(result).encode())
+    print(json.dumps(result) if flags.json else wording.readable(result))

@@ -5,73 +5,90 @@ Example:
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from data_io.base.optional import with_defaults
-from tasks.protocols import (
-    Reporting,
-)
-from trainer.cli.commands import shared
+from absl.flags import FlagValues
+
+from trainer.cli import define, from_flags
 
 if TYPE_CHECKING:
     from tasks.base import Task
 
 
-def define_flags(values: shared.Values) -> None:
-    shared.define_run(values)
-    shared.text(values, "data", "Other data to score, or the run's own if it has moved.")
-    shared.text(values, "split", "By default validation, or else test, or else all there is.")
-    shared.switch(values, "continuous", "Score each new checkpoint, until the run ends.")
-    shared.number(values, "timeout", "Seconds that --continuous waits for a checkpoint.", 3600)
-    shared.switch(values, "json", "Print JSON, a line for each checkpoint.")
-    shared.define_hardware(values)
+def define_flags(flags: FlagValues) -> None:
+    define.checkpoint_flags(flags)
+    define.string(flags, "data", "Other data to score, or the run's own data if it has moved.")
+    define.string(
+        flags, "split", "The split to score. By default validation, or else test, or else all data."
+    )
+    define.switch(flags, "continuous", "Score each new checkpoint, until the run ends.")
+    define.integer(
+        flags, "timeout", "How many seconds --continuous waits for a checkpoint.", default=3600
+    )
+    define.switch(flags, "json", "Print JSON, with a line for each checkpoint.")
+    define.hardware_flags(flags)
 
 
-def run(values: shared.Values) -> None:
-    if values.continuous:
-        shared.refuse_unused(values, ["checkpoint"], "with --continuous")
+def run(flags: FlagValues) -> None:
+    if flags.continuous:
+        from_flags.refuse_unused(flags, ["checkpoint"], "with --continuous")
     else:
-        shared.refuse_unused(values, ["timeout"], "without --continuous")
+        from_flags.refuse_unused(flags, ["timeout"], "without --continuous")
 
-    from trainer.cli import config
     from trainer.cluster import strategy
     from trainer.jobs.evaluate import evaluation
     from trainer.store import record
     from trainer.store.checkpoints import Checkpoints
 
-    hardware, folder = shared.hardware(values), record.run_folder(values.model_dir)
-    if values.continuous:
-        evaluation.wait_for_run(folder, values.timeout)
-    task = config.load(folder, values.trust).task()
-    chosen = Checkpoints(folder).choose("latest" if values.continuous else values.checkpoint)
-    scorer = evaluation.Scorer(task, folder, values.data, values.split, hardware)
-    for checkpoint in evaluation.follow(folder, values.timeout) if values.continuous else [chosen]:
-        figures = scorer.figures(checkpoint)
+    hardware = from_flags.connect_hardware(flags)
+    folder = record.run_folder(flags.model_dir)
+    if flags.continuous:
+        evaluation.wait_for_run(folder, flags.timeout)
+    task = from_flags.stored_task(flags, folder)
+    # This refuses a run without such a checkpoint, before any time is spent on the model.
+    chosen = Checkpoints(folder).choose("latest" if flags.continuous else flags.checkpoint)
+    scorer = evaluation.Scorer(task, folder, flags.data, flags.split, hardware)
+    checkpoints: Iterable[Any] = [chosen]
+    if flags.continuous:
+        checkpoints = evaluation.follow(folder, flags.timeout)
+    for checkpoint in checkpoints:
+        results = scorer.figures(checkpoint)
         if strategy.connect(hardware).is_chief:
-            print(json.dumps(figures) if values.json else _readable(task, figures), flush=True)
+            print(json.dumps(results) if flags.json else _format_results(task, results), flush=True)
 
 
-def _readable(task: "Task", figures: Mapping[str, Any]) -> str:
+def _format_results(task: "Task", results: Mapping[str, Any]) -> str:
     from tabulate import tabulate
 
+    from data_io.base.optional import with_defaults
+    from tasks.protocols import Reporting
     from trainer.engine.evaluation.intervals import Intervals
     from trainer.reporting.progress import format_figures
 
-    overlap = "It is not known how many of them it was trained on."
-    if (count := figures["trained_on"]) is not None:
-        overlap = f"It was trained on {f'{count:,}' if count else 'none'} of them."
-    if figures["chose_checkpoint"]:
-        overlap += " They also chose this checkpoint, so they flatter it."
-    parts = [
-        f"step {figures['step']:,}, {figures['examples']:,} examples: {format_figures(figures)}\n"
-        f"They are {figures['scored']}. {overlap}"
+    paragraphs = [
+        f"step {results['step']:,}, {results['examples']:,} examples: {format_figures(results)}\n"
+        f"They are {results['scored']}. {_describe_overlap(results)}"
     ]
-    spread = Intervals(figures["intervals"], figures["groups"])
-    for table in [
-        *[spread.table("", figures)] * bool(spread.bounds),
-        *with_defaults(task, Reporting).printed_tables(figures),
-    ]:
-        style = {"floatfmt": ".4f", "missingval": "-", "disable_numparse": [0]}
-        parts.append(tabulate(table.rows, table.header, **style))
-    return "\n\n".join(parts)
+    intervals = Intervals(results["intervals"], results["groups"])
+    tables = [intervals.table("", results)] if intervals.bounds else []
+    tables += with_defaults(task, Reporting).printed_tables(results)
+    for table in tables:
+        paragraphs.append(
+            tabulate(table.rows, table.header, floatfmt=".4f", missingval="-", disable_numparse=[0])
+        )
+    return "\n\n".join(paragraphs)
+
+
+def _describe_overlap(results: Mapping[str, Any]) -> str:
+    """Says how far the scored examples have shaped the checkpoint."""
+    trained_on = results["trained_on"]
+    if trained_on is None:
+        overlap = "It is not known how many of them it was trained on."
+    elif trained_on == 0:
+        overlap = "It was trained on none of them."
+    else:
+        overlap = f"It was trained on {trained_on:,} of them."
+    if results["chose_checkpoint"]:
+        overlap += " They also chose this checkpoint, so they flatter it."
+    return overlap

@@ -5,35 +5,47 @@ Examples:
   lockstep export --model_dir=run --output=model.onnx --format=onnx --int8 --recall=0.95
 """
 
-from absl import flags
+from absl.flags import FlagValues
 
-from trainer.cli.commands import shared
+from trainer.cli import define, from_flags
 
-_PASSED_ON = ("checkpoint", "format", "int8", "max_drop", "recall", "normal_class", "data")
+# Each of these flags is the argument of `trainer.export` that has the same name.
+_OPTIONS = ("checkpoint", "format", "int8", "max_drop", "recall", "normal_class", "data")
 
 
-def define_flags(values: shared.Values) -> None:
-    shared.define_run(values)
-    shared.text(
-        values, "output", "The folder to write, or for TFLite and ONNX the file.", required=True
+def define_flags(flags: FlagValues) -> None:
+    define.checkpoint_flags(flags)
+    define.string(
+        flags, "output", "The folder to write, or for TFLite and ONNX the file.", required=True
     )
-    help_text = "savedmodel, tflite, onnx, or checkpoint for the weights as Model Garden has them."
-    shared.text(values, "format", f"{help_text} By default, by --output's extension.")
-    shared.switch(values, "int8", "Quantize a TFLite or ONNX file, calibrated on training data.")
-    help_text = "How far below the checkpoint such a file may score. By default 0.02."
-    flags.DEFINE_float("max_drop", None, help_text, flag_values=values)
-    help_text = "Add an alarm that finds this share of validation's defects, as in 0.95."
-    flags.DEFINE_float("recall", None, help_text, flag_values=values)
-    shared.text(values, "normal_class", "The class that needs no alarm. By default the commonest.")
-    shared.text(values, "data", "Check the file and choose the alarm on this, not on validation.")
+    define.string(
+        flags,
+        "format",
+        "savedmodel, tflite, onnx, or checkpoint for the weights as Model Garden has them. "
+        "By default, the extension of --output decides.",
+    )
+    define.switch(flags, "int8", "Quantize a TFLite or ONNX file, calibrated on training data.")
+    define.real(
+        flags,
+        "max_drop",
+        "How far below the checkpoint a TFLite or ONNX file may score. By default 0.02.",
+    )
+    define.real(
+        flags,
+        "recall",
+        "Add an alarm that finds this fraction of the defects in validation, as in 0.95.",
+    )
+    define.string(flags, "normal_class", "The class that needs no alarm. By default the commonest.")
+    define.string(
+        flags, "data", "Check the file and choose the alarm on this data, instead of on validation."
+    )
 
 
-def run(values: shared.Values) -> None:
-    from trainer.cli import config
+def run(flags: FlagValues) -> None:
     from trainer.jobs.export import exporting
     from trainer.store import record
 
-    task = config.load(record.run_folder(values.model_dir), values.trust).task()
-    given = {name: values[name].value for name in _PASSED_ON if values[name].value is not None}
-    step = exporting.export(task, values.model_dir, values.output, **given)
-    print(f"Exported step {step:,} to {values.output}")
+    task = from_flags.stored_task(flags, record.run_folder(flags.model_dir))
+    options = {name: flags[name].value for name in _OPTIONS if flags[name].value is not None}
+    step = exporting.export(task, flags.model_dir, flags.output, **options)
+    print(f"Exported step {step:,} to {flags.output}")

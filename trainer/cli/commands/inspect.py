@@ -6,97 +6,128 @@ Examples:
   lockstep inspect --model_dir=run --step=120
 """
 
+import contextlib
+import dataclasses
 import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from data_io.base.errors import UserError
-from data_io.base.optional import with_defaults
-from tasks.protocols import (
-    DataPreferences,
+from absl.flags import FlagValues
+
+from data_io.base.errors import Faults, UserError
+from trainer.cli import define, from_flags
+
+if TYPE_CHECKING:
+    from data_io.dataset import DataOptions
+    from data_io.sources.source import Source
+    from tasks.base import Task
+
+_UNUSED_WITH_A_RUN = (
+    "verify",
+    "gin_file",
+    "gin_bindings",
+    "task",
+    "skip_bad",
+    "skip_budget",
+    "layout",
+    "images",
+    "column",
+    "group",
 )
-from trainer.cli.commands import shared
-
-_FOR_DATA_ALONE = ["verify", "gin_file", "gin_bindings", "task", "skip_bad", "skip_budget"]
-_FOR_DATA_ALONE += ["layout", "images", "column", "group"]
 
 
-def define_flags(values: shared.Values) -> None:
-    shared.text(values, "data", shared.DATA_HELP)
-    shared.switch(values, "verify", "Check every checksum, image and label, and list all faults.")
-    shared.text(values, "model_dir", "A run whose step to list.")
-    shared.number(values, "step", "That step. The first is 1.")
-    shared.text(values, "contact_sheet", "A PNG to write, of examples as the model sees them.")
-    shared.switch(values, "json", "Print JSON.")
-    shared.define_trust(values)
-    shared.define_config(values)
-    shared.define_skipping(values)
-    shared.define_layout(values)
-    shared.define_group(values)
+def define_flags(flags: FlagValues) -> None:
+    define.string(flags, "data", define.DATA_HELP)
+    define.switch(flags, "verify", "Check every checksum, image and label, and list all faults.")
+    define.string(flags, "model_dir", "The folder of a run, to list the examples of its --step.")
+    define.integer(flags, "step", "The step whose examples to list. The first is 1.")
+    define.string(flags, "contact_sheet", "Draw examples as the model sees them, to this PNG file.")
+    define.switch(flags, "json", "Print JSON.")
+    define.trust_flag(flags)
+    define.config_flags(flags)
+    define.skipping_flags(flags)
+    define.layout_flags(flags)
+    define.group_flag(flags)
 
 
-def run(values: shared.Values) -> None:
-    if bool(values.model_dir) != bool(values.step) or not (values.data or values.model_dir):
-        raise UserError("Pass --data, or --model_dir with --step.")
-    if values.model_dir:
-        shared.refuse_unused(values, _FOR_DATA_ALONE, "with --model_dir, whose own settings hold")
-        _inspect_step(values)
+def run(flags: FlagValues) -> None:
+    if flags.model_dir and flags.step:
+        from_flags.refuse_unused(
+            flags, _UNUSED_WITH_A_RUN, "with --model_dir, whose own settings hold"
+        )
+        _inspect_step(flags)
+    elif flags.data and not (flags.model_dir or flags.step):
+        _inspect_data(flags)
     else:
-        _inspect_data(values)
+        raise UserError("Pass --data, or --model_dir with --step.")
 
 
-def _inspect_step(values: shared.Values) -> None:
-    from trainer.cli import config
+def _inspect_step(flags: FlagValues) -> None:
     from trainer.jobs import inspection
     from trainer.store import record
 
-    folder = record.run_folder(values.model_dir)
-    task = config.load(folder, values.trust).task()
-    names = inspection.step_examples(task, folder, values.step, values.data, values.contact_sheet)
-    print(json.dumps({"step": values.step, "examples": names}) if values.json else "\n".join(names))
+    folder = record.run_folder(flags.model_dir)
+    task = from_flags.stored_task(flags, folder)
+    names = inspection.step_examples(task, folder, flags.step, flags.data, flags.contact_sheet)
+    print(json.dumps({"step": flags.step, "examples": names}) if flags.json else "\n".join(names))
 
 
-def _inspect_data(values: shared.Values) -> None:
-    import contextlib
-    import dataclasses
+def _inspect_data(flags: FlagValues) -> None:
+    from trainer.jobs import inspection
 
+    if flags.contact_sheet:
+        inspection.claim_sheet(flags.contact_sheet)
+    config = from_flags.parse_config(flags)
+    options = from_flags.settings(flags, config).data
+    splits, summary = _open_and_summarize(flags, options, config.task_if_any())
+    print(json.dumps(summary) if flags.json else inspection.readable(summary))
+    if faults := summary.get("faults"):
+        raise UserError(f"Found {len(faults):,} faults. Fix them, or train with --skip_bad.")
+    if flags.contact_sheet:
+        _write_contact_sheet(flags, options, splits)
+
+
+def _open_and_summarize(
+    flags: FlagValues, options: "DataOptions", task: "Task | None"
+) -> tuple[Mapping[str, "Source"], dict[str, Any]]:
+    """Opens the data as the task would, if there is one. Returns its splits and their summary."""
     import tensorflow as tf
 
     from data_io import dataset
-    from data_io.base.errors import Faults
+    from data_io.base.optional import with_defaults
     from data_io.inspection import describe, near_duplicates
+    from tasks.protocols import DataPreferences
+
+    reads_columns = None
+    target_fields: Sequence[str] = ()
+    if task:
+        preferences = with_defaults(task, DataPreferences)
+        reads_columns = preferences.reads_columns
+        target_fields = preferences.target_fields()
+    hints = dataclasses.replace(options.hints(), tabular=reads_columns)
+    faults = Faults(skip=True, budget=0) if flags.verify else None
+    splits, account = dataset.open_with_account(flags.data, options, faults, hints)
+
+    summary = describe.describe(splits, target_fields) | account.to_json()
+    if faults:
+        summary["faults"] = [*faults.found, *describe.verify(splits)]
+    if not summary.get("faults") and not any(split.needs_packing for split in splits.values()):
+        with contextlib.suppress(UserError, tf.errors.OpError):  # --verify names a bad record.
+            summary["near_duplicates"] = near_duplicates.find(splits)
+    return splits, summary
+
+
+def _write_contact_sheet(
+    flags: FlagValues, options: "DataOptions", splits: Mapping[str, "Source"]
+) -> None:
+    """Draws with the user's task, or else with that of a recipe that suits the data."""
     from tasks.exhibits import recipe_that_draws
     from trainer.cli import config
     from trainer.jobs import inspection
 
-    if values.contact_sheet:
-        inspection.claim_sheet(values.contact_sheet)
-    options = shared.settings(values, given := shared.config(values)).data
-    task = given.task_if_any()
-    hints = dataclasses.replace(
-        options.hints(),
-        tabular=with_defaults(task, DataPreferences).reads_columns if task else None,
-    )
-    faults = Faults(skip=True, budget=0) if values.verify else None
-    splits, account = dataset.open_with_account(values.data, options, faults, hints)
-    summary = (
-        describe.describe(
-            splits, with_defaults(task, DataPreferences).target_fields() if task else ()
-        )
-        | account.to_json()
-    )
-    if faults:
-        summary["faults"] = [*faults.found, *describe.verify(splits)]
-    if not summary.get("faults") and not any(x.needs_packing for x in splits.values()):
-        with contextlib.suppress(UserError, tf.errors.OpError):  # `--verify` names the record.
-            summary["near_duplicates"] = near_duplicates.find(splits)
-    print(json.dumps(summary) if values.json else inspection.readable(summary))
-    if summary.get("faults"):
-        raise UserError(
-            f"Found {len(summary['faults']):,} faults. Fix them, or train with --skip_bad."
-        )
-    if values.contact_sheet:
-        recipe = (
-            [] if values.task else [recipe_that_draws(source.schema for source in splits.values())]
-        )
-        parsed = config.parse(values.gin_file or recipe, values.gin_bindings, values.task)
-        settings = dataclasses.replace(parsed.settings(), data=options)
-        inspection.preview(parsed.task(), values.data, settings, values.contact_sheet)
+    gin_files = flags.gin_file
+    if not (gin_files or flags.task):
+        gin_files = [recipe_that_draws(source.schema for source in splits.values())]
+    parsed = config.parse(gin_files, flags.gin_bindings, flags.task)
+    settings = dataclasses.replace(parsed.settings(), data=options)
+    inspection.preview(parsed.task(), flags.data, settings, flags.contact_sheet)

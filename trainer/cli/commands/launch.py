@@ -4,23 +4,29 @@ Example:
   lockstep launch --workers=2 -- train --gin_file=arrays.gin --data=arrays --model_dir=run
 """
 
+from absl.flags import FlagValues
+
 from data_io.base.errors import UserError
-from trainer.cli.commands import shared
+from trainer.cli import define
 from trainer.cluster import launcher
 
 ARGUMENTS = "-- train ..."
 
 
-def define_flags(values: shared.Values) -> None:
-    shared.number(values, "workers", "How many.", 2)
-    shared.number(
-        values, "max_restarts", "How often to start again after a worker is killed.", 3, least=0
+def define_flags(flags: FlagValues) -> None:
+    define.integer(flags, "workers", "How many worker processes to start.", default=2)
+    define.integer(
+        flags,
+        "max_restarts",
+        "How many times to start again after a worker is killed.",
+        default=3,
+        minimum=0,
     )
 
 
-def run(values: shared.Values, *command: str) -> int:
+def run(flags: FlagValues, *command: str) -> int:
     if not command or command[0] not in ("train", "evaluate"):
         raise UserError(
             "Give a train or evaluate command after `--`. See `lockstep launch --help`."
         )
-    return launcher.launch(command, values.workers, values.max_restarts)
+    return launcher.launch(command, flags.workers, flags.max_restarts)

@@ -6,47 +6,58 @@ Example:
 
 import os
 
+from absl.flags import FlagValues
+
 from data_io.base.errors import UserError
-from trainer.cli.commands import shared
+from trainer.cli import define, from_flags
 
 
-def define_flags(values: shared.Values) -> None:
-    shared.text(values, "input", shared.DATA_HELP, required=True)
-    shared.text(values, "output", "A new or empty folder.", required=True)
-    shared.number(values, "max_side", "Shrink images whose longer side is over this many pixels.")
-    shared.switch(values, "decoded", "Store pixels uncompressed: far larger, and faster to read.")
-    shared.define_holdout(values)
-    shared.define_group(values)
-    shared.define_skipping(values)
-    shared.define_layout(values)
-    shared.define_mapping(values)
+def define_flags(flags: FlagValues) -> None:
+    define.string(flags, "input", define.DATA_HELP, required=True)
+    define.string(
+        flags, "output", "The folder to write, which must be new or empty.", required=True
+    )
+    define.integer(flags, "max_side", "Shrink images whose longer side is over this many pixels.")
+    define.switch(flags, "decoded", "Store pixels uncompressed: far larger, but faster to read.")
+    define.holdout_flag(flags)
+    define.group_flag(flags)
+    define.skipping_flags(flags)
+    define.layout_flags(flags)
+    define.record_fields_flag(flags)
 
 
-def run(values: shared.Values) -> None:
+def run(flags: FlagValues) -> None:
     from data_io import dataset, discover
     from data_io.packing import pack
     from data_io.sources import groups
     from data_io.sources.tfrecord import packed
-    from data_io.storage import files, ownership
+    from data_io.storage import files
 
-    options, output = shared.data_options(values), files.absolute(values.output)
-    ownership.require_writable(output)
-    packed.require_free(output)
-    inside = os.path.join(ownership.resolved(output), "")
-    if os.path.join(ownership.resolved(values.input), "").startswith(inside):
-        raise UserError(f"--input is within {output}. Choose another --output.")
+    options = from_flags.data_options(flags)
+    output = files.absolute(flags.output)
+    _require_usable_output(output, flags.input)
     faults = options.faults()
-    found = discover.discover(values.input, options.fields, faults, options.hints())
-    if isinstance(found, dict):
-        found = groups.marked(found, options.hints())
+    data = discover.discover(flags.input, options.fields, faults, options.hints())
+    if isinstance(data, dict):  # It is a source for each split, and not a listing of loose images.
+        data = groups.marked(data, options.hints())
     with files.locked(output, f"Another process is packing into {output}. Wait for it."):
-        pack.pack(
-            found,
-            output,
-            pack.PackOptions(values.max_side, values.decoded, options.holdout),
-            faults,
-        )
+        pack_options = pack.PackOptions(flags.max_side, flags.decoded, options.holdout)
+        pack.pack(data, output, pack_options, faults)
     dataset.report_skipped(faults)
-    for name, source in packed.open_packed(output)[0].items():
+
+    splits = packed.open_packed(output)[0]
+    for name, source in splits.items():
         size = len(source) * source.example_bytes / 1e6
         print(f"{name}: {len(source):,} examples, {size:,.1f} MB in {len(source.shards)} shard(s)")
+
+
+def _require_usable_output(output: str, input_path: str) -> None:
+    from data_io.sources.tfrecord import packed
+    from data_io.storage import ownership
+
+    ownership.require_writable(output)
+    packed.require_free(output)
+    # With a slash at the end of each, `photos_2` does not seem to lie within `photos`.
+    output_prefix = os.path.join(ownership.resolved(output), "")
+    if os.path.join(ownership.resolved(input_path), "").startswith(output_prefix):
+        raise UserError(f"--input is within {output}. Choose another --output.")

@@ -1,41 +1,47 @@
 """Run an export over images, TFRecords, arrays or a table.
 
 Example:
-  lockstep predict --model=model --input=new_photos --output=answers.csv
+  lockstep predict --model=model --input=new_photos --output=predictions.csv
 """
 
+from absl.flags import FlagValues
+
 from data_io.base.errors import UserError
-from trainer.cli.commands import shared
+from trainer.cli import define, from_flags
 
 
-def define_flags(values: shared.Values) -> None:
-    shared.text(values, "model", "An export's folder.", required=True)
-    shared.text(values, "input", f"{shared.DATA_HELP} It needs no labels.", required=True)
-    shared.text(values, "output", "A .jsonl, .csv or .parquet file to write.", required=True)
-    shared.text(values, "split", "Only this split of the input.")
-    shared.switch(values, "probabilities", "Also write every class's probability.")
-    shared.text(values, "draw", "A folder for pictures of the answers, if the task draws them.")
-    shared.text(values, "masks", "A folder for a PNG of class indexes for each image.")
-    shared.define_trust(values)
-    shared.define_skipping(values)
-    shared.define_layout(values)
-    shared.define_mapping(values)
+def define_flags(flags: FlagValues) -> None:
+    define.string(flags, "model", "The folder of an export.", required=True)
+    define.string(flags, "input", f"{define.DATA_HELP} It needs no labels.", required=True)
+    define.string(flags, "output", "The .jsonl, .csv or .parquet file to write.", required=True)
+    define.string(flags, "split", "Predict only for this split of the input.")
+    define.switch(flags, "probabilities", "Also write every class's probability.")
+    define.string(flags, "draw", "Draw the predictions into this folder, if the task can.")
+    define.string(flags, "masks", "Write a PNG of class indexes for each image into this folder.")
+    define.trust_flag(flags)
+    define.skipping_flags(flags)
+    define.layout_flags(flags)
+    define.record_fields_flag(flags)
 
 
-def run(values: shared.Values) -> None:
-    if not values.output.lower().endswith((".jsonl", ".csv", ".parquet")):
+def run(flags: FlagValues) -> None:
+    if not flags.output.lower().endswith((".jsonl", ".csv", ".parquet")):
         raise UserError(
-            f"--output is {values.output}. Give it the extension .jsonl, .csv or .parquet."
+            f"--output is {flags.output}. Give it the extension .jsonl, .csv or .parquet."
         )
+
     from data_io.storage import files
     from trainer.jobs.predict import prediction_job, predictor
 
     job = prediction_job.Job(
-        options=shared.data_options(values),
-        model=predictor.Exported(files.absolute(values.model), values.trust),
-        **{
-            name: values[name].value
-            for name in ("input", "output", "split", "probabilities", "draw", "masks")
-        },
+        options=from_flags.data_options(flags),
+        model=predictor.Exported(files.absolute(flags.model), flags.trust),
+        input=flags.input,
+        output=flags.output,
+        split=flags.split,
+        probabilities=flags.probabilities,
+        draw=flags.draw,
+        masks=flags.masks,
     )
-    print(f"Wrote {job.run():,} predictions to {values.output}")
+    count = job.run()
+    print(f"Wrote {count:,} predictions to {flags.output}")

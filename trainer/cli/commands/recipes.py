@@ -6,27 +6,30 @@ Example:
 
 import pathlib
 
+from absl.flags import FlagValues
+
 from data_io.base.errors import UserError
 from trainer.cli import recipes
-from trainer.cli.commands import shared
 
 ARGUMENTS = "[RECIPE]"
 
 
-def define_flags(values: shared.Values) -> None:
+def define_flags(flags: FlagValues) -> None:
     pass
 
 
-def run(values: shared.Values, *names: str) -> None:
+def run(flags: FlagValues, *names: str) -> None:
     if len(names) > 1:
         raise UserError("Name one recipe at a time.")
-    for name in () if names else recipes.names():
-        print(f"{name:<24}{_text(name).splitlines()[0].lstrip('# ')}")
-    for name in names:
-        print(_text(name))
+    if names:
+        print(_read(names[0]))
         print(f"# {'-' * 20} base.gin, which the lines above override {'-' * 20}\n")
-        print(_text(recipes.BASE), end="")
+        print(_read(recipes.BASE), end="")
+        return
+    for name in recipes.names():
+        summary = _read(name).splitlines()[0].lstrip("# ")
+        print(f"{name:<24}{summary}")
 
 
-def _text(name: str) -> str:
+def _read(name: str) -> str:
     return pathlib.Path(recipes.locate(name)).read_text()

@@ -8,64 +8,73 @@ Examples:
   lockstep report --model_dir=run --model_dir=other_run --output=comparison.html
 """
 
-from absl import flags
+from absl.flags import FlagValues
 
+from data_io.base.console import hushed, say
 from data_io.base.errors import UserError
-from trainer.cli.commands import shared
+from trainer.cli import define, from_flags
 
 
-def define_flags(values: shared.Values) -> None:
-    help_text = "The run's folder. May be repeated."
-    flags.DEFINE_multi_string("model_dir", None, help_text, flag_values=values, required=True)
-    shared.text(values, "output", "The page to write, when runs are compared.")
-    shared.text(values, "data", "The run's data, if it has moved.")
-    shared.define_trust(values)
+def define_flags(flags: FlagValues) -> None:
+    define.repeated(flags, "model_dir", "The run's folder.", required=True)
+    define.string(flags, "output", "The page to write, when runs are compared.")
+    define.string(flags, "data", "The run's data, if it has moved.")
+    define.trust_flag(flags)
 
 
-def run(values: shared.Values) -> None:
-    if not values.output and len(values.model_dir) > 1:
-        raise UserError("To compare runs, name the page to write: --output=comparison.html.")
-    if values.output:
-        shared.refuse_unused(values, ["data"], "with --output, which compares logs")
-        from trainer.reporting import comparison
-
-        print(comparison.write(values.model_dir, values.output))
+def run(flags: FlagValues) -> None:
+    if flags.output:
+        print(_write_comparison(flags))
+    elif len(flags.model_dir) == 1:
+        print(_write_report(flags))
     else:
-        _of_one_run(values)
+        raise UserError("To compare runs, name the page to write: --output=comparison.html.")
 
 
-def _of_one_run(values: shared.Values) -> None:
-    from data_io.base.console import hushed, say
-    from trainer.cli import config
+def _write_comparison(flags: FlagValues) -> str:
+    """Writes the page that compares the runs, and returns its path."""
+    from_flags.refuse_unused(flags, ["data"], "with --output, which compares logs")
+
+    from trainer.reporting import comparison
+
+    return comparison.write(flags.model_dir, flags.output)
+
+
+def _write_report(flags: FlagValues) -> str:
+    """Writes one run's report, from its best checkpoint, and returns its path."""
     from trainer.cluster.strategy import Hardware
     from trainer.jobs.evaluate import evaluation, scored_data
     from trainer.reporting import report
     from trainer.store import record, run_folder
     from trainer.store.checkpoints import Checkpoints
 
-    folder = record.run_folder(values.model_dir[0])
-    stored = record.RunRecord.load(folder)
-    for path in run_folder.foreign_report(folder):
-        raise run_folder.not_ours(path)
+    folder = record.run_folder(flags.model_dir[0])
+    run_record = record.RunRecord.load(folder)
+    if foreign_report := next(iter(run_folder.foreign_report(folder)), None):
+        raise run_folder.not_ours(foreign_report)
+
     step = None
     try:
         best = Checkpoints(folder).choose("best", "Run the training command again.")
-        step, task = best.progress.step, config.load(folder, values.trust).task()
-        scorer = evaluation.Scorer(task, folder, values.data, None, Hardware())
+        task = from_flags.stored_task(flags, folder)
+        step = best.progress.step
+        scorer = evaluation.Scorer(task, folder, flags.data, None, Hardware())
         if scorer.scored != scored_data.OWN:
-            raise UserError(f"{values.data} is not the run's validation data.")
-        exhibits = scorer.exhibits(best)
-    except UserError as error:  # The curves are worth having even when the data has gone.
-        if values.data or not (page := report.write_without_data(folder, step)):
+            raise UserError(f"{flags.data} is not the run's validation data.")
+        sections = list(scorer.exhibits(best))
+    except UserError as error:
+        # The curves are worth having even when the data has gone.
+        page = None if flags.data else report.write_without_data(folder, step)
+        if not page:
             raise UserError(f"{error.message} The report is left as it was.") from error
         say(f"The task's own parts could not be made anew: {error.message}")
-    else:
-        try:
-            with hushed():  # How the data is read was said for validation.
-                train = scored_data.stored_sources(task, stored, folder, values.data).train
-            if train:
-                exhibits = [*exhibits, *scorer.suspects(best, train)]
-        except UserError as error:
-            say(f"No wrong labels were looked for: {error.message}")
-        page = report.write(folder, step, exhibits)
-    print(page)
+        return page
+
+    try:
+        with hushed():  # How the data is read has already been said, for validation.
+            train = scored_data.stored_sources(task, run_record, folder, flags.data).train
+        if train:
+            sections += scorer.suspects(best, train)
+    except UserError as error:
+        say(f"No wrong labels were looked for: {error.message}")
+    return report.write(folder, step, sections)

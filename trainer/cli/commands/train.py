@@ -7,62 +7,71 @@ Example:
 import dataclasses
 import re
 
-from absl import flags
+from absl.flags import FlagValues
 
 from data_io.base.errors import UserError
-from trainer.cli.commands import shared
+from trainer.cli import define, from_flags
 
 
-def define_flags(values: shared.Values) -> None:
-    shared.define_config(values)
-    shared.text(values, "data", shared.DATA_HELP)
-    shared.text(values, "model_dir", "Where the run is kept.", required=True)
-    shared.text(values, "eval_data", "Validate on this, instead of on a split of --data.")
-    flags.DEFINE_list(
-        "train_splits", None, "The splits to train on, as in train,validation.", flag_values=values
+def define_flags(flags: FlagValues) -> None:
+    define.config_flags(flags)
+    define.string(flags, "data", define.DATA_HELP)
+    define.string(flags, "model_dir", "The folder in which the run is kept.", required=True)
+    define.string(flags, "eval_data", "Validate on this data, instead of on a split of --data.")
+    define.comma_list(flags, "train_splits", "The splits to train on, as in train,validation.")
+    define.repeated(
+        flags, "mix", "More data to train on, with its fraction of the examples, as in PATH:0.3."
     )
-    help_text = "Other data to train on, with its share, as in PATH:0.3. May be repeated."
-    flags.DEFINE_multi_string("mix", [], help_text, flag_values=values)
-    shared.define_holdout(values)
-    shared.define_group(values)
-    shared.define_skipping(values)
-    shared.define_layout(values)
-    shared.define_hardware(values)
-    shared.text(values, "data_service", "Preprocess on this tf.data service, as HOST:PORT.")
-    shared.text(values, "profile", "Capture a profiler trace of these steps, as in 100:120.")
+    define.holdout_flag(flags)
+    define.group_flag(flags)
+    define.skipping_flags(flags)
+    define.layout_flags(flags)
+    define.hardware_flags(flags)
+    define.string(flags, "data_service", "Preprocess on the tf.data service at HOST:PORT.")
+    define.string(flags, "profile", "Capture a profiler trace of these steps, as in 100:120.")
+    define.trust_flag(flags)
 
 
-def run(values: shared.Values) -> None:
-    steps = re.fullmatch(r"([1-9]\d*)[:,-](\d+)", values.profile or "")
-    if values.profile and not (steps and int(steps[1]) <= int(steps[2])):
-        raise UserError(
-            f"--profile is '{values.profile}'. Give the first and last step, as in 100:120."
-        )
-    if values.holdout and values.eval_data:
-        shared.refuse_unused(values, ["holdout"], "with --eval_data")
+def run(flags: FlagValues) -> None:
+    profile_steps = _parse_profile(flags.profile) if flags.profile else None
+    if flags.holdout and flags.eval_data:
+        from_flags.refuse_unused(flags, ["holdout"], "with --eval_data")
 
+    from trainer.cli.config import parse
     from trainer.cluster import service
     from trainer.cluster.strategy import connect
     from trainer.jobs.train import training
 
-    hardware = shared.hardware(values)
+    hardware = from_flags.connect_hardware(flags)
     with connect(hardware).watching_peers():  # A worker may fail on its own gin file or task.
-        config = shared.config(values, values.model_dir)
-        settings, task, hooks = shared.settings(values, config), config.task(), config.hooks()
-        if steps:
-            settings = dataclasses.replace(settings, profile_steps=(int(steps[1]), int(steps[2])))
-        if values.data_service:
-            address = service.reach(values.data_service)
-            options = dataclasses.replace(settings.input, service=address)
-            settings = dataclasses.replace(settings, input=options)
+        config = parse(
+            flags.gin_file, flags.gin_bindings, flags.task, flags.model_dir, is_trusted=flags.trust
+        )
+        settings = from_flags.settings(flags, config)
+        task = config.task()
+        hooks = config.hooks()
+        if profile_steps:
+            settings = dataclasses.replace(settings, profile_steps=profile_steps)
+        if flags.data_service:
+            address = service.reach(flags.data_service)
+            input_options = dataclasses.replace(settings.input, service=address)
+            settings = dataclasses.replace(settings, input=input_options)
     training.train(
         task,
-        values.data,
-        values.model_dir,
+        flags.data,
+        flags.model_dir,
         settings,
-        eval_data=values.eval_data,
+        eval_data=flags.eval_data,
         hardware=hardware,
         hooks=hooks,
         on_start=lambda _: config.mention_unread(),
         configuration=config,
     )
+
+
+def _parse_profile(text: str) -> tuple[int, int]:
+    """Returns the first and the last step of --profile."""
+    match = re.fullmatch(r"(?P<first>[1-9]\d*)[:,-](?P<last>\d+)", text)
+    if not match or int(match["first"]) > int(match["last"]):
+        raise UserError(f"--profile is '{text}'. Give the first and last step, as in 100:120.")
+    return int(match["first"]), int(match["last"])
