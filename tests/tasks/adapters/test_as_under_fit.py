@@ -172,7 +172,7 @@ def test_a_setting_counts_as_given_at_its_default_value(tmp_path):
 
 @pytest.mark.parametrize("given", [{}, {"Optimization.optimizer": "adamw"}])
 def test_a_runs_config_keeps_what_was_given_apart_from_the_defaults(tmp_path, lockstep, given):
-    text = "import tasks\nfrom tests.tasks.test_as_under_fit import with_sgd\n"
+    text = "import tasks\nfrom tests.tasks.adapters.test_as_under_fit import with_sgd\n"
     file = samples.write(
         tmp_path / f"fit{len(given)}.py", f"{text}task = tasks.from_keras(with_sgd)"
     )
