@@ -9,7 +9,7 @@ C_FILES := $(NATIVE) $(wildcard benchmarks/*.c tests/fuzzing/*.c)
 C_FLAGS := -std=gnu11 -Wall -Wextra -Werror -Idata_io/images/native
 PYTEST := $(BIN)/pytest -q --numprocesses=2 --dist=worksteal
 
-.PHONY: install demo test test-long fuzz lint format pins
+.PHONY: install demo test test-long fuzz lint format pins api-reference
 
 install: $(READY)
 
@@ -48,6 +48,9 @@ format: $(READY)
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(C_FILES)
+
+api-reference: $(READY)
+	$(BIN)/python docs/make_api_reference.py
 
 pins: $(READY)
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --extra dev --extra onnx --extra tflite --no-header \

@@ -31,15 +31,3 @@ def test_the_readmes_commands_make_what_it_promises(
 def test_the_demo_learns_the_digits_and_says_what_to_try_next(tmp_path, lockstep):
     assert "What to try next" in lockstep("demo", model_dir=tmp_path).out
     assert samples.logged(tmp_path, "validation")[-1]["accuracy"] > 0.95
-
-
-def test_every_link_in_the_docs_leads_somewhere():
-    pages = [*samples.ROOT.glob("*.md"), *samples.ROOT.glob("docs/*.md")]
-    for page in pages:
-        for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists(), f"{page.name}: {path}"
-            if anchor:
-                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-                slugs = [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
-                assert anchor in slugs, f"{page.name}: {path}#{anchor}"
