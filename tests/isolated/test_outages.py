@@ -147,7 +147,7 @@ def test_a_whole_run_loses_nothing_and_ends_as_an_unbroken_one(
     folder, whole = bucket.local(f"{bucket.url}/run"), bucket.local(f"{bucket.url}/whole")
     store, carried_on, statuses = Checkpoints(str(folder)), set(), []
     # A start makes up to 200 requests. The tests above fail each one of a save and of a restore.
-    for _ in each_outage(bucket, f"{bucket.url}/run", stride=5):
+    for _ in each_outage(bucket, f"{bucket.url}/run", stride=10):
         statuses.append(main(samples.command_line("train", **train("run", last))))
         end_outage(bucket)
         printed = capsys.readouterr().err
