@@ -20,8 +20,8 @@ This page lists Lockstep's public Python API. The [settings of the shipped tasks
 public too, and names that no page shows may change. To learn how the parts fit together, start with
 [Your own task](custom-task.md).
 
-In the signatures, `PerExample` is a dict of tensors whose first axis is the batch, and `Observed` is
-a dict of NumPy arrays with a row for each example of a split. `Example` is a dict of
+In the signatures, `PerExample` is a dict of tensors whose first axis is the batch, and `Observed`
+is a dict of NumPy arrays with a row for each example of a split. `Example` is a dict of
 [fields](custom-task.md#the-fields-of-an-example).
 
 `python docs/make_api_reference.py` generates this page from the docstrings, so edit those."""
