@@ -49,7 +49,7 @@ def merge_items(tree: Tree, items_by_file: Mapping[str, Sequence[Item]]) -> list
         may_be_copy = len(items) == len(items_by_file[earlier]) or split_of_file(tree, path) is None
         if len(repeated) < len(items) or not may_be_copy:
             raise _conflict(earlier, path, f"share {len(repeated):,} images, such as", repeated[0])
-        say(f"{path} only repeats what {earlier} and its fellows say, and is passed over.")
+        say(f"{path} only repeats what {earlier} and other files say, and is passed over.")
     return merged
 
 

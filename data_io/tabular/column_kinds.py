@@ -249,12 +249,12 @@ class _Column:
         may_mean_missing = parsed_count > 0 and not results.has_failure_with_digits
         if may_mean_missing and self.hint.is_from_user:
             count = results.failure_count
-            notice = f"{count:,} words in '{self.name}', such as {text!r}, are gaps."
+            notice = f"{count:,} words in '{self.name}', such as {text!r}, are read as missing."
             return ColumnDecision(field, notice=notice)
 
         fixes = ["Correct it", "pass --skip_bad to leave such rows out"]
         if may_mean_missing:
-            fixes.append(f"pass {self._flag(kind)} if such words are gaps")
+            fixes.append(f"pass {self._flag(kind)} if such words mean a missing value")
         if self.hint.trained:
             precedent = "it was in training"
         else:
