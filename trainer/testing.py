@@ -18,9 +18,10 @@ from data_io.dataset import Data, DataOptions
 from tasks.base import Task
 from trainer.cluster.strategy import Hardware, connect, local
 from trainer.engine.input.feeding import on_one_host
-from trainer.jobs.setup import sources
+from trainer.jobs.check.batch_gradients import gradient_function
 from trainer.jobs.setup.assembly import Assembly, assemble
-from trainer.jobs.train import resuming
+from trainer.jobs.setup.sources import open_sources
+from trainer.jobs.train import initial_weights
 from trainer.model.building import preserving_global_state
 from trainer.settings import Optimization, Settings
 from trainer.store import checkpoints
@@ -37,7 +38,8 @@ SMALL = Settings(
 TOPOLOGIES = ((2, 1), (1, 4), (2, 2))  # Replicas and microbatches, to compare with one of each.
 Arrays = dict[str, np.ndarray]
 
-with contextlib.suppress(UserError):  # Asking for replicas then says so.
+# If it is too late to split the CPU, the first test that asks for replicas says so.
+with contextlib.suppress(UserError):
     connect(Hardware(cpu_replicas=2))
 
 
@@ -53,14 +55,15 @@ class Step:
         figures: The `loss`, its terms if there are several, and the task's metrics.
     """
 
-    features: Any  # The global batch, in NumPy.
+    features: Any
     targets: Any
-    weights: Arrays  # By the variables' names.
-    gradients: Arrays  # Before any clipping or decay.
-    figures: dict[str, float]  # `loss`, its terms if there are several, and the metrics.
+    weights: Arrays
+    gradients: Arrays
+    figures: dict[str, float]
 
     @property
     def loss(self) -> float:
+        """The loss of the global batch."""
         return self.figures["loss"]
 
 
@@ -85,11 +88,13 @@ def step(
     Raises:
         UserError: If the batch cannot be cut up evenly, or `train` would refuse the task.
     """
-    parts = _assembled(task, data, settings, replicas, microbatches)
-    plan = dataclasses.replace(parts.plan(), batch_size=settings.global_batch_size)
-    batch, weights = next(iter(on_one_host(parts.task, plan))), _weights(parts)
-    features, targets = tf.nest.map_structure(np.asarray, batch[:2])
-    return Step(features, targets, weights, *parts.gradients()(batch))
+    assembly = _assemble_copy(task, data, settings, replicas, microbatches)
+    plan = dataclasses.replace(assembly.plan(), batch_size=settings.global_batch_size)
+    batch = next(iter(on_one_host(assembly.task, plan)))
+    weights = _weights_of(assembly)
+    features, targets = tf.nest.map_structure(np.asarray, (batch.features, batch.targets))
+    gradients, metrics = gradient_function(assembly)(batch)
+    return Step(features, targets, weights, gradients, metrics)
 
 
 @preserving_global_state()
@@ -115,9 +120,9 @@ def weights_after(
     Raises:
         UserError: If the batch cannot be cut up evenly, or `train` would refuse the task.
     """
-    parts = _assembled(task, data, settings, replicas, microbatches)
-    _train(parts, 0, steps)
-    return _weights(parts)
+    assembly = _assemble_copy(task, data, settings, replicas, microbatches)
+    assembly.trainer().train(tf.constant(steps))
+    return _weights_of(assembly)
 
 
 def assert_same_on_any_topology(
@@ -142,14 +147,13 @@ def assert_same_on_any_topology(
     Raises:
         AssertionError: If a weight differs or is not finite. The message names the variable.
     """
-    one = weights_after(task, data, settings, steps=steps)
+    expected = weights_after(task, data, settings, steps=steps)
     for replicas, microbatches in topologies:
-        other = weights_after(
+        actual = weights_after(
             task, data, settings, steps=steps, replicas=replicas, microbatches=microbatches
         )
-        _assert_close(
-            one, other, tolerance, f"On {replicas} replicas x {microbatches} microbatches"
-        )
+        situation = f"On {replicas} replicas x {microbatches} microbatches"
+        _assert_close(expected, actual, tolerance, situation)
 
 
 @preserving_global_state()
@@ -169,58 +173,51 @@ def assert_resumes_exactly(
     Raises:
         AssertionError: If a variable of the model or the optimizer differs or is not finite.
     """
-    unbroken, half = _assembled(task, data, settings), steps // 2
+    halfway = steps // 2
+    unbroken = _assemble_copy(task, data, settings)
     trainer = unbroken.trainer()
-    trainer.train(tf.constant(half))
-    saved = unbroken.state.values()
-    trainer.train(tf.constant(steps - half))
-    resumed = _assembled(task, data, settings)
-    checkpoints.assign(resumed.state.variables(), saved, "The first model")
-    _train(resumed, half, steps)
+    trainer.train(tf.constant(halfway))
+    saved_values = unbroken.state.values()
+    trainer.train(tf.constant(steps - halfway))
+
+    resumed = _assemble_copy(task, data, settings)
+    checkpoints.assign(resumed.state.variables(), saved_values, "The first model")
+    resumed.trainer(halfway).train(tf.constant(steps - halfway))
     _assert_close(unbroken.state.values(), resumed.state.values(), 0, "After a resume")
 
 
-def _assembled(
+def _assemble_copy(
     task: Task, data: Data | None, settings: Settings, replicas: int = 1, microbatches: int = 1
 ) -> Assembly:
-    task, size = copy.copy(task), settings.global_batch_size
-    if size % (replicas * microbatches):
+    """Builds a copy of the task as a new run would, and prints nothing."""
+    task = copy.copy(task)
+    batch_size = settings.global_batch_size
+    if batch_size % (replicas * microbatches):
         raise UserError(
-            f"A global batch of {size} has no {replicas} x {microbatches} equal parts. Set "
+            f"A global batch of {batch_size} has no {replicas} x {microbatches} equal parts. Set "
             "global_batch_size to a multiple of that."
         )
-    settings = dataclasses.replace(settings, microbatch_size=size // replicas // microbatches)
+    settings = dataclasses.replace(settings, microbatch_size=batch_size // replicas // microbatches)
     cluster = connect(Hardware(cpu_replicas=replicas)) if replicas > 1 else local()
+    initialize = initial_weights.initializer(task, settings.init_from)
     with hushed():
-        opened = sources.open_sources(task, data, None, settings)
-        return assemble(
-            task,
-            opened,
-            settings,
-            cluster,
-            None,
-            lambda x: resuming.initialize(task, settings.init_from, x),
-        )
+        sources = open_sources(task, data, None, settings)
+        return assemble(task, sources, settings, cluster, initialize=initialize)
 
 
-def _train(parts: Assembly, first: int, last: int) -> None:
-    parts.trainer(first).train(tf.constant(last - first))
-
-
-def _weights(parts: Assembly) -> Arrays:
-    return {name: variable.numpy() for name, variable in parts.state.network.variables.items()}
+def _weights_of(assembly: Assembly) -> Arrays:
+    return {name: variable.numpy() for name, variable in assembly.network.variables.items()}
 
 
 def _assert_close(
-    first: Mapping[str, Any], second: Mapping[str, Any], tolerance: float, how: str
+    expected: Mapping[str, Any], actual: Mapping[str, Any], tolerance: float, situation: str
 ) -> None:
-    for name, values in first.items():
+    for name, values in expected.items():
         if not np.isfinite(values).all():
             raise AssertionError(f"{name} is not finite.")
-        if (
-            not (gap := np.abs(np.subtract(values, second[name], dtype=float)).max(initial=0))
-            <= tolerance
-        ):
+        difference = np.abs(np.subtract(values, actual[name], dtype=float)).max(initial=0)
+        if np.isnan(difference) or difference > tolerance:
             raise AssertionError(
-                f"{how}, {name} differs by {gap:.3g}. `lockstep check` may name the cause."
+                f"{situation}, {name} differs by {difference:.3g}. `lockstep check` may name the "
+                "cause."
             )

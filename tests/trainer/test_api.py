@@ -1,3 +1,5 @@
+"""The Python API from end to end, with users' own tasks and models."""
+
 import json
 import re
 

@@ -1,1 +1,1 @@
-"""What a user asks for, such as training or an export, and putting its parts together."""
+"""One folder for each thing that a user asks for, and `setup` for what they have in common."""

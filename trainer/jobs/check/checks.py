@@ -1,4 +1,4 @@
-"""The checks, in order. One that fails does not stop the others."""
+"""`check`, which runs the checks in order. One that fails does not stop the others."""
 
 import contextlib
 import dataclasses
@@ -11,12 +11,15 @@ from data_io.base.errors import RunFailed, UserError
 from data_io.dataset import Data
 from tasks.base import Task
 from trainer.cluster.strategy import Hardware, connect
-from trainer.jobs.check import learning, storing, tpu
-from trainer.jobs.check.rehearsal import Failed, NotRun, Rehearsal
-from trainer.jobs.check.topology import Topologies
-from trainer.jobs.setup import sources
+from trainer.jobs.check import gradient_flow, round_trips, tpu
+from trainer.jobs.check.rehearsal import CheckFailed, CheckNotRun, Rehearsal
+from trainer.jobs.check.topology import TopologyChecks
+from trainer.jobs.setup.bad_examples import naming_bad_examples
+from trainer.jobs.setup.sources import Sources
 from trainer.model.building import preserving_global_state
 from trainer.settings import Settings
+
+_ERROR_CHARACTERS_SHOWN = 600
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +38,8 @@ class Checks:
 
     @property
     def ok(self) -> bool:
-        return all(one.ok is not False for one in self.checks.values())
+        """Whether no check failed. One that could not be run does not count as a failure."""
+        return all(result.ok is not False for result in self.checks.values())
 
 
 @preserving_global_state()
@@ -45,7 +49,7 @@ def check(
     settings: Settings,
     *,
     tpu_type: str | None = None,
-    on_check: Callable[[str, Check], None] = lambda name, one: None,
+    on_check: Callable[[str, Check], None] = lambda name, result: None,
 ) -> Checks:
     """Rehearses a job on the CPU, with a small batch, and leaves no run behind.
 
@@ -72,72 +76,90 @@ def check(
         tpu.require_compiler(tpu_type)
     with contextlib.suppress(UserError):  # The check of replicas then says why it is not run.
         connect(Hardware(cpu_replicas=2))
-    found: dict[str, Check] = {}
+
+    results = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for name, one in _run(task, data, settings, tpu_type, scratch):
-            on_check(name, found.setdefault(name, one))
-    return Checks(found)
+        for name, result in _run_checks(task, data, settings, tpu_type, scratch):
+            results[name] = result
+            on_check(name, result)
+    return Checks(results)
 
 
-def _run(
+def _run_checks(
     task: Task | Callable[[], Task],
     data: Data | None,
     settings: Settings,
     tpu_type: str | None,
     scratch: str,
 ) -> Iterator[tuple[str, Check]]:
-    jobs: list[Rehearsal] = []
-
-    def open_data() -> str:
-        jobs.append(Rehearsal(task, data, settings, scratch))
-        train, validation = jobs[0].sources.train, jobs[0].sources.validation
-        for source in filter(None, (train, validation)):
-            source.check()
-        if train is None:
-            return "The task has its own."
-        return f"{len(train):,} training and {len(validation or ()):,} validation examples."
-
-    def build() -> str:
-        jobs[0].build()
-        variables = jobs[0].parts.state.network.trainable.values()
-        return f"{sum(x.shape.num_elements() for x in variables):,} trainable weights."
-
-    for name, first in (("data", open_data), ("model", build)):
-        yield name, (one := _attempt(first))
-        if not one.ok:
-            return
-    job, topologies = jobs[0], Topologies(jobs[0])
-    others = {
-        "loss": lambda: learning.loss(job),
-        "gradients": lambda: learning.gradients(job),
-        "microbatches": topologies.microbatches,
-        "replicas": topologies.replicas,
-        "evaluation": lambda: storing.evaluation(job),
-        "resume": lambda: storing.resume(job),
-        "export": lambda: storing.export(job),
-        "tpu": lambda: tpu.traces(job),
-        **({"tpu_memory": lambda: tpu.memory(job, tpu_type)} if tpu_type else {}),
-    }
-    for name, other in others.items():
-        with hushed():  # Each further copy of the model would give the first one's notices again.
-            one = _attempt(functools.partial(_naming_bad_examples, job, other))
-        yield name, one
-
-
-def _naming_bad_examples(job: Rehearsal, function: Callable[[], str]) -> str:
-    with sources.naming_bad_examples(job.sources, job.parts.order, lambda: range(0)):
-        return function()
-
-
-def _attempt(function: Callable[[], str]) -> Check:
+    """Yields each check's name and result. All later checks need the data and the model."""
     try:
-        return Check(True, function())
-    except NotRun as reason:
-        return Check(None, str(reason))
-    except (UserError, RunFailed) as error:
-        return Check(False, error.message)
-    except Failed as error:
-        return Check(False, str(error))
-    except Exception as error:  # Finding these in the user's code is what a rehearsal is for.
-        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-        return Check(False, f"{type(error).__name__}: {' '.join(lines)[-600:]}")
+        rehearsal = Rehearsal(task, data, settings, scratch)
+        detail = _check_data(rehearsal.sources)
+    except Exception as error:
+        yield "data", _result_of(error)
+        return
+    yield "data", Check(ok=True, detail=detail)
+
+    try:
+        rehearsal.build()
+        detail = f"{rehearsal.assembly.trainable_weight_count:,} trainable weights."
+    except Exception as error:
+        yield "model", _result_of(error)
+        return
+    yield "model", Check(ok=True, detail=detail)
+
+    for name, run_check in _checks_of_the_model(rehearsal, tpu_type).items():
+        yield name, _attempt(run_check, rehearsal)
+
+
+def _check_data(sources: Sources) -> str:
+    for source in (sources.train, sources.validation):
+        if source:
+            source.check()
+    if sources.train is None:
+        return "The task has its own."
+    validation_count = 0 if sources.validation is None else len(sources.validation)
+    return f"{len(sources.train):,} training and {validation_count:,} validation examples."
+
+
+def _checks_of_the_model(
+    rehearsal: Rehearsal, tpu_type: str | None
+) -> dict[str, Callable[[], str]]:
+    topology = TopologyChecks(rehearsal)
+    checks: dict[str, Callable[[], str]] = {
+        "loss": functools.partial(gradient_flow.check_loss, rehearsal),
+        "gradients": functools.partial(gradient_flow.check_gradients, rehearsal),
+        "microbatches": topology.check_microbatches,
+        "replicas": topology.check_replicas,
+        "evaluation": functools.partial(round_trips.check_evaluation, rehearsal),
+        "resume": functools.partial(round_trips.check_resume, rehearsal),
+        "export": functools.partial(round_trips.check_export, rehearsal),
+        "tpu": functools.partial(tpu.check_tracing, rehearsal),
+    }
+    if tpu_type:
+        checks["tpu_memory"] = functools.partial(tpu.check_memory, rehearsal, tpu_type)
+    return checks
+
+
+def _attempt(run_check: Callable[[], str], rehearsal: Rehearsal) -> Check:
+    sources = rehearsal.sources
+    order = rehearsal.assembly.order
+    try:
+        # Each further copy of the model would print the first one's notices again.
+        with hushed(), naming_bad_examples(sources.validation, train=sources.train, order=order):
+            return Check(ok=True, detail=run_check())
+    except Exception as error:
+        return _result_of(error)
+
+
+def _result_of(error: Exception) -> Check:
+    """Any exception is a result, since finding those in the user's code is what `check` is for."""
+    if isinstance(error, CheckNotRun):
+        return Check(ok=None, detail=str(error))
+    if isinstance(error, UserError | RunFailed):
+        return Check(ok=False, detail=error.message)
+    if isinstance(error, CheckFailed):
+        return Check(ok=False, detail=str(error))
+    message = " ".join(line.strip() for line in str(error).splitlines() if line.strip())
+    return Check(ok=False, detail=f"{type(error).__name__}: {message[-_ERROR_CHARACTERS_SHOWN:]}")

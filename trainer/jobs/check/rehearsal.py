@@ -1,9 +1,14 @@
-"""A job at a small batch, and as many further copies of its model as the checks need."""
+"""What the checks work on: a job at a small batch, of whose model they can build more copies.
+
+Each check is a function of a `Rehearsal`. It returns a sentence on what it found, or raises
+`CheckFailed` or `CheckNotRun`.
+"""
 
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -14,36 +19,54 @@ from tasks.base import Task
 from trainer.cluster import strategy
 from trainer.cluster.strategy import Cluster
 from trainer.engine.input.feeding import on_one_host
-from trainer.jobs.setup import sampling, sources
-from trainer.jobs.setup.assembly import Assembly, assemble, settings_for
-from trainer.jobs.train import recording, resuming
-from trainer.model.network import Network
+from trainer.jobs.setup import sampling
+from trainer.jobs.setup.assembly import Assembly, assemble
+from trainer.jobs.setup.model_setup import Initializer
+from trainer.jobs.setup.sources import open_sources
+from trainer.jobs.setup.task_setup import with_adapter_optimization
+from trainer.jobs.train import initial_weights, run_description
 from trainer.settings import Settings
 from trainer.store.progress import Progress
+from trainer.store.record import RunRecord
 
-BATCH = 8
-
-
-class Failed(Exception):
-    """The message names the cause."""
+BATCH_SIZE = 8
+_TIME_LIMIT_SECONDS = 5
 
 
-class NotRun(Exception):
-    """The message says why."""
+class CheckFailed(Exception):
+    """A check found a fault. The message names the cause."""
+
+
+class CheckNotRun(Exception):
+    """A check cannot be made on this job or this machine. The message says why."""
 
 
 class Rehearsal:
+    """A job cut down to small batches in float32, on one replica. Making one opens the data.
+
+    Attributes:
+        real_settings: The settings of the real run.
+        settings: Those of the rehearsal.
+        scratch: A folder for checkpoints and exports, which the caller deletes.
+        assembly: The model and its optimizers. `build` sets it.
+        record: What a run would store of that model. `build` sets it.
+    """
+
+    assembly: Assembly
+    record: RunRecord
+
     def __init__(
         self, task: Task | Callable[[], Task], data: Data | None, settings: Settings, scratch: str
     ) -> None:
-        """A function that makes the task shows faults of its constructor too."""
-        self._task, self.asked, self.scratch = task, settings, scratch
+        self._task_or_factory = task
+        self.real_settings = settings
+        self.scratch = scratch
         self.task = self.new_task()
-        self.sources = opened = sources.open_sources(self.task, data, None, settings)
+        self.sources = open_sources(self.task, data, None, settings)
         self.settings = dataclasses.replace(
-            settings_for(self.task, settings),
-            train_steps=sampling.total_steps(self.task, opened.train, settings),
-            global_batch_size=BATCH,
+            with_adapter_optimization(self.task, settings),
+            train_steps=sampling.total_steps(self.task, self.sources.train, settings),
+            global_batch_size=BATCH_SIZE,
             microbatch_size=None,
             precision="float32",
             xla=False,
@@ -51,32 +74,50 @@ class Rehearsal:
         )
 
     def new_task(self) -> Task:
-        return copy.copy(self._task) if isinstance(self._task, Task) else self._task()
+        if isinstance(self._task_or_factory, Task):
+            return copy.copy(self._task_or_factory)
+        return self._task_or_factory()
 
     def build(self) -> None:
-        def initialize(network: Network) -> None:
-            resuming.initialize(self.task, self.settings.init_from, network)
-
-        self.parts = assemble(
-            self.task, self.sources, self.settings, strategy.local(), None, initialize
+        """Builds the model as a new run would."""
+        initialize = initial_weights.initializer(self.task, self.settings.init_from)
+        self.assembly = assemble(
+            self.task, self.sources, self.settings, strategy.local(), initialize=initialize
         )
-        identity = recording.identity(self.task, self.sources, self.settings)
-        periods = [recording.period(self.parts, Progress(), {}, None, {})]
-        self.record = recording.new_record(self.parts, identity, periods, None, None, None, None)
+        identity = run_description.job_identity(self.task, self.sources, self.settings)
+        period = run_description.new_period(
+            self.assembly, Progress(), configured_values={}, examples=None, fingerprints={}
+        )
+        self.record = run_description.new_record(self.assembly, identity, [period])
 
-    def again(
+    def build_copy(
         self,
         cluster: Cluster | None = None,
-        prepare: Callable[[Network], None] | None = None,
-        **changes: Any,
+        initialize: Initializer | None = None,
+        **changed_settings: Any,
     ) -> Assembly:
-        """As a resume would build it, before it restores the weights."""
-        settings = dataclasses.replace(self.settings, **changes)
-        where = cluster or strategy.local()
-        return assemble(self.new_task(), self.sources, settings, where, self.record, prepare)
+        """Builds the model again with a new task, as a resume would before restoring weights."""
+        settings = dataclasses.replace(self.settings, **changed_settings)
+        cluster = cluster or strategy.local()
+        return assemble(self.new_task(), self.sources, settings, cluster, self.record, initialize)
 
     def dataset(self, step: int = 0) -> tf.data.Dataset:
-        return on_one_host(self.task, self.parts.plan(step))
+        """The training batches that follow `step`."""
+        return on_one_host(self.task, self.assembly.plan(step))
 
     def batches(self, count: int, step: int = 0) -> Iterator[Batch]:
         return itertools.islice(self.dataset(step), count)
+
+
+def within_time_limit(batches: Iterable[Batch], at_least: int = 1) -> Iterator[Batch]:
+    """Yields batches for a few seconds of the caller's work, so a heavy model gets only a few.
+
+    The work on the first batch includes tracing, and is not timed.
+    """
+    deadline = 0.0
+    for index, batch in enumerate(batches):
+        if index >= at_least and time.monotonic() > deadline:
+            return
+        yield batch
+        if index == 0:
+            deadline = time.monotonic() + _TIME_LIMIT_SECONDS

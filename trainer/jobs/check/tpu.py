@@ -1,4 +1,4 @@
-"""Whether the job could run on a TPU pod, as far as that can be told without one."""
+"""Checking that the job could run on a TPU pod, as far as that can be told without one."""
 
 import functools
 import importlib.metadata
@@ -16,137 +16,218 @@ import tensorflow as tf
 from data_io import pipeline
 from data_io.base.errors import UserError, abridged, require_choice
 from data_io.pipeline import ONLY_HOST, Batch, blank_batch
-from trainer.cluster import rehearsal
+from trainer.cluster.rehearsal import stand_in_tpu
 from trainer.engine import steps
 from trainer.engine.evaluation.eval_step import eval_step
 from trainer.engine.gradients import choose_gradient_method
 from trainer.jobs import extras
-from trainer.jobs.check.rehearsal import BATCH, Failed, Rehearsal
+from trainer.jobs.check.rehearsal import BATCH_SIZE, CheckFailed, Rehearsal
 from trainer.jobs.setup.assembly import Assembly
 from trainer.model import graphs
 from trainer.settings import divisors
 
+StepFunction = Callable[[Batch], object]
+
 
 class Chip(NamedTuple):
+    """A kind of TPU chip, by the names that the compiler knows it by."""
+
     topology: str
     accelerator: str
-    gibibytes: int
+    memory_bytes: int
 
 
-CHIPS = {"v5e": Chip("v5e:2x2", "v5litepod-4", 16)}
+CHIPS = {"v5e": Chip("v5e:2x2", "v5litepod-4", 16 << 30)}
 # The compiler is told to ask no server. Where Linux allows, it could not reach one either.
 _WITHOUT_A_NETWORK = ["unshare", "--user", "--map-root-user", "--net"]
+_IGNORE_EXTERNAL_STATE = 1  # A value of `DatasetToGraphV2`'s `external_state_policy`.
 
 
-def traces(job: Rehearsal) -> str:
-    def python_ops(dataset: tf.data.Dataset) -> list[str]:
-        variant = tf.data.experimental.to_variant(dataset)
-        text = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1).numpy()
-        return graphs.python_ops(tf.compat.v1.GraphDef.FromString(text))
+def check_tracing(rehearsal: Rehearsal) -> str:
+    """Checks that the input needs no Python, and that the steps suit XLA and a TPUStrategy."""
+    _require_no_python_in_input(rehearsal)
+    for name, step in step_functions(rehearsal.assembly).items():
+        _require_compilable(name, step, rehearsal.assembly)
 
-    source = job.parts.feed.source
-    reading = [] if source is None else python_ops(pipeline.read(ONLY_HOST, job.parts.plan()))
-    if len(found := python_ops(job.dataset())) > len(reading):
-        raise Failed(
-            f"The input calls Python ({abridged(set(found) - set(reading) or found, 3)}), which a "
-            "pod's hosts cannot run. Use TensorFlow's ops in `preprocess` and `input_fn`."
-        )
-    for name, step in steps_of(job.parts).items():
-        try:
-            _lowered(step, job.parts, BATCH, "hlo")
-        except (ValueError, tf.errors.OpError) as error:
-            text = getattr(error, "message", str(error))
-            ops = re.findall(r"(\w+) \(No registered", text) or [text.partition("\n")[0][:300]]
-            raise Failed(
-                f"XLA, and so a TPU, cannot compile {name}: {abridged(set(ops))}"
-            ) from error
-    parts = job.again(rehearsal.tpu(), precision="auto")
+    on_tpu = rehearsal.build_copy(stand_in_tpu(), precision="auto")
 
-    def on_cores(batch: Batch) -> None:
-        for step in steps_of(parts).values():
-            parts.cluster.strategy.run(step, (batch,))
+    def run_steps(batch: Batch) -> None:
+        for step in step_functions(on_tpu).values():
+            on_tpu.cluster.strategy.run(step, (batch,))
 
-    tf.function(on_cores).get_concrete_function(blank_batch(parts.spec, parts.microbatch))
+    tf.function(run_steps).get_concrete_function(blank_batch(on_tpu.spec, on_tpu.microbatch_size))
+
+    source = rehearsal.assembly.training_input.source
     advice = " For a pod, `lockstep pack` the data first." if source and source.needs_python else ""
     return f"Its steps trace under a TPUStrategy in bfloat16, and XLA takes them.{advice}"
 
 
-def steps_of(parts: Assembly) -> dict[str, Callable[[Batch], object]]:
-    task, state, size = parts.task, parts.state, parts.settings.global_batch_size
+def _require_no_python_in_input(rehearsal: Rehearsal) -> None:
+    """Python that only reads the data is allowed, since packing the data does away with it."""
+    assembly = rehearsal.assembly
+    ops_in_reading = []
+    if assembly.training_input.source is not None:
+        ops_in_reading = _python_ops(pipeline.read(ONLY_HOST, assembly.plan()))
+    all_ops = _python_ops(rehearsal.dataset())
+    if len(all_ops) > len(ops_in_reading):
+        task_ops = set(all_ops) - set(ops_in_reading)
+        raise CheckFailed(
+            f"The input calls Python ({abridged(task_ops or all_ops, 3)}), which a "
+            "pod's hosts cannot run. Use TensorFlow's ops in `preprocess` and `input_fn`."
+        )
 
-    method = choose_gradient_method(task, state.network, size)
+
+def _python_ops(dataset: tf.data.Dataset) -> list[str]:
+    serialized = tf.raw_ops.DatasetToGraphV2(
+        input_dataset=tf.data.experimental.to_variant(dataset),
+        external_state_policy=_IGNORE_EXTERNAL_STATE,
+    )
+    return graphs.python_ops(tf.compat.v1.GraphDef.FromString(serialized.numpy()))
+
+
+def _require_compilable(name: str, step: StepFunction, assembly: Assembly) -> None:
+    try:
+        _compiler_ir(step, assembly, BATCH_SIZE, "hlo")
+    except (ValueError, tf.errors.OpError) as error:
+        message = getattr(error, "message", str(error))
+        unsupported_ops = re.findall(r"(\w+) \(No registered", message)
+        first_line = message.partition("\n")[0][:300]
+        cause = abridged(set(unsupported_ops or [first_line]))
+        raise CheckFailed(f"XLA, and so a TPU, cannot compile {name}: {cause}") from error
+
+
+def step_functions(assembly: Assembly) -> dict[str, StepFunction]:
+    """One replica's "training" and "evaluation" steps, as functions of a microbatch."""
+    task = assembly.task
+    network = assembly.network
+    global_batch_size = assembly.settings.global_batch_size
+    method = choose_gradient_method(task, network, global_batch_size)
 
     def training(batch: Batch) -> steps.StepResult:
-        for objectives in state.network.update_groups:
+        for objectives in network.update_groups:
             forward_and_backward = functools.partial(method.compute_gradients, objectives, batch)
-            result = steps.train_step(state, objectives, forward_and_backward)
+            result = steps.train_step(assembly.state, objectives, forward_and_backward)
         return result
 
     def evaluation(batch: Batch) -> object:
-        return eval_step(task, state.network, batch, size)
+        return eval_step(task, network, batch, global_batch_size)
 
     return {"training": training, "evaluation": evaluation}
 
 
-def _lowered(step: Callable[[Batch], object], parts: Assembly, size: int, form: str) -> str:
+def _compiler_ir(step: StepFunction, assembly: Assembly, batch_size: int, stage: str) -> str:
     compiled = tf.function(step, jit_compile=True)
-    return compiled.experimental_get_compiler_ir(blank_batch(parts.spec, size))(form)
+    return compiled.experimental_get_compiler_ir(blank_batch(assembly.spec, batch_size))(stage)
 
 
-def require_compiler(kind: str) -> None:
-    require_choice("The TPU type", kind, CHIPS)
-    if all(map(importlib.util.find_spec, ("jax", "libtpu"))):
+# Memory, by the real compiler.
+
+
+class _Fit(NamedTuple):
+    microbatch_size: int
+    needed_bytes: int
+
+
+def require_compiler(tpu_type: str) -> None:
+    """Refuses an unknown kind of chip, or a machine without the TPU compiler."""
+    require_choice("The TPU type", tpu_type, CHIPS)
+    if importlib.util.find_spec("jax") and importlib.util.find_spec("libtpu"):
         return
-    fix = f"Run: {extras.install_command('tpu-compiler')}"
     if sys.version_info < (3, 11):
         fix = "It needs Python 3.11 or later. Install Lockstep with that, and check there."
     elif any(importlib.metadata.distributions(name="tensorflow-tpu")):
         fix = "It would replace the libtpu that tensorflow-tpu needs. Check on another machine."
+    else:
+        fix = f"Run: {extras.install_command('tpu-compiler')}"
     raise UserError(f"The TPU compiler is not installed. {fix}")
 
 
+def check_memory(rehearsal: Rehearsal, tpu_type: str) -> str:
+    """Finds the largest microbatch that fits on a chip, and checks that the run's is no larger."""
+    settings = rehearsal.real_settings
+    batch_size = settings.global_batch_size
+    assembly = rehearsal.build_copy(
+        precision=settings.precision_on("TPU"), global_batch_size=batch_size
+    )
+    fit = _largest_fit(assembly, tpu_type)
+
+    chip = f"a {tpu_type} chip, which has {CHIPS[tpu_type].memory_bytes / 1e6:,.0f} MB"
+    if fit is None:
+        raise CheckFailed(f"Not one example fits on {chip}. Try Settings.recompute = True.")
+    size = fit.microbatch_size
+    finding = f"A microbatch of {size} needs {fit.needed_bytes / 1e6:,.0f} MB on {chip}."
+    if isinstance(settings.microbatch_size, int) and settings.microbatch_size > size:
+        raise CheckFailed(f"MICROBATCH_SIZE {settings.microbatch_size} does not fit. {finding}")
+    if size == batch_size:
+        return f"{finding} That is the whole batch."
+    return (
+        f"{finding} It is the largest that fits and divides {batch_size}, so use it or "
+        f"{batch_size // size} chips."
+    )
+
+
+def _largest_fit(assembly: Assembly, tpu_type: str) -> _Fit | None:
+    """Tries the whole batch first, and then bisects its divisors."""
+    batch_size = assembly.settings.global_batch_size
+    step = step_functions(assembly)["training"]
+    # Microbatches add their gradients up in a further copy of the weights.
+    accumulator_bytes = sum(
+        variable.shape.num_elements() * variable.dtype.size
+        for variable in assembly.network.trainable.values()
+    )
+
+    best = None
+    candidates = divisors(batch_size)
+    size = batch_size
+    while True:
+        bytes_by_purpose = compiled_sizes(step, assembly, size, tpu_type)
+        needed_bytes = sum((bytes_by_purpose or {}).values())
+        if size < batch_size:
+            needed_bytes += accumulator_bytes
+        if bytes_by_purpose and needed_bytes <= CHIPS[tpu_type].memory_bytes:
+            best = _Fit(size, needed_bytes)
+            candidates = [larger for larger in candidates if larger > size]
+        else:
+            candidates = [smaller for smaller in candidates if smaller < size]
+        if not candidates:
+            return best
+        size = candidates[len(candidates) // 2]
+
+
 def compiled_sizes(
-    step: Callable[[Batch], object],
-    parts: Assembly,
-    size: int,
-    kind: str,
+    step: StepFunction,
+    assembly: Assembly,
+    batch_size: int,
+    tpu_type: str,
     python: str = sys.executable,
 ) -> dict[str, int] | None:
-    """The bytes that a step needs on one chip, by what they are for. None if it has too few."""
-    program = [python, "-P", pathlib.Path(__file__).with_name("tpu_compiler.py"), *CHIPS[kind][:2]]
-    can_isolate = subprocess.run(["env", *_WITHOUT_A_NETWORK, "true"], capture_output=True)
-    command = program if can_isolate.returncode else [*_WITHOUT_A_NETWORK, *program]
-    text = _lowered(step, parts, size, "stablehlo")
-    done = subprocess.run(list(map(str, command)), input=text, capture_output=True, text=True)
-    if done.returncode:
-        raise Failed(f"The compiler failed: {done.stderr.strip()[-400:]}")
-    return json.loads(done.stdout)
+    """Compiles a step for one chip, in another process.
+
+    Args:
+        step: One of `step_functions`.
+        assembly: The job that the step belongs to.
+        batch_size: How many examples the chip gets at once.
+        tpu_type: A key of `CHIPS`.
+        python: An interpreter that has `jax[tpu]`.
+
+    Returns:
+        The bytes that the step needs, by what they are for, or None if the chip has too few.
+
+    Raises:
+        CheckFailed: If the compiler fails for any other reason.
+    """
+    chip = CHIPS[tpu_type]
+    script = str(pathlib.Path(__file__).with_name("tpu_compiler.py"))
+    command = [str(python), "-P", script, chip.topology, chip.accelerator]
+    isolation_test = subprocess.run(["env", *_WITHOUT_A_NETWORK, "true"], capture_output=True)
+    if isolation_test.returncode == 0:
+        command = [*_WITHOUT_A_NETWORK, *command]
+
+    program = _compiler_ir(step, assembly, batch_size, "stablehlo")
+    compiler = subprocess.run(command, input=program, capture_output=True, text=True)
+    if compiler.returncode:
+        raise CheckFailed(f"The compiler failed: {compiler.stderr.strip()[-400:]}")
+    return json.loads(compiler.stdout)
 
 
-def memory(job: Rehearsal, kind: str) -> str:
-    whole = job.asked.global_batch_size
-    parts = job.again(precision=job.asked.precision_on("TPU"), global_batch_size=whole)
-    step, room, sizes = steps_of(parts)["training"], CHIPS[kind].gibibytes << 30, divisors(whole)
-    # Microbatches add their gradients up in a further copy of the weights.
-    sums = sum(
-        x.shape.num_elements() * x.dtype.size for x in parts.state.network.trainable.values()
-    )
-    best, size = None, whole
-    while sizes:
-        found = compiled_sizes(step, parts, size, kind)
-        needed = found and sum(found.values()) + sums * (size < whole)
-        if needed and needed <= room:
-            best, sizes = (size, needed), [larger for larger in sizes if larger > size]
-        else:
-            sizes = [smaller for smaller in sizes if smaller < size]
-        size = sizes[len(sizes) // 2] if sizes else 0
-    chip = f"a {kind} chip, which has {room / 1e6:,.0f} MB"
-    if best is None:
-        raise Failed(f"Not one example fits on {chip}. Try Settings.recompute = True.")
-    fits = f"A microbatch of {best[0]} needs {best[1] / 1e6:,.0f} MB on {chip}."
-    if isinstance(asked := job.asked.microbatch_size, int) and asked > best[0]:
-        raise Failed(f"MICROBATCH_SIZE {asked} does not fit. {fits}")
-    largest = (
-        f"It is the largest that fits and divides {whole}, so use it or {whole // best[0]} chips."
-    )
-    return f"{fits} {'That is the whole batch.' if best[0] == whole else largest}"
+steps_of = step_functions  # ALIAS

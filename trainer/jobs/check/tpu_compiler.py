@@ -32,7 +32,7 @@ def main(topology: str, accelerator: str) -> None:
     from jaxlib.xla_client import DeviceList
 
     with mlir.make_ir_context():
-        module = ir.Module.parse(_as_jax_reads_it(sys.stdin.read()))
+        module = ir.Module.parse(_upgrade_mlir(sys.stdin.read()))
     chip = topologies.get_topology_desc(topology, "tpu").devices[0]
     options = backend.get_compile_options(1, 1, np.array([[chip]]), backend=chip.client)
     try:
@@ -52,21 +52,22 @@ def main(topology: str, accelerator: str) -> None:
     print(json.dumps(sizes))
 
 
-def _as_jax_reads_it(text: str) -> str:
-    """TensorFlow's MLIR is older than JAX's.
+def _upgrade_mlir(text: str) -> str:
+    """Rewrites TensorFlow's MLIR so that JAX, whose MLIR is newer, can parse it.
 
-    It packs booleans eight to a byte, and writes a copy that StableHLO lacks, for which a
-    conversion to the same type serves.
+    TensorFlow packs booleans eight to a byte. It also writes a copy op that StableHLO lacks, for
+    which a conversion to the same type serves.
     """
     text = text.replace("= mhlo.copy ", "= stablehlo.convert ")
-    return re.sub(r'dense<"0x(\w+)"> : tensor<([\dx]+)xi1>', _unpacked, text)
+    return re.sub(r'dense<"0x(\w+)"> : tensor<([\dx]+)xi1>', _unpack_booleans, text)
 
 
-def _unpacked(constant: re.Match[str]) -> str:
-    shape = [int(size) for size in constant[2].split("x")]
-    bits = np.unpackbits(np.frombuffer(bytes.fromhex(constant[1]), np.uint8), bitorder="little")
+def _unpack_booleans(constant: re.Match[str]) -> str:
+    hex_digits, dimensions = constant.groups()
+    shape = [int(size) for size in dimensions.split("x")]
+    bits = np.unpackbits(np.frombuffer(bytes.fromhex(hex_digits), np.uint8), bitorder="little")
     values = bits[: math.prod(shape)].astype(bool).reshape(shape)
-    return f"dense<{json.dumps(values.tolist())}> : tensor<{constant[2]}xi1>"
+    return f"dense<{json.dumps(values.tolist())}> : tensor<{dimensions}xi1>"
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A run's parts on a test bench: each can be timed alone, or with something changed."""
+"""A test bench for a run: its input and its step can be timed alone, together, or with changes."""
 
 import dataclasses
 import math
@@ -22,85 +22,112 @@ from trainer.engine.input.feeding import distribute, on_one_host
 from trainer.jobs.diagnose import timing
 from trainer.jobs.setup.assembly import Assembly
 
-_SAMPLE_EXAMPLES, _SAMPLE_BYTES = 128, 64 << 20
+_MAX_SAMPLE_EXAMPLES = 128
+_MAX_SAMPLE_BYTES = 64 << 20
 
 
 class Bench:
-    def __init__(self, parts: Assembly, seconds: float, scratch: str) -> None:
-        self.parts, self.seconds, self._scratch = parts, seconds, scratch
-        self.source = parts.feed.source
-        self._trainer = parts.trainer()
+    """Times the parts of one run. Every rate is in examples per second.
+
+    Attributes:
+        assembly: The run. Timing it trains its weights.
+        seconds: About how long a full measurement takes.
+        scratch: A folder for samples of the data, which the caller deletes.
+        source: The training data, or None if the task reads its own.
+    """
+
+    def __init__(self, assembly: Assembly, seconds: float, scratch: str) -> None:
+        self.assembly = assembly
+        self.seconds = seconds
+        self.scratch = scratch
+        self.source = assembly.training_input.source
+        self._trainer = assembly.trainer()
         self._samples: dict[PackOptions, Source] = {}
 
-    @property
-    def has_encoded_images(self) -> bool:
-        image = None if self.source is None else self.source.schema.fields.get(IMAGE)
-        return bool(image and image.dtype == "string")
+    # The input to time.
 
-    def plan(self, source: Source | None = None, **options: Any) -> pipeline.Plan:
-        """The run's plan with other input options, or over a sample that is held in memory."""
-        plan = self.parts.plan()
-        if source is not None:
-            plan = dataclasses.replace(plan, source=source, order=Order(len(source), plan.seed))
-            options["cache_bytes"] = self._cache_for(source)
-        return dataclasses.replace(plan, options=dataclasses.replace(plan.options, **options))
+    def plan(self, sample: Source | None = None, **input_options: Any) -> pipeline.Plan:
+        """The run's plan with other input options, or over a `sample` that is held in memory."""
+        plan = self.assembly.plan()
+        if sample is not None:
+            plan = dataclasses.replace(plan, source=sample, order=Order(len(sample), plan.seed))
+            input_options.setdefault("cache_bytes", self._cache_bytes_for(sample))
+        return dataclasses.replace(plan, options=dataclasses.replace(plan.options, **input_options))
 
-    def _cache_for(self, sample: Source) -> int:
-        """Its records, and its share of the whole set's room for decoded images."""
+    def _cache_bytes_for(self, sample: Source) -> int:
+        """Room for the sample's records, and its fraction of the run's room for decoded images."""
         assert self.source is not None
-        stored, share = len(sample) * sample.example_bytes, len(sample) / len(self.source)
-        return math.ceil(max(stored, self.parts.settings.input.cache_bytes * share))
+        stored_bytes = len(sample) * sample.example_bytes
+        fraction = len(sample) / len(self.source)
+        return math.ceil(max(stored_bytes, self.assembly.settings.input.cache_bytes * fraction))
 
     def batches(self, plan: pipeline.Plan) -> tf.data.Dataset:
-        return on_one_host(self.parts.task, plan)
+        return on_one_host(self.assembly.task, plan)
 
-    def input_alone(self, plan: pipeline.Plan, share: float = 1.0) -> timing.Speed:
-        return timing.of_dataset(self.batches(plan), plan.batch_size, self.seconds * share)
+    # Measurements.
 
-    def reading(self, fields: bool = False, **options: Any) -> float:
-        """Storage alone, or with the parsing of its fields."""
+    def input_speed(self, plan: pipeline.Plan, time_fraction: float = 1.0) -> timing.Speed:
+        """Times the whole input pipeline with no model, for a fraction of `seconds`."""
+        seconds = self.seconds * time_fraction
+        return timing.dataset_speed(self.batches(plan), plan.batch_size, seconds)
+
+    def storage_rate(self, **input_options: Any) -> float:
+        """Times reading alone, and parses no field where the format allows that."""
         assert self.source is not None
-        source = self.source if fields or self.source.needs_python else self.source.select([])
-        return timing.of_reading(
-            dataclasses.replace(self.plan(**options), source=source), self.seconds / 3
-        )
+        source = self.source if self.source.needs_python else self.source.select([])
+        plan = dataclasses.replace(self.plan(**input_options), source=source)
+        return timing.reading_rate(plan, self.seconds / 3)
 
-    def step_alone(self) -> float:
-        strategy, batch = self.parts.cluster.strategy, next(iter(self.batches(self.plan())))
-        cached = untuned(tf.data.Dataset.from_tensors(batch).repeat())
-        return self._train_on(strategy.distribute_datasets_from_function(lambda _: cached))
+    def step_rate(self) -> float:
+        """Times training on one batch that is already in memory."""
+        batch = next(iter(self.batches(self.plan())))
+        repeated = untuned(tf.data.Dataset.from_tensors(batch).repeat())
+        strategy = self.assembly.cluster.strategy
+        return self._train_on(strategy.distribute_datasets_from_function(lambda _: repeated))
 
-    def together(self, plan: pipeline.Plan) -> float:
-        return self._train_on(distribute(self.parts.cluster.strategy, self.parts.task, plan))
+    def training_rate(self, plan: pipeline.Plan) -> float:
+        """Times the input and the step together."""
+        return self._train_on(distribute(self.assembly.cluster.strategy, self.assembly.task, plan))
 
     def _train_on(self, dataset: Any) -> float:
         self._trainer.train_dataset = dataset
-        rate = timing.of_trainer(self._trainer, self.parts.settings.global_batch_size, self.seconds)
-        self._trainer.end_input()  # Or it would fill its buffers during the next measurement.
+        batch_size = self.assembly.settings.global_batch_size
+        rate = timing.training_rate(self._trainer, batch_size, self.seconds)
+        # An input that is left running fills its buffers during the next measurement.
+        self._trainer.end_input()
         return rate
 
-    def sample(self, max_side: int | None = None, decoded: bool = False) -> Source:
+    # Samples of the data.
+
+    @property
+    def has_encoded_images(self) -> bool:
+        field = None if self.source is None else self.source.schema.fields.get(IMAGE)
+        return bool(field and field.dtype == "string")
+
+    def sample(self, max_side: int | None = None, *, decoded: bool = False) -> Source:
         """A few of the run's examples, stored as `pack` would with these options."""
         assert self.source is not None
         options = PackOptions(max_side, decoded, holdout=0)
         if options not in self._samples:
-            folder = tempfile.mkdtemp(dir=self._scratch)
+            folder = tempfile.mkdtemp(dir=self.scratch)
             if options == PackOptions(holdout=0):
-                self._write_sample(self.source, folder)
+                _write_sample(self.source, folder)
             else:
                 pack({TRAIN: self.sample()}, folder, options, Faults())
             self._samples[options] = packed.open_packed(folder)[0][TRAIN]
         return self._samples[options]
 
-    def sizes(self) -> np.ndarray:
+    def image_sizes(self) -> np.ndarray:
         """The (width, height) of each image of the sample."""
-        return np.array([images.open_header(e[IMAGE]).size for e in self.sample().examples()])
+        headers = (images.open_header(example[IMAGE]) for example in self.sample().examples())
+        return np.array([header.size for header in headers])
 
-    @staticmethod
-    def _write_sample(source: Source, folder: str) -> None:
-        count = min(len(source), _SAMPLE_EXAMPLES, source.examples_in(_SAMPLE_BYTES))
-        chosen = source.examples(np.sort(holdout.shuffled(len(source), count)))
-        schema = source.stored_schema
-        records = (packed.to_record(examples.values_of(example, schema)) for example in chosen)
-        with packed.packing_into(folder) as manifest:
-            manifest["splits"][TRAIN] = packed.write_split(folder, TRAIN, schema, records, count)
+
+def _write_sample(source: Source, folder: str) -> None:
+    """Writes a few random examples as packed records, with their images as they are stored."""
+    count = min(len(source), _MAX_SAMPLE_EXAMPLES, source.examples_in(_MAX_SAMPLE_BYTES))
+    chosen = source.examples(np.sort(holdout.shuffled(len(source), count)))
+    schema = source.stored_schema
+    records = (packed.to_record(examples.values_of(example, schema)) for example in chosen)
+    with packed.packing_into(folder) as manifest:
+        manifest["splits"][TRAIN] = packed.write_split(folder, TRAIN, schema, records, count)

@@ -1,4 +1,4 @@
-"""Examples a second, for a dataset and for a trainer."""
+"""Measuring examples per second: of a dataset, of a trainer, and of reading from storage."""
 
 import time
 from collections.abc import Callable
@@ -9,28 +9,35 @@ import tensorflow as tf
 from data_io import pipeline
 from trainer.engine.runners import Trainer
 
-_CALLS = 8  # About this many make up a measurement, so that Python's overhead does not count.
-_MANY_WINDOWS = 4
+# About this many calls make up a measurement, so that Python's overhead does not count.
+_CALLS_PER_MEASUREMENT = 8
+_MAX_GROWTH_PER_CALL = 4
+_WINDOWS_IN_A_SMALL_SET = 4
 
 
 class Speed(NamedTuple):
-    rate: float  # A second.
-    cpu_seconds: float  # For each, summed over all cores.
+    rate: float  # Items per second.
+    cpu_seconds: float  # For each item, summed over all cores.
 
 
 def _measure(advance: Callable[[int], object], seconds: float) -> Speed:
-    """`advance(n)` does n units of work. The first call, which traces, is not counted."""
+    """Times `advance(n)`, which handles n items. Its first call traces, and is not counted."""
     advance(1)
-    done, count, started, cpu = 0, 1, time.monotonic(), time.process_time()
-    while (elapsed := time.monotonic() - started) < seconds or done < 2:
+    done = 0
+    per_call = 1
+    started_at = time.monotonic()
+    cpu_at_start = time.process_time()
+    while (elapsed := time.monotonic() - started_at) < seconds or done < 2:
         if done:
-            count = max(1, min(4 * count, int(done / elapsed * seconds / _CALLS)))
-        advance(count)
-        done += count
-    return Speed(done / elapsed, (time.process_time() - cpu) / done)
+            ideal_per_call = int(done / elapsed * seconds / _CALLS_PER_MEASUREMENT)
+            per_call = max(1, min(_MAX_GROWTH_PER_CALL * per_call, ideal_per_call))
+        advance(per_call)
+        done += per_call
+    return Speed(done / elapsed, (time.process_time() - cpu_at_start) / done)
 
 
-def of_dataset(dataset: tf.data.Dataset, examples_an_element: int, seconds: float) -> Speed:
+def dataset_speed(dataset: tf.data.Dataset, examples_per_element: int, seconds: float) -> Speed:
+    """How fast `dataset` gives examples when nothing is done with them."""
     iterator = iter(dataset)
 
     @tf.function
@@ -39,28 +46,37 @@ def of_dataset(dataset: tf.data.Dataset, examples_an_element: int, seconds: floa
             next(iterator)
 
     speed = _measure(lambda count: drain(tf.constant(count)), seconds)
-    return Speed(speed.rate * examples_an_element, speed.cpu_seconds / examples_an_element)
+    return Speed(speed.rate * examples_per_element, speed.cpu_seconds / examples_per_element)
 
 
-def of_trainer(trainer: Trainer, global_batch: int, seconds: float) -> float:
-    def train(count: int) -> None:
-        trainer.train(tf.constant(count))
+def training_rate(trainer: Trainer, global_batch_size: int, seconds: float) -> float:
+    """How many examples per second `trainer` trains on."""
+
+    def train(step_count: int) -> None:
+        trainer.train(tf.constant(step_count))
 
     # While the first call traces, the input fills its buffers. Draining them is not its speed.
     _measure(train, seconds / 2)
-    return _measure(train, seconds).rate * global_batch
+    return _measure(train, seconds).rate * global_batch_size
 
 
-def of_reading(plan: pipeline.Plan, seconds: float) -> float:
-    """Reads arrive a window at a time, so this times whole ones, after the first has come."""
+def reading_rate(plan: pipeline.Plan, seconds: float) -> float:
+    """How many examples per second the plan reads, without preprocessing them.
+
+    Reads arrive a window at a time, so this times whole windows, after the first has come.
+    """
     assert plan.source is not None and plan.order is not None
-    order, window = plan.order, plan.examples_a_request()
+    order = plan.order
+    window = plan.examples_a_request()
     if order.run_length > 1:
         # An epoch ends in records that are read one by one. In a small set, that part counts.
-        window = order.window if order.size > _MANY_WINDOWS * order.window else order.size
-    dataset = pipeline.read(pipeline.ONLY_HOST, plan).map(lambda tags, _: tf.size(tags))
-    next(iterator := iter(dataset))  # Opening files and filling a cache happen once in a run.
-    done, started = 0, time.monotonic()
-    while (elapsed := time.monotonic() - started) < seconds or done < window:
-        done += int(next(iterator))
+        is_small = order.size <= _WINDOWS_IN_A_SMALL_SET * order.window
+        window = order.size if is_small else order.window
+
+    counts = iter(pipeline.read(pipeline.ONLY_HOST, plan).map(lambda tags, _: tf.size(tags)))
+    next(counts)  # Opening files and filling a cache happen only once in a run.
+    done = 0
+    started_at = time.monotonic()
+    while (elapsed := time.monotonic() - started_at) < seconds or done < window:
+        done += int(next(counts))
     return max(window, done // window * window) / elapsed

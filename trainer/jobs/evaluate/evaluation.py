@@ -1,26 +1,24 @@
-"""Scoring the checkpoints of a run, once or as they appear."""
+"""`evaluate`, which scores a checkpoint of a stored run."""
 
 import dataclasses
 import os
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from data_io import pipeline, user_datasets
+from data_io import user_datasets
 from data_io.base.console import say
 from data_io.base.errors import UserError
 from data_io.base.optional import with_defaults
 from data_io.base.splits import VALIDATION, split_named
 from data_io.dataset import Data
+from data_io.pipeline import Plan
 from data_io.sources import holdout
 from data_io.sources.source import InputOptions, Source
 from tasks.base import Task, has_own_input
 from tasks.exhibits import Exhibit
-from tasks.protocols import (
-    Reporting,
-)
+from tasks.protocols import Reporting
 from trainer.cluster import workers
 from trainer.cluster.strategy import Hardware, connect
 from trainer.engine.evaluation import intervals
@@ -28,37 +26,24 @@ from trainer.engine.evaluation.aggregation import Evaluation
 from trainer.engine.input import own_input
 from trainer.engine.input.task_input import TaskInput, inspect_input
 from trainer.engine.runners import Evaluator
-from trainer.jobs.evaluate import scored_data, task_changes
-from trainer.jobs.evaluate.scored_data import stored_sources
-from trainer.jobs.setup import agreement, pods, sources
-from trainer.jobs.setup.assembly import prepare_task
-from trainer.model import building, model_info, tracing
-from trainer.model.building import build_model
-from trainer.model.layers import adapted_layers
-from trainer.model.network import Network, trace_network
-from trainer.model.reference_outputs import ModelProbe
+from trainer.jobs.evaluate import scored_data, stored_model, task_changes
+from trainer.jobs.evaluate.scored_data import OWN_VALIDATION, ScoredData
+from trainer.jobs.setup import agreement, behaviour, pods
+from trainer.jobs.setup.bad_examples import naming_bad_examples
+from trainer.jobs.setup.reachability import require_reachable
+from trainer.jobs.setup.sources import adapt_dataset, data_identity
+from trainer.model.building import preserving_global_state
 from trainer.settings import Settings
 from trainer.store import record
-from trainer.store.checkpoints import Checkpoint, Checkpoints, Damaged
+from trainer.store.checkpoints import Checkpoint, Checkpoints
 from trainer.store.fingerprints import Behaviour
 from trainer.store.history import VALIDATION_INPUT
-from trainer.store.record import Features, RunRecord
+from trainer.store.record import RunRecord
 
-__all__ = [
-    "Scorer",
-    "evaluate",
-    "features_of",
-    "follow",
-    "rebuild",
-    "stored_sources",
-    "wait_for_run",
-]
-
-_POLL_SECONDS = 1.0
-_MOST_SUSPECTED = 20_000
+_MAX_EXAMPLES_SEARCHED_FOR_WRONG_LABELS = 20_000
 
 
-@building.preserving_global_state()
+@preserving_global_state()
 def evaluate(
     task: Task,
     model_dir: str | os.PathLike[str],
@@ -90,227 +75,201 @@ def evaluate(
             what it did when the checkpoint was trained.
     """
     folder = record.run_folder(model_dir)
-    chosen = Checkpoints(folder).choose(checkpoint)
-    return Scorer(task, folder, data, split, hardware).figures(chosen)
-
-
-@dataclasses.dataclass(frozen=True)
-class StoredModel:
-    """A stored run's task and model, in float32."""
-
-    task: Task
-    run: RunRecord
-    network: Network
-    spec: pipeline.Batch
-    probe: ModelProbe
-
-    def load(self, checkpoint: Checkpoint) -> None:
-        """Refuses a model that gives other outputs with these weights than it did."""
-        checkpoint.load_into(self.network)
-        self.probe.verify(checkpoint.proof, checkpoint.path)
-
-    def behaviour(self, validation: Source | None) -> Behaviour:
-        """Empty for a run that stored none to compare with."""
-        if not self.run.history[-1].behaviour:
-            return {}
-        return task_changes.measure(
-            self.task, self.network, self.spec, self.network.info, self.probe, validation
-        )
-
-
-def rebuild(
-    task: Task, folder: str, run: RunRecord, strategy: tf.distribute.Strategy, device: str = "CPU"
-) -> StoredModel:
-    """With new weights. Refuses a task whose model has changed."""
-    prepare_task(task, sources.Sources(), run)
-    record.require_same(folder, run.identity, model_info.task_identity(task))
-    pair = [tracing.spec_from_json(run.identity[name]) for name in ("features", "targets")]
-    spec = stored = tracing.batch_spec(task, pair, batched=True)
-    if features_of(task, run) is Features.PREPROCESSED:
-        spec = tracing.preprocessed_spec(task)
-        if has_own_input(task) and tracing.spec_to_json(spec.targets) != run.identity["targets"]:
-            spec = spec._replace(targets=stored.targets)  # Its wrapper changes them, as mixup does.
-    model = build_model(task, spec, strategy, seed=run.settings["seed"], rules=run.rules)
-    adapted = run.adapted_layers.get("model", {})
-    adapted_layers.restore(adapted_layers.in_model(model.layers), adapted)
-    if run.frozen:
-        model.freeze(run.frozen)
-    network = trace_network(task, model, spec, strategy)
-    record.require_same(folder, run.identity, network.info.identity)
-    return StoredModel(task, run, network, spec, ModelProbe(network, spec, strategy, device))
-
-
-def features_of(task: Task, run: RunRecord) -> Features:
-    if run.features is Features.UNKNOWN:  # That version took every `input_fn` for the task's own.
-        return Features.OWN if has_own_input(task) else Features.PREPROCESSED
-    return run.features
+    chosen_checkpoint = Checkpoints(folder).choose(checkpoint)
+    return Scorer(task, folder, data, split, hardware).figures(chosen_checkpoint)
 
 
 class Scorer:
+    """Scores any of a run's checkpoints on the same examples, with a model that is built once.
+
+    Attributes:
+        source: The examples. It is None if they come from a dataset.
+        scored: A description of them for the user.
+        trained_on: How many of them the run trained on, or None if that is not known.
+    """
+
     def __init__(
         self, task: Task, folder: str, data: Data | None, split: str | None, hardware: Hardware
     ) -> None:
-        self._task, self._cluster = task, (cluster := connect(hardware))
-        self.source: Source | None
+        """Builds the model and opens the examples. The arguments are as for `evaluate`.
+
+        Raises:
+            UserError: If the task is not the run's, or the examples cannot be found or used.
+        """
+        self._task = task
+        self._folder = folder
+        self._cluster = cluster = connect(hardware)
         with cluster.coordinating():
-            run = RunRecord.load(folder)
-            self._model = rebuild(task, folder, run, cluster.strategy, cluster.device)
-            feed = self._open(run, folder, data, split)
-            is_own = self.scored == scored_data.OWN
-            if self.source is not None:
-                given = (run.eval_data or run.data) if data is None else data
-                sources.require_reachable(self.source, Settings(), given, cluster.remote_input)
-                self.source.check()
-                task.check(self.source)
-            self.trained_on = scored_data.trained_on(task, run, folder, data, self.source)
-            if not is_own:
-                scored_data.warn_of_seen_groups(task, run, folder, self.source)
-            validation = (
-                self.source if is_own else task_changes.validation_if_readable(task, run, folder)
+            self._run = run = RunRecord.load(folder)
+            self._model = stored_model.rebuild_model(
+                task, folder, run, cluster.strategy, cluster.device
             )
-            self._behaviour = self._model.behaviour(validation)
-            if is_own and self._behaviour:
-                self._behaviour[VALIDATION_INPUT] = task_changes.of_input(feed)
-            elif self._behaviour and feed.has_own_dataset and data is None:
-                self._behaviour[VALIDATION_INPUT] = task_changes.of_validation_input(feed)
+
+            split_name = split_named(split or VALIDATION) or str(split)
+            self.source, self.scored = self._find_examples(data, split, split_name)
+            self._input = self._inspect_input(data, split_name)
+            self._check_source(data)
+            self.trained_on = scored_data.count_trained_on(task, run, folder, data, self.source)
+            if not self._scores_own_validation:
+                scored_data.warn_of_trained_groups(task, run, folder, self.source)
+
+            self._behaviour = self._fingerprint_task(data)
             if cluster.workers > 1:
-                examples = {VALIDATION_INPUT: task_changes.of_input(feed)}
-                agreement.require_same_evaluation(cluster, sources.identity(self.source), examples)
-        self._plan, self._global_batch = feed.plan, int(run.settings["global_batch_size"])
-        self._evaluator = self._evaluator_of(self.source)
+                examples = {VALIDATION_INPUT: behaviour.fingerprint_input(self._input)}
+                agreement.require_same_evaluation(cluster, data_identity(self.source), examples)
+        self._evaluator = self._make_evaluator(self.source)
 
-    def _open(self, run: RunRecord, folder: str, data: Data | None, split: str | None) -> TaskInput:
-        """Finds the examples to score, and sets `source` and `scored`."""
-        task, cluster, dataset = self._task, self._cluster, None
-        split_name = split_named(split or VALIDATION) or str(split)
-        reads_own_data = not run.schema.fields
-        if isinstance(data, tf.data.Dataset):
-            if split is not None:
-                raise UserError("A tf.data.Dataset has no splits. Drop `split`.")
-            user_datasets.require_an_end(data)
-            dataset = sources.as_batches(task, data)
-            self.source, self.scored = None, "the dataset given"
-        elif reads_own_data and has_own_input(task) and data is not None:
-            raise own_input.unused_data(task, "--data")
-        elif reads_own_data and has_own_input(task) and split_name != VALIDATION:
-            self.source, self.scored = None, f"the {split_name} split of the task's input_fn"
-        else:
-            with workers.sharing_the_cache(cluster):
-                self.source, self.scored = scored_data.find(task, run, folder, data, split)
-        options = pods.input_options(InputOptions()) if cluster.remote_input else InputOptions()
-        plan = pipeline.Plan.for_evaluation(
-            self.source,
-            run.microbatch["size"],
-            options,
-            dataset=dataset,
-            split=split_name,
-            run_seed=run.settings["seed"],
-        )
-        try:
-            feed = inspect_input(task, plan)
-        except (LookupError, FileNotFoundError):  # As when the task looks the split's name up.
-            if split_name == VALIDATION:
-                raise
-            feed = None
-        if feed is None:
-            if split_name != VALIDATION:
-                raise UserError(f"The run in {folder} has no split '{split_name}'. Drop --split.")
-            raise UserError(f"The run in {folder} has no validation data. Pass --data or --split.")
-        if feed.has_own_dataset:
-            own_input.require_repeatable(feed)
-            if data is not None:
-                own_input.require_use_of_data(feed, "--data")
-            if data is None and split_name != VALIDATION and own_input.ignores_data(feed):
-                own_input.require_split(feed)
-        return feed
+    def score(self, checkpoint: Checkpoint, other_source: Source | None = None) -> Evaluation:
+        """Evaluates a checkpoint on this scorer's examples, or on `other_source`.
 
-    def _evaluator_of(self, source: Source | None) -> Evaluator:
-        return Evaluator(
-            task=self._task,
-            network=self._model.network,
-            strategy=self._cluster.strategy,
-            plan=dataclasses.replace(self._plan, source=source),
-            global_batch_size=self._global_batch,
-        )
-
-    def exhibits(self, checkpoint: Checkpoint) -> Sequence[Exhibit]:
-        return exhibits_of(self._task, self.score(checkpoint), self._evaluator.source)[0]
-
-    def suspects(self, checkpoint: Checkpoint, train: Source) -> Sequence[Exhibit]:
-        """The training examples that the model disagrees with most."""
-        if getattr(type(self._task), "suspect_exhibits", None) in (
-            None,
-            Reporting.suspect_exhibits,
-        ):
-            return []
-        if len(train) > _MOST_SUSPECTED:
-            say(f"Looking for wrong labels among {_MOST_SUSPECTED:,} of the training examples.")
-            train = holdout.sample(train, _MOST_SUSPECTED)
-        self._task.check(train)
-        return with_defaults(self._task, Reporting).suspect_exhibits(
-            self.score(checkpoint, train).observed, train
-        )
-
-    def score(self, checkpoint: Checkpoint, other: Source | None = None) -> Evaluation:
-        evaluator = self._evaluator if other is None else self._evaluator_of(other)
-        with (
-            self._cluster.coordinating(),
-            sources.naming_bad_examples(sources.Sources(None, other or self.source)),
-        ):
+        Raises:
+            UserError: If the task no longer computes what it did when the checkpoint was trained.
+        """
+        evaluator = self._evaluator if other_source is None else self._make_evaluator(other_source)
+        with self._cluster.coordinating(), naming_bad_examples(other_source or self.source):
             self._model.load(checkpoint)
             step = checkpoint.progress.step
-            task_changes.require_unchanged(self._task, self._model.run, step, self._behaviour)
+            task_changes.require_unchanged(self._task, self._run, step, self._behaviour)
             return evaluator.run().require_finite()
 
     def figures(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        evaluation, progress = self.score(checkpoint), checkpoint.progress
-        found = intervals.bootstrap(self._task, evaluation, self._evaluator.source)
+        """Scores a checkpoint, and returns the results as `evaluate` does."""
+        evaluation = self.score(checkpoint)
+        progress = checkpoint.progress
+        uncertainty = intervals.bootstrap(self._task, evaluation, self._evaluator.source)
         return {
             "step": progress.step,
             **evaluation.figures,
             "scored": self.scored,
             "trained_on": self.trained_on,
-            "chose_checkpoint": self.scored == scored_data.OWN
-            and progress.best_step == progress.step,
-            "intervals": found.bounds,
-            "groups": found.groups,
+            "chose_checkpoint": self._scores_own_validation and progress.best_step == progress.step,
+            "intervals": uncertainty.bounds,
+            "groups": uncertainty.groups,
         }
 
+    def exhibits(self, checkpoint: Checkpoint) -> Sequence[Exhibit]:
+        """Scores a checkpoint, and returns the tables and plots of its report."""
+        evaluation = self.score(checkpoint)
+        source = self._evaluator.source
+        uncertainty = intervals.bootstrap(self._task, evaluation, source)
+        return report_sections(self._task, evaluation, source, uncertainty)
 
-def exhibits_of(
-    task: Task, evaluation: Evaluation, source: Source | None
-) -> tuple[list[Exhibit], intervals.Intervals]:
-    """Of the best checkpoint's validation."""
-    found = intervals.bootstrap(task, evaluation, source)
-    scores = found.table(
-        "Scores on the examples that also chose this checkpoint", evaluation.figures
-    )
-    return [
-        *[scores] * bool(found.bounds),
-        *with_defaults(task, Reporting).exhibits(evaluation.observed, source),
-    ], found
+    def suspects(self, checkpoint: Checkpoint, train: Source) -> Sequence[Exhibit]:
+        """Returns report sections on the training examples that the model disagrees with most."""
+        method = getattr(type(self._task), "suspect_exhibits", None)
+        if method in (None, Reporting.suspect_exhibits):
+            return []
+        limit = _MAX_EXAMPLES_SEARCHED_FOR_WRONG_LABELS
+        if len(train) > limit:
+            say(f"Looking for wrong labels among {limit:,} of the training examples.")
+            train = holdout.sample(train, limit)
+        self._task.check(train)
+        observed = self.score(checkpoint, train).observed
+        return with_defaults(self._task, Reporting).suspect_exhibits(observed, train)
 
+    @property
+    def _scores_own_validation(self) -> bool:
+        return self.scored == OWN_VALIDATION
 
-def wait_for_run(folder: str, patience_seconds: float) -> None:
-    deadline = time.monotonic() + patience_seconds
-    while not Checkpoints(folder).steps() and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
+    def _find_examples(self, data: Data | None, split: str | None, split_name: str) -> ScoredData:
+        if isinstance(data, tf.data.Dataset):
+            if split is not None:
+                raise UserError("A tf.data.Dataset has no splits. Drop `split`.")
+            user_datasets.require_an_end(data)
+            return ScoredData(None, "the dataset given")
 
+        task_reads_its_own_data = not self._run.schema.fields and has_own_input(self._task)
+        if task_reads_its_own_data and data is not None:
+            raise own_input.unused_data(self._task, "--data")
+        if task_reads_its_own_data and split_name != VALIDATION:
+            return ScoredData(None, f"the {split_name} split of the task's input_fn")
+        with workers.sharing_the_cache(self._cluster):
+            return scored_data.find_examples(self._task, self._run, self._folder, data, split)
 
-def follow(folder: str, patience_seconds: float) -> Iterator[Checkpoint]:
-    """The newest checkpoint whenever there is a new one, until the run ends or goes quiet."""
-    store, last, deadline = Checkpoints(folder), 0, time.monotonic() + patience_seconds
-    while time.monotonic() < deadline:
-        newest = max(store.steps(), default=0)
+    def _inspect_input(self, data: Data | None, split_name: str) -> TaskInput:
+        """Plans the input pipeline, and refuses one that would not give the examples asked for."""
+        options = InputOptions()
+        if self._cluster.remote_input:
+            options = pods.fit_input_options(options)
+        plan = Plan.for_evaluation(
+            self.source,
+            self._run.microbatch["size"],
+            options,
+            dataset=adapt_dataset(self._task, data) if isinstance(data, tf.data.Dataset) else None,
+            split=split_name,
+            run_seed=self._run.settings["seed"],
+        )
+
+        is_validation = split_name == VALIDATION
         try:
-            checkpoint = store.read(newest) if newest != last else None
-        except Damaged:  # The trainer may have just replaced it. A later one will come.
-            checkpoint = None
-        if checkpoint is None:
-            time.sleep(_POLL_SECONDS)
-            continue
-        yield checkpoint
-        last, deadline = newest, time.monotonic() + patience_seconds
-        run = RunRecord.load(folder)
-        if checkpoint.progress.is_final(run.total_steps, run.settings["patience"]):
+            task_input = inspect_input(self._task, plan)
+        except (LookupError, FileNotFoundError):  # As when the task looks the split's name up.
+            if is_validation:
+                raise
+            task_input = None
+        if task_input is None:
+            if is_validation:
+                problem = "has no validation data. Pass --data or --split."
+            else:
+                problem = f"has no split '{split_name}'. Drop --split."
+            raise UserError(f"The run in {self._folder} {problem}")
+
+        if task_input.has_own_dataset:
+            own_input.require_repeatable(task_input)
+            if data is not None:
+                own_input.require_use_of_data(task_input, "--data")
+            elif not is_validation and own_input.ignores_data(task_input):
+                own_input.require_split(task_input)
+        return task_input
+
+    def _check_source(self, data: Data | None) -> None:
+        if self.source is None:
             return
+        if data is None:
+            data = self._run.eval_data or self._run.data
+        require_reachable(self.source, Settings(), data, remote_hosts=self._cluster.remote_input)
+        self.source.check()
+        self._task.check(self.source)
+
+    def _fingerprint_task(self, data: Data | None) -> Behaviour:
+        """Fingerprints the task on the run's own validation data, whatever is being scored."""
+        if self._scores_own_validation:
+            validation = self.source
+        else:
+            validation = task_changes.validation_if_readable(self._task, self._run, self._folder)
+        fingerprints = self._model.behaviour(validation)
+        if not fingerprints:
+            return fingerprints
+        if self._scores_own_validation:
+            fingerprints[VALIDATION_INPUT] = behaviour.fingerprint_input(self._input)
+        elif self._input.has_own_dataset and data is None:
+            fingerprints[VALIDATION_INPUT] = behaviour.fingerprint_validation_input(self._input)
+        return fingerprints
+
+    def _make_evaluator(self, source: Source | None) -> Evaluator:
+        return Evaluator(
+            task=self._task,
+            network=self._model.network,
+            strategy=self._cluster.strategy,
+            plan=dataclasses.replace(self._input.plan, source=source),
+            global_batch_size=int(self._run.settings["global_batch_size"]),
+        )
+
+
+def report_sections(
+    task: Task, evaluation: Evaluation, source: Source | None, uncertainty: intervals.Intervals
+) -> list[Exhibit]:
+    """The tables and plots that a report shows of the best checkpoint's validation."""
+    sections: list[Exhibit] = []
+    if uncertainty.bounds:
+        title = "Scores on the examples that also chose this checkpoint"
+        sections.append(uncertainty.table(title, evaluation.figures))
+    sections += with_defaults(task, Reporting).exhibits(evaluation.observed, source)
+    return sections
+
+
+from trainer.jobs.evaluate.new_checkpoints import follow_checkpoints as follow  # noqa: E402, F401  # ALIAS
+from trainer.jobs.evaluate.new_checkpoints import wait_for_first_checkpoint as wait_for_run  # noqa: E402, F401  # ALIAS
+from trainer.jobs.evaluate.scored_data import stored_sources as stored_sources  # noqa: E402  # ALIAS
+from trainer.jobs.evaluate.stored_model import origin_of_features as features_of  # noqa: E402, F401  # ALIAS
+from trainer.jobs.evaluate.stored_model import rebuild_model as rebuild  # noqa: E402, F401  # ALIAS

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tasks.base import Task
 from trainer.engine.state import TrainState
-from trainer.jobs.evaluate.evaluation import rebuild
+from trainer.jobs.evaluate.stored_model import rebuild_model
 from trainer.model.building import preserving_global_state
 from trainer.model.network import Network
 from trainer.store import record
@@ -29,29 +29,39 @@ def load(task: Task, model_dir: str | os.PathLike[str], *, checkpoint: str | int
     Raises:
         UserError: If the checkpoint cannot be found, or if the task now builds another model.
     """
-    folder, strategy = record.run_folder(model_dir), tf.distribute.get_strategy()
-    run, chosen = RunRecord.load(folder), Checkpoints(folder).choose(checkpoint)
-    stored = rebuild(task, folder, run, strategy)
-    stored.load(chosen)
-    return stored.network.model
+    folder = record.run_folder(model_dir)
+    run = RunRecord.load(folder)
+    chosen_checkpoint = Checkpoints(folder).choose(checkpoint)
+    stored_model = rebuild_model(task, folder, run, tf.distribute.get_strategy())
+    stored_model.load(chosen_checkpoint)
+    return stored_model.network.model
 
 
-class Twin:
-    """Gives a copy of a model that is being trained. One worker can call it, and cannot harm it."""
+class ModelCopy:
+    """Gives hooks a copy of the model that is being trained.
+
+    A single worker can call that copy, and nothing that is done to it harms the run. It is built on
+    first use.
+    """
 
     def __init__(self, task: Task, folder: str, run: RunRecord, state: TrainState) -> None:
-        self._task, self._folder, self._run, self._state = task, folder, run, state
+        self._task = task
+        self._folder = folder
+        self._run = run
+        self._state = state
+
+    def __call__(self) -> Any:
+        """Returns the copy with the current weights, or with their moving averages if any."""
+        state = self._state
+        for name, variable in (state.network.variables | state.averages.variables).items():
+            on_first_replica = state.strategy.experimental_local_results(variable)[0]
+            self._network.variables[name].assign(on_first_replica.numpy())
+        self._network.refresh_constants()
+        return self._network.model
 
     @functools.cached_property
     def _network(self) -> Network:
-        with preserving_global_state():  # A task may keep parts of the model that it builds.
-            task = copy.copy(self._task)
-            return rebuild(task, self._folder, self._run, tf.distribute.get_strategy()).network
-
-    def __call__(self) -> Any:
-        state = self._state
-        for name, variable in (state.network.variables | state.averages.variables).items():
-            own = state.strategy.experimental_local_results(variable)[0]
-            self._network.variables[name].assign(own.numpy())
-        self._network.refresh_constants()
-        return self._network.model
+        with preserving_global_state():
+            task = copy.copy(self._task)  # A task may keep parts of the model that it builds.
+            strategy = tf.distribute.get_strategy()
+            return rebuild_model(task, self._folder, self._run, strategy).network

@@ -1,9 +1,13 @@
-"""Which examples an evaluation of a stored run scores. The run's own are known by content."""
+"""Finding the examples that an evaluation of a stored run scores.
+
+A run knows its own data by content, so it recognises that data wherever it has been moved.
+"""
 
 import contextlib
 import dataclasses
 import shlex
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,90 +17,118 @@ from data_io.base.console import hushed, say
 from data_io.base.errors import UserError
 from data_io.base.splits import TEST, VALIDATION, split_named
 from data_io.dataset import Data, DataOptions
-from data_io.hints import accepting_doubts
+from data_io.hints import Hints, accepting_doubts
 from data_io.sources import groups
 from data_io.sources.source import Source
 from tasks.base import Task
-from trainer.jobs.setup import sources
+from trainer.jobs.setup.bad_examples import naming_bad_examples
+from trainer.jobs.setup.sources import Sources, data_identity, data_path, from_splits
+from trainer.jobs.setup.splits import open_splits
 from trainer.store import record
 from trainer.store.examples import Examples
 from trainer.store.record import RunRecord
 
-OWN = "the run's validation data"
+OWN_VALIDATION = "the run's validation data"
 
 
-def stored_sources(
-    task: Task, run: RunRecord, folder: str, data: Data | None = None
-) -> sources.Sources:
-    """The run's own training data, as long as it has not changed, and any that it holds out."""
+class ScoredData(NamedTuple):
+    source: Source | None  # None if the examples come from a dataset, or if there are none.
+    description: str  # For the user, such as `OWN_VALIDATION`.
+
+
+def stored_sources(task: Task, run: RunRecord, folder: str, data: Data | None = None) -> Sources:
+    """Opens the run's own training data, and any that it holds out. `data` is where it now lies.
+
+    Raises:
+        UserError: If that data cannot be found, or has changed.
+    """
     if data is None and not run.schema.fields:
-        return sources.Sources()
+        return Sources()
     with accepting_doubts():
-        return _as_the_run_did(task, run, folder, _open(task, run, folder, data, run.data))
+        return _divide_as_the_run_did(task, run, folder, _open_data(task, run, folder, data))
 
 
-def find(
+def find_examples(
     task: Task, run: RunRecord, folder: str, data: Data | None, split: str | None
-) -> tuple[Source | None, str]:
-    """The examples, and what to call them. Doubts about the run's own data are not raised anew."""
-    if data is None or sources.location(data) in {run.data, run.eval_data} - {None}:
+) -> ScoredData:
+    """Finds the examples that `data` and `split` name. The default is the run's validation data.
+
+    The run's own data is read as the run read it, even where a new run would find it ambiguous.
+
+    Raises:
+        UserError: If the data cannot be read, or if the run's validation data has changed.
+    """
+    path = data_path(data)
+    if data is None or (path is not None and path in (run.data, run.eval_data)):
         with accepting_doubts():
-            return _find(task, run, folder, data, split)
+            return _find_examples(task, run, folder, data, split)
     try:
-        return _find(task, run, folder, data, split)
+        return _find_examples(task, run, folder, data, split)
     except UserError:
-        with contextlib.suppress(UserError), accepting_doubts():  # It may be that data, moved.
-            source, called = _find(task, run, folder, data, split)
-            if called == OWN:
-                return source, called
+        with contextlib.suppress(UserError), accepting_doubts():  # It may be the run's, moved.
+            scored = _find_examples(task, run, folder, data, split)
+            if scored.description == OWN_VALIDATION:
+                return scored
         raise
 
 
-def _find(
+def _find_examples(
     task: Task, run: RunRecord, folder: str, data: Data | None, split: str | None
-) -> tuple[Source | None, str]:
+) -> ScoredData:
     wants_validation = split is None or split_named(split) == VALIDATION
     if data is None and wants_validation:
-        return _own_validation(task, run, folder), OWN
-    splits = _open(task, run, folder, data, run.data)
+        return ScoredData(_own_validation(task, run, folder), OWN_VALIDATION)
+
+    splits = _open_data(task, run, folder, data)
     # A program that hands over arrays or a table means those very rows, unless it names the split.
-    if wants_validation and VALIDATION not in splits and (split or sources.location(data)):
-        with contextlib.suppress(UserError):  # Unless it is the data that the run held part of.
-            if (held := _as_the_run_did(task, run, folder, splits).validation) is not None:
-                return held, OWN
-    name = dataset.pick({name: name for name in splits}, split)
-    source = dataset.conform(splits[name], run.schema)
-    if _is_own(run, source):
-        return source, OWN
-    where = sources.location(run.data if data is None else data) or (
-        "the arrays given" if isinstance(data, Mapping) else "the table given"
-    )
-    return source, f"the {name} split of {where}" if len(splits) > 1 else f"all of {where}"
+    if wants_validation and VALIDATION not in splits and (split or data_path(data)):
+        with contextlib.suppress(UserError):  # It is not the data that the run held part of.
+            held_out = _divide_as_the_run_did(task, run, folder, splits).validation
+            if held_out is not None:
+                return ScoredData(held_out, OWN_VALIDATION)
+
+    split_name = dataset.pick({name: name for name in splits}, split)
+    source = dataset.conform(splits[split_name], run.schema)
+    if _is_own_validation(run, source):
+        return ScoredData(source, OWN_VALIDATION)
+    place = data_path(run.data if data is None else data)
+    if not place:
+        place = "the arrays given" if isinstance(data, Mapping) else "the table given"
+    if len(splits) > 1:
+        return ScoredData(source, f"the {split_name} split of {place}")
+    return ScoredData(source, f"all of {place}")
 
 
-def require_no_test(scored: str) -> None:
-    """Of what `find` gave, when something is to be chosen by it."""
-    if scored.startswith(f"the {TEST} split"):
-        raise UserError(f"Nothing may be chosen on {scored}. Pass --data with validation examples.")
+def require_no_test(description: str) -> None:
+    """Refuses to choose anything, such as a threshold, on data described as a test split."""
+    if description.startswith(f"the {TEST} split"):
+        raise UserError(
+            f"Nothing may be chosen on {description}. Pass --data with validation examples."
+        )
 
 
-def trained_on(
+def count_trained_on(
     task: Task, run: RunRecord, folder: str, data: Data | None, source: Source | None
 ) -> int | None:
-    """How many of its examples are in the run's training data. None if that cannot be known."""
+    """Counts the examples of `source` that the run trained on. Returns None if that is unknown."""
     if source is None:
         return None
     examples = Examples.load(folder)
-    for place in (data, None):  # A run of version 1 stored none, but its data may be at hand.
-        with contextlib.suppress(UserError):
-            examples = examples or stored_sources(task, run, folder, place).examples()
-    with sources.naming_bad_examples(sources.Sources(None, source)):
-        return examples.count_in(source) if examples else None
+    # If the folder has no list of them, the run's data may be at `data`, or where it was.
+    for place in (data, None):
+        if examples is None:
+            with contextlib.suppress(UserError):
+                examples = stored_sources(task, run, folder, place).examples()
+    if examples is None:
+        return None
+    with naming_bad_examples(source):
+        return examples.count_in(source)
 
 
-def warn_of_seen_groups(task: Task, run: RunRecord, folder: str, source: Source | None) -> None:
-    """Other photos of the parts that were trained on are no test of it."""
-    if source is None or (numbers := source.group_numbers()) is None:
+def warn_of_trained_groups(task: Task, run: RunRecord, folder: str, source: Source | None) -> None:
+    """Warns if `source` has groups that the run trained on, since those are no test of it."""
+    group_numbers = None if source is None else source.group_numbers()
+    if source is None or group_numbers is None:
         return
     try:
         with hushed():
@@ -104,68 +136,86 @@ def warn_of_seen_groups(task: Task, run: RunRecord, folder: str, source: Source 
     except UserError:
         say("The run's data is not at hand, so it is not known whether it has these groups.")
         return
-    if seen := len(np.unique(numbers[groups.among(source, [train])])):
-        say(f"{seen:,} of these {len(np.unique(numbers)):,} groups were trained on.")
+    trained_groups = np.unique(group_numbers[groups.among(source, [train])])
+    if len(trained_groups):
+        group_count = len(np.unique(group_numbers))
+        say(f"{len(trained_groups):,} of these {group_count:,} groups were trained on.")
 
 
 def _own_validation(task: Task, run: RunRecord, folder: str) -> Source | None:
+    source: Source | None
     if run.eval_data:
-        splits = _open(task, run, folder, None, run.eval_data)
-        source: Source | None = dataset.conform(dataset.pick(splits, None), run.schema)
+        splits = _open_recorded_path(task, run, folder, run.eval_data)
+        source = dataset.conform(dataset.pick(splits, None), run.schema)
     elif run.schema.fields:
-        splits = _open(task, run, folder, None, run.data)
+        splits = _open_recorded_path(task, run, folder, run.data)
         try:
-            source = _as_the_run_did(task, run, folder, splits).validation
+            source = _divide_as_the_run_did(task, run, folder, splits).validation
         except UserError as error:
             fix = f"To score it as it is now, pass --data={shlex.quote(str(run.data))}."
             raise UserError(f"{error.message} {fix}") from error
     else:
         return None
-    if not _is_own(run, source):
-        place = run.eval_data or run.data
+
+    if not _is_own_validation(run, source):
+        path = run.eval_data or run.data
         raise UserError(
-            f"The validation data at {place} is not what chose the best checkpoint of {folder}. "
-            f"Restore it, or pass --data={shlex.quote(str(place))} to score it as it is now."
+            f"The validation data at {path} is not what chose the best checkpoint of {folder}. "
+            f"Restore it, or pass --data={shlex.quote(str(path))} to score it as it is now."
         )
     return source
 
 
-def _is_own(run: RunRecord, source: Source | None) -> bool:
-    return text.as_json(sources.identity(source)) == run.validation
+def _is_own_validation(run: RunRecord, source: Source | None) -> bool:
+    return text.as_json(data_identity(source)) == run.validation
 
 
-def _open(
-    task: Task, run: RunRecord, folder: str, data: Data | None, noted: str | None
-) -> dict[str, Source]:
-    """`data`, or else what the run has `noted`."""
+def _open_data(task: Task, run: RunRecord, folder: str, data: Data | None) -> dict[str, Source]:
+    """Opens the splits of `data`, or else of the run's own, with the run's options."""
+    if data is None:
+        return _open_recorded_path(task, run, folder, run.data)
     options = run.stored_settings().data
-    hints = run.rules.applied_to(options.hints())
-    if data is not None or noted != run.data:
-        hints = dataset.for_other_data(hints, run.schema)
-    if data is not None:
+    hints = dataset.for_other_data(_hints_of(run, options), run.schema)
+    if data_path(data) not in (run.data, run.eval_data):
         # The run's folder of images may have others of the same names.
-        is_own = sources.location(data) in (run.data, run.eval_data)
-        hints = dataclasses.replace(hints, images=hints.images if is_own else None)
-        return sources.open_splits(task, data, options, hints)
-    if noted is None:
+        hints = dataclasses.replace(hints, images=None)
+    return open_splits(task, data, options, hints)
+
+
+def _open_recorded_path(
+    task: Task, run: RunRecord, folder: str, path: str | None
+) -> dict[str, Source]:
+    """`path` is the record's `data` or `eval_data`."""
+    if path is None:
         raise UserError(f"{folder} was not trained on data with a path. Pass the data.")
+    options = run.stored_settings().data
+    hints = _hints_of(run, options)
+    if path != run.data:
+        hints = dataset.for_other_data(hints, run.schema)
     try:
-        return sources.open_splits(task, noted, options, hints)
+        return open_splits(task, path, options, hints)
     except UserError as error:
         raise UserError(f"{error.message} If the run's data has moved, pass --data.") from error
 
 
-def _as_the_run_did(
+def _hints_of(run: RunRecord, options: DataOptions) -> Hints:
+    return run.rules.applied_to(options.hints())
+
+
+def _divide_as_the_run_did(
     task: Task, run: RunRecord, folder: str, splits: Mapping[str, Source]
-) -> sources.Sources:
+) -> Sources:
+    """Divides `splits` into training and validation data, and refuses any but the run's own."""
     options = run.stored_settings().data
-    whole = dataset.for_training(splits, options)
+    candidates = dataset.for_training(splits, options)
     # A run that trained on all of it held nothing out, whatever its settings say.
-    trained = (run.identity["data"] or {}).get("examples")
-    if not options.mix and len(whole.select(task.fields(whole.schema))) == trained:
+    trained_count = (run.identity["data"] or {}).get("examples")
+    if not options.mix and len(candidates.select(task.fields(candidates.schema))) == trained_count:
         options = typed.unchecked(DataOptions, vars(options) | {"holdout": 0})
-    opened = sources.from_splits(
-        task, splits, options, run.rules.holds_out_by_content, Examples.load(folder)
-    )
-    record.require_same(folder, run.identity, sources.identity(opened.train))
-    return opened
+    sources = from_splits(task, splits, options, run.rules, Examples.load(folder))
+    record.require_same(folder, run.identity, data_identity(sources.train))
+    return sources
+
+
+OWN = OWN_VALIDATION  # ALIAS
+find = find_examples  # ALIAS

@@ -12,6 +12,7 @@ from trainer.cluster import workers
 from trainer.cluster.strategy import Cluster
 from trainer.engine.state import TrainState
 from trainer.jobs.setup.assembly import Assembly
+from trainer.model.reference_outputs import ModelProbe
 from trainer.settings import Settings
 from trainer.store import fingerprints
 from trainer.store.changes import changes
@@ -19,96 +20,121 @@ from trainer.store.fingerprints import Behaviour
 from trainer.store.record import RunRecord
 
 _DIFFERENCES_SHOWN = 8
+_DIGEST_BYTES = 7  # Workers exchange signed 64-bit integers.
 # These may suit each machine. The data and the weights that the paths lead to are compared.
-_OWN_SETTINGS = ("input", "data", "init_from", "memory_budget")
-_MACROS = {"train_steps", "epochs", "global_batch_size", "microbatch_size", "seed"}
-_MACROS |= {"steps_per_loop", "checkpoint_every", "eval_every"}
+_PER_MACHINE_SETTINGS = ("input", "data", "init_from", "memory_budget")
+# Users know these by their gin macros, so messages give them in capitals.
+_SETTINGS_WITH_MACROS = {
+    "train_steps",
+    "epochs",
+    "global_batch_size",
+    "microbatch_size",
+    "seed",
+    "steps_per_loop",
+    "checkpoint_every",
+    "eval_every",
+}
 
 
 def require_same_job(
-    cluster: Cluster, settings: Settings, identity: Mapping[str, Any], validation: object
+    cluster: Cluster, settings: Settings, identity: Mapping[str, Any], validation_identity: object
 ) -> None:
-    """Before the model is built."""
-    shared = {
-        name.upper() if name in _MACROS else name: value
+    """Refuses workers whose settings, task or data differ. Call it before the model is built."""
+    shared_settings = {
+        name.upper() if name in _SETTINGS_WITH_MACROS else name: value
         for name, value in settings.to_json().items()
-        if name not in _OWN_SETTINGS
+        if name not in _PER_MACHINE_SETTINGS
     }
-    job = {**shared, **identity, "validation": validation, "service": settings.input.service}
-    _require_equal_to_chief(cluster, job, _differences)
+    job = {
+        **shared_settings,
+        **identity,
+        "validation": validation_identity,
+        "service": settings.input.service,
+    }
+    _require_equal_to_chief(cluster, job, _value_differences)
 
 
-def require_same_run(
-    cluster: Cluster, parts: Assembly, run: RunRecord, behaviour: Behaviour, step: int
-) -> None:
-    """Before the first step. A new run also takes the chief's starting weights here."""
+def require_same_run(assembly: Assembly, run: RunRecord, behaviour: Behaviour, step: int) -> None:
+    """Refuses workers whose checkpoints, models or task code differ.
+
+    Call it before the first step. A new run also takes the chief's initial weights here.
+    """
+    cluster = assembly.cluster
     if cluster.workers == 1:
         return
-    steps = cluster.exchange([step])[:, 0]
-    if (steps != step).any():
+    step_by_worker = cluster.exchange([step])[:, 0]
+    if (step_by_worker != step).any():
         raise UserError(
-            f"The workers found different checkpoints (steps {abridged(steps)}). "
+            f"The workers found different checkpoints (steps {abridged(step_by_worker)}). "
             "Put model_dir on storage that they all share."
         )
-    network = parts.state.network
-    built = {
-        **parts.model_info.identity,
-        "variable": {name: list(x.shape) for name, x in parts.state.variables().items()},
-        "trainable variables": list(network.trainable),
+
+    shapes = {name: list(variable.shape) for name, variable in assembly.state.variables().items()}
+    description = {
+        **assembly.network.info.identity,
+        "variable": shapes,
+        "trainable variables": list(assembly.network.trainable),
         "TRAIN_STEPS": run.total_steps,
         "monitor": str(run.monitor),
     }
-    _require_equal_to_chief(cluster, built, _differences)
-    _require_equal_to_chief(cluster, behaviour, _differences_in_behaviour)
+    _require_equal_to_chief(cluster, description, _value_differences)
+    _require_equal_to_chief(cluster, behaviour, _behaviour_differences)
     if step == 0:
-        _take_variables_from_chief(cluster, parts.state)
-    proof = {name: values.tolist() for name, values in parts.probe.compute().items()}
-
-    def differences_in_answers(chiefs: Any, own: Any) -> list[str]:
-        stored = {name: np.array(values) for name, values in chiefs.items()}
-        return ["what the model outputs"] if parts.probe.describe_difference(stored) else []
-
-    _require_equal_to_chief(cluster, proof, differences_in_answers)
+        _take_variables_from_chief(cluster, assembly.state)
+    _require_same_outputs(cluster, assembly.probe)
 
 
-def require_same_evaluation(cluster: Cluster, data: object, examples: Behaviour) -> None:
-    _require_equal_to_chief(cluster, data, _differences)
-    _require_equal_to_chief(cluster, examples, _differences_in_behaviour)
+def require_same_evaluation(cluster: Cluster, data_identity: object, behaviour: Behaviour) -> None:
+    """Refuses workers that would score different examples."""
+    _require_equal_to_chief(cluster, data_identity, _value_differences)
+    _require_equal_to_chief(cluster, behaviour, _behaviour_differences)
+
+
+def _require_same_outputs(cluster: Cluster, probe: ModelProbe) -> None:
+    def output_differences(on_chief: Any, _: Any) -> list[str]:
+        expected = {name: np.array(values) for name, values in on_chief.items()}
+        return ["what the model outputs"] if probe.describe_difference(expected) else []
+
+    outputs = {name: values.tolist() for name, values in probe.compute().items()}
+    _require_equal_to_chief(cluster, outputs, output_differences)
 
 
 def _require_equal_to_chief(
-    cluster: Cluster, own: Any, compare: Callable[[Any, Any], Iterable[str]]
+    cluster: Cluster, value: Any, list_differences: Callable[[Any, Any], Iterable[str]]
 ) -> None:
+    """If any worker's `value` differs from the chief's, every worker raises the same error."""
     if cluster.workers == 1:
         return
-    own = text.as_json(own)
-    differences = list(compare(workers.from_chief(cluster, own), own))[:_DIFFERENCES_SHOWN]
-    for role, theirs in workers.from_all(cluster, [cluster.role, differences]):
-        if theirs:
+    value = text.as_json(value)
+    on_chief = workers.from_chief(cluster, value)
+    differences_here = list(list_differences(on_chief, value))[:_DIFFERENCES_SHOWN]
+    for role, differences in workers.from_all(cluster, [cluster.role, differences_here]):
+        if differences:
             raise UserError(
-                f"The job of {role} differs from the chief's in {'; '.join(theirs)}. Give every "
-                "worker the same code, settings and data."
+                f"The job of {role} differs from the chief's in {'; '.join(differences)}. Give "
+                "every worker the same code, settings and data."
             )
 
 
-def _differences(chiefs: Any, own: Any) -> Iterable[str]:
-    return changes(chiefs, own, wording="{} on the chief, {} there")
+def _value_differences(on_chief: Any, here: Any) -> Iterable[str]:
+    return changes(on_chief, here, wording="{} on the chief, {} there")
 
 
-def _differences_in_behaviour(chiefs: Any, own: Any) -> Iterable[str]:
-    return (f"what the task's {name} gives" for name in fingerprints.differing(chiefs, own))
+def _behaviour_differences(on_chief: Behaviour, here: Behaviour) -> Iterable[str]:
+    return (f"what the task's {name} gives" for name in fingerprints.differing(on_chief, here))
 
 
 def _take_variables_from_chief(cluster: Cluster, state: TrainState) -> None:
-    """Equal seeds make them equal as a rule, so only those that differ are sent."""
-    variables, values = state.variables(), state.values()
-    digests = [
-        int.from_bytes(hashlib.sha256(value.tobytes()).digest()[:7], "big")
-        for value in values.values()
-    ]
-    by_worker = cluster.exchange(digests)
-    for (name, value), column in zip(values.items(), by_worker.T, strict=True):
-        if (column != column[0]).any():
-            chiefs = cluster.broadcast(value.tobytes())
-            variables[name].assign(np.frombuffer(chiefs, value.dtype).reshape(value.shape))
+    """Sends only the variables that differ, since equal seeds make them equal as a rule."""
+    variables = state.variables()
+    values = state.values()
+    digests_by_worker = cluster.exchange([_digest(value) for value in values.values()])
+    for (name, value), digests in zip(values.items(), digests_by_worker.T, strict=True):
+        if (digests != digests[0]).any():
+            on_chief = np.frombuffer(cluster.broadcast(value.tobytes()), value.dtype)
+            variables[name].assign(on_chief.reshape(value.shape))
     state.network.refresh_constants()
+
+
+def _digest(value: np.ndarray) -> int:
+    return int.from_bytes(hashlib.sha256(value.tobytes()).digest()[:_DIGEST_BYTES], "big")

@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import psutil
@@ -19,38 +19,40 @@ from trainer.model.network import trace_network
 from trainer.settings import Settings, divisors
 from trainer.store.record import RunRecord
 
-_SHARE_OF_FREE_MEMORY = 0.7
-_LARGEST_GROWTH = 4
+_FRACTION_OF_FREE_MEMORY = 0.7
+_MAX_GROWTH = 4  # From the largest size that is known to fit to the next that is tried.
+_CLEARLY_OVER_BUDGET = 1.15  # A size whose peak is predicted to be over this is not even tried.
+_COPIES_OF_WEIGHTS = 3  # The gradients' accumulators, and two slots of the optimizer.
+
+# From a microbatch size to the peak bytes of a replica's tensors, or None if memory ran out.
+PeakMeter = Callable[[int], int | None]
 
 
-def choose_microbatch(
-    task: Task, spec: Batch, settings: Settings, cluster: Cluster, earlier: RunRecord | None
+def choose_microbatch_size(
+    task: Task, spec: Batch, settings: Settings, cluster: Cluster, stored_run: RunRecord | None
 ) -> int:
+    """Returns the size that is set, or for 'auto' the largest that fits on every worker.
+
+    Sizes are tried on a throwaway copy of the model, so that the run's own state is not touched.
+
+    Raises:
+        UserError: If not even one example fits, or if memory cannot be measured.
+    """
     if settings.microbatch_size != "auto":
         return int(settings.microbatch_size or settings.replica_batch(cluster.replicas))
-    if earlier and earlier.microbatch["reason"] == grounds(settings, cluster):
-        return earlier.microbatch["size"]
-    return find_microbatch(task, spec, settings, cluster, settings.precision_on(cluster.device))
+    if stored_run and stored_run.microbatch["reason"] == microbatch_conditions(settings, cluster):
+        return stored_run.microbatch["size"]
 
-
-def grounds(settings: Settings, cluster: Cluster) -> dict[str, Any]:
-    """What 'auto' goes by. While these stay the same, a resume need not ask again."""
-    names = ("microbatch_size", "memory_budget", "recompute")
-    on = {"on": cluster.description, "precision": settings.precision_on(cluster.device)}
-    return on | {name: getattr(settings, name) for name in names}
-
-
-def find_microbatch(
-    task: Task, spec: Batch, settings: Settings, cluster: Cluster, precision: str
-) -> int:
-    """Tries sizes on a throwaway copy of the model, so that the run's own state is not touched."""
     budget = settings.memory_budget
     if budget is None and cluster.device == "CPU":
         # A CPU does not refuse memory: the kernel kills the process instead.
-        budget = int(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY / cluster.replicas)
+        free_bytes = psutil.virtual_memory().available
+        budget = int(free_bytes * _FRACTION_OF_FREE_MEMORY / cluster.replicas)
     sizes = divisors(settings.replica_batch(cluster.replicas))
+    precision = settings.precision_on(cluster.device)
     with step_meter(task, spec, settings, cluster.device, precision, cluster.strategy) as measure:
         peaks = largest_that_fits(sizes, measure, budget)
+
     size = int(cluster.exchange([max(peaks, default=0)]).min())
     if not size:
         raise UserError(
@@ -58,25 +60,34 @@ def find_microbatch(
             "Raise Settings.memory_budget, use a smaller input or model, or set "
             "Settings.recompute = True or Settings.precision = 'bfloat16'."
         )
-    room = f" of {_megabytes(budget)}" if budget else ""
-    peak = f", which peaks at {_megabytes(peaks[size])}{room}" if peaks.get(size) else ""
+    of_budget = f" of {_megabytes(budget)}" if budget else ""
+    peak = f", which peaks at {_megabytes(peaks[size])}{of_budget}" if peaks.get(size) else ""
     say(f"MICROBATCH_SIZE 'auto' chose {size}{peak}.")
     return size
 
 
-def largest_that_fits(
-    sizes: list[int], measure: Callable[[int], int | None], budget: int | None
-) -> dict[int, int]:
-    """The peak bytes of the sizes that were tried and fit. `measure` gives None if it ran out."""
+def microbatch_conditions(settings: Settings, cluster: Cluster) -> dict[str, Any]:
+    """What the choice of 'auto' depends on. While it is the same, a resume keeps the size."""
+    return {
+        "on": cluster.description,
+        "precision": settings.precision_on(cluster.device),
+        "microbatch_size": settings.microbatch_size,
+        "memory_budget": settings.memory_budget,
+        "recompute": settings.recompute,
+    }
+
+
+def largest_that_fits(sizes: list[int], measure: PeakMeter, budget: int | None) -> dict[int, int]:
+    """Searches upwards through `sizes`, and returns the peak bytes of each that it found to fit."""
     peaks: dict[int, int] = {}
     while sizes:
-        best = max(peaks, default=0)
-        if budget and len(peaks) > 1:  # Do not even try what is clearly over the budget.
-            slope = (peaks[best] - peaks[min(peaks)]) / (best - min(peaks))
-            sizes = [size for size in sizes if peaks[best] + slope * (size - best) <= 1.15 * budget]
+        if budget and len(peaks) > 1:
+            limit = _CLEARLY_OVER_BUDGET * budget
+            sizes = [size for size in sizes if _predicted_peak(size, peaks) <= limit]
             if not sizes:
                 break
-        size = max((size for size in sizes if size <= best * _LARGEST_GROWTH), default=sizes[0])
+        largest_to_try = max(peaks, default=0) * _MAX_GROWTH
+        size = max((size for size in sizes if size <= largest_to_try), default=sizes[0])
         peak = measure(size)
         if peak is not None and (not budget or peak <= budget):
             peaks[size] = peak
@@ -84,6 +95,13 @@ def largest_that_fits(
         else:
             sizes = [smaller for smaller in sizes if smaller < size]
     return peaks
+
+
+def _predicted_peak(size: int, peaks: Mapping[int, int]) -> float:
+    smallest = min(peaks)
+    largest = max(peaks)
+    bytes_per_example = (peaks[largest] - peaks[smallest]) / (largest - smallest)
+    return peaks[largest] + bytes_per_example * (size - largest)
 
 
 @contextlib.contextmanager
@@ -94,74 +112,84 @@ def step_meter(
     device: str,
     precision: str,
     strategy: tf.distribute.Strategy | None = None,
-) -> Iterator[Callable[[int], int | None]]:
-    """Yields a function from a microbatch size to the peak bytes of a replica's tensors.
+) -> Iterator[PeakMeter]:
+    """Builds a copy of the model, and yields a function that measures the peak memory of its step.
 
-    That is 0 where they cannot be measured, as on a pod: there a size fits unless it is refused.
+    The peak is 0 where it cannot be measured, as on a pod: there a size fits unless it is refused.
     """
-    strategy = strategy or tf.distribute.get_strategy()
-    name = strategy.extended.worker_devices[0] if device == "TPU" else f"{device}:0"
-    gc.collect()
-    try:
-        before = tf.config.experimental.get_memory_info(name)["current"]
-    except ValueError as error:
-        before = None
-        if device == "CPU" or settings.memory_budget:
-            fix = "set TF_CPU_ALLOCATOR_USE_BFC=true" if device == "CPU" else "drop memory_budget"
-            raise UserError(
-                "TensorFlow cannot measure this device's memory. Give MICROBATCH_SIZE a number, "
-                f"or {fix}."
-            ) from error
-    with tf.device(name):
+    default_strategy = tf.distribute.get_strategy()
+    strategy = strategy or default_strategy
+    device_name = strategy.extended.worker_devices[0] if device == "TPU" else f"{device}:0"
+    bytes_before = _bytes_in_use(device, device_name, settings)
+
+    with tf.device(device_name):
         built = build_model(
-            task,
-            spec,
-            tf.distribute.get_strategy(),
-            precision=precision,
-            recomputes=settings.recompute,
+            task, spec, default_strategy, precision=precision, recomputes=settings.recompute
         )
-        model = trace_network(task, built, spec, tf.distribute.get_strategy())
-        # Stand-ins for the accumulators, two optimizer slots and the averages.
-        copies = 3 + bool(settings.optimization.ema_decay)
-        ballast = [tf.ones_like(w) for w in model.trainable.values() for _ in range(copies)]
-    method = choose_gradient_method(task, model, settings.global_batch_size)
+        network = trace_network(task, built, spec, default_strategy)
+        copies = _COPIES_OF_WEIGHTS
+        if settings.optimization.ema_decay:
+            copies += 1
+        # These take up the room that the rest of the training state would.
+        ballast = [
+            tf.ones_like(variable) for variable in network.trainable.values() for _ in range(copies)
+        ]
+
+    method = choose_gradient_method(task, network, settings.global_batch_size)
     step = tf.function(
-        lambda batch: method.compute_gradients(model.objectives, batch),
+        lambda batch: method.compute_gradients(network.objectives, batch),
         jit_compile=settings.xla or device == "TPU",
     )
 
     def on_first_device(batch: Batch) -> StepOutput:
-        with tf.device(name):
+        with tf.device(device_name):
             return step(batch)
 
-    run = on_devices(strategy, on_first_device)
+    run_step = on_devices(strategy, on_first_device)
 
     def measure(size: int) -> int | None:
-        if before is not None:
-            tf.config.experimental.reset_memory_stats(name)
+        if bytes_before is not None:
+            tf.config.experimental.reset_memory_stats(device_name)
         try:
-            float(run(blank_batch(spec, size)).metrics["loss"])  # type: ignore[arg-type]
+            # Reading the loss waits for the device.
+            float(run_step(blank_batch(spec, size)).metrics["loss"])  # type: ignore[arg-type]
         except tf.errors.ResourceExhaustedError:
             return None
-        if before is None:
+        if bytes_before is None:
             return 0
-        return int(tf.config.experimental.get_memory_info(name)["peak"] - before)
+        return int(tf.config.experimental.get_memory_info(device_name)["peak"] - bytes_before)
 
     yield measure
     ballast.clear()
 
 
+def _bytes_in_use(device: str, device_name: str, settings: Settings) -> int | None:
+    """Returns None if TensorFlow cannot measure the device, and the search can do without."""
+    gc.collect()
+    try:
+        return tf.config.experimental.get_memory_info(device_name)["current"]
+    except ValueError as error:
+        if device != "CPU" and not settings.memory_budget:
+            return None
+        fix = "set TF_CPU_ALLOCATOR_USE_BFC=true" if device == "CPU" else "drop memory_budget"
+        raise UserError(
+            "TensorFlow cannot measure this device's memory. Give MICROBATCH_SIZE a number, "
+            f"or {fix}."
+        ) from error
+
+
 @contextlib.contextmanager
-def advising(microbatch: int) -> Iterator[None]:
+def explaining_out_of_memory(microbatch_size: int) -> Iterator[None]:
+    """Turns TensorFlow's out-of-memory error into a `UserError` that says what to change."""
     try:
         yield
     except tf.errors.ResourceExhaustedError as error:
         raise UserError(
-            f"Out of memory with microbatches of {microbatch}. Set MICROBATCH_SIZE = 'auto' or a "
-            "smaller number: the global batch stays the same. Settings.recompute = True and "
+            f"Out of memory with microbatches of {microbatch_size}. Set MICROBATCH_SIZE = 'auto' "
+            "or a smaller number: the global batch stays the same. Settings.recompute = True and "
             "Settings.precision = 'bfloat16' save more."
         ) from error
 
 
-def _megabytes(size: float) -> str:
-    return f"{size / 1e6:,.0f} MB"
+def _megabytes(byte_count: float) -> str:
+    return f"{byte_count / 1e6:,.0f} MB"

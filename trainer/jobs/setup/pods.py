@@ -13,10 +13,10 @@ from trainer.settings import Settings
 
 # A pod's hosts have 188 GB or more. Past this size, the order's strips are over half a block long.
 _CACHE_BYTES = 32 << 30
-_SHARE_OF_A_BLOCK = 0.9  # Records differ in size, and a strip just over a block costs two.
+_FRACTION_OF_A_BLOCK = 0.9  # Records differ in size, and a strip just over a block costs two.
 
 
-def input_options(options: InputOptions) -> InputOptions:
+def fit_input_options(options: InputOptions) -> InputOptions:
     """Replaces the defaults that suit one machine. What the user has changed stays."""
     if options.block_bytes is None:
         options = dataclasses.replace(options, block_bytes=remote.DEFAULT_BLOCK_BYTES)
@@ -26,9 +26,11 @@ def input_options(options: InputOptions) -> InputOptions:
 
 
 def fit_settings(settings: Settings, train: Source | None) -> Settings:
+    """Fits the input options to a pod, and lengthens the strips of data that no host can keep."""
     if settings.input.service:  # Its workers do the reading, and Lockstep starts those.
         return settings
-    options, run_bytes = input_options(settings.input), settings.run_bytes
+    options = fit_input_options(settings.input)
+    run_bytes = settings.run_bytes
     if train is not None and not train.fits_in(options.cache_bytes) and run_bytes == RUN_BYTES:
-        run_bytes = max(run_bytes, int(_SHARE_OF_A_BLOCK * (options.block_bytes or 0)))
+        run_bytes = max(run_bytes, int(_FRACTION_OF_A_BLOCK * (options.block_bytes or 0)))
     return dataclasses.replace(settings, input=options, run_bytes=run_bytes)

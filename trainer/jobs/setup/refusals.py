@@ -1,4 +1,4 @@
-"""What a start refuses, because part of what the user asked for would silently not happen."""
+"""Refusing a run in which part of what the user asked for would silently not happen."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,41 +10,50 @@ from trainer.model.randomness.augmentation import IN_NUMPY
 from trainer.settings import Optimization, Settings
 from trainer.store.record import RunRecord
 
-_OF_SHAPE = ("warmup", "drop_at", "final_learning_rate")
-_OF_UPDATES = ("momentum", "beta_2", "epsilon", "weight_decay")
-_OF_NAMED_OPTIMIZERS: tuple[str, ...] = ("learning_rate", "schedule", *_OF_SHAPE, *_OF_UPDATES)
-# These ask for nothing, so nothing is lost.
-_NEUTRAL = {"schedule": "constant", "warmup": 0, "final_learning_rate": 0, "weight_decay": 0}
+# Fields of `Optimization`.
+_SCHEDULE_FIELDS = ("warmup", "drop_at", "final_learning_rate")
+_UPDATE_FIELDS = ("momentum", "beta_2", "epsilon", "weight_decay")
+# These ask for nothing, so nothing is lost if they are not used.
+_NEUTRAL_VALUES = {"schedule": "constant", "warmup": 0, "final_learning_rate": 0, "weight_decay": 0}
 
 
-def require_used_optimization(settings: Settings, earlier: RunRecord | None) -> None:
-    """A stored run may go on with what it already had."""
-    now, stored = text.as_json(settings.to_json()), earlier.settings if earlier else {}
-    _require_used(settings.optimization, now["optimization"], stored.get("optimization"))
-    for name, options in settings.objectives.items():
-        _require_used(options, now["objectives"][name], stored.get("objectives", {}).get(name))
+def require_used_optimization(settings: Settings, stored_run: RunRecord | None) -> None:
+    """Refuses optimizer settings that the user's own optimizer or schedule would override.
+
+    A stored run may go on with the values that it already had.
+    """
+    current = text.as_json(settings.to_json())
+    stored = stored_run.settings if stored_run else {}
+    _require_used(settings.optimization, current["optimization"], stored.get("optimization"))
+    for name, optimization in settings.objectives.items():
+        stored_values = stored.get("objectives", {}).get(name)
+        _require_used(optimization, current["objectives"][name], stored_values)
 
 
 def _require_used(
-    options: Optimization, values: Mapping[str, Any], stored: Mapping[str, Any] | None
+    optimization: Optimization, values: Mapping[str, Any], stored_values: Mapping[str, Any] | None
 ) -> None:
-    if not isinstance(options.optimizer, str):
-        cause, replaced = "The optimizer keeps its own rate and decay", _OF_NAMED_OPTIMIZERS
+    if not isinstance(optimization.optimizer, str):
+        overridden = ["learning_rate", "schedule", *_SCHEDULE_FIELDS, *_UPDATE_FIELDS]
+        cause = "The optimizer keeps its own rate and decay"
         fix = "Set them in the optimizer, or choose one by name, as in optimizer = 'adamw'."
-    elif callable(options.schedule):
-        cause, replaced = "The schedule gives the rate itself", ("learning_rate", *_OF_SHAPE)
+    elif callable(optimization.schedule):
+        overridden = ["learning_rate", *_SCHEDULE_FIELDS]
+        cause = "The schedule gives the rate itself"
         fix = "Drop them, or build them into the schedule."
-    elif callable(options.learning_rate):
-        cause, replaced = "learning_rate gives the rate at every step", ("schedule", *_OF_SHAPE)
+    elif callable(optimization.learning_rate):
+        overridden = ["schedule", *_SCHEDULE_FIELDS]
+        cause = "learning_rate gives the rate at every step"
         fix = "Drop them, or build them into that function."
     else:
         return
+
     unused = [
         name
-        for name in replaced
-        if options.is_given(name)
-        and values[name] not in (None, _NEUTRAL.get(name))
-        and (stored is None or values[name] != stored.get(name))
+        for name in overridden
+        if optimization.is_given(name)
+        and values[name] not in (None, _NEUTRAL_VALUES.get(name))
+        and (stored_values is None or values[name] != stored_values.get(name))
     ]
     if unused:
         raise UserError(
@@ -53,9 +62,10 @@ def _require_used(
         )
 
 
-def require_graph_randomness(feed: TaskInput) -> None:
-    if IN_NUMPY in feed.unseeded_ops:
+def require_graph_randomness(training_input: TaskInput) -> None:
+    """Refuses a `preprocess` whose random numbers would be fixed when it is traced."""
+    if IN_NUMPY in training_input.unseeded_ops:
         raise UserError(
-            f"{type(feed.task).__name__}.preprocess draws from np.random, which runs only once, "
-            "so every example would get the same augmentation. Draw from tf.random."
+            f"{type(training_input.task).__name__}.preprocess draws from np.random, which runs "
+            "only once, so every example would get the same augmentation. Draw from tf.random."
         )

@@ -1,4 +1,4 @@
-"""How often each training example is drawn, and for how long."""
+"""How often each training example is sampled, and how long a run lasts."""
 
 import dataclasses
 from typing import Any
@@ -11,20 +11,23 @@ from data_io.order import Mixture, Order
 from data_io.sources.joined import Joined
 from data_io.sources.source import Source
 from tasks.base import Task
-from tasks.protocols import (
-    DataPreferences,
-    Starting,
-)
+from tasks.protocols import DataPreferences, Starting
 from trainer.settings import Settings
 
-_MOST_WEIGHTS = 10_000
+_MAX_DISTINCT_WEIGHTS = 10_000
 
 
 def order_for(task: Task, train: Source, settings: Settings, stored: Order | None) -> Order:
-    """A new one, unless a run has `stored` its own."""
+    """Returns the order of the training examples: a run's `stored` one, or else a new one.
+
+    Raises:
+        UserError: If the examples are now weighted otherwise than in the `stored` order.
+    """
     mixture = _mixture(task, train, settings.seed)
-    if stored is None or (mixture is None and not isinstance(stored, Mixture)):
-        return mixture or stored or train.order(settings.seed, settings.run_bytes)
+    if stored is None:
+        return mixture or train.order(settings.seed, settings.run_bytes)
+    if mixture is None and not isinstance(stored, Mixture):
+        return stored
     if mixture is None or mixture != stored:
         raise UserError(
             "The run began with another balance of its classes or data sets, and that is part of "
@@ -34,39 +37,48 @@ def order_for(task: Task, train: Source, settings: Settings, stored: Order | Non
 
 
 def _mixture(task: Task, train: Source, seed: int) -> Mixture | None:
-    given = with_defaults(task, DataPreferences).weigh_examples(train)
-    if given is None and not isinstance(train, Joined):
+    """Returns None unless the task weighs its examples, or several data sets are mixed."""
+    task_weights = with_defaults(task, DataPreferences).weigh_examples(train)
+    if task_weights is None and not isinstance(train, Joined):
         return None
-    weights = np.ones(len(train)) if given is None else np.asarray(given, float)
+    weights = np.ones(len(train)) if task_weights is None else np.asarray(task_weights, float)
     if weights.shape != (len(train),) or not (np.isfinite(weights) & (weights > 0)).all():
         raise UserError(
             f"{type(task).__name__}.weigh_examples must give a number above 0 for each of the "
             f"{len(train):,} examples."
         )
-    kinds, strata = np.unique(weights, return_inverse=True)
-    if len(kinds) > _MOST_WEIGHTS:
+
+    # The examples of one data set that have the same weight form a group.
+    distinct_weights, group_numbers = np.unique(weights, return_inverse=True)
+    if len(distinct_weights) > _MAX_DISTINCT_WEIGHTS:
         raise UserError(
-            f"{type(task).__name__}.weigh_examples gives {len(kinds):,} different weights. Round "
-            f"them, to at most {_MOST_WEIGHTS:,}."
+            f"{type(task).__name__}.weigh_examples gives {len(distinct_weights):,} different "
+            f"weights. Round them, to at most {_MAX_DISTINCT_WEIGHTS:,}."
         )
     if isinstance(train, Joined):
-        part = train.part_numbers()
-        weights = weights * (train.shares / np.bincount(part, weights))[part]
-        strata = strata + part * len(kinds)
-    return Mixture.of(seed, strata, weights)
+        data_set_numbers = train.part_numbers()
+        total_weights = np.bincount(data_set_numbers, weights)
+        weights = weights * (train.shares / total_weights)[data_set_numbers]
+        group_numbers = group_numbers + data_set_numbers * len(distinct_weights)
+    return Mixture.of(seed, group_numbers, weights)
 
 
-def with_usual(task: Task, train: Source | None, settings: Settings) -> Settings:
-    """With the task's choice for each setting that is 'auto'."""
+def resolve_auto_settings(task: Task, train: Source | None, settings: Settings) -> Settings:
+    """Replaces each setting that is 'auto' by the task's usual value, where the task has one."""
     usual = with_defaults(task, Starting).usual_settings(train, settings.global_batch_size)
-    chosen: dict[str, Any] = {x: usual[x] for x in usual if getattr(settings, x) == "auto"}
-    return dataclasses.replace(settings, **chosen) if chosen else settings
+    resolved: dict[str, Any] = {
+        name: value for name, value in usual.items() if getattr(settings, name) == "auto"
+    }
+    return dataclasses.replace(settings, **resolved) if resolved else settings
 
 
 def total_steps(task: Task, train: Source | None, settings: Settings) -> int:
-    settings = with_usual(task, train, settings)
+    """The run's length: as the settings give it in steps or epochs, or else as the task likes."""
+    settings = resolve_auto_settings(task, train, settings)
     if train is None:
         return settings.total_steps(None)
-    return settings.total_steps(
-        len(train), with_defaults(task, Starting).examples_to_train_on(len(train))
-    )
+    usual_examples = with_defaults(task, Starting).examples_to_train_on(len(train))
+    return settings.total_steps(len(train), usual_examples)
+
+
+with_usual = resolve_auto_settings  # ALIAS

@@ -12,7 +12,7 @@ import trainer
 from tests import samples
 from tests.samples import Regress, line_data, sequential
 from trainer.jobs.check import tpu
-from trainer.jobs.check.rehearsal import Failed, Rehearsal
+from trainer.jobs.check.rehearsal import CheckFailed, Rehearsal
 
 DATA = line_data(64)
 
@@ -144,15 +144,16 @@ def test_rounding_at_a_minimum_is_no_fault():
 def test_the_largest_microbatch_that_a_compiler_fits_on_a_chip_is_found(
     tmp_path, monkeypatch, gibibytes_an_example, asked, answer
 ):
-    def compiled_sizes(step, parts, size, kind):
+    def compiled_sizes(step, assembly, size, tpu_type):
         needed = size * gibibytes_an_example
         return {"scratch": int(needed * 2**30)} if needed < 20 else None
 
     monkeypatch.setattr(tpu, "compiled_sizes", compiled_sizes)
     settings = trainer.Settings(1, global_batch_size=48, microbatch_size=asked)
-    (job := Rehearsal(Regress(), DATA, settings, str(tmp_path))).build()
+    rehearsal = Rehearsal(Regress(), DATA, settings, str(tmp_path))
+    rehearsal.build()
     try:
-        found = tpu.memory(job, "v5e")
-    except Failed as failure:
+        found = tpu.check_memory(rehearsal, "v5e")
+    except CheckFailed as failure:
         found = str(failure)
     assert re.match(answer, found)

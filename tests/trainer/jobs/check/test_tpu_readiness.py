@@ -18,6 +18,7 @@ from trainer.engine.evaluation.eval_step import eval_step
 from trainer.engine.gradients import choose_gradient_method
 from trainer.jobs.setup import sources
 from trainer.jobs.setup.assembly import assemble
+from trainer.jobs.setup.reachability import require_reachable
 from trainer.store.checkpoints import Checkpoints
 
 RECIPES = {
@@ -56,13 +57,16 @@ def test_input_runs_in_another_process_and_the_step_compiles_in_bfloat16(
     bindings = {**samples.TINY[recipe], "GLOBAL_BATCH_SIZE": 4, "Settings.precision": "bfloat16"}
     parsed = config.parse([recipe], [f"{name}={value!r}" for name, value in bindings.items()])
     task, settings = parsed.task(), parsed.settings()
-    parts = assemble(
+    assembly = assemble(
         task, sources.open_sources(task, tmp_path, None, settings), settings, strategy.local()
     )
-    network = parts.state.network
+    network = assembly.state.network
     assert any(layer.compute_dtype == "bfloat16" for layer in network.layers)
 
-    for plan in (parts.plan(step=3), pipeline.Plan(parts.sources.validation, 4, training=False)):
+    for plan in (
+        assembly.plan(step=3),
+        pipeline.Plan(assembly.sources.validation, 4, training=False),
+    ):
         plan = dataclasses.replace(plan, is_remote=True)
         dataset = pipeline.finish(task.input_fn(pipeline.ONLY_HOST, plan), pipeline.ONLY_HOST, plan)
         assert all(spec.shape.is_fully_defined() for spec in tf.nest.flatten(dataset.element_spec))
@@ -80,7 +84,7 @@ def test_input_runs_in_another_process_and_the_step_compiles_in_bfloat16(
         scored = eval_step(task, network, batch)
         method, objectives = choose_gradient_method(task, network, 4), network.objectives
         result = steps.train_step(
-            parts.state, objectives, lambda: method.compute_gradients(objectives, batch)
+            assembly.state, objectives, lambda: method.compute_gradients(objectives, batch)
         )
         return tf.nest.flatten(result), scored
 
@@ -114,4 +118,4 @@ def test_a_pod_is_told_how_to_get_data_that_it_can_read(request, data, advice):
     path = request.getfixturevalue(data)
     settings = config.parse([], []).settings()
     with pytest.raises(UserError, match=advice):
-        sources.require_reachable(samples.opened(path)["train"], settings, path, remote_hosts=True)
+        require_reachable(samples.opened(path)["train"], settings, path, remote_hosts=True)

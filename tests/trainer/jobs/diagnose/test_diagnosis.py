@@ -24,22 +24,26 @@ FAST = 1e6
 
 @pytest.fixture
 def diagnose(shapes, lockstep, monkeypatch):
-    """Diagnoses a made-up machine, given its examples a second for each thread and for the step."""
+    """Diagnoses a simulated machine, given the rate of each input thread and of the step."""
 
     def run(preprocess, step, **flags):
         def input_rate(plan):
             return preprocess * plan.options.map_parallelism
 
         def step_rate(bench):
-            return step * (64 / bench.parts.task.image_size) ** 2
+            return step * (64 / bench.assembly.task.image_size) ** 2
 
-        monkeypatch.setattr(timing, "of_reading", lambda *_: FAST)
-        monkeypatch.setattr(timing, "of_dataset", lambda *_: timing.Speed(FAST, 0))
+        monkeypatch.setattr(timing, "reading_rate", lambda *_: FAST)
+        monkeypatch.setattr(timing, "dataset_speed", lambda *_: timing.Speed(FAST, 0))
         monkeypatch.setattr(
-            Bench, "input_alone", lambda _, plan, share=1: timing.Speed(input_rate(plan), 0.01)
+            Bench,
+            "input_speed",
+            lambda _, plan, time_fraction=1: timing.Speed(input_rate(plan), 0.01),
         )
-        monkeypatch.setattr(Bench, "step_alone", step_rate)
-        monkeypatch.setattr(Bench, "together", lambda b, plan: min(input_rate(plan), step_rate(b)))
+        monkeypatch.setattr(Bench, "step_rate", step_rate)
+        monkeypatch.setattr(
+            Bench, "training_rate", lambda b, plan: min(input_rate(plan), step_rate(b))
+        )
         recipe = "classify_small.gin"
         bindings = samples.TINY[recipe] | {"IMAGE_SIZE": 64, "InputOptions.map_parallelism": 1}
         printed = lockstep(
@@ -56,7 +60,7 @@ def test_a_slow_transform_is_named_and_its_remedy_can_be_pasted(diagnose, tmp_pa
     assert [stage["name"] for stage in found["stages"] if stage["bottleneck"]] == ["augment"]
     assert (found["advice"][0]["name"], found["advice"][0]["gain"]) == ("map parallelism", 3)
     assert config.parse([str(tmp_path / "fast.gin")], []).settings().input.map_parallelism >= 4
-    assert "Feeding 1,000 examples/s takes 10 cores" in wording.readable(found)
+    assert "Feeding 1,000 examples/s takes 10 cores" in wording.format_diagnosis(found)
 
 
 def test_a_heavy_model_is_compute_bound_and_gets_its_tasks_advice(diagnose):
@@ -68,7 +72,7 @@ def test_a_heavy_model_is_compute_bound_and_gets_its_tasks_advice(diagnose):
 def test_all_the_time_that_a_step_waits_for_its_batch_is_counted():
     source = ArraySource.from_memory(samples.line_data())
     settings = Settings(train_steps=3, global_batch_size=2)
-    parts = assemble(samples.Regress(), Sources(source), settings, strategy.local())
+    assembly = assemble(samples.Regress(), Sources(source), settings, strategy.local())
 
     def late(batch):
         with tf.control_dependencies([tf.numpy_function(lambda: time.sleep(0.1), [], [])]):
@@ -76,8 +80,8 @@ def test_all_the_time_that_a_step_waits_for_its_batch_is_counted():
 
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False  # So each is made only on request.
-    batches = tf.data.Dataset.from_tensors(blank_batch(parts.spec, 2)).repeat().map(late)
-    trainer = parts.trainer(dataset=untuned(batches.with_options(options)))
+    batches = tf.data.Dataset.from_tensors(blank_batch(assembly.spec, 2)).repeat().map(late)
+    trainer = assembly.trainer(dataset=untuned(batches.with_options(options)))
     trainer.train(tf.constant(3))
     assert trainer.seconds_waited >= 0.3
 

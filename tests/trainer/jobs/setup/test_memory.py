@@ -1,3 +1,5 @@
+"""Choosing the largest microbatch that fits, and the advice when none does."""
+
 import re
 
 import pytest

@@ -1,3 +1,5 @@
+"""Fitting the input options and the order to the hosts of a pod."""
+
 import types
 
 import pytest

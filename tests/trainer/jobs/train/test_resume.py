@@ -1,3 +1,5 @@
+"""A resumed run equals an unbroken one, survives damage, and refuses a different job."""
+
 import json
 import shutil
 import signal

@@ -1,0 +1,42 @@
+"""Waiting for the checkpoints of a run that another process is training."""
+
+import time
+from collections.abc import Iterator
+
+from trainer.store.checkpoints import Checkpoint, Checkpoints, Damaged
+from trainer.store.record import RunRecord
+
+_POLL_SECONDS = 1.0
+
+
+def wait_for_first_checkpoint(folder: str, timeout_seconds: float) -> None:
+    """Returns once the run in `folder` has a checkpoint, or the time is up."""
+    deadline = time.monotonic() + timeout_seconds
+    while not Checkpoints(folder).steps() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+
+
+def follow_checkpoints(folder: str, timeout_seconds: float) -> Iterator[Checkpoint]:
+    """Yields the newest checkpoint whenever there is a new one.
+
+    It ends with the run's last checkpoint, or once none has come for `timeout_seconds`.
+    """
+    store = Checkpoints(folder)
+    last_step = 0
+    deadline = time.monotonic() + timeout_seconds
+    while time.monotonic() < deadline:
+        newest_step = max(store.steps(), default=0)
+        try:
+            checkpoint = store.read(newest_step) if newest_step != last_step else None
+        except Damaged:  # The trainer may have just replaced it. A later one will come.
+            checkpoint = None
+        if checkpoint is None:
+            time.sleep(_POLL_SECONDS)
+            continue
+
+        yield checkpoint
+        last_step = newest_step
+        deadline = time.monotonic() + timeout_seconds
+        run = RunRecord.load(folder)
+        if checkpoint.progress.is_final(run.total_steps, run.settings["patience"]):
+            return

@@ -1,0 +1,38 @@
+"""Refusing data that a pod's hosts or the tf.data service would have to read, and could not."""
+
+import shlex
+
+from data_io.base.errors import UserError
+from data_io.dataset import Data
+from data_io.sources.source import Source
+from data_io.storage import remote
+from trainer.jobs.setup.sources import data_path
+from trainer.settings import Settings
+
+_PACKED_IN_A_BUCKET = "gs://BUCKET/PACKED"
+
+
+def require_reachable(
+    source: Source, settings: Settings, data: Data | None, *, remote_hosts: bool
+) -> None:
+    """Refuses a source that the machines which run the input pipeline could not read.
+
+    Args:
+        source: The opened data.
+        settings: They say whether the tf.data service is used, and which data is mixed in.
+        data: What `source` was opened from, for the command that the refusal suggests.
+        remote_hosts: Whether the input runs on a pod's hosts.
+    """
+    if source.needs_python and (remote_hosts or settings.input.service):
+        output = _PACKED_IN_A_BUCKET if remote_hosts else "PACKED"
+        raise UserError(
+            "Arrays and text are read by Python, as tables are, which a TPU pod or the tf.data "
+            "service cannot run. Pack them first: "
+            f"lockstep pack --input={shlex.quote(data_path(data) or 'ARRAYS')} --output={output}"
+        )
+    if remote_hosts and not all(map(remote.is_bucket, [source.where(0), *settings.data.mix])):
+        path = str(data_path(data))
+        raise UserError(
+            f"A pod's hosts cannot read {path} on this machine. Put it in a bucket: "
+            f"lockstep pack --input={shlex.quote(path)} --output={_PACKED_IN_A_BUCKET}"
+        )

@@ -1,0 +1,63 @@
+"""Opening data as a task reads it, and making the training source out of its splits."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from data_io import dataset
+from data_io.base.errors import UserError
+from data_io.base.optional import with_defaults
+from data_io.base.splits import TRAIN, split_named
+from data_io.dataset import Data, DataOptions
+from data_io.hints import Hints
+from data_io.sources import groups
+from data_io.sources.source import Source
+from tasks.adapter import Adapter
+from tasks.base import Task
+from tasks.protocols import DataPreferences
+
+
+def open_splits(task: Task, data: Data, options: DataOptions, hints: Hints) -> dict[str, Source]:
+    """Opens every split of `data`, by name, in the way that the task prefers."""
+    preferences = with_defaults(task, DataPreferences)
+    hints = dataclasses.replace(
+        hints, masks=preferences.reads_masks, tabular=preferences.reads_columns
+    )
+    if isinstance(task, Adapter):
+        return task.open_splits(data, options, hints)
+    return dataset.open_splits(data, options, hints=hints)
+
+
+def with_task_fields(task: Task, train: Source, options: DataOptions) -> Source:
+    """Narrows the training data to the fields that the task reads, and checks that it is usable."""
+    train = train.select(task.fields(train.schema))
+    if not len(train):
+        raise UserError("The training data has no rows. Give it examples.")
+    if options.group and train.group_numbers() is None:
+        raise UserError("These records are read whole, so --group cannot look into them. Drop it.")
+    return train
+
+
+def mix_in_other_data(
+    task: Task,
+    train: Source,
+    validation: Source | None,
+    splits: Mapping[str, Source],
+    options: DataOptions,
+) -> Source:
+    """Joins `train` with the training splits of the data that `--mix` names, if any.
+
+    That data is kept apart from the groups of `validation`, and of the other `splits` that the run
+    does not train on.
+    """
+    if not options.mix:
+        return train
+    hints = dataclasses.replace(options.hints(), images=None)
+    hints = dataset.for_other_data(hints, train.schema)
+    trained_on = {split_named(name) for name in options.train_splits}
+    kept_unseen = [validation, *(splits[name] for name in splits.keys() - trained_on)]
+
+    other_data = {}
+    for path in options.mix:
+        source = dataset.pick(open_splits(task, path, options, hints), TRAIN)
+        other_data[path] = groups.apart_from(source, kept_unseen, path)
+    return dataset.mixed(train, other_data, options.mix)

@@ -1,0 +1,68 @@
+"""What `train` prints as it starts and as it ends."""
+
+from collections.abc import Iterator
+
+from trainer.cluster.strategy import Cluster
+from trainer.engine.evaluation import intervals
+from trainer.engine.hooks import describe_rate_adjustments
+from trainer.engine.loop import Loop
+from trainer.jobs.setup.assembly import Assembly
+from trainer.store.progress import Progress
+
+
+def describe_hardware(cluster: Cluster) -> str:
+    role = f"; this is {cluster.role}" if cluster.role else ""
+    return f"Running on {cluster.description}{role}"
+
+
+def describe_start(assembly: Assembly, loop: Loop, trained_on: int | None) -> Iterator[str]:
+    """`trained_on` counts the validation examples that are in the training data too."""
+    step = loop.progress.step
+    if loop.finished:
+        is_out_of_steps = loop.progress.is_final(assembly.total_steps, None)
+        limit = "TRAIN_STEPS" if is_out_of_steps else "Settings.patience"
+        yield f"This run finished at step {step:,}. Raise {limit} to continue it."
+        return
+
+    train = assembly.sources.train
+    validation = assembly.sources.validation
+    if train is not None:
+        validation_count = "no" if validation is None else f"{len(validation):,}"
+        yield f"Data: {len(train):,} training and {validation_count} validation examples"
+    if validation is not None and trained_on:
+        yield (
+            f"{trained_on:,} of the {len(validation):,} validation examples are in the training "
+            "data too, so their scores say little about new data."
+        )
+
+    beginning = f"Resuming after step {step:,}" if step else "Starting"
+    batches = f"{assembly.settings.global_batch_size} examples"
+    if assembly.microbatch_count > 1:
+        batches += f", in microbatches of {assembly.microbatch_size}"
+    yield (
+        f"{beginning}: {assembly.trainable_weight_count:,} weights, "
+        f"{assembly.total_steps:,} steps of {batches}"
+    )
+    yield from describe_rate_adjustments(loop.progress)
+
+
+def describe_early_stop(progress: Progress, total_steps: int) -> str | None:
+    """Says why the run ended before its last step, if it did."""
+    if progress.stopped_of == total_steps:
+        return f"A hook stopped the run at step {progress.step:,}."
+    if progress.step < total_steps:
+        return f"Stopped early: no new best in {progress.evaluations_since_best} evaluations."
+    return None
+
+
+def describe_best(
+    metric: str, value: float | None, step: int, uncertainty: intervals.Intervals
+) -> Iterator[str]:
+    """Yields sentences on the monitored metric of the best checkpoint."""
+    if value is not None:
+        yield f"Best validation {metric}: {value:.4g}, at step {step:,}."
+    if bounds := uncertainty.bounds.get(metric):
+        yield (
+            f"Over {uncertainty.basis}, its 95% interval is {intervals.format_bounds(bounds)}, and "
+            "those also chose the step."
+        )

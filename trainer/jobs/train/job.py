@@ -1,0 +1,108 @@
+"""The first stage of `train`: opening the data, and checking that every machine can reach it."""
+
+import dataclasses
+
+from data_io.base.errors import UserError
+from data_io.dataset import Data
+from data_io.hints import accepting_doubts
+from data_io.storage import remote
+from tasks.base import Task
+from trainer.cluster import workers
+from trainer.cluster.strategy import Cluster
+from trainer.jobs.setup.reachability import require_reachable
+from trainer.jobs.setup.sources import Sources, open_sources, with_default_data
+from trainer.jobs.setup.task_setup import with_adapter_optimization
+from trainer.jobs.train.starting import Configuration
+from trainer.settings import Settings
+from trainer.store import run_folder
+from trainer.store.checkpoints import Checkpoints
+from trainer.store.examples import Examples
+from trainer.store.record import RunRecord
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainingJob:
+    """What `train` was asked to do, with the data opened."""
+
+    task: Task
+    data: Data | None
+    eval_data: Data | None
+    sources: Sources
+    folder: str
+    settings: Settings
+    cluster: Cluster
+    configuration: Configuration
+
+    @property
+    def input_runs_elsewhere(self) -> bool:
+        """Whether the input pipeline runs on a pod's hosts or in the tf.data service."""
+        return bool(self.cluster.remote_input or self.settings.input.service)
+
+
+def open_job(
+    task: Task,
+    data: Data | None,
+    eval_data: Data | None,
+    folder: str,
+    settings: Settings,
+    cluster: Cluster,
+    configuration: Configuration,
+) -> TrainingJob:
+    """Opens the data. If `folder` holds a run, the data is read just as that run read it."""
+    # Opening can take long, so these refusals come first.
+    settings.replica_batch(cluster.replicas)
+    configuration.require_place_in(folder)
+    run_folder.require_ours(folder)
+
+    stored_run = load_resumable_run(folder)
+    settings = with_adapter_optimization(task, settings, stored_run)
+    data, eval_data = with_default_data(task, data, eval_data)
+    with workers.sharing_the_cache(cluster):
+        if stored_run is None:
+            sources = open_sources(task, data, eval_data, settings)
+        else:
+            with accepting_doubts():
+                examples = Examples.load(folder)
+                sources = open_sources(task, data, eval_data, settings, stored_run.rules, examples)
+
+    job = TrainingJob(
+        task=task,
+        data=data,
+        eval_data=eval_data,
+        sources=sources,
+        folder=folder,
+        settings=settings,
+        cluster=cluster,
+        configuration=configuration,
+    )
+    _require_all_reachable(job)
+    return job
+
+
+def load_resumable_run(folder: str) -> RunRecord | None:
+    """Returns the record of the run in `folder`, if it has a checkpoint to resume from."""
+    return RunRecord.load(folder) if Checkpoints(folder).steps() else None
+
+
+def _require_all_reachable(job: TrainingJob) -> None:
+    """Refuses a job in which other machines could not read or write what they must."""
+    sources = job.sources
+    is_on_pod = job.cluster.remote_input
+    if sources.datasets and job.input_runs_elsewhere:
+        raise UserError(
+            "A tf.data.Dataset was made for this process, and a TPU pod or the tf.data service "
+            "runs its input elsewhere. Make the dataset in the task's `input_fn`."
+        )
+    if sources.train is not None:
+        require_reachable(sources.train, job.settings, job.data, remote_hosts=is_on_pod)
+    if not is_on_pod:
+        return
+
+    if sources.validation is not None:
+        data = job.data if job.eval_data is None else job.eval_data
+        require_reachable(sources.validation, job.settings, data, remote_hosts=True)
+    if job.settings.profile_steps and not remote.is_bucket(job.folder):
+        raise UserError(
+            f"A pod's hosts write their own traces, and cannot reach {job.folder} on this machine. "
+            "Put model_dir in a bucket, or drop --profile."
+        )

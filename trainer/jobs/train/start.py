@@ -1,0 +1,189 @@
+"""All that a start works out and checks, before it writes anything to the run's folder."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from data_io.base.optional import with_defaults
+from data_io.base.splits import VALIDATION
+from tasks.base import Task
+from tasks.protocols import KerasMetrics
+from trainer.engine.hook_states import match_states_to_hooks
+from trainer.engine.hooks import Hook, refuse_evaluation_hooks
+from trainer.engine.input import own_input
+from trainer.engine.runners import Evaluator
+from trainer.jobs.setup import agreement, memory
+from trainer.jobs.setup.assembly import Assembly
+from trainer.jobs.setup.bad_examples import naming_bad_examples
+from trainer.jobs.setup.sources import data_identity
+from trainer.jobs.train import initial_weights, resume, run_description
+from trainer.jobs.train.job import TrainingJob, load_resumable_run
+from trainer.store import history, record, run_folder
+from trainer.store.examples import Examples
+from trainer.store.metrics import read_lines
+from trainer.store.progress import Progress
+from trainer.store.record import RunRecord
+
+
+@dataclasses.dataclass(frozen=True)
+class FolderContents:
+    """What earlier starts have left in the run's folder."""
+
+    run: RunRecord | None  # Only if it has a checkpoint to resume from.
+    examples: Examples | None  # Of that run.
+    emptied_run: RunRecord | None  # A run whose checkpoints have all been deleted.
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """Where this start begins, and what it is to write to the run's folder."""
+
+    evaluator: Evaluator | None
+    progress: Progress
+    run: RunRecord
+    unsaved_examples: Examples | None
+    is_idle: bool  # The run is over, so its record, config and log stay as they are.
+    replaces_emptied_run: bool
+
+
+def read_folder(folder: str) -> FolderContents:
+    """Call it with the folder locked, so that no other trainer changes what it returns."""
+    if run := load_resumable_run(folder):
+        return FolderContents(run, Examples.load(folder), emptied_run=None)
+    return FolderContents(None, None, emptied_run=run_folder.without_its_checkpoints(folder))
+
+
+def checked_identity(job: TrainingJob, stored: FolderContents) -> dict[str, Any]:
+    """Returns the job's identity, having checked that all workers and any stored run share it."""
+    identity = run_description.job_identity(job.task, job.sources, job.settings)
+    validation_identity = data_identity(job.sources.validation)
+    agreement.require_same_job(job.cluster, job.settings, identity, validation_identity)
+    if run := stored.run or stored.emptied_run:
+        record.require_same(job.folder, run.identity, identity)
+    return identity
+
+
+def prepare_start(
+    job: TrainingJob,
+    assembly: Assembly,
+    stored: FolderContents,
+    identity: dict[str, Any],
+    hooks: Mapping[str, Hook],
+) -> Start:
+    """Restores the stored run if there is one, and makes the last checks before training.
+
+    Raises:
+        UserError: If the run could not be evaluated, if the workers disagree, or if the changes
+            since the last start cannot be applied.
+    """
+    folder = job.folder
+    progress = resume.restore_latest(folder, assembly, stored.run) if stored.run else Progress()
+    evaluator = assembly.evaluator()
+    examples = _examples_of_the_run(job, stored)
+    if evaluator:
+        _require_sound_evaluation(job, assembly, evaluator)
+    if stored.run:
+        is_owed = resume.owes_evaluation(folder, progress, assembly.total_steps)
+        progress = dataclasses.replace(progress, unscored=is_owed and evaluator is not None)
+
+    # Describe the run as it is from now on.
+    fingerprints = run_description.fingerprint_run(assembly, evaluator)
+    period = run_description.new_period(
+        assembly,
+        progress,
+        configured_values=job.configuration.values(),
+        examples=examples,
+        fingerprints=fingerprints,
+    )
+    if stored.run:
+        period = period.following(resume.last_saved_period(stored.run, period))
+    run = run_description.new_record(
+        assembly,
+        identity,
+        history.continued(stored.run.history if stored.run else [], period),
+        data=job.data,
+        eval_data=job.eval_data,
+        stored_run=stored.run,
+        evaluator=evaluator,
+    )
+    agreement.require_same_run(assembly, run, fingerprints, progress.step)
+
+    # Compare it with the run as it was.
+    is_idle = False
+    if stored.run:
+        resumed = resume.Resume(folder, assembly, stored.run, progress, period)
+        progress = resumed.accept_changes(run.history)
+        is_idle = resumed.is_idle
+        if is_idle:
+            run = _idle_record(stored.run, run, period)
+    if not is_idle:
+        run.starts.append(progress.step)
+
+    if evaluator is None:
+        refuse_evaluation_hooks(hooks)
+    return Start(
+        evaluator=evaluator,
+        progress=match_states_to_hooks(progress.measured_by(period.yardstick), hooks),
+        run=run,
+        unsaved_examples=None if stored.examples else examples,
+        is_idle=is_idle,
+        replaces_emptied_run=stored.emptied_run is not None,
+    )
+
+
+def _examples_of_the_run(job: TrainingJob, stored: FolderContents) -> Examples | None:
+    """A new run also counts as trained on the examples that its initial weights have seen."""
+    examples = job.sources.examples(stored.examples)
+    if examples and job.settings.init_from and not stored.run:
+        return examples.with_those_of(initial_weights.examples_behind(job.settings.init_from))
+    return examples
+
+
+def _idle_record(stored_run: RunRecord, new_run: RunRecord, period: history.Period) -> RunRecord:
+    """A finished run's record takes only the data's new place, and what no step depends on."""
+    *earlier_periods, last_period = stored_run.history
+    return dataclasses.replace(
+        stored_run,
+        data=new_run.data,
+        eval_data=new_run.eval_data,
+        history=[*earlier_periods, history.completed(last_period, period)],
+    )
+
+
+def _require_sound_evaluation(job: TrainingJob, assembly: Assembly, evaluator: Evaluator) -> None:
+    """Refuses now what would otherwise fail or mislead at the first evaluation."""
+    if evaluator.feed and evaluator.feed.has_own_dataset:
+        own_input.require_repeatable(evaluator.feed)
+        if job.eval_data is not None:
+            own_input.require_use_of_data(evaluator.feed, "--eval_data")
+    with (
+        memory.explaining_out_of_memory(assembly.microbatch_size),
+        naming_bad_examples(job.sources.validation),
+    ):
+        if assembly.network.adapter:
+            evaluator.trace()
+        _require_monitored_metric(job.folder, assembly, evaluator)
+
+
+def _require_monitored_metric(folder: str, assembly: Assembly, evaluator: Evaluator) -> None:
+    """Only an evaluation shows what `summarize` gives, so a new name in the settings costs one."""
+    task = assembly.task
+    monitor = run_description.monitor_of(assembly)
+    known_names = _known_metric_names(assembly)
+    if type(task).summarize is Task.summarize:
+        monitor.require_among(known_names)
+    elif monitor.name not in known_names and monitor.name != task.monitor:
+        logged = [line for line in read_lines(folder) if line["split"] == VALIDATION]
+        is_logged = bool(logged) and monitor.name in logged[-1]
+        metrics = logged[-1] if is_logged else evaluator.run().require_finite().figures
+        monitor.rank(metrics)  # It refuses a metric that is missing, or is no number.
+
+
+def _known_metric_names(assembly: Assembly) -> set[str]:
+    network = assembly.network
+    keras_metrics = with_defaults(assembly.task, KerasMetrics).keras_metrics()
+    candidates = ["step", "examples", *network.info.training_metrics, *keras_metrics]
+    names = {name for name in candidates if name.isprintable()}
+    if network.inference_facts.has_model_losses:
+        names.add("model_loss")
+    return names
