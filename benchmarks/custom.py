@@ -145,4 +145,6 @@ def _fit_contender(data: Arrays, optimizer: Any, steps: int, steps_per_execution
 
 def _assemble(task: Task, data: Arrays, **settings: Any) -> Assembly:
     sources = Sources(ArraySource.from_memory(data))
-    return assemble(task, sources, Settings(train_steps=10**6, **settings), strategy.local())
+    return assemble(
+        task, sources, Settings(train_steps=10**6, **settings), strategy.single_replica()
+    )

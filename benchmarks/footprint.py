@@ -18,7 +18,7 @@ from benchmarks.turns import trainer_contender
 from benchmarks.workspace import Workspace
 from data_io.sources.tfrecord import examples, framing
 from trainer.jobs.setup import memory
-from trainer.reporting.log import read_lines
+from trainer.store.metrics import read_lines
 
 _IMAGES_PER_CLASS = 10_000
 

@@ -16,7 +16,8 @@ from trainer.cli import config
 from trainer.cluster import strategy
 from trainer.engine.input.feeding import on_one_host
 from trainer.jobs.setup import sources
-from trainer.jobs.setup.assembly import Assembly, assemble, prepare_task, training_feed
+from trainer.jobs.setup.assembly import Assembly, assemble
+from trainer.jobs.setup.task_setup import inspect_training_input, prepare_task
 
 
 def compare(
@@ -95,7 +96,7 @@ def lockstep_input(recipe: str, data: str | None, *bindings: str) -> tf.data.Dat
     settings = parsed.settings()
     splits = sources.open_sources(task, data, None, settings)
     prepare_task(task, splits, None)
-    feed = training_feed(task, splits.train, settings, settings.global_batch_size)
+    feed = inspect_training_input(task, splits.train, settings, settings.global_batch_size)
     return on_one_host(task, feed.plan)
 
 
@@ -105,4 +106,4 @@ def assemble_recipe(recipe: str, data: str | None, *bindings: str) -> Assembly:
     task = parsed.task()
     settings = parsed.settings()
     splits = sources.open_sources(task, data, None, settings)
-    return assemble(task, splits, settings, strategy.local())
+    return assemble(task, splits, settings, strategy.single_replica())

@@ -21,8 +21,8 @@ import numpy as np
 from PIL import Image
 
 from trainer.cli.main import main
-from trainer.reporting.log import read_lines
 from trainer.store.checkpoints import Checkpoints
+from trainer.store.metrics import read_lines
 
 _STEPS_PER_KILL = 60
 _STEPS_PER_LOOP = 3

@@ -23,7 +23,7 @@ from benchmarks.harness import (
 )
 from benchmarks.workspace import Workspace
 from tasks.arrays import Arrays
-from trainer.reporting.log import read_lines
+from trainer.store.metrics import read_lines
 
 _TARGET_COLUMNS = {"diamonds": "price", "penguins": "species"}
 _ROWS_PER_GROUP = 1_000_000

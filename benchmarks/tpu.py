@@ -25,7 +25,7 @@ def tpu_memory(workspace: Workspace) -> None:
     }
     for recipe, (data, bindings) in data_and_bindings.items():
         job = assemble_recipe(recipe, str(data), "Settings.precision = 'bfloat16'", *bindings)
-        for name, step in tpu.steps_of(job).items():
+        for name, step in tpu.step_functions(job).items():
             sizes = tpu.compiled_sizes(step, job, job.microbatch, "v5e", workspace.jax_python)
             details = ", ".join(f"{kind} {size / 1e6:,.1f}" for kind, size in sizes.items())
             total = sum(sizes.values()) / 1e6

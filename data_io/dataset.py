@@ -12,11 +12,11 @@ from data_io.base.console import say
 from data_io.base.errors import Faults, UserError, abridged
 from data_io.base.optional import with_defaults
 from data_io.base.splits import TEST, TRAIN, VALIDATION, split_named
-from data_io.base.text import as_meant
-from data_io.base.typed import Fraction, Whole, check_fields
-from data_io.discover import understand, understand_frame
+from data_io.base.text import loose_spelling
+from data_io.base.typed import NonNegativeInt, ProportionBelowOne, check_fields
+from data_io.discover import open_dataframe, open_path
 from data_io.formats.listing import Listing
-from data_io.hints import SIXTEEN_BITS, BoxFrame, ColumnKind, Hints, Layout, refuse_doubt
+from data_io.hints import SIXTEEN_BITS, BoxFrame, ColumnKind, Hints, Layout, refuse_ambiguity
 from data_io.inspection.account import Account
 from data_io.packing import image_cache
 from data_io.schema import MASK, Schema
@@ -28,7 +28,7 @@ from data_io.sources.source import Source
 from data_io.sources.tfrecord.schemas import RecordFields
 from data_io.sources.views import Renumbered
 from data_io.storage import files
-from data_io.tabular.parts import is_frame
+from data_io.tabular.parts import is_dataframe
 
 
 class DataFrame(Protocol):
@@ -67,17 +67,17 @@ class DataOptions:
     """
 
     train_splits: Sequence[str] = (TRAIN,)
-    holdout: Fraction = holdout.DEFAULT_FRACTION
+    holdout: ProportionBelowOne = holdout.DEFAULT_FRACTION
     skip_bad: bool = False
-    skip_budget: Whole | None = None
+    skip_budget: NonNegativeInt | None = None
     fields: RecordFields = dataclasses.field(default_factory=RecordFields)
     layout: Layout | None = None
     images: str | None = None
     box_frame: BoxFrame | None = None
     pixel_range: tuple[float, float] | None = None
     group: str | None = None
-    mask_ignore: Whole | None = None
-    mix: Mapping[str, Fraction] = dataclasses.field(default_factory=dict)
+    mask_ignore: NonNegativeInt | None = None
+    mix: Mapping[str, ProportionBelowOne] = dataclasses.field(default_factory=dict)
     columns: Mapping[str, ColumnKind] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -155,10 +155,10 @@ def open_with_account(
     caller_reports_faults = faults is not None
     faults = faults or options.faults()
     hints = hints or options.hints()
-    if is_frame(data):
-        account = understand_frame(data, faults, hints)
+    if is_dataframe(data):
+        account = open_dataframe(data, faults, hints)
     elif isinstance(data, str | os.PathLike):
-        account = understand(os.fspath(data), options.fields, faults, hints)
+        account = open_path(os.fspath(data), options.fields, faults, hints)
     else:
         raise UserError(
             f"The data is a {type(data).__name__}. Give a path, a DataFrame or a dict of arrays, "
@@ -260,14 +260,16 @@ def mix_sources(main: Source, others: Mapping[str, Source], shares: Mapping[str,
 def _require_really_new(new_classes: Sequence[str], main_classes: Sequence[str]) -> None:
     """Refuses what looks like one class under two names, which would be learnt as two classes."""
     fix = "Give each class the same name in both"
-    spellings = {as_meant(name): name for name in main_classes}
+    spellings = {loose_spelling(name): name for name in main_classes}
     for name in new_classes:
-        if other_spelling := spellings.get(as_meant(name)):
-            refuse_doubt(f"--mix has the class '{name}', and --data has '{other_spelling}'", fix)
+        if other_spelling := spellings.get(loose_spelling(name)):
+            refuse_ambiguity(
+                f"--mix has the class '{name}', and --data has '{other_spelling}'", fix
+            )
     new_are_numbers = all(map(str.isdecimal, new_classes))
     main_are_numbers = all(map(str.isdecimal, main_classes))
     if main_classes and new_are_numbers != main_are_numbers:
-        refuse_doubt(
+        refuse_ambiguity(
             f"--mix has the classes {abridged(new_classes, 5)}, and --data has "
             f"{abridged(main_classes, 5)}: one numbers its classes, and the other names them",
             fix,
@@ -311,11 +313,3 @@ def conform_to_schema(
     if classes_differ and schema.label_field:
         return Renumbered(source, trained.classes)
     return source
-
-
-for_other_data = hints_for_other_data  # ALIAS
-for_training = training_source  # ALIAS
-own_validation = validation_source  # ALIAS
-mixed = mix_sources  # ALIAS
-pick = pick_split  # ALIAS
-conform = conform_to_schema  # ALIAS

@@ -67,7 +67,7 @@ def open_path(path: str, record_fields: RecordFields, faults: Faults, hints: Hin
     if hints.layout == "masks":  # Tables and COCO files can hold masks too.
         hints = dataclasses.replace(hints, layout=None, masks=hints.masks is not False)
 
-    if user_file.names_one(path):
+    if user_file.is_source_file(path):
         account = Account(path, "source", "a source of your own", user_file.open_splits(path))
     elif not files.is_folder(path):
         account = _open_files(path, matching_files(path), record_fields, faults, hints)
@@ -132,7 +132,7 @@ def _group_by_file_name(listing: Listing, hints: Hints, path: str) -> None:
     pattern = grouping.require_pattern(hints.group, [], path)
     must_match = not hints.is_other_data
     listing.items = [
-        item._replace(group=grouping.found_in(item.name, pattern, must_match))
+        item._replace(group=grouping.group_in_name(item.name, pattern, must_match))
         for item in listing.items
     ]
 
@@ -184,7 +184,7 @@ def _layout_of_files(paths: Sequence[str]) -> Layout:
         return "arrays"
     if all_end_with(paths, *lists.EXTENSIONS) or all(map(lists.is_text_list_of_images, paths)):
         return "table"
-    if all_end_with(paths, *lines.PLAIN, *lines.JSON):
+    if all_end_with(paths, *lines.PLAIN_EXTENSIONS, *lines.JSON_EXTENSIONS):
         return "text"
     if all_end_with(paths, ".json"):
         if read_start(first).lstrip().startswith("["):
@@ -273,7 +273,9 @@ def _find_candidate_layouts(tree: Tree) -> FilesByLayout:
         candidates["arrays"] = tree.files_ending(*arrays.EXTENSIONS)
         candidates |= layouts.find_image_layouts(tree)
         if not tree.images or tree.hints.layout == "text":
-            candidates["text"] = tree.files_ending(*lines.JSON) or tree.files_ending(*lines.PLAIN)
+            candidates["text"] = tree.files_ending(*lines.JSON_EXTENSIONS) or tree.files_ending(
+                *lines.PLAIN_EXTENSIONS
+            )
     return {layout: paths for layout, paths in candidates.items() if paths}
 
 
@@ -329,10 +331,10 @@ def _open_sources(
     if layout == "tfrecords":
         pattern = None if path == root else path
         sources = dict(foreign.open_records(root, paths, record_fields, faults, hints, pattern))
-        class_lists = class_files.beside(root, paths)
+        class_lists = class_files.find_metadata_files(root, paths)
     elif layout == "arrays":
         sources = dict(arrays.open_arrays(root, paths, hints.infers_splits))
-        class_list = os.path.join(root, arrays.CLASSES)
+        class_list = os.path.join(root, arrays.CLASSES_FILE)
         if files.exists(class_list):
             class_lists = [class_list]
     elif layout == "columns":
@@ -340,8 +342,3 @@ def _open_sources(
     else:
         sources = lines.open_lines(root, paths, faults)
     return Account(path, layout, TITLES[layout], sources, used=paths, described_by=class_lists)
-
-
-understand = open_path  # ALIAS
-understand_frame = open_dataframe  # ALIAS
-matching = matching_files  # ALIAS

@@ -165,8 +165,3 @@ def accepting_ambiguity() -> Iterator[None]:
         yield
     finally:
         _ambiguity_is_accepted.reset(token)
-
-
-Legend = MaskPalette  # ALIAS
-refuse_doubt = refuse_ambiguity  # ALIAS
-accepting_doubts = accepting_ambiguity  # ALIAS

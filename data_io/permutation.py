@@ -75,7 +75,3 @@ def _uint64(value: tf.Tensor | int) -> tf.Tensor:
 
 def _xor_shift(bits: tf.Tensor, shift: int) -> tf.Tensor:
     return tf.bitwise.bitwise_xor(bits, tf.bitwise.right_shift(bits, _uint64(shift)))
-
-
-mix = hash_pair  # ALIAS
-below = to_range  # ALIAS

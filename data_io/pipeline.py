@@ -29,11 +29,11 @@ import tensorflow as tf
 from data_io import user_datasets
 from data_io.base import internals
 from data_io.base.errors import UserError
-from data_io.base.graphs import untuned
+from data_io.base.graphs import without_autotuning
 from data_io.base.optional import with_defaults
 from data_io.base.parallel import core_count
 from data_io.base.splits import TRAIN, VALIDATION
-from data_io.images.native.availability import Permit, granting
+from data_io.images.native.availability import KernelOptions, use_native_kernel
 from data_io.order import FULL_SHUFFLE_BYTES, Order, example_seeds
 from data_io.schema import Example
 from data_io.sources import sizes
@@ -179,17 +179,17 @@ class Plan:
         return max(_MIN_QUEUED_EXAMPLES, 2 * core_count())
 
     @property
-    def permit(self) -> Permit | None:
+    def permit(self) -> KernelOptions | None:
         """How the native image kernel may be used, or None if the input runs in another process."""
         if self.is_remote or (self.training and self.options.service):
             return None
         source = self.source
         cache_bytes = self.options.cache_bytes
         if not self.training or source is None or not sizes.fits_in(source, cache_bytes):
-            return Permit()
+            return KernelOptions()
         # What the cached records leave of the budget may hold decoded images.
         spare_bytes = int(cache_bytes - len(source) * source.example_bytes)
-        return Permit(memo_bytes=max(0, spare_bytes))
+        return KernelOptions(memo_bytes=max(0, spare_bytes))
 
 
 def training_requests(
@@ -276,8 +276,8 @@ def read(context: tf.distribute.InputContext, plan: Plan) -> tf.data.Dataset:
     # One pass gains nothing from a cache, and a service deals out requests, not caches.
     if not plan.training or options.service:
         options = dataclasses.replace(options, cache_bytes=0)
-    with granting(plan.permit):
-        return untuned(plan.source.read(requests, options))
+    with use_native_kernel(plan.permit):
+        return without_autotuning(plan.source.read(requests, options))
 
 
 def _requests(context: tf.distribute.InputContext, plan: Plan, source: Source) -> tf.data.Dataset:
@@ -325,7 +325,7 @@ def batches(
 
     def prepare(tags: tf.Tensor, seeds: tf.Tensor, example: Example) -> Batch:
         seeding = augmentation.seeding_scope(seeds) if augmentation else contextlib.nullcontext()
-        with seeding, granting(kernel_options):
+        with seeding, use_native_kernel(kernel_options):
             features, targets = preprocess(example, seeds if plan.training else None)
         return Batch(features, targets, tags, seeds)
 

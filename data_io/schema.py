@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from data_io.base.errors import UserError, abridged, suggest
-from data_io.hints import Legend, PixelRange
+from data_io.hints import MaskPalette, PixelRange
 
 Example = dict[str, Any]  # Values by field: of one example, or with a first axis of many.
 
@@ -103,7 +103,7 @@ class Schema:
     classes: tuple[str, ...] = ()
     stored_labels: tuple[int | str, ...] = ()
     pixel_range: PixelRange | None = None
-    legend: Legend | None = None
+    legend: MaskPalette | None = None
     ids: tuple[str, ...] = ()
 
     @property
@@ -166,7 +166,7 @@ class Schema:
         pixel_range = content.get("pixel_range")
         palette = content.get("legend")
         if palette:
-            palette = Legend(tuple(palette[0]), tuple(palette[1]), *palette[2:])
+            palette = MaskPalette(tuple(palette[0]), tuple(palette[1]), *palette[2:])
         return cls(
             fields=fields,
             classes=tuple(content["classes"]),
@@ -175,10 +175,3 @@ class Schema:
             legend=palette,
             ids=tuple(content.get("ids", ())),
         )
-
-
-IGNORED = IGNORED_PIXEL  # ALIAS
-PAD = PADDING_ADVICE  # ALIAS
-GAP_WORDS = MISSING_VALUE_WORDS  # ALIAS
-NO = FALSE_WORDS  # ALIAS
-YES = TRUE_WORDS  # ALIAS

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from data_io import dataset, discover, images
+from data_io import dataset, discover
 from data_io.base.console import say
 from data_io.base.errors import BadExample, Faults, UserError
 from data_io.base.parallel import ordered_map
 from data_io.formats.image_lists.table import read_table
 from data_io.formats.listing import Listing
 from data_io.formats.segmentation import mask_files
-from data_io.formats.tree import Tree, is_image, readable
-from data_io.hints import Hints, PixelRange, accepting_doubts
-from data_io.images import depth
+from data_io.formats.tree import Tree, is_image, printable_path
+from data_io.hints import Hints, PixelRange, accepting_ambiguity
+from data_io.images import depth, image_files, pixel_arrays
 from data_io.schema import IMAGE, Field
 from data_io.sources import user_file
 from data_io.sources.checks import UNUSABLE, is_usable
@@ -72,7 +72,7 @@ def read_inputs(
     else:
         # To skip bad records, indexing decodes every image. That is too slow to do unasked.
         indexing_faults = faults if options.skip_bad else Faults()
-        with accepting_doubts():
+        with accepting_ambiguity():
             content = discover.discover(path, options.fields, indexing_faults, hints)
         if not isinstance(content, Listing):
             return _inputs_from_splits(content, split, specs, faults, pixel_range)
@@ -112,8 +112,8 @@ def _loose_images(path: str, faults: Faults, hints: Hints) -> list[str]:
     if not files.is_local(path) or user_file.is_source_file(path):
         return []
     if files.is_folder(path):
-        return mask_files.without_masks(Tree(path))
-    matches = discover.matching(path if files.exists(path) else files.absolute(path))
+        return mask_files.images_without_masks(Tree(path))
+    matches = discover.matching_files(path if files.exists(path) else files.absolute(path))
     if matches[0].lower().endswith((".csv", ".tsv")):
         return _images_in_table(matches[0], faults, hints)
     return [match for match in matches if is_image(match)]
@@ -153,10 +153,10 @@ def _inputs_from_images(
 
     def load(path: str) -> bytes | BadExample:
         try:
-            content = images.read_file(path)
+            content = image_files.read_image_file(path)
             if file_range:
                 depth.require_within(content, file_range)
-            return images.store(content, pixel_range=file_range).content
+            return image_files.to_stored_image(content, pixel_range=file_range).content
         except BadExample as cause:
             return cause
 
@@ -164,7 +164,7 @@ def _inputs_from_images(
         if isinstance(content, BadExample):
             faults.add(path, content)
         else:
-            yield Input(readable(path), {input_name: content})
+            yield Input(printable_path(path), {input_name: content})
 
 
 def _inputs_from_splits(
@@ -189,9 +189,11 @@ def _inputs_from_splits(
 def _select_model_fields(source: Source, specs: Mapping[str, tf.TensorSpec]) -> Source:
     """Returns the source with just the fields that the model takes, in the model's order."""
     fields = source.schema.fields
-    image_fields = [name for name, field in fields.items() if images.is_image_field(field)]
+    image_fields = [name for name, field in fields.items() if pixel_arrays.is_image_field(field)]
     if not image_fields:
-        image_fields = [name for name, field in fields.items() if images.is_picture_shaped(field)]
+        image_fields = [
+            name for name, field in fields.items() if pixel_arrays.is_image_shaped(field)
+        ]
     names = list(specs)
     if _takes_images(specs) and names[0] not in fields:  # The image may go by another name.
         if IMAGE in image_fields:
@@ -262,7 +264,4 @@ def _as_model_input(value: Any, spec: tf.TensorSpec, pixel_range: PixelRange | N
                 "them as uint8."
             )
         value = depth.to_8_bits(value, pixel_range)
-    return images.encode(images.from_array(value), "PNG")
-
-
-of_source = inputs_from_source  # ALIAS
+    return image_files.encode_image(pixel_arrays.image_from_array(value), "PNG")

@@ -107,6 +107,3 @@ def _number_as_id(number: float) -> int | float | None:
     if np.isnan(number):
         return None
     return int(number) if number.is_integer() else number
-
-
-read = read_rows  # ALIAS

@@ -147,6 +147,3 @@ def _seed_if_unseeded(
     if not any(map(tf.make_ndarray, constants)):
         for constant, value in zip(constants, seeds, strict=True):
             constant.CopyFrom(tf.make_tensor_proto(value, tf.int64))
-
-
-numbered = tagged_examples  # ALIAS

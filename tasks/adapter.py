@@ -120,6 +120,3 @@ class Adapter(Task, KerasMetrics):
 
     def observe(self, targets: Any, outputs: RecordedStep) -> PerExample:
         return outputs.observed
-
-
-from tasks.adapter import RecordedStep as Stepped  # noqa: E402, F401  # ALIAS

@@ -11,7 +11,7 @@ import tensorflow as tf
 import tf_keras
 
 from data_io.base.errors import UserError, require_choice
-from data_io.base.typed import Amount, Count, Fraction, check_argument
+from data_io.base.typed import NonNegativeFloat, PositiveInt, ProportionBelowOne, check_argument
 from data_io.schema import ID, Example, Schema
 from data_io.sources import statistics
 from data_io.sources.source import Source
@@ -40,9 +40,9 @@ _SMALL_NET = functools.partial(backbones.small_net, norm="group")  # The same on
 @gin.configurable
 def mlp(
     inputs: Mapping[str, tf.Tensor],
-    widths: Sequence[Count] = (256, 256),
+    widths: Sequence[PositiveInt] = (256, 256),
     activation: str = "swish",
-    dropout: Fraction = 0.0,
+    dropout: ProportionBelowOne = 0.0,
 ) -> tf.Tensor:
     """Builds the default network of `Arrays`: dense layers on the concatenated inputs.
 
@@ -97,7 +97,7 @@ class Arrays(Task, DataPreferences, Starting, Reporting, Exporting):
     sample_weight: str | None = None
     network: Callable[[Mapping[str, tf.Tensor]], tf.Tensor] = mlp
     backbone: Backbone = _SMALL_NET
-    image_size: Count | None = None
+    image_size: PositiveInt | None = None
 
     reads_columns = True
 
@@ -303,7 +303,7 @@ class _OutputSpec:
     """What the user asks of one output."""
 
     kind: type[Output]
-    weight: Amount
+    weight: NonNegativeFloat
     metrics: Sequence[str]
 
 

@@ -195,6 +195,3 @@ def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         return
     for index, item in enumerate(value):
         yield from _flatten(f"{name}_{index}", item)
-
-
-from tasks.recipes import recipe_that_draws as recipe_that_draws  # noqa: E402  # ALIAS

@@ -147,9 +147,3 @@ def _names_in_registry(registry: dict[str, Any]) -> Iterator[str]:
             yield from (f"{name}/{inner_name}" for inner_name in _names_in_registry(entry))
         else:
             yield name
-
-
-Numbering = SeparateNumbering  # ALIAS
-values_of = wrapped_metric_values  # ALIAS
-mask_of = keras_mask  # ALIAS
-metrics_within = compiled_metrics_by_name  # ALIAS

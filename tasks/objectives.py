@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from data_io.base.errors import UserError
-from data_io.base.typed import Count, Share, check_fields
+from data_io.base.typed import PositiveInt, Proportion, check_fields
 
 _current = threading.local()  # Each replica is traced in a thread of its own.
 
@@ -45,7 +45,7 @@ class Objective:
 
     terms: Sequence[str]
     variables: Any
-    every: Count = 1
+    every: PositiveInt = 1
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -67,7 +67,7 @@ class MovingAverage:
 
     variables: Any
     of: Any
-    decay: Share | Callable[[tf.Tensor], tf.Tensor] = 0.99
+    decay: Proportion | Callable[[tf.Tensor], tf.Tensor] = 0.99
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -77,7 +77,7 @@ class MovingAverage:
 class GardenAverage:
     """For `Optimization.ema_decay`: Model Garden's rule, by which an average starts at zero."""
 
-    decay: Share = 0.99
+    decay: Proportion = 0.99
     start_step: int = 0  # Until then, the average is the weights.
     is_dynamic: bool = True  # Whether it forgets faster at first.
     of_all: bool = False  # Whether BatchNorm's statistics are averaged too.

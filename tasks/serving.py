@@ -50,5 +50,5 @@ def as_in_training(schema: Schema, batch: Mapping[str, tf.Tensor]) -> Mapping[st
     pixel_range = schema.pixel_range
     if not pixel_range or IMAGE not in batch:
         return batch
-    rescaled = tf.map_fn(lambda image: depth.rescaled(image, pixel_range), batch[IMAGE])
+    rescaled = tf.map_fn(lambda image: depth.to_8_bit_png(image, pixel_range), batch[IMAGE])
     return {**batch, IMAGE: rescaled}

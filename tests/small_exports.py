@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from data_io.base.errors import Faults
-from data_io.storage import files
+from data_io.storage import versioned
 from data_io.unlabelled import Input
 from trainer.jobs.predict.predictor import Predictor
 from trainer.model import tracing
@@ -43,7 +43,7 @@ def make(home, name, also=lambda x: x):
     module.predict = tf.function(predict, input_signature=[specs])
     tf.saved_model.save(module, str(folder / "export"), signatures=module.predict)
     metadata = {"classes": [name], "inputs": tracing.spec_to_json(specs)}
-    files.write_versioned(folder / "export" / METADATA, 1, metadata)
+    versioned.write_versioned(folder / "export" / METADATA, 1, metadata)
     return folder / "export"
 
 

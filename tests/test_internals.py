@@ -16,9 +16,9 @@ import tf_keras
 import data_io.base.internals
 import data_io.order
 import tasks.internals
-from trainer import internals
 from trainer.cluster import strategy
 from trainer.engine.optim import optimizers
+from trainer.internals import gin_registry, keras_layers, keras_optimizers, tf_runtime, tf_tracing
 from trainer.model import graphs, variables
 
 
@@ -53,15 +53,15 @@ def test_a_stream_seeks_and_a_listing_tells_absence(tmp_path):
 def test_layers_are_listed_depth_first_from_the_model_itself(library):
     a, b, c = (library.layers.Dense(1, name=name) for name in "abc")
     model = library.Sequential([a, library.Sequential([b], name="inner"), c], name="model")
-    order = [layer.name for layer in internals.layers_within(model)]
-    direct = {layer.name for layer in internals.layers_directly_within(model)}
+    order = [layer.name for layer in keras_layers.layers_within(model)]
+    direct = {layer.name for layer in keras_layers.layers_directly_within(model)}
     assert order == ["model", "a", "inner", "b", "c"]
     assert direct == {"a", "inner", "c"}
 
 
 def test_a_fused_batch_norm_can_keep_the_plain_variance():
     norm, pixels = tf_keras.layers.BatchNormalization(momentum=0.0), np.float32([0, 2])
-    internals.drop_bessels_correction(norm)
+    keras_layers.drop_bessels_correction(norm)
     norm(pixels.reshape(2, 1, 1, 1), training=True)
     assert norm.fused
     assert norm.moving_variance.numpy() == pytest.approx([1.0])
@@ -72,21 +72,26 @@ def test_a_fused_batch_norm_can_keep_the_plain_variance():
 )
 def test_an_optimizer_gives_up_its_rate_its_settings_and_its_state(kind):
     pattern, weight = kind(0.25, momentum=0.5), tf.Variable([5.0], name="weight")
-    assert (float(internals.rate_of(pattern)), internals.has_been_built(pattern)) == (0.25, False)
+    assert (float(keras_optimizers.rate_of(pattern)), keras_optimizers.has_been_built(pattern)) == (
+        0.25,
+        False,
+    )
     with variables.recording_creations() as made:
-        optimizer = internals.optimizer_like(pattern, optimizers.RunSchedule(lambda: tf.constant(2.0)))
-        internals.build_optimizer(optimizer, [weight])
+        optimizer = keras_optimizers.optimizer_like(
+            pattern, optimizers.RunSchedule(lambda: tf.constant(2.0))
+        )
+        keras_optimizers.build_optimizer(optimizer, [weight])
     for _ in range(2):
         optimizer.apply_gradients([(tf.ones([1]), weight)])
-    assert (weight.numpy(), internals.has_been_built(optimizer)) == ([0.0], True)
-    assert [x.numpy().sum() for x in internals.without_settings(optimizer, made)] in (
+    assert (weight.numpy(), keras_optimizers.has_been_built(optimizer)) == ([0.0], True)
+    assert [x.numpy().sum() for x in keras_optimizers.state_variables(optimizer, made)] in (
         [2, -3],
         [-3, 2],
     )
 
 
 def test_a_trace_knows_that_xla_will_compile_it():
-    ask = lambda: tf.constant(internals.is_being_compiled())  # noqa: E731
+    ask = lambda: tf.constant(tf_tracing.is_being_compiled())  # noqa: E731
     assert [bool(tf.function(ask, jit_compile=xla)()) for xla in (False, True)] == [False, True]
 
 
@@ -100,14 +105,14 @@ def test_orbit_starts_again_once_its_iterator_is_dropped():
     eager = orbit.StandardTrainerOptions(use_tf_function=False, use_tf_while_loop=False)
     trainer = Reading(tf.data.Dataset.range(9), eager)
     trainer.train(tf.constant(2))
-    internals.drop_iterator(trainer)
+    tf_runtime.drop_iterator(trainer)
     trainer.train(tf.constant(1))
     assert seen == [0, 1, 0]
 
 
 def test_a_lookup_table_is_trackable_and_a_number_is_not():
     table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([1], [2]), 0)
-    assert (internals.is_trackable(table), internals.is_trackable(1)) == (True, False)
+    assert (tf_tracing.is_trackable(table), tf_tracing.is_trackable(1)) == (True, False)
 
 
 def test_a_dataset_tells_its_steps_and_its_iterator_can_be_saved():
@@ -140,29 +145,29 @@ def test_the_cpu_can_be_split_after_tensorflow_has_started():
 def test_gin_tells_its_names_what_it_has_passed_and_asks_our_reader_first():
     gin.clear_config()
     probe = gin.configurable("probe", module="tests.internals")(lambda size=1: size)
-    assert list(internals.gin_configurables("probe")) == ["tests.internals.probe"]
-    assert (internals.is_gin_constant("gin.REQUIRED"), internals.is_gin_constant("x")) == (
+    assert list(gin_registry.configurables("probe")) == ["tests.internals.probe"]
+    assert (gin_registry.is_constant("gin.REQUIRED"), gin_registry.is_constant("x")) == (
         True,
         False,
     )
     text = contextlib.closing(io.StringIO("probe.size = 3"))
-    with internals.gin_reading_first(lambda _: text, lambda name: name == __file__):
+    with gin_registry.reading_first(lambda _: text, lambda name: name == __file__):
         gin.parse_config_file(__file__)
     with gin.config_scope("inner"):
         assert probe() == 3
-    assert internals.gin_arguments_read() == {("inner", "tests.internals.probe", "size"): 3}
+    assert gin_registry.arguments_read() == {("inner", "tests.internals.probe", "size"): 3}
 
 
 @pytest.mark.parametrize("library", [tf_keras, keras])
 def test_a_layer_can_be_asked_and_told_whether_it_is_training(library):
     class Asking(library.layers.Layer):
         def call(self, x, training=True):
-            told.append((training, internals.is_training(self)))
+            told.append((training, keras_layers.is_training(self)))
             return x
 
     told, layer = [], Asking()
     layer(tf.ones(1), training=True)
-    with internals.in_inference():
+    with keras_layers.in_inference():
         layer(tf.ones(1))
     assert (told[0], told[-1]) == ((True, True), (False, False))
 
@@ -170,7 +175,7 @@ def test_a_layer_can_be_asked_and_told_whether_it_is_training(library):
 def test_a_mask_is_copied_to_where_each_keras_looks_for_it():
     for library in (tf_keras, keras):
         masked = library.layers.Masking()(tf.constant([[[2.0], [0.0]]]))
-        internals.set_mask(copy := masked + 0, internals.mask_of(masked))
+        keras_layers.set_mask(copy := masked + 0, keras_layers.mask_of(masked))
         assert library.layers.GlobalAveragePooling1D()(copy).numpy() == [[2.0]]
 
 
@@ -178,7 +183,7 @@ def test_a_graph_reads_a_variable_by_one_of_its_handles():
     layer = tf_keras.layers.Dense(1, dtype="mixed_bfloat16")
     layer.build([None, 1])
     (read,) = tf.function(lambda: layer.kernel + 0).get_concrete_function().captured_inputs
-    assert [handle is read for handle in internals.handles(layer.kernel)] == [True]
+    assert [handle is read for handle in tf_tracing.handles(layer.kernel)] == [True]
 
 
 def test_a_traced_op_can_be_swapped_and_a_functions_call_redirected():
@@ -186,8 +191,8 @@ def test_a_traced_op_can_be_swapped_and_a_functions_call_redirected():
 
     def traced():
         with (
-            internals.watching_ops(lambda op: [op.inputs[0]] if op.type == "Neg" else None),
-            internals.calling_functions_through(lambda call, function: 7.0),
+            tf_tracing.watching_ops(lambda op: [op.inputs[0]] if op.type == "Neg" else None),
+            tf_tracing.calling_functions_through(lambda call, function: 7.0),
         ):
             return tf.negative(tf.constant(2.0)), inner()
 
@@ -202,7 +207,7 @@ def test_every_generator_asks_for_its_seed_and_keeps_its_state():
         made = keras.random.normal([], seed=ours), keras.random.normal([]), theirs.normal([])
         return [float(x) for x in made]
 
-    with internals.seeds_from(lambda generator, first: (first(), tf.constant([3, 4]))[1]):
+    with tf_tracing.seeds_from(lambda generator, first: (first(), tf.constant([3, 4]))[1]):
         assert draws() == draws()
     assert all(a != b for a, b in zip(draws(), draws(), strict=True))
 
@@ -210,7 +215,7 @@ def test_every_generator_asks_for_its_seed_and_keeps_its_state():
 def test_global_seeds_come_back():
     def draws(disturb):
         tf_keras.utils.set_random_seed(3)
-        with internals.keeping_global_state():
+        with keras_layers.keeping_global_state():
             disturb()
         return float(tf.random.normal([])), float(tf_keras.initializers.RandomNormal()([]))
 
@@ -231,14 +236,14 @@ def test_a_branch_tells_which_variables_it_only_reads():
 def test_a_concrete_function_reads_stand_ins_and_leaves_the_variable_alone():
     variable = tf.Variable(2.0)
     traced = tf.function(lambda: variable * 3).get_concrete_function()
-    (stand_in,) = internals.with_stand_ins(traced, [variable])
+    (stand_in,) = tf_tracing.rebind_to_new_variables(traced, [variable])
     stand_in.assign(5.0)
     assert (traced().numpy(), variable.numpy()) == (15, 2)
 
 
 def test_a_step_that_is_alone_counts_one_replica_and_only_while_it_is():
     two = strategy.connect(strategy.Hardware(cpu_replicas=2)).strategy
-    with internals.as_the_only_replica():
+    with tf_tracing.as_the_only_replica():
         assert two.num_replicas_in_sync == 1
     assert two.num_replicas_in_sync == 2
 

@@ -13,6 +13,3 @@ class Stopped(BaseException):
     def __init__(self, signal_number: int) -> None:
         super().__init__(f"Stopped by signal {signal_number} after saving")
         self.exit_status = 128 + signal_number
-
-
-from data_io.base.errors import StorageError as StorageError  # noqa: E402  # ALIAS

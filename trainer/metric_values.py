@@ -34,8 +34,3 @@ def to_strict_json(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return value
-
-
-OWN_NAMES = RESERVED_NAMES  # ALIAS
-named_apart = prefix_reserved_names  # ALIAS
-plain = to_strict_json  # ALIAS

@@ -12,16 +12,16 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from data_io.base.errors import UserError, abridged
 from data_io.base.typed import (
-    Amount,
-    Bytes,
-    Count,
-    Fraction,
-    Having,
-    Range,
-    Share,
-    Whole,
+    ByteCount,
+    HasAttribute,
+    NonNegativeFloat,
+    NonNegativeInt,
+    NumberRange,
+    PositiveInt,
+    Proportion,
+    ProportionBelowOne,
+    build_unchecked,
     check_fields,
-    unchecked,
 )
 from data_io.dataset import DataOptions
 from data_io.order import RUN_BYTES
@@ -30,8 +30,8 @@ from data_io.sources.tfrecord.schemas import RecordFields
 from tasks.objectives import GardenAverage
 from trainer.monitor import Monitor
 
-Optimizer = Annotated[Any, Having("apply_gradients", "an optimizer")]
-Average = Annotated[GardenAverage, Having("kept", "a GardenAverage")]
+Optimizer = Annotated[Any, HasAttribute("apply_gradients", "an optimizer")]
+Average = Annotated[GardenAverage, HasAttribute("kept", "a GardenAverage")]
 T = TypeVar("T")
 FunctionOfStep = Callable[[Any], Any]
 
@@ -54,10 +54,10 @@ class Group:
     """
 
     variables: str = ""
-    rate: Amount = 1.0
-    weight_decay: Amount | None = None
+    rate: NonNegativeFloat = 1.0
+    weight_decay: NonNegativeFloat | None = None
     frozen: bool = False
-    until: Amount | None = None
+    until: NonNegativeFloat | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -111,18 +111,18 @@ class Optimization:
     """
 
     optimizer: Literal["sgd", "adamw", "lars", "lamb"] | Optimizer | Callable[[], Any] = "adamw"
-    learning_rate: Amount | FunctionOfStep = 1e-3
+    learning_rate: NonNegativeFloat | FunctionOfStep = 1e-3
     schedule: Literal["cosine", "linear", "step", "constant"] | FunctionOfStep = "cosine"
-    warmup: Amount = 0.05
-    drop_at: Sequence[Amount] = (1 / 3, 2 / 3, 8 / 9)
-    momentum: Share = 0.9
-    weight_decay: Amount = 0.0
-    clip_norm: Amount | None = None
-    ema_decay: Fraction | Average | None = None
-    beta_2: Fraction = 0.999
-    epsilon: Amount | None = None
-    final_learning_rate: Amount = 0.0
-    groups: Sequence[Annotated[Group, Having("variables", "a Group")]] = ()
+    warmup: NonNegativeFloat = 0.05
+    drop_at: Sequence[NonNegativeFloat] = (1 / 3, 2 / 3, 8 / 9)
+    momentum: Proportion = 0.9
+    weight_decay: NonNegativeFloat = 0.0
+    clip_norm: NonNegativeFloat | None = None
+    ema_decay: ProportionBelowOne | Average | None = None
+    beta_2: ProportionBelowOne = 0.999
+    epsilon: NonNegativeFloat | None = None
+    final_learning_rate: NonNegativeFloat = 0.0
+    groups: Sequence[Annotated[Group, HasAttribute("variables", "a Group")]] = ()
     # A field, so that `dataclasses.replace` passes it on.
     not_given: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False, compare=False)
 
@@ -185,31 +185,31 @@ class Settings:
         UserError: If an argument has the wrong type or range.
     """
 
-    train_steps: Count | Literal["auto"] | None = None
-    epochs: Amount | None = None
-    global_batch_size: Count = 32
-    microbatch_size: Count | Literal["auto"] | None = None
-    memory_budget: Bytes | None = None
-    seed: Annotated[int, Range(0, 2**32 - 1, whole=True)] = 0
-    steps_per_loop: Count = 50
-    checkpoint_every: Count | None = 500
-    checkpoint_seconds: Amount | None = None
-    keep_checkpoints: Count | None = None
-    eval_every: Count | Literal["auto"] | None = 500
+    train_steps: PositiveInt | Literal["auto"] | None = None
+    epochs: NonNegativeFloat | None = None
+    global_batch_size: PositiveInt = 32
+    microbatch_size: PositiveInt | Literal["auto"] | None = None
+    memory_budget: ByteCount | None = None
+    seed: Annotated[int, NumberRange(0, 2**32 - 1, whole=True)] = 0
+    steps_per_loop: PositiveInt = 50
+    checkpoint_every: PositiveInt | None = 500
+    checkpoint_seconds: NonNegativeFloat | None = None
+    keep_checkpoints: PositiveInt | None = None
+    eval_every: PositiveInt | Literal["auto"] | None = 500
     monitor: str | None = None
-    patience: Count | None = None
+    patience: PositiveInt | None = None
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     recompute: bool = False
     xla: bool = False
     init_from: str | None = None
-    profile_steps: tuple[Whole, Whole] | None = None
-    run_bytes: Count = RUN_BYTES
+    profile_steps: tuple[NonNegativeInt, NonNegativeInt] | None = None
+    run_bytes: PositiveInt = RUN_BYTES
     optimization: Optimization = dataclasses.field(default_factory=Optimization)
     data: DataOptions = dataclasses.field(default_factory=DataOptions)
     input: InputOptions = dataclasses.field(default_factory=InputOptions)
-    objectives: Mapping[str, Annotated[Optimization, Having("schedule", "an Optimization")]] = (
-        dataclasses.field(default_factory=dict)
-    )
+    objectives: Mapping[
+        str, Annotated[Optimization, HasAttribute("schedule", "an Optimization")]
+    ] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -221,13 +221,16 @@ class Settings:
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Settings":
         """Stored settings. They are not checked, since a run that has used them must still open."""
-        data = {**content["data"], "fields": unchecked(RecordFields, content["data"]["fields"])}
-        nested: dict[str, Any] = {
-            "optimization": unchecked(Optimization, content["optimization"]),
-            "data": unchecked(DataOptions, data),
-            "input": unchecked(InputOptions, content["input"]),
+        data = {
+            **content["data"],
+            "fields": build_unchecked(RecordFields, content["data"]["fields"]),
         }
-        return unchecked(cls, content | nested)
+        nested: dict[str, Any] = {
+            "optimization": build_unchecked(Optimization, content["optimization"]),
+            "data": build_unchecked(DataOptions, data),
+            "input": build_unchecked(InputOptions, content["input"]),
+        }
+        return build_unchecked(cls, content | nested)
 
     def to_json(self) -> dict[str, Any]:
         """The settings as JSON. An optimizer or a function is described, so a change shows."""

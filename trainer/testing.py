@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from data_io.base.console import hushed
+from data_io.base.console import silenced
 from data_io.base.errors import UserError
 from data_io.dataset import Data, DataOptions
 from tasks.base import Task
-from trainer.cluster.strategy import Hardware, connect, local
+from trainer.cluster.strategy import Hardware, connect, single_replica
 from trainer.engine.input.feeding import on_one_host
 from trainer.jobs.check.batch_gradients import gradient_function
 from trainer.jobs.setup.assembly import Assembly, assemble
@@ -181,7 +181,7 @@ def assert_resumes_exactly(
     trainer.train(tf.constant(steps - halfway))
 
     resumed = _assemble_copy(task, data, settings)
-    checkpoints.assign(resumed.state.variables(), saved_values, "The first model")
+    checkpoints.assign_exactly(resumed.state.variables(), saved_values, "The first model")
     resumed.trainer(halfway).train(tf.constant(steps - halfway))
     _assert_close(unbroken.state.values(), resumed.state.values(), 0, "After a resume")
 
@@ -198,9 +198,9 @@ def _assemble_copy(
             "global_batch_size to a multiple of that."
         )
     settings = dataclasses.replace(settings, microbatch_size=batch_size // replicas // microbatches)
-    cluster = connect(Hardware(cpu_replicas=replicas)) if replicas > 1 else local()
+    cluster = connect(Hardware(cpu_replicas=replicas)) if replicas > 1 else single_replica()
     initialize = initial_weights.initializer(task, settings.init_from)
-    with hushed():
+    with silenced():
         sources = open_sources(task, data, None, settings)
         return assemble(task, sources, settings, cluster, initialize=initialize)
 

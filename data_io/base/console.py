@@ -73,6 +73,3 @@ def progress(items: Iterable[T], title: str, total: int | None, unit: str) -> It
         if time.monotonic() - last_line_time > _SECONDS_BETWEEN_LINES:
             last_line_time = time.monotonic()
             say(f"{title}: {done:,}{of_total} {unit}")
-
-
-hushed = silenced  # ALIAS

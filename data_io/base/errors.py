@@ -162,6 +162,3 @@ def no_usable_example_error(faults: Sequence[str], read_as: str) -> UserError:
         f"{faults[0]}. No example is usable{tried}. "
         f"The data was read as {read_as}. Fix it, or save it in a format that docs/data.md lists."
     )
-
-
-none_usable = no_usable_example_error  # ALIAS

@@ -60,6 +60,3 @@ def without_autotuning(dataset: tf.data.Dataset) -> tf.data.Dataset:
     options.autotune.enabled = False
     options.autotune.initial_parallelism = _ALL_CORES
     return dataset.with_options(options)
-
-
-untuned = without_autotuning  # ALIAS

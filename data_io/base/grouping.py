@@ -60,7 +60,3 @@ def group_in_name(name: str, pattern: re.Pattern[str], must_match: bool) -> str:
 def normalize_group(group: str) -> str:
     """Returns one spelling for a group, since two spellings could end up in different splits."""
     return unicodedata.normalize("NFKC", group).casefold()
-
-
-found_in = group_in_name  # ALIAS
-spelt = normalize_group  # ALIAS

@@ -94,7 +94,3 @@ def splits_of_folders(folders: Iterable[str]) -> dict[str, str | None]:
             if name in split_by_name:
                 splits[folder] = split_by_name[name]
     return splits
-
-
-telling_words = distinctive_words  # ALIAS
-split_within = split_mentioned_in  # ALIAS

@@ -34,13 +34,3 @@ def parse_number(text: str) -> float:
     if not re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,2})?", text):
         raise ValueError(f"'{text}' is not a number")
     return float(text.replace(",", "."))
-
-
-clean = clean_name  # ALIAS
-as_meant = loose_spelling  # ALIAS
-number = parse_number  # ALIAS
-from data_io.base.json_values import json_round_trip as as_json  # noqa: E402, F401  # ALIAS
-from data_io.base.parsing import TOO_DEEP as TOO_DEEP  # noqa: E402  # ALIAS
-from data_io.base.parsing import parse_json as parse_json  # noqa: E402  # ALIAS
-from data_io.base.parsing import parse_yaml as parse_yaml  # noqa: E402  # ALIAS
-from data_io.base.parsing import too_deep_error as too_deep  # noqa: E402, F401  # ALIAS

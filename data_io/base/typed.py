@@ -215,13 +215,3 @@ _SIMPLE_RULES = {
     str: _Rule(lambda value: isinstance(value, str | os.PathLike), "text in quotes"),
     abc.Callable: _Rule(callable, "a function, which gin writes as @name"),
 }
-
-Range = NumberRange  # ALIAS
-Having = HasAttribute  # ALIAS
-Count = PositiveInt  # ALIAS
-Whole = NonNegativeInt  # ALIAS
-Bytes = ByteCount  # ALIAS
-Amount = NonNegativeFloat  # ALIAS
-Share = Proportion  # ALIAS
-Fraction = ProportionBelowOne  # ALIAS
-unchecked = build_unchecked  # ALIAS

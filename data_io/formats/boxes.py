@@ -3,11 +3,12 @@
 import collections
 from collections.abc import Sequence
 
-from data_io import images
 from data_io.base.errors import BadExample, UserError
 from data_io.formats.listing import Box, Item, Listing
 from data_io.hints import Hints
-from data_io.images import StoredImage, turned_box
+from data_io.images import exif_orientation, image_files
+from data_io.images.exif_orientation import upright_box
+from data_io.images.image_files import StoredImage
 
 Size = tuple[float, float]  # Width and height.
 
@@ -92,7 +93,7 @@ def in_upright_fractions(
             notes[_OVERRUN] += 1
         edges = (xmin, ymin, xmax, ymax)
         if was_annotated_sideways:
-            edges = turned_box(clipped, image.orientation)
+            edges = upright_box(clipped, image.orientation)
         boxes.append(box._replace(edges=edges))
     return boxes, notes
 
@@ -156,10 +157,14 @@ def _overrunning_in_pixels(item: Item) -> list[Box]:
     if not suspects:
         return []
     try:
-        image = images.open_header(images.read_file(item.path))
+        image = image_files.open_header(image_files.read_image_file(item.path))
     except BadExample:  # Packing the image reports the fault.
         return []
-    size = (image.height, image.width) if swaps_sides(images.orientation_of(image)) else image.size
+    size = (
+        (image.height, image.width)
+        if swaps_sides(exif_orientation.orientation_of(image))
+        else image.size
+    )
     return [box for box in suspects if not _fits(box, size)]
 
 

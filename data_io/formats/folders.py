@@ -8,14 +8,14 @@ from data_io.base.errors import UserError, abridged
 from data_io.base.splits import (
     TEST,
     TRAIN,
+    distinctive_words,
     is_generic,
+    split_mentioned_in,
     split_named,
-    split_within,
     splits_of_siblings,
-    telling_words,
     words_of,
 )
-from data_io.base.text import clean
+from data_io.base.text import clean_name
 from data_io.formats.listing import Item, Listing, sorted_classes
 from data_io.formats.tree import Tree
 
@@ -77,7 +77,9 @@ def why_not_classes(listing: Listing) -> str | None:
     classes = listing.classes
     differ_only_in_digits = len({re.sub(r"\d", "", name) for name in classes}) == 1
     # For example, images_part_1 and images_part_2.
-    are_numbered_parts = differ_only_in_digits and telling_words(classes[0]) != words_of(classes[0])
+    are_numbered_parts = differ_only_in_digits and distinctive_words(classes[0]) != words_of(
+        classes[0]
+    )
     if are_numbered_parts or all(is_generic(name) for name in classes):
         return f"the folders {abridged(classes, 4)} are not named like classes"
 
@@ -85,7 +87,7 @@ def why_not_classes(listing: Listing) -> str | None:
     if not training_classes:
         return None
     for name in classes:
-        if name not in training_classes and (is_generic(name) or split_within(name)):
+        if name not in training_classes and (is_generic(name) or split_mentioned_in(name)):
             example = next(item for item in listing.items if item.label == name)
             return f"{example.name} is in a folder '{name}', which is no class of training"
     return None
@@ -170,4 +172,4 @@ def _level_below_wrappers(folders: set[Folder], split_folder: Folder, split: str
 def _name_at(folder: Folder, level: int) -> str | None:
     if len(folder) <= level:
         return None
-    return clean(folder[level]) or None
+    return clean_name(folder[level]) or None

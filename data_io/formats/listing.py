@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from data_io.base.errors import UserError
 from data_io.base.limits import MAX_CLASSES
-from data_io.base.text import as_meant, clean
+from data_io.base.text import clean_name, loose_spelling
 from data_io.hints import Hints, MaskPalette
 
 Edges = tuple[float, float, float, float]  # xmin, ymin, xmax, ymax
@@ -134,7 +134,7 @@ def rotated_edges(edges: Sequence[float], degrees: float) -> Edges:
 
 def require_class_name(name: object, origin: str) -> str:
     """Returns the cleaned name, and refuses one that is empty or has control characters."""
-    text = "" if name is None else clean(str(name))
+    text = "" if name is None else clean_name(str(name))
     if not text or any(unicodedata.category(letter) == "Cc" for letter in text.replace("\t", "")):
         raise UserError(
             f"{origin} has a class whose name is {name!r}. Give it a name in plain text."
@@ -154,7 +154,7 @@ def sorted_classes(labels: Iterable[str], origin: str) -> list[str]:
     first_spellings: dict[str, str] = {}
     for name in names:
         require_class_name(name, origin)
-        first = first_spellings.setdefault(as_meant(name), name)
+        first = first_spellings.setdefault(loose_spelling(name), name)
         if first != name:
             raise UserError(
                 f"{origin} has the classes '{first}' and '{name}', which look like the same word. "

@@ -7,7 +7,8 @@ import defusedxml.ElementTree
 
 from data_io.base.errors import BadExample
 from data_io.base.limits import MAX_NESTING
-from data_io.base.text import TOO_DEEP, clean
+from data_io.base.parsing import TOO_DEEP
+from data_io.base.text import clean_name
 from data_io.storage import files
 from data_io.storage.text_files import read_text
 
@@ -35,7 +36,7 @@ def parse_xml(path: str, root_tag: str) -> Element:
 
 def child_text(element: Element, child_path: str) -> str:
     """Returns the cleaned text of a descendant such as `size/width`, or "" if there is none."""
-    return clean(element.findtext(child_path) or "")
+    return clean_name(element.findtext(child_path) or "")
 
 
 def _parse_in_any_encoding(path: str) -> Element:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from data_io.base.splits import telling_words, words_of
+from data_io.base.splits import distinctive_words, words_of
 from data_io.formats.tree import Tree
 from data_io.storage.text_files import read_start
 
@@ -61,4 +61,4 @@ def _is_distinctive(folder: str) -> bool:
     """Returns whether a folder's name says more than a split, "images" or "labels"."""
     if not words_of(folder):
         return True
-    return not all(_LABEL_FOLDER_WORD.fullmatch(word) for word in telling_words(folder))
+    return not all(_LABEL_FOLDER_WORD.fullmatch(word) for word in distinctive_words(folder))

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Mapping
 
 from data_io.base.errors import BadExample, Faults, UserError
-from data_io.base.splits import TEST, TRAIN, split_within, words_of
-from data_io.base.text import clean
+from data_io.base.splits import TEST, TRAIN, split_mentioned_in, words_of
+from data_io.base.text import clean_name
 from data_io.formats.listing import Listing
 from data_io.formats.tree import Tree, has_image_name
 from data_io.storage.text_files import read_names, read_start
@@ -19,7 +19,7 @@ def find_split_lists(tree: Tree, paths: Iterable[str]) -> dict[str, str]:
     """Returns those of `paths` that list a split's images, each with its split."""
     split_by_list = {}
     for path in paths:
-        split = split_within(" ".join(words_of(os.path.basename(path))))
+        split = split_mentioned_in(" ".join(words_of(os.path.basename(path))))
         if split and _lists_only_images(tree, path):
             split_by_list[path] = split
     return split_by_list
@@ -28,7 +28,7 @@ def find_split_lists(tree: Tree, paths: Iterable[str]) -> dict[str, str]:
 def _lists_only_images(tree: Tree, path: str) -> bool:
     if not path.lower().endswith(_EXTENSIONS):
         return False
-    cleaned = (clean(line) for line in read_start(path).split("\n"))
+    cleaned = (clean_name(line) for line in read_start(path).split("\n"))
     lines = [line for line in cleaned if line][:_LINES_TO_TRY]
     if any(_has_more_than_an_image(line) for line in lines):
         return False

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from data_io.base.errors import BadExample, UserError, abridged
 from data_io.base.splits import split_named, splits_of_folders
-from data_io.base.text import clean
+from data_io.base.text import clean_name
 from data_io.hints import Hints
-from data_io.images import EXTENSIONS
+from data_io.images.image_files import IMAGE_EXTENSIONS
 from data_io.storage import files, ownership
-from data_io.storage.failures import reaching
+from data_io.storage.failures import os_storage_errors
 
 _SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"}
 _IMAGE_SIGNATURE = re.compile(
@@ -46,7 +46,7 @@ def _walk_local(folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
     if any(ancestor.startswith(real_path) for ancestor in ancestors):
         return
     try:
-        with reaching(folder):
+        with os_storage_errors(folder):
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
@@ -65,7 +65,7 @@ def _walk_local(folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
 
 def has_image_name(path: str) -> bool:
     """Returns whether `path` has the extension of an image."""
-    return path.lower().endswith(EXTENSIONS)
+    return path.lower().endswith(IMAGE_EXTENSIONS)
 
 
 def is_image(path: str) -> bool:
@@ -160,7 +160,7 @@ class Tree:
     def has_image_called(self, reference: str) -> bool:
         """Returns whether any image has the file name in `reference`, with or without extension."""
         name = reference.replace("\\", "/").rpartition("/")[2]
-        return clean(name).lower() in self._images_by_name
+        return clean_name(name).lower() in self._images_by_name
 
     def find_image(self, reference: str, near: str = "", beside: str | None = None) -> str:
         """Returns the path of the image that a list or an annotation refers to.
@@ -186,7 +186,7 @@ class Tree:
         return self._search_by_name(reference, near)
 
     def _search_by_name(self, reference: str, near: str) -> str:
-        *written_folders, name = clean(reference).lower().split("/")
+        *written_folders, name = clean_name(reference).lower().split("/")
         not_found = BadExample(f"the image '{reference}' is not below {self.image_root}")
         candidates = self._images_by_name.get(name)
         if not candidates:
@@ -195,7 +195,7 @@ class Tree:
         near_splits = {split_named(folder) for folder in near_folders} - {None}
 
         def score(path: str) -> _MatchScore:
-            folders = clean(self.relative(path)).lower().split("/")[:-1]
+            folders = clean_name(self.relative(path)).lower().split("/")[:-1]
             return _MatchScore(
                 matching_parents=_common_suffix_length(folders, written_folders),
                 nearby_folders=len(near_folders.intersection(folders)),
@@ -224,14 +224,14 @@ class Tree:
 
     @functools.cached_property
     def _image_folder_names(self) -> set[str]:
-        return {clean(os.path.basename(os.path.dirname(path))).lower() for path in self.images}
+        return {clean_name(os.path.basename(os.path.dirname(path))).lower() for path in self.images}
 
     @functools.cached_property
     def _images_by_name(self) -> dict[str, list[str]]:
         """The images by lower-case file name, both with and without the extension."""
         images_by_name = collections.defaultdict(list)
         for path in self.images:
-            name = clean(os.path.basename(path)).lower()
+            name = clean_name(os.path.basename(path)).lower()
             for key in {name, os.path.splitext(name)[0]}:
                 images_by_name[key].append(path)
         return images_by_name
@@ -244,6 +244,3 @@ def _common_suffix_length(first: Sequence[str], second: Sequence[str]) -> int:
             break
         length += 1
     return length
-
-
-readable = printable_path  # ALIAS

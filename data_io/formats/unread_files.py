@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from data_io.base.splits import split_within
+from data_io.base.splits import split_mentioned_in
 from data_io.formats.listing import Listing
 from data_io.formats.tree import Tree, has_image_name, stem_of
 from data_io.storage.text_files import read_start, read_text
@@ -110,7 +110,9 @@ def find_empty_annotation(tree: Tree, paths: Iterable[str]) -> str | None:
     for path in paths:
         if not path.lower().endswith((".json", ".xml", ".csv")):
             continue
-        should_annotate = _is_named_for_an_image(tree, path) or split_within(os.path.basename(path))
+        should_annotate = _is_named_for_an_image(tree, path) or split_mentioned_in(
+            os.path.basename(path)
+        )
         if should_annotate and os.path.getsize(path) == 0:
             return path
     return None
@@ -122,7 +124,7 @@ def find_redundant(tree: Tree, listing: Listing, paths: Iterable[str]) -> list[s
     for path in paths:
         if not path.lower().endswith(".json"):
             continue
-        split = split_within(os.path.basename(path))
+        split = split_mentioned_in(os.path.basename(path))
         if not split or _is_named_for_an_image(tree, path):
             continue
         words = {word.rpartition("/")[2] for word in _JSON_WORD.findall(read_text(path))}

@@ -225,5 +225,3 @@ def _decoding_errors_as_bad_example() -> Iterator[None]:
 
 
 _traced_decode = tf.function(decode, [_CONTENT_SPEC], autograph=False)
-
-opened = open_image  # ALIAS

@@ -150,12 +150,3 @@ def to_8_bit_png(content: tf.Tensor, pixel_range: PixelRange) -> tf.Tensor:
         return tf.io.encode_png(to_8_bits(values, pixel_range), compression=1)
 
     return tf.cond(is_16_bit, convert, lambda: content)
-
-
-HEAD_BYTES = HEADER_BYTES  # ALIAS
-may_be_deep = may_have_high_depth  # ALIAS
-values_of = high_depth_values  # ALIAS
-rule = choose_range  # ALIAS
-usual_range = typical_range  # ALIAS
-in_words = describe_range  # ALIAS
-rescaled = to_8_bit_png  # ALIAS

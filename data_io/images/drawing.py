@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFilter, ImageFont
 
-from data_io.schema import IGNORED
+from data_io.schema import IGNORED_PIXEL
 
 MIN_DRAWN_SCORE = 0.25  # Average precision needs the faint detections too, and a reader does not.
 _COLOURS = ("#e6194b", "#008a3e", "#4363d8", "#c25a00", "#911eb4", "#00808a", "#b0009a", "#6b4f1d")
@@ -92,7 +92,7 @@ def draw_mask(
 
 
 def _is_foreground(mask: np.ndarray) -> np.ndarray:
-    return (mask > 0) & (mask != IGNORED)
+    return (mask > 0) & (mask != IGNORED_PIXEL)
 
 
 def contact_sheet(pictures: Sequence[tuple[np.ndarray, str]]) -> Image.Image:
@@ -135,6 +135,3 @@ def _has_grid_with_white_margins(sheet: Image.Image) -> bool:
             margins_of_first_row = cells[:side, :, :_TILE_MARGIN]
             return bool((margins_of_first_row == 255).all())
     return False
-
-
-DRAWN_SCORE = MIN_DRAWN_SCORE  # ALIAS

@@ -107,8 +107,3 @@ def flip(pixels: tf.Tensor, flips: tf.Tensor | Sequence[bool]) -> tf.Tensor:
         tf.reduce_any(flips), lambda: tf.reverse(pixels, tf.where(flips)[:, 0]), lambda: pixels
     )
     return tf.ensure_shape(flipped, pixels.shape)
-
-
-GREY = PADDING_GREY  # ALIAS
-finish = relight_and_flip  # ALIAS
-framed = resize_to_frame  # ALIAS

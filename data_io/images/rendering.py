@@ -46,7 +46,3 @@ def describe_renderer(options: KernelOptions | None) -> str:
         return "the native kernel"
     megabytes = options.memo_bytes / 1e6
     return f"the native kernel, which keeps up to {megabytes:,.0f} MB of them decoded"
-
-
-GRAPH = GRAPH_RENDERER  # ALIAS
-way = describe_renderer  # ALIAS

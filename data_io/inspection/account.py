@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from data_io.base.errors import abridged
+from data_io.base.optional import with_defaults
 from data_io.base.splits import TRAIN
 from data_io.formats.listing import Listing
 from data_io.formats.tree import Tree, has_image_name
+from data_io.sources import protocols
 from data_io.sources.source import Source
 
 # The roles of files. Each completes the phrase "Files that ...", and is a key of the JSON output.
@@ -114,7 +116,7 @@ class Account:
             return collections.Counter(item.split for item in self.found.items)
         # Arrays may differ in length, so long as the task does not use them together.
         return {
-            name: len(source) if source.has_one_length else None
+            name: len(source) if with_defaults(source, protocols.Columnar).has_one_length else None
             for name, source in self.found.items()
         }
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from data_io.base.console import progress
 from data_io.base.errors import BadExample
+from data_io.base.optional import with_defaults
 from data_io.base.splits import TRAIN
 from data_io.images import image_files
 from data_io.schema import BOX_LABEL, IMAGE, LABEL
-from data_io.sources import digests, statistics
+from data_io.sources import digests, protocols, statistics
 from data_io.sources.source import Source
 from data_io.sources.tfrecord import examples
 from data_io.tabular import profile
@@ -39,10 +40,10 @@ def describe(splits: Mapping[str, Source], targets: Collection[str] = ()) -> dic
         if scans[name].image_sizes:
             summaries[name]["image_sizes"] = _describe_sizes(scans[name].image_sizes)
         if source.schema.is_table:
-            sample = profile.sample_of(source)
-            summaries[name] |= profile.describe(source, sample)
+            sample = profile.sample_rows(source)
+            summaries[name] |= profile.describe_columns(source, sample)
             if name == TRAIN:
-                summaries[name]["giveaways"] = profile.giveaways(source, sample, targets)
+                summaries[name]["giveaways"] = profile.find_target_leaks(source, sample, targets)
 
     duplicates = []
     leaks = []
@@ -66,9 +67,9 @@ def _describe_split(source: Source) -> dict[str, Any]:
     summary: dict[str, Any] = {
         "examples": len(source),
         "fields": {name: str(field) for name, field in schema.fields.items()},
-        **source.storage(),
+        **with_defaults(source, protocols.Storage).storage(),
     }
-    groups = source.group_numbers()
+    groups = protocols.group_numbers(source)
     if groups is not None:
         summary["groups"] = len(np.unique(groups))
     if schema.is_table:
@@ -77,7 +78,7 @@ def _describe_split(source: Source) -> dict[str, Any]:
         summary["mask_classes"] = list(schema.legend.names)
     label = schema.fields.get(LABEL)
     if schema.classes and schema.fields.keys() & {LABEL, BOX_LABEL}:
-        summary["class_counts"] = source.class_counts()
+        summary["class_counts"] = protocols.class_counts(source)
     elif label is not None and "int" in label.dtype and not label.shape:
         counts = statistics.class_counts(source, LABEL).tolist()
         summary["class_counts"] = {str(index): count for index, count in enumerate(counts)}
@@ -119,7 +120,7 @@ def _scan(split: str, source: Source) -> _Scan:
     has_image_files = image_field is not None and image_field.dtype == "string"
     example_digests = np.full(len(source), _UNREADABLE, np.uint64)
     for index, content in progress(_contents(source), f"Reading {split}", len(source), "examples"):
-        example_digests[index] = digests.of_bytes(content)
+        example_digests[index] = digests.digest_bytes(content)
         if has_image_files:
             try:
                 sizes[image_files.open_header(content).size] += 1
@@ -130,10 +131,10 @@ def _scan(split: str, source: Source) -> _Scan:
 
 def _contents(source: Source) -> Iterator[tuple[int, bytes]]:
     """Yields each readable example's index, and the bytes of its image or else of its fields."""
-    image_field = source.stored_schema.fields.get(IMAGE)
+    image_field = protocols.stored_schema(source).fields.get(IMAGE)
     if image_field:
         source = source.select([IMAGE])
-    for index, values in source.stored():
+    for index, values in with_defaults(source, protocols.Packable).stored():
         if isinstance(values, BadExample):
             continue
         yield index, values[image_field.key][0] if image_field else examples.serialize(values)

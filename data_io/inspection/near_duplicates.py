@@ -13,7 +13,7 @@ from data_io.base.parallel import ordered_map
 from data_io.base.splits import TRAIN, VALIDATION
 from data_io.images import image_files
 from data_io.schema import IMAGE
-from data_io.sources import digests, holdout
+from data_io.sources import digests, holdout, protocols
 from data_io.sources.source import Source
 
 _MAX_IMAGES_PER_SPLIT = 10_000  # Every pair is compared.
@@ -47,7 +47,7 @@ def find_near_duplicates(splits: Mapping[str, Source]) -> list[dict[str, Any]]:
     near_duplicates = []
     for name, source in samples.items():
         if name == TRAIN and VALIDATION not in splits:
-            pairs = _similar_pairs(train, train, source.group_numbers())
+            pairs = _similar_pairs(train, train, protocols.group_numbers(source))
         elif name != TRAIN and IMAGE in source.schema.fields:
             pairs = _similar_pairs(_describe_images(source), train, groups=None)
         else:
@@ -91,6 +91,3 @@ def _descriptor(content: bytes) -> np.ndarray:
         detail = np.asarray(thumbnail) - np.asarray(shading)
         return detail.ravel() / (np.linalg.norm(detail) + 1)
     return np.zeros(_THUMBNAIL_SIDE * _THUMBNAIL_SIDE)
-
-
-find = find_near_duplicates  # ALIAS

@@ -130,7 +130,7 @@ def _column_lines(split: Mapping[str, Any]) -> Iterator[str]:
         if "fault" in column:
             yield f"  {column['fault']}"
     for name, evidence in split.get("giveaways", {}).items():
-        yield f"  {profile.warning(name, evidence)}"
+        yield f"  {profile.leak_warning(name, evidence)}"
 
 
 def _format_values(column: Mapping[str, Any]) -> str:
@@ -149,6 +149,3 @@ def _format_values(column: Mapping[str, Any]) -> str:
         return value if isinstance(value, str) else f"{value:.8g}"
 
     return f"{statistic('least')} to {statistic('greatest')}, median {statistic('median')}"
-
-
-readable = format_summary  # ALIAS

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_io import images
 from data_io.base.errors import BadExample, Faults
 from data_io.base.optional import with_defaults
 from data_io.formats import boxes
 from data_io.formats.segmentation import masks
+from data_io.images import image_files
 from data_io.packing.workers import Job, convert_all
 from data_io.schema import IMAGE, MASK, Schema
 from data_io.sources import digests, protocols
@@ -108,13 +108,19 @@ def _store_images(values: Values, schema: Schema, options: ImageOptions) -> Valu
     replaced = {}
     if digests.has_image(schema.fields):
         key = schema.fields[IMAGE].key
-        image = images.store(values[key][0], options.max_side, options.decoded, schema.pixel_range)
+        image = image_files.to_stored_image(
+            values[key][0], options.max_side, options.decoded, schema.pixel_range
+        )
         replaced[key] = [image.content]
         if schema.legend:
             mask_key = schema.fields[MASK].key
-            replaced[mask_key] = [masks.stored(images.load(values[mask_key][0]), image.content)]
+            replaced[mask_key] = [
+                masks.encode_mask(image_files.load_image(values[mask_key][0]), image.content)
+            ]
     for field in schema.fields.values():
         if field.kind == "image" and values[field.key][0]:  # A table's cell may be empty.
-            image = images.store(values[field.key][0], options.max_side, options.decoded)
+            image = image_files.to_stored_image(
+                values[field.key][0], options.max_side, options.decoded
+            )
             replaced[field.key] = [image.content]
     return {**values, **replaced}

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from data_io.base import json_values
 from data_io.base.console import progress, say
 from data_io.base.errors import Faults, UserError
 from data_io.formats.boxes import NOTES
@@ -28,7 +29,7 @@ from data_io.sources.tfrecord.examples import Values
 from data_io.sources.tfrecord.index import ORIGINAL_DIGEST
 from data_io.sources.tfrecord.selection import SelectedRecords
 from data_io.sources.tfrecord.source import TFRecordSource
-from data_io.storage import cache, files
+from data_io.storage import cache, cache_folder, files, locks
 
 # Beside each shard, and written after it, is its key table: a column of uint64 for each record.
 _KEY_TABLE_SUFFIX = ".keys.npy"
@@ -48,7 +49,7 @@ def open_listing(listing: Listing, faults: Faults) -> dict[str, Source]:
     items = listings.in_packing_order(listing)
     stamps = {name: _digest_of_stamps(items[name]) for name in items}
     keys = {name: _cached_keys(items[name], stamps[name]) for name in items}
-    extremes = cache.numbers(
+    extremes = cache.cached_array(
         "digests", ["extremes", stamps], lambda: listings.pixel_extremes(listing.items)
     )
     pixel_range = listings.choose_pixel_range(listing, extremes)
@@ -83,7 +84,7 @@ def _record_key(item: Item, image_digest: int) -> int:
         mask = str(files.exists(mask) and digest_bytes(files.read_bytes(mask)))
     if mask or item.group is not None:
         facts += [mask, item.group]
-    return int(files.digest(facts)[:16], 16)
+    return int(json_values.json_digest(facts)[:16], 16)
 
 
 def _digest_of_stamps(items: Sequence[Item]) -> str:
@@ -91,8 +92,10 @@ def _digest_of_stamps(items: Sequence[Item]) -> str:
     item_digests = []
     for item in items:
         mask_stamp = isinstance(item.mask, str) and _stamp_if_present(item.mask)
-        item_digests.append(files.digest([item, _stamp_if_present(item.path), mask_stamp]))
-    return files.digest(item_digests)
+        item_digests.append(
+            json_values.json_digest([item, _stamp_if_present(item.path), mask_stamp])
+        )
+    return json_values.json_digest(item_digests)
 
 
 def _stamp_if_present(path: str) -> object:
@@ -106,7 +109,7 @@ def _cached_keys(items: Sequence[Item], digest_of_stamps: str) -> np.ndarray:
         image_digests = listings.file_digests(items).tolist()
         return np.fromiter(map(_record_key, items, image_digests), np.uint64)
 
-    return cache.numbers("digests", digest_of_stamps, compute_keys)
+    return cache.cached_array("digests", digest_of_stamps, compute_keys)
 
 
 def _pool_key(
@@ -117,7 +120,7 @@ def _pool_key(
     has_unchecked_boxes = not hints.cross_checks and listing.has_boxes
     has_users_pixel_range = bool(pixel_range and hints.pixel_range)
     pool_key: list[object] = [
-        cache.READERS,
+        cache.READERS_VERSION,
         listing.classes,
         listing.has_boxes,
         listing.in_fractions,
@@ -128,7 +131,7 @@ def _pool_key(
     ]
     if listing.legend or listing.has_groups:
         pool_key += [listing.legend, hints.group]
-    if not files.is_local(files.cache_root()):
+    if not files.is_local(cache_folder.cache_root()):
         # Scattered reads are slow in a bucket, so there each data set has a pool of its own.
         pool_key.append([split_keys.tolist() for split_keys in keys.values()])
     return pool_key
@@ -145,13 +148,13 @@ def _fill_pool(
     keys: Mapping[str, np.ndarray],
 ) -> _KeyTables:
     """Packs the records that the pool lacks, and returns the key tables of all of its shards."""
-    pool = files.cache_path("images", pool_key)
-    with files.locked(cache.entry("locks", pool_key)):
+    pool = cache_folder.cache_path("images", pool_key)
+    with locks.locked(cache.entry_path("locks", pool_key)):
         key_tables = _load_key_tables(pool)
         cached_keys = np.sort(_join_tables(key_tables.values())[_KEY_ROW])
         missing = {name: np.flatnonzero(~isin_sorted(keys[name], cached_keys)) for name in keys}
         missing_keys = [keys[name][missing[name]].tolist() for name in keys]
-        folder = f"{pool}-{files.digest(missing_keys)}"
+        folder = f"{pool}-{json_values.json_digest(missing_keys)}"
 
         @functools.cache
         def announce_once() -> None:  # Not for bad images alone, which are tried again each time.
@@ -196,7 +199,7 @@ def _write_shards(
 
     def save_key_table(path: str) -> None:  # At once, so a bad image further on wastes no shard.
         table = np.array(columns, np.uint64).T
-        cache.save_numbers(path + _KEY_TABLE_SUFFIX, table)
+        cache.save_array(path + _KEY_TABLE_SUFFIX, table)
         _cached_checksums(path, lambda: table[_CHECKSUM_ROW])
         key_tables[path] = table
         columns.clear()
@@ -217,7 +220,7 @@ def _load_key_tables(pool: str) -> _KeyTables:
         shard_names = [name for name in names if name + _KEY_TABLE_SUFFIX in names]
         for name in shard_names:
             path = os.path.join(folder, name)
-            table = cache.load_numbers(path + _KEY_TABLE_SUFFIX)
+            table = cache.load_array(path + _KEY_TABLE_SUFFIX)
             if table is not None and _is_undamaged(path, table):
                 key_tables[path] = table
     return key_tables
@@ -247,7 +250,7 @@ def _is_undamaged(shard_path: str, key_table: np.ndarray) -> bool:
 
 
 def _cached_checksums(shard_path: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
-    return cache.numbers("digests", ["records", files.stamp(shard_path)], compute)
+    return cache.cached_array("digests", ["records", files.stamp(shard_path)], compute)
 
 
 def _checksum(payload: bytes) -> int:

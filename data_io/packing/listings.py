@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from data_io import images
 from data_io.base.console import say
 from data_io.base.errors import BadExample, Faults, UserError
 from data_io.formats import boxes
 from data_io.formats.listing import Box, Item, Listing
 from data_io.formats.segmentation import masks
 from data_io.hints import PixelRange
-from data_io.images import depth
+from data_io.images import depth, image_files
 from data_io.packing.conversion import ConvertedRecord, ImageOptions, SplitToPack, make_record
 from data_io.packing.workers import Job, convert_all
 from data_io.schema import (
@@ -112,15 +111,15 @@ class _ItemConverter:
         """Reads one image, and returns its record, or raises BadExample."""
         listing = self._listing
         fields = self.schema.fields
-        original = images.read_file(item.path)
+        original = image_files.read_image_file(item.path)
         image = self._store_image(original)
         values: dict[str, Any] = {
             fields[IMAGE].key: [image.content],
             fields[ID].key: [item.name.encode()],
         }
         if listing.legend:
-            mask = masks.of_item(item, image, listing.legend)
-            values[fields[MASK].key] = [masks.stored(mask, image.content)]
+            mask = masks.make_class_mask(item, image, listing.legend)
+            values[fields[MASK].key] = [masks.encode_mask(mask, image.content)]
         if listing.has_groups:
             values[fields[GROUP].key] = [(item.group or "").encode()]
         note_counts: collections.Counter[str] = collections.Counter()
@@ -135,16 +134,16 @@ class _ItemConverter:
         record = make_record(values, digests.digest_bytes(original))
         return record._replace(note_counts=[note_counts[note] for note in boxes.NOTES])
 
-    def _store_image(self, original: bytes) -> images.StoredImage:
+    def _store_image(self, original: bytes) -> image_files.StoredImage:
         hints = self._listing.hints
         pixel_range = self.schema.pixel_range
         if pixel_range and hints.is_other_data:
             depth.require_within(original, pixel_range)
         max_side, decoded = self._image_options
-        image = images.store(original, max_side, decoded, pixel_range)
+        image = image_files.to_stored_image(original, max_side, decoded, pixel_range)
         if image.is_lost and pixel_range and not hints.pixel_range:
             raise BadExample(
-                f"it becomes all black, since other images have {depth.in_words(pixel_range)}. "
+                f"it becomes all black, since other images have {depth.describe_range(pixel_range)}. "
                 "DataOptions.pixel_range sets another range"
             )
         return image
@@ -191,8 +190,8 @@ def pixel_extremes(items: Iterable[Item]) -> np.ndarray:
         if item.path.lower().endswith((".jpg", ".jpeg")):
             continue
         with contextlib.suppress(OSError, BadExample):  # Converting the image reports the fault.
-            if depth.may_be_deep(files.read_range(item.path, 0, depth.HEAD_BYTES)):
-                extremes += depth.extremes(images.read_file(item.path))
+            if depth.may_have_high_depth(files.read_range(item.path, 0, depth.HEADER_BYTES)):
+                extremes += depth.extremes(image_files.read_image_file(item.path))
     return np.array(extremes, np.int64)
 
 
@@ -203,19 +202,19 @@ def choose_pixel_range(listing: Listing, extremes: np.ndarray) -> PixelRange | N
         UserError: If the user has set no range, and a few bright images would darken the rest.
     """
     if len(extremes) and not listing.hints.pixel_range:
-        usual_range = depth.usual_range(extremes)
+        usual_range = depth.typical_range(extremes)
         if usual_range:
             highest = extremes.max()
             brightest = next(item for item in listing.items if highest in pixel_extremes([item]))
             raise UserError(
                 f"{brightest.path} has the value {highest:,}, and most images have "
-                f"{depth.in_words(usual_range)}, so they would be nearly black. To clip what lies "
+                f"{depth.describe_range(usual_range)}, so they would be nearly black. To clip what lies "
                 f"beyond, set DataOptions.pixel_range = {usual_range}."
             )
-    pixel_range = depth.rule(extremes.tolist(), listing.hints)
+    pixel_range = depth.choose_range(extremes.tolist(), listing.hints)
     if pixel_range:
         say(
-            f"{len(extremes) // 2:,} images have over 8 bits. Their {depth.in_words(pixel_range)} "
+            f"{len(extremes) // 2:,} images have over 8 bits. Their {depth.describe_range(pixel_range)} "
             "become 0 to 255."
         )
     return pixel_range
@@ -225,7 +224,7 @@ def file_digests(items: Sequence[Item]) -> np.ndarray:
     """Returns the digest of each image's file, or 0 if it cannot be read."""
 
     def digest_file(item: Item) -> int:
-        return digests.digest_bytes(images.read_file(item.path))
+        return digests.digest_bytes(image_files.read_image_file(item.path))
 
     result = np.zeros(len(items), np.uint64)
     jobs = (_job_for(index, item) for index, item in enumerate(items))

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from data_io.base.errors import BadExample, Faults, none_usable
+from data_io.base.errors import BadExample, Faults, no_usable_example_error
 from data_io.base.parallel import ordered_map
 
 Result = TypeVar("Result")
@@ -69,7 +69,9 @@ def convert_all(
     enough_failures = 1 if covers_all_data else _FAILURES_THAT_BLAME_THE_FORMAT
     all_failed = len(failures) == len(first_outcomes)
     if all_failed and len(failures) >= enough_failures and not faults.skip:
-        raise none_usable([f"{failure.where}: {failure.cause}" for failure in failures], "images")
+        raise no_usable_example_error(
+            [f"{failure.where}: {failure.cause}" for failure in failures], "images"
+        )
 
     for outcome in itertools.chain(first_outcomes, outcomes):
         if isinstance(outcome, _Failure):

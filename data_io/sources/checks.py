@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from data_io import images
 from data_io.base.errors import BadExample
 from data_io.base.limits import MAX_VALUE
-from data_io.images import decode
+from data_io.images import decode, image_files
 from data_io.schema import IMAGE, LABEL, Example, Schema
 
 # Completes a message about a value that fails `is_usable`.
@@ -27,7 +26,7 @@ def check_example(example: Example, schema: Schema) -> None:
         if field.kind:  # A table's columns were checked when the table was read.
             continue
         if name == IMAGE and field.dtype == "string":
-            images.load(value)
+            image_files.load_image(value)
             decode.decode_bytes(value)
         elif name == LABEL and class_count and "int" in field.dtype:
             if not np.all((value >= 0) & (value < class_count)):

@@ -59,7 +59,3 @@ def isin_sorted(digests: np.ndarray, sorted_digests: np.ndarray) -> np.ndarray:
         return sorted_digests.take(places, mode="clip") == block
 
     return spill.mask(digests, is_present)
-
-
-of_bytes = digest_bytes  # ALIAS
-among = isin_sorted  # ALIAS

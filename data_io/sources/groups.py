@@ -122,15 +122,20 @@ def _cached_group_numbers(source: Source, hints: Hints) -> np.ndarray:
     if column is None:  # The examples' names may be those of the source's files.
         key.append(source.where(0))
     elif source.schema.is_table:
-        return cache.numbers("digests", key, lambda: _table_group_numbers(source, column))
-    return cache.numbers("digests", key, lambda: number_groups(_group_names(source, hints, None)))
+        return cache.cached_array("digests", key, lambda: _table_group_numbers(source, column))
+    return cache.cached_array(
+        "digests", key, lambda: number_groups(_group_names(source, hints, None))
+    )
 
 
 def _table_group_numbers(source: Source, column: str) -> np.ndarray:
     numbers = np.zeros(len(source), np.uint64)
     for indexes, chunk in source.scan():
         distinct_values, places = np.unique(chunk[column], return_inverse=True)
-        names = (grouping.spelt(_as_text(value).removesuffix(".0")) for value in distinct_values)
+        names = (
+            grouping.normalize_group(_as_text(value).removesuffix(".0"))
+            for value in distinct_values
+        )
         numbers[indexes] = number_groups(names)[places]
     return numbers
 
@@ -153,14 +158,8 @@ def _group_names(source: Source, hints: Hints, indexes: Indexes | None) -> list[
     pattern = grouping.require_pattern(hints.group or "", source.schema.fields, "the data")
     names = source.names(range(len(source)) if indexes is None else indexes)
     must_match = not hints.is_other_data
-    return [grouping.found_in(name, pattern, must_match) for name in names]
+    return [grouping.group_in_name(name, pattern, must_match) for name in names]
 
 
 def _as_text(value: object) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-
-
-marked = attach_groups  # ALIAS
-with_numbers = with_group_numbers  # ALIAS
-among = shares_group_with  # ALIAS
-apart_from = without_groups_of  # ALIAS

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from data_io.base import json_values
 from data_io.base.errors import UserError
 from data_io.base.splits import TRAIN, VALIDATION
 from data_io.order import RUN_BYTES, Order
@@ -13,7 +14,7 @@ from data_io.permutation import hash_pair, permute
 from data_io.sources.digests import digest_bytes, isin_sorted
 from data_io.sources.source import Source
 from data_io.sources.views import View
-from data_io.storage import files, spill
+from data_io.storage import spill
 
 DEFAULT_FRACTION = 0.1
 _MAX_HELD_OUT = 50_000
@@ -244,7 +245,9 @@ class _Subset(View):
         return indexes + skipped
 
     def fingerprint(self) -> str:
-        return files.digest([self.below.fingerprint(), self._choice_id, self._keeps_chosen])
+        return json_values.json_digest(
+            [self.below.fingerprint(), self._choice_id, self._keeps_chosen]
+        )
 
     def labels(self) -> np.ndarray | None:
         labels = self.below.labels()
@@ -265,9 +268,3 @@ class _Subset(View):
         is_chosen = spill.zeros(len(values), bool)
         is_chosen[self._chosen] = True
         return spill.without(values, is_chosen)
-
-
-shuffled = shuffled_indexes  # ALIAS
-by_content = choose_by_content  # ALIAS
-by_group = choose_by_group  # ALIAS
-picked = subset  # ALIAS

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from data_io.base import json_values
 from data_io.base.optional import with_defaults
 from data_io.schema import Schema
 from data_io.sources import protocols, sizes
@@ -14,7 +15,7 @@ from data_io.sources.options import InputOptions
 from data_io.sources.protocols import Grouped, Indexes, Storage
 from data_io.sources.sizes import ReadSizes
 from data_io.sources.source import Source
-from data_io.storage import files, spill
+from data_io.storage import spill
 
 _CHUNK_BYTES = 4 << 20
 
@@ -51,7 +52,7 @@ class Joined(Source, ReadSizes, Storage, Grouped):
         return np.repeat(np.arange(len(self.sources)), np.diff(self._starts))
 
     def fingerprint(self) -> str:
-        return files.digest([source.fingerprint() for source in self.sources])
+        return json_values.json_digest([source.fingerprint() for source in self.sources])
 
     def read(self, requests: tf.data.Dataset, options: InputOptions) -> tf.data.Dataset:
         """Has each source read its own part of the requests, so that each keeps its cache."""
@@ -105,7 +106,7 @@ class Joined(Source, ReadSizes, Storage, Grouped):
             yield from request.source.faults(request.indexes)
 
     def digests(self) -> np.ndarray:
-        return spill.joined(*(source.digests() for source in self.sources))
+        return spill.concatenate(*(source.digests() for source in self.sources))
 
     def labels(self) -> np.ndarray | None:
         labels_by_source = [source.labels() for source in self.sources]

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from data_io.base.errors import Faults, UserError
+from data_io.base.parsing import TOO_DEEP, parse_json
 from data_io.base.splits import TRAIN, split_of_path
-from data_io.base.text import TOO_DEEP, parse_json
 from data_io.schema import Example, Field, Schema
 from data_io.sources.options import InputOptions
 from data_io.sources.protocols import Columnar, Indexes
@@ -227,7 +227,3 @@ def _to_tensor(values: Sequence[Any], field: Field) -> tf.Tensor | tf.RaggedTens
         if field.shape:
             return tf.RaggedTensor.from_row_lengths(tensor, list(map(len, values)))
         return tensor
-
-
-PLAIN = PLAIN_EXTENSIONS  # ALIAS
-JSON = JSON_EXTENSIONS  # ALIAS

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from data_io.base.typed import Bytes, Whole, check_fields
+from data_io.base.typed import ByteCount, NonNegativeInt, check_fields
 from data_io.order import FULL_SHUFFLE_BYTES
 
 
@@ -21,10 +21,10 @@ class InputOptions:
 
     read_parallelism: int = 64
     map_parallelism: int | None = None
-    cache_bytes: Bytes = FULL_SHUFFLE_BYTES
-    prefetch_bytes: Bytes = 64 << 20
+    cache_bytes: ByteCount = FULL_SHUFFLE_BYTES
+    prefetch_bytes: ByteCount = 64 << 20
     service: str | None = None
-    block_bytes: Whole | None = None
+    block_bytes: NonNegativeInt | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)

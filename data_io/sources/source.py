@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from data_io.base.console import progress
 from data_io.base.errors import BadExample, UserError
-from data_io.base.graphs import untuned
+from data_io.base.graphs import without_autotuning
 from data_io.base.optional import inherit_matching, with_defaults
 from data_io.order import RUN_BYTES, Order
 from data_io.schema import IMAGE, Example, Schema
@@ -103,7 +103,7 @@ class Source(abc.ABC):
         if sizes.fits_in(self, _QUICK_TO_READ_BYTES):
             return self._compute_digests()
         key = [self.fingerprint(), len(self), sorted(self.schema.fields)]
-        return cache.numbers("digests", key, self._compute_digests)
+        return cache.cached_array("digests", key, self._compute_digests)
 
     def labels(self) -> np.ndarray | None:
         """Returns each example's class, or None if the examples would have to be read for it."""
@@ -163,7 +163,7 @@ class Source(abc.ABC):
         missing = count
         try:
             with naming_failed_files():
-                for tags, chunk in untuned(self.read(requests, options)):
+                for tags, chunk in without_autotuning(self.read(requests, options)):
                     missing -= len(tags)
                     yield tags.numpy(), self._to_numpy(chunk)
         except tf.errors.OpError:
@@ -209,25 +209,10 @@ class Source(abc.ABC):
     def _sampled_example_bytes(self) -> float:
         indexes = tf.range(min(len(self), _EXAMPLES_TO_MEASURE), dtype=tf.int64)
         request = tf.data.Dataset.from_tensors((indexes, indexes))
-        sample = untuned(self.read(request, InputOptions(cache_bytes=0)))
+        sample = without_autotuning(self.read(request, InputOptions(cache_bytes=0)))
         tensors = tf.nest.flatten([chunk for _, chunk in sample], expand_composites=True)
         total_bytes = sum(len(tf.io.serialize_tensor(tensor).numpy()) for tensor in tensors)
         return total_bytes / max(1, len(indexes))
-
-    block_bytes: Any = sizes.ReadSizes.block_bytes  # FORWARD
-    fits_in: Any = sizes.ReadSizes.fits_in  # FORWARD
-    examples_a_request: Any = sizes.ReadSizes.examples_a_request  # FORWARD
-    examples_in: Any = sizes.examples_in  # FORWARD
-    compressed: Any = protocols.Storage.compressed  # FORWARD
-    storage: Any = protocols.Storage.storage  # FORWARD
-    needs_packing: Any = protocols.Packable.needs_packing  # FORWARD
-    stored_schema: Any = vars(protocols.Packable)["stored_schema"]  # FORWARD
-    stored: Any = protocols.Packable.stored  # FORWARD
-    class_counts: Any = protocols.ClassCounts.class_counts  # FORWARD
-    group_numbers: Any = protocols.Grouped.group_numbers  # FORWARD
-    has_one_length: Any = protocols.Columnar.has_one_length  # FORWARD
-    fields_in_step_with: Any = protocols.Columnar.fields_in_step_with  # FORWARD
-    row_numbers: Any = protocols.Columnar.row_numbers  # FORWARD
 
 
 def _example_at(chunk: Example, row: int) -> Example:

@@ -143,7 +143,3 @@ def _one_hot_counts(source: Source, name: str) -> np.ndarray:
             )
         counts += is_one.sum(axis=0)
     return counts
-
-
-extremes = value_range  # ALIAS
-class_of_each = class_per_example  # ALIAS

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from data_io.base import json_values
 from data_io.base.errors import UserError
 from data_io.order import RUN_BYTES, Order
 from data_io.schema import Example, Schema
 from data_io.sources.options import InputOptions
 from data_io.sources.protocols import Columnar, Indexes
 from data_io.sources.source import Source
-from data_io.storage import files
 
 # The extensions of a split's three files.
 ROWS = "rows"  # Rows of one size, with a number in place of each text.
@@ -70,7 +70,9 @@ class TableSource(Source, Columnar):
         return Order.for_records(len(self), seed, max(1.0, self.example_bytes), run_bytes)
 
     def fingerprint(self) -> str:
-        return files.digest({name: self._entry["checksums"][name] for name in self.schema.fields})
+        return json_values.json_digest(
+            {name: self._entry["checksums"][name] for name in self.schema.fields}
+        )
 
     def where(self, index: int) -> str:
         row = self._rows.view(self._row_type)[index]

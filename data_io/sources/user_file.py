@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
+from data_io.base import json_values
 from data_io.base.errors import UserError
 from data_io.base.splits import split_named
 from data_io.sources.options import InputOptions
@@ -63,7 +64,7 @@ def _parse_path(path: str) -> tuple[str, list[str]]:
 
 def _import_file(file: str) -> types.ModuleType:
     # The module stays in `sys.modules`, so that AutoGraph can find the source of a lambda in it.
-    name = f"lockstep_source_{files.digest(file)}"
+    name = f"lockstep_source_{json_values.json_digest(file)}"
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
     module = sys.modules.setdefault(name, importlib.util.module_from_spec(spec))
@@ -86,6 +87,3 @@ def _require_read_matches_schema(source: Source) -> None:
             f"{method} gives {description} as '{name}' for a batch, and its schema says {field} an "
             "example. Make the two agree."
         )
-
-
-names_one = is_source_file  # ALIAS

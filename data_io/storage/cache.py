@@ -208,10 +208,3 @@ def _walk_files(path: str) -> Iterator[str]:
         return
     for name in files.list_names(path):
         yield from _walk_files(os.path.join(path, name))
-
-
-READERS = READERS_VERSION  # ALIAS
-entry = entry_path  # ALIAS
-numbers = cached_array  # ALIAS
-load_numbers = load_array  # ALIAS
-save_numbers = save_array  # ALIAS

@@ -109,7 +109,3 @@ def _storage_error(path: str, cause: str) -> StorageError:
     else:
         fix = "When it works again"
     return StorageError(path, cause, fix)
-
-
-reaching = os_storage_errors  # ALIAS
-reaching_through_tensorflow = tf_storage_errors  # ALIAS

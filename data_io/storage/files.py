@@ -314,15 +314,3 @@ def _ignoring_absence() -> Iterator[None]:
     except OSError as error:
         if error.errno not in ABSENT_ERRNOS:
             raise
-
-
-scratch_beside = scratch_prefix  # ALIAS
-from data_io.base.json_values import json_digest as digest  # noqa: E402, F401  # ALIAS
-from data_io.storage.cache_folder import cache_path as cache_path  # noqa: E402  # ALIAS
-from data_io.storage.cache_folder import cache_root as cache_root  # noqa: E402  # ALIAS
-from data_io.storage.cache_folder import spill_folder as room_on_disk  # noqa: E402, F401  # ALIAS
-from data_io.storage.locks import locked as locked  # noqa: E402  # ALIAS
-from data_io.storage.versioned import read_versioned as read_versioned  # noqa: E402  # ALIAS
-from data_io.storage.versioned import reporting_damage as interpreting  # noqa: E402, F401  # ALIAS
-from data_io.storage.versioned import require_version as require_version  # noqa: E402  # ALIAS
-from data_io.storage.versioned import write_versioned as write_versioned  # noqa: E402  # ALIAS

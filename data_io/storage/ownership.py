@@ -196,7 +196,3 @@ def _sha256(path: str) -> str:
         while chunk := file.read(_CHUNK_BYTES):
             digest.update(chunk)
     return digest.hexdigest()
-
-
-Output = OutputFile  # ALIAS
-claim = reserve_output  # ALIAS

@@ -79,6 +79,3 @@ def load(file: IO[bytes]) -> np.ndarray:
         target = values[block]
         target[:] = np.frombuffer(file.read(target.nbytes), dtype, len(target))
     return values.reshape(shape, order="F" if is_fortran_order else "C")
-
-
-joined = concatenate  # ALIAS

@@ -121,6 +121,3 @@ def _detect_encoding(content: bytes) -> str:
         content, max_bytes=len(content), include_encodings=candidates, compat_names=False
     )
     return detection["encoding"] or "utf-8"
-
-
-lines_of = open_lines  # ALIAS

@@ -9,13 +9,13 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from data_io.base.limits import MAX_VALUE
-from data_io.schema import GAP_WORDS, family_of
+from data_io.schema import MISSING_VALUE_WORDS, family_of
 from data_io.tabular import parsers
 
 UNREADABLE = "unreadable"  # The family of Arrow types that a model cannot learn from.
 # Among categories these may be real values, as "None" is for a kind of garage.
 _MISSING_UNLESS_CATEGORY = pa.array(
-    [*GAP_WORDS, "none", "nat", "-", "--", "\u2013", "\u2014", "?", "."]
+    [*MISSING_VALUE_WORDS, "none", "nat", "-", "--", "\u2013", "\u2014", "?", "."]
 )
 _PADDING = " \t\n\u200b\ufeff\x1a"
 
@@ -93,7 +93,7 @@ class Cells:
         """Returns the texts, with missing values empty. The kind "code" is left as written."""
         codes, values = self.texts
         if kind == "category":
-            is_missing = pc.is_in(pc.ascii_lower(values), pa.array(GAP_WORDS))
+            is_missing = pc.is_in(pc.ascii_lower(values), pa.array(MISSING_VALUE_WORDS))
             # pandas writes whole numbers as 12.0 once their column has a missing value.
             values = pc.replace_substring_regex(values, r"^(-?\d+)\.0$", r"\1")
             values = pc.if_else(is_missing, "", values)

@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Collection, Mapping
 
 from data_io.base.splits import words_of
-from data_io.base.text import as_meant
+from data_io.base.text import loose_spelling
 from data_io.formats.image_lists.sheets import normalize_header
-from data_io.schema import NO, YES, Field, family_of
+from data_io.schema import FALSE_WORDS, TRUE_WORDS, Field, family_of
 from data_io.tabular.cells import UNREADABLE
 from data_io.tabular.column_statistics import (
     FEW,
@@ -293,7 +293,7 @@ class _Column:
             return None  # Among very many names, some are nearly alike by chance.
         usual_spellings: dict[str, str] = {}
         for text in sorted(place_by_text, key=lambda text: -self.statistics.sample[text]):
-            usual = usual_spellings.setdefault(as_meant(text), text)
+            usual = usual_spellings.setdefault(loose_spelling(text), text)
             if usual.lower() != text.lower():
                 cell = LocatedCell(place_by_text[text], text)
                 return (
@@ -351,7 +351,7 @@ class _Column:
             return Field("float64", shape, kind=kind)
         if kind == "boolean":
             spellings = {value: cell.text for value, cell in results.values.items()}
-            words = (spellings.get(0, NO[0]), spellings.get(1, YES[0]))
+            words = (spellings.get(0, FALSE_WORDS[0]), spellings.get(1, TRUE_WORDS[0]))
             return Field("float64", kind=kind, words=words)
         return Field("float64", kind=kind)
 

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from data_io import images
 from data_io.base.errors import BadExample, Faults
 from data_io.base.parallel import ordered_map
 from data_io.base.splits import split_named
 from data_io.formats.tree import Tree
-from data_io.images import depth
+from data_io.images import depth, image_files
 from data_io.schema import Field
 from data_io.storage import files
 from data_io.tabular.cells import Cells
@@ -182,10 +181,10 @@ class TableConverter:
             beside = part.label if part.is_file else None
             path = self._tree.find_image(name_or_content, beside=beside)
             stamp = files.stamp(path)
-            content = images.read_file(path)
+            content = image_files.read_image_file(path)
             self._image_stamps[path] = stamp
         else:
             content = name_or_content
-        if depth.values_of(content) is not None:
+        if depth.high_depth_values(content) is not None:
             raise BadExample("its image has more than 8 bits, which a table's may not")
-        return images.store(content).content
+        return image_files.to_stored_image(content).content

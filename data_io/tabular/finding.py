@@ -65,7 +65,7 @@ def _has_arrays_or_records(tree: Tree, tables: Sequence[str]) -> bool:
 
 def _has_text_or_images(tree: Tree) -> bool:
     """Returns whether the tree has text other than documents, or has images or annotations."""
-    text_files = tree.files_ending(*lines.PLAIN, *lines.JSON)
+    text_files = tree.files_ending(*lines.PLAIN_EXTENSIONS, *lines.JSON_EXTENSIONS)
     return (
         not all(unread_files.is_document(path) for path in text_files)
         or any(has_image_name(path) for path in tree.paths)

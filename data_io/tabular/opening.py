@@ -13,7 +13,7 @@ from data_io.formats.tree import Tree
 from data_io.hints import Hints
 from data_io.sources.source import Source
 from data_io.sources.table import TableSource
-from data_io.storage import cache, files
+from data_io.storage import cache, cache_folder, files
 from data_io.tabular.converting import TableConverter
 from data_io.tabular.parts import DataFramePart, TablePart, open_part
 from data_io.tabular.planning import plan_table
@@ -38,7 +38,7 @@ def open_files(
     """
     trained = hints.trained.to_json() if hints.trained else None
     options = [hints.columns, trained, hints.images, faults.skip]
-    key = [cache.READERS, root, [files.stamp(path) for path in paths], options]
+    key = [cache.READERS_VERSION, root, [files.stamp(path) for path in paths], options]
 
     def convert(folder: str) -> dict[str, Any]:
         cache.note_origin(folder, paths[0] if len(paths) == 1 else root)
@@ -64,7 +64,7 @@ def open_frame(frame: Any, faults: Faults, hints: Hints) -> dict[str, Source]:
     tree = Tree(os.getcwd(), hints)
     converter = _plan_conversion(parts_by_split, tree, faults, use_split_column=True)
     # The sources map the files into memory, and the maps outlive the folder.
-    with files.scratch_folder(files.room_on_disk()) as folder:
+    with files.scratch_folder(cache_folder.spill_folder()) as folder:
         manifest = converter.write(parts_by_split, folder)
         return _open_sources(folder, manifest, faults, part.label)
 

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_io.images import EXTENSIONS
-from data_io.schema import NO, YES
+from data_io.images.image_files import IMAGE_EXTENSIONS
+from data_io.schema import FALSE_WORDS, TRUE_WORDS
 
 Parser = Callable[[pa.Array], np.ndarray]
 
@@ -102,9 +102,9 @@ def _parse_time(texts: pa.Array) -> np.ndarray:
 
 
 def _parse_boolean(texts: pa.Array) -> np.ndarray:
-    words = pa.array([*NO, *YES])
+    words = pa.array([*FALSE_WORDS, *TRUE_WORDS])
     positions = pc.index_in(pc.utf8_lower(texts), words).to_numpy(zero_copy_only=False)
-    return np.where(np.isnan(positions), np.nan, positions >= len(NO))
+    return np.where(np.isnan(positions), np.nan, positions >= len(FALSE_WORDS))
 
 
 def _parse_date(texts: pa.Array, numeric_formats: Sequence[str]) -> np.ndarray:
@@ -135,7 +135,7 @@ def _parse_list_length(texts: pa.Array) -> np.ndarray:
 
 def _parse_image_name(texts: pa.Array) -> np.ndarray:
     """Gives 1 for the name of an image file. A web address does not count."""
-    extensions = "|".join(extension.removeprefix(".") for extension in EXTENSIONS)
+    extensions = "|".join(extension.removeprefix(".") for extension in IMAGE_EXTENSIONS)
     has_extension = matches(texts, rf"(?i)\.({extensions})$")
     return _scatter(has_extension & ~matches(texts, "^https?://"), 1.0)
 

@@ -16,9 +16,9 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from data_io.base.errors import UserError
-from data_io.base.text import clean
+from data_io.base.text import clean_name
 from data_io.formats.image_lists.sheets import BadRowHandler, Sheet
-from data_io.storage import files
+from data_io.storage import cache_folder, files
 
 DELIMITED_EXTENSIONS = (".csv", ".tsv")
 PARQUET_EXTENSIONS = (".parquet", ".pq")
@@ -82,7 +82,7 @@ class TablePart(abc.ABC):
         """`constants` are further columns that have one value throughout the part."""
         self.label = label
         self.names = [
-            clean(str(name)) or f"{UNNAMED_PREFIX}{position}"
+            clean_name(str(name)) or f"{UNNAMED_PREFIX}{position}"
             for position, name in enumerate(names, 1)
         ]
         for name, count in collections.Counter(self.names).items():
@@ -150,7 +150,7 @@ class _ParquetPart(TablePart):
         self.label = path  # `_open` needs it before the base class sets it.
         self._local_path = path
         if not files.is_local(path):  # It is read twice, and at many offsets, so it is copied.
-            self._scratch = tempfile.TemporaryDirectory(dir=files.room_on_disk())
+            self._scratch = tempfile.TemporaryDirectory(dir=cache_folder.spill_folder())
             self._local_path = os.path.join(self._scratch.name, "copy")
             files.fetch(path, self._local_path)
         with self._open() as file:
@@ -238,6 +238,3 @@ def _without_views(array: pa.Array) -> pa.Array:
     if array.type == pa.binary_view():
         return array.cast(pa.large_binary())
     return array
-
-
-is_frame = is_dataframe  # ALIAS

@@ -161,10 +161,3 @@ def _fraction_explained(
     for value in np.unique(train_inputs):
         guess_by_input[value] = best_guess(train_targets[train_inputs == value])
     return 1 - test_error(guess_by_input[inputs[half:]]) / test_error(constant_guess)
-
-
-sample_of = sample_rows  # ALIAS
-gaps_in = missing_rows  # ALIAS
-describe = describe_columns  # ALIAS
-giveaways = find_target_leaks  # ALIAS
-warning = leak_warning  # ALIAS

@@ -14,7 +14,15 @@ import tf_keras
 
 from data_io.base.console import say
 from data_io.base.errors import UserError, abridged, suggest
-from data_io.base.typed import Amount, Count, Fraction, Range, Share, Whole, check_argument
+from data_io.base.typed import (
+    NonNegativeFloat,
+    NonNegativeInt,
+    NumberRange,
+    PositiveInt,
+    Proportion,
+    ProportionBelowOne,
+    check_argument,
+)
 from data_io.images import decode, graph_rendering
 from data_io.images.rendering import Look, render
 from data_io.schema import Schema
@@ -78,25 +86,25 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
         normal_class: The class that raises no alarm. None takes the commonest.
     """
 
-    image_size: Count | tuple[Count, Count] | None = None
+    image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
     backbone: Backbone = backbones.small_net
     pretrained: str | None = None
     pretrained_head: bool = False
-    dropout: Fraction = 0.0
-    label_smoothing: Share = 0.0
-    class_weights: Literal["balanced"] | Mapping[str | int, Amount] | None = None
-    top_k: Whole = 5
-    min_crop_area: Literal["auto"] | Share = 1.0
-    max_crop_aspect: Literal["auto"] | Annotated[float, Range(0.01, 100)] = 1.0
+    dropout: ProportionBelowOne = 0.0
+    label_smoothing: Proportion = 0.0
+    class_weights: Literal["balanced"] | Mapping[str | int, NonNegativeFloat] | None = None
+    top_k: NonNegativeInt = 5
+    min_crop_area: Literal["auto"] | Proportion = 1.0
+    max_crop_aspect: Literal["auto"] | Annotated[float, NumberRange(0.01, 100)] = 1.0
     flip_horizontal: bool = False
     flip_vertical: Literal["auto"] | bool = False
-    lighting: Amount = 0.0
-    eval_crop: Annotated[float, Range(0.01, 1)] | None = None
+    lighting: NonNegativeFloat = 0.0
+    eval_crop: Annotated[float, NumberRange(0.01, 1)] | None = None
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     image_field: str | None = None
     label_field: str | None = None
-    sides: tuple[Count, Count] | None = None
-    balance: Literal["auto"] | Share = 0.0
+    sides: tuple[PositiveInt, PositiveInt] | None = None
+    balance: Literal["auto"] | Proportion = 0.0
     pooling: Literal["auto", "mean", "strongest"] = "mean"
     even_exposure: Literal["auto"] | bool = False
     normal_class: str | int | None = None
@@ -164,7 +172,7 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
         labels = source.labels()
         if labels is None:
             _, label_field = self.fields(self.schema)
-            labels = statistics.class_of_each(source, label_field)
+            labels = statistics.class_per_example(source, label_field)
         return counts[labels] ** -float(balance)
 
     def examples_to_train_on(self, examples: int) -> int:
@@ -223,11 +231,11 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
         if self.interpolation != "bilinear":
             crop, _ = decode.decode_crop(image, look.window)
             pixels = tf.image.resize(crop, self.shape, "bicubic", antialias=True)
-            return graph_rendering.finish(tf.clip_by_value(pixels, 0, 255), look)
+            return graph_rendering.relight_and_flip(tf.clip_by_value(pixels, 0, 255), look)
         height, width = self.shape
         if height != width:  # The native kernel makes only squares.
             crop, _ = decode.decode_crop(image, look.window, max(height, width))
-            return graph_rendering.finish(graph_rendering.resize(crop, self.shape), look)
+            return graph_rendering.relight_and_flip(graph_rendering.resize(crop, self.shape), look)
         pixels, _ = render(image, look)
         return pixels
 

@@ -9,7 +9,8 @@ import tensorflow as tf
 from data_io.base.console import say
 from data_io.base.errors import UserError, abridged
 from data_io.hints import PixelRange
-from data_io.images import decode, depth, is_image_field, is_picture_shaped
+from data_io.images import decode, depth
+from data_io.images.pixel_arrays import is_image_field, is_image_shaped
 from data_io.schema import IMAGE, LABEL, Field, Schema
 from data_io.sources import statistics
 from data_io.sources.source import Source
@@ -19,7 +20,7 @@ _IMAGES_MEASURED = 32
 
 def find_image_field(schema: Schema) -> str:
     """Returns the field named `image`, or else the only array that could be the image."""
-    return _find_field(schema, IMAGE, [is_image_field, is_picture_shaped])
+    return _find_field(schema, IMAGE, [is_image_field, is_image_shaped])
 
 
 def find_label_field(schema: Schema) -> str:
@@ -54,7 +55,7 @@ def _find_field(schema: Schema, role: str, forms: Sequence[Callable[[Field], boo
 def require_images(schema: Schema, name: str) -> None:
     """Raises UserError unless the field holds encoded images, or arrays shaped like images."""
     field = schema.fields[name]
-    if not (is_image_field(field) or is_picture_shaped(field)):
+    if not (is_image_field(field) or is_image_shaped(field)):
         raise UserError(
             f"'{name}' is {field} an example. Images must be encoded, or arrays of shape "
             "(N, H, W), (N, H, W, C) or (N, C, H, W) with up to 4 channels."
@@ -97,7 +98,7 @@ def fit_pixel_range(source: Source, name: str) -> dict[str, PixelRange]:
     dtype = source.schema.fields[name].dtype
     if dtype in ("string", "uint8"):
         return {}
-    lowest, highest = statistics.extremes(source, name)
+    lowest, highest = statistics.value_range(source, name)
     is_fractional = "float" in dtype or dtype == "bool"
     pixel_range = depth.range_of_array(lowest, highest, is_fractional)
     if pixel_range is None:

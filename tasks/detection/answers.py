@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from data_io import images
 from data_io.base.errors import UserError
-from data_io.images import decode, drawing
+from data_io.images import decode, drawing, pixel_arrays
 from tasks.detection.boxes import fractions_to_pixels
 from tasks.exhibits import Answers, Row
 
@@ -82,5 +81,5 @@ def _find_image(inputs: Mapping[str, Any]) -> np.ndarray:
         if isinstance(value, bytes):
             return decode.decode_bytes(value).numpy()
         if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (2, 3):
-            return np.asarray(images.from_array(value).convert("RGB"))
+            return np.asarray(pixel_arrays.image_from_array(value).convert("RGB"))
     raise UserError("The export takes no 8-bit image to draw its boxes on. Drop --draw.")

@@ -27,7 +27,7 @@ def detections(observed: Observed, source: Source, classes: Sequence[str]) -> Ga
         labels = [classes[label] for label in observed["classes"][index]]
         scores = observed["scores"][index]
         pictures.append((drawing.draw_boxes(pixels, boxes, labels, classes, scores), name))
-    return Gallery(f"Detections that score {drawing.DRAWN_SCORE} or more", pictures)
+    return Gallery(f"Detections that score {drawing.MIN_DRAWN_SCORE} or more", pictures)
 
 
 def suspect_labels(observed: Observed, source: Source, classes: Sequence[str]) -> list[Exhibit]:

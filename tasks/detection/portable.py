@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from data_io.images.graph_rendering import GREY
+from data_io.images.graph_rendering import PADDING_GREY
 from tasks.detection import augment, suppression
 from tasks.detection.anchors import Slots
 from tasks.detection.boxes import sizes_as_box_scales
@@ -33,7 +33,7 @@ def build(
         scales = sizes_as_box_scales(augment.fitted_size(features["size"], side))
         return {**detections, "boxes": np.clip(detections["boxes"] / scales, 0, 1)}
 
-    description = f"the whole image, scaled to fit at the top left, on a grey of {GREY}"
+    description = f"the whole image, scaled to fit at the top left, on a grey of {PADDING_GREY}"
     return Portable((side, side), predict, detections_from_file, {"pixels": description})
 
 
@@ -42,7 +42,7 @@ def _size_without_padding(pixels: tf.Tensor) -> tf.Tensor:
 
     Boxes are clipped to the image before suppression, and a portable model is not told its size.
     """
-    is_image = tf.cast(tf.cast(pixels, tf.int32) != GREY, tf.int32)
+    is_image = tf.cast(tf.cast(pixels, tf.int32) != PADDING_GREY, tf.int32)
     positions = np.arange(1, pixels.shape[1] + 1, dtype=np.int32)
     height = tf.reduce_max(tf.reduce_max(is_image, [2, 3]) * positions, axis=1)
     width = tf.reduce_max(tf.reduce_max(is_image, [1, 3]) * positions, axis=1)

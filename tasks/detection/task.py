@@ -13,7 +13,7 @@ import tf_keras
 
 from data_io.base.errors import UserError, abridged
 from data_io.base.internals import with_autograph
-from data_io.base.typed import Amount, Count, Share, check_fields
+from data_io.base.typed import NonNegativeFloat, PositiveInt, Proportion, check_fields
 from data_io.images import decode, drawing
 from data_io.images.rendering import Look, render
 from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL, IMAGE, Schema
@@ -66,20 +66,20 @@ class Detection(Task, DataPreferences, Reporting, Exporting):
         light_last_stage: Whether a small new stage replaces the backbone's last.
     """
 
-    image_size: Count = 256
+    image_size: PositiveInt = 256
     backbone: Backbone = functools.partial(backbones.small_net, stages=4)  # noqa: RUF009
     pretrained: str | None = None
-    head_width: Count = 64
+    head_width: PositiveInt = 64
     head_norm: str = "batch"
-    anchors: Sequence[tuple[Amount, Amount]] | None = None
+    anchors: Sequence[tuple[NonNegativeFloat, NonNegativeFloat]] | None = None
     anchor_masks: Sequence[Sequence[int]] = ((0, 1, 2), (3, 4, 5), (6, 7, 8))
-    zoom: Share = 0.0
+    zoom: Proportion = 0.0
     flip_horizontal: bool = False
     flip_vertical: bool = False
-    lighting: Amount = 0.0
-    max_detections: Count = 100
-    min_score: Share = 0.01
-    max_overlap: Share = 0.5
+    lighting: NonNegativeFloat = 0.0
+    max_detections: PositiveInt = 100
+    min_score: Proportion = 0.01
+    max_overlap: Proportion = 0.5
     light_last_stage: bool = False
 
     reads_columns = False
@@ -147,7 +147,9 @@ class Detection(Task, DataPreferences, Reporting, Exporting):
 
     def fit(self, source: Source) -> Mapping[str, Any]:
         """Fits anchors to the boxes of a sample, as fractions of an image's longer side."""
-        sample = np.sort(holdout.shuffled(len(source), min(len(source), _IMAGES_FOR_ANCHORS)))
+        sample = np.sort(
+            holdout.shuffled_indexes(len(source), min(len(source), _IMAGES_FOR_ANCHORS))
+        )
         box_sizes = []
         for example in source.examples(sample.tolist()):
             height, width = decode.size_of(example[IMAGE])

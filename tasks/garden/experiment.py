@@ -13,7 +13,7 @@ import yaml
 
 from data_io.base.errors import UserError, suggest
 from data_io.base.limits import MAX_NESTING
-from data_io.base.text import parse_yaml, too_deep
+from data_io.base.parsing import parse_yaml, too_deep_error
 from data_io.storage import files
 from data_io.storage.text_files import read_text
 from tasks import internals
@@ -71,7 +71,7 @@ def _read_override(override: Override) -> tuple[str, dict[str, Any]]:
     try:
         text = read_text(override) if is_file else params_dict.nested_csv_str_to_json_str(override)
     except RecursionError:
-        raise too_deep(origin) from None
+        raise too_deep_error(origin) from None
     except ValueError as error:
         raise UserError(f"{override} is not of the form key=value,key=value ({error}).") from error
     values = parse_yaml(text, origin, _YamlLoader) or {}
@@ -86,7 +86,7 @@ def _nest_dotted_keys(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
     for key, value in flatten(values):
         *parent_names, name = key.split(".")
         if len(parent_names) >= MAX_NESTING:
-            raise too_deep(origin)
+            raise too_deep_error(origin)
         parent = nested
         for parent_name in parent_names:
             parent = parent.setdefault(parent_name, {})
@@ -185,6 +185,3 @@ def _refuse_ignored_keys(
         child = vars(config).get(key)
         if isinstance(value, Mapping) and hasattr(child, "as_dict"):
             _refuse_ignored_keys(origin, child, value, f"{prefix}{key}.")
-
-
-read = read_overrides  # ALIAS

@@ -13,9 +13,11 @@ import tensorflow as tf
 from data_io.base.console import say
 from data_io.base.errors import UserError
 from data_io.base.internals import with_autograph
-from data_io.images import decode, is_image_field
+from data_io.images import decode
+from data_io.images.pixel_arrays import is_image_field
 from data_io.pipeline import Batch
 from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL, IMAGE, LABEL, Example, Field, Schema
+from data_io.sources import protocols
 from data_io.sources.source import Source
 from data_io.sources.tfrecord import schemas
 from data_io.sources.tfrecord.whole import WholeRecords
@@ -114,7 +116,7 @@ class _ImageKind(TaskKind):
             names = [texts.get(label) or str(label) for label in range(model_classes)]
             return {"classes": names, "first_label": 0}
 
-        names = list(source.schema.classes or map(str, range(len(source.class_counts()))))
+        names = list(source.schema.classes or map(str, range(len(protocols.class_counts(source)))))
         first_label = self.background_classes(len(names))
         needed = first_label + len(names)
         if needed != model_classes:
@@ -304,7 +306,7 @@ def _native_records(source: Source) -> WholeRecords | None:
 
 def _standard_encoding(image: tf.Tensor, *, jpeg_only: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns bytes that any decoder reads as Lockstep reads `image`, and the (height, width)."""
-    content, pixels, size = decode.opened(image)
+    content, pixels, size = decode.open_image(image)
 
     def encode_pixels() -> tf.Tensor:
         if jpeg_only:

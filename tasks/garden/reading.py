@@ -18,7 +18,7 @@ from data_io.dataset import Data
 from data_io.formats.tree import Tree
 from data_io.hints import Hints
 from data_io.sources import user_file
-from data_io.sources.tfrecord import foreign, packed
+from data_io.sources.tfrecord import foreign, packed, shard_sets
 from data_io.storage import files
 from tasks.adapters.errors import as_user_error
 
@@ -136,7 +136,7 @@ def existing_input_path(params: Any, key: str) -> str | None:
     for pattern in _split_patterns(path):
         try:
             if not files.is_folder(pattern):
-                discover.matching(pattern)
+                discover.matching_files(pattern)
         except UserError as error:
             fix = f"It is {key}.input_path: set that in OVERRIDES, or pass --data."
             raise UserError(f"{error.message.removesuffix('Check the path.')}{fix}") from error
@@ -154,7 +154,7 @@ def native_record_files(
     if not isinstance(data, str | os.PathLike):
         return None
     path = os.fspath(data)
-    if user_file.names_one(path):
+    if user_file.is_source_file(path):
         return None
     root = files.absolute(path)
     if files.is_folder(root):
@@ -164,13 +164,13 @@ def native_record_files(
         paths = list(filter(foreign.is_record_file, tree.others))
         if len(paths) <= len(tree.images) // _IMAGES_PER_RECORD_FILE:
             return None
-        foreign.require_all_shards(paths, None, hints)
+        shard_sets.require_all_shards(paths, None, hints)
     else:
         patterns = [root] if files.exists(root) else _split_patterns(path)
-        paths = [match for pattern in patterns for match in discover.matching(pattern)]
+        paths = [match for pattern in patterns for match in discover.matching_files(pattern)]
         if not foreign.is_record_file(paths[0]):
             return None
         root = discover.common_folder(paths)
         for pattern in patterns:
-            foreign.require_all_shards(paths, pattern, hints)
-    return {TRAIN: paths} if is_one_split else foreign.by_splits(root, paths)
+            shard_sets.require_all_shards(paths, pattern, hints)
+    return {TRAIN: paths} if is_one_split else foreign.group_by_split(root, paths)

@@ -18,7 +18,7 @@ from data_io.base.errors import StorageError, UserError, abridged
 from data_io.base.internals import with_autograph
 from data_io.base.splits import TRAIN
 from data_io.dataset import Data, DataOptions, report_skipped
-from data_io.hints import Hints, refuse_doubt
+from data_io.hints import Hints, refuse_ambiguity
 from data_io.pipeline import Batch
 from data_io.schema import IMAGE, Example, Schema
 from data_io.sources.source import Source
@@ -185,7 +185,7 @@ class Garden(Adapter, Exporting):
     def _refuse_validation_from_tfds(self) -> None:
         tfds_name = self._native.validation_tfds_name
         if tfds_name and not self._native.config.task.validation_data.input_path:
-            refuse_doubt(
+            refuse_ambiguity(
                 f"{self.experiment} validates on '{tfds_name}' from TFDS, "
                 "which Lockstep does not download",
                 f"Set {VALIDATION_DATA}.input_path, or clear its tfds_name to hold out examples",

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tf_keras
 
 from data_io.base.errors import UserError, require_choice
-from data_io.base.typed import Count, Whole
+from data_io.base.typed import NonNegativeInt, PositiveInt
 from tasks.models.layers import NORM_EPSILON, NORM_MOMENTUM, ConvNorm, Stage
 
 _SMALL_IMAGE_SIDE = 32
@@ -35,7 +35,11 @@ def feature_maps(backbone: Callable[[tf.Tensor], Any], images: tf.Tensor) -> lis
 
 @gin.configurable
 def small_net(
-    images: tf.Tensor, width: Count = 16, stages: Whole = 3, depth: Count = 2, norm: str = "batch"
+    images: tf.Tensor,
+    width: PositiveInt = 16,
+    stages: NonNegativeInt = 3,
+    depth: PositiveInt = 2,
+    norm: str = "batch",
 ) -> list[tf.Tensor]:
     """Builds a plain convolutional network that is quick on a CPU.
 

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from data_io import images
-from data_io.images import decode, drawing
+from data_io.images import decode, drawing, image_files
 from tasks.exhibits import Answers, Row
 
 _PER_CLASS_OUTPUTS = ("pixels", "scores")
@@ -35,4 +34,4 @@ class Masks(Answers):
     def draw(self, inputs: Mapping[str, Any], row: Row) -> np.ndarray:
         """Tints the input image with its predicted mask."""
         pixels = decode.decode_bytes(next(iter(inputs.values()))).numpy()
-        return drawing.draw_mask(pixels, np.asarray(images.load(row["mask"])))
+        return drawing.draw_mask(pixels, np.asarray(image_files.load_image(row["mask"])))

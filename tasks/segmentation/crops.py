@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from data_io.schema import IGNORED
+from data_io.schema import IGNORED_PIXEL
 
 DRAWS = 5  # How many uniform random numbers `window` takes.
 _OFF_CENTRE = 0.8  # The chosen pixel lies within this middle fraction of the crop.
@@ -26,7 +26,7 @@ def window(
     for_position = draws[3:5]
     size = tf.shape(mask)[:2]
     sides = tf.minimum(side, size)
-    marked = tf.where((mask[..., 0] > 0) & (mask[..., 0] != IGNORED))
+    marked = tf.where((mask[..., 0] > 0) & (mask[..., 0] != IGNORED_PIXEL))
 
     def corner_around_a_mark() -> tf.Tensor:
         classes = tf.cast(tf.gather_nd(mask[..., 0], marked), tf.int32)

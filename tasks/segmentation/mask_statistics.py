@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from data_io import images
 from data_io.base.console import progress
 from data_io.base.errors import BadExample, UserError
-from data_io.schema import IGNORED, MASK
+from data_io.images import image_files
+from data_io.schema import IGNORED_PIXEL, MASK
 from data_io.sources.source import Source
 from data_io.storage import cache
 
@@ -31,13 +31,13 @@ def measure(source: Source) -> MaskStatistics:
         UserError: If a mask is damaged, or does not hold class indexes.
     """
     key = ["pixels", source.fingerprint(), len(source)]
-    table = cache.numbers("digests", key, lambda: _measure_all(source))
+    table = cache.cached_array("digests", key, lambda: _measure_all(source))
     return MaskStatistics(sizes=table[:, :2], pixel_counts=table[:, 2:])
 
 
 def decode_mask(mask: Any) -> np.ndarray:
     """Returns the [height, width] class indexes of a PNG or of an array, on the host."""
-    values = np.asarray(images.load(mask) if isinstance(mask, bytes) else mask)
+    values = np.asarray(image_files.load_image(mask) if isinstance(mask, bytes) else mask)
     return values[..., 0] if values.shape[2:] == (1,) else values
 
 
@@ -57,6 +57,6 @@ def _measure_one(mask: Any) -> np.ndarray:
     """Returns the mask's height and width, followed by its count of pixels in each class."""
     values = decode_mask(mask)
     if values.ndim != 2 or not np.array_equal(values, values.astype(np.uint8)):
-        raise BadExample(f"it must hold a class index from 0 to {IGNORED} for each pixel")
-    pixel_counts = np.bincount(values[values != IGNORED].astype(int), minlength=1)
+        raise BadExample(f"it must hold a class index from 0 to {IGNORED_PIXEL} for each pixel")
+    pixel_counts = np.bincount(values[values != IGNORED_PIXEL].astype(int), minlength=1)
     return np.concatenate([values.shape, pixel_counts])

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tf_keras
 from tf_keras import layers
 
-from data_io.schema import IGNORED
+from data_io.schema import IGNORED_PIXEL
 from tasks.models.layers import upsample
 from tasks.objectives import Weighted
 
@@ -74,7 +74,7 @@ def losses(mask: tf.Tensor, logits: tf.Tensor) -> dict[str, Weighted]:
     The batch's Dice loss weighs marks by their area, as the metric does. Each image's, for each
     class that it has, keeps small marks from being passed over.
     """
-    counted = tf.cast(mask != IGNORED, tf.float32)
+    counted = tf.cast(mask != IGNORED_PIXEL, tf.float32)
     one_hot = tf.one_hot(tf.cast(mask, tf.int32), logits.shape[-1])
     log_probabilities = tf.nn.log_softmax(logits)
     probabilities = tf.exp(log_probabilities) * counted[..., None]
@@ -102,8 +102,8 @@ def pixel_counts(mask: tf.Tensor, predicted: tf.Tensor, class_count: int) -> dic
         predicted to have it (`claimed`), and that are both (`right`).
     """
     mask = tf.cast(mask, tf.int32)
-    predicted = tf.where(mask == IGNORED, IGNORED, predicted)
-    correct = tf.where(mask == predicted, mask, IGNORED)
+    predicted = tf.where(mask == IGNORED_PIXEL, IGNORED_PIXEL, predicted)
+    correct = tf.where(mask == predicted, mask, IGNORED_PIXEL)
 
     def count(classes: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(tf.one_hot(classes, class_count, dtype=tf.int32), _PIXEL_AXES)

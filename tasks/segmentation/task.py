@@ -13,9 +13,16 @@ import tf_keras
 
 from data_io.base.console import say
 from data_io.base.errors import UserError, abridged
-from data_io.base.typed import Amount, Count, Fraction, Share, check_fields
-from data_io.images import decode, drawing, graph_rendering, is_image_field
-from data_io.schema import IGNORED, IMAGE, MASK, Schema
+from data_io.base.typed import (
+    NonNegativeFloat,
+    PositiveInt,
+    Proportion,
+    ProportionBelowOne,
+    check_fields,
+)
+from data_io.images import decode, drawing, graph_rendering
+from data_io.images.pixel_arrays import is_image_field
+from data_io.schema import IGNORED_PIXEL, IMAGE, MASK, Schema
 from data_io.sources.source import Example, Source
 from tasks import confusion, sizing, transforms
 from tasks.base import Task, without_the_model
@@ -70,18 +77,18 @@ class Segmentation(Task, DataPreferences, Starting, Reporting, Exporting):
         lighting: How much to vary the lighting of the crops.
     """
 
-    image_size: Count | None = None
+    image_size: PositiveInt | None = None
     backbone: Backbone = backbones.small_net
     pretrained: str | None = None
-    decoder_width: Count = 32
-    shrink: Count = 1
+    decoder_width: PositiveInt = 32
+    shrink: PositiveInt = 1
     even_exposure: bool = False
-    marked_images: Fraction = 0.7
-    marked_crops: Share = 0.8
-    zoom: Fraction = 0.0
+    marked_images: ProportionBelowOne = 0.7
+    marked_crops: Proportion = 0.8
+    zoom: ProportionBelowOne = 0.0
     flip_horizontal: bool = False
     flip_vertical: bool = False
-    lighting: Amount = 0.0
+    lighting: NonNegativeFloat = 0.0
 
     monitor = "dice"
     higher_is_better = True
@@ -127,7 +134,7 @@ class Segmentation(Task, DataPreferences, Starting, Reporting, Exporting):
             raise UserError(
                 "No training mask marks a pixel. If all the defects are in the test split, as "
                 "MVTec's are, pass --train_splits=train,test and score on what is held out. In "
-                f"arrays, classes count from 1, and {IGNORED} is ignored."
+                f"arrays, classes count from 1, and {IGNORED_PIXEL} is ignored."
             )
         if palette := source.schema.legend:
             classes = list(palette.names)
@@ -195,7 +202,7 @@ class Segmentation(Task, DataPreferences, Starting, Reporting, Exporting):
         tiles = tiling.cut_image(pixels)
         shape = [tile_count, tiling.side, tiling.side]
         padding = [[0, tile_count - tf.shape(tiles)[0]], [0, 0], [0, 0]]
-        padded_masks = tf.pad(tiling.cut_mask(mask), padding, constant_values=IGNORED)
+        padded_masks = tf.pad(tiling.cut_mask(mask), padding, constant_values=IGNORED_PIXEL)
         padded_tiles = tf.ensure_shape(tf.pad(tiles, [*padding, [0, 0]]), [*shape, 3])
         features = {"tiles": padded_tiles, "count": tf.shape(tiles)[0]}
         targets = {"mask": tf.ensure_shape(padded_masks, shape), "size": tf.shape(mask)[:2]}
@@ -272,7 +279,9 @@ class Segmentation(Task, DataPreferences, Starting, Reporting, Exporting):
 
     def preview(self, features: Any, targets: Any) -> tuple[np.ndarray, str]:
         mask = targets["mask"][0]
-        names = [self.classes[index] for index in np.unique(mask) if index not in (0, IGNORED)]
+        names = [
+            self.classes[index] for index in np.unique(mask) if index not in (0, IGNORED_PIXEL)
+        ]
         return drawing.draw_mask(features["tiles"][0], mask), ", ".join(names)
 
     def cheaper_variants(self) -> Sequence[Variant]:

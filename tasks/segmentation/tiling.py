@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from data_io.schema import IGNORED
+from data_io.schema import IGNORED_PIXEL
 
 _OVERLAP_DIVISOR = 8  # Neighbouring tiles overlap by at least an eighth of a side.
 
@@ -41,8 +41,8 @@ class Tiling:
         owns_column = self._is_owned(width)
         is_owned = owns_row[:, None, :, None] & owns_column[:, None]
         is_owned = tf.reshape(is_owned, [-1, self.side, self.side])
-        tiles = self._cut(self._pad_to_a_tile(mask, IGNORED), size)[..., 0]
-        return tf.where(is_owned, tiles, tf.cast(IGNORED, tiles.dtype))
+        tiles = self._cut(self._pad_to_a_tile(mask, IGNORED_PIXEL), size)[..., 0]
+        return tf.where(is_owned, tiles, tf.cast(IGNORED_PIXEL, tiles.dtype))
 
     def join(
         self, tiles: tf.Tensor, sizes: tf.Tensor, thumbnail_side: int | None = None

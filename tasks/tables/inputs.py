@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from data_io import images
+from data_io.images import image_files, pixel_arrays
 from data_io.images.rendering import Look, render
-from data_io.permutation import below, mix
+from data_io.permutation import hash_pair, to_range
 from data_io.schema import Example, Field, Schema
 from data_io.sources.source import Source
 from tasks import transforms
@@ -42,7 +42,9 @@ _RANDOM_RANGE = 1 << 20
 
 _IMAGE_SIDE_RANGE = (16, 64)
 _IMAGES_TO_MEASURE = 64
-_BLANK_IMAGE = images.encode(images.from_array(np.zeros((1, 1, 3), np.uint8)), "PNG")
+_BLANK_IMAGE = image_files.encode_image(
+    pixel_arrays.image_from_array(np.zeros((1, 1, 3), np.uint8)), "PNG"
+)
 
 
 def fit_inputs(source: Source, sample: Example, names: Sequence[str]) -> dict[str, Any]:
@@ -79,7 +81,7 @@ def _fit_categories(counts: Mapping[str, int]) -> dict[str, Any]:
 
 def _fit_images(encoded_images: np.ndarray) -> dict[str, Any]:
     first_images = encoded_images[:_IMAGES_TO_MEASURE]
-    sides = [min(images.open_header(image).size) for image in first_images if image]
+    sides = [min(image_files.open_header(image).size) for image in first_images if image]
     return {"side": int(np.clip(np.median(sides or 0), *_IMAGE_SIDE_RANGE))}
 
 
@@ -234,8 +236,8 @@ class InputColumns:
             unseen_rows.append(len(chance_by_row))
             counts = self.fitted[name]["gaps"], *self.fitted[name]["counts"]
             chance_by_row += [0.0, *(1 / (1 + count) for count in counts)]
-        hashes = mix(tf.cast(seeds[:, :1], tf.int64), np.arange(len(unseen_rows)))
-        random_numbers = below(hashes, _RANDOM_RANGE)
+        hashes = hash_pair(tf.cast(seeds[:, :1], tf.int64), np.arange(len(unseen_rows)))
+        random_numbers = to_range(hashes, _RANDOM_RANGE)
         thresholds = (np.array(chance_by_row) * _RANDOM_RANGE).astype(np.int64)
         is_hidden = random_numbers < tf.gather(thresholds, embedding_rows)
         return tf.where(is_hidden, unseen_rows, embedding_rows)

@@ -60,21 +60,21 @@ class TableEncoder(Encoder):
             raise UserError("The table has no columns but outputs and ids. Name some in INPUTS.")
         _refuse_clashing_names(list(kinds))
 
-        sample = profile.sample_of(source)
+        sample = profile.sample_rows(source)
         say(_describe_inputs(self.schema, input_names))
         outputs = {
             name: _fit_output(source, name, kind, sample[name]) for name, kind in kinds.items()
         }
-        giveaways = profile.giveaways(source.select([*input_names, *kinds]), sample, kinds)
+        giveaways = profile.find_target_leaks(source.select([*input_names, *kinds]), sample, kinds)
         for giveaway in giveaways.items():
-            say(profile.warning(*giveaway))
+            say(profile.leak_warning(*giveaway))
         return {"inputs": fit_inputs(source, sample, input_names), "outputs": outputs}
 
     def check(self, source: Source) -> None:
         """Refuses a split in which an output has no value, as it could not be scored."""
         for name in self.roles.output_kinds:
             chunks = (chunk[name] for _, chunk in source.select([name]).scan())
-            if all(profile.gaps_in(values).all() for values in chunks):
+            if all(profile.missing_rows(values).all() for values in chunks):
                 raise UserError(
                     f"'{name}' has no value in the {len(source):,} rows to be scored, from "
                     f"{source.where(0)} on. Give rows that have one, or raise --holdout."
@@ -159,7 +159,7 @@ def _fit_output(
         fitted["kind"] = inferred_kind
 
     message = f"Output: {name}, {column_class(name, field, fitted).describe()}."
-    if missing_fraction := profile.gaps_in(sample).mean():
+    if missing_fraction := profile.missing_rows(sample).mean():
         message += f" The {missing_fraction:.2%} of rows that have none are left out for it."
     say(message)
     return fitted

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from data_io.schema import GAP_WORDS, NO, YES, Field
+from data_io.schema import FALSE_WORDS, MISSING_VALUE_WORDS, TRUE_WORDS, Field
 from data_io.sources.source import Source
 
 NOT_FOUND = -1
@@ -50,7 +50,7 @@ def normalize_name(name: str, field: Field) -> str:
 
 def vocabulary(categories: Sequence[str], field: Field) -> list[str]:
     """Returns the words that mean a missing value, followed by the normalized `categories`."""
-    missing_words = [""] if field.kind == "code" else GAP_WORDS
+    missing_words = [""] if field.kind == "code" else MISSING_VALUE_WORDS
     return [*missing_words, *(normalize_name(category, field) for category in categories)]
 
 
@@ -89,11 +89,11 @@ def as_numbers(values: tf.Tensor, name: str, field: Field) -> tf.Tensor:
     if values.dtype != tf.string:
         return values
     texts = normalize(values, field)
-    is_missing = look_up(texts, [*GAP_WORDS, "none", "nat"]) != NOT_FOUND
+    is_missing = look_up(texts, [*MISSING_VALUE_WORDS, "none", "nat"]) != NOT_FOUND
     if field.family == "boolean":
-        indexes = look_up(texts, [*NO, *YES])
+        indexes = look_up(texts, [*FALSE_WORDS, *TRUE_WORDS])
         is_parsed = indexes != NOT_FOUND
-        numbers = tf.cast(indexes >= len(NO), tf.float64)
+        numbers = tf.cast(indexes >= len(FALSE_WORDS), tf.float64)
         expected = "true or false"
     else:
         texts = tf.strings.upper(texts)

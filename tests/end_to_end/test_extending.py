@@ -59,7 +59,7 @@ def test_they_work_with_every_command(database, tmp_path, lockstep):
 def test_a_new_source_is_renumbered_and_verified_without_saying_how(database, tmp_path, lockstep):
     data = f"photo_table.py:{tmp_path}/photos.db"
     splits = samples.opened(data)
-    renumbered = dataset.conform(splits["validation"], splits["train"].schema)
+    renumbered = dataset.conform_to_schema(splits["validation"], splits["train"].schema)
     assert [int(example["label"]) for example in renumbered.examples()] == [2, 1]
 
     database.execute("UPDATE photos SET jpeg = substr(jpeg, 1, 300) WHERE rowid = 3")

@@ -11,7 +11,7 @@ from data_io.sources.tfrecord.schemas import RecordFields
 from data_io.storage import files
 from tests import samples
 from trainer.jobs.predict import prediction_files
-from trainer.store.examples import Examples
+from trainer.store.examples import RunExamples
 
 
 def write_noise(bucket, records, size):
@@ -83,9 +83,9 @@ def test_a_table_in_a_bucket_is_the_same_as_on_a_disk(bucket, table):
 
 
 def test_a_runs_examples_and_earlier_answers_are_known_again_in_a_bucket(bucket):
-    Examples(np.arange(5, dtype=np.uint64), np.array([2]), "abc").save(bucket.url)
-    found = Examples.load(bucket.url)
+    RunExamples(np.arange(5, dtype=np.uint64), np.array([2]), "abc").save(bucket.url)
+    found = RunExamples.load(bucket.url)
     assert (found.trained.tolist(), found.held.tolist()) == ([0, 1, 2, 3, 4], [2])
     for name in ("a.csv", "a.parquet"):
         prediction_files.write_rows(path := f"{bucket.url}/{name}", [{"id": 0, "score": 0.5}])
-        assert prediction_files.looks_like_answers(path, ["score"])
+        assert prediction_files.looks_like_predictions(path, ["score"])

@@ -17,7 +17,7 @@ from tensorflow.python.distribute.values import DistributedVariable
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 
 from tests.stand_ins import network
-from trainer.cluster.rehearsal import Resolver
+from trainer.cluster.rehearsal import StandInResolver
 
 CORES_A_HOST = 2
 
@@ -34,7 +34,7 @@ def attached(addresses=()):
     network.require_isolation()
     resolvers, resolver = (
         tf.distribute.cluster_resolver,
-        Resolver(range(1, 1 + CORES_A_HOST), addresses),
+        StandInResolver(range(1, 1 + CORES_A_HOST), addresses),
     )
     with (
         mock.patch.object(resolvers, "TPUClusterResolver", lambda name: resolver),

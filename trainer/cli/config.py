@@ -14,11 +14,11 @@ from data_io.dataset import DataOptions
 from data_io.sources.source import InputOptions
 from data_io.sources.tfrecord.schemas import RecordFields
 from tasks.base import Task
-from trainer import internals
 from trainer.cli import configurables, gin_checks, gin_loading, recipes, stored_config
 from trainer.cli.gin_files import Binding, IncludeOptions, Script
 from trainer.cli.task_files import script_for_task_file
 from trainer.engine.hooks import Hook
+from trainer.internals import gin_registry
 from trainer.jobs.train.starting import Configuration
 from trainer.settings import Optimization, Settings
 from trainer.store import record, trust
@@ -94,7 +94,7 @@ class Config(Configuration):
 
     def values(self) -> dict[str, Any]:
         """Returns, as JSON, what gin has passed to the task and its parts so far, with defaults."""
-        arguments_read = internals.gin_arguments_read()
+        arguments_read = gin_registry.arguments_read()
         macros = {
             f"%{scope}": value
             for (scope, full_name, _), value in arguments_read.items()
@@ -155,7 +155,7 @@ def parse(
     paths = [recipes.locate(name) for name in gin_files]
     folders = [os.path.dirname(path) for path in paths if not recipes.is_shipped(path)]
     folders.append(os.getcwd())
-    run_folder = record.run_folder(model_dir) if model_dir else None
+    run_folder = record.resolve_model_dir(model_dir) if model_dir else None
     run_config = stored_config.read_in_place_of_recipes(run_folder) if run_folder else None
     omits_recipes = run_config is not None
 

@@ -16,10 +16,10 @@ from data_io.dataset import DataOptions
 from data_io.sources.source import InputOptions
 from data_io.sources.tfrecord.schemas import RecordFields
 from tasks.base import Task
-from trainer import internals
 from trainer.cli.gin_files import Binding, Script
 from trainer.engine.hooks import After, Hook
 from trainer.engine.plateau import ReduceOnPlateau
+from trainer.internals import gin_registry
 from trainer.settings import Group, Optimization, Settings
 
 # Gin files name the optimizers and schedules under these modules by their full paths.
@@ -76,7 +76,7 @@ def register_library_names_in(script: Script) -> None:
     """
     for binding in script.bindings:
         for name in (binding.selector, *binding.references()):
-            if name.startswith(LIBRARY_PREFIXES) and not internals.gin_configurables(name):
+            if name.startswith(LIBRARY_PREFIXES) and not gin_registry.configurables(name):
                 _register_library_name(name, binding)
 
 

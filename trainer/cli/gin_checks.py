@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from data_io.base import typed
 from data_io.base.errors import UserError, suggest
-from trainer import internals
 from trainer.cli import recipes
 from trainer.cli.gin_files import Binding, Macro, Script
+from trainer.internals import gin_registry
 
 
 class _Target(NamedTuple):
@@ -22,7 +22,7 @@ class _Target(NamedTuple):
 
 
 def _target(binding: Binding) -> _Target:
-    full_names = {} if binding.is_macro else internals.gin_configurables(binding.selector)
+    full_names = {} if binding.is_macro else gin_registry.configurables(binding.selector)
     return _Target(binding.scope, next(iter(full_names), binding.selector), binding.argument)
 
 
@@ -43,7 +43,7 @@ def refuse_unknown_names(bindings: Iterable[Binding]) -> None:
         if binding.is_macro:
             continue
         _require_configurable(binding.selector, binding)
-        _, configurable = internals.gin_configurables(binding.selector).popitem()
+        _, configurable = gin_registry.configurables(binding.selector).popitem()
         parameters = list(inspect.signature(configurable.wrapped).parameters)
         if binding.argument not in parameters and "kwargs" not in parameters:
             raise UserError(
@@ -53,8 +53,8 @@ def refuse_unknown_names(bindings: Iterable[Binding]) -> None:
 
 
 def _require_configurable(selector: str, binding: Binding) -> None:
-    if not internals.gin_configurables(selector):
-        names = {configurable.name for configurable in internals.gin_configurables().values()}
+    if not gin_registry.configurables(selector):
+        names = {configurable.name for configurable in gin_registry.configurables().values()}
         raise UserError(
             f"{binding.where}: nothing is called '{selector}'. {suggest(selector, names)}"
         )
@@ -70,7 +70,7 @@ def check_macros(bindings: Sequence[Binding]) -> None:
             fix = _overridden_use(name, bindings) or suggest(name, used)
             raise UserError(f"{macro.where}: Nothing uses the macro {name}. {fix}")
     for name in sorted(used - defined.keys()):
-        if not internals.is_gin_constant(name):
+        if not gin_registry.is_constant(name):
             raise UserError(
                 f"The macro %{name} has no value. Add `{name} = ...`. {suggest(name, defined)}"
             )
@@ -110,7 +110,7 @@ def check_types(bindings: Sequence[Binding]) -> None:
             subject += f" (for {binding.name})"
         if isinstance(origin.value, float) and math.isinf(origin.value):  # Gin cannot store it.
             raise UserError(f"{subject} is too large. Use a finite number.")
-        for configurable in internals.gin_configurables(binding.selector).values():
+        for configurable in gin_registry.configurables(binding.selector).values():
             typed.check_argument(configurable.wrapped, binding.argument, origin.value, subject)
 
 
@@ -133,7 +133,7 @@ def epochs_replace_steps(bindings: Sequence[Binding]) -> bool:
 
 def unread_bindings(bindings: Sequence[Binding]) -> list[Binding]:
     """Returns the bindings that a user wrote, and that gin has passed to no call so far."""
-    arguments_read = internals.gin_arguments_read()
+    arguments_read = gin_registry.arguments_read()
 
     def is_read(target: _Target) -> bool:
         return any(

@@ -12,7 +12,7 @@ from gin import config_parser
 
 from data_io.base.errors import UserError
 from data_io.base.limits import MAX_NESTING
-from data_io.base.text import TOO_DEEP, too_deep
+from data_io.base.parsing import TOO_DEEP, too_deep_error
 from data_io.storage.text_files import read_text
 from trainer.cli import recipes
 
@@ -152,7 +152,7 @@ class Script:
         try:
             return list(config_parser.ConfigParser(io.StringIO(self.text), _KeepUnresolved()))
         except RecursionError:
-            raise too_deep(self.where()) from None
+            raise too_deep_error(self.where()) from None
         except (SyntaxError, tokenize.TokenError) as error:
             first_line = error.args[0].splitlines()[0]
             cause = re.sub(r"(on line \d+)?: <ast\..*", "", first_line).strip()
@@ -165,7 +165,7 @@ class Script:
         scope, selector, argument, value, location = statement
         binding = Binding(scope, selector, argument, value, self, location.line_num)
         if _is_too_deep(value):
-            raise too_deep(binding.where)
+            raise too_deep_error(binding.where)
         self.own_bindings.append(binding)
         self.bindings.append(binding)
 

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 import gin
 
 from data_io.base.errors import UserError
-from trainer import internals
 from trainer.cli import configurables, gin_checks
 from trainer.cli.gin_files import Script
+from trainer.internals import gin_registry
 
 # Gin logs an error for each place where an included file is not, even if it then finds the file.
 logging.getLogger().addFilter(lambda record: record.module != "resource_reader")
@@ -50,7 +50,7 @@ def apply_scripts(scripts: Sequence[Script], import_folders: Sequence[str]) -> N
     def has_include(name: str) -> bool:
         return name in open_scripts[-1].included
 
-    with internals.gin_reading_first(open_include, has_include):
+    with gin_registry.reading_first(open_include, has_include):
         for script in scripts:
             with open_script(script) as text:
                 gin.parse_config(text)

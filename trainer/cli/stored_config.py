@@ -27,7 +27,7 @@ def require_writable(model_dir: str) -> None:
     if ownership.has_content(path):
         is_written_by_gin = GIN_HEADING_RULE.encode() in files.read_bytes(path)
         if not (is_written_by_gin and _has_record(model_dir)):
-            raise run_folder.not_ours(path)
+            raise run_folder.foreign_file_error(path)
 
 
 def write(

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from data_io.base.errors import RunFailed
-from trainer import internals
 from trainer.cluster import failures
+from trainer.internals import tf_runtime
 
 WORD_BYTES = 8  # Workers exchange int64 words.
 _EXCHANGE_WORDS = 512
@@ -133,7 +133,7 @@ class Cluster:
             stack.enter_context(self.on_this_machine())
             stack.enter_context(self.watching_peers())
             if self.workers > 1:
-                stack.enter_context(internals.without_broadcast_of_initial_values(self.strategy))
+                stack.enter_context(tf_runtime.without_broadcast_of_initial_values(self.strategy))
             yield
 
     @contextlib.contextmanager

@@ -8,7 +8,7 @@ import time
 import tensorflow as tf
 
 from data_io.base.errors import RunFailed, UserError
-from trainer import internals
+from trainer.internals import tf_runtime
 
 LOST_CONNECTION_ERRORS = (
     tf.errors.UnavailableError,
@@ -28,7 +28,7 @@ def report_to_peers(role: str, error: Exception) -> None:
     cause = getattr(error, "message", None) or f"{type(error).__name__}: {error}"
     text = f"The job failed on {role}: {cause}"[:_MAX_REPORT_LENGTH]
     with contextlib.suppress(tf.errors.OpError):  # Another worker's report came first.
-        internals.report_to_cluster(tf.errors.ABORTED, f"<lockstep {kind}>{text}</lockstep>")
+        tf_runtime.report_to_cluster(tf.errors.ABORTED, f"<lockstep {kind}>{text}</lockstep>")
     time.sleep(_SECONDS_TO_ARRIVE)
 
 

@@ -50,7 +50,3 @@ def stand_in_tpu() -> Cluster:
     cores = min(2, len(tf.config.list_logical_devices("CPU")))
     strategy = tf.distribute.TPUStrategy(StandInResolver(range(cores)))
     return Cluster(strategy, f"{cores} stand-ins for TPU cores", "TPU")
-
-
-Resolver = StandInResolver  # ALIAS
-tpu = stand_in_tpu  # ALIAS

@@ -101,11 +101,3 @@ def run_if(condition: tf.Tensor | bool, function: Callable[..., Any], *args: Any
         function(*args)
     else:
         tf.distribute.get_replica_context().merge_call(run_on_all, (condition, args))
-
-
-summed = all_reduce_sum  # ALIAS
-can_sum_as_it_is = can_all_reduce  # ALIAS
-gathered = all_gather  # ALIAS
-piece = nth_piece  # ALIAS
-carrier = transport_dtype  # ALIAS
-only_if = run_if  # ALIAS

@@ -96,6 +96,3 @@ def _start_dispatcher(host: str, port: int) -> tf.data.experimental.service.Disp
             return tf.data.experimental.service.DispatchServer(config)
         except (tf.errors.OpError, RuntimeError) as error:
             raise UserError(f"Cannot listen on port {port}. Choose another with --port.") from error
-
-
-reach = checked_url  # ALIAS

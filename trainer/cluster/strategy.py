@@ -9,9 +9,9 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from data_io.base.errors import UserError
-from trainer import internals
 from trainer.cluster import gpus, loopback, processes, slurm
 from trainer.cluster.coordination import Cluster
+from trainer.internals import tf_runtime
 
 _Resolver: TypeAlias = tf.distribute.cluster_resolver.ClusterResolver
 _CONNECT_FIRST = (
@@ -81,7 +81,7 @@ def _split_cpu(count: int) -> list[str]:
     except RuntimeError as error:  # TensorFlow has already set up its devices.
         existing = len(tf.config.list_logical_devices("CPU"))
         if existing == 1 and count > 1:
-            internals.split_cpu_after_start(count)
+            tf_runtime.split_cpu_after_start(count)
         elif existing < count:
             raise UserError(
                 f"The CPU is already split into {existing} devices, so it cannot be split into "
@@ -181,11 +181,3 @@ def _connect_tpu(name: str) -> Cluster:
     strategy = tf.distribute.TPUStrategy(resolver)
     description = f"{strategy.num_replicas_in_sync} TPU replicas (TPUStrategy)"
     return Cluster(strategy, description, "TPU", remote_input=name != "local")
-
-
-local = single_replica  # ALIAS
-from trainer.cluster.coordination import Cluster as Cluster  # noqa: E402  # ALIAS
-from trainer.cluster.placement import gather_from_replicas as gather  # noqa: E402, F401  # ALIAS
-from trainer.cluster.placement import has_remote_input as reads_elsewhere  # noqa: E402, F401  # ALIAS
-from trainer.cluster.placement import loop_device as loop_device  # noqa: E402  # ALIAS
-from trainer.cluster.placement import on_devices as on_devices  # noqa: E402  # ALIAS

@@ -27,11 +27,3 @@ def _settle(future: Future[T], work: Callable[[], T], kept_errors: type[BaseExce
         future.set_result(work())
     except kept_errors as error:
         future.set_exception(error)
-
-
-class Errand(Future[T]):  # ALIAS, by hand
-    def __init__(self, work: Callable[[], T]) -> None:
-        super().__init__()
-        Thread(target=_settle, args=(self, work, BaseException), daemon=True).start()
-
-    is_over = property(Future.done)

@@ -7,8 +7,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from data_io.base import json_values
 from data_io.base.errors import UserError
-from data_io.storage import files
 from trainer.engine.hooks import After, Hook
 from trainer.store.progress import Progress
 
@@ -78,4 +78,6 @@ def _signature(hook: Hook) -> str:
         values += [inner.__qualname__, code.co_code.hex(), *code.co_names, *code.co_consts]
         values += [*inspect.getclosurevars(inner).nonlocals.values(), *(inner.__defaults__ or ())]
     plain_types = str | int | float | os.PathLike
-    return files.digest([str(value) for value in values if isinstance(value, plain_types)])
+    return json_values.json_digest(
+        [str(value) for value in values if isinstance(value, plain_types)]
+    )

@@ -16,11 +16,11 @@ import numpy as np
 
 from data_io.base.console import say
 from data_io.base.errors import RunFailed, UserError, require_choice
-from trainer.cluster.strategy import Cluster
+from trainer.cluster.coordination import Cluster
 from trainer.engine.optim.updates import RateAdjustment
 from trainer.engine.run_log import RunLog
 from trainer.engine.state import TrainState
-from trainer.metric_values import named_apart, plain
+from trainer.metric_values import prefix_reserved_names, to_strict_json
 from trainer.store.progress import HOOK_STATE_BYTES, Progress
 
 LOOP = "loop"
@@ -116,7 +116,7 @@ class Event(Mapping[str, Any]):
 
     def log(self, name: str, value: float) -> None:
         """Adds a number to metrics.jsonl and to TensorBoard, at this step."""
-        number = plain(value)
+        number = to_strict_json(value)
         self.logged[name] = float(number) if isinstance(number, numbers.Real) else number
 
     def log_image(self, name: str, pixels: Any) -> None:
@@ -271,7 +271,7 @@ class HookRunner:
         if event.stops:
             progress = dataclasses.replace(progress, stopped_of=self.total_steps)
         if event.logged or event.images:
-            self.log.hook(progress.step, kind, named_apart(event.logged), event.images)
+            self.log.hook(progress.step, kind, prefix_reserved_names(event.logged), event.images)
         return progress
 
     def _rates(self, progress: Progress) -> dict[str, RateAdjustment]:

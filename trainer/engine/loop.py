@@ -14,8 +14,8 @@ from typing import Any
 import tensorflow as tf
 
 from data_io.base.console import say
+from trainer.cluster.coordination import Cluster
 from trainer.cluster.signals import StopRequest
-from trainer.cluster.strategy import Cluster
 from trainer.engine import background
 from trainer.engine.evaluation.aggregation import Evaluation
 from trainer.engine.evaluation.eval_step import EvalOutput

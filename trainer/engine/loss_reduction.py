@@ -74,7 +74,7 @@ class PerExampleReduction(LossReduction):
 
     def exchange(self, batch: Batch, values: dict[str, WeightedSum]) -> GlobalBatchValues:
         replica_sums = tf.nest.map_structure(tf.reduce_sum, values)
-        return GlobalBatchValues(shared=replicas.summed(replica_sums))
+        return GlobalBatchValues(shared=replicas.all_reduce_sum(replica_sums))
 
     def contribution(
         self, per_example: Scores, global_values: GlobalBatchValues, batch_fraction: float
@@ -102,7 +102,7 @@ class WholeBatchReduction(LossReduction):
 
     def exchange(self, batch: Batch, values: Any) -> GlobalBatchValues:
         network = self.network
-        global_batch, all_outputs = replicas.gathered((batch._replace(features=()), values))
+        global_batch, all_outputs = replicas.all_gather((batch._replace(features=()), values))
         float_outputs = _floats(all_outputs)
         # In the order of the tags, the loss does not depend on which replica had which example.
         order = tf.argsort(global_batch.tags, stable=True)

@@ -184,7 +184,7 @@ class Microbatches:
         tensors = tf.nest.flatten(rows)
         if not tensors:
             return rows
-        return replicas.piece(rows, index, tensors[0].shape[0] // self._size)
+        return replicas.nth_piece(rows, index, tensors[0].shape[0] // self._size)
 
     def _compiled(self, function: Callable[..., T]) -> Callable[..., T]:
         return tf.function(function, jit_compile=True) if self._xla else function

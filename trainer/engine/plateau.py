@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from data_io.base.console import say
-from data_io.base.typed import Amount, Count, Fraction, check_fields
+from data_io.base.typed import NonNegativeFloat, PositiveInt, ProportionBelowOne, check_fields
 from trainer.engine.hooks import EVALUATION, Event
 from trainer.monitor import Monitor
 
@@ -29,10 +29,10 @@ class ReduceOnPlateau:
     kind = EVALUATION
 
     monitor: str = "min:loss"
-    factor: Fraction = 0.1
-    patience: Count = 3
-    min_delta: Amount = 0.0
-    min_learning_rate: Amount = 0.0
+    factor: ProportionBelowOne = 0.1
+    patience: PositiveInt = 3
+    min_delta: NonNegativeFloat = 0.0
+    min_learning_rate: NonNegativeFloat = 0.0
 
     def __post_init__(self) -> None:
         check_fields(self)

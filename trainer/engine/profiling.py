@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import tensorflow as tf
 
 from data_io.base.console import say
-from trainer.cluster.strategy import Cluster
+from trainer.cluster.coordination import Cluster
 
 _MIN_POD_TRACE_SECONDS = 2.0
 _MAX_POD_TRACE_SECONDS = 10.0

@@ -9,11 +9,11 @@ import orbit
 import tensorflow as tf
 
 from data_io import pipeline
+from data_io.base.internals import with_autograph
 from data_io.base.parallel import core_count
 from data_io.pipeline import PADDING, Batch
 from tasks.base import Task, is_without_the_model
-from trainer import internals
-from trainer.cluster.strategy import gather, loop_device, on_devices
+from trainer.cluster.placement import gather_from_replicas, loop_device, on_devices
 from trainer.engine import steps
 from trainer.engine.evaluation.aggregation import Aggregator, Evaluation
 from trainer.engine.evaluation.eval_step import EvalOutput, eval_step
@@ -22,6 +22,7 @@ from trainer.engine.input.feeding import distribute
 from trainer.engine.input.task_input import inspect_input
 from trainer.engine.microbatches import Microbatches, ReplicaCall
 from trainer.engine.state import TrainState
+from trainer.internals import tf_runtime
 from trainer.model import scores
 from trainer.model.network import Network
 from trainer.model.objectives import ResolvedObjective
@@ -144,7 +145,7 @@ class Trainer(orbit.StandardTrainer):
 
     def create_train_loop_fn(self) -> Callable[[Any, tf.Tensor], Any]:
         """Like Orbit's own loop, but without AutoGraph, which would slow every start down."""
-        train_step = internals.with_autograph(self.train_step)  # A subclass may need it.
+        train_step = with_autograph(self.train_step)  # A subclass may need it.
 
         def train_loop(iterator: Any, step_count: tf.Tensor) -> None:
             for total in (self._sums, self._input_wait, self._first_nonfinite_steps):
@@ -187,7 +188,7 @@ class Trainer(orbit.StandardTrainer):
 
     def end_input(self) -> None:
         """Stops the input's threads. The next `train` starts `train_dataset` from its beginning."""
-        internals.drop_iterator(self)
+        tf_runtime.drop_iterator(self)
 
 
 @contextlib.contextmanager
@@ -309,4 +310,6 @@ class Evaluator(orbit.AbstractEvaluator):
             )
 
         per_replica = self._strategy.run(replica_step, (next(iterator),))
-        return tf.nest.map_structure(lambda values: gather(self._strategy, values), per_replica)
+        return tf.nest.map_structure(
+            lambda values: gather_from_replicas(self._strategy, values), per_replica
+        )

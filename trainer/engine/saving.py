@@ -15,14 +15,14 @@ import numpy as np
 
 from data_io.base.console import say
 from data_io.base.errors import StorageError
-from trainer.cluster.strategy import Cluster
+from trainer.cluster.coordination import Cluster
 from trainer.engine import background
 from trainer.engine.input.resumable_iterator import ResumableIterator
 from trainer.engine.run_log import RunLog
 from trainer.engine.state import TrainState
 from trainer.errors import Diverged
 from trainer.model.reference_outputs import ModelProbe, ReferenceOutputs
-from trainer.store.checkpoints import AVERAGES, PROOF, WEIGHTS, Checkpoints, Values
+from trainer.store.checkpoints import AVERAGES, REFERENCE_OUTPUTS, WEIGHTS, Checkpoints, Values
 from trainer.store.iterator_states import IteratorState, IteratorStates
 from trainer.store.progress import Progress
 
@@ -142,7 +142,7 @@ class Saver:
         with self.cluster.on_this_machine():
             values = dict(snapshot.values)
             for name, outputs in snapshot.get_reference_outputs().items():
-                values[PROOF + name] = outputs
+                values[REFERENCE_OUTPUTS + name] = outputs
             self.log.try_flush()  # First, or a kill would leave a checkpoint ahead of the log.
             Checkpoints(self.model_dir).save(progress, values, self.keep)
             self.log.try_flush()  # This does nothing unless the first failed.

@@ -143,11 +143,12 @@ def _means_over_replicas(variables: Sequence[tf.Variable]) -> list[tf.Tensor]:
     # Reading such a variable across replicas gives their mean, but not within a TPU program.
     replica_count = tf.distribute.get_replica_context().num_replicas_in_sync
     values = [
-        tf.cast(variable.read_value(), replicas.carrier(variable.dtype)) for variable in variables
+        tf.cast(variable.read_value(), replicas.transport_dtype(variable.dtype))
+        for variable in variables
     ]
     return [
         tf.cast(total / replica_count, variable.dtype)
-        for variable, total in zip(variables, replicas.summed(values), strict=True)
+        for variable, total in zip(variables, replicas.all_reduce_sum(values), strict=True)
     ]
 
 

@@ -43,7 +43,7 @@ def train_step(
 
     # All-reduce. Each contribution is already divided by the global batch size, so this is a sum.
     gradients_by_updater = [updater.select(output.gradients) for updater in updaters]
-    gradients_by_updater, packed_metrics = replicas.summed(
+    gradients_by_updater, packed_metrics = replicas.all_reduce_sum(
         (gradients_by_updater, scores.pack(output.metrics))
     )
 

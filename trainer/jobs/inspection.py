@@ -5,19 +5,19 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from data_io import images, pipeline
+from data_io import pipeline
 from data_io.base.console import say
 from data_io.base.errors import UserError
 from data_io.base.optional import with_defaults
 from data_io.dataset import Data
-from data_io.images import drawing
+from data_io.images import drawing, image_files
 from data_io.storage import files, ownership
 from tasks.base import Task
 from tasks.protocols import Reporting
 from trainer.engine.input.feeding import on_one_host
-from trainer.jobs.evaluate.evaluation import stored_sources
+from trainer.jobs.evaluate.scored_data import stored_sources
 from trainer.jobs.setup import sources
-from trainer.jobs.setup.assembly import prepare_task, training_feed
+from trainer.jobs.setup.task_setup import inspect_training_input, prepare_task
 from trainer.settings import Settings
 from trainer.store.record import RunRecord
 
@@ -45,7 +45,7 @@ def step_examples(
     source = stored_sources(task, run, folder, data).train
     prepare_task(task, sources.Sources(), run)
     batch_size = settings.global_batch_size
-    feed = training_feed(task, source, settings, batch_size, run.order)
+    feed = inspect_training_input(task, source, settings, batch_size, run.order)
     order = feed.plan.order
     if source is None or order is None or not feed.keeps_order() or settings.input.service:
         raise UserError(
@@ -63,20 +63,20 @@ def preview(task: Task, data: Data, settings: Settings, sheet: str) -> None:
     output = claim_sheet(sheet)
     splits = sources.open_sources(task, data, None, settings)
     prepare_task(task, splits, None)
-    feed = training_feed(task, splits.train, settings, _PICTURES_PER_SHEET)
+    feed = inspect_training_input(task, splits.train, settings, _PICTURES_PER_SHEET)
     _write_sheet(task, feed.plan, output)
 
 
-def claim_sheet(path: str) -> ownership.Output:
+def claim_sheet(path: str) -> ownership.OutputFile:
     """Checks before any work that a contact sheet may be written at `path`."""
 
     def is_contact_sheet(existing: str) -> bool:
         return drawing.is_contact_sheet(files.read_bytes(existing))
 
-    return ownership.claim(path, "--contact_sheet", is_contact_sheet)
+    return ownership.reserve_output(path, "--contact_sheet", is_contact_sheet)
 
 
-def _write_sheet(task: Task, plan: pipeline.Plan, output: ownership.Output) -> None:
+def _write_sheet(task: Task, plan: pipeline.Plan, output: ownership.OutputFile) -> None:
     """Draws the first batch of the plan with the task's `preview`."""
     uncached = dataclasses.replace(plan.options, cache_bytes=0, service=None)
     batches = on_one_host(task, dataclasses.replace(plan, options=uncached))
@@ -87,8 +87,5 @@ def _write_sheet(task: Task, plan: pipeline.Plan, output: ownership.Output) -> N
             pictures.append(picture)
     if not pictures:
         raise UserError(f"{type(task).__name__} draws no pictures. Implement its `preview`.")
-    output.write(images.encode(drawing.contact_sheet(pictures), "PNG"))
+    output.write(image_files.encode_image(drawing.contact_sheet(pictures), "PNG"))
     say(f"Wrote {output.path}")
-
-
-from data_io.inspection.summary import readable as readable  # noqa: E402  # ALIAS

@@ -12,11 +12,12 @@ import tensorflow as tf
 import tf_keras
 
 from data_io.base.errors import UserError
+from data_io.base.internals import with_autograph
 from data_io.pipeline import Batch, blank_batch
-from tasks.adapter import Adapter, Stepped
+from tasks.adapter import Adapter, RecordedStep
 from tasks.base import Task
 from tasks.objectives import at_step
-from trainer import internals
+from trainer.internals import keras_layers, tf_tracing
 from trainer.model import variables
 from trainer.model.layers import adapted_layers, batch_norm, mixed_keras, precision_policy
 from trainer.model.randomness import dropout, seeded_ops
@@ -46,7 +47,7 @@ class BuiltModel:
         if self.adapter:
             outputs = self.adapter.infer(self.model, features)
         else:
-            outputs = internals.with_autograph(self.model.__call__)(features, training=training)
+            outputs = with_autograph(self.model.__call__)(features, training=training)
         return tf.nest.map_structure(_half_to_float32, outputs)
 
     def outputs_for_losses(self, batch: Batch, training: bool) -> Any:
@@ -57,12 +58,12 @@ class BuiltModel:
 
     def run_adapter_step(
         self, batch: Batch, training: bool, loss_scale: tf.Tensor | float = 1.0
-    ) -> Stepped:
+    ) -> RecordedStep:
         """Runs the other library's step. It applies `loss_scale`, and returns true gradients."""
         assert self.adapter
         step = self.adapter.train_step if training else self.adapter.test_step
         scale = loss_scale * self._loss_scale_ratio() if tf.is_tensor(loss_scale) else None
-        with internals.as_the_only_replica(scale):
+        with tf_tracing.as_the_only_replica(scale):
             return step(self.model, batch)
 
     def _loss_scale_ratio(self) -> float:
@@ -150,7 +151,7 @@ def build_model(
         UserError: If the task gives no Keras model, or one with a stateful RNN.
     """
     # Both libraries number unnamed layers, and draw initial weights, from global state.
-    internals.restart_layer_numbering()
+    keras_layers.restart_layer_numbering()
     tf_keras.utils.set_random_seed(seed)
     keras.utils.set_random_seed(seed)
     with (
@@ -190,7 +191,7 @@ def preserving_global_state() -> Iterator[None]:
     numpy_state = np.random.get_state()
     policy = tf_keras.mixed_precision.global_policy()
     try:
-        with internals.keeping_global_state():
+        with keras_layers.keeping_global_state():
             yield
     finally:
         random.setstate(python_state)
@@ -210,7 +211,7 @@ def _build_with_all_variables(task: Task, spec: Batch, rules: Rules) -> Any:
         task.complete(model, blank_batch(spec, 1))
     elif not getattr(model, "inputs", None):  # A subclassed model builds on its first call.
         model(blank_batch(spec, 1).features, training=False)
-    if any(map(_has_fixed_batch_size, internals.layers_within(model))):
+    if any(map(_has_fixed_batch_size, keras_layers.layers_within(model))):
         model(blank_batch(spec, 2).features, training=False)
     return model
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from trainer import internals
+from trainer.internals import tf_tracing
 
 Traced: TypeAlias = tf.types.experimental.ConcreteFunction
 _RANDOM_OPS = re.compile(
@@ -97,7 +97,7 @@ def reads_variables(*tensors: tf.Tensor) -> bool:
 def writes(ops: Iterable[tf.Operation]) -> Iterator[tuple[tf.Operation, tf.Tensor]]:
     """Each op that changes a variable, itself or in a branch or a loop, and that one's handle."""
     for op in ops:
-        read_only_indexes = [] if _WRITING_OPS.match(op.type) else internals.only_read_by(op)
+        read_only_indexes = [] if _WRITING_OPS.match(op.type) else tf_tracing.read_only_inputs(op)
         if read_only_indexes is None:  # It neither writes nor calls a function.
             continue
         for index, tensor in enumerate(op.inputs):

@@ -6,14 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer import internals
+from trainer.internals import tf_tracing
 from trainer.model.graphs import Traced
 
 
 def read_by(traced: Traced) -> list[Any]:
     """The resources, other than variables, that `traced` reads, in the order of their use."""
     variable_handles = {
-        id(handle) for variable in traced.variables for handle in internals.handles(variable)
+        id(handle) for variable in traced.variables for handle in tf_tracing.handles(variable)
     }
     handles = [
         handle
@@ -24,7 +24,7 @@ def read_by(traced: Traced) -> list[Any]:
         return []
     # Keras 3 does not tell TensorFlow which resources its layers hold, so all objects are searched.
     owner_of_handle = {
-        id(internals.handle_of(candidate)): candidate
+        id(tf_tracing.handle_of(candidate)): candidate
         for candidate in gc.get_objects()
         if issubclass(type(candidate), tf.saved_model.experimental.TrackableResource)
     }

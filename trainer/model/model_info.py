@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from data_io.base.errors import UserError
-from data_io.base.text import as_json
+from data_io.base.json_values import json_round_trip
 from data_io.pipeline import Batch
 from tasks.base import Task
 from trainer.model import graphs, lookup_tables, tracing
@@ -39,7 +39,7 @@ class ModelInfo:
 
 def task_identity(task: Task) -> dict[str, Any]:
     """What must match a stored run before the task can be given that run's fitted values."""
-    return as_json({"task": type(task).__name__, "task's": task.identity()})
+    return json_round_trip({"task": type(task).__name__, "task's": task.identity()})
 
 
 def describe_model(
@@ -67,7 +67,7 @@ def describe_model(
     }
     return ModelInfo(
         training_metrics=_training_metrics(trace.scores),
-        identity=as_json(identity),
+        identity=json_round_trip(identity),
         output_spec=None if built.adapter else _output_spec(trace),
         unseeded_random_ops=graphs.unseeded_random_ops(trace.function),
         untracked_variables=untracked_variables,

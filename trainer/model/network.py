@@ -252,6 +252,3 @@ def _require_trainable(
             f"The model of {name} compares or pools the examples of a batch, and sees only a "
             "microbatch. Return a row for each example, and compare them in `losses`."
         )
-
-
-from trainer.model.building import preserving_global_state as sparing_the_caller  # noqa: E402, F401  # ALIAS

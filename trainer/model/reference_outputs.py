@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from data_io.base.errors import UserError
 from data_io.pipeline import Batch
-from trainer import internals
-from trainer.cluster.strategy import on_devices
+from trainer.cluster.placement import on_devices
+from trainer.internals import tf_tracing
 from trainer.model import tracing
 from trainer.model.graphs import Traced
 from trainer.model.network import Network
@@ -64,7 +64,7 @@ class ModelProbe:
         traced = self._unused_trace or self._trace()
         self._unused_trace = None  # It is about to read other variables.
         variables = self._network.variables
-        *copies, step_copy = internals.with_stand_ins(
+        *copies, step_copy = tf_tracing.rebind_to_new_variables(
             traced, [*variables.values(), self._network.step]
         )
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import tensorflow as tf
 
 from data_io.base.errors import UserError
+from data_io.base.internals import with_autograph
 from data_io.base.optional import with_defaults
 from data_io.pipeline import Batch
 from tasks.base import Task
 from tasks.objectives import Weighted
 from tasks.protocols import CustomLosses
-from trainer import internals
-from trainer.metric_values import named_apart
+from trainer.metric_values import prefix_reserved_names
 
 Structure = TypeVar("Structure")
 
@@ -41,7 +41,7 @@ class Scores(NamedTuple):
     def logged(self) -> dict[str, Score]:
         """What the log shows beside the loss: its terms if there are several, and the metrics."""
         terms = self.terms if len(self.terms) > 1 else {}
-        return named_apart({**terms, **self.metrics})
+        return prefix_reserved_names({**terms, **self.metrics})
 
 
 def score_batch(task: Task, batch: Batch, outputs: Any) -> Scores:
@@ -50,9 +50,9 @@ def score_batch(task: Task, batch: Batch, outputs: Any) -> Scores:
     Raises:
         UserError: If the task returns anything else.
     """
-    terms = internals.with_autograph(task.losses)(batch.targets, outputs)
+    terms = with_autograph(task.losses)(batch.targets, outputs)
     terms = _as_scores(task, "losses", terms, batch)
-    metrics = internals.with_autograph(task.metrics)(batch.targets, outputs)
+    metrics = with_autograph(task.metrics)(batch.targets, outputs)
     return Scores(terms, _as_scores(task, "metrics", metrics, batch))
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from data_io.pipeline import Batch, blank_batch
 from tasks.base import Task
-from trainer import internals
+from trainer.internals import tf_tracing
 from trainer.model import graphs, tracing, variables
 from trainer.model.building import BuiltModel
 from trainer.model.randomness.seeded_ops import RandomOp
@@ -139,7 +139,7 @@ def _about_assignments(built: BuiltModel, batch: Batch) -> dict[str, Any]:
     assigned_variables = [
         variable
         for variable in built.created_variables
-        if not assigned_handles.isdisjoint(map(id, internals.handles(variable)))
+        if not assigned_handles.isdisjoint(map(id, tf_tracing.handles(variable)))
     ]
 
     name_of_handle = _names_of_rewindable_handles(built)
@@ -164,5 +164,5 @@ def _names_of_rewindable_handles(built: BuiltModel) -> dict[int, str]:
         id(handle): name
         for name, variable in built.listed_variables.items()
         if name in current_names and variables.identity(variable) not in norm_variables
-        for handle in internals.handles(variable)
+        for handle in tf_tracing.handles(variable)
     }

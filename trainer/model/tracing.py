@@ -7,12 +7,13 @@ from typing import Any
 import tensorflow as tf
 
 from data_io.base.errors import UserError
+from data_io.base.internals import with_autograph
 from data_io.base.optional import with_defaults
 from data_io.pipeline import Batch
-from data_io.schema import PAD
+from data_io.schema import PADDING_ADVICE
 from tasks.base import Task
 from tasks.protocols import Exporting
-from trainer import internals
+from trainer.internals import keras_layers
 from trainer.model import graphs
 from trainer.model.graphs import Traced
 from trainer.model.randomness import seeded_ops
@@ -22,7 +23,7 @@ _PRIMES = (43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97)
 
 def trace(function: Callable[..., Any], *specs: Any) -> Traced:
     """Traces `function`, with AutoGraph unless it is of a package that needs none."""
-    converted = internals.with_autograph(function)
+    converted = with_autograph(function)
     return tf.function(converted, autograph=False).get_concrete_function(*specs)
 
 
@@ -63,8 +64,8 @@ def trace_preprocess(
     seed_spec = tf.TensorSpec([*batch_shape, 2], tf.int32) if training else None
 
     def preprocess(example: Any, seed: tf.Tensor | None) -> Any:
-        with around(), contextlib.nullcontext() if training else internals.in_inference():
-            return internals.with_autograph(task.preprocess)(example, seed)
+        with around(), contextlib.nullcontext() if training else keras_layers.in_inference():
+            return with_autograph(task.preprocess)(example, seed)
 
     traced = trace(preprocess, example_spec, seed_spec)
     results = traced.structured_outputs
@@ -88,7 +89,7 @@ def batch_spec(task: Task, pair: Any, batched: bool) -> Batch:
                 f"{task_name} gives each example a tensor of shape {shape}, and features and "
                 "targets must be dense and of a fixed shape. Resize images, and use "
                 "tf.ensure_shape. For sequences, use `x.to_tensor(shape=...)`, `tf.pad` or "
-                f"`padded_shapes`. {PAD} A tf.data.Dataset of dicts must not be batched."
+                f"`padded_shapes`. {PADDING_ADVICE} A tf.data.Dataset of dicts must not be batched."
             )
         if value.dtype == tf.string:
             raise UserError(

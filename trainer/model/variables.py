@@ -11,7 +11,7 @@ import tensorflow as tf
 import tf_keras
 
 from data_io.base.errors import UserError, abridged
-from trainer import internals
+from trainer.internals import tf_tracing
 from trainer.model.graphs import Traced
 
 # The prefixes of the names of variables that the model does not list.
@@ -31,7 +31,7 @@ def is_variable(weight: Any) -> bool:
 
 def identity(variable: Any) -> int:
     """A key that is the same for a variable and for any wrapper around it."""
-    return id(internals.handles(unwrapped(variable))[0] if is_variable(variable) else variable)
+    return id(tf_tracing.handles(unwrapped(variable))[0] if is_variable(variable) else variable)
 
 
 def identities(variables: Iterable[Any]) -> set[int]:
@@ -84,7 +84,7 @@ def in_order_of_use(traced: Traced, candidates: Iterable[tf.Variable]) -> list[t
     """The candidates that `traced` reads. Of two that share a handle, the first stands for both."""
     owner_of_handle: dict[int, tf.Variable] = {}
     for variable in candidates:
-        for handle in internals.handles(variable):
+        for handle in tf_tracing.handles(variable):
             owner_of_handle.setdefault(id(handle), variable)
     used = {}
     for handle in traced.captured_inputs:
@@ -181,6 +181,3 @@ def output_layer_variables(
 
 def _weights_of(owner: Any) -> list[Any]:
     return [owner] if isinstance(owner, keras.Variable) else owner.weights
-
-
-noting_creations = recording_creations  # ALIAS

@@ -14,7 +14,7 @@ from data_io.storage import files, ownership
 from tasks.exhibits import Table
 from trainer.reporting import charts, pages
 from trainer.store import history, record
-from trainer.store.metrics import Line, read_lines
+from trainer.store.metrics import LogLine, read_lines
 from trainer.store.record import RunRecord
 
 _TITLE = "Runs compared"
@@ -24,9 +24,9 @@ _COLOURS = ("#2563c9", "#c2500a", "#008a3e", "#911eb4", "#00808a", "#b0009a", "#
 @dataclasses.dataclass(frozen=True)
 class _Run:
     record: RunRecord
-    lines: Sequence[Line]
+    lines: Sequence[LogLine]
 
-    def best_validation(self) -> Line:
+    def best_validation(self) -> LogLine:
         """Returns the best line by the run's present criterion, or {} if it has no score."""
         periods = self.record.history
         criterion = periods[-1].yardstick
@@ -34,7 +34,7 @@ class _Run:
             line
             for line in self.lines
             if line["split"] == VALIDATION
-            and history.scoring(periods, line["step"]).yardstick == criterion
+            and history.period_of_evaluation(periods, line["step"]).yardstick == criterion
         ]
         return max(comparable_lines, key=self.record.monitor.rank, default={})
 
@@ -61,7 +61,7 @@ def write(model_dirs: Sequence[str], output: str) -> str:
     Raises:
         UserError: If there are fewer than two runs, or `output` is a file of the user's.
     """
-    folders = list(dict.fromkeys(map(record.run_folder, model_dirs)))
+    folders = list(dict.fromkeys(map(record.resolve_model_dir, model_dirs)))
     if len(folders) < 2:
         raise UserError("--output is for comparing runs. Drop it, or give another --model_dir.")
     output_file = ownership.reserve_output(output, "--output", looks_ours=_is_comparison_page)

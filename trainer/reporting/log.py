@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,9 @@ from data_io.base.console import say
 from data_io.base.errors import StorageError
 from data_io.base.splits import TRAIN, VALIDATION
 from data_io.storage import files
-from trainer.engine.background import Errand
+from trainer.engine import background
 from trainer.engine.run_log import RunLog
-from trainer.metric_values import named_apart, plain
+from trainer.metric_values import prefix_reserved_names, to_strict_json
 from trainer.reporting import events
 from trainer.reporting.journal import Journal
 from trainer.reporting.progress import ProgressDisplay
@@ -61,7 +62,7 @@ class ChiefLog(RunLog):
         self._last_write_time = -math.inf
         self._is_failing = False
         self._write_lock = threading.Lock()  # Saves flush the log from a thread of their own.
-        self._background_write: Errand[None] | None = None
+        self._background_write: Future[None] | None = None
 
     def train(
         self, step: int, metrics: Mapping[str, float], examples: int, seconds: float, waited: float
@@ -92,7 +93,7 @@ class ChiefLog(RunLog):
         for name, pixels in images.items():
             self._event_files[HOOKS].add(events.encode_picture(step, name, pixels))
         if metrics:
-            line = {"after": after, **named_apart(metrics, frozenset({"after"}))}
+            line = {"after": after, **prefix_reserved_names(metrics, frozenset({"after"}))}
             self._add_line(step, HOOKS, line)
 
     def flush(self) -> None:
@@ -116,13 +117,15 @@ class ChiefLog(RunLog):
         return Journal(path, events.encode_file_start(self._start + 1))
 
     def _add_line(self, step: int, split: str, metrics: Mapping[str, Any]) -> None:
-        line = json.dumps({"step": step, "split": split, **plain(metrics)}, default=str)
+        line = json.dumps({"step": step, "split": split, **to_strict_json(metrics)}, default=str)
         self._metrics_file.add(line.encode() + b"\n")
         self._event_files[split].add(events.encode_scalars(step, metrics))
-        is_idle = self._background_write is None or self._background_write.is_over
+        is_idle = self._background_write is None or self._background_write.done()
         is_due = time.monotonic() - self._last_write_time >= self._seconds_between_writes
         if is_idle and is_due:
-            self._background_write = Errand(lambda: self._tolerating_failure(self._write_files))
+            self._background_write = background.start(
+                lambda: self._tolerating_failure(self._write_files)
+            )
 
     def _write_files(self) -> None:
         journals = [self._metrics_file, *self._event_files.values()]
@@ -168,6 +171,3 @@ class _InputWaitAdvisor:
                 f"This run waits for input {fraction:.0%} of the time. "
                 "`lockstep diagnose` finds why."
             )
-
-
-from trainer.store.metrics import read_lines as read_lines  # noqa: E402  # ALIAS

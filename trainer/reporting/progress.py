@@ -8,7 +8,7 @@ from typing import Any
 import tqdm
 
 from data_io.base.console import printable, say
-from trainer.metric_values import plain
+from trainer.metric_values import to_strict_json
 
 _SECONDS_BETWEEN_LINES = 2
 _HIDDEN_METRICS = ("learning_rate", "gradient_norm", "trained_on", "groups")
@@ -17,7 +17,7 @@ _HIDDEN_METRICS = ("learning_rate", "gradient_norm", "trained_on", "groups")
 def format_metrics(metrics: Mapping[str, Any]) -> str:
     """Formats the main scalar metrics on one line, as in "loss 0.52  accuracy 0.81"."""
     texts = []
-    for name, value in plain(metrics).items():
+    for name, value in to_strict_json(metrics).items():
         if name.partition("/")[0] in _HIDDEN_METRICS:
             continue
         if value is None:
@@ -74,6 +74,3 @@ class ProgressDisplay:
 
     def close(self) -> None:
         self._bar.close()
-
-
-format_figures = format_metrics  # ALIAS

@@ -76,7 +76,7 @@ def _step_marker(step: int | None) -> str:
 
 def _write_page(folder: str, best_step: int | None, task_sections_html: str) -> str:
     if foreign_path := next(run_folder.foreign_report(folder), None):
-        raise run_folder.not_ours(foreign_path)
+        raise run_folder.foreign_file_error(foreign_path)
     run = RunRecord.load(folder)
     lines = read_lines(folder)
     restarts = sorted({step for step in run.starts if step})
@@ -100,7 +100,7 @@ def _write_page(folder: str, best_step: int | None, task_sections_html: str) -> 
 
 
 def _best_score_cards(run: RunRecord, lines: Sequence[_Line], best_step: int | None) -> list[_Card]:
-    period = history.scoring(run.history, best_step or 0)
+    period = history.period_of_evaluation(run.history, best_step or 0)
     metric = Monitor.parse(period.monitor).name
     overlap = f", {period.trained_on:,} of them trained on" if period.trained_on else ""
     cards = []

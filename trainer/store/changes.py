@@ -34,6 +34,3 @@ def describe_changes(
 def _abbreviate(value: Any) -> str:
     text = "present" if isinstance(value, dict) else str(value)
     return text if len(text) < _MAX_VALUE_LENGTH else text[: _MAX_VALUE_LENGTH - 3] + "..."
-
-
-changes = describe_changes  # ALIAS

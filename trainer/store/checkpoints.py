@@ -17,7 +17,7 @@ import tensorflow as tf
 from data_io.base.console import say
 from data_io.base.errors import UserError, abridged
 from data_io.storage import files
-from data_io.storage.failures import reaching_through_tensorflow
+from data_io.storage.failures import tf_storage_errors
 from trainer.model.network import Network
 from trainer.store.progress import Progress
 from trainer.store.record import RECORD
@@ -189,8 +189,8 @@ class Checkpoints:
 
     def _write(self, path: str, tensors: Mapping[str, object]) -> None:
         files.remove(path + _AMENDMENT)
-        with files.scratch_beside(self.folder) as scratch:
-            with reaching_through_tensorflow(path), tf.device("CPU:0"):
+        with files.scratch_prefix(self.folder) as scratch:
+            with tf_storage_errors(path), tf.device("CPU:0"):
                 tf.raw_ops.SaveV2(
                     prefix=f"{scratch}ckpt",
                     tensor_names=list(tensors),
@@ -312,9 +312,3 @@ def _with_prefix(values: Values, prefix: str) -> dict[str, np.ndarray]:
         for name, value in values.items()
         if name.startswith(prefix)
     }
-
-
-Damaged = DamagedCheckpoint  # ALIAS
-assign = assign_exactly  # ALIAS
-PROOF = REFERENCE_OUTPUTS  # ALIAS
-from trainer.store.progress import CHECKPOINT_VERSION as CHECKPOINT_VERSION  # noqa: E402  # ALIAS

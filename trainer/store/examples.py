@@ -24,7 +24,7 @@ class RunExamples:
 
     def count_in(self, source: Source) -> int:
         """How many of the source's examples the run has trained on."""
-        return int(digests.among(source.digests(), self.trained).sum())
+        return int(digests.isin_sorted(source.digests(), self.trained).sum())
 
     def with_those_of(self, origin: "RunExamples | None") -> "RunExamples":
         """Adds the training examples of the run whose weights this one starts from."""
@@ -52,6 +52,3 @@ class RunExamples:
                 held_from=str(spill.load(archive.open("held_from.npy"))),
             )
         return None
-
-
-Examples = RunExamples  # ALIAS

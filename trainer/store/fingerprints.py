@@ -60,7 +60,3 @@ def _agree(before: Fingerprint, now: Fingerprint) -> bool:
         if not np.allclose(old, new, rtol=0, atol=_RELATIVE_TOLERANCE * max(norm, _MIN_NORM)):
             return False
     return True
-
-
-of = fingerprint  # ALIAS
-differing = changed_functions  # ALIAS

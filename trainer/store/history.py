@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from data_io.storage import files
+from data_io.base import json_values
 from trainer.store import fingerprints
 from trainer.store.changes import describe_changes
 from trainer.store.fingerprints import Behaviour
@@ -45,8 +45,8 @@ class Period:
     def yardstick(self) -> tuple[str, str]:
         """What the best checkpoint is chosen by: the monitor, and a digest of how it is scored."""
         if self.scoring_revision:
-            return self.monitor, files.digest([self.validation, self.scoring_revision])
-        return self.monitor, files.digest(self.validation)
+            return self.monitor, json_values.json_digest([self.validation, self.scoring_revision])
+        return self.monitor, json_values.json_digest(self.validation)
 
     def behaviour_on(self, validation: dict[str, Any]) -> Behaviour:
         """The part of `behaviour` that still applies, if the validation data is now this."""
@@ -130,9 +130,3 @@ def merge_periods(period: Period, new: Period) -> Period:
     return dataclasses.replace(
         period, task=new.task | period.task, workers=new.workers, behaviour=behaviour
     )
-
-
-scoring = period_of_evaluation  # ALIAS
-before = surviving_periods  # ALIAS
-continued = extend_history  # ALIAS
-completed = merge_periods  # ALIAS

@@ -60,6 +60,3 @@ def _parse(raw_line: bytes) -> LogLine | None:
         if type(line["step"]) is int and all(isinstance(value, int | float) for value in numbers):
             return line
     return None
-
-
-Line = LogLine  # ALIAS

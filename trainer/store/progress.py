@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from data_io.storage import files
+from data_io.storage import versioned
 from trainer.monitor import Rank
 from trainer.store import migrations
 
@@ -79,7 +79,7 @@ class Progress:
         """Parses the text of any version up to this one. `path` is the checkpoint's."""
         stored = json.loads(text)
         version = stored.pop("version")
-        files.require_version(path, version, CHECKPOINT_VERSION)
+        versioned.require_version(path, version, CHECKPOINT_VERSION)
         migrations.migrate_progress(stored, version)
         for name, value in stored.items():
             if isinstance(value, list):  # JSON has no tuples.

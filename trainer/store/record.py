@@ -9,10 +9,10 @@ from typing import Any
 
 from data_io import order as orders
 from data_io.base.errors import UserError
-from data_io.base.text import as_json
+from data_io.base.json_values import json_round_trip
 from data_io.order import ORDER_VERSION, Order
 from data_io.schema import Schema
-from data_io.storage import files
+from data_io.storage import files, versioned
 from trainer.monitor import Monitor
 from trainer.rules import Rules
 from trainer.settings import Settings
@@ -65,7 +65,7 @@ class RunRecord:
             "order": self.order and orders.to_json(self.order),
             "schema": self.schema.to_json(),
         }
-        files.write_versioned(os.path.join(model_dir, RECORD), RUN_VERSION, content)
+        versioned.write_versioned(os.path.join(model_dir, RECORD), RUN_VERSION, content)
 
     @classmethod
     def load(cls, model_dir: str) -> "RunRecord":
@@ -80,21 +80,23 @@ class RunRecord:
                 f"{model_dir} holds no run and no checkpoint: it has no {RECORD}. Train first, or "
                 "check --model_dir."
             )
-        with files.interpreting(path):
+        with versioned.reporting_damage(path):
             stored = json.loads(files.read_bytes(path))
             version = int(stored.pop("version"))
-            files.require_version(path, version, RUN_VERSION)
+            versioned.require_version(path, version, RUN_VERSION)
             migrations.migrate_run_record(stored, version)
             return cls._from_json(stored, path)
 
     @classmethod
     def _from_json(cls, stored: dict[str, Any], path: str) -> "RunRecord":
         if order := stored["order"]:
-            files.require_version(f"The example order in {path}", order["version"], ORDER_VERSION)
+            versioned.require_version(
+                f"The example order in {path}", order["version"], ORDER_VERSION
+            )
             stored["order"] = orders.from_json(order)
         for holder in (stored, *stored["history"]):
             # This fills in the defaults of any settings that the record lacks.
-            holder["settings"] = as_json(Settings.from_json(holder["settings"]).to_json())
+            holder["settings"] = json_round_trip(Settings.from_json(holder["settings"]).to_json())
         stored["schema"] = Schema.from_json(stored["schema"])
         stored["monitor"] = Monitor.parse(stored["monitor"])
         stored["features"] = Features(stored["features"])
@@ -121,13 +123,10 @@ def require_same(model_dir: str, stored: Mapping[str, Any], now: Mapping[str, An
     """Raises UserError if any entry of `now` differs from the run's. One that it lacks passes."""
     names = [name for name in now if name in stored]
     before = {name: stored[name] for name in names}
-    changes = list(describe_changes(before, as_json({name: now[name] for name in names})))
+    changes = list(describe_changes(before, json_round_trip({name: now[name] for name in names})))
     if not changes:
         return
     lines = [f"{model_dir} holds a different run:", *changes[:_CHANGES_SHOWN]]
     if len(changes) > _CHANGES_SHOWN:
         lines.append(f"and {len(changes) - _CHANGES_SHOWN} more")
     raise UserError("\n  ".join(lines) + "\nRestore what changed, or train in a new model_dir.")
-
-
-run_folder = resolve_model_dir  # ALIAS

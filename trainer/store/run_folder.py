@@ -85,7 +85,3 @@ def set_aside(folder: str) -> str:
             files.write_atomically(os.path.join(destination, name), files.read_bytes(path))
     files.remove(os.path.join(folder, REPORT))
     return destination
-
-
-not_ours = foreign_file_error  # ALIAS
-without_its_checkpoints = run_that_lost_its_checkpoints  # ALIAS

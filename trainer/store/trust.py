@@ -10,6 +10,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 
+from data_io.base import json_values
 from data_io.base.errors import StorageError, UserError, abridged
 from data_io.storage import files
 
@@ -65,7 +66,9 @@ def user_modules(modules: Sequence[str]) -> list[str]:
 
 def _note_path(modules: Sequence[str], folders: Sequence[str]) -> str:
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return os.path.join(home, "lockstep", "trusted", files.digest([modules, sorted(folders)]))
+    return os.path.join(
+        home, "lockstep", "trusted", json_values.json_digest([modules, sorted(folders)])
+    )
 
 
 def _is_users_file(origin: str, module: str, folders: Sequence[str]) -> bool:

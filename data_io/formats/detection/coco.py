@@ -8,7 +8,7 @@ from typing import Any
 
 from data_io.base.errors import BadExample, Faults, UserError
 from data_io.base.splits import TEST, TRAIN
-from data_io.base.text import number
+from data_io.base.text import parse_number
 from data_io.formats.listing import (
     Box,
     Item,
@@ -22,7 +22,7 @@ from data_io.formats.merging import merge_items, split_of_file
 from data_io.formats.segmentation.mask_palettes import BACKGROUND
 from data_io.formats.tree import Tree
 from data_io.hints import MaskPalette
-from data_io.schema import IGNORED
+from data_io.schema import IGNORED_PIXEL
 from data_io.storage.text_files import read_json, read_text
 
 JsonObject = dict[str, Any]
@@ -125,8 +125,8 @@ def _read_items(
             continue
         try:
             image_path = tree.find_image(str(image["file_name"]), near, beside=path)
-            width = number(str(image.get("width") or 0))
-            height = number(str(image.get("height") or 0))
+            width = parse_number(str(image.get("width") or 0))
+            height = parse_number(str(image.get("height") or 0))
         except (BadExample, ValueError) as cause:
             faults.add(f"{path}, image {image['id']}", cause)
             continue
@@ -150,10 +150,10 @@ def _read_box(annotation: JsonObject, name_by_category: dict[str, str], where: s
     bbox = annotation.get("bbox") or ()
     polygons = annotation.get("segmentation")
     if len(bbox) == 4:
-        x, y, width, height = (number(str(value)) for value in bbox)
+        x, y, width, height = (parse_number(str(value)) for value in bbox)
         edges = rotated_edges((x, y, x + width, y + height), _rotation_in_degrees(annotation))
     elif not bbox and polygons and isinstance(polygons, list):
-        values = [number(str(value)) for polygon in polygons for value in polygon]
+        values = [parse_number(str(value)) for polygon in polygons for value in polygon]
         edges = enclosing_edges(zip(values[::2], values[1::2], strict=True))
     else:
         raise ValueError("its bbox is not [x, y, width, height]")
@@ -165,14 +165,14 @@ def _rotation_in_degrees(annotation: JsonObject) -> float:
     attributes = annotation.get("attributes")
     if not isinstance(attributes, dict):
         return 0.0
-    return number(str(attributes.get("rotation") or 0))
+    return parse_number(str(attributes.get("rotation") or 0))
 
 
 def _read_outline(annotation: JsonObject, label: str) -> Outline:
     segmentation = annotation.get("segmentation")
     if isinstance(segmentation, dict) and segmentation.keys() >= {"size", "counts"}:
         return Outline(label, segmentation)  # Run lengths.
-    polygons = [[number(str(value)) for value in polygon] for polygon in segmentation or ()]
+    polygons = [[parse_number(str(value)) for value in polygon] for polygon in segmentation or ()]
     if not polygons or any(len(polygon) < 6 or len(polygon) % 2 for polygon in polygons):
         raise ValueError("it has no polygon of three or more points, to make a mask of")
     return Outline(label, polygons)
@@ -188,8 +188,10 @@ def _with_masks_for_boxes(tree: Tree, listing: Listing) -> Listing:
         if isinstance(outline, Outline)
     }
     names = tuple(dict.fromkeys([BACKGROUND, *(name for name in listing.classes if name in used)]))
-    if len(names) > IGNORED:
-        raise UserError(f"{tree.root} has over {IGNORED} classes, which is too many for masks.")
+    if len(names) > IGNORED_PIXEL:
+        raise UserError(
+            f"{tree.root} has over {IGNORED_PIXEL} classes, which is too many for masks."
+        )
     if training_palette := tree.hints.legend:
         names = training_palette.names
     items = [item._replace(boxes=()) for item in listing.items]

@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element
 
 from data_io.base.errors import BadExample, Faults, UserError
 from data_io.base.splits import TRAIN, split_named
-from data_io.base.text import clean, number
+from data_io.base.text import clean_name, parse_number
 from data_io.formats.listing import (
     Box,
     Item,
@@ -76,9 +76,9 @@ def _read_item(tree: Tree, path: str, image: Element) -> Item:
     name = image.get("name", "")
     subset = image.get("subset", "")
     image_path = tree.find_image(name, near=subset, beside=path)
-    tags = [clean(tag.get("label", "")) for tag in image.findall("tag")]
+    tags = [clean_name(tag.get("label", "")) for tag in image.findall("tag")]
     boxes = [_read_box(shape, f"{path}, image {name}") for shape in image if shape.tag != "tag"]
-    size = number(image.get("width", "0")), number(image.get("height", "0"))
+    size = parse_number(image.get("width", "0")), parse_number(image.get("height", "0"))
     split = split_named(subset) or split_of_file(tree, path) or tree.split_of(image_path) or TRAIN
     label = tags[0] if len(tags) == 1 else None
     return Item(image_path, tree.relative(image_path), split, label, boxes, declared_size=size)
@@ -86,11 +86,11 @@ def _read_item(tree: Tree, path: str, image: Element) -> Item:
 
 def _read_box(shape: Element, where: str) -> Box:
     if shape.tag == "box":
-        corners = [number(shape.get(edge, "")) for edge in ("xtl", "ytl", "xbr", "ybr")]
-        edges = rotated_edges(corners, number(shape.get("rotation", "0")))
+        corners = [parse_number(shape.get(edge, "")) for edge in ("xtl", "ytl", "xbr", "ybr")]
+        edges = rotated_edges(corners, parse_number(shape.get("rotation", "0")))
     elif shape.tag == "polygon":
         points = shape.get("points", "").split(";")
         edges = enclosing_edges([float(value) for value in point.split(",")] for point in points)
     else:
         raise BadExample(f"it has a <{shape.tag}>, and only boxes and polygons are read")
-    return Box(clean(shape.get("label", "")), edges, where)
+    return Box(clean_name(shape.get("label", "")), edges, where)

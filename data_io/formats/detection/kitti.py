@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from data_io.base.errors import Faults
 from data_io.base.splits import TEST, TRAIN
-from data_io.base.text import clean, number
+from data_io.base.text import clean_name, parse_number
 from data_io.formats import pairing
 from data_io.formats.listing import Box, Item, Listing, sorted_classes
 from data_io.formats.tree import Tree
@@ -59,10 +59,10 @@ def _parse_boxes(path: str, lines: Sequence[str]) -> list[Box]:
         if not match:
             raise ValueError(f"its line {line_number} is not a class and 14 numbers")
         label, values = match.groups()
-        xmin, ymin, xmax, ymax = map(number, values.split()[_EDGE_VALUES])
+        xmin, ymin, xmax, ymax = map(parse_number, values.split()[_EDGE_VALUES])
         where = f"{path}, line {line_number}"
         is_crowd = label.lower() == _DONT_CARE
-        boxes.append(Box(clean(label), (xmin, ymin, xmax, ymax), where, crowd=is_crowd))
+        boxes.append(Box(clean_name(label), (xmin, ymin, xmax, ymax), where, crowd=is_crowd))
     return boxes
 
 

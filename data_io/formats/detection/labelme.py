@@ -6,7 +6,7 @@ from typing import Any
 
 from data_io.base.errors import BadExample, Faults, UserError
 from data_io.base.splits import TRAIN
-from data_io.base.text import number
+from data_io.base.text import parse_number
 from data_io.formats.listing import (
     Box,
     Item,
@@ -59,14 +59,14 @@ def _read_item(tree: Tree, path: str, document: Mapping[str, Any]) -> Item:
         _read_box(shape, f"{path}, shape {position}")
         for position, shape in enumerate(document["shapes"], 1)
     ]
-    width = number(str(document.get("imageWidth") or 0))
-    height = number(str(document.get("imageHeight") or 0))
+    width = parse_number(str(document.get("imageWidth") or 0))
+    height = parse_number(str(document.get("imageHeight") or 0))
     split = tree.split_of(path) or tree.split_of(image) or TRAIN
     return Item(image, tree.relative(image), split, boxes=boxes, declared_size=(width, height))
 
 
 def _read_box(shape: Mapping[str, Any], where: str) -> Box:
-    points = [[number(str(value)) for value in point] for point in shape["points"]]
+    points = [[parse_number(str(value)) for value in point] for point in shape["points"]]
     shape_type = shape.get("shape_type") or "polygon"
     if shape_type == "circle":  # Its points are the centre and one on the rim.
         centre = points[0]

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element
 
 from data_io.base.errors import BadExample, Faults, UserError
-from data_io.base.splits import TEST, TRAIN, split_named, split_within
-from data_io.base.text import clean, number
+from data_io.base.splits import TEST, TRAIN, split_mentioned_in, split_named
+from data_io.base.text import clean_name, parse_number
 from data_io.formats.listing import Box, Item, Listing, box_labels, enclosing_edges, sorted_classes
 from data_io.formats.markup import child_text, parse_xml
 from data_io.formats.tree import Tree, stem_of
@@ -33,7 +33,7 @@ def _is_voc(path: str) -> bool:
 
 
 def _clean_stem(path: str) -> str:
-    return clean(stem_of(path))
+    return clean_name(stem_of(path))
 
 
 def read(tree: Tree, faults: Faults) -> Listing:
@@ -106,8 +106,8 @@ def _read_item(tree: Tree, path: str, root: Element, listed_split: str | None) -
         _read_box(element, path, position)
         for position, element in enumerate(root.findall("object"), 1)
     ]
-    width = number(child_text(root, "size/width") or "0")
-    height = number(child_text(root, "size/height") or "0")
+    width = parse_number(child_text(root, "size/width") or "0")
+    height = parse_number(child_text(root, "size/height") or "0")
     split = listed_split or tree.split_of(path) or tree.split_of(image) or TRAIN
     return Item(image, tree.relative(image), split, boxes=boxes, declared_size=(width, height))
 
@@ -127,10 +127,11 @@ def _read_box(element: Element, path: str, position: int) -> Box:
         raise BadExample(f"object {position} has no <name>")
     edge_texts = [child_text(element, f"bndbox/{tag}") for tag in _EDGE_TAGS]
     if all(edge_texts):
-        xmin, ymin, xmax, ymax = map(number, edge_texts)
+        xmin, ymin, xmax, ymax = map(parse_number, edge_texts)
     elif points := element.findall("polygon/pt"):  # The LabelMe website writes these.
         xmin, ymin, xmax, ymax = enclosing_edges(
-            (number(child_text(point, "x")), number(child_text(point, "y"))) for point in points
+            (parse_number(child_text(point, "x")), parse_number(child_text(point, "y")))
+            for point in points
         )
     else:
         missing_tag = _EDGE_TAGS[edge_texts.index("")]
@@ -162,7 +163,7 @@ def _read_image_sets(paths: Sequence[str]) -> dict[str, str]:
         stems = [re.sub(r"\.(jpe?g|png)$", "", line, flags=re.I) for line in lines]
         if name.endswith("trainval"):
             trainval_stems += stems
-        elif split := split_within(name):
+        elif split := split_mentioned_in(name):
             for stem in stems:
                 first_split = split_by_stem.setdefault(stem, split)
                 if first_split != split:

@@ -9,7 +9,7 @@ from data_io.base.console import say
 from data_io.base.errors import Faults, UserError
 from data_io.base.limits import MAX_CLASSES
 from data_io.base.splits import TEST
-from data_io.base.text import number
+from data_io.base.text import parse_number
 from data_io.formats import pairing
 from data_io.formats.detection import yolo_config, yolo_splits
 from data_io.formats.detection.yolo_classes import ClassNames
@@ -165,7 +165,7 @@ def _read_boxes(
             words = words[:_WORDS_BEFORE_KEYPOINTS]
         where = f"{path}, line {line_number}"
         try:
-            class_index, *values = map(number, words)
+            class_index, *values = map(parse_number, words)
             edges = _parse_edges(values)
             label = _class_name(class_index, names)
         except ValueError as cause:

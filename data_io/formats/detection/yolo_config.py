@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from data_io.base.errors import UserError, abridged
+from data_io.base.parsing import parse_yaml
 from data_io.base.splits import split_named
-from data_io.base.text import parse_yaml
 from data_io.formats.listing import require_class_name
 from data_io.formats.tree import Tree
 from data_io.storage.text_files import read_names, read_start, read_text

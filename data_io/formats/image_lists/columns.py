@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from data_io.base.errors import UserError, abridged
-from data_io.base.text import number
+from data_io.base.text import parse_number
 from data_io.formats.image_lists.table import ALL_PATH_HEADERS, Row, Table
 from data_io.formats.listing import Edges, edges_from_centre
 
@@ -86,9 +86,9 @@ class BoxColumns:
         if len(cells) != 4:
             raise ValueError("its box is not four numbers")
         if self.form == "two_corners":
-            xmin, ymin, xmax, ymax = map(number, cells)
+            xmin, ymin, xmax, ymax = map(parse_number, cells)
             return xmin, ymin, xmax, ymax
-        x, y, width, height = map(number, cells)
+        x, y, width, height = map(parse_number, cells)
         if self.form == "centre_and_size":
             return edges_from_centre(x, y, width, height)
         return x, y, x + width, y + height

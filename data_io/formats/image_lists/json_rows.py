@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from data_io.base.errors import UserError
-from data_io.base.text import clean, parse_json, too_deep
+from data_io.base.parsing import parse_json, too_deep_error
+from data_io.base.text import clean_name
 from data_io.storage.text_files import read_json, read_text
 
 EXTENSIONS = (".json", ".jsonl", ".ndjson")
@@ -46,7 +47,7 @@ def _read_lines(path: str) -> Iterator[tuple[str, Any]]:
         try:
             entry = parse_json(line)
         except RecursionError:
-            raise too_deep(where) from None
+            raise too_deep_error(where) from None
         except ValueError:
             raise UserError(f"{where} is not one JSON object. Correct it.") from None
         yield where, entry
@@ -87,4 +88,4 @@ def _as_cell(key: str, value: object) -> str:
             raise ValueError(f"{key} is a nested list")
         if len(value) == 1:
             value = value[0]
-    return "" if value is None else clean(str(value))
+    return "" if value is None else clean_name(str(value))

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from data_io.base import grouping
 from data_io.base.errors import BadExample, Faults, UserError
-from data_io.base.splits import TEST, TRAIN, split_named, split_within
-from data_io.base.text import number
+from data_io.base.splits import TEST, TRAIN, split_mentioned_in, split_named
+from data_io.base.text import parse_number
 from data_io.formats.image_lists import columns, labels
 from data_io.formats.image_lists.columns import MASK_HEADERS, SPLIT_HEADERS, BoxColumns
 from data_io.formats.image_lists.labels import RowByLabel
@@ -100,7 +100,9 @@ def _split_of_table(tree: Tree, table: Table, table_count: int) -> str | None:
         for other in os.listdir(folder or ".")
         if other != name and other.lower().endswith(EXTENSIONS)
     ]
-    is_one_of_several = table_count > 1 or any(split_within(other) == TRAIN for other in neighbours)
+    is_one_of_several = table_count > 1 or any(
+        split_mentioned_in(other) == TRAIN for other in neighbours
+    )
     if tree.hints.infers_splits and is_one_of_several:
         return split_of_file(tree, table.path)
     return None
@@ -161,7 +163,7 @@ def _image_rows(
             raise BadExample("its mask is the image itself; give the mask's folder too")
         group = None
         if group_column is not None:
-            group = grouping.spelt(cells[group_column])
+            group = grouping.normalize_group(cells[group_column])
             if _MISSING_VALUE.fullmatch(group):
                 raise BadExample(f"its {table.titles[group_column]} is missing")
         split = split_named(written_split)
@@ -237,7 +239,7 @@ def _read_boxes(
                 raise ValueError("an earlier row puts the same image in another split")
             size_cells = [row.cells[column] for column in box_columns.image_size]
             if size_cells and all(size_cells):
-                width, height = map(number, size_cells)
+                width, height = map(parse_number, size_cells)
                 items[item.path] = item._replace(declared_size=(width, height))
             if edges := box_columns.edges(row):
                 label = read_label(row)

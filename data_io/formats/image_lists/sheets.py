@@ -72,7 +72,7 @@ def _has_swallowed_rows(cells: Sequence[str], delimiter: str) -> bool:
 
 def trim_cells(cells: Iterable[str]) -> list[str]:
     """Returns the cells cleaned, and without the empty ones at the end."""
-    trimmed = [text.clean(cell) for cell in cells]
+    trimmed = [text.clean_name(cell) for cell in cells]
     while trimmed and not trimmed[-1]:
         trimmed.pop()
     return trimmed
@@ -95,7 +95,7 @@ class Sheet:
     def __init__(self, path: str) -> None:
         self.path = path
         self._encoding = text_files.encoding_of(path)
-        with text_files.lines_of(path, self._encoding) as lines:
+        with text_files.open_lines(path, self._encoding) as lines:
             first_lines = list(itertools.islice(lines, _LINES_TO_TRY))
         if any("\0" in line for line in first_lines):
             raise UserError(f"{path} is not a text table. Save it as CSV in UTF-8.")
@@ -138,7 +138,7 @@ class Sheet:
     def _rows_below_header(self, on_bad_row: BadRowHandler) -> Iterator[NumberedRow]:
         width = len(self.header)
         last_name = self.header[-1]
-        with text_files.lines_of(self.path, self._encoding) as lines:
+        with text_files.open_lines(self.path, self._encoding) as lines:
             for line, cells in parse_rows(self.path, lines, self.delimiter):
                 if line <= self._header_line:
                     continue

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from data_io.base.errors import BadExample, Faults, UserError
-from data_io.base.splits import TEST, TRAIN, telling_words, words_of
+from data_io.base.splits import TEST, TRAIN, distinctive_words, words_of
 from data_io.formats import split_lists
 from data_io.formats.listing import Item, Listing
 from data_io.formats.segmentation import mask_statistics, masks
@@ -155,7 +155,7 @@ def _is_mask_folder(folder: str) -> bool:
 
 
 def _has_only_generic_words(folder: str) -> bool:
-    return all(_GENERIC_FOLDER_WORD.fullmatch(word) for word in telling_words(folder))
+    return all(_GENERIC_FOLDER_WORD.fullmatch(word) for word in distinctive_words(folder))
 
 
 def _pairing_key(tree: Tree, path: str) -> tuple[str, ...]:
@@ -175,6 +175,3 @@ def _looks_like_mask(path: str) -> bool:
     except BadExample:
         return False
     return 2 * is_flat.sum() > is_flat.size
-
-
-without_masks = images_without_masks  # ALIAS

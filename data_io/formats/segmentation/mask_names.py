@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from data_io.base.errors import UserError
-from data_io.base.text import number
+from data_io.base.text import parse_number
 from data_io.formats.image_lists.table import Table, find_table, refuse_totals_or_units
 from data_io.formats.listing import require_class_name
 from data_io.formats.segmentation.masks import COLOUR_OFFSET
@@ -117,7 +117,7 @@ def _pixel_value(line: _ClassLine) -> int:
     """Returns the line's index or colour, in the form that `masks.pixel_values` gives."""
     limit = _MAX_INDEX if len(line.numbers) == 1 else _MAX_CHANNEL
     try:
-        values = [number(text) for text in line.numbers]
+        values = [parse_number(text) for text in line.numbers]
         if not all(value.is_integer() and 0 <= value <= limit for value in values):
             raise ValueError(f"it has {', '.join(line.numbers)}")
     except ValueError as cause:

@@ -14,7 +14,7 @@ from data_io.formats.segmentation.mask_statistics import ValueCounts, count_valu
 from data_io.formats.segmentation.masks import COLOUR_OFFSET, WHITE, format_value
 from data_io.formats.tree import Tree
 from data_io.hints import MaskPalette
-from data_io.schema import IGNORED
+from data_io.schema import IGNORED_PIXEL
 
 BACKGROUND = "background"
 _DEFAULT_BINARY_NAMES = (BACKGROUND, "foreground")
@@ -122,8 +122,8 @@ def _make_palette(
     tree: Tree, background: int, foreground: Sequence[int], names: NameByValue, ignored: int | None
 ) -> MaskPalette:
     values = (background, *(value for value in foreground if value not in (background, ignored)))
-    if len(values) > IGNORED:
-        raise UserError(f"The masks of {tree.root} have over {IGNORED} classes. Merge some.")
+    if len(values) > IGNORED_PIXEL:
+        raise UserError(f"The masks of {tree.root} have over {IGNORED_PIXEL} classes. Merge some.")
     names = {background: BACKGROUND} | names
     class_names = tuple(names.get(value, f"class {format_value(value)}") for value in values)
     return MaskPalette(class_names, values, ignored)
@@ -205,7 +205,7 @@ def _require_same_file_palette(paths: Sequence[str], counts: ValueCounts) -> Non
                 f"#{conflicts.colour[0]:06x} in {paths[conflicts.mask[0]]}, {fix}"
             )
     other_black = counts.select(
-        (counts.colour == 0) & (counts.value != 0) & (counts.value != IGNORED)
+        (counts.colour == 0) & (counts.value != 0) & (counts.value != IGNORED_PIXEL)
     )
     index_zero_is_not_black = counts.colour[counts.value == 0].any()
     if 2 * other_black.pixels.sum() > counts.pixels.sum() and index_zero_is_not_black:

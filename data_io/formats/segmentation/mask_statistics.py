@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from data_io.base import json_values
 from data_io.base.console import progress
 from data_io.base.errors import BadExample
 from data_io.base.parallel import ordered_map
@@ -51,7 +52,9 @@ def count_values(paths: Sequence[str]) -> ValueCounts:
         return np.vstack([_no_counts(), *progress(matrices, "Reading masks", len(paths), "masks")])
 
     stamps = [files.exists(path) and files.stamp(path) for path in paths]
-    matrix = cache.numbers("digests", ["mask values", files.digest(stamps)], count_all)
+    matrix = cache.cached_array(
+        "digests", ["mask values", json_values.json_digest(stamps)], count_all
+    )
     return ValueCounts(*matrix.T)
 
 

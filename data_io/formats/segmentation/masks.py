@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageOps
 
-from data_io import images
 from data_io.base.errors import BadExample, abridged
 from data_io.formats.boxes import swaps_sides
 from data_io.formats.listing import Item, Outline
 from data_io.hints import MaskPalette
-from data_io.schema import IGNORED
+from data_io.images import exif_orientation, image_files
+from data_io.schema import IGNORED_PIXEL
 
 WHITE = 255
 COLOUR_OFFSET = 1 << 24  # Added to 0xRRGGBB, to tell a colour from an index or a level of grey.
@@ -26,7 +26,7 @@ _UPRIGHT_TRANSPOSES = {
 
 def load_mask(path: str) -> Image.Image:
     """Returns the upright image in a mask file. Raises BadExample."""
-    return ImageOps.exif_transpose(images.load(images.read_file(path)))
+    return ImageOps.exif_transpose(image_files.load_image(image_files.read_image_file(path)))
 
 
 def pixel_values(image: Image.Image) -> np.ndarray:
@@ -55,7 +55,9 @@ def format_value(value: int) -> str:
     return f"#{value - COLOUR_OFFSET:06x}" if value >= COLOUR_OFFSET else str(value)
 
 
-def make_class_mask(item: Item, image: images.StoredImage, palette: MaskPalette) -> Image.Image:
+def make_class_mask(
+    item: Item, image: image_files.StoredImage, palette: MaskPalette
+) -> Image.Image:
     """Returns an item's mask of class indexes, upright and of the same size as its image.
 
     Raises:
@@ -83,9 +85,13 @@ def make_class_mask(item: Item, image: images.StoredImage, palette: MaskPalette)
 
 def encode_mask(mask: Image.Image, stored_image: bytes) -> bytes:
     """Returns the mask as a PNG of the size of `stored_image`, which may have been shrunk."""
-    image = images.open_header(stored_image)
-    size = (image.height, image.width) if swaps_sides(images.orientation_of(image)) else image.size
-    return images.encode(mask.resize(size, Image.Resampling.NEAREST), "PNG")
+    image = image_files.open_header(stored_image)
+    size = (
+        (image.height, image.width)
+        if swaps_sides(exif_orientation.orientation_of(image))
+        else image.size
+    )
+    return image_files.encode_image(mask.resize(size, Image.Resampling.NEAREST), "PNG")
 
 
 def _class_indexes(values: np.ndarray, palette: MaskPalette) -> np.ndarray:
@@ -96,7 +102,7 @@ def _class_indexes(values: np.ndarray, palette: MaskPalette) -> np.ndarray:
 
     index_by_value = {value: index for index, value in enumerate(palette.values)}
     if palette.ignored is not None:
-        index_by_value[palette.ignored] = IGNORED
+        index_by_value[palette.ignored] = IGNORED_PIXEL
     distinct, inverse = np.unique(values, return_inverse=True)
     indexes = []
     for value in distinct.tolist():
@@ -135,7 +141,3 @@ def _draw_outlines(
         except ValueError as error:
             raise BadExample(f"a mask of it is damaged ({error})") from None
     return mask
-
-
-of_item = make_class_mask  # ALIAS
-stored = encode_mask  # ALIAS

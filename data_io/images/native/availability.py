@@ -41,8 +41,3 @@ def active_kernel() -> Kernel | None:
     if not isinstance(kernel, Kernel):
         return None
     return dataclasses.replace(kernel, decoded_cache_bytes=options.memo_bytes)
-
-
-Permit = KernelOptions  # ALIAS
-granting = use_native_kernel  # ALIAS
-permitted_kernel = active_kernel  # ALIAS

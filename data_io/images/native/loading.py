@@ -110,6 +110,3 @@ def _samples() -> Iterator[_Sample]:
         flips=(True, True),
     )
     yield _Sample("raw pixels", encode_noise("BMP"), augmented)
-
-
-_library = library_path  # ALIAS

@@ -143,6 +143,3 @@ def _join_parts(parts: list[Part]) -> Column:
             "numbered from 0 or 1 without a gap. Restore the missing part, or rename the files."
         )
     return Column(parts)
-
-
-CLASSES = CLASSES_FILE  # ALIAS

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from data_io.base import json_values
 from data_io.base.errors import UserError
 from data_io.schema import PADDING_ADVICE, Example, Schema
 from data_io.sources.arrays.column import Column, Part
@@ -14,7 +15,6 @@ from data_io.sources.checks import UNUSABLE
 from data_io.sources.options import InputOptions
 from data_io.sources.protocols import Columnar, Indexes
 from data_io.sources.source import Source
-from data_io.storage import files
 
 
 class ArraySource(Source, Columnar):
@@ -64,7 +64,7 @@ class ArraySource(Source, Columnar):
 
     def fingerprint(self) -> str:
         checksums = {name: column.scan_result.checksum for name, column in self.columns.items()}
-        return files.digest(checksums)
+        return json_values.json_digest(checksums)
 
     def where(self, index: int) -> str:
         return next(iter(self.columns.values())).where(index)

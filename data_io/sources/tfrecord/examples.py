@@ -168,6 +168,3 @@ def _to_class_indexes(labels: tf.Tensor, stored_labels: tuple[int | str, ...]) -
     if stored_labels == tuple(range(len(stored_labels))):
         return labels
     return tf.argmax(labels[:, None] == tf.constant(stored_labels, labels.dtype), axis=1)
-
-
-values_of = to_values  # ALIAS

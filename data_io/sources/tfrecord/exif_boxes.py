@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
-from data_io import images
+from data_io.images import exif_orientation, image_files
 from data_io.schema import BOX_EDGES, IMAGE, Example, Field
 from data_io.sources.tfrecord.examples import Values
 
@@ -25,11 +25,11 @@ def orientation_of_boxes(values: Values, fields: Mapping[str, Field]) -> int:
     this is not the size of the upright image.
     """
     content = values[fields[IMAGE].key][0]
-    if b"Exif" not in content[: images.EXIF_SEARCH_BYTES]:
+    if b"Exif" not in content[: exif_orientation.EXIF_SEARCH_BYTES]:
         return UPRIGHT
-    image = images.open_header(content)
+    image = image_files.open_header(content)
     stated_size = (*values.get(_WIDTH_KEY, ()), *values.get(_HEIGHT_KEY, ()))
-    orientation = images.orientation_of(image)
+    orientation = exif_orientation.orientation_of(image)
     width, height = image.size
     if orientation >= _SIDEWAYS.start and stated_size == image.size and width != height:
         return orientation
@@ -40,7 +40,7 @@ def turn_boxes_upright(values: Values, fields: Mapping[str, Field], orientation:
     """Returns one record's values with its boxes and its stated size turned, on the host."""
     keys = [fields[edge].key for edge in BOX_EDGES if edge in fields]
     stored_boxes = zip(*(values.get(key, ()) for key in keys), strict=True)
-    boxes = [images.turned_box(box, orientation) for box in stored_boxes]
+    boxes = [exif_orientation.upright_box(box, orientation) for box in stored_boxes]
     edge_lists = [list(edges) for edges in zip(*boxes, strict=True)]
     edges_by_key = dict(zip(keys, edge_lists, strict=False))  # Empty if there are no boxes.
     size = {_WIDTH_KEY: values[_HEIGHT_KEY], _HEIGHT_KEY: values[_WIDTH_KEY]}
@@ -71,7 +71,9 @@ def read_with_upright_boxes(
         edges = tf.stack(stored_edges)
         for orientation in _SIDEWAYS:
             applies = orientation_of_box == orientation
-            edges = tf.where(applies, images.turned_box(stored_edges, orientation), edges)
+            edges = tf.where(
+                applies, exif_orientation.upright_box(stored_edges, orientation), edges
+            )
         turned = {edge: ragged.with_values(edges[row]) for row, edge in enumerate(BOX_EDGES)}
         return tags // _TAG_BASE, examples | turned
 

@@ -22,7 +22,7 @@ from data_io.sources.tfrecord.classes import class_files, class_names
 from data_io.sources.tfrecord.index import INDEX_VERSION, Index, Shard, merge_shapes, scan_file
 from data_io.sources.tfrecord.schemas import RecordFields
 from data_io.sources.tfrecord.source import TFRecordSource
-from data_io.storage import cache, files
+from data_io.storage import cache, files, locks
 
 _RECORD_FILE_NAME = re.compile(r"\.(tfrecords?|tfrec|records?)\b|-\d+-of-\d+$", re.IGNORECASE)
 _MAX_SAMPLE_RECORDS = 100
@@ -84,7 +84,7 @@ def open_records(
         root, labelled_fields, list(indexes.values()), mapping, metadata_files, hints
     )
     extremes = [value for index in indexes.values() for value in index.extremes]
-    pixel_range = depth.rule(extremes, hints)
+    pixel_range = depth.choose_range(extremes, hints)
     drops_boxes = any(index.empty_boxes for index in indexes.values())
 
     sources = {}
@@ -99,7 +99,7 @@ def open_records(
         schema = Schema(fields | extra_fields, tuple(names.values()), tuple(names), pixel_range)
         source = TFRecordSource(shards, schema)
         if pixel_range and any(shard.index.extremes for shard in shards):
-            values = depth.in_words(pixel_range)
+            values = depth.describe_range(pixel_range)
             source.needs_packing = f"{split_paths[0]} has pixel {values}, which must be scaled"
         sources[split] = source
     return sources
@@ -142,7 +142,7 @@ def index_files(
     def index_file(path: str) -> Index:
         return _cached_index(path, fields_by_path[path], decode_images=faults.skip)
 
-    with files.locked(cache.entry("locks", sorted(fields_by_path))):
+    with locks.locked(cache.entry_path("locks", sorted(fields_by_path))):
         indexes = ordered_map(index_file, fields_by_path)
         with_progress = progress(indexes, "Indexing", len(fields_by_path), "files")
         return dict(zip(fields_by_path, with_progress, strict=True))
@@ -236,8 +236,8 @@ def _recognise_from_sample(
 
 def _cached_index(path: str, fields: Mapping[str, Field], *, decode_images: bool) -> Index:
     fields_as_json = {name: vars(field) for name, field in fields.items()}
-    key = [INDEX_VERSION, cache.READERS, files.stamp(path), decode_images, fields_as_json]
-    index_path = cache.entry("indexes", key, ".npz")
+    key = [INDEX_VERSION, cache.READERS_VERSION, files.stamp(path), decode_images, fields_as_json]
+    index_path = cache.entry_path("indexes", key, ".npz")
     if files.exists(index_path):
         with contextlib.suppress(UserError):  # A damaged cache entry is made again.
             return Index.load(index_path)
@@ -284,7 +284,3 @@ def _extra_fields(
             shape = (None,)  # The counts differ once boxes have been dropped.
         extra_fields[key] = Field(dtype, shape, key)
     return extra_fields
-
-
-by_splits = group_by_split  # ALIAS
-from data_io.sources.tfrecord.shard_sets import require_all_shards as require_all_shards  # noqa: E402  # ALIAS

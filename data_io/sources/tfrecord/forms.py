@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from data_io import images
 from data_io.base.errors import BadExample, UserError
+from data_io.images import image_files
 from data_io.schema import Field
 from data_io.sources.tfrecord.examples import Values
 
@@ -71,7 +71,7 @@ def _is_encoded_image(value: object) -> bool:
     if not isinstance(value, bytes):
         return False
     try:
-        return bool(images.open_header(value))
+        return bool(image_files.open_header(value))
     except BadExample:
         return value.startswith(_JPEG_AND_PNG_SIGNATURES)
 

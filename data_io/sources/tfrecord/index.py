@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from data_io import images
+from data_io.base import json_values
 from data_io.base.errors import BadExample, StorageError, UserError
 from data_io.base.limits import MAX_CLASSES
-from data_io.images import depth
+from data_io.images import depth, image_files
 from data_io.schema import BOX_EDGES, BOX_LABEL, IMAGE, LABEL, Field
 from data_io.sources import digests
 from data_io.sources.tfrecord import examples, exif_boxes, framing
-from data_io.storage import files
+from data_io.storage import files, versioned
 
 INDEX_VERSION = 2
 # While a record is being packed, its values have the digest of its original image under this key.
@@ -92,7 +92,7 @@ class Index:
             stored_labels=[self.stored_labels[place] for place in kept_places],
             label_texts=[self.label_texts[place] for place in kept_places],
             label_counts=np.bincount(labels).tolist(),
-            digest=files.digest([self.digest, self.numbers[is_unwanted].tolist()]),
+            digest=json_values.json_digest([self.digest, self.numbers[is_unwanted].tolist()]),
         )
 
     def save(self, path: str) -> None:
@@ -117,7 +117,7 @@ class Index:
                     raise ValueError(f"{damaged} does not match its checksum")
                 facts = json.loads(archive["facts"].tobytes())
                 version = facts.pop("version")
-                files.require_version(path, version, INDEX_VERSION)
+                versioned.require_version(path, version, INDEX_VERSION)
                 names = [name for name in _ARRAYS if version > 1 or name != "digests"]
                 return cls(**{name: archive[name] for name in names}, **facts)
         except (UserError, StorageError):
@@ -244,8 +244,8 @@ def check_record(
     if not digests.has_image(fields):
         return CheckedRecord(values, dtypes, graph_can_decode=True)
     content = values[fields[IMAGE].key][0]
-    image = images.load(content) if decode_images else images.open_header(content)
-    return CheckedRecord(values, dtypes, images.graph_can_decode(image, content))
+    image = image_files.load_image(content) if decode_images else image_files.open_header(content)
+    return CheckedRecord(values, dtypes, image_files.graph_can_decode(image, content))
 
 
 def scan_file(

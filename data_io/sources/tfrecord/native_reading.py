@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from data_io.images.native.availability import permitted_kernel
+from data_io.images.native.availability import active_kernel
 from data_io.images.native.ops import Kernel
 from data_io.sources.tfrecord import framing
 from data_io.sources.tfrecord.index import Shard
@@ -27,7 +27,7 @@ class NativeReader:
         """Returns a reader, or None if the kernel may not be used or cannot read these shards."""
         if any(shard.index.compression or not files.is_local(shard.path) for shard in shards):
             return None
-        kernel = permitted_kernel()
+        kernel = active_kernel()
         if not kernel or not hasattr(kernel.ops, "lockstep_fetch"):
             return None
         return cls(kernel, shards, parallelism)

@@ -15,7 +15,7 @@ from data_io.schema import Schema
 from data_io.sources.tfrecord import examples, framing
 from data_io.sources.tfrecord.index import Index, IndexBuilder, Shard
 from data_io.sources.tfrecord.source import SHARD_BYTES, TFRecordSource
-from data_io.storage import files
+from data_io.storage import files, versioned
 
 PACKED_VERSION = 2  # Version 1 is the same, but its schemas never have the optional keys.
 MANIFEST = "manifest.json"
@@ -44,10 +44,10 @@ def open_packed(folder: str) -> tuple[dict[str, TFRecordSource], dict[str, Any]]
         UserError: If a shard is missing, or the manifest or an index is damaged or too new.
     """
     manifest_path = os.path.join(folder, MANIFEST)
-    manifest = files.read_versioned(manifest_path, PACKED_VERSION)
+    manifest = versioned.read_versioned(manifest_path, PACKED_VERSION)
     present = set(files.list_names(folder))
     sources = {}
-    with files.interpreting(manifest_path):
+    with versioned.reporting_damage(manifest_path):
         for split, entry in manifest["splits"].items():
             if missing := set(entry["shards"]) - present:
                 path = os.path.join(folder, min(missing))
@@ -73,7 +73,7 @@ def require_free(folder: str) -> None:
     if names and _UNFINISHED_MARKER not in names:
         raise UserError(f"{folder} is not empty. Choose a new folder, or delete this one.")
     if MANIFEST in names:  # It is about to be replaced, so it must be one that Lockstep can read.
-        files.read_versioned(os.path.join(folder, MANIFEST), PACKED_VERSION)
+        versioned.read_versioned(os.path.join(folder, MANIFEST), PACKED_VERSION)
 
 
 @contextlib.contextmanager
@@ -90,7 +90,7 @@ def packing_into(folder: str) -> Iterator[dict[str, Any]]:
     _remove_shards_and_indexes(os.path.join(folder, _INDEX_FOLDER))
     manifest: dict[str, Any] = {"splits": {}}
     yield manifest
-    files.write_versioned(os.path.join(folder, MANIFEST), PACKED_VERSION, manifest)
+    versioned.write_versioned(os.path.join(folder, MANIFEST), PACKED_VERSION, manifest)
     files.remove(marker)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from data_io.base.errors import UserError, abridged
-from data_io.base.typed import Count, check_fields
+from data_io.base.typed import PositiveInt, check_fields
 from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL, ID, IMAGE, LABEL, Field
 
 # The keys of ImageNet and TF-slim, then those of Kaggle and TFDS. `pack` writes the first of each.
@@ -48,7 +48,7 @@ class RecordFields:
     first_label: int | None = None
     classes: Sequence[str | int] | None = None
     images: bool = True
-    image_shape: Sequence[Count] | None = None
+    image_shape: Sequence[PositiveInt] | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from data_io.base import json_values
 from data_io.order import RUN_BYTES, Order
 from data_io.sources.protocols import ClassCounts
 from data_io.sources.tfrecord.source import TFRecordSource
 from data_io.sources.views import View
-from data_io.storage import files
 
 
 class SelectedRecords(View, ClassCounts):
@@ -43,7 +43,7 @@ class SelectedRecords(View, ClassCounts):
         return tf.gather(self.indexes, indexes)
 
     def fingerprint(self) -> str:
-        return files.digest(self.shard_digests)
+        return json_values.json_digest(self.shard_digests)
 
     @property
     def example_bytes(self) -> float:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from data_io.base import json_values
 from data_io.base.errors import BadExample, UserError
 from data_io.base.limits import MAX_RECORDS
 from data_io.images import decode
@@ -73,7 +74,7 @@ class TFRecordSource(Source, ReadSizes, Storage, Packable, ClassCounts):
 
     def fingerprint(self) -> str:
         indexes = (shard.index for shard in self.shards)
-        return files.digest([index.digest for index in indexes if len(index.offsets)])
+        return json_values.json_digest([index.digest for index in indexes if len(index.offsets)])
 
     def order(self, seed: int, run_bytes: int = RUN_BYTES) -> Order:
         return Order.for_records(len(self), seed, self.example_bytes, run_bytes)

@@ -181,4 +181,4 @@ def test_mixed_data_cannot_add_a_class_under_a_second_name(tmp_path, images, cau
     own = opened(build(tmp_path / "own", "ant/1.png bee/2.png"))["train"]
     other = opened(build(tmp_path / "other", images))["train"]
     with pytest.raises(UserError, match=cause):
-        dataset.mixed(own, {"other": other}, {"other": 0.5})
+        dataset.mix_sources(own, {"other": other}, {"other": 0.5})

@@ -7,7 +7,7 @@ import yaml
 
 from data_io.base.errors import UserError
 from data_io.base.limits import MAX_NESTING
-from data_io.base.text import parse_json, parse_yaml
+from data_io.base.parsing import parse_json, parse_yaml
 from tasks.garden import experiment
 from tests import samples
 from tests.layouts import BOX, LINE, boxed, build, meaning
@@ -88,12 +88,12 @@ def test_yaml_aliases_that_stand_for_too_much_are_refused(tmp_path, text, cause)
     with pytest.raises(UserError, match=cause):
         samples.opened(tmp_path)
     with pytest.raises(UserError, match=cause):
-        experiment.read(tmp_path / "data.yaml")
+        experiment.read_overrides(tmp_path / "data.yaml")
 
 
 def test_a_key_of_an_experiment_cannot_nest_by_its_dots():
     with pytest.raises(UserError, match="nested more than"):
-        experiment.read({"a." * 5000 + "b": 1})
+        experiment.read_overrides({"a." * 5000 + "b": 1})
 
 
 def test_ordinary_anchors_and_merges_are_read(tmp_path):
@@ -101,7 +101,7 @@ def test_ordinary_anchors_and_merges_are_read(tmp_path):
     build(tmp_path, "a.png", {"a.txt": LINE.format(1), "data.yaml": config})
     assert meaning(samples.opened(tmp_path)) == {"train": [[("bee", *BOX)]]}
     text = "train: &data {size: 8, seed: 1}\nvalidation: {<<: *data, seed: 2}"
-    ((_, values),) = experiment.read(samples.write(tmp_path / "garden.yaml", text))
+    ((_, values),) = experiment.read_overrides(samples.write(tmp_path / "garden.yaml", text))
     assert values == {"train": {"size": 8, "seed": 1}, "validation": {"size": 8, "seed": 2}}
 
 

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFilter
 
-from data_io import dataset, images
+from data_io import dataset
 from data_io.base.errors import UserError
 from data_io.hints import Hints
+from data_io.images import image_files
+from data_io.sources.protocols import class_counts
 from tests import samples
 from tests.samples import encode, write
 
@@ -26,7 +28,7 @@ def opened(path, **hints):
 def masks_of(source):
     """In the order of the numbers in their names."""
     found = {int(re.findall(rb"\d+", x["id"])[-1]): x["mask"] for x in source.examples()}
-    return [np.asarray(images.load(found[nth])) for nth in sorted(found)]
+    return [np.asarray(image_files.load_image(found[nth])) for nth in sorted(found)]
 
 
 def lay_out(root, image="images/{}.jpg", mask="masks/{}.png", draw=Image.fromarray):
@@ -196,7 +198,7 @@ def test_masks_in_class_folders_are_no_examples_of_the_class(tmp_path):
     for name in ("crack", "dent"):
         lay_out(tmp_path, name + "/{}.jpg", name + "/{}.png")
     splits = dataset.open_splits(str(tmp_path), dataset.DataOptions(), hints=Hints(masks=False))
-    assert splits["train"].class_counts() == {"crack": 4, "dent": 4}
+    assert class_counts(splits["train"]) == {"crack": 4, "dent": 4}
 
 
 def test_polygons_and_run_lengths_are_drawn_with_the_smaller_on_top(tmp_path):

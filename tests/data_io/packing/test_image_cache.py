@@ -17,7 +17,7 @@ from data_io.sources.tfrecord import framing, packed
 from data_io.sources.tfrecord.index import Index
 from data_io.sources.tfrecord.schemas import RecordFields
 from data_io.storage import cache as cache_module
-from data_io.storage import files
+from data_io.storage import cache_folder
 from tests import samples
 from tests.samples import opened, write
 
@@ -112,12 +112,16 @@ def test_one_wrong_bit_in_any_file_of_the_cache_changes_no_example(cache, tmp_pa
 
 
 def test_numbers_with_any_wrong_byte_are_worked_out_again(cache):
-    cache_module.numbers("digests", "key", lambda: np.arange(3))
+    cache_module.cached_array("digests", "key", lambda: np.arange(3))
     (path,) = cache.glob("digests/*.npy")
     for place in range(path.stat().st_size):
         flip_a_bit(path, place)
-        assert cache_module.numbers("digests", "key", lambda: np.arange(3)).tolist() == [0, 1, 2]
-    assert cache_module.numbers("digests", "key", pytest.fail).tolist() == [0, 1, 2]
+        assert cache_module.cached_array("digests", "key", lambda: np.arange(3)).tolist() == [
+            0,
+            1,
+            2,
+        ]
+    assert cache_module.cached_array("digests", "key", pytest.fail).tolist() == [0, 1, 2]
 
 
 def test_an_index_with_any_wrong_byte_is_refused_or_is_the_same(cache, tmp_path):
@@ -143,15 +147,17 @@ def test_a_damaged_kernel_is_built_again_before_it_is_loaded(cache, monkeypatch)
 
     monkeypatch.setattr(build, "library_name", lambda: "kernel-not-installed.so")
     monkeypatch.setattr(build, "build", compile_kernel)
-    flip_a_bit(loading._library())
-    assert loading._library().read_text() == "machine code"
+    flip_a_bit(loading.library_path())
+    assert loading.library_path().read_text() == "machine code"
 
 
 def mode_of(path):
     return path.stat().st_mode & 0o7777
 
 
-@pytest.mark.parametrize("begin", [files.room_on_disk, lambda: cache_module.entry("tables", 1)])
+@pytest.mark.parametrize(
+    "begin", [cache_folder.spill_folder, lambda: cache_module.entry_path("tables", 1)]
+)
 def test_a_new_cache_is_its_owners_alone(cache, begin):
     begin()
     assert mode_of(cache) == 0o700

@@ -40,7 +40,7 @@ def test_an_experiments_overrides_may_be_paths_and_hold_them(tmp_path):
     file = samples.write(tmp_path / "small.yaml", "task: {name: small}")
     given = {"task.init_checkpoint": tmp_path, "task.train_data.input_path": [tmp_path]}
     task = {"init_checkpoint": str(tmp_path), "train_data": {"input_path": [str(tmp_path)]}}
-    assert json.loads(json.dumps(experiment.read([file, given]))) == [
+    assert json.loads(json.dumps(experiment.read_overrides([file, given]))) == [
         [str(file), {"task": {"name": "small"}}],
         ["OVERRIDES", {"task": task}],
     ]

@@ -26,9 +26,9 @@ def test_distinct_values_are_numpys(first, second):
 
 @given(NUMBERS.filter(len), st.floats(0.05, 0.6))
 def test_the_holdout_does_not_depend_on_the_blocks(digests, fraction):
-    at_once = holdout.by_content(digests, fraction, None)
+    at_once = holdout.choose_by_content(digests, fraction, None)
     with small_blocks():
-        np.testing.assert_array_equal(holdout.by_content(digests, fraction, None), at_once)
+        np.testing.assert_array_equal(holdout.choose_by_content(digests, fraction, None), at_once)
 
 
 @pytest.mark.parametrize("values", [np.arange(40).reshape(5, 8).T, np.array("text"), np.zeros(0)])

@@ -223,7 +223,7 @@ def test_counting_an_image_twice_gives_the_precision_of_a_set_that_has_it_twice(
     }
     chosen = np.array([0, 0, 0, 2, 3, 3, 6])
     twice = {name: values[chosen] for name, values in observed.items()}
-    expected = scoring.average_precision(twice, holdout.picked(source, chosen), ["blue", "red"])
+    expected = scoring.average_precision(twice, holdout.subset(source, chosen), ["blue", "red"])
     found = scoring.resummarizer(observed, source, ["blue", "red"])(np.bincount(chosen))
     assert found == pytest.approx({name: expected[name] for name in found})
 

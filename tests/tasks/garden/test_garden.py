@@ -76,7 +76,7 @@ def test_six_steps_give_the_weights_of_its_own_step_and_optimizer(name, tmp_path
     task = Garden(name, overrides)
     settings = trainer.Settings(**task.settings())
     opened = sources.open_sources(task, gardens.write_data(name, tmp_path), None, settings)
-    parts = assemble(task, opened, settings, strategy.local())
+    parts = assemble(task, opened, settings, strategy.single_replica())
     ours, batches = parts.state.network.model, list(on_one_host(task, parts.plan()).take(6))
 
     config = experiment.load(name, experiment.read_overrides(overrides))

@@ -22,8 +22,8 @@ from tests.samples import losses, tiny_run
 from trainer.cli import config
 from trainer.cli.main import main
 from trainer.jobs.setup import sources
-from trainer.jobs.setup.assembly import prepare_task
-from trainer.jobs.setup.sampling import with_usual
+from trainer.jobs.setup.sampling import resolve_auto_settings
+from trainer.jobs.setup.task_setup import prepare_task
 
 
 @pytest.fixture(scope="module")
@@ -222,7 +222,9 @@ def test_the_length_suits_the_table_and_arrays_keep_theirs(table, arrays):
     def chosen(data):
         parsed = config.parse(["arrays.gin"], [])
         task, given = parsed.task(), parsed.settings()
-        found = with_usual(task, sources.open_sources(task, data, None, given).train, given)
+        found = resolve_auto_settings(
+            task, sources.open_sources(task, data, None, given).train, given
+        )
         return found.train_steps, found.eval_every
 
     assert (chosen(table), chosen(arrays)) == ((500, 25), (5000, 1000))

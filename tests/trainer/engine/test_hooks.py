@@ -11,7 +11,7 @@ import trainer
 from tests import samples
 from tests.samples import Regress, line_data
 from trainer import After, Hardware, Optimization, ReduceOnPlateau, Settings
-from trainer.reporting.log import read_lines
+from trainer.store.metrics import read_lines
 
 DATA = line_data(16)
 SETTINGS = Settings(

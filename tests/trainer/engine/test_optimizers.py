@@ -16,7 +16,7 @@ from tests.samples import Regress, line_data
 from tests.trainer.engine.test_steps import assembled
 from trainer import Group, Optimization, testing
 from trainer.engine.optim import optimizers, schedules
-from trainer.reporting.log import read_lines
+from trainer.store.metrics import read_lines
 
 DATA = line_data(8)  # One batch, so that `fit` sees the same at each step.
 PLAIN = Optimization("sgd", 0.1, "constant", 0, momentum=0).with_given(())

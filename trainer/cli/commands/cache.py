@@ -36,7 +36,7 @@ def define_flags(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues) -> None:
-    from data_io.storage import cache, files
+    from data_io.storage import cache, cache_folder, files
 
     entries = list(cache.entries())
     if flags.prune:
@@ -48,7 +48,7 @@ def run(flags: FlagValues) -> None:
         print(json.dumps([dataclasses.asdict(entry) for entry in entries]))
         return
     size = f"{_megabytes(entries):,.1f} MB"
-    folder = files.cache_root()
+    folder = cache_folder.cache_root()
     print(f"Deleted {size} from {folder}" if flags.prune else f"{folder} holds {size}")
     if entries:
         print(f"\n{_format_table(entries)}")

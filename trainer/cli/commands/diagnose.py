@@ -33,15 +33,15 @@ def run(flags: FlagValues) -> None:
     settings = from_flags.settings(flags, config)
     gin_output = None
     if flags.write_gin:
-        gin_output = ownership.claim(
+        gin_output = ownership.reserve_output(
             flags.write_gin,
             "--write_gin",
-            lambda path: wording.is_our_gin(files.read_bytes(path)),
+            lambda path: wording.is_diagnosis_gin_file(files.read_bytes(path)),
             inputs=config.files,
         )
     result = diagnosis.diagnose(
         config.task(), flags.data, settings, hardware, flags.seconds, flags.target
     )
     if gin_output:
-        gin_output.write(wording.as_gin(result).encode())
-    print(json.dumps(result) if flags.json else wording.readable(result))
+        gin_output.write(wording.format_gin_file(result).encode())
+    print(json.dumps(result) if flags.json else wording.format_diagnosis(result))

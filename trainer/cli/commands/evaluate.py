@@ -37,21 +37,21 @@ def run(flags: FlagValues) -> None:
         from_flags.refuse_unused(flags, ["timeout"], "without --continuous")
 
     from trainer.cluster import strategy
-    from trainer.jobs.evaluate import evaluation
+    from trainer.jobs.evaluate import evaluation, new_checkpoints
     from trainer.store import record
     from trainer.store.checkpoints import Checkpoints
 
     hardware = from_flags.connect_hardware(flags)
-    folder = record.run_folder(flags.model_dir)
+    folder = record.resolve_model_dir(flags.model_dir)
     if flags.continuous:
-        evaluation.wait_for_run(folder, flags.timeout)
+        new_checkpoints.wait_for_first_checkpoint(folder, flags.timeout)
     task = from_flags.stored_task(flags, folder)
     # This refuses a run without such a checkpoint, before any time is spent on the model.
     chosen = Checkpoints(folder).choose("latest" if flags.continuous else flags.checkpoint)
     scorer = evaluation.Scorer(task, folder, flags.data, flags.split, hardware)
     checkpoints: Iterable[Any] = [chosen]
     if flags.continuous:
-        checkpoints = evaluation.follow(folder, flags.timeout)
+        checkpoints = new_checkpoints.follow_checkpoints(folder, flags.timeout)
     for checkpoint in checkpoints:
         results = scorer.figures(checkpoint)
         if strategy.connect(hardware).is_chief:
@@ -64,10 +64,10 @@ def _format_results(task: "Task", results: Mapping[str, Any]) -> str:
     from data_io.base.optional import with_defaults
     from tasks.protocols import Reporting
     from trainer.engine.evaluation.intervals import Intervals
-    from trainer.reporting.progress import format_figures
+    from trainer.reporting.progress import format_metrics
 
     paragraphs = [
-        f"step {results['step']:,}, {results['examples']:,} examples: {format_figures(results)}\n"
+        f"step {results['step']:,}, {results['examples']:,} examples: {format_metrics(results)}\n"
         f"They are {results['scored']}. {_describe_overlap(results)}"
     ]
     intervals = Intervals(results["intervals"], results["groups"])

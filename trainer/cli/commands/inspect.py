@@ -66,13 +66,14 @@ def _inspect_step(flags: FlagValues) -> None:
     from trainer.jobs import inspection
     from trainer.store import record
 
-    folder = record.run_folder(flags.model_dir)
+    folder = record.resolve_model_dir(flags.model_dir)
     task = from_flags.stored_task(flags, folder)
     names = inspection.step_examples(task, folder, flags.step, flags.data, flags.contact_sheet)
     print(json.dumps({"step": flags.step, "examples": names}) if flags.json else "\n".join(names))
 
 
 def _inspect_data(flags: FlagValues) -> None:
+    from data_io.inspection.summary import format_summary
     from trainer.jobs import inspection
 
     if flags.contact_sheet:
@@ -80,7 +81,7 @@ def _inspect_data(flags: FlagValues) -> None:
     config = from_flags.parse_config(flags)
     options = from_flags.settings(flags, config).data
     splits, summary = _open_and_summarize(flags, options, config.task_if_any())
-    print(json.dumps(summary) if flags.json else inspection.readable(summary))
+    print(json.dumps(summary) if flags.json else format_summary(summary))
     if faults := summary.get("faults"):
         raise UserError(f"Found {len(faults):,} faults. Fix them, or train with --skip_bad.")
     if flags.contact_sheet:
@@ -96,6 +97,7 @@ def _open_and_summarize(
     from data_io import dataset
     from data_io.base.optional import with_defaults
     from data_io.inspection import describe, near_duplicates
+    from data_io.sources import protocols
     from tasks.protocols import DataPreferences
 
     reads_columns = None
@@ -111,9 +113,11 @@ def _open_and_summarize(
     summary = describe.describe(splits, target_fields) | account.to_json()
     if faults:
         summary["faults"] = [*faults.found, *describe.verify(splits)]
-    if not summary.get("faults") and not any(split.needs_packing for split in splits.values()):
+    if not summary.get("faults") and not any(
+        with_defaults(split, protocols.Packable).needs_packing for split in splits.values()
+    ):
         with contextlib.suppress(UserError, tf.errors.OpError):  # --verify names a bad record.
-            summary["near_duplicates"] = near_duplicates.find(splits)
+            summary["near_duplicates"] = near_duplicates.find_near_duplicates(splits)
     return splits, summary
 
 
@@ -121,7 +125,7 @@ def _write_contact_sheet(
     flags: FlagValues, options: "DataOptions", splits: Mapping[str, "Source"]
 ) -> None:
     """Draws with the user's task, or else with that of a recipe that suits the data."""
-    from tasks.exhibits import recipe_that_draws
+    from tasks.recipes import recipe_that_draws
     from trainer.cli import config
     from trainer.jobs import inspection
 

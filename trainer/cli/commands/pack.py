@@ -31,7 +31,7 @@ def run(flags: FlagValues) -> None:
     from data_io.packing import pack
     from data_io.sources import groups
     from data_io.sources.tfrecord import packed
-    from data_io.storage import files
+    from data_io.storage import files, locks
 
     options = from_flags.data_options(flags)
     output = files.absolute(flags.output)
@@ -39,8 +39,8 @@ def run(flags: FlagValues) -> None:
     faults = options.faults()
     data = discover.discover(flags.input, options.fields, faults, options.hints())
     if isinstance(data, dict):  # It is a source for each split, and not a listing of loose images.
-        data = groups.marked(data, options.hints())
-    with files.locked(output, f"Another process is packing into {output}. Wait for it."):
+        data = groups.attach_groups(data, options.hints())
+    with locks.locked(output, f"Another process is packing into {output}. Wait for it."):
         pack_options = pack.PackOptions(flags.max_side, flags.decoded, options.holdout)
         pack.pack(data, output, pack_options, faults)
     dataset.report_skipped(faults)

@@ -33,9 +33,9 @@ def run(flags: FlagValues) -> None:
     from data_io.storage import files
     from trainer.jobs.predict import prediction_job, predictor
 
-    job = prediction_job.Job(
+    job = prediction_job.PredictionJob(
         options=from_flags.data_options(flags),
-        model=predictor.Exported(files.absolute(flags.model), flags.trust),
+        model=predictor.Predictor(files.absolute(flags.model), flags.trust),
         input=flags.input,
         output=flags.output,
         split=flags.split,

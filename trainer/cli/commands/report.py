@@ -10,7 +10,7 @@ Examples:
 
 from absl.flags import FlagValues
 
-from data_io.base.console import hushed, say
+from data_io.base.console import say, silenced
 from data_io.base.errors import UserError
 from trainer.cli import define, from_flags
 
@@ -48,10 +48,10 @@ def _write_report(flags: FlagValues) -> str:
     from trainer.store import record, run_folder
     from trainer.store.checkpoints import Checkpoints
 
-    folder = record.run_folder(flags.model_dir[0])
+    folder = record.resolve_model_dir(flags.model_dir[0])
     run_record = record.RunRecord.load(folder)
     if foreign_report := next(iter(run_folder.foreign_report(folder)), None):
-        raise run_folder.not_ours(foreign_report)
+        raise run_folder.foreign_file_error(foreign_report)
 
     step = None
     try:
@@ -59,7 +59,7 @@ def _write_report(flags: FlagValues) -> str:
         task = from_flags.stored_task(flags, folder)
         step = best.progress.step
         scorer = evaluation.Scorer(task, folder, flags.data, None, Hardware())
-        if scorer.scored != scored_data.OWN:
+        if scorer.scored != scored_data.OWN_VALIDATION:
             raise UserError(f"{flags.data} is not the run's validation data.")
         sections = list(scorer.exhibits(best))
     except UserError as error:
@@ -71,7 +71,7 @@ def _write_report(flags: FlagValues) -> str:
         return page
 
     try:
-        with hushed():  # How the data is read has already been said, for validation.
+        with silenced():  # How the data is read has already been said, for validation.
             train = scored_data.stored_sources(task, run_record, folder, flags.data).train
         if train:
             sections += scorer.suspects(best, train)

@@ -53,7 +53,7 @@ def run(flags: FlagValues) -> None:
         if profile_steps:
             settings = dataclasses.replace(settings, profile_steps=profile_steps)
         if flags.data_service:
-            address = service.reach(flags.data_service)
+            address = service.checked_url(flags.data_service)
             input_options = dataclasses.replace(settings.input, service=address)
             settings = dataclasses.replace(settings, input=input_options)
     training.train(

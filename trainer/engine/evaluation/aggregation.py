@@ -15,7 +15,7 @@ from data_io.sources.source import Source
 from tasks.base import Task
 from tasks.protocols import KerasMetrics, Observed
 from trainer.engine.evaluation.eval_step import EvalOutput, score_examples
-from trainer.metric_values import OWN_NAMES, named_apart, plain
+from trainer.metric_values import RESERVED_NAMES, prefix_reserved_names, to_strict_json
 from trainer.model import scores
 from trainer.model.network import Network
 from trainer.model.randomness import seeded_ops
@@ -117,18 +117,18 @@ class Aggregator:
         keras_results = {name: metric.result() for name, metric in self._keras_metrics.items()}
         keras_results = {name: value for name, value in keras_results.items() if value is not None}
         summary = self._task.summarize(rows.observed, self._source)
-        metrics = plain(
+        metrics = to_strict_json(
             {
                 "loss": None,  # So that it comes first.
                 "examples": len(rows.tags),
                 **means,
-                **named_apart(keras_results),
-                **named_apart(summary, OWN_NAMES - {"loss"}),
+                **prefix_reserved_names(keras_results),
+                **prefix_reserved_names(summary, RESERVED_NAMES - {"loss"}),
             }
         )
         # `summarize` may replace the loss by a better one, but not take it away.
         if not isinstance(metrics["loss"], float):
-            metrics["loss"] = plain(means["loss"])
+            metrics["loss"] = to_strict_json(means["loss"])
         return metrics
 
     def _describe_example(self, index: int) -> str:

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from data_io.base.internals import with_autograph
 from data_io.base.optional import with_defaults
 from data_io.pipeline import PADDING, Batch
 from tasks.base import Task
 from tasks.protocols import KerasMetrics
-from trainer import internals
 from trainer.model import scores
 from trainer.model.network import Network
 from trainer.model.scores import Score, WeightedSum
@@ -59,7 +59,7 @@ def score_examples(
     """Calls all of the task's functions of (targets, outputs), and checks what they return."""
     per_example = scores.score_batch(task, batch, outputs)
 
-    metric_inputs = internals.with_autograph(with_defaults(task, KerasMetrics).metric_inputs)
+    metric_inputs = with_autograph(with_defaults(task, KerasMetrics).metric_inputs)
     keras_metric_inputs = {}
     for name in keras_metric_names:
         keras_metric_inputs[name] = tuple(metric_inputs(name, batch.targets, outputs))
@@ -72,7 +72,7 @@ def score_examples(
         tags=batch.tags,
         metrics={**per_example.logged(), "loss": loss},
         weighted_terms=per_example.weighted_terms,
-        observed=dict(internals.with_autograph(task.observe)(batch.targets, outputs)),
+        observed=dict(with_autograph(task.observe)(batch.targets, outputs)),
         keras_metric_inputs=keras_metric_inputs,
     )
 

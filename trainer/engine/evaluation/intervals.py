@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from data_io.base.optional import with_defaults
+from data_io.sources import protocols
 from data_io.sources.source import Source
 from tasks.base import Task
 from tasks.exhibits import Table
@@ -49,7 +50,7 @@ def format_bounds(bounds: list[float]) -> str:
 def bootstrap(task: Task, evaluation: Evaluation, source: Source | None) -> Intervals:
     """Resamples whole groups, since the examples of one group are not independent evidence."""
     example_count = evaluation.figures["examples"]
-    group_numbers = None if source is None else source.group_numbers()
+    group_numbers = None if source is None else protocols.group_numbers(source)
     if group_numbers is None:
         group_of_example = np.arange(example_count)
     else:

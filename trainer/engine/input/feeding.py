@@ -10,13 +10,13 @@ from data_io import pipeline
 from data_io.base.errors import UserError
 from data_io.pipeline import ONLY_HOST, Batch, Plan
 from tasks.base import Task, has_own_input
-from trainer.cluster.strategy import reads_elsewhere
+from trainer.cluster.placement import has_remote_input
 from trainer.engine.input import input_seeding
 
 
 def distribute(strategy: tf.distribute.Strategy, task: Task, plan: Plan) -> Any:
     """The distributed dataset that a runner reads."""
-    plan = dataclasses.replace(plan, is_remote=reads_elsewhere(strategy))
+    plan = dataclasses.replace(plan, is_remote=has_remote_input(strategy))
     return strategy.distribute_datasets_from_function(lambda context: for_host(task, context, plan))
 
 

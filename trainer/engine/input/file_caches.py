@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from data_io.storage import files
+from data_io.storage import cache_folder, files
 
 _removals: list[Callable[[], object]] = []
 
@@ -24,7 +24,7 @@ def private_cache(cache: Callable[[str], tf.data.Dataset], filename: str) -> tf.
     is_usable = files.is_local(parent) and files.is_folder(parent)
     stack = contextlib.ExitStack()
     folder = stack.enter_context(
-        files.scratch_folder(parent if is_usable else files.room_on_disk())
+        files.scratch_folder(parent if is_usable else cache_folder.spill_folder())
     )
     dataset = cache(os.path.join(folder, "cache"))
     _removals.append(weakref.finalize(dataset, stack.close))

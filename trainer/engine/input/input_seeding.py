@@ -17,8 +17,8 @@ from unittest import mock
 import numpy as np
 import tensorflow as tf
 
+from data_io.base.internals import with_autograph
 from data_io.pipeline import Batch, Plan
-from trainer import internals
 from trainer.engine.input import file_caches, python_randomness
 from trainer.model.building import preserving_global_state
 from trainer.model.randomness import seeded_ops
@@ -169,7 +169,7 @@ class SeededTransformations:
             contexts.append(context)
             with seeded_ops.seeding(context):
                 unpacked = element if type(element) is tuple else (element,)
-                return internals.with_autograph(function)(*unpacked)
+                return with_autograph(function)(*unpacked)
 
         outer = seeded_ops.current()
         op_count_before = len(outer.random_ops) if outer else 0

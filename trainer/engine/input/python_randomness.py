@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from data_io.storage import files
+from data_io.base import json_values
 
 # Code that draws random numbers must hold a lock. Code that has drawn none in this many calls is
 # left alone from then on, so that it can run in parallel.
@@ -25,7 +25,7 @@ def seeded_generator(generator: Callable[..., Any], seed: int) -> Callable[..., 
     def generate(*args: Any) -> Iterator[Any]:
         key = repr(args)
         passes[key] += 1
-        state = _GlobalRandomState(int(files.digest([seed, key, passes[key]])[:8], 16))
+        state = _GlobalRandomState(int(json_values.json_digest([seed, key, passes[key]])[:8], 16))
         with state.installed():
             items = iter(generator(*args))
         for count in itertools.count():

@@ -10,11 +10,10 @@ from typing import Any
 import tensorflow as tf
 
 from data_io import user_datasets
-from data_io.base import internals
+from data_io.base import internals, json_values
 from data_io.base.console import say
 from data_io.pipeline import Plan
-from data_io.storage import files
-from trainer.cluster.strategy import Cluster
+from trainer.cluster.coordination import Cluster
 from trainer.engine.input.feeding import for_host
 from trainer.engine.input.task_input import TaskInput
 from trainer.model import graphs
@@ -75,7 +74,7 @@ class ResumableIterator:
         context = tf.distribute.InputContext(cluster.workers, cluster.index, cluster.replicas)
         dataset = for_host(self._task_input.task, context, plan)
         examples = b"".join(values.tobytes() for values in self._task_input.first_examples)
-        self._pipeline_digest = files.digest(
+        self._pipeline_digest = json_values.json_digest(
             [
                 cluster.workers,
                 plan.batch_size,

@@ -19,7 +19,7 @@ import tensorflow as tf
 from data_io import pipeline, user_datasets
 from data_io.base import internals
 from data_io.base.errors import UserError, abridged
-from data_io.base.graphs import untuned
+from data_io.base.graphs import without_autotuning
 from data_io.images import rendering
 from data_io.pipeline import ONLY_HOST, Batch, Plan
 from data_io.sources.source import Source
@@ -82,9 +82,11 @@ class TaskInput:
             return None
         function = self.preprocess_trace.function
         if rendering.is_used_in(function.graph):
-            return rendering.way(dataclasses.replace(self.plan, is_remote=is_remote).permit)
+            return rendering.describe_renderer(
+                dataclasses.replace(self.plan, is_remote=is_remote).permit
+            )
         if any(_IMAGE_DECODING_OPS.match(name) for name in graphs.op_types(function)):
-            return f"{rendering.GRAPH}, since the native kernel cannot do what `preprocess` does"
+            return f"{rendering.GRAPH_RENDERER}, since the native kernel cannot do what `preprocess` does"
         return None
 
     def origin_of_features(self) -> Features:
@@ -199,7 +201,7 @@ def read_first_examples(
         return []
     in_order = tf.data.Options()
     in_order.deterministic = True
-    sample = untuned(dataset.unbatch().take(count).batch(count).with_options(in_order))
+    sample = without_autotuning(dataset.unbatch().take(count).batch(count).with_options(in_order))
     return [np.asarray(values) for batch in sample for values in tf.nest.flatten(batch[:2])]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from trainer.cluster import replicas
-from trainer.cluster.strategy import on_devices
+from trainer.cluster.placement import on_devices
 from trainer.engine.optim import schedules
 from trainer.model.network import Network
 from trainer.settings import Optimization
@@ -74,7 +74,9 @@ class WeightAverages:
         names = self._statistic_names
         if not names:
             return
-        sums = replicas.summed([self._network.variables[name].read_value() for name in names])
+        sums = replicas.all_reduce_sum(
+            [self._network.variables[name].read_value() for name in names]
+        )
         fractions = self._fractions_to_move()
         new_values = []
         for name, total in zip(names, sums, strict=True):

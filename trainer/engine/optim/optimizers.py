@@ -16,8 +16,9 @@ from official.modeling.optimization import lamb, lars
 from tf_keras.optimizers import legacy
 
 from data_io.base.errors import UserError
-from trainer import internals
+from data_io.base.internals import with_autograph
 from trainer.engine.optim import schedules
+from trainer.internals import keras_optimizers
 from trainer.settings import Optimization
 
 # A bias or a norm's scale may have several axes too, as in attention.
@@ -68,7 +69,7 @@ def make_optimizer(
         optimizer = _named_optimizer(options, rate, weights)
     else:
         optimizer = _copy_with_schedule(template, RunSchedule(rate))
-    internals.stop_summing_gradients(optimizer)
+    keras_optimizers.stop_summing_gradients(optimizer)
     return optimizer
 
 
@@ -88,11 +89,11 @@ def schedule_of(options: Optimization, total_steps: int) -> schedules.Schedule:
     template = _users_optimizer(options)
     if template is None:
         return schedules.make_schedule(options, total_steps)
-    rate = internals.rate_of(template)
+    rate = keras_optimizers.rate_of(template)
     if isinstance(rate, _SCHEDULE_CLASSES):
         return schedules.from_function(rate, total_steps)
     if callable(rate):
-        return lambda step: tf.cast(internals.with_autograph(rate)(), tf.float32)
+        return lambda step: tf.cast(with_autograph(rate)(), tf.float32)
     constant = float(tf.convert_to_tensor(rate))
     return lambda step: tf.cast(constant, tf.float32)
 
@@ -107,7 +108,7 @@ def apply_summed_gradients(optimizer: Any, gradients_and_weights: list[tuple[Any
     numbers = {
         name: value for name, value in vars(optimizer).items() if type(value) in (int, float)
     }
-    internals.with_autograph(optimizer.apply_gradients)(gradients_and_weights)
+    with_autograph(optimizer.apply_gradients)(gradients_and_weights)
     for name, value in numbers.items():
         if vars(optimizer)[name] != value:
             raise UserError(
@@ -161,7 +162,7 @@ def _users_optimizer(options: Optimization) -> Any:
             raise UserError(f"The optimizer {name} has {option}. Drop that, and set {setting}.")
     if not isinstance(optimizer, _OPTIMIZER_CLASSES):
         raise UserError(f"{name} is no optimizer of Keras 3, tf_keras or Model Garden. Use one.")
-    if internals.has_been_built(optimizer):
+    if keras_optimizers.has_been_built(optimizer):
         raise UserError(
             f"This {name} has state from earlier training, which a run cannot take over. Pass a "
             "new optimizer. For a model from a file, call its `compile` again."
@@ -171,7 +172,7 @@ def _users_optimizer(options: Optimization) -> Any:
 
 def _copy_with_schedule(template: Any, schedule: RunSchedule) -> Any:
     try:
-        return internals.optimizer_like(template, schedule)
+        return keras_optimizers.optimizer_like(template, schedule)
     except (TypeError, NotImplementedError) as error:
         raise UserError(
             f"The optimizer {type(template).__name__} cannot be made anew from its config "

@@ -10,11 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from data_io.base.errors import UserError
-from trainer import internals
+from data_io.base.internals import with_autograph
 from trainer.cluster import replicas
 from trainer.engine.optim import optimizers
 from trainer.engine.optim.groups import Number, ParameterGroups, is_always
 from trainer.engine.optim.loss_scale import scaled, values_of
+from trainer.internals import keras_optimizers, tf_tracing
 from trainer.model import variables
 from trainer.model.network import Network
 from trainer.model.objectives import ResolvedObjective
@@ -69,7 +70,7 @@ class Updater:
             self._optimizer = optimizers.make_optimizer(options, self.rate, self.weights.values())
             self._optimized = self._weights_as_the_optimizer_takes_them(network)
             self._copy_decay_exclusions(network)
-            internals.build_optimizer(self._optimizer, list(self._optimized.values()))
+            keras_optimizers.build_optimizer(self._optimizer, list(self._optimized.values()))
         # An optimizer applies all constraints but those of unwrapped Keras 3 variables.
         self._constraints = {
             name: constraint
@@ -81,7 +82,7 @@ class Updater:
 
     def select(self, gradients: Mapping[str, tf.Tensor]) -> Gradients:
         """This objective's gradients, ready to all-reduce. Only large embeddings' stay sparse."""
-        is_compiled = internals.is_being_compiled()
+        is_compiled = tf_tracing.is_being_compiled()
         selected = {}
         for name, weight in self.weights.items():
             gradient = gradients[name]
@@ -89,7 +90,7 @@ class Updater:
             may_stay_sparse = (
                 (is_large or self._passes_slices_unchanged)
                 and not is_compiled
-                and replicas.can_sum_as_it_is(gradient)
+                and replicas.can_all_reduce(gradient)
             )
             selected[name] = gradient if may_stay_sparse else tf.convert_to_tensor(gradient)
         return selected
@@ -116,7 +117,7 @@ class Updater:
         is_due = is_finite
         if self.objective.every > 1:
             is_due &= (self._step + 1) % self.objective.every == 0
-        replicas.only_if(is_due, self._update_weights, gradients)
+        replicas.run_if(is_due, self._update_weights, gradients)
 
     # The learning rate, and the optimizer's state.
 
@@ -139,7 +140,7 @@ class Updater:
         """The optimizer's state, by the names in a checkpoint."""
         prefix = self.objective.qualify("optimizer") + "/"
         if not isinstance(self.options.optimizer, str):
-            state = internals.without_settings(self._optimizer, self._optimizer_variables)
+            state = keras_optimizers.state_variables(self._optimizer, self._optimizer_variables)
             return variables.by_name(state, prefix)
         named = {f"{prefix}iterations": self._optimizer.iterations}
         for slot in self._optimizer.get_slot_names():
@@ -176,8 +177,10 @@ class Updater:
             and compiled_optimizer
             and self.options.optimizer is network.adapter.optimization().get("optimizer")
         ):
-            internals.copy_decay_exclusions(compiled_optimizer, self._optimizer)
-        if internals.excludes_other_variables(self._optimizer, list(network.variables.values())):
+            keras_optimizers.copy_decay_exclusions(compiled_optimizer, self._optimizer)
+        if keras_optimizers.excludes_other_variables(
+            self._optimizer, list(network.variables.values())
+        ):
             raise UserError(
                 "The optimizer's exclude_from_weight_decay has variables of another model than "
                 "the one that was built. Use var_names in place of var_list."
@@ -216,7 +219,7 @@ class Updater:
         }
         self._assign(rescaled)
         constrained = {
-            name: internals.with_autograph(constraint)(self._read(name))
+            name: with_autograph(constraint)(self._read(name))
             for name, constraint in self._constraints.items()
         }
         self._assign(constrained)

@@ -38,7 +38,7 @@ def gradient_function(assembly: Assembly) -> GradientFunction:
 
         def replica_step(*args: Any) -> StepOutput:
             output = tf.nest.map_structure(tf.convert_to_tensor, call.function(*args))
-            gradients, metrics = replicas.summed(output)
+            gradients, metrics = replicas.all_reduce_sum(output)
             loss_scale = state.loss_scale.factor()
             unscaled = {name: gradient / loss_scale for name, gradient in gradients.items()}
             return StepOutput(unscaled, metrics)
@@ -48,7 +48,7 @@ def gradient_function(assembly: Assembly) -> GradientFunction:
     def compute(batch: Batch) -> BatchGradients:
         def replica_batch(context: Any) -> Batch:
             replica = context.replica_id_in_sync_group
-            return replicas.piece(batch, replica, assembly.cluster.replicas)
+            return replicas.nth_piece(batch, replica, assembly.cluster.replicas)
 
         output = summed_output(strategy.experimental_distribute_values_from_function(replica_batch))
         gradients = {name: gradient.numpy() for name, gradient in output.gradients.items()}

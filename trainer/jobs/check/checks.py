@@ -6,7 +6,7 @@ import functools
 import tempfile
 from collections.abc import Callable, Iterator
 
-from data_io.base.console import hushed
+from data_io.base.console import silenced
 from data_io.base.errors import RunFailed, UserError
 from data_io.dataset import Data
 from tasks.base import Task
@@ -147,7 +147,7 @@ def _attempt(run_check: Callable[[], str], rehearsal: Rehearsal) -> Check:
     order = rehearsal.assembly.order
     try:
         # Each further copy of the model would print the first one's notices again.
-        with hushed(), naming_bad_examples(sources.validation, train=sources.train, order=order):
+        with silenced(), naming_bad_examples(sources.validation, train=sources.train, order=order):
             return Check(ok=True, detail=run_check())
     except Exception as error:
         return _result_of(error)

@@ -30,7 +30,9 @@ def check_loss(rehearsal: Rehearsal) -> str:
     for _ in within_time_limit([batch] * _MAX_STEPS, at_least=_MIN_STEPS):
         metrics = trainer.train(tf.constant(1))
         if not np.isfinite(metrics["loss"]):
-            checkpoints.assign(state.variables(), initial_values, "")  # For the other checks.
+            checkpoints.assign_exactly(
+                state.variables(), initial_values, ""
+            )  # For the other checks.
             names = [name for name, value in metrics.items() if not np.isfinite(value)]
             fix = _LOWER_THE_RATE if losses else _FIND_THE_OP
             raise CheckFailed(f"Not finite at step {len(losses) + 1}: {abridged(names)}. {fix}")

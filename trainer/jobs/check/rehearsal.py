@@ -17,7 +17,7 @@ from data_io.dataset import Data
 from data_io.pipeline import Batch
 from tasks.base import Task
 from trainer.cluster import strategy
-from trainer.cluster.strategy import Cluster
+from trainer.cluster.coordination import Cluster
 from trainer.engine.input.feeding import on_one_host
 from trainer.jobs.setup import sampling
 from trainer.jobs.setup.assembly import Assembly, assemble
@@ -82,7 +82,7 @@ class Rehearsal:
         """Builds the model as a new run would."""
         initialize = initial_weights.initializer(self.task, self.settings.init_from)
         self.assembly = assemble(
-            self.task, self.sources, self.settings, strategy.local(), initialize=initialize
+            self.task, self.sources, self.settings, strategy.single_replica(), initialize=initialize
         )
         identity = run_description.job_identity(self.task, self.sources, self.settings)
         period = run_description.new_period(
@@ -98,7 +98,7 @@ class Rehearsal:
     ) -> Assembly:
         """Builds the model again with a new task, as a resume would before restoring weights."""
         settings = dataclasses.replace(self.settings, **changed_settings)
-        cluster = cluster or strategy.local()
+        cluster = cluster or strategy.single_replica()
         return assemble(self.new_task(), self.sources, settings, cluster, self.record, initialize)
 
     def dataset(self, step: int = 0) -> tf.data.Dataset:

@@ -18,7 +18,7 @@ from trainer.engine.run_log import RunLog
 from trainer.engine.saving import Saver
 from trainer.jobs.check.rehearsal import BATCH_SIZE, CheckFailed, CheckNotRun, Rehearsal
 from trainer.jobs.export import exporting
-from trainer.jobs.predict.predictor import Exported, column, of_equal_shapes
+from trainer.jobs.predict.predictor import Predictor, group_by_shape, stack_field
 from trainer.jobs.train import resume, run_description
 from trainer.model import graphs
 from trainer.store.progress import Progress
@@ -51,7 +51,7 @@ def _sample(rehearsal: Rehearsal) -> Source | None:
     source = sources.train if sources.validation is None else sources.validation
     if source is None:
         return None
-    indexes = np.sort(holdout.shuffled(len(source), min(len(source), _SAMPLE_SIZE)))
+    indexes = np.sort(holdout.shuffled_indexes(len(source), min(len(source), _SAMPLE_SIZE)))
     _, sample = holdout.split(source, 0, indexes)
     return sample
 
@@ -119,7 +119,7 @@ def check_export(rehearsal: Rehearsal) -> str:
     export_folder, saved_model = _export_and_load(rehearsal)
 
     batch = next(iter(on_one_host(task, task_input.plan)))
-    specs = Exported(export_folder, is_trusted=True).specs
+    specs = Predictor(export_folder, is_trusted=True).specs
     example_count = int(np.sum(batch.tags != PADDING))
     features = tf.nest.map_structure(lambda values: values[:example_count], batch.features)
     with state.averaged():
@@ -163,10 +163,10 @@ def _serving_batches(
     if sample is None or not is_preprocessed or not has_preprocess(task):
         return [dict(zip(specs, tf.nest.flatten(features), strict=True))]
     pixel_range = task.fitted.get("pixel_range")
-    inputs = list(unlabelled.of_source(sample, specs, Faults(), pixel_range))[:BATCH_SIZE]
+    inputs = list(unlabelled.inputs_from_source(sample, specs, Faults(), pixel_range))[:BATCH_SIZE]
     return [
-        {name: column(group, name, spec) for name, spec in specs.items()}
-        for group in of_equal_shapes(inputs, specs)
+        {name: stack_field(group, name, spec) for name, spec in specs.items()}
+        for group in group_by_shape(inputs, specs)
     ]
 
 

@@ -11,12 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from data_io.base.errors import UserError, abridged
+from data_io.base.internals import with_autograph
 from data_io.base.optional import with_defaults
 from data_io.pipeline import Batch
 from tasks.protocols import CustomLosses
-from trainer import internals
 from trainer.cluster import strategy
-from trainer.cluster.strategy import Cluster
+from trainer.cluster.coordination import Cluster
 from trainer.jobs.check.batch_gradients import BatchGradients, GradientFunction, gradient_function
 from trainer.jobs.check.rehearsal import (
     BATCH_SIZE,
@@ -111,7 +111,7 @@ class TopologyChecks:
 
     def _reset_weights(self, assembly: Assembly) -> None:
         """Each call must start from the same weights, and a call of a model may change them."""
-        checkpoints.assign(assembly.network.variables, self._weights, "The first model")
+        checkpoints.assign_exactly(assembly.network.variables, self._weights, "The first model")
 
     def _compare(self, assembly: Assembly, piece_size: int, label: str) -> str:
         """Compares `assembly`, given pieces of each batch, with the reference given all of it."""
@@ -241,7 +241,7 @@ def _recording_layer_outputs(network: Network, intermediates: _Intermediates) ->
 
     def with_recording(layer: Any, call: Callable[..., Any]) -> Callable[..., Any]:
         def call_and_record(*args: Any, **kwargs: Any) -> Any:
-            outputs = internals.with_autograph(call)(*args, **kwargs)
+            outputs = with_autograph(call)(*args, **kwargs)
             if threading.get_ident() == thread:
                 description = f"The layer '{layer.name}' ({type(layer).__name__})"
                 intermediates.append((description, outputs))

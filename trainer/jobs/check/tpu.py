@@ -228,6 +228,3 @@ def compiled_sizes(
     if compiler.returncode:
         raise CheckFailed(f"The compiler failed: {compiler.stderr.strip()[-400:]}")
     return json.loads(compiler.stdout)
-
-
-steps_of = step_functions  # ALIAS

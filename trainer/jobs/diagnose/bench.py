@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from data_io import images, pipeline
+from data_io import pipeline
 from data_io.base.errors import Faults
-from data_io.base.graphs import untuned
+from data_io.base.graphs import without_autotuning
 from data_io.base.splits import TRAIN
+from data_io.images import image_files
 from data_io.order import Order
 from data_io.packing.pack import PackOptions, pack
 from data_io.schema import IMAGE
-from data_io.sources import holdout
+from data_io.sources import holdout, protocols, sizes
 from data_io.sources.source import Source
 from data_io.sources.tfrecord import examples, packed
 from trainer.engine.input.feeding import distribute, on_one_host
@@ -81,7 +82,7 @@ class Bench:
     def step_rate(self) -> float:
         """Times training on one batch that is already in memory."""
         batch = next(iter(self.batches(self.plan())))
-        repeated = untuned(tf.data.Dataset.from_tensors(batch).repeat())
+        repeated = without_autotuning(tf.data.Dataset.from_tensors(batch).repeat())
         strategy = self.assembly.cluster.strategy
         return self._train_on(strategy.distribute_datasets_from_function(lambda _: repeated))
 
@@ -119,15 +120,15 @@ class Bench:
 
     def image_sizes(self) -> np.ndarray:
         """The (width, height) of each image of the sample."""
-        headers = (images.open_header(example[IMAGE]) for example in self.sample().examples())
+        headers = (image_files.open_header(example[IMAGE]) for example in self.sample().examples())
         return np.array([header.size for header in headers])
 
 
 def _write_sample(source: Source, folder: str) -> None:
     """Writes a few random examples as packed records, with their images as they are stored."""
-    count = min(len(source), _MAX_SAMPLE_EXAMPLES, source.examples_in(_MAX_SAMPLE_BYTES))
-    chosen = source.examples(np.sort(holdout.shuffled(len(source), count)))
-    schema = source.stored_schema
-    records = (packed.to_record(examples.values_of(example, schema)) for example in chosen)
+    count = min(len(source), _MAX_SAMPLE_EXAMPLES, sizes.examples_in(source, _MAX_SAMPLE_BYTES))
+    chosen = source.examples(np.sort(holdout.shuffled_indexes(len(source), count)))
+    schema = protocols.stored_schema(source)
+    records = (packed.to_record(examples.to_values(example, schema)) for example in chosen)
     with packed.packing_into(folder) as manifest:
         manifest["splits"][TRAIN] = packed.write_split(folder, TRAIN, schema, records, count)

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from data_io.base.optional import with_defaults
 from data_io.base.parallel import core_count
+from data_io.sources import protocols, sizes
 from data_io.sources.source import Source
 from tasks.base import Task
 from tasks.protocols import Reporting
@@ -82,11 +83,11 @@ def _for_slow_storage(
         binding=f"InputOptions.read_parallelism = {requests}",
         same_results=True,
     )
-    if not source.fits_in(options.cache_bytes) and source.fits_in(spare_bytes):
-        cache_bytes = next(size for size in _CACHE_SIZES if source.fits_in(size))
+    if not sizes.fits_in(source, options.cache_bytes) and sizes.fits_in(source, spare_bytes):
+        cache_bytes = next(size for size in _CACHE_SIZES if sizes.fits_in(source, size))
         note = "Reads the data once, and keeps it in memory."
         yield _larger_cache("cache", rate_from_memory, note, cache_bytes)
-    if source.compressed:
+    if with_defaults(source, protocols.Storage).compressed:
         yield Remedy(
             "resharding",
             rate_from_memory,

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from data_io import pipeline
-from data_io.base.graphs import untuned
+from data_io.base.graphs import without_autotuning
 from data_io.images import decode
 from data_io.schema import IMAGE
 from trainer.jobs.diagnose import timing
@@ -58,7 +58,9 @@ def _batching_cost(bench: Bench) -> float:
         return 0
     plan = bench.plan()
     example = tf.nest.map_structure(lambda values: values[0], next(iter(bench.batches(plan))))
-    batches = untuned(tf.data.Dataset.from_tensors(example).repeat().batch(plan.batch_size))
+    batches = without_autotuning(
+        tf.data.Dataset.from_tensors(example).repeat().batch(plan.batch_size)
+    )
     return 1 / timing.dataset_speed(batches, plan.batch_size, bench.seconds * _VERY_BRIEF).rate
 
 

@@ -64,8 +64,3 @@ def is_diagnosis_gin_file(content: bytes) -> bool:
     """Whether `format_gin_file` made this file, and nobody has added to it since."""
     pattern = re.escape(_GIN_HEADING).encode() + rb"\n(.*  # [\d.]+x\n)*"
     return re.fullmatch(pattern, content) is not None
-
-
-readable = format_diagnosis  # ALIAS
-as_gin = format_gin_file  # ALIAS
-is_our_gin = is_diagnosis_gin_file  # ALIAS

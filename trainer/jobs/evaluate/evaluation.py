@@ -74,7 +74,7 @@ def evaluate(
         UserError: If the checkpoint or the data cannot be found, or if the task no longer computes
             what it did when the checkpoint was trained.
     """
-    folder = record.run_folder(model_dir)
+    folder = record.resolve_model_dir(model_dir)
     chosen_checkpoint = Checkpoints(folder).choose(checkpoint)
     return Scorer(task, folder, data, split, hardware).figures(chosen_checkpoint)
 
@@ -266,10 +266,3 @@ def report_sections(
         sections.append(uncertainty.table(title, evaluation.figures))
     sections += with_defaults(task, Reporting).exhibits(evaluation.observed, source)
     return sections
-
-
-from trainer.jobs.evaluate.new_checkpoints import follow_checkpoints as follow  # noqa: E402, F401  # ALIAS
-from trainer.jobs.evaluate.new_checkpoints import wait_for_first_checkpoint as wait_for_run  # noqa: E402, F401  # ALIAS
-from trainer.jobs.evaluate.scored_data import stored_sources as stored_sources  # noqa: E402  # ALIAS
-from trainer.jobs.evaluate.stored_model import origin_of_features as features_of  # noqa: E402, F401  # ALIAS
-from trainer.jobs.evaluate.stored_model import rebuild_model as rebuild  # noqa: E402, F401  # ALIAS

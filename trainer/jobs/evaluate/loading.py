@@ -29,7 +29,7 @@ def load(task: Task, model_dir: str | os.PathLike[str], *, checkpoint: str | int
     Raises:
         UserError: If the checkpoint cannot be found, or if the task now builds another model.
     """
-    folder = record.run_folder(model_dir)
+    folder = record.resolve_model_dir(model_dir)
     run = RunRecord.load(folder)
     chosen_checkpoint = Checkpoints(folder).choose(checkpoint)
     stored_model = rebuild_model(task, folder, run, tf.distribute.get_strategy())

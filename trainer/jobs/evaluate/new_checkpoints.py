@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from trainer.store.checkpoints import Checkpoint, Checkpoints, Damaged
+from trainer.store.checkpoints import Checkpoint, Checkpoints, DamagedCheckpoint
 from trainer.store.record import RunRecord
 
 _POLL_SECONDS = 1.0
@@ -28,7 +28,7 @@ def follow_checkpoints(folder: str, timeout_seconds: float) -> Iterator[Checkpoi
         newest_step = max(store.steps(), default=0)
         try:
             checkpoint = store.read(newest_step) if newest_step != last_step else None
-        except Damaged:  # The trainer may have just replaced it. A later one will come.
+        except DamagedCheckpoint:  # The trainer may have just replaced it. A later one will come.
             checkpoint = None
         if checkpoint is None:
             time.sleep(_POLL_SECONDS)

@@ -12,20 +12,20 @@ from typing import NamedTuple
 import numpy as np
 
 from data_io import dataset
-from data_io.base import text, typed
-from data_io.base.console import hushed, say
+from data_io.base import json_values, typed
+from data_io.base.console import say, silenced
 from data_io.base.errors import UserError
 from data_io.base.splits import TEST, VALIDATION, split_named
 from data_io.dataset import Data, DataOptions
-from data_io.hints import Hints, accepting_doubts
-from data_io.sources import groups
+from data_io.hints import Hints, accepting_ambiguity
+from data_io.sources import groups, protocols
 from data_io.sources.source import Source
 from tasks.base import Task
 from trainer.jobs.setup.bad_examples import naming_bad_examples
 from trainer.jobs.setup.sources import Sources, data_identity, data_path, from_splits
 from trainer.jobs.setup.splits import open_splits
 from trainer.store import record
-from trainer.store.examples import Examples
+from trainer.store.examples import RunExamples
 from trainer.store.record import RunRecord
 
 OWN_VALIDATION = "the run's validation data"
@@ -44,7 +44,7 @@ def stored_sources(task: Task, run: RunRecord, folder: str, data: Data | None = 
     """
     if data is None and not run.schema.fields:
         return Sources()
-    with accepting_doubts():
+    with accepting_ambiguity():
         return _divide_as_the_run_did(task, run, folder, _open_data(task, run, folder, data))
 
 
@@ -60,12 +60,12 @@ def find_examples(
     """
     path = data_path(data)
     if data is None or (path is not None and path in (run.data, run.eval_data)):
-        with accepting_doubts():
+        with accepting_ambiguity():
             return _find_examples(task, run, folder, data, split)
     try:
         return _find_examples(task, run, folder, data, split)
     except UserError:
-        with contextlib.suppress(UserError), accepting_doubts():  # It may be the run's, moved.
+        with contextlib.suppress(UserError), accepting_ambiguity():  # It may be the run's, moved.
             scored = _find_examples(task, run, folder, data, split)
             if scored.description == OWN_VALIDATION:
                 return scored
@@ -87,8 +87,8 @@ def _find_examples(
             if held_out is not None:
                 return ScoredData(held_out, OWN_VALIDATION)
 
-    split_name = dataset.pick({name: name for name in splits}, split)
-    source = dataset.conform(splits[split_name], run.schema)
+    split_name = dataset.pick_split({name: name for name in splits}, split)
+    source = dataset.conform_to_schema(splits[split_name], run.schema)
     if _is_own_validation(run, source):
         return ScoredData(source, OWN_VALIDATION)
     place = data_path(run.data if data is None else data)
@@ -113,7 +113,7 @@ def count_trained_on(
     """Counts the examples of `source` that the run trained on. Returns None if that is unknown."""
     if source is None:
         return None
-    examples = Examples.load(folder)
+    examples = RunExamples.load(folder)
     # If the folder has no list of them, the run's data may be at `data`, or where it was.
     for place in (data, None):
         if examples is None:
@@ -127,16 +127,16 @@ def count_trained_on(
 
 def warn_of_trained_groups(task: Task, run: RunRecord, folder: str, source: Source | None) -> None:
     """Warns if `source` has groups that the run trained on, since those are no test of it."""
-    group_numbers = None if source is None else source.group_numbers()
+    group_numbers = None if source is None else protocols.group_numbers(source)
     if source is None or group_numbers is None:
         return
     try:
-        with hushed():
+        with silenced():
             train = stored_sources(task, run, folder).train
     except UserError:
         say("The run's data is not at hand, so it is not known whether it has these groups.")
         return
-    trained_groups = np.unique(group_numbers[groups.among(source, [train])])
+    trained_groups = np.unique(group_numbers[groups.shares_group_with(source, [train])])
     if len(trained_groups):
         group_count = len(np.unique(group_numbers))
         say(f"{len(trained_groups):,} of these {group_count:,} groups were trained on.")
@@ -146,7 +146,7 @@ def _own_validation(task: Task, run: RunRecord, folder: str) -> Source | None:
     source: Source | None
     if run.eval_data:
         splits = _open_recorded_path(task, run, folder, run.eval_data)
-        source = dataset.conform(dataset.pick(splits, None), run.schema)
+        source = dataset.conform_to_schema(dataset.pick_split(splits, None), run.schema)
     elif run.schema.fields:
         splits = _open_recorded_path(task, run, folder, run.data)
         try:
@@ -167,7 +167,7 @@ def _own_validation(task: Task, run: RunRecord, folder: str) -> Source | None:
 
 
 def _is_own_validation(run: RunRecord, source: Source | None) -> bool:
-    return text.as_json(data_identity(source)) == run.validation
+    return json_values.json_round_trip(data_identity(source)) == run.validation
 
 
 def _open_data(task: Task, run: RunRecord, folder: str, data: Data | None) -> dict[str, Source]:
@@ -175,7 +175,7 @@ def _open_data(task: Task, run: RunRecord, folder: str, data: Data | None) -> di
     if data is None:
         return _open_recorded_path(task, run, folder, run.data)
     options = run.stored_settings().data
-    hints = dataset.for_other_data(_hints_of(run, options), run.schema)
+    hints = dataset.hints_for_other_data(_hints_of(run, options), run.schema)
     if data_path(data) not in (run.data, run.eval_data):
         # The run's folder of images may have others of the same names.
         hints = dataclasses.replace(hints, images=None)
@@ -191,7 +191,7 @@ def _open_recorded_path(
     options = run.stored_settings().data
     hints = _hints_of(run, options)
     if path != run.data:
-        hints = dataset.for_other_data(hints, run.schema)
+        hints = dataset.hints_for_other_data(hints, run.schema)
     try:
         return open_splits(task, path, options, hints)
     except UserError as error:
@@ -207,15 +207,11 @@ def _divide_as_the_run_did(
 ) -> Sources:
     """Divides `splits` into training and validation data, and refuses any but the run's own."""
     options = run.stored_settings().data
-    candidates = dataset.for_training(splits, options)
+    candidates = dataset.training_source(splits, options)
     # A run that trained on all of it held nothing out, whatever its settings say.
     trained_count = (run.identity["data"] or {}).get("examples")
     if not options.mix and len(candidates.select(task.fields(candidates.schema))) == trained_count:
-        options = typed.unchecked(DataOptions, vars(options) | {"holdout": 0})
-    sources = from_splits(task, splits, options, run.rules, Examples.load(folder))
+        options = typed.build_unchecked(DataOptions, vars(options) | {"holdout": 0})
+    sources = from_splits(task, splits, options, run.rules, RunExamples.load(folder))
     record.require_same(folder, run.identity, data_identity(sources.train))
     return sources
-
-
-OWN = OWN_VALIDATION  # ALIAS
-find = find_examples  # ALIAS

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from data_io.base.console import hushed
+from data_io.base.console import silenced
 from data_io.base.errors import UserError
 from data_io.sources.source import Source
 from tasks.base import Task
@@ -20,7 +20,7 @@ def validation_if_readable(task: Task, run: RunRecord, folder: str) -> Source | 
     """
     if task.preprocess.__module__.startswith("tasks.") or not run.history[-1].behaviour:
         return None
-    with contextlib.suppress(UserError, OSError), hushed():
+    with contextlib.suppress(UserError, OSError), silenced():
         return scored_data.find_examples(task, run, folder, data=None, split=None).source
     return None
 
@@ -32,9 +32,9 @@ def require_unchanged(task: Task, run: RunRecord, step: int, behaviour: Behaviou
     those of that time, or the run's latest.
     """
     latest = run.history[-1]
-    at_step = history.scoring(run.history, step).behaviour_on(latest.validation)
-    changed_since_step = fingerprints.differing(at_step, behaviour)
-    changed_since_latest = fingerprints.differing(latest.behaviour, behaviour)
+    at_step = history.period_of_evaluation(run.history, step).behaviour_on(latest.validation)
+    changed_since_step = fingerprints.changed_functions(at_step, behaviour)
+    changed_since_latest = fingerprints.changed_functions(latest.behaviour, behaviour)
 
     changed = [PREPROCESS] if PREPROCESS in changed_since_step else []
     for name in (VALIDATION_INPUT, LOSSES, POSTPROCESS):

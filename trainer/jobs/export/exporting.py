@@ -13,10 +13,11 @@ from tasks.base import Task
 from tasks.protocols import Exporting, Observed
 from trainer.cluster.strategy import Hardware
 from trainer.jobs.evaluate import scored_data, task_changes
-from trainer.jobs.evaluate.evaluation import Scorer, rebuild
+from trainer.jobs.evaluate.evaluation import Scorer
+from trainer.jobs.evaluate.stored_model import rebuild_model
 from trainer.jobs.export import portable, saved_model
 from trainer.jobs.export.runtimes import RUNTIMES
-from trainer.model.network import sparing_the_caller
+from trainer.model.building import preserving_global_state
 from trainer.store import record
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.outputs import exports, object_checkpoints
@@ -25,7 +26,7 @@ from trainer.store.record import RunRecord
 FORMATS = ("savedmodel", "checkpoint", *RUNTIMES)
 
 
-@sparing_the_caller()
+@preserving_global_state()
 def export(
     task: Task,
     model_dir: str | os.PathLike[str],
@@ -63,8 +64,8 @@ def export(
             export, the task has changed since training, or the file scores too low.
         StorageError: If a disk or a bucket fails.
     """
-    folder = record.run_folder(model_dir)
-    target = ownership.resolved(record.run_folder(output))
+    folder = record.resolve_model_dir(model_dir)
+    target = ownership.resolved(record.resolve_model_dir(output))
     run = RunRecord.load(folder)
     chosen = Checkpoints(folder).choose(checkpoint)
     step = chosen.progress.step
@@ -82,7 +83,7 @@ def export(
         scorer = Scorer(task, folder, data, None, Hardware())
         scored_data.require_no_test(scorer.scored)
 
-    stored = rebuild(task, folder, run, tf.distribute.get_strategy())
+    stored = rebuild_model(task, folder, run, tf.distribute.get_strategy())
     stored.load(chosen)
     behaviour = stored.behaviour(task_changes.validation_if_readable(task, run, folder))
     task_changes.require_unchanged(task, run, step, behaviour)

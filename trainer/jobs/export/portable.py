@@ -17,18 +17,18 @@ import tensorflow as tf
 from tabulate import tabulate
 
 from data_io import pipeline
-from data_io.base.console import hushed, progress, say
+from data_io.base.console import progress, say, silenced
 from data_io.base.errors import UserError
+from data_io.base.internals import with_autograph
 from data_io.base.optional import with_defaults
 from data_io.dataset import Data
 from data_io.pipeline import ONLY_HOST, Batch, Plan
 from data_io.sources import holdout
 from data_io.sources.source import InputOptions, Source
 from data_io.storage import files, ownership
-from data_io.storage.failures import reaching, storage_failure_behind
+from data_io.storage.failures import os_storage_errors, storage_failure_behind
 from tasks.base import Task
 from tasks.protocols import DataPreferences, Exporting, Observed, Portable, RunPortable
-from trainer import internals
 from trainer.jobs.evaluate import scored_data
 from trainer.jobs.export.runtimes import METADATA_NAME, Runtime
 from trainer.model.network import Network
@@ -47,10 +47,10 @@ _TEMPORARY_GRAPH_BYTES = 16 << 20
 _Metrics = dict[str, float | None]
 
 
-def claim_file(path: files.AnyPath, runtime: Runtime) -> ownership.Output:
+def claim_file(path: files.AnyPath, runtime: Runtime) -> ownership.OutputFile:
     """Checks before any work that the runtime is installed, and that `path` may be replaced."""
     runtime.require_installed()
-    return ownership.claim(path, "--output", _is_ours)
+    return ownership.reserve_output(path, "--output", _is_ours)
 
 
 def _is_ours(path: str) -> bool:
@@ -118,7 +118,7 @@ class Converter:
 
         A threshold must be chosen on these, since they differ too much from the checkpoint's.
         """
-        with hushed():
+        with silenced():
             source, _ = self._validation_data(max_examples=None)
         conversion = self._convert(runtime, {"classes": []}, int8=True)
         _, observed = self._evaluate(source, "Choosing a threshold", conversion.outputs)
@@ -178,7 +178,9 @@ class Converter:
 
     def _validation_data(self, max_examples: int | None) -> tuple[Source, str]:
         """Returns the examples to score, and what to call them in a message."""
-        source, source_name = scored_data.find(self.task, self.run, self.folder, self.data, None)
+        source, source_name = scored_data.find_examples(
+            self.task, self.run, self.folder, self.data, None
+        )
         if source is None:
             raise UserError(
                 f"The run in {self.folder} has no validation data to try it on. Pass --data."
@@ -206,7 +208,7 @@ class Converter:
     def _sample_training_examples(self) -> Source:
         """Picks examples for calibration, with the probabilities that they had in training."""
         data = None if self.run.data else self.data
-        with hushed():  # How the data is read has been said already, for validation.
+        with silenced():  # How the data is read has been said already, for validation.
             train = scored_data.stored_sources(self.task, self.run, self.folder, data).train
         assert train is not None
         self.task.check(train)
@@ -214,7 +216,7 @@ class Converter:
         chances = None if weights is None else weights / weights.sum()
         count = min(_CALIBRATION_EXAMPLES, len(train))
         indexes = np.random.default_rng(0).choice(len(train), count, replace=False, p=chances)
-        return holdout.picked(train, indexes)
+        return holdout.subset(train, indexes)
 
     def _batches_of_one(self, source: Source) -> Iterator[Batch]:
         plan = Plan.for_evaluation(source, 1, InputOptions(), augmentation=IN_EVALUATION)
@@ -229,8 +231,8 @@ class Converter:
 
         @tf.function
         def evaluate_batch(targets: Any, outputs: Any) -> Any:
-            metrics = internals.with_autograph(task.metrics)(targets, outputs)
-            observed = internals.with_autograph(task.observe)(targets, outputs)
+            metrics = with_autograph(task.metrics)(targets, outputs)
+            observed = with_autograph(task.observe)(targets, outputs)
             return dict(metrics), dict(observed)
 
         batches = progress(self._batches_of_one(source), title, len(source), "examples")
@@ -255,7 +257,7 @@ def _require_temporary_room(size: int) -> None:
     TFLite's converter ignores a failed write, and goes on with a model that is cut short.
     """
     block = bytes(1 << 20)
-    with reaching(tempfile.gettempdir()), tempfile.TemporaryFile() as file:
+    with os_storage_errors(tempfile.gettempdir()), tempfile.TemporaryFile() as file:
         file.writelines(block for _ in range(0, size, len(block)))
 
 

@@ -11,14 +11,14 @@ import tensorflow as tf
 from data_io.base.console import say
 from data_io.base.optional import with_defaults
 from data_io.pipeline import Batch
-from data_io.storage import files
-from data_io.storage.failures import reaching_through_tensorflow
+from data_io.storage import versioned
+from data_io.storage.failures import tf_storage_errors
 from tasks import serving
 from tasks.base import Task
 from tasks.exhibits import Answers
 from tasks.protocols import Exporting
-from trainer import internals
-from trainer.jobs.evaluate.evaluation import features_of
+from trainer.internals import keras_layers, tf_tracing
+from trainer.jobs.evaluate.stored_model import origin_of_features
 from trainer.model import lookup_tables, tracing
 from trainer.model.network import Network
 from trainer.store import trust
@@ -75,9 +75,9 @@ def write(
     metadata |= serving.table_metadata(run.schema, inputs.specs)
 
     with exports.staged(folder) as scratch:
-        with reaching_through_tensorflow(folder):
+        with tf_storage_errors(folder):
             tf.saved_model.save(module, scratch, signatures=module.predict)
-        files.write_versioned(os.path.join(scratch, METADATA), EXPORT_VERSION, metadata)
+        versioned.write_versioned(os.path.join(scratch, METADATA), EXPORT_VERSION, metadata)
 
 
 def _build_module(
@@ -104,7 +104,7 @@ def _build_module(
     }
     module = tf.Module()
     module.weights = list(network.variables.values())
-    module.resources = [value for value in vars(task).values() if internals.is_trackable(value)]
+    module.resources = [value for value in vars(task).values() if tf_tracing.is_trackable(value)]
     module.classes = tf.Variable(tf.constant(classes, tf.string), trainable=False)
     module.predict = tf.function(predict, input_signature=[signature])
     module.tables = lookup_tables.read_by(module.predict.get_concrete_function())
@@ -112,7 +112,7 @@ def _build_module(
 
 
 def _choose_inputs(task: Task, run: RunRecord, batch_spec: Batch) -> _Inputs:
-    if features_of(task, run) is Features.CHANGED:
+    if origin_of_features(task, run) is Features.CHANGED:
         say(
             f"{type(task).__name__}.input_fn changes the features for evaluation, and an export "
             "cannot hold that. It takes finished features. To give it raw fields, do that work in "
@@ -140,7 +140,7 @@ def _raw_fields(task: Task) -> _Inputs:
             name: tf.zeros([*batch_axis, *(size or 0 for size in spec.shape)], spec.dtype)
             for name, spec in example_specs.items()
         }
-        with internals.in_inference():
+        with keras_layers.in_inference():
             return task.preprocess({**blanks, **fields}, None)[0]
 
     def preprocess_each(batch: _Tensors) -> Any:

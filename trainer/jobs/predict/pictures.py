@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from data_io import images
 from data_io.base.errors import BadExample, UserError
+from data_io.images import image_files, pixel_arrays
 from data_io.storage import files, ownership
 from data_io.unlabelled import Input
 from tasks.exhibits import Answers, Row
@@ -79,7 +79,7 @@ def _require_free(
 
 
 def _encode_jpeg(pixels: np.ndarray) -> bytes:
-    return images.encode(images.from_array(pixels), "JPEG")
+    return image_files.encode_image(pixel_arrays.image_from_array(pixels), "JPEG")
 
 
 def _path_for(folder: str, index: int, item: Input, extension: str) -> str:

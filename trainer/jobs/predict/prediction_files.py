@@ -22,7 +22,7 @@ _MODEL_OUTPUT = re.compile(rb"\.\d{9}|score")  # No person types so many digits.
 
 
 def write_rows(
-    path: str | os.PathLike[str] | ownership.Output,
+    path: str | os.PathLike[str] | ownership.OutputFile,
     rows: Iterable[Row],
     answers: Answers | None = None,
 ) -> int:
@@ -42,7 +42,9 @@ def write_rows(
             row_count += 1
             yield row
 
-    output = path if isinstance(path, ownership.Output) else ownership.Output(os.fspath(path))
+    output = (
+        path if isinstance(path, ownership.OutputFile) else ownership.OutputFile(os.fspath(path))
+    )
     name = output.name.lower()
     with output.staged() as scratch, files.open_binary(scratch, "wb") as file:
         if name.endswith(".csv"):
@@ -121,6 +123,3 @@ def _write_parquet(file: IO[bytes], lines: Iterator[Row]) -> None:
         writer.write_table(first)
         while group := next_group():
             writer.write_table(pa.Table.from_pylist(group, schema))
-
-
-looks_like_answers = looks_like_predictions  # ALIAS

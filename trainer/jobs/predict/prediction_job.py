@@ -16,7 +16,7 @@ from trainer.cluster.signals import StopRequest
 from trainer.errors import Stopped
 from trainer.jobs.predict import pictures, prediction_files
 from trainer.jobs.predict.predictor import Predictor
-from trainer.metric_values import named_apart
+from trainer.metric_values import prefix_reserved_names
 from trainer.store.outputs import unfinished
 from trainer.store.outputs.unfinished import RowJournal
 
@@ -88,12 +88,12 @@ class PredictionJob:
         dataset.report_skipped(faults)
         return row_count
 
-    def _claim_output(self) -> ownership.Output:
+    def _claim_output(self) -> ownership.OutputFile:
         expected_names = []
         if type(self.model.answers) is Answers:  # A subclass may write other names.
             names = self.model.output_names
             expected_names = [name for name in names if not Answers.is_written_on_request(name)]
-        return ownership.claim(
+        return ownership.reserve_output(
             self.output,
             "--output",
             lambda path: prediction_files.looks_like_predictions(path, expected_names),
@@ -112,7 +112,7 @@ class PredictionJob:
         """Returns the inputs, and how many there are."""
         arguments = (self.input, self.split, self.model.specs, self.options, faults)
         if self.model.table:
-            return unlabelled_rows.read(*arguments, self.model.table)
+            return unlabelled_rows.read_rows(*arguments, self.model.table)
         return unlabelled.read_inputs(*arguments, self.draw, self.model.pixel_range, self.masks)
 
     def _predict(self, inputs: Iterable[Input], journal: RowJournal, faults: Faults) -> None:
@@ -144,7 +144,7 @@ class PredictionJob:
         if not self.probabilities:
             row = {name: row[name] for name in row if not answers.is_written_on_request(name)}
         id_columns = item.names or {"id": item.id}
-        return {**id_columns, **named_apart(row, frozenset(id_columns))}
+        return {**id_columns, **prefix_reserved_names(row, frozenset(id_columns))}
 
 
 def _describe_faults(faults: list[str], what_is_kept: str) -> str:
@@ -153,6 +153,3 @@ def _describe_faults(faults: list[str], what_is_kept: str) -> str:
         lines.append(f"and {len(faults) - _MAX_FAULTS_LISTED:,} more")
     fix = "Fix or remove them and run the same command, or pass --skip_bad to leave them out."
     return "\n  ".join(lines) + f"\n{fix} {what_is_kept}".rstrip()
-
-
-Job = PredictionJob  # ALIAS

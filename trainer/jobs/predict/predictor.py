@@ -18,11 +18,11 @@ from data_io.base.errors import Faults, StorageError, UserError
 from data_io.hints import PixelRange
 from data_io.schema import Schema
 from data_io.sources import digests
-from data_io.storage import files
+from data_io.storage import files, versioned
 from data_io.storage.failures import naming_failed_files
 from data_io.unlabelled import Input
 from tasks.exhibits import Answers, Row
-from trainer.metric_values import plain
+from trainer.metric_values import to_strict_json
 from trainer.model import tracing
 from trainer.store import trust
 from trainer.store.outputs import export_files
@@ -64,9 +64,9 @@ class Predictor:
         local_copy = self._copy_locally(folder)
 
         metadata_path = os.path.join(folder, METADATA)
-        with files.interpreting(metadata_path):
+        with versioned.reporting_damage(metadata_path):
             stored = json.loads(files.read_bytes(os.path.join(local_copy, METADATA)))
-            files.require_version(metadata_path, int(stored["version"]), EXPORT_VERSION)
+            versioned.require_version(metadata_path, int(stored["version"]), EXPORT_VERSION)
             self.classes: list[str] = stored["classes"]
             self.specs: dict[str, tf.TensorSpec] = tracing.spec_from_json(stored["inputs"])
             self.pixel_range: PixelRange | None = stored.get("pixel_range")
@@ -81,7 +81,7 @@ class Predictor:
 
         # The variables need not be read, since their index holds a checksum of each.
         paths = [os.path.join(local_copy, name) for name in (GRAPH, INDEX, METADATA)]
-        self.digest = digests.of_bytes(b"".join(files.read_bytes(path) for path in paths))
+        self.digest = digests.digest_bytes(b"".join(files.read_bytes(path) for path in paths))
         files.remove(os.path.join(local_copy, "variables"))  # They are in memory now.
 
     def _copy_locally(self, folder: str) -> str:
@@ -146,7 +146,7 @@ class Predictor:
         for index, item in enumerate(batch):
             row = self.answers.row({name: column[index] for name, column in columns.items()})
             # What was not finite may have been padding that `row` dropped.
-            if is_finite[index] or plain(row) == row:
+            if is_finite[index] or to_strict_json(row) == row:
                 yield item, row
             else:
                 faults.add(_describe(item), "the model's answer to it is not a finite number")
@@ -246,8 +246,3 @@ def _to_python(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return [_to_python(item) for item in value]
     return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
-Exported = Predictor  # ALIAS
-column = stack_field  # ALIAS
-of_equal_shapes = group_by_shape  # ALIAS

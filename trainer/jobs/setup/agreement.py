@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from data_io.base import text
+from data_io.base import json_values
 from data_io.base.errors import UserError, abridged
 from trainer.cluster import workers
-from trainer.cluster.strategy import Cluster
+from trainer.cluster.coordination import Cluster
 from trainer.engine.state import TrainState
 from trainer.jobs.setup.assembly import Assembly
 from trainer.model.reference_outputs import ModelProbe
 from trainer.settings import Settings
 from trainer.store import fingerprints
-from trainer.store.changes import changes
+from trainer.store.changes import describe_changes
 from trainer.store.fingerprints import Behaviour
 from trainer.store.record import RunRecord
 
@@ -105,7 +105,7 @@ def _require_equal_to_chief(
     """If any worker's `value` differs from the chief's, every worker raises the same error."""
     if cluster.workers == 1:
         return
-    value = text.as_json(value)
+    value = json_values.json_round_trip(value)
     on_chief = workers.from_chief(cluster, value)
     differences_here = list(list_differences(on_chief, value))[:_DIFFERENCES_SHOWN]
     for role, differences in workers.from_all(cluster, [cluster.role, differences_here]):
@@ -117,11 +117,13 @@ def _require_equal_to_chief(
 
 
 def _value_differences(on_chief: Any, here: Any) -> Iterable[str]:
-    return changes(on_chief, here, wording="{} on the chief, {} there")
+    return describe_changes(on_chief, here, wording="{} on the chief, {} there")
 
 
 def _behaviour_differences(on_chief: Behaviour, here: Behaviour) -> Iterable[str]:
-    return (f"what the task's {name} gives" for name in fingerprints.differing(on_chief, here))
+    return (
+        f"what the task's {name} gives" for name in fingerprints.changed_functions(on_chief, here)
+    )
 
 
 def _take_variables_from_chief(cluster: Cluster, state: TrainState) -> None:

@@ -12,7 +12,7 @@ from data_io.order import Order
 from data_io.pipeline import Batch, Plan
 from data_io.storage import files
 from tasks.base import Task
-from trainer.cluster.strategy import Cluster
+from trainer.cluster.coordination import Cluster
 from trainer.engine.input import own_input
 from trainer.engine.input.feeding import distribute
 from trainer.engine.input.task_input import TaskInput, inspect_input, require_repeatable_evaluation
@@ -227,7 +227,7 @@ def _complete_settings(
 
 def _task_layer_states_of(init_from: str) -> adapted_layers.States:
     """The vocabularies and statistics of the run that `init_from` names. Its weights need them."""
-    folder, _ = checkpoints.locate(record.run_folder(init_from))
+    folder, _ = checkpoints.locate(record.resolve_model_dir(init_from))
     if not files.exists(os.path.join(folder, record.RECORD)):
         return {}
     return RunRecord.load(folder).adapted_layers.get("task", {})
@@ -247,7 +247,3 @@ def _checked_and_sharded(
     if training_input.plan.has_fields and rules.checks_repeatable_evaluation:
         require_repeatable_evaluation(training_input.task)
     return training_input
-
-
-from trainer.jobs.setup.task_setup import inspect_training_input as training_feed  # noqa: E402, F401  # ALIAS
-from trainer.jobs.setup.task_setup import prepare_task as prepare_task  # noqa: E402  # ALIAS

@@ -17,15 +17,17 @@ import numpy as np
 import tensorflow as tf
 
 from data_io.base.errors import StorageError
+from data_io.base.internals import with_autograph
 from data_io.base.splits import VALIDATION
 from data_io.pipeline import Batch
 from data_io.schema import Example
+from data_io.sources import sizes
 from data_io.sources.source import Source
 from tasks.base import Task
 from tasks.objectives import at_step
-from trainer import internals
 from trainer.engine.input import own_input
 from trainer.engine.input.task_input import TaskInput, has_preprocess
+from trainer.internals import tf_tracing
 from trainer.model import lookup_tables, synthetic_inputs, tracing
 from trainer.model.graphs import Traced
 from trainer.model.network import Network
@@ -58,7 +60,7 @@ def fingerprint_task(
         return {LOSSES: tf.add_n([_mean(term) for term in terms.values()]), **means}
 
     def predictions(batch: Batch, outputs: Any) -> dict[str, Any]:
-        by_name = internals.with_autograph(task.postprocess)(outputs)
+        by_name = with_autograph(task.postprocess)(outputs)
         return {POSTPROCESS: [tf.constant(sorted(by_name)), dict(by_name)]}
 
     behaviour = {PREPROCESS: fingerprint_preprocess(task, validation=validation)}
@@ -105,21 +107,21 @@ def fingerprint_preprocess(
     with _trial():
         trace = training_trace or augmentation.trace_randomness(task, training=False)
         if table_digests := lookup_tables.digests(trace.function):
-            trials["lookup tables"] = fingerprints.of(table_digests)
+            trials["lookup tables"] = fingerprints.fingerprint(table_digests)
 
         for value_range in synthetic_inputs.RANGES:
             with _trial():
                 example = synthetic_inputs.example(task.schema, value_range)
                 results = _preprocess_one(task, trace.function, example)
-                trials[value_range.name] = fingerprints.of(results)
+                trials[value_range.name] = fingerprints.fingerprint(results)
 
         if validation is not None:
             count = min(
-                len(validation), _MAX_REAL_EXAMPLES, validation.examples_in(_MAX_REAL_BYTES)
+                len(validation), _MAX_REAL_EXAMPLES, sizes.examples_in(validation, _MAX_REAL_BYTES)
             )
             examples = validation.examples(range(count))
             rows = [_preprocess_one(task, trace.function, example) for example in examples]
-            trials[REAL_TRIAL] = fingerprints.of(zip(*rows, strict=True))
+            trials[REAL_TRIAL] = fingerprints.fingerprint(zip(*rows, strict=True))
     return trials
 
 
@@ -163,7 +165,7 @@ def _try_on_synthetic_outputs(
         traced = tracing.trace(with_fixed_seed, *specs, tf.TensorSpec([], tf.int64))
         if traced.variables and network.precision != "float32":
             return behaviour  # Layers in 16 bits would not give what they do in `evaluate`.
-        for variable in internals.with_stand_ins(traced, traced.variables):
+        for variable in tf_tracing.rebind_to_new_variables(traced, traced.variables):
             variable.assign(_synthetic_weights(variable))
 
         for index, value_range in enumerate(synthetic_inputs.RANGES):
@@ -172,7 +174,9 @@ def _try_on_synthetic_outputs(
                 results = traced(*synthetic_inputs.tensors(specs, value_range), step)
                 for name, values in results.items():
                     tensors = tf.nest.flatten(values, expand_composites=True)
-                    behaviour.setdefault(name, {})[value_range.name] = fingerprints.of(tensors)
+                    behaviour.setdefault(name, {})[value_range.name] = fingerprints.fingerprint(
+                        tensors
+                    )
     return behaviour
 
 
@@ -203,7 +207,7 @@ def _fingerprint_regularizers(layers: Sequence[Any]) -> Fingerprint:
             if name.endswith("_regularizer") and callable(attributes[name]):
                 penalties.append(penalty_of(attributes[name]))
     # By their logarithms, since they are small beside the tolerance.
-    return fingerprints.of([np.log([penalty for penalty in penalties if penalty > 0])])
+    return fingerprints.fingerprint([np.log([penalty for penalty in penalties if penalty > 0])])
 
 
 # Input.
@@ -224,11 +228,11 @@ def fingerprint_input(task_input: TaskInput) -> Trials:
         zip(tensors, task_input.is_deterministic, strict=True)
     ):
         if repeats:
-            trials[str(index)] = fingerprints.of([values])
+            trials[str(index)] = fingerprints.fingerprint([values])
 
     if task_input.has_own_dataset and plan.training and task_input.file_stamps:
         file_sizes = sorted(size for size, _ in task_input.file_stamps)
-        trials["file sizes"] = fingerprints.of([file_sizes])
+        trials["file sizes"] = fingerprints.fingerprint([file_sizes])
     return trials
 
 

@@ -12,7 +12,8 @@ from data_io.base.console import say
 from data_io.base.errors import UserError
 from data_io.pipeline import Batch, blank_batch
 from tasks.base import Task
-from trainer.cluster.strategy import Cluster, on_devices
+from trainer.cluster.coordination import Cluster
+from trainer.cluster.placement import on_devices
 from trainer.engine.gradients import StepOutput, choose_gradient_method
 from trainer.model.building import build_model
 from trainer.model.network import trace_network

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from data_io.pipeline import Batch
 from tasks.base import Task
-from trainer.cluster.strategy import Cluster
+from trainer.cluster.coordination import Cluster
 from trainer.jobs.setup.task_setup import adapt_like_the_chief, rules_of
 from trainer.model.building import BuiltModel, build_model
 from trainer.model.layers import adapted_layers

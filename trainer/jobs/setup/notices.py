@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from data_io.base.errors import abridged
+from data_io.sources import sizes
 from tasks.adapter import Adapter
-from trainer.cluster.strategy import Cluster
+from trainer.cluster.coordination import Cluster
 from trainer.engine.input.task_input import TaskInput
 from trainer.model.network import Network
 from trainer.model.randomness.seeded_ops import SeededBy
@@ -149,7 +150,7 @@ def about_the_storage(
     """
     train = training_input.source
     order = training_input.plan.order
-    if train is None or order is None or train.fits_in(settings.input.cache_bytes):
+    if train is None or order is None or sizes.fits_in(train, settings.input.cache_bytes):
         return
 
     has_fitted_strips = settings.run_bytes != requested_run_bytes and order.run_length > 1
@@ -159,7 +160,7 @@ def about_the_storage(
             f"start the same run on other hardware, set Settings.run_bytes = {settings.run_bytes}."
         )
 
-    block_bytes = train.block_bytes(settings.input)
+    block_bytes = sizes.block_bytes(train, settings.input)
     if block_bytes > _TOLERABLE_WASTE * order.run_length * train.example_bytes:
         if settings.input.block_bytes:
             fix = "Raise InputOptions.cache_bytes, or see docs/tpu.md."

@@ -7,6 +7,7 @@ once and keeps it, or reads it in strips about as long as a block.
 import dataclasses
 
 from data_io.order import RUN_BYTES
+from data_io.sources import sizes
 from data_io.sources.source import InputOptions, Source
 from data_io.storage import remote
 from trainer.settings import Settings
@@ -31,6 +32,10 @@ def fit_settings(settings: Settings, train: Source | None) -> Settings:
         return settings
     options = fit_input_options(settings.input)
     run_bytes = settings.run_bytes
-    if train is not None and not train.fits_in(options.cache_bytes) and run_bytes == RUN_BYTES:
+    if (
+        train is not None
+        and not sizes.fits_in(train, options.cache_bytes)
+        and run_bytes == RUN_BYTES
+    ):
         run_bytes = max(run_bytes, int(_FRACTION_OF_A_BLOCK * (options.block_bytes or 0)))
     return dataclasses.replace(settings, input=options, run_bytes=run_bytes)

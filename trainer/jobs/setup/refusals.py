@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from data_io.base import text
+from data_io.base import json_values
 from data_io.base.errors import UserError, abridged
 from trainer.engine.input.task_input import TaskInput
 from trainer.model.randomness.augmentation import IN_NUMPY
@@ -22,7 +22,7 @@ def require_used_optimization(settings: Settings, stored_run: RunRecord | None) 
 
     A stored run may go on with the values that it already had.
     """
-    current = text.as_json(settings.to_json())
+    current = json_values.json_round_trip(settings.to_json())
     stored = stored_run.settings if stored_run else {}
     _require_used(settings.optimization, current["optimization"], stored.get("optimization"))
     for name, optimization in settings.objectives.items():

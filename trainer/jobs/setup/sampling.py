@@ -79,6 +79,3 @@ def total_steps(task: Task, train: Source | None, settings: Settings) -> int:
         return settings.total_steps(None)
     usual_examples = with_defaults(task, Starting).examples_to_train_on(len(train))
     return settings.total_steps(len(train), usual_examples)
-
-
-with_usual = resolve_auto_settings  # ALIAS

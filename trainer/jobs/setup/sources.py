@@ -10,10 +10,11 @@ import tensorflow as tf
 from data_io import dataset, user_datasets
 from data_io.base.console import say
 from data_io.base.errors import UserError, abridged
+from data_io.base.optional import with_defaults
 from data_io.base.splits import TRAIN, VALIDATION
 from data_io.dataset import Data, DataOptions
 from data_io.hints import Hints
-from data_io.sources import groups, holdout
+from data_io.sources import groups, holdout, protocols, sizes
 from data_io.sources.source import Source
 from data_io.storage import files, spill
 from tasks.adapter import Adapter
@@ -23,7 +24,7 @@ from trainer.jobs.setup.held_out import NOTHING_HELD_OUT, HeldOut, choose_held_o
 from trainer.jobs.setup.splits import mix_in_other_data, open_splits, with_task_fields
 from trainer.rules import Rules
 from trainer.settings import Settings
-from trainer.store.examples import Examples
+from trainer.store.examples import RunExamples
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Sources:
         """The indexes of the examples that were held out by their content."""
         return self.held_out.indexes
 
-    def examples(self, stored: Examples | None = None) -> Examples | None:
+    def examples(self, stored: RunExamples | None = None) -> RunExamples | None:
         """Lists what is trained on and held out, as a run stores it.
 
         The `stored` list of a run with the same training data spares reading every example.
@@ -50,7 +51,7 @@ class Sources:
             return None
         with naming_bad_examples(self.train):
             digests = stored.trained if stored else spill.distinct(self.train.digests())
-        return Examples(digests, self.held, self.held_out.digest)
+        return RunExamples(digests, self.held, self.held_out.digest)
 
 
 def open_sources(
@@ -59,7 +60,7 @@ def open_sources(
     eval_data: Data | None,
     settings: Settings,
     rules: Rules = Rules(),  # noqa: B008
-    stored: Examples | None = None,
+    stored: RunExamples | None = None,
 ) -> Sources:
     """Opens the data that a run trains and validates on.
 
@@ -94,7 +95,11 @@ def open_sources(
     if options.mix and settings.input.service:
         raise UserError("The tf.data service cannot keep the shares of --mix. Drop one of the two.")
     train = sources.train
-    if train and train.compressed and not train.fits_in(settings.input.cache_bytes):
+    if (
+        train
+        and with_defaults(train, protocols.Storage).compressed
+        and not sizes.fits_in(train, settings.input.cache_bytes)
+    ):
         say(
             "These TFRecords are compressed, so each shuffled read must unpack a file from its "
             "start. The order and resuming hold, but input is slow: `lockstep pack` fixes that."
@@ -129,12 +134,12 @@ def from_splits(
     splits: Mapping[str, Source],
     options: DataOptions,
     rules: Rules,
-    stored: Examples | None,
+    stored: RunExamples | None,
 ) -> Sources:
     """Validates on the data's own split for that, or else on a part held out from training."""
-    with_all_fields = dataset.for_training(splits, options)
+    with_all_fields = dataset.training_source(splits, options)
     train = with_task_fields(task, with_all_fields, options)
-    validation = dataset.own_validation(splits, options)
+    validation = dataset.validation_source(splits, options)
     held_out = NOTHING_HELD_OUT
     if validation is None:
         if rules.holds_out_by_content and options.holdout:
@@ -145,21 +150,21 @@ def from_splits(
 
     train = mix_in_other_data(task, train, validation, splits, options)
     if validation is not None:
-        validation = dataset.conform(validation, train.schema)
+        validation = dataset.conform_to_schema(validation, train.schema)
     return Sources(train, validation, held_out)
 
 
 def _with_eval_data(
     task: Task, splits: Mapping[str, Source], eval_data: Data, options: DataOptions, hints: Hints
 ) -> Sources:
-    with_all_fields = dataset.for_training(splits, options)
+    with_all_fields = dataset.training_source(splits, options)
     train = with_task_fields(task, with_all_fields, options)
-    hints = dataset.for_other_data(hints, train.schema)
-    validation = dataset.pick(open_splits(task, eval_data, options, hints), None)
+    hints = dataset.hints_for_other_data(hints, train.schema)
+    validation = dataset.pick_split(open_splits(task, eval_data, options, hints), None)
     groups.require_apart({"--data": with_all_fields, "--eval_data": validation}, hints)
 
     train = mix_in_other_data(task, train, validation, splits, options)
-    return Sources(train, dataset.conform(validation, train.schema))
+    return Sources(train, dataset.conform_to_schema(validation, train.schema))
 
 
 # A user's tf.data.Dataset.

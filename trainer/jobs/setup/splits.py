@@ -9,7 +9,7 @@ from data_io.base.optional import with_defaults
 from data_io.base.splits import TRAIN, split_named
 from data_io.dataset import Data, DataOptions
 from data_io.hints import Hints
-from data_io.sources import groups
+from data_io.sources import groups, protocols
 from data_io.sources.source import Source
 from tasks.adapter import Adapter
 from tasks.base import Task
@@ -32,7 +32,7 @@ def with_task_fields(task: Task, train: Source, options: DataOptions) -> Source:
     train = train.select(task.fields(train.schema))
     if not len(train):
         raise UserError("The training data has no rows. Give it examples.")
-    if options.group and train.group_numbers() is None:
+    if options.group and protocols.group_numbers(train) is None:
         raise UserError("These records are read whole, so --group cannot look into them. Drop it.")
     return train
 
@@ -52,12 +52,12 @@ def mix_in_other_data(
     if not options.mix:
         return train
     hints = dataclasses.replace(options.hints(), images=None)
-    hints = dataset.for_other_data(hints, train.schema)
+    hints = dataset.hints_for_other_data(hints, train.schema)
     trained_on = {split_named(name) for name in options.train_splits}
     kept_unseen = [validation, *(splits[name] for name in splits.keys() - trained_on)]
 
     other_data = {}
     for path in options.mix:
-        source = dataset.pick(open_splits(task, path, options, hints), TRAIN)
-        other_data[path] = groups.apart_from(source, kept_unseen, path)
-    return dataset.mixed(train, other_data, options.mix)
+        source = dataset.pick_split(open_splits(task, path, options, hints), TRAIN)
+        other_data[path] = groups.without_groups_of(source, kept_unseen, path)
+    return dataset.mix_sources(train, other_data, options.mix)

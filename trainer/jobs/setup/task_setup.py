@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from data_io import user_datasets
-from data_io.base import text
+from data_io.base import json_values
 from data_io.base.errors import UserError
 from data_io.base.splits import TRAIN
 from data_io.order import Order
@@ -17,7 +17,8 @@ from data_io.sources.source import Source
 from tasks.adapter import Adapter
 from tasks.base import Task
 from trainer.cluster import workers
-from trainer.cluster.strategy import Cluster, local
+from trainer.cluster.coordination import Cluster
+from trainer.cluster.strategy import single_replica
 from trainer.engine.input.task_input import TaskInput, inspect_input
 from trainer.jobs.setup import sampling
 from trainer.jobs.setup.sources import Sources
@@ -90,8 +91,8 @@ def prepare_task(
     else:
         task.fitted = {}
         if sources.train is not None:
-            task.fitted = text.as_json(task.fit(sources.train))
-        task.fitted = workers.from_chief(cluster or local(), task.fitted)
+            task.fitted = json_values.json_round_trip(task.fit(sources.train))
+        task.fitted = workers.from_chief(cluster or single_replica(), task.fitted)
 
     if isinstance(task, Adapter):
         task.optimization()  # It builds a model for that, which must not first happen in a trace.

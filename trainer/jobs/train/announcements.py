@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from trainer.cluster.strategy import Cluster
+from trainer.cluster.coordination import Cluster
 from trainer.engine.evaluation import intervals
 from trainer.engine.hooks import describe_rate_adjustments
 from trainer.engine.loop import Loop

@@ -16,7 +16,7 @@ from trainer.model.layers import adapted_layers
 from trainer.model.network import Network
 from trainer.store import checkpoints, record
 from trainer.store.checkpoints import Checkpoints
-from trainer.store.examples import Examples
+from trainer.store.examples import RunExamples
 from trainer.store.outputs import object_checkpoints
 from trainer.store.record import RunRecord
 
@@ -33,15 +33,15 @@ def initializer(task: Task, init_from: str | None) -> Initializer:
     return functools.partial(_initialize, task, init_from)
 
 
-def examples_behind(init_from: str) -> Examples | None:
+def examples_behind(init_from: str) -> RunExamples | None:
     """The examples that the weights of `init_from` were trained on, if it is a run that knows."""
     folder, _ = _locate(init_from)
-    return Examples.load(folder)
+    return RunExamples.load(folder)
 
 
 def _locate(init_from: str) -> tuple[str, str]:
     """Returns the folder of the run that `init_from` names, and which of its checkpoints."""
-    return checkpoints.locate(record.run_folder(init_from))
+    return checkpoints.locate(record.resolve_model_dir(init_from))
 
 
 def _initialize(task: Task, init_from: str | None, network: Network) -> None:

@@ -4,11 +4,11 @@ import dataclasses
 
 from data_io.base.errors import UserError
 from data_io.dataset import Data
-from data_io.hints import accepting_doubts
+from data_io.hints import accepting_ambiguity
 from data_io.storage import remote
 from tasks.base import Task
 from trainer.cluster import workers
-from trainer.cluster.strategy import Cluster
+from trainer.cluster.coordination import Cluster
 from trainer.jobs.setup.reachability import require_reachable
 from trainer.jobs.setup.sources import Sources, open_sources, with_default_data
 from trainer.jobs.setup.task_setup import with_adapter_optimization
@@ -16,7 +16,7 @@ from trainer.jobs.train.starting import Configuration
 from trainer.settings import Settings
 from trainer.store import run_folder
 from trainer.store.checkpoints import Checkpoints
-from trainer.store.examples import Examples
+from trainer.store.examples import RunExamples
 from trainer.store.record import RunRecord
 
 
@@ -61,8 +61,8 @@ def open_job(
         if stored_run is None:
             sources = open_sources(task, data, eval_data, settings)
         else:
-            with accepting_doubts():
-                examples = Examples.load(folder)
+            with accepting_ambiguity():
+                examples = RunExamples.load(folder)
                 sources = open_sources(task, data, eval_data, settings, stored_run.rules, examples)
 
     job = TrainingJob(

@@ -33,7 +33,7 @@ def restore_latest(folder: str, assembly: Assembly, stored_run: RunRecord) -> Pr
     values = dict(checkpoint.values)
     # The loss scale belongs to float16 alone, and precision may change between starts.
     on_one_side_only = {name for name in variables.keys() ^ values.keys() if _LOSS_SCALE in name}
-    checkpoints.assign(
+    checkpoints.assign_exactly(
         {name: variable for name, variable in variables.items() if name not in on_one_side_only},
         {name: value for name, value in values.items() if name not in on_one_side_only},
         checkpoint.path,
@@ -62,7 +62,7 @@ def owes_evaluation(folder: str, progress: Progress, total_steps: int) -> bool:
 
 def last_saved_period(stored_run: RunRecord, current: Period) -> Period:
     """The period in which the newest checkpoint was saved."""
-    return (history.before(stored_run.history, current) or stored_run.history)[-1]
+    return (history.surviving_periods(stored_run.history, current) or stored_run.history)[-1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Resume:
             return False
         periods = self.stored_run.history
         is_shortened = progress.step == current.total_steps < self.stored_run.total_steps
-        has_unsaved_periods = history.before(periods, current) != periods
+        has_unsaved_periods = history.surviving_periods(periods, current) != periods
         return _is_over(progress, current) and not is_shortened and not has_unsaved_periods
 
     def accept_changes(self, periods: Sequence[Period]) -> Progress:
@@ -123,7 +123,7 @@ class Resume:
                 "in a new model_dir."
             )
 
-        previous = history.before(self.stored_run.history, current)[-1]
+        previous = history.surviving_periods(self.stored_run.history, current)[-1]
         changes: list[str] = []
         # An evaluation that is still to come may have failed for want of such a change.
         if not progress.unscored:
@@ -234,7 +234,7 @@ def _logged_ranks(
         step = line["step"]
         if line["split"] != VALIDATION or step > last_evaluated_step or step not in steps:
             continue
-        period = history.scoring(periods, step)
+        period = history.period_of_evaluation(periods, step)
         if period.yardstick == progress.yardstick:
             rank = Monitor.parse(period.monitor).rank(line)
             ranks[step] = max(rank, ranks.get(step, rank))

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from data_io.base import text
+from data_io.base import json_values
 from data_io.dataset import Data
 from data_io.pipeline import Plan
 from tasks.base import Task
@@ -22,7 +22,7 @@ from trainer.model import model_info
 from trainer.model.randomness.augmentation import IN_EVALUATION
 from trainer.monitor import Monitor
 from trainer.settings import Settings
-from trainer.store.examples import Examples
+from trainer.store.examples import RunExamples
 from trainer.store.fingerprints import Behaviour
 from trainer.store.history import AUGMENTATION, TRAINING_INPUT, VALIDATION_INPUT, Period
 from trainer.store.progress import Progress
@@ -81,7 +81,7 @@ def new_period(
     progress: Progress,
     *,
     configured_values: Mapping[str, Any],
-    examples: Examples | None,
+    examples: RunExamples | None,
     fingerprints: Behaviour,
 ) -> Period:
     """Describes the period that begins after `progress.step`."""
@@ -93,11 +93,11 @@ def new_period(
             trained_on = examples.count_in(validation)
     return Period(
         progress.step,
-        settings=text.as_json(assembly.settings.to_json()),
+        settings=json_values.json_round_trip(assembly.settings.to_json()),
         task={**_constructor_arguments(task), **configured_values, **_dataclass_fields(task)},
         total_steps=assembly.total_steps,
         monitor=str(monitor_of(assembly)),
-        validation=text.as_json(data_identity(validation)),
+        validation=json_values.json_round_trip(data_identity(validation)),
         trained_on=trained_on,
         scores_its_start=progress.unscored,
         workers=assembly.cluster.workers,
@@ -126,7 +126,7 @@ def _dataclass_fields(task: Any) -> dict[str, Any]:
     for field in dataclasses.fields(task):
         if field.init:
             with contextlib.suppress(AttributeError, TypeError, ValueError):  # Such as a function.
-                value = text.as_json(getattr(task, field.name))
+                value = json_values.json_round_trip(getattr(task, field.name))
                 values[f"{type(task).__name__}.{field.name}"] = value
     return values
 

@@ -19,7 +19,7 @@ from trainer.jobs.setup.sources import data_identity
 from trainer.jobs.train import initial_weights, resume, run_description
 from trainer.jobs.train.job import TrainingJob, load_resumable_run
 from trainer.store import history, record, run_folder
-from trainer.store.examples import Examples
+from trainer.store.examples import RunExamples
 from trainer.store.metrics import read_lines
 from trainer.store.progress import Progress
 from trainer.store.record import RunRecord
@@ -30,7 +30,7 @@ class FolderContents:
     """What earlier starts have left in the run's folder."""
 
     run: RunRecord | None  # Only if it has a checkpoint to resume from.
-    examples: Examples | None  # Of that run.
+    examples: RunExamples | None  # Of that run.
     emptied_run: RunRecord | None  # A run whose checkpoints have all been deleted.
 
 
@@ -41,7 +41,7 @@ class Start:
     evaluator: Evaluator | None
     progress: Progress
     run: RunRecord
-    unsaved_examples: Examples | None
+    unsaved_examples: RunExamples | None
     is_idle: bool  # The run is over, so its record, config and log stay as they are.
     replaces_emptied_run: bool
 
@@ -49,8 +49,8 @@ class Start:
 def read_folder(folder: str) -> FolderContents:
     """Call it with the folder locked, so that no other trainer changes what it returns."""
     if run := load_resumable_run(folder):
-        return FolderContents(run, Examples.load(folder), emptied_run=None)
-    return FolderContents(None, None, emptied_run=run_folder.without_its_checkpoints(folder))
+        return FolderContents(run, RunExamples.load(folder), emptied_run=None)
+    return FolderContents(None, None, emptied_run=run_folder.run_that_lost_its_checkpoints(folder))
 
 
 def checked_identity(job: TrainingJob, stored: FolderContents) -> dict[str, Any]:
@@ -100,7 +100,7 @@ def prepare_start(
     run = run_description.new_record(
         assembly,
         identity,
-        history.continued(stored.run.history if stored.run else [], period),
+        history.extend_history(stored.run.history if stored.run else [], period),
         data=job.data,
         eval_data=job.eval_data,
         stored_run=stored.run,
@@ -131,7 +131,7 @@ def prepare_start(
     )
 
 
-def _examples_of_the_run(job: TrainingJob, stored: FolderContents) -> Examples | None:
+def _examples_of_the_run(job: TrainingJob, stored: FolderContents) -> RunExamples | None:
     """A new run also counts as trained on the examples that its initial weights have seen."""
     examples = job.sources.examples(stored.examples)
     if examples and job.settings.init_from and not stored.run:
@@ -146,7 +146,7 @@ def _idle_record(stored_run: RunRecord, new_run: RunRecord, period: history.Peri
         stored_run,
         data=new_run.data,
         eval_data=new_run.eval_data,
-        history=[*earlier_periods, history.completed(last_period, period)],
+        history=[*earlier_periods, history.merge_periods(last_period, period)],
     )
 
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from data_io.base.console import say
 from data_io.dataset import Data
-from data_io.storage import files
+from data_io.storage import files, locks
 from tasks.base import Task
 from trainer.cluster import workers
+from trainer.cluster.coordination import Cluster
 from trainer.cluster.signals import StopRequest
-from trainer.cluster.strategy import Cluster, Hardware, connect
+from trainer.cluster.strategy import Hardware, connect
 from trainer.engine.evaluation import intervals
 from trainer.engine.evaluation.aggregation import Evaluation
 from trainer.engine.hooks import Hook, HookRunner, name_hooks
@@ -103,7 +104,7 @@ def train(
         Diverged: If a loss, a gradient or a weight is not finite.
         Stopped: If a signal stopped the run. It has been saved, and can be resumed.
     """
-    folder = record.run_folder(model_dir)
+    folder = record.resolve_model_dir(model_dir)
     named_hooks = name_hooks(hooks)
     cluster = connect(hardware)
     say(announcements.describe_hardware(cluster))
@@ -146,7 +147,7 @@ def train(
 def _locking(folder: str, cluster: Cluster) -> Iterator[None]:
     """Keeps other trainers out of the folder, and checks that all workers see the same one."""
     refusal = f"Another trainer is using {folder}. Stop it, or choose another model_dir."
-    with files.locked(folder, refusal) if cluster.is_chief else contextlib.nullcontext():
+    with locks.locked(folder, refusal) if cluster.is_chief else contextlib.nullcontext():
         workers.require_shared(cluster, folder)
         yield
 

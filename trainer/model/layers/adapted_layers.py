@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from trainer import internals
+from trainer.internals import keras_layers
 
 States = dict[str, dict[str, Any]]  # JSON, by the keys that `in_model` or `in_task` gave.
 _LOOKUPS = (
@@ -40,7 +40,7 @@ def in_task(task: object) -> dict[str, Any]:
         for item_index, item in enumerate(_items_of(value)):
             if not isinstance(item, keras.Layer | tf_keras.layers.Layer):
                 continue
-            for index, layer in enumerate(filter(_is_adapted, internals.layers_within(item))):
+            for index, layer in enumerate(filter(_is_adapted, keras_layers.layers_within(item))):
                 layers[f"{attribute}/{item_index}/{index}"] = layer
     return layers
 
@@ -122,7 +122,7 @@ def _state_of(layer: Any) -> dict[str, Any]:
     if isinstance(layer, _DISCRETIZATIONS):
         return {"bin_boundaries": layer.bin_boundaries}
     if isinstance(layer, _NORMALIZATIONS):
-        return {"weights": layer.get_weights(), "shape": internals.built_shape(layer)}
+        return {"weights": layer.get_weights(), "shape": keras_layers.built_shape(layer)}
     vocabulary = layer.get_vocabulary(include_special_tokens=False)
     if layer.output_mode == "tf_idf" and vocabulary:
         idf_weights = np.asarray(layer.idf_weights_const)[-len(vocabulary) :]

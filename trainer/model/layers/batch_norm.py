@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from trainer import internals
+from trainer.internals import keras_layers
 
 
 def synchronize_marked(layers: Iterable[Any], replica_count: int) -> None:
@@ -15,4 +15,4 @@ def synchronize_marked(layers: Iterable[Any], replica_count: int) -> None:
             layer.synchronized = True
             layer.fused = False
         else:
-            internals.drop_bessels_correction(layer)
+            keras_layers.drop_bessels_correction(layer)

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 import tf_keras
 
-from trainer import internals
+from trainer.internals import keras_layers
 
 
 class Keras3Layer(tf_keras.layers.Layer):
@@ -45,7 +45,7 @@ def wrapping_keras_3_layers() -> Iterator[None]:
     call = keras.Layer.__call__
 
     def call_or_wrap(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
-        if not any(map(internals.is_symbolic_in_tf_keras, tf.nest.flatten((args, kwargs)))):
+        if not any(map(keras_layers.is_symbolic_in_tf_keras, tf.nest.flatten((args, kwargs)))):
             return call(layer, *args, **kwargs)
         if not layer.built:  # Here, so that its variables are made outside any graph.
             symbolic_args, symbolic_kwargs = tf.nest.map_structure(_for_keras_3, (args, kwargs))
@@ -57,15 +57,15 @@ def wrapping_keras_3_layers() -> Iterator[None]:
 
 
 def _for_keras_3(value: Any) -> Any:
-    if not internals.is_symbolic_in_tf_keras(value):
+    if not keras_layers.is_symbolic_in_tf_keras(value):
         return value
     return keras.KerasTensor(value.shape.as_list(), value.dtype.name)
 
 
 def layers_within(model: Any) -> list[Any]:
     """The model and all of its layers, also those within wrapped Keras 3 layers."""
-    layers = internals.layers_within(model)
+    layers = keras_layers.layers_within(model)
     wrapped = {id(layer.inner): layer.inner for layer in layers if isinstance(layer, Keras3Layer)}
     return layers + [
-        layer for inner in wrapped.values() for layer in internals.layers_within(inner)
+        layer for inner in wrapped.values() for layer in keras_layers.layers_within(inner)
     ]

@@ -16,7 +16,8 @@ import tensorflow as tf
 import tf_keras
 
 from data_io.base.errors import UserError
-from trainer import internals
+from data_io.base.internals import with_autograph
+from trainer.internals import keras_layers
 from trainer.model import graphs
 from trainer.model.randomness import seeded_ops
 
@@ -49,13 +50,13 @@ def recording_calls(model: Any) -> Iterator[list[LayerCall]]:
 
         return tf.autograph.experimental.do_not_convert(call_and_record)
 
-    inner_layers = internals.layers_within(model)[1:]
+    inner_layers = keras_layers.layers_within(model)[1:]
     layers = [
         layer for layer in inner_layers if _is_block(layer) or isinstance(layer, _BATCH_NORMS)
     ]
     original_calls = [getattr(layer.call, "without_recomputation", layer.call) for layer in layers]
     for layer, call in zip(layers, original_calls, strict=True):
-        layer.call = recording(layer, internals.with_autograph(call))
+        layer.call = recording(layer, with_autograph(call))
     try:
         yield calls
     finally:
@@ -132,11 +133,11 @@ def recompute_blocks(model: Any, unsafe: Collection[int] = ()) -> None:
 
 
 def _is_block(layer: Any) -> bool:
-    return bool(internals.layers_directly_within(layer)) and layer.trainable
+    return bool(keras_layers.layers_directly_within(layer)) and layer.trainable
 
 
 def _blocks_to_recompute(parent: Any, unsafe: Collection[int]) -> Iterator[Any]:
-    for block in filter(_is_block, internals.layers_directly_within(parent)):
+    for block in filter(_is_block, keras_layers.layers_directly_within(parent)):
         inner_blocks = list(_blocks_to_recompute(block, unsafe))
         # Recomputing a whole backbone at once would save no memory.
         is_whole_network = inner_blocks and isinstance(block, tf_keras.Model | keras.Model)
@@ -149,7 +150,7 @@ def _blocks_to_recompute(parent: Any, unsafe: Collection[int]) -> Iterator[Any]:
 def _make_recomputing(block: Any) -> None:
     original_call = block.call
     parameter_names = list(inspect.signature(original_call).parameters)
-    converted_call = internals.with_autograph(original_call)
+    converted_call = with_autograph(original_call)
 
     def recomputing_call(*args: Any, **kwargs: Any) -> Any:
         context = seeded_ops.current()
@@ -161,7 +162,7 @@ def _make_recomputing(block: Any) -> None:
         masks = _masks(arguments)  # Taken now, since Keras 3's attention removes its inputs' masks.
         # The second pass has no layer around it, from which to learn that it is training.
         is_training_given = "training" in parameter_names[: len(args)]
-        training = {} if is_training_given else {"training": internals.is_training(block)}
+        training = {} if is_training_given else {"training": keras_layers.is_training(block)}
         first_results: list[Any] = []
 
         def forward(*float_arguments: tf.Tensor) -> list[tf.Tensor]:
@@ -189,7 +190,7 @@ def _make_recomputing(block: Any) -> None:
 def _without_batch_norm_updates(block: Any) -> Iterator[None]:
     """The second pass must not move the running statistics again."""
     updating_methods = []
-    for layer in internals.layers_within(block):
+    for layer in keras_layers.layers_within(block):
         if isinstance(layer, tf_keras.layers.BatchNormalization):
             updating_methods.append((layer, "add_update"))
         elif isinstance(layer, keras.layers.BatchNormalization):
@@ -212,13 +213,13 @@ def _floats(structure: Any) -> list[tf.Tensor]:
 
 
 def _masks(structure: Any) -> list[Any]:
-    return [internals.mask_of(tensor) for tensor in _floats(structure)]
+    return [keras_layers.mask_of(tensor) for tensor in _floats(structure)]
 
 
 def _replace_floats(structure: Any, floats: Sequence[tf.Tensor], masks: Sequence[Any]) -> Any:
     """`structure` with `floats` in place of its floating-point tensors, and Keras masks on them."""
     for tensor, mask in zip(floats, masks, strict=True):
-        internals.set_mask(tensor, mask)
+        keras_layers.set_mask(tensor, mask)
     remaining = iter(floats)
     return tf.nest.map_structure(
         lambda value: next(remaining) if _is_float(value) else value, structure

@@ -11,13 +11,13 @@ import tensorflow as tf
 
 from data_io.pipeline import Augmentation
 from tasks.base import Task
-from trainer import internals
+from trainer.internals import keras_layers
 from trainer.model import graphs, tracing
 from trainer.model.randomness import seeded_ops
 from trainer.model.randomness.seeded_ops import PREPROCESS, RandomOp, SeedContext, SeededBy
 
 # Keras's augmentation layers augment unless they are told not to.
-IN_EVALUATION = Augmentation(lambda seeds: internals.in_inference(), one_at_a_time=False)
+IN_EVALUATION = Augmentation(lambda seeds: keras_layers.in_inference(), one_at_a_time=False)
 # Stands among the types of unseeded ops, for a `preprocess` that calls NumPy as it is traced.
 IN_NUMPY = "np.random, which runs only once for all examples"
 

@@ -17,7 +17,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer import internals
+from data_io.base.internals import with_autograph
+from trainer.internals import tf_tracing
 from trainer.model import graphs
 from trainer.model.randomness import noise, replacements
 
@@ -149,9 +150,9 @@ def seeding(context: SeedContext) -> Iterator[SeedContext]:
     is_intercepting_already = _intercepting_context() is not None
     with contextlib.ExitStack() as stack:
         if not (context.only_dropout or tf.executing_eagerly() or is_intercepting_already):
-            stack.enter_context(internals.watching_ops(_replace_random_op))
-            stack.enter_context(internals.seeds_from(_seed_for_generator))
-            stack.enter_context(internals.calling_functions_through(_inline_if_random))
+            stack.enter_context(tf_tracing.watching_ops(_replace_random_op))
+            stack.enter_context(tf_tracing.seeds_from(_seed_for_generator))
+            stack.enter_context(tf_tracing.calling_functions_through(_inline_if_random))
             stack.enter_context(graphs.without_a_global_seed())
         stack.enter_context(_as_current(context))
         yield context
@@ -194,7 +195,7 @@ def _inline_if_random(call: Callable[..., Any], function: Any, *args: Any, **kwa
         traced = function.get_concrete_function(*args, **kwargs)
         if not any(map(graphs.is_random, graphs.op_types(traced))):
             return call(function, *args, **kwargs)
-    return internals.with_autograph(function.python_function)(*args, **kwargs)
+    return with_autograph(function.python_function)(*args, **kwargs)
 
 
 def _replace_random_op(op: tf.Operation) -> Sequence[tf.Tensor] | None:

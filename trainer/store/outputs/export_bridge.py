@@ -28,7 +28,7 @@ from typing import Any
 import tensorflow as tf
 
 from data_io.storage import files
-from data_io.storage.failures import naming_failed_files, reaching
+from data_io.storage.failures import naming_failed_files, os_storage_errors
 from trainer.store.outputs import export_files, renamed_variables
 from trainer.store.outputs.export_files import GRAPH, INDEX, METADATA, REPLACING, VARIABLES
 from trainer.store.outputs.renamed_variables import Tensors
@@ -46,7 +46,7 @@ def plan_changes(folder: str, new_export: str) -> list[FileChange]:
     new_names = export_files.own_files(new_export)
     scratch = os.path.dirname(new_export)
     if GRAPH in old_names:
-        with tf.device("CPU:0"), reaching(scratch), naming_failed_files():
+        with tf.device("CPU:0"), os_storage_errors(scratch), naming_failed_files():
             changes = _changes_up_to_bridge(folder, new_export, old_names, new_names)
         last_names = [GRAPH, INDEX]
     else:

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 
 from data_io.base.errors import UserError
-from data_io.storage import files, ownership
+from data_io.storage import files, locks, ownership
 from trainer.store.outputs import (
     export_bridge,
     export_files,
@@ -43,7 +43,7 @@ def staged(folder: files.AnyPath) -> Iterator[str]:
 
 def _replace(folder: str, new_export: str) -> None:
     refusal = f"Another export is writing {folder}. Wait for it, or choose another folder."
-    with files.locked(folder, refusal) as is_locked:
+    with locks.locked(folder, refusal) as is_locked:
         if is_locked:  # Clears up after an export that was killed.
             link_swap.settle(folder)
             files.remove_partial(folder)

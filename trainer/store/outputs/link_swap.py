@@ -14,7 +14,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from data_io.storage import files
-from data_io.storage.failures import reaching
+from data_io.storage.failures import os_storage_errors
 
 WORK_FOLDER = ".lockstep-replacing"
 _NO_LINK_ERRORS = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
@@ -23,7 +23,7 @@ _NO_LINK_ERRORS = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.EOPNOTSUPP, er
 def is_possible(scratch: str) -> bool:
     """Returns whether the file system of that local folder has symbolic links."""
     probe = Path(scratch, "link")
-    with reaching(scratch):
+    with os_storage_errors(scratch):
         try:
             probe.symlink_to("nothing")
         except OSError as error:
@@ -45,7 +45,7 @@ def replace(folder: str, old_names: Collection[str], new_folder: str) -> None:
     root = Path(folder)
     work = root / WORK_FOLDER
     try:
-        with reaching(folder):
+        with os_storage_errors(folder):
             (work / "old").mkdir(parents=True)
             for name in old_names:
                 _duplicate(root / name, work / "old" / name)
@@ -65,7 +65,7 @@ def settle(folder: str) -> None:
     """Ends a replacement, even a killed one: each link becomes the file that it points at."""
     root = Path(folder)
     work = root / WORK_FOLDER
-    with reaching(folder):
+    with os_storage_errors(folder):
         for name in _old_and_new_names(work):
             path = root / name
             if not path.is_symlink() or WORK_FOLDER not in path.readlink().parts:

@@ -10,7 +10,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from data_io.base.errors import UserError, abridged
 from data_io.storage import files, ownership
-from data_io.storage.failures import reaching_through_tensorflow
+from data_io.storage.failures import tf_storage_errors
 from trainer.model import variables
 from trainer.store.outputs import output_folders, staged_uploads
 from trainer.store.outputs.renamed_variables import OBJECT_GRAPH_KEY
@@ -84,7 +84,7 @@ def write(folder: files.AnyPath, model: Any, step: int) -> None:
     name = f"ckpt-{step}"
     root = _make_root(model, global_step=tf.Variable(step, dtype=tf.int64))
     with output_folders.staged(target, lambda scratch: _move_in(target, scratch)) as scratch:
-        with reaching_through_tensorflow(target):
+        with tf_storage_errors(target):
             root.write(os.path.join(scratch, name))
         state = f'model_checkpoint_path: "{name}"\n'
         files.write_atomically(os.path.join(scratch, _STATE_FILE), state)

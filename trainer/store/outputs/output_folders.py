@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 
 from data_io.storage import files, heartbeat, scratch_folders
-from data_io.storage.failures import reaching
+from data_io.storage.failures import os_storage_errors
 from trainer.store.outputs import link_swap, staged_uploads
 
 
@@ -36,7 +36,7 @@ def _rename_if_absent(scratch: str, folder: str) -> bool:
     if files.exists(folder):
         return False
     files.sync_all(scratch)
-    with reaching(folder):
+    with os_storage_errors(folder):
         try:
             os.rename(scratch, folder)
         except OSError as error:

@@ -16,6 +16,7 @@ from typing import IO
 import filelock
 import numpy as np
 
+from data_io.base import json_values
 from data_io.base.errors import UserError
 from data_io.storage import cache, files, ownership
 from data_io.unlabelled import Input
@@ -34,7 +35,7 @@ def path_for(output: files.AnyPath) -> str:
     output = files.as_string(output)
     if files.is_local(output):
         return output + ownership.UNFINISHED
-    return cache.entry("outputs", [output, ownership.UNFINISHED], on_disk=True)
+    return cache.entry_path("outputs", [output, ownership.UNFINISHED], on_disk=True)
 
 
 def require_ours(path: str) -> None:
@@ -63,7 +64,7 @@ def open_journal(path: str, identity: object) -> Iterator["RowJournal"]:
         with contextlib.suppress(OSError):  # Not every file system has locks.
             if not filelock.lock_descriptor(file.fileno(), blocking=False):
                 raise UserError(f"Another process is writing {path}. Wait for it.")
-        journal = RowJournal(file, _HEADING + files.digest(identity).encode() + b"\n")
+        journal = RowJournal(file, _HEADING + json_values.json_digest(identity).encode() + b"\n")
         try:
             yield journal
         except BaseException:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from data_io.base.errors import UserError, abridged
 from data_io.sources.tfrecord.classes import label_map
-from data_io.storage import files
+from data_io.storage import files, versioned
 from data_io.storage.text_files import read_json, read_names
 
 # A file gives class names either by label, or only in order.
@@ -81,7 +81,7 @@ def read_tfds_splits(metadata_files: Sequence[str]) -> dict[str, TfdsSplit]:
             f"{abridged(map(os.path.dirname, info_paths), 4)}. Pass one of those folders."
         )
     (info_path,) = info_paths
-    with files.interpreting(info_path):
+    with versioned.reporting_damage(info_path):
         return {
             split["name"]: TfdsSplit(info_path, list(map(int, split["shardLengths"])))
             for split in read_json(info_path).get("splits", ())
@@ -119,6 +119,3 @@ def _find_tfds_name_lists(entry: Any) -> Iterator[list[str]]:
         yield list(map(str, names))
     for key in sorted(entry, key=lambda key: key != "label"):
         yield from _find_tfds_name_lists(entry[key])
-
-
-beside = find_metadata_files  # ALIAS

@@ -6,7 +6,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from data_io.base.errors import UserError
-from data_io.base.text import too_deep
+from data_io.base.parsing import too_deep_error
 from data_io.storage.text_files import read_text
 
 # The part of that API's StringIntLabelMap message that names the classes.
@@ -37,7 +37,7 @@ def read(path: str) -> dict[int | str, str]:
     except text_format.ParseError as error:
         raise UserError(f"{path} is not a label map ({error}). Correct that line.") from error
     except RecursionError:
-        raise too_deep(path) from None
+        raise too_deep_error(path) from None
     items = (item for item in label_map.item if item.HasField("id"))
     names = sorted((item.id, item.display_name or item.name) for item in items)
     return {label: name for label, name in names if name}

@@ -51,7 +51,7 @@ def test_hosts_share_a_datasets_positions_out(start):
     numbers = Dataset.range(10).map(lambda n: {"n": n})
     for host in range(3):
         context = tf.distribute.InputContext(3, host, 3)
-        tags, examples = next(iter(user_datasets.numbered(numbers, context, True, start, 0)))
+        tags, examples = next(iter(user_datasets.tagged_examples(numbers, context, True, start, 0)))
         wanted = [n for n in range(start, start + 30) if n % 3 == host]
         assert tags[:10].numpy().tolist() == wanted
         assert examples["n"][:10].numpy().tolist() == [n % 10 for n in wanted]

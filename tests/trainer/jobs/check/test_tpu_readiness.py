@@ -58,7 +58,10 @@ def test_input_runs_in_another_process_and_the_step_compiles_in_bfloat16(
     parsed = config.parse([recipe], [f"{name}={value!r}" for name, value in bindings.items()])
     task, settings = parsed.task(), parsed.settings()
     assembly = assemble(
-        task, sources.open_sources(task, tmp_path, None, settings), settings, strategy.local()
+        task,
+        sources.open_sources(task, tmp_path, None, settings),
+        settings,
+        strategy.single_replica(),
     )
     network = assembly.state.network
     assert any(layer.compute_dtype == "bfloat16" for layer in network.layers)

@@ -6,7 +6,7 @@ import time
 import pytest
 import tensorflow as tf
 
-from data_io.base.graphs import untuned
+from data_io.base.graphs import without_autotuning
 from data_io.pipeline import blank_batch
 from data_io.sources.arrays.source import ArraySource
 from tests import samples
@@ -72,7 +72,7 @@ def test_a_heavy_model_is_compute_bound_and_gets_its_tasks_advice(diagnose):
 def test_all_the_time_that_a_step_waits_for_its_batch_is_counted():
     source = ArraySource.from_memory(samples.line_data())
     settings = Settings(train_steps=3, global_batch_size=2)
-    assembly = assemble(samples.Regress(), Sources(source), settings, strategy.local())
+    assembly = assemble(samples.Regress(), Sources(source), settings, strategy.single_replica())
 
     def late(batch):
         with tf.control_dependencies([tf.numpy_function(lambda: time.sleep(0.1), [], [])]):
@@ -81,7 +81,7 @@ def test_all_the_time_that_a_step_waits_for_its_batch_is_counted():
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False  # So each is made only on request.
     batches = tf.data.Dataset.from_tensors(blank_batch(assembly.spec, 2)).repeat().map(late)
-    trainer = assembly.trainer(dataset=untuned(batches.with_options(options)))
+    trainer = assembly.trainer(dataset=without_autotuning(batches.with_options(options)))
     trainer.train(tf.constant(3))
     assert trainer.seconds_waited >= 0.3
 

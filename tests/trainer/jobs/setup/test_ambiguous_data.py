@@ -2,7 +2,7 @@
 
 import shutil
 
-from data_io.hints import accepting_doubts
+from data_io.hints import accepting_ambiguity
 from tests import samples
 from tests.layouts import build
 
@@ -13,7 +13,7 @@ def test_a_stored_run_evaluates_and_resumes_on_data_that_is_now_doubted(tmp_path
     data = build(tmp_path / "data", " ".join(names), {"t.csv": f"image,label\n{rows}"})
     flags = samples.tiny_run("classify_small.gin", data, run, TRAIN_STEPS=2)
     assert "not a plain whole number" in lockstep("train", status=2, **flags).err
-    with accepting_doubts():  # As earlier releases did.
+    with accepting_ambiguity():  # As earlier releases did.
         lockstep("train", **flags)
     lockstep("evaluate", model_dir=run)
     lockstep("evaluate", model_dir=run, data=shutil.copytree(data, tmp_path / "moved"))

@@ -9,7 +9,7 @@ import pytest
 from data_io import dataset, pipeline
 from data_io.base.errors import UserError
 from data_io.sources.arrays.source import ArraySource
-from data_io.sources.groups import with_numbers
+from data_io.sources.groups import with_group_numbers
 from tasks import alarms
 from tasks.classification import ImageClassification
 from tests import samples
@@ -25,7 +25,7 @@ def test_mixed_data_keeps_its_shares_its_class_names_and_a_balance_within_each(t
     )
     other = samples.write_images(tmp_path / "other", "dent/a.jpg", "dent/b.jpg", "rare/c.jpg")
     first, second = (samples.opened(path)["train"] for path in (own, other))
-    mixed = dataset.mixed(first, {"other": second}, {"other": 0.25})
+    mixed = dataset.mix_sources(first, {"other": second}, {"other": 0.25})
     task = ImageClassification(balance=1.0)
     task.schema, task.fitted = mixed.schema, task.fit(mixed)
     order = sampling.order_for(task, mixed, Settings(), None)
@@ -65,7 +65,7 @@ def test_a_mixture_of_boxes_resumes_bit_for_bit_and_is_scored_on_its_own_data(
 
 
 def interval_of(right, groups=None):
-    source = with_numbers(ArraySource.from_memory({"x": right}), groups)
+    source = with_group_numbers(ArraySource.from_memory({"x": right}), groups)
     figures = {"examples": len(right), "right": right.mean()}
     found = intervals.bootstrap(
         samples.Regress(), Evaluation(figures, {}, rows={"right": right}), source

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from data_io.order import ORDER_VERSION
-from data_io.storage import files
+from data_io.storage import files, locks
 from tests import samples
 from tests.samples import assert_same_bits, logged, losses, tiny_run
 from trainer.store.checkpoints import Checkpoints
@@ -135,7 +135,7 @@ def test_a_full_disk_loses_no_checkpoint(finished, copy, arrays, lockstep, monke
 
 
 def test_a_second_trainer_on_the_folder_is_refused(copy, arrays, lockstep):
-    with files.locked(str(copy)):
+    with locks.locked(str(copy)):
         assert (
             "Another trainer"
             in lockstep("train", status=2, **tiny_run("arrays.gin", arrays, copy)).err

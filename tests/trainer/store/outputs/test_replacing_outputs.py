@@ -201,7 +201,7 @@ def test_a_file_killed_at_any_operation_is_old_or_new_and_can_be_written_again(t
     path = tmp_path / "model.tflite"
 
     def write(content):
-        ownership.claim(path, "--output", lambda _: False).write(content)
+        ownership.reserve_output(path, "--output", lambda _: False).write(content)
 
     write(b"first")
     path.chmod(0o600)
@@ -217,11 +217,11 @@ def test_a_file_killed_at_any_operation_is_old_or_new_and_can_be_written_again(t
 
 def test_a_damaged_note_of_an_output_does_not_make_it_the_users(tmp_path, monkeypatch):
     monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / "cache"))
-    ownership.claim(tmp_path / "out", "--output", bool).write(b"first")
+    ownership.reserve_output(tmp_path / "out", "--output", bool).write(b"first")
     (note,) = tmp_path.glob("cache/outputs/*")
     note.write_bytes(bytes(65))
-    ownership.claim(tmp_path / "out", "--output", bool).write(b"second")
-    assert not ownership.claim(tmp_path / "out", "--output", bool).is_doubtful
+    ownership.reserve_output(tmp_path / "out", "--output", bool).write(b"second")
+    assert not ownership.reserve_output(tmp_path / "out", "--output", bool).is_doubtful
 
 
 @pytest.mark.parametrize("is_there", [False, True])
