@@ -16,7 +16,7 @@ from benchmarks.workspace import Workspace, lockstep
 from data_io import pipeline
 from data_io.order import Order
 from data_io.schema import Schema
-from data_io.sources.source import InputOptions
+from data_io.sources.options import InputOptions
 from data_io.sources.tfrecord import examples, framing
 from data_io.sources.tfrecord.index import Index, Shard
 from data_io.sources.tfrecord.source import TFRecordSource

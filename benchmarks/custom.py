@@ -13,8 +13,8 @@ from benchmarks.turns import Contender, function_contender, trainer_contender
 from benchmarks.workspace import Workspace
 from data_io.order import example_seeds
 from data_io.pipeline import Batch
+from data_io.schema import Example
 from data_io.sources.arrays.source import ArraySource
-from data_io.sources.source import Example
 from tasks import Task
 from tasks.protocols import PerExample
 from trainer import Optimization, Settings

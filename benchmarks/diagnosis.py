@@ -17,7 +17,7 @@ from benchmarks.images import PHOTO_COPIES
 from benchmarks.turns import trainer_contender
 from benchmarks.workspace import Workspace, lockstep
 from data_io.images import decode
-from data_io.sources.source import Example
+from data_io.schema import Example
 from tasks.classification import ImageClassification
 
 _RECIPE = "classify_small.gin"

@@ -121,7 +121,7 @@ def microbatches(workspace: Workspace) -> None:
     data = str(workspace.data / "bccd")
     for name, bindings in cases.items():
         job = assemble_recipe("detect.gin", data, "GLOBAL_BATCH_SIZE = 64", *bindings)
-        sizes = [job.microbatch, 10, 11] if name == "plain" else [job.microbatch]
+        sizes = [job.microbatch_size, 10, 11] if name == "plain" else [job.microbatch]
         precision = job.settings.precision_on("CPU")
         with memory.step_meter(job.task, job.spec, job.settings, "CPU", precision) as measure_peak:
             peaks = [f"{measure_peak(size) / 1e6:,.0f} MB for {size} images" for size in sizes]

@@ -152,7 +152,7 @@ def _is_evaluating(run: Path) -> bool:
 
 
 def _has_unfinished_evaluation(run: Path) -> bool:
-    return Checkpoints(str(run)).choose("latest").progress.unscored
+    return Checkpoints(str(run)).choose("latest").progress.needs_evaluation
 
 
 def _have_equal_checkpoints(run: Path, other_run: Path, step: int) -> bool:

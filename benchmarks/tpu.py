@@ -26,10 +26,12 @@ def tpu_memory(workspace: Workspace) -> None:
     for recipe, (data, bindings) in data_and_bindings.items():
         job = assemble_recipe(recipe, str(data), "Settings.precision = 'bfloat16'", *bindings)
         for name, step in tpu.step_functions(job).items():
-            sizes = tpu.compiled_sizes(step, job, job.microbatch, "v5e", workspace.jax_python)
+            sizes = tpu.compiled_sizes(step, job, job.microbatch_size, "v5e", workspace.jax_python)
             details = ", ".join(f"{kind} {size / 1e6:,.1f}" for kind, size in sizes.items())
             total = sum(sizes.values()) / 1e6
-            print(f"{recipe}, {name} on {job.microbatch}: {total:,.1f} ({details})", flush=True)
+            print(
+                f"{recipe}, {name} on {job.microbatch_size}: {total:,.1f} ({details})", flush=True
+            )
 
 
 def _thousand_class_folders(workspace: Workspace) -> Path:

@@ -119,8 +119,8 @@ def hints_for_other_data(hints: Hints, trained: Schema) -> Hints:
     return dataclasses.replace(
         hints,
         is_other_data=True,
-        legend=trained.legend,
-        trained=trained if trained.is_table else None,
+        mask_palette=trained.legend,
+        training_schema=trained if trained.is_table else None,
         pixel_range=trained.pixel_range or hints.pixel_range or SIXTEEN_BITS,
     )
 
@@ -164,7 +164,7 @@ def open_with_account(
             f"The data is a {type(data).__name__}. Give a path, a DataFrame or a dict of arrays, "
             "or give tf.data.Datasets for both training and evaluation."
         )
-    content = account.found
+    content = account.contents
     splits = image_cache.open_listing(content, faults) if isinstance(content, Listing) else content
     sources = {name: source for name, source in splits.items() if _known_length(source) != 0}
     if not caller_reports_faults:
@@ -185,7 +185,7 @@ def _known_length(source: Source) -> int | None:
 
 def report_skipped(faults: Faults) -> None:
     """Prints how many bad examples were skipped, and lists the first of them."""
-    skipped = faults.found
+    skipped = faults.descriptions
     if not skipped:
         return
     lines = [f"Skipped {len(skipped):,} bad examples:", *skipped[:_MAX_SKIPPED_LISTED]]

@@ -45,7 +45,7 @@ def discover(
 
     The arguments and errors are those of `open_path`.
     """
-    return open_path(os.fspath(path), record_fields, faults, hints).found
+    return open_path(os.fspath(path), record_fields, faults, hints).contents
 
 
 def open_path(path: str, record_fields: RecordFields, faults: Faults, hints: Hints) -> Account:
@@ -76,9 +76,9 @@ def open_path(path: str, record_fields: RecordFields, faults: Faults, hints: Hin
     else:
         account = _open_folder(Tree(path, hints), record_fields, faults)
 
-    if isinstance(account.found, Listing) and not account.found.has_groups:
-        _group_by_file_name(account.found, hints, path)
-    say(account.line())
+    if isinstance(account.contents, Listing) and not account.contents.has_groups:
+        _group_by_file_name(account.contents, hints, path)
+    say(account.notice())
     return account
 
 
@@ -86,7 +86,7 @@ def open_dataframe(frame: object, faults: Faults, hints: Hints) -> Account:
     """Does what `open_path` does, for a pandas or Polars DataFrame or an Arrow table."""
     sources = opening.open_frame(frame, faults, hints)
     account = Account("the DataFrame", "columns", TITLES["columns"], sources)
-    say(account.line())
+    say(account.notice())
     return account
 
 
@@ -170,7 +170,7 @@ def _open_files(
 
 
 def _add_mask_palette(tree: Tree, listing: Listing) -> None:
-    if listing.has_masks and not listing.legend:
+    if listing.has_masks and not listing.mask_palette:
         mask_palettes.add_palette(tree, listing)
 
 
@@ -266,7 +266,7 @@ def _find_candidate_layouts(tree: Tree) -> FilesByLayout:
     """Returns every layout that fits some files in the tree, in order of precedence."""
     text_files = set(tree.files_ending(".xml", ".txt", ".json", *lists.EXTENSIONS))
     records = [
-        path for path in tree.others if path not in text_files and foreign.is_record_file(path)
+        path for path in tree.non_images if path not in text_files and foreign.is_record_file(path)
     ]
     candidates: FilesByLayout = {"tfrecords": records}
     if files.is_local(tree.root):
@@ -282,7 +282,7 @@ def _find_candidate_layouts(tree: Tree) -> FilesByLayout:
 def _drop_incidental_layouts(tree: Tree, candidates: FilesByLayout) -> FilesByLayout:
     """Drops layouts that fit only by accident, such as a few arrays or notes among images."""
     candidates = dict(candidates)
-    image_count = len(tree.paths) - len(tree.others)
+    image_count = len(tree.paths) - len(tree.non_images)
     records = candidates.get("tfrecords", [])
 
     def is_outnumbered(paths: Sequence[str]) -> bool:

@@ -90,11 +90,11 @@ class Hints:
         group: A column or a file name pattern that gives each example's group.
         masks: Whether masks are wanted. None uses them if there are mask files.
         mask_ignore: The value of mask pixels that do not count.
-        legend: The mask palette of a run's training data.
+        mask_palette: The mask palette of a run's training data.
         tabular: Whether a table is itself the data, rather than a list of images. None decides by
             its content.
         columns: The kinds that the user gave to a table's columns.
-        trained: The `Schema` of a run's training table, which another table is read to match.
+        training_schema: The `Schema` of a run's training table, which other tables must match.
     """
 
     layout: Layout | None = None
@@ -108,10 +108,10 @@ class Hints:
     group: str | None = None
     masks: bool | None = None
     mask_ignore: int | None = None
-    legend: MaskPalette | None = None
+    mask_palette: MaskPalette | None = None
     tabular: bool | None = None
     columns: Mapping[str, ColumnKind] = dataclasses.field(default_factory=dict)
-    trained: Any = None
+    training_schema: Any = None
 
     @property
     def is_settled(self) -> bool:

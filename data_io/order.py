@@ -162,7 +162,9 @@ class Mixture(Order):
     groups: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @classmethod
-    def of(cls, seed: int, groups: np.ndarray, weights: Sequence[float] | np.ndarray) -> "Mixture":
+    def from_weights(
+        cls, seed: int, groups: np.ndarray, weights: Sequence[float] | np.ndarray
+    ) -> "Mixture":
         """Returns the mixture in which each example comes in proportion to its weight.
 
         Args:

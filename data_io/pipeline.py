@@ -97,7 +97,7 @@ class Plan:
         stop: The position at which the run ends. Nothing past it need be read.
         augmentation: How to seed the random ops of `preprocess`, if it has any.
         dataset: The user's own tf.data.Dataset, in place of a source.
-        pinned_batch: Seeds the random ops of work on a whole batch, in `map_batches`.
+        batch_seeding_scope: Seeds the random ops of work on a whole batch, in `map_batches`.
         is_remote: Whether other machines will run the input, as the hosts of a TPU pod do.
         split: 'train', 'validation', or the name that `evaluate --split` asks for.
         skips_to_start: Whether `finish` must skip to `start`, because `input_fn` does not.
@@ -115,7 +115,7 @@ class Plan:
     stop: int | None = None
     augmentation: Augmentation | None = None
     dataset: tf.data.Dataset | None = None
-    pinned_batch: SeedingScope = contextlib.nullcontext
+    batch_seeding_scope: SeedingScope = contextlib.nullcontext
     is_remote: bool = False
     split: str = VALIDATION
     skips_to_start: bool = False
@@ -150,7 +150,7 @@ class Plan:
             return self.source is not None
         return bool(user_datasets.schema_of(self.dataset).fields)
 
-    def examples_a_request(self, hosts: int = 1) -> int:
+    def examples_per_request(self, hosts: int = 1) -> int:
         """Returns how many examples one host asks for at once, where the order has no strips."""
         source = self.source
         assert source is not None
@@ -173,13 +173,13 @@ class Plan:
         """How many examples are in `preprocess` at once."""
         if self.options.map_parallelism:
             return self.options.map_parallelism
-        if self.permit is None:
+        if self.native_kernel_options is None:
             return tf.data.AUTOTUNE
         # More than the cores, since with none queued a thread would sleep between two examples.
         return max(_MIN_QUEUED_EXAMPLES, 2 * core_count())
 
     @property
-    def permit(self) -> KernelOptions | None:
+    def native_kernel_options(self) -> KernelOptions | None:
         """How the native image kernel may be used, or None if the input runs in another process."""
         if self.is_remote or (self.training and self.options.service):
             return None
@@ -189,7 +189,7 @@ class Plan:
             return KernelOptions()
         # What the cached records leave of the budget may hold decoded images.
         spare_bytes = int(cache_bytes - len(source) * source.example_bytes)
-        return KernelOptions(memo_bytes=max(0, spare_bytes))
+        return KernelOptions(decoded_cache_bytes=max(0, spare_bytes))
 
 
 def training_requests(
@@ -276,12 +276,12 @@ def read(context: tf.distribute.InputContext, plan: Plan) -> tf.data.Dataset:
     # One pass gains nothing from a cache, and a service deals out requests, not caches.
     if not plan.training or options.service:
         options = dataclasses.replace(options, cache_bytes=0)
-    with use_native_kernel(plan.permit):
+    with use_native_kernel(plan.native_kernel_options):
         return without_autotuning(plan.source.read(requests, options))
 
 
 def _requests(context: tf.distribute.InputContext, plan: Plan, source: Source) -> tf.data.Dataset:
-    chunk = plan.examples_a_request(context.num_input_pipelines)
+    chunk = plan.examples_per_request(context.num_input_pipelines)
     if plan.order is None:
         return evaluation_requests(context, len(source), chunk)
     # Strips that were made long for a pod's bucket are read in pieces where that costs nothing.
@@ -320,7 +320,7 @@ def batches(
         evaluation they make one pass, and the last may be short.
     """
     preprocess = internals.with_autograph(preprocess)
-    kernel_options = plan.permit
+    kernel_options = plan.native_kernel_options
     augmentation = plan.augmentation
 
     def prepare(tags: tf.Tensor, seeds: tf.Tensor, example: Example) -> Batch:
@@ -355,7 +355,7 @@ def map_batches(
     """
 
     def change_batch(batch: Batch) -> Batch:
-        with plan.pinned_batch(batch.seeds):
+        with plan.batch_seeding_scope(batch.seeds):
             features, targets = internals.with_autograph(change)(batch.features, batch.targets)
         return batch._replace(features=features, targets=targets)
 

@@ -80,7 +80,7 @@ def _read_source(
             yield Input(
                 id=f"{id_prefix}{number}" if id_prefix else number,
                 fields={name: values[row] for name, values in inputs.items()},
-                names={name: values[row] for name, values in ids.items()},
+                id_columns={name: values[row] for name, values in ids.items()},
             )
 
 

@@ -24,9 +24,11 @@ class RecordedStep(NamedTuple):
     Every tensor but the gradients has a row for each example.
     """
 
-    figures: PerExample  # The metrics that are means, and the loss.
+    metrics: PerExample  # The metrics that are means, and the loss.
     gradients: Sequence[tuple[Any, Any]] = ()  # (gradient, variable) pairs, of the batch's loss.
-    measured: Mapping[str, Sequence[tf.Tensor]] = _EMPTY  # What to feed each of `keras_metrics`.
+    metric_inputs: Mapping[str, Sequence[tf.Tensor]] = (
+        _EMPTY  # What to feed each of `keras_metrics`.
+    )
     observed: PerExample = _EMPTY  # What to bring to the host for `summarize`.
 
 
@@ -75,7 +77,7 @@ class Adapter(Task, KerasMetrics):
         """Calls the model for inference, and returns the outputs that `postprocess` takes."""
 
     @abc.abstractmethod
-    def complete(self, model: Any, blank: pipeline.Batch) -> None:
+    def create_variables(self, model: Any, blank: pipeline.Batch) -> None:
         """Creates the variables that a first step would create, given a batch of zeros."""
 
     @abc.abstractmethod
@@ -90,18 +92,18 @@ class Adapter(Task, KerasMetrics):
         """Returns messages to print as a run starts."""
         return ()
 
-    def loss_of(self, batch: pipeline.Batch, outputs: Any) -> tf.Tensor | None:
+    def reference_loss(self, batch: pipeline.Batch, outputs: Any) -> tf.Tensor | None:
         """Returns the loss of synthetic outputs, by which the trainer notices an edited loss.
 
         Returns None if any such edit would show in the task's config.
         """
         return None
 
-    def as_batches(self, pairs: tf.data.Dataset) -> tf.data.Dataset:
+    def batch_pairs(self, pairs: tf.data.Dataset) -> tf.data.Dataset:
         """Batches a user's dataset of (features, targets), if its elements are single examples."""
         return pairs
 
-    def own_data(self) -> tuple[str | None, str | None]:
+    def default_data(self) -> tuple[str | None, str | None]:
         """Returns the paths to train and to validate on, for when the user names none."""
         return None, None
 
@@ -110,13 +112,13 @@ class Adapter(Task, KerasMetrics):
         return dataset.open_splits(data, options, hints=hints)
 
     def losses(self, targets: Any, outputs: RecordedStep) -> PerExample:
-        return {"loss": outputs.figures["loss"]}
+        return {"loss": outputs.metrics["loss"]}
 
     def metrics(self, targets: Any, outputs: RecordedStep) -> PerExample:
-        return {name: rows for name, rows in outputs.figures.items() if name != "loss"}
+        return {name: rows for name, rows in outputs.metrics.items() if name != "loss"}
 
     def metric_inputs(self, name: str, targets: Any, outputs: RecordedStep) -> Sequence[tf.Tensor]:
-        return outputs.measured.get(name, ())
+        return outputs.metric_inputs.get(name, ())
 
     def observe(self, targets: Any, outputs: RecordedStep) -> PerExample:
         return outputs.observed

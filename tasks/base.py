@@ -10,8 +10,8 @@ from data_io import pipeline
 from data_io.base.errors import UserError
 from data_io.base.internals import skip_autograph
 from data_io.base.optional import inherit_matching
-from data_io.schema import Schema
-from data_io.sources.source import Example, Source
+from data_io.schema import Example, Schema
+from data_io.sources.source import Source
 from tasks.objectives import CurrentStep
 from tasks.protocols import PROTOCOLS, Observed, PerExample
 

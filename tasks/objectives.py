@@ -1,5 +1,6 @@
 """What a task can say about its losses: their weights, which variables they train, and the step."""
 
+import abc
 import contextlib
 import dataclasses
 import threading
@@ -73,20 +74,19 @@ class MovingAverage:
         check_fields(self)
 
 
-@dataclasses.dataclass(frozen=True)
-class GardenAverage:
-    """For `Optimization.ema_decay`: Model Garden's rule, by which an average starts at zero."""
+class AveragingRule(abc.ABC):
+    """How the weights are averaged, where another library's rule stands for `ema_decay`."""
 
-    decay: Proportion = 0.99
-    start_step: int = 0  # Until then, the average is the weights.
-    is_dynamic: bool = True  # Whether it forgets faster at first.
-    of_all: bool = False  # Whether BatchNorm's statistics are averaged too.
+    starts_at_zero = False  # If not, each average starts as a copy of its variable.
 
-    def kept(self, done: tf.Tensor) -> tf.Tensor:
-        """The share that stays, in the update that follows `done` earlier ones."""
-        since = done + 1 - self.start_step
-        usual = tf.minimum(self.decay, (1 + since) / (10 + since) if self.is_dynamic else 1.0)
-        return tf.where(since < 0, 0.0, usual)
+    @property
+    def averages_statistics(self) -> bool:
+        """Whether variables that are not trained, as BatchNorm's statistics, are averaged too."""
+        return False
+
+    @abc.abstractmethod
+    def decay_at(self, step: tf.Tensor) -> tf.Tensor:
+        """The fraction of the average that stays, in the update that follows `step` others."""
 
 
 class CurrentStep:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from data_io.sources.source import Example, Source
+from data_io.schema import Example
+from data_io.sources.source import Source
 from tasks.exhibits import Exhibit, Gallery, Table
 
 _FRACTION_LISTED = 0.05

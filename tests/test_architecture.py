@@ -169,7 +169,9 @@ def test_neither_the_trainer_nor_the_base_class_knows_a_concrete_task():
     assert known <= {"adapter", "base", "exhibits", "objectives", "protocols", "recipes", "serving"}
     bases = {name: MODULES[name] for name in ("tasks.base", "tasks.protocols")}
     for module, tree in (modules_in("trainer") | bases).items():
-        assert task_words(tree) == [], module
+        # It names a range of synthetic values, under which stored runs keep their results.
+        allowed = ["probabilities"] if module == "trainer.model.synthetic_inputs" else []
+        assert task_words(tree) == allowed, module
 
 
 def test_only_the_migration_knows_what_old_runs_stored():

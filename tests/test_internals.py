@@ -256,14 +256,16 @@ def test_compiled_metrics_are_built_unfed_and_give_their_values(library):
     tasks.internals.build_compiled_parts(model, true, predicted)
     named = {metric.name: metric for metric in model.metrics}
     if library is keras:
-        named = tasks.internals.metrics_within(named["compile_metrics"])
+        named = tasks.internals.compiled_metrics_by_name(named["compile_metrics"])
     assert named.keys() >= {"mae", "weighted_mae"}
-    assert tasks.internals.values_of(named["mae"], true, predicted).numpy().tolist() == [1, 4]
+    assert tasks.internals.wrapped_metric_values(
+        named["mae"], true, predicted
+    ).numpy().tolist() == [1, 4]
 
 
 @pytest.mark.parametrize("library", [tf_keras, keras])
 def test_a_mask_travels_on_its_tensor(library):
-    mask = tasks.internals.mask_of(
+    mask = tasks.internals.keras_mask(
         library.layers.Embedding(3, 1, mask_zero=True)(tf.constant([[2, 0]]))
     )
     masked = tasks.internals.with_mask(tf.constant([[[1.0], [9.0]]]), mask)
@@ -272,7 +274,7 @@ def test_a_mask_travels_on_its_tensor(library):
 
 @pytest.mark.parametrize("library", [tf_keras, keras])
 def test_a_numbering_counts_unnamed_layers_apart_from_all_others(library):
-    own, outer = tasks.internals.Numbering(), library.layers.Dense(1).name
+    own, outer = tasks.internals.SeparateNumbering(), library.layers.Dense(1).name
     for expected in ("dense", "dense_1"):
         with own:
             assert library.layers.Dense(1).name == expected

@@ -18,7 +18,7 @@ if "tensorflow" not in sys.modules:
 if TYPE_CHECKING:
     from data_io.base.errors import StorageError, UserError
     from data_io.dataset import DataOptions
-    from data_io.sources.source import InputOptions
+    from data_io.sources.options import InputOptions
     from data_io.sources.tfrecord.schemas import RecordFields
     from trainer.cluster.strategy import Hardware, connect
     from trainer.engine.hooks import After, Event
@@ -58,7 +58,7 @@ _HOMES = {
     "Event": "trainer.engine.hooks",
     "Group": "trainer.settings",
     "Hardware": "trainer.cluster.strategy",
-    "InputOptions": "data_io.sources.source",
+    "InputOptions": "data_io.sources.options",
     "Optimization": "trainer.settings",
     "Outcome": "trainer.jobs.train.training",
     "ReduceOnPlateau": "trainer.engine.plateau",

@@ -25,13 +25,13 @@ from data_io.base.typed import (
 )
 from data_io.dataset import DataOptions
 from data_io.order import RUN_BYTES
-from data_io.sources.source import InputOptions
+from data_io.sources.options import InputOptions
 from data_io.sources.tfrecord.schemas import RecordFields
-from tasks.objectives import GardenAverage
+from tasks.objectives import AveragingRule
 from trainer.monitor import Monitor
 
 Optimizer = Annotated[Any, HasAttribute("apply_gradients", "an optimizer")]
-Average = Annotated[GardenAverage, HasAttribute("kept", "a GardenAverage")]
+Average = Annotated[AveragingRule, HasAttribute("decay_at", "an AveragingRule")]
 T = TypeVar("T")
 FunctionOfStep = Callable[[Any], Any]
 

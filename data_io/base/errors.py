@@ -84,12 +84,12 @@ class Faults:
     Attributes:
         skip: Whether bad examples are left out, as `--skip_bad` asks.
         budget: How many may be left out. None allows 1% of the examples, or 10 if that is more.
-        found: The description of each bad example so far, in the form "where: cause".
+        descriptions: The description of each bad example so far, in the form "where: cause".
     """
 
     skip: bool = False
     budget: int | None = None
-    found: list[str] = dataclasses.field(default_factory=list)
+    descriptions: list[str] = dataclasses.field(default_factory=list)
 
     def add(self, where: str, cause: object) -> None:
         """Records a bad example, or raises UserError if bad examples are not being skipped."""
@@ -102,7 +102,7 @@ class Faults:
                 f"{fault}. Fix or remove it, or pass --skip_bad to leave bad examples "
                 "out. `lockstep inspect --verify` lists them all."
             )
-        self.found.append(fault)
+        self.descriptions.append(fault)
 
     def add_all(self, faults: Sequence[str], good_examples: int, read_as: str) -> None:
         """Records all of a reader's bad examples, so that an error can name the budget they need.
@@ -141,12 +141,12 @@ class Faults:
 
     def check_budget(self, good_examples: int) -> None:
         """Raises UserError if more examples were skipped than the budget allows."""
-        bad_examples = len(self.found)
+        bad_examples = len(self.descriptions)
         budget = self._budget_for(good_examples + bad_examples)
         if bad_examples > budget:
             raise UserError(
                 f"{bad_examples:,} examples are bad, and --skip_bad may skip {budget:,}. The first "
-                f"is {self.found[0]}. Fix the data, or pass --skip_budget={bad_examples}."
+                f"is {self.descriptions[0]}. Fix the data, or pass --skip_budget={bad_examples}."
             )
 
     def _budget_for(self, examples: int) -> int:

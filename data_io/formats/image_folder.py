@@ -42,7 +42,7 @@ def read_with_mask_files(tree: Tree, mask_by_image: dict[str, str], faults: Faul
     """Reads images and their masks. Unless only masks are wanted, class folders add labels."""
     reader_faults = Faults(skip=True)
     listing = mask_files.read(tree, mask_by_image, reader_faults)
-    faults.add_all(reader_faults.found, len(listing.items), TITLES["masks"])
+    faults.add_all(reader_faults.descriptions, len(listing.items), TITLES["masks"])
     if tree.hints.masks:
         return listing
     if class_folders := folders.read_if_plainly_classes(tree):
@@ -86,7 +86,7 @@ def _read_or_explain(
     except UserError:
         if layout != "folders":
             raise
-        if unread := unread_files.find_annotations(tree, tree.others):
+        if unread := unread_files.find_annotations(tree, tree.non_images):
             raise _unknown_format_error(tree, unread) from None
         raise
 
@@ -96,7 +96,7 @@ def _use_remaining_files(tree: Tree, layout: Layout, listing: Listing, faults: F
     if split_by_list := split_lists.find_split_lists(tree, _unread_paths(tree, listing)):
         list_faults = Faults(skip=True)
         split_lists.apply_split_lists(tree, listing, split_by_list, list_faults)
-        faults.add_all(list_faults.found, len(listing.items), "lists of each split's images")
+        faults.add_all(list_faults.descriptions, len(listing.items), "lists of each split's images")
     split_lists.apply_train_flags(tree, listing, _unread_paths(tree, listing))
     listing.described_by += unread_files.find_redundant(tree, listing, _unread_paths(tree, listing))
     if layout == "table" and not listing.unlabelled:
@@ -105,7 +105,7 @@ def _use_remaining_files(tree: Tree, layout: Layout, listing: Listing, faults: F
 
 def _unread_paths(tree: Tree, listing: Listing) -> list[str]:
     explained = listing.left_out_paths().union(listing.described_by)
-    return [path for path in tree.others if path not in explained]
+    return [path for path in tree.non_images if path not in explained]
 
 
 def _unlisted_test_images(tree: Tree, listing: Listing) -> list[Item]:

@@ -112,7 +112,7 @@ def read_layout(tree: Tree, layout: Layout, paths: Sequence[str], faults: Faults
     """
     reader_faults = Faults(skip=True)
     listing = _run_reader(tree, layout, paths, reader_faults)
-    bad_examples = reader_faults.found
+    bad_examples = reader_faults.descriptions
 
     only_lacks_images = bad_examples and all(" is not below " in fault for fault in bad_examples)
     if only_lacks_images and not listing.items:

@@ -70,7 +70,7 @@ class Listing:
         left_out: Paths that are not used, by the reason, such as "are masks of no image".
         hints: The hints with which the data was read.
         has_masks: Whether the images are annotated with masks.
-        legend: The palette of the masks, once it is known.
+        mask_palette: The palette of the masks, once it is known.
     """
 
     items: list[Item] = dataclasses.field(default_factory=list)
@@ -82,7 +82,7 @@ class Listing:
     left_out: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     hints: Hints = dataclasses.field(default_factory=Hints)
     has_masks: bool = False
-    legend: MaskPalette | None = None
+    mask_palette: MaskPalette | None = None
 
     @property
     def has_groups(self) -> bool:

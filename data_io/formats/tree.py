@@ -128,7 +128,7 @@ class Tree:
         return [path for path in paths if is_image(path)]
 
     @functools.cached_property
-    def others(self) -> list[str]:
+    def non_images(self) -> list[str]:
         """The files below `root` that are not named as images."""
         return [path for path in self.paths if not has_image_name(path)]
 
@@ -139,7 +139,7 @@ class Tree:
 
     def files_ending(self, *endings: str) -> list[str]:
         """Returns the files, other than images, whose lower-case paths have one of `endings`."""
-        return [path for path in self.others if path.lower().endswith(endings)]
+        return [path for path in self.non_images if path.lower().endswith(endings)]
 
     def relative(self, path: str) -> str:
         """Returns `path` as printable text, relative to whichever of the two roots holds it."""

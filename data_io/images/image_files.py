@@ -40,14 +40,14 @@ class StoredImage:
         width: The width of the upright image, before any shrinking.
         height: Its height.
         orientation: The original file's EXIF orientation.
-        is_lost: Whether scaling a high-bit-depth image to 8 bits made a picture all black.
+        became_black: Whether scaling a high-bit-depth image to 8 bits made a picture all black.
     """
 
     content: bytes
     width: int
     height: int
     orientation: int
-    is_lost: bool = False
+    became_black: bool = False
 
 
 def read_image_file(path: str) -> bytes:

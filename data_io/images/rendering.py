@@ -42,7 +42,7 @@ def describe_renderer(options: KernelOptions | None) -> str:
     kernel_or_reason = loading.load()
     if isinstance(kernel_or_reason, str):
         return f"{GRAPH_RENDERER}, since {kernel_or_reason}"
-    if not options.memo_bytes:
+    if not options.decoded_cache_bytes:
         return "the native kernel"
-    megabytes = options.memo_bytes / 1e6
+    megabytes = options.decoded_cache_bytes / 1e6
     return f"the native kernel, which keeps up to {megabytes:,.0f} MB of them decoded"

@@ -34,7 +34,7 @@ class Account:
         path: The path that the user gave.
         layout: The name of the layout that the data was recognised as.
         title: That layout, in words.
-        found: A source for each split, or a listing of loose images.
+        contents: A source for each split, or a listing of loose images.
         tree: The folder's files, if every one of them is to be explained.
         used: The files that hold examples. Ignored for a listing, which knows them itself.
         described_by: The files that describe the examples. Also ignored for a listing.
@@ -43,7 +43,7 @@ class Account:
     path: str
     layout: str
     title: str
-    found: dict[str, Source] | Listing
+    contents: dict[str, Source] | Listing
     tree: Tree | None = None
     used: Sequence[str] = ()
     described_by: Sequence[str] = ()
@@ -53,12 +53,12 @@ class Account:
         """The paths that have each role. Every file is under exactly one."""
         paths_by_role = self._files_known_to_reader()
         for path in self._other_files(paths_by_role):
-            is_image = isinstance(self.found, Listing) and has_image_name(path)
+            is_image = isinstance(self.contents, Listing) and has_image_name(path)
             role = _UNANNOTATED_IMAGE if is_image else _NOT_DATA
             paths_by_role.setdefault(role, []).append(path)
         return {role: paths for role, paths in paths_by_role.items() if paths}
 
-    def line(self) -> str:
+    def notice(self) -> str:
         """Returns the notice that a job prints when it opens the data."""
         unused = [self._describe_role(role) for role in self.files if role not in _USED_ROLES]
         notice = f"Reading {self.path} as {self.title}: {self._describe_contents()}."
@@ -75,7 +75,7 @@ class Account:
         return {"layout": self.layout, "files": files}
 
     def _files_known_to_reader(self) -> dict[str, list[str]]:
-        listing = self.found
+        listing = self.contents
         if not isinstance(listing, Listing):
             return {_HOLDS_EXAMPLES: list(self.used), _DESCRIBES_EXAMPLES: list(self.described_by)}
         left_out = {path for paths in listing.left_out.values() for path in paths}
@@ -112,21 +112,21 @@ class Account:
         return description
 
     def _split_sizes(self) -> Mapping[str, int | None]:
-        if isinstance(self.found, Listing):
-            return collections.Counter(item.split for item in self.found.items)
+        if isinstance(self.contents, Listing):
+            return collections.Counter(item.split for item in self.contents.items)
         # Arrays may differ in length, so long as the task does not use them together.
         return {
             name: len(source) if with_defaults(source, protocols.Columnar).has_one_length else None
-            for name, source in self.found.items()
+            for name, source in self.contents.items()
         }
 
     def _classes(self) -> Sequence[str]:
-        if not isinstance(self.found, Listing):
-            classes_of_splits = [source.schema.classes for source in self.found.values()]
+        if not isinstance(self.contents, Listing):
+            classes_of_splits = [source.schema.classes for source in self.contents.values()]
             return max(classes_of_splits, key=len, default=())
-        if self.found.classes:
-            return self.found.classes
-        return self.found.legend.names if self.found.legend else ()
+        if self.contents.classes:
+            return self.contents.classes
+        return self.contents.mask_palette.names if self.contents.mask_palette else ()
 
     def _relative(self, paths: Sequence[str]) -> list[str]:
         return list(map(self.tree.relative, paths)) if self.tree else list(paths)

@@ -66,7 +66,7 @@ def open_listing(listing: Listing, faults: Faults) -> dict[str, Source]:
         if selection is not None:
             selections[name] = selection
     if not selections:
-        raise UserError(f"No example is usable. {''.join(faults.found[:1])}")
+        raise UserError(f"No example is usable. {''.join(faults.descriptions[:1])}")
     if all(view.fingerprint() == view.below.fingerprint() for view in selections.values()):
         # The shards hold exactly these records, so they can be read directly.
         return {name: view.below for name, view in selections.items()}
@@ -129,8 +129,8 @@ def _pool_key(
         has_unchecked_boxes,
         has_users_pixel_range,
     ]
-    if listing.legend or listing.has_groups:
-        pool_key += [listing.legend, hints.group]
+    if listing.mask_palette or listing.has_groups:
+        pool_key += [listing.mask_palette, hints.group]
     if not files.is_local(cache_folder.cache_root()):
         # Scattered reads are slow in a bucket, so there each data set has a pool of its own.
         pool_key.append([split_keys.tolist() for split_keys in keys.values()])

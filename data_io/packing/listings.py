@@ -104,7 +104,7 @@ class _ItemConverter:
             classes=tuple(self.label_by_name),
             stored_labels=tuple(self.label_by_name.values()),
             pixel_range=pixel_range,
-            legend=listing.legend,
+            legend=listing.mask_palette,
         )
 
     def convert(self, item: Item) -> ConvertedRecord:
@@ -117,8 +117,8 @@ class _ItemConverter:
             fields[IMAGE].key: [image.content],
             fields[ID].key: [item.name.encode()],
         }
-        if listing.legend:
-            mask = masks.make_class_mask(item, image, listing.legend)
+        if listing.mask_palette:
+            mask = masks.make_class_mask(item, image, listing.mask_palette)
             values[fields[MASK].key] = [masks.encode_mask(mask, image.content)]
         if listing.has_groups:
             values[fields[GROUP].key] = [(item.group or "").encode()]
@@ -141,9 +141,10 @@ class _ItemConverter:
             depth.require_within(original, pixel_range)
         max_side, decoded = self._image_options
         image = image_files.to_stored_image(original, max_side, decoded, pixel_range)
-        if image.is_lost and pixel_range and not hints.pixel_range:
+        if image.became_black and pixel_range and not hints.pixel_range:
             raise BadExample(
-                f"it becomes all black, since other images have {depth.describe_range(pixel_range)}. "
+                f"it becomes all black, since other images have "
+                f"{depth.describe_range(pixel_range)}. "
                 "DataOptions.pixel_range sets another range"
             )
         return image
@@ -153,10 +154,10 @@ def _record_fields(listing: Listing) -> dict[str, Field]:
     fields = {IMAGE: Field("string", (), schemas.IMAGE_KEYS[0])}
     if listing.has_boxes:
         fields |= schemas.BOX_FIELDS
-    elif listing.classes or not listing.legend:  # Images with masks need have no class.
+    elif listing.classes or not listing.mask_palette:  # Images with masks need have no class.
         fields[LABEL] = Field("int64", (), schemas.LABEL_KEYS[0])
     fields[ID] = Field("string", (), schemas.ID_KEYS[0])
-    if listing.legend:
+    if listing.mask_palette:
         fields[MASK] = Field("string", (), schemas.MASK_KEY)
     if listing.has_groups:
         fields[GROUP] = Field("string", (), f"{groups.RECORD_KEY_PREFIX}{listing.hints.group}")
@@ -208,13 +209,15 @@ def choose_pixel_range(listing: Listing, extremes: np.ndarray) -> PixelRange | N
             brightest = next(item for item in listing.items if highest in pixel_extremes([item]))
             raise UserError(
                 f"{brightest.path} has the value {highest:,}, and most images have "
-                f"{depth.describe_range(usual_range)}, so they would be nearly black. To clip what lies "
+                f"{depth.describe_range(usual_range)}, so they would be nearly black. "
+                "To clip what lies "
                 f"beyond, set DataOptions.pixel_range = {usual_range}."
             )
     pixel_range = depth.choose_range(extremes.tolist(), listing.hints)
     if pixel_range:
         say(
-            f"{len(extremes) // 2:,} images have over 8 bits. Their {depth.describe_range(pixel_range)} "
+            f"{len(extremes) // 2:,} images have over 8 bits. "
+            f"Their {depth.describe_range(pixel_range)} "
             "become 0 to 255."
         )
     return pixel_range

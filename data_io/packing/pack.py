@@ -75,8 +75,8 @@ def pack(
                 manifest["splits"][name] = entry
         faults.check_budget(sum(entry["examples"] for entry in manifest["splits"].values()))
         if not manifest["splits"]:
-            raise UserError(f"No example is usable. {''.join(faults.found[:1])}")
-        manifest["skipped"] = faults.found
+            raise UserError(f"No example is usable. {''.join(faults.descriptions[:1])}")
+        manifest["skipped"] = faults.descriptions
     listings.say_box_notes(note_counts.tolist())
 
 

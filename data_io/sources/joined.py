@@ -47,7 +47,7 @@ class Joined(Source, ReadSizes, Storage, Grouped):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def part_numbers(self) -> np.ndarray:
+    def source_numbers(self) -> np.ndarray:
         """Returns for each example the place in `sources` of the source that it comes from."""
         return np.repeat(np.arange(len(self.sources)), np.diff(self._starts))
 

@@ -72,11 +72,11 @@ class OutputFile:
 
     Attributes:
         name: The path as the user gave it, which may be a symbolic link.
-        is_doubtful: Whether the file that is there now looks like Lockstep's, but has no note.
+        is_unverified: Whether the file that is there now looks like Lockstep's, but has no note.
     """
 
     name: str
-    is_doubtful: bool = False
+    is_unverified: bool = False
 
     @property
     def path(self) -> str:
@@ -95,7 +95,7 @@ class OutputFile:
             yield scratch
             new_digest = _sha256(scratch)
             digests = [new_digest]
-            if self.is_doubtful and files.exists(self.path):
+            if self.is_unverified and files.exists(self.path):
                 old_digest = _sha256(self.path)
                 digests.append(old_digest)
                 if old_digest != new_digest:
@@ -144,7 +144,7 @@ def reserve_output(
         raise UserError(
             f"{path} exists, and is not as Lockstep wrote it. {fix}, or delete that file."
         )
-    return OutputFile(path, is_doubtful=not noted_digests)
+    return OutputFile(path, is_unverified=not noted_digests)
 
 
 def keep_copy(path: str) -> None:

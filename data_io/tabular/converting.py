@@ -64,7 +64,7 @@ class TableConverter:
         decisions = self._plan.decisions.values()
         return {
             "splits": entries,
-            "skipped": self._faults.found,
+            "skipped": self._faults.descriptions,
             "notices": [decision.notice for decision in decisions if decision.notice],
             # A bad image may be mended, so None makes the next start convert the table again.
             "images": None if self._has_bad_images else self._image_stamps,
@@ -72,7 +72,7 @@ class TableConverter:
 
     def _skips_bad_rows(self, column: str) -> bool:
         """Returns whether a bad cell drops its row. A column that the model ignores drops none."""
-        trained = self._tree.hints.trained
+        trained = self._tree.hints.training_schema
         return self._faults.skip and (trained is None or column in trained.fields)
 
     def _blocks_by_split(

@@ -60,7 +60,7 @@ def _hints_rule_out_tables(hints: Hints) -> bool:
 def _has_arrays_or_records(tree: Tree, tables: Sequence[str]) -> bool:
     if tree.files_ending(*arrays.EXTENSIONS):
         return True
-    return any(foreign.is_record_file(path) for path in set(tree.others) - set(tables))
+    return any(foreign.is_record_file(path) for path in set(tree.non_images) - set(tables))
 
 
 def _has_text_or_images(tree: Tree) -> bool:

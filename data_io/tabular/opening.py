@@ -36,7 +36,7 @@ def open_files(
     Raises:
         UserError: If a file is damaged or empty, or the files do not form one table.
     """
-    trained = hints.trained.to_json() if hints.trained else None
+    trained = hints.training_schema.to_json() if hints.training_schema else None
     options = [hints.columns, trained, hints.images, faults.skip]
     key = [cache.READERS_VERSION, root, [files.stamp(path) for path in paths], options]
 
@@ -142,7 +142,9 @@ def _group_by_split(
 
 def _unify_column_names(parts: Sequence[TablePart], hints: Hints) -> None:
     """Renames columns that differ only in case or punctuation from training's, or the first's."""
-    known = [*hints.trained.fields, *hints.trained.ids] if hints.trained else []
+    known = (
+        [*hints.training_schema.fields, *hints.training_schema.ids] if hints.training_schema else []
+    )
     for part in parts:
         absent = {normalize_header(name): name for name in known if name not in part.names}
         absent.pop("", None)  # Names that are all punctuation have nothing in common.

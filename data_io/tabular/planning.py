@@ -82,7 +82,7 @@ def blocks_with_progress(
 
 def _column_hints(parts: Sequence[TablePart], hints: Hints) -> dict[str, ColumnHint]:
     """Returns a hint for every column. The user's word takes precedence over training's schema."""
-    trained: Schema = hints.trained or Schema()
+    trained: Schema = hints.training_schema or Schema()
     column_hints = {
         name: _hint_from_training(name, trained) for part in parts for name in part.names
     }

@@ -123,11 +123,11 @@ class CompiledModel(Adapter):
         host_copy = self._host_copy
         if not self._host_copy_has_variables:
             with tf.init_scope(), self._host_numbering:
-                self.complete(host_copy, self._blank_batch)
+                self.create_variables(host_copy, self._blank_batch)
             self._host_copy_has_variables = True
         return host_copy
 
-    def complete(self, model: Any, blank: Batch) -> None:
+    def create_variables(self, model: Any, blank: Batch) -> None:
         self._blank_batch = blank
         action = "Calling the model on the data"
         if self._reads_pairs:
@@ -256,7 +256,7 @@ class CompiledModel(Adapter):
             pixels = tf.image.rgb_to_grayscale(pixels)
         return tf.image.resize(pixels, (height, width))
 
-    def as_batches(self, pairs: tf.data.Dataset) -> tf.data.Dataset:
+    def batch_pairs(self, pairs: tf.data.Dataset) -> tf.data.Dataset:
         if self.is_enabled(Feature.BATCHING_OF_PAIRS) and not self._is_batched(pairs):
             return pairs.batch(_PAIRS_PER_BATCH)
         return pairs
@@ -304,10 +304,10 @@ class CompiledModel(Adapter):
     def keras_metrics(self) -> Mapping[str, Any]:
         return self._evaluation.host_metrics
 
-    def loss_of(self, batch: Batch, outputs: Any) -> tf.Tensor:
+    def reference_loss(self, batch: Batch, outputs: Any) -> tf.Tensor:
         host_copy = self._host_copy_with_variables()
         if not keras_steps.has_stock_step(host_copy):
-            return self.train_step(host_copy, batch).figures["loss"]
+            return self.train_step(host_copy, batch).metrics["loss"]
         _, targets, weights = keras.utils.unpack_x_y_sample_weight(self._step_data(batch))
         return internals.compiled_loss(host_copy, targets, outputs, weights)
 

@@ -25,12 +25,12 @@ from data_io.base.typed import (
 )
 from data_io.images import decode, graph_rendering
 from data_io.images.rendering import Look, render
-from data_io.schema import Schema
+from data_io.schema import Example, Schema
 from data_io.sources import statistics
-from data_io.sources.source import Example, Source
-from tasks import alarms, confusion, sizing, transforms
+from data_io.sources.source import Source
+from tasks import confusion, sizing, transforms
 from tasks.base import Task, without_the_model
-from tasks.classification import auto_settings, galleries, inputs, portable
+from tasks.classification import alarms, auto_settings, galleries, inputs, portable
 from tasks.exhibits import Exhibit, Table
 from tasks.models import backbones, pooling, pretrained
 from tasks.models.layers import Backbone, normalize_pixels

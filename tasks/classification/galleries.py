@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from data_io.sources.source import Example, Source
+from data_io.schema import Example
+from data_io.sources.source import Source
 from tasks import suspects
 from tasks.exhibits import Exhibit, Gallery
 from tasks.protocols import Observed

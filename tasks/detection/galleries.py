@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from data_io.images import decode, drawing
-from data_io.schema import BOX_LABEL, IMAGE
-from data_io.sources.source import Example, Source
+from data_io.schema import BOX_LABEL, IMAGE, Example
+from data_io.sources.source import Source
 from tasks import suspects
 from tasks.detection import scoring
 from tasks.detection.boxes import fractions_to_pixels

@@ -12,8 +12,8 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL
-from data_io.sources.source import Example, Source
+from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL, Example
+from data_io.sources.source import Source
 from tasks.protocols import Observed, Resummarize
 
 BOX_FIELDS = (*BOX_EDGES, BOX_LABEL, *BOX_FLAGS)

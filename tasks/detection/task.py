@@ -16,9 +16,9 @@ from data_io.base.internals import with_autograph
 from data_io.base.typed import NonNegativeFloat, PositiveInt, Proportion, check_fields
 from data_io.images import decode, drawing
 from data_io.images.rendering import Look, render
-from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL, IMAGE, Schema
+from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL, IMAGE, Example, Schema
 from data_io.sources import holdout
-from data_io.sources.source import Example, Source
+from data_io.sources.source import Source
 from tasks import confusion, sizing, transforms
 from tasks.base import Task, without_the_model
 from tasks.detection import augment, galleries, network, portable, scoring, suppression

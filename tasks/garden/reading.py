@@ -161,7 +161,7 @@ def native_record_files(
         if packed.is_packed(root):
             return None
         tree = Tree(root)
-        paths = list(filter(foreign.is_record_file, tree.others))
+        paths = list(filter(foreign.is_record_file, tree.non_images))
         if len(paths) <= len(tree.images) // _IMAGES_PER_RECORD_FILE:
             return None
         shard_sets.require_all_shards(paths, None, hints)

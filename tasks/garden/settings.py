@@ -14,8 +14,8 @@ import tensorflow as tf
 
 from data_io.base.errors import UserError
 from tasks.adapters.errors import as_user_error
+from tasks.garden.averaging import GardenAverage
 from tasks.garden.experiment import flatten
-from tasks.objectives import GardenAverage
 
 # These patterns match dotted keys of the config.
 _DATA = r"task\.(train|validation)_data\."

@@ -128,7 +128,7 @@ class Garden(Adapter, Exporting):
 
     # The data.
 
-    def own_data(self) -> tuple[str | None, str | None]:
+    def default_data(self) -> tuple[str | None, str | None]:
         native = self._native
         if native.train_tfds_name:
             raise UserError(
@@ -250,7 +250,7 @@ class Garden(Adapter, Exporting):
         with as_user_error("Building the experiment's model"):
             return self._built.task.build_model()
 
-    def complete(self, model: Any, blank: Batch) -> None:
+    def create_variables(self, model: Any, blank: Batch) -> None:
         self.infer(model, blank.features)
 
     def initialize(self, model: Any) -> None:

@@ -6,8 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from data_io.images import decode, drawing
-from data_io.schema import IMAGE, MASK
-from data_io.sources.source import Example, Source
+from data_io.schema import IMAGE, MASK, Example
+from data_io.sources.source import Source
 from tasks import suspects
 from tasks.exhibits import Exhibit, Gallery
 from tasks.protocols import Observed

@@ -22,8 +22,8 @@ from data_io.base.typed import (
 )
 from data_io.images import decode, drawing, graph_rendering
 from data_io.images.pixel_arrays import is_image_field
-from data_io.schema import IGNORED_PIXEL, IMAGE, MASK, Schema
-from data_io.sources.source import Example, Source
+from data_io.schema import IGNORED_PIXEL, IMAGE, MASK, Example, Schema
+from data_io.sources.source import Source
 from tasks import confusion, sizing, transforms
 from tasks.base import Task, without_the_model
 from tasks.exhibits import Exhibit, Table

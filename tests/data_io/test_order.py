@@ -68,7 +68,7 @@ def test_the_order_of_version_1_never_changes():
 @settings(max_examples=8)
 def test_a_mixture_gives_each_group_its_share_and_each_member_its_turn(seed, sizes):
     groups = np.random.default_rng(seed).permutation(np.repeat(range(len(sizes)), sizes))
-    order = Mixture.of(seed, groups, 1 / np.array(sizes)[groups])
+    order = Mixture.from_weights(seed, groups, 1 / np.array(sizes)[groups])
     drawn = stream(order, 0, 2 * sum(order.quotas))
     assert np.bincount(groups[drawn]).tolist() == [2 * round(1000 / len(sizes))] * len(sizes)
     turns = np.bincount(drawn, minlength=len(groups))
@@ -77,5 +77,5 @@ def test_a_mixture_gives_each_group_its_share_and_each_member_its_turn(seed, siz
 
 
 def test_the_order_of_a_mixture_never_changes():
-    order = Mixture.of(0, np.array([0, 0, 0, 0, 1, 0, 1]), [1, 1, 1, 1, 5, 1, 5])
+    order = Mixture.from_weights(0, np.array([0, 0, 0, 0, 1, 0, 1]), [1, 1, 1, 1, 5, 1, 5])
     assert stream(order, 0, 12).tolist() == [6, 1, 3, 4, 5, 5, 3, 4, 4, 6, 6, 6]

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from data_io import pipeline
 from data_io.order import Order
-from data_io.sources.source import InputOptions
+from data_io.sources.options import InputOptions
 from data_io.sources.tfrecord.schemas import RecordFields
 from data_io.storage import files
 from tests import samples

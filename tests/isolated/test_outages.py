@@ -11,7 +11,8 @@ from data_io.storage import files
 from tests import samples
 from trainer import StorageError
 from trainer.cli.main import main
-from trainer.store.checkpoints import Checkpoints, Progress
+from trainer.store.checkpoints import Checkpoints
+from trainer.store.progress import Progress
 
 KEEP_ONE = {"Settings.keep_checkpoints": 1, "Settings.monitor": "max:loss", "EVAL_EVERY": 4}
 CONSTANT = {"Optimization.schedule": "constant", "Optimization.warmup": 0}

@@ -71,7 +71,7 @@ def test_each_runner_reaches_a_tpu_program_that_the_bridge_accepts(
     assert bridge.tpu_programs(training) >= 1 + bool(microbatch) + merges_statistics
     if decay:
         assert bridge.tpu_programs(tpu.first_program(parts.evaluator().run)) == 1  # The swap.
-        parts.state.averages.clear()
+        parts.state.averages.variables.clear()
     assert bridge.tpu_programs(tpu.first_program(parts.evaluator().run)) == 1
 
 
@@ -89,7 +89,7 @@ def test_what_lies_around_the_tpu_programs_gives_the_results_of_other_replicas()
     def outcome(cluster):
         parts = with_batch_norm(cluster, microbatch_size=2)
         loss = parts.trainer().train(tf.constant(5))["loss"]
-        scored = parts.evaluator().run().figures
+        scored = parts.evaluator().run().metrics
         values = [variable.numpy() for variable in parts.state.variables().values()]
         return np.concatenate([[loss, scored["loss"], scored["examples"]], *map(np.ravel, values)])
 
@@ -131,7 +131,7 @@ def test_a_customised_step_suits_the_bridge_and_gives_the_results_of_other_repli
 
     def outcome(parts):
         loss = parts.trainer().train(tf.constant(4))["loss"]
-        return loss, parts.evaluator().run().figures["loss"]
+        return loss, parts.evaluator().run().metrics["loss"]
 
     trainer = parts(tpu.local_cluster()).trainer()
     assert bridge.tpu_programs(tpu.first_program(lambda: trainer.train(tf.constant(2)))) >= 1

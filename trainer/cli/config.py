@@ -11,7 +11,7 @@ import gin
 from data_io.base.console import say
 from data_io.base.errors import UserError
 from data_io.dataset import DataOptions
-from data_io.sources.source import InputOptions
+from data_io.sources.options import InputOptions
 from data_io.sources.tfrecord.schemas import RecordFields
 from tasks.base import Task
 from trainer.cli import configurables, gin_checks, gin_loading, recipes, stored_config
@@ -19,7 +19,7 @@ from trainer.cli.gin_files import Binding, IncludeOptions, Script
 from trainer.cli.task_files import script_for_task_file
 from trainer.engine.hooks import Hook
 from trainer.internals import gin_registry
-from trainer.jobs.train.starting import Configuration
+from trainer.jobs.train.configuration import Configuration
 from trainer.settings import Optimization, Settings
 from trainer.store import record, trust
 

@@ -13,7 +13,7 @@ import gin
 
 from data_io.base.errors import UserError
 from data_io.dataset import DataOptions
-from data_io.sources.source import InputOptions
+from data_io.sources.options import InputOptions
 from data_io.sources.tfrecord.schemas import RecordFields
 from tasks.base import Task
 from trainer.cli.gin_files import Binding, Script

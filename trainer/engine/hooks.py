@@ -269,7 +269,7 @@ class HookRunner:
             rates = {objective: list(rate) for objective, rate in event.rates.items()}
             progress = dataclasses.replace(progress, rates=rates)
         if event.stops:
-            progress = dataclasses.replace(progress, stopped_of=self.total_steps)
+            progress = dataclasses.replace(progress, stopped_at_length=self.total_steps)
         if event.logged or event.images:
             self.log.hook(progress.step, kind, prefix_reserved_names(event.logged), event.images)
         return progress
@@ -284,7 +284,12 @@ class HookRunner:
         # Workers exchange only int64, so the rates travel as their bits.
         rate_bits = np.array(list(rates.values()), np.float64).view(np.int64).ravel().tolist()
         rows = self.cluster.exchange(
-            [self.cluster.is_chief, failure is not None, progress.stopped_of or 0, *rate_bits]
+            [
+                self.cluster.is_chief,
+                failure is not None,
+                progress.stopped_at_length or 0,
+                *rate_bits,
+            ]
         )
         if self.cluster.is_chief:
             return progress, failure
@@ -295,7 +300,7 @@ class HookRunner:
         progress = dataclasses.replace(
             progress,
             rates=dict(zip(rates, chiefs_rates, strict=True)),
-            stopped_of=stopped_of or None,
+            stopped_at_length=stopped_of or None,
         )
         if has_failed:
             return progress, RunFailed("A hook failed on the chief, which says why.")

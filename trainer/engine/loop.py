@@ -74,13 +74,13 @@ class Loop:
         with self.saver.finishing():
             while not self.finished:
                 # A resumed run may first owe the evaluation of the step that it was saved at.
-                if not self.progress.unscored:
+                if not self.progress.needs_evaluation:
                     trained = self._take_trained_ahead() or self._train()
                     self._require_finite(trained)
                     self._log(trained)
 
                 snapshot = None
-                if self.evaluator and self.progress.unscored:
+                if self.evaluator and self.progress.needs_evaluation:
                     snapshot = self.saver.snapshot(self.progress.step)
                     with self._saving_on_failure(snapshot):
                         self._evaluate(self.evaluator, stop)
@@ -96,7 +96,7 @@ class Loop:
 
     @property
     def finished(self) -> bool:
-        return self.schedule.is_over(self.progress) and not self.progress.unscored
+        return self.schedule.is_over(self.progress) and not self.progress.needs_evaluation
 
     # Train.
 
@@ -134,9 +134,11 @@ class Loop:
     def _log(self, trained: TrainedSteps) -> None:
         """Moves `progress` on to the last of the steps, and reports them."""
         step_count = trained.last_step - self.progress.step
-        progress = dataclasses.replace(self.progress, step=trained.last_step, stopped_of=None)
+        progress = dataclasses.replace(
+            self.progress, step=trained.last_step, stopped_at_length=None
+        )
         needs_evaluation = self.evaluator is not None and self.schedule.is_evaluation_due(progress)
-        self.progress = dataclasses.replace(progress, unscored=needs_evaluation)
+        self.progress = dataclasses.replace(progress, needs_evaluation=needs_evaluation)
 
         examples = step_count * self.schedule.settings.global_batch_size
         input_wait = trained.summary.input_wait_seconds
@@ -156,9 +158,9 @@ class Loop:
 
         step = self.progress.step
         # If every example fails, the model is at fault. If only some do, the data is.
-        if evaluation.nonfinite_count == evaluation.figures["examples"] > 1:
+        if evaluation.nonfinite_count == evaluation.metrics["examples"] > 1:
             raise self.saver.diverged(f"The validation loss is not finite at step {step}", step)
-        metrics = evaluation.require_finite().figures
+        metrics = evaluation.require_finite().metrics
 
         self.progress = self.progress.after_evaluation(self.monitor.rank({"step": step, **metrics}))
         self._latest_evaluated_step = step
@@ -255,9 +257,9 @@ class Loop:
         self._hook_failure = self._hook_failure or failure
 
         # A run that a hook stops is evaluated at its last step, like any other.
-        was_stopped = self.progress.stopped_of != before.stopped_of and kind != END
+        was_stopped = self.progress.stopped_at_length != before.stopped_at_length and kind != END
         if was_stopped and self.evaluator and self._latest_evaluated_step != before.step:
-            self.progress = dataclasses.replace(self.progress, unscored=True)
+            self.progress = dataclasses.replace(self.progress, needs_evaluation=True)
 
     def _call_hooks_after_saving(self, kind: str, metrics: Mapping[str, Any]) -> None:
         saved = self.progress

@@ -243,7 +243,7 @@ class Evaluator(orbit.AbstractEvaluator):
 
     def evaluate(self, num_steps: tf.Tensor | int = -1) -> dict[str, float]:
         """For Orbit, whose summaries take only numbers. It always makes one whole pass."""
-        metrics = self.run().require_finite().figures
+        metrics = self.run().require_finite().metrics
         return {name: value for name, value in metrics.items() if isinstance(value, int | float)}
 
     def run(self) -> Evaluation:

@@ -208,7 +208,7 @@ def _build_with_all_variables(task: Task, spec: Batch, rules: Rules) -> Any:
     _refuse_stateful_rnns(mixed_keras.layers_within(model))
 
     if isinstance(task, Adapter):
-        task.complete(model, blank_batch(spec, 1))
+        task.create_variables(model, blank_batch(spec, 1))
     elif not getattr(model, "inputs", None):  # A subclassed model builds on its first call.
         model(blank_batch(spec, 1).features, training=False)
     if any(map(_has_fixed_batch_size, keras_layers.layers_within(model))):

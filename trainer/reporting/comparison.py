@@ -29,12 +29,12 @@ class _Run:
     def best_validation(self) -> LogLine:
         """Returns the best line by the run's present criterion, or {} if it has no score."""
         periods = self.record.history
-        criterion = periods[-1].yardstick
+        criterion = periods[-1].best_criterion
         comparable_lines = [
             line
             for line in self.lines
             if line["split"] == VALIDATION
-            and history.period_of_evaluation(periods, line["step"]).yardstick == criterion
+            and history.period_of_evaluation(periods, line["step"]).best_criterion == criterion
         ]
         return max(comparable_lines, key=self.record.monitor.rank, default={})
 

@@ -37,7 +37,7 @@ class ChiefLog(RunLog):
         start: int,
         total_steps: int,
         global_batch: int,
-        unscored: bool = False,
+        needs_evaluation: bool = False,
     ) -> None:
         """Opens the log, and drops its lines after `start`, since those steps will run again.
 
@@ -46,11 +46,11 @@ class ChiefLog(RunLog):
             start: The step that the run starts or resumes from.
             total_steps: The step at which it will end.
             global_batch: The number of examples in a step.
-            unscored: Whether the evaluation at `start` is still to be done.
+            needs_evaluation: Whether the evaluation at `start` is still to be done.
         """
         self._start = start
         self._global_batch = global_batch
-        kept_lines = text_up_to(model_dir, start, unscored)
+        kept_lines = text_up_to(model_dir, start, needs_evaluation)
         self._metrics_file = Journal(os.path.join(model_dir, METRICS), kept_lines)
         self._metrics_file.write()
         self._tensorboard_folder = os.path.join(model_dir, "tensorboard")

@@ -58,7 +58,9 @@ class Checkpoint:
     path: str
     progress: Progress
     values: dict[str, np.ndarray]  # By the names of `TrainState.variables`.
-    proof: Values = dataclasses.field(default_factory=dict)  # The reference outputs, if any.
+    reference_outputs: Values = dataclasses.field(
+        default_factory=dict
+    )  # The reference outputs, if any.
 
     def weights(self) -> dict[str, np.ndarray]:
         """The model's variables as they were evaluated: averaged, if the run keeps averages."""
@@ -107,7 +109,7 @@ class Checkpoints:
             return dataclasses.replace(checkpoint, progress=amended)
         return checkpoint
 
-    def sound(self, step: int) -> Checkpoint | None:
+    def read_if_sound(self, step: int) -> Checkpoint | None:
         """Like `read`, but returns None for a damaged checkpoint."""
         with contextlib.suppress(DamagedCheckpoint):
             return self.read(step)

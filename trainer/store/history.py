@@ -42,7 +42,7 @@ class Period:
         return self.after if self.scores_its_start else self.after + 1
 
     @property
-    def yardstick(self) -> tuple[str, str]:
+    def best_criterion(self) -> tuple[str, str]:
         """What the best checkpoint is chosen by: the monitor, and a digest of how it is scored."""
         if self.scoring_revision:
             return self.monitor, json_values.json_digest([self.validation, self.scoring_revision])

@@ -46,7 +46,7 @@ def migrate_run_record(record: Stored, version: int) -> None:
 
 def migrate_progress(progress: Stored, version: int) -> None:
     """Brings a checkpoint's `progress` tensor up to date."""
-    _migrate(progress, version, [_progress_from_1, _progress_from_2])
+    _migrate(progress, version, [_progress_from_1, _progress_from_2, _progress_from_3])
 
 
 def _migrate(stored: Stored, version: int, steps: Sequence[Callable[[Stored], None]]) -> None:
@@ -83,3 +83,9 @@ def _progress_from_1(progress: Stored) -> None:
 
 def _progress_from_2(progress: Stored) -> None:
     progress["kept_steps"] = progress.pop("earlier_bests", [])
+
+
+def _progress_from_3(progress: Stored) -> None:
+    progress["needs_evaluation"] = progress.pop("unscored", False)
+    progress["best_criterion"] = progress.pop("yardstick", None)
+    progress["stopped_at_length"] = progress.pop("stopped_of", None)

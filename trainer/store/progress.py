@@ -10,7 +10,7 @@ from data_io.storage import versioned
 from trainer.monitor import Rank
 from trainer.store import migrations
 
-CHECKPOINT_VERSION = 3
+CHECKPOINT_VERSION = 4
 HOOK_STATE_BYTES = 60_000  # The most that all hooks' states may take.
 
 
@@ -23,9 +23,11 @@ class Progress:
     best_step: int | None = None
     best_rank: Rank | None = None
     evaluations_since_best: int = 0
-    unscored: bool = False  # Whether an evaluation is due at this step, and has not been made.
+    needs_evaluation: bool = (
+        False  # Whether an evaluation is due at this step, and has not been made.
+    )
     # What the best was chosen by, as `Period` gives it. None if that is the run's first period's.
-    yardstick: tuple[str, str] | None = None
+    best_criterion: tuple[str, str] | None = None
     # Checkpoints that are never deleted: earlier bests, and what earlier settings kept.
     kept_steps: tuple[int, ...] = ()
 
@@ -34,11 +36,11 @@ class Progress:
     # The `RateAdjustment` of each objective, once a hook has changed any.
     rates: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     # The run's `total_steps` when a hook stopped it. With another length, the run goes on.
-    stopped_of: int | None = None
+    stopped_at_length: int | None = None
 
     def after_evaluation(self, rank: Rank) -> "Progress":
         """The progress once this step has been evaluated, with that result."""
-        evaluated = dataclasses.replace(self, unscored=False)
+        evaluated = dataclasses.replace(self, needs_evaluation=False)
         if self.best_rank is None or rank > self.best_rank:
             return evaluated.with_best(self.step, rank)
         return dataclasses.replace(
@@ -51,12 +53,14 @@ class Progress:
             self, best_step=step, best_rank=rank, evaluations_since_best=since
         )
 
-    def measured_by(self, criterion: tuple[str, str]) -> "Progress":
+    def with_criterion(self, criterion: tuple[str, str]) -> "Progress":
         """Ranks by different criteria cannot be compared, so a new one starts without a best."""
-        if criterion == self.yardstick:
+        if criterion == self.best_criterion:
             return self
         without_best = self.with_best(None, None)
-        return dataclasses.replace(without_best, yardstick=criterion, kept_steps=self.steps_to_keep)
+        return dataclasses.replace(
+            without_best, best_criterion=criterion, kept_steps=self.steps_to_keep
+        )
 
     def keeping(self, steps: Iterable[int]) -> "Progress":
         """The progress with these checkpoints marked as never to be deleted."""
@@ -69,7 +73,9 @@ class Progress:
     def is_final(self, total_steps: int, patience: int | None) -> bool:
         """Whether training is over: by its length, by a hook, or for want of a new best."""
         is_out_of_patience = self.evaluations_since_best >= (patience or math.inf)
-        return self.step >= total_steps or self.stopped_of == total_steps or is_out_of_patience
+        return (
+            self.step >= total_steps or self.stopped_at_length == total_steps or is_out_of_patience
+        )
 
     def to_text(self) -> str:
         return json.dumps({"version": CHECKPOINT_VERSION, **dataclasses.asdict(self)})

@@ -192,11 +192,16 @@ def _with_masks_for_boxes(tree: Tree, listing: Listing) -> Listing:
         raise UserError(
             f"{tree.root} has over {IGNORED_PIXEL} classes, which is too many for masks."
         )
-    if training_palette := tree.hints.legend:
+    if training_palette := tree.hints.mask_palette:
         names = training_palette.names
     items = [item._replace(boxes=()) for item in listing.items]
     return dataclasses.replace(
-        listing, items=items, classes=[], has_boxes=False, has_masks=True, legend=MaskPalette(names)
+        listing,
+        items=items,
+        classes=[],
+        has_boxes=False,
+        has_masks=True,
+        mask_palette=MaskPalette(names),
     )
 
 

@@ -82,7 +82,7 @@ def read(tree: Tree, faults: Faults, config_path: str | None = None) -> Listing:
         say(f"{len(backgrounds):,} images have no label file, and count as having no objects.")
     if tree.hints.cross_checks:
         _check_unmatched_labels(tree, listing, label_by_image, backgrounds, faults)
-        if not faults.found:  # A fault names the cause more exactly.
+        if not faults.descriptions:  # A fault names the cause more exactly.
             _require_mostly_labelled(tree, listing.items, label_by_image)
     listing.classes = class_names.all_classes(box_labels(listing.items))
     return listing

@@ -59,8 +59,8 @@ def read(tree: Tree, mask_by_image: Mapping[str, str], faults: Faults) -> Listin
     listing.leave_out("are masks of no image", unmatched_masks)
 
     # Pascal VOC has separate lists for segmentation, beside those for detection.
-    voc_lists = [path for path in tree.others if "/segmentation/" in path.lower()]
-    if split_by_list := split_lists.find_split_lists(tree, voc_lists or tree.others):
+    voc_lists = [path for path in tree.non_images if "/segmentation/" in path.lower()]
+    if split_by_list := split_lists.find_split_lists(tree, voc_lists or tree.non_images):
         split_lists.apply_split_lists(tree, listing, split_by_list, faults)
     _handle_images_without_masks(listing, mask_by_image, faults)
     return listing

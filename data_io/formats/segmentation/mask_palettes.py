@@ -38,14 +38,14 @@ def add_palette(tree: Tree, listing: Listing) -> None:
         listing.described_by.append(names_file)
         names = read_class_names(names_file)
     palette = _infer_palette(tree, mask_paths, names)
-    if tree.hints.legend:
-        palette = _match_training(palette, tree.hints.legend)
-    listing.legend = palette
+    if tree.hints.mask_palette:
+        palette = _match_training(palette, tree.hints.mask_palette)
+    listing.mask_palette = palette
     say(f"In the masks, {_describe(palette)}.")
 
 
 def _find_names_file(tree: Tree, listing: Listing) -> str | None:
-    for path in tree.others:
+    for path in tree.non_images:
         is_named_so = _NAMES_FILE.fullmatch(os.path.basename(path).lower())
         if is_named_so and path not in listing.described_by:
             return path

@@ -16,7 +16,9 @@ from data_io.images.native.ops import Kernel
 class KernelOptions:
     """How an input pipeline uses the native kernel."""
 
-    memo_bytes: int = 0  # The memory that the kernel may spend on its cache of decoded images.
+    decoded_cache_bytes: int = (
+        0  # The memory that the kernel may spend on its cache of decoded images.
+    )
 
 
 _current_options = contextvars.ContextVar[KernelOptions | None]("kernel_options", default=None)
@@ -40,4 +42,4 @@ def active_kernel() -> Kernel | None:
     kernel = loading.load()
     if not isinstance(kernel, Kernel):
         return None
-    return dataclasses.replace(kernel, decoded_cache_bytes=options.memo_bytes)
+    return dataclasses.replace(kernel, decoded_cache_bytes=options.decoded_cache_bytes)

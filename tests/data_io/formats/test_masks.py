@@ -239,7 +239,7 @@ def test_other_data_is_read_by_the_palette_of_training(tmp_path):
         "train"
     ].schema.legend
     other = lay_out(tmp_path / "b", draw=lambda x: Image.fromarray(x // 2 * 200))
-    found = masks_of(opened(other, is_other_data=True, legend=legend)["train"])
+    found = masks_of(opened(other, is_other_data=True, mask_palette=legend)["train"])
     np.testing.assert_array_equal(found, [mask // 2 * 2 for mask in INDEXES])
 
 

@@ -16,7 +16,7 @@ from data_io.images.graph_rendering import Look
 from data_io.images.native import build, loading
 from data_io.images.native.availability import KernelOptions, use_native_kernel
 from data_io.order import Order
-from data_io.sources.source import InputOptions
+from data_io.sources.options import InputOptions
 from data_io.sources.tfrecord.schemas import RecordFields
 from tasks import transforms
 from tasks.detection import augment
@@ -225,5 +225,5 @@ def test_a_small_uncached_set_is_asked_for_an_epoch_at_a_time(tmp_path, monkeypa
     source = numbered(tmp_path)
     monkeypatch.setattr(type(source), "examples_a_request", lambda *_: 10)
     plan = pipeline.Plan(source, 1, True, 0, 0, Order(300, 1), InputOptions(cache_bytes=0))
-    assert (plan.examples_a_request(), plan.examples_a_request(hosts=2)) == (300, 150)
-    assert dataclasses.replace(plan, options=InputOptions()).examples_a_request() == 10
+    assert (plan.examples_per_request(), plan.examples_per_request(hosts=2)) == (300, 150)
+    assert dataclasses.replace(plan, options=InputOptions()).examples_per_request() == 10

@@ -15,7 +15,7 @@ from hypothesis import strategies
 from data_io import pipeline
 from data_io.base.errors import StorageError
 from data_io.order import Order
-from data_io.sources.source import InputOptions
+from data_io.sources.options import InputOptions
 from data_io.sources.tfrecord import packed
 from data_io.sources.tfrecord.schemas import RecordFields
 from data_io.storage import failures, files, heartbeat, locks, versioned

@@ -54,9 +54,11 @@ def test_a_checkpoint_holds_its_own_step_though_training_went_on(tmp_path, monke
         train(tmp_path / "late")
     train(tmp_path / "prompt", hooks=[lambda event: None])  # A hook makes it wait.
     late, prompt = (Checkpoints(str(tmp_path / name)).read(2) for name in ("late", "prompt"))
-    np.testing.assert_equal((late.values, late.proof), (prompt.values, prompt.proof))
+    np.testing.assert_equal(
+        (late.values, late.reference_outputs), (prompt.values, prompt.reference_outputs)
+    )
     trainer.load(samples.Regress(), tmp_path / "late", checkpoint=2)  # Verifies the proof.
-    assert late.proof
+    assert late.reference_outputs
 
 
 @pytest.mark.parametrize("step", [4, 6])

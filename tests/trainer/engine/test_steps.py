@@ -212,7 +212,7 @@ def test_evaluation_counts_every_example_once(size, replicas):
     data = line_data(size)
     parts = assembled(replicas=replicas, data=data, settings={"global_batch_size": 64})
     kernel, bias = weights_of(parts)
-    figures = parts.evaluator().run().figures
+    figures = parts.evaluator().run().metrics
     assert figures["examples"] == size
     assert figures["loss"] == pytest.approx(
         np.mean(((data["x"] @ kernel + bias)[:, 0] - data["y"]) ** 2)
@@ -304,5 +304,5 @@ def test_evaluation_returns_to_the_host_once_a_loop_and_not_once_a_batch(
     evaluator, (kernel, bias) = parts.evaluator(), weights_of(parts)
     evaluator._loop = mock.Mock(wraps=evaluator._loop)
     loss = np.mean(((DATA["x"] @ kernel + bias)[:, 0] - DATA["y"]) ** 2)
-    assert evaluator.run().figures == {"examples": 16, "loss": pytest.approx(loss)}
+    assert evaluator.run().metrics == {"examples": 16, "loss": pytest.approx(loss)}
     assert evaluator._loop.call_count == calls

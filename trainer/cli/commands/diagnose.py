@@ -26,7 +26,7 @@ def define_flags(flags: FlagValues) -> None:
 
 def run(flags: FlagValues) -> None:
     from data_io.storage import files, ownership
-    from trainer.jobs.diagnose import diagnosis, wording
+    from trainer.jobs.diagnose import diagnosis, formatting
 
     hardware = from_flags.connect_hardware(flags)
     config = from_flags.parse_config(flags)
@@ -36,12 +36,12 @@ def run(flags: FlagValues) -> None:
         gin_output = ownership.reserve_output(
             flags.write_gin,
             "--write_gin",
-            lambda path: wording.is_diagnosis_gin_file(files.read_bytes(path)),
+            lambda path: formatting.is_diagnosis_gin_file(files.read_bytes(path)),
             inputs=config.files,
         )
     result = diagnosis.diagnose(
         config.task(), flags.data, settings, hardware, flags.seconds, flags.target
     )
     if gin_output:
-        gin_output.write(wording.format_gin_file(result).encode())
-    print(json.dumps(result) if flags.json else wording.format_diagnosis(result))
+        gin_output.write(formatting.format_gin_file(result).encode())
+    print(json.dumps(result) if flags.json else formatting.format_diagnosis(result))

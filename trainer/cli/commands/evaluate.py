@@ -53,7 +53,7 @@ def run(flags: FlagValues) -> None:
     if flags.continuous:
         checkpoints = new_checkpoints.follow_checkpoints(folder, flags.timeout)
     for checkpoint in checkpoints:
-        results = scorer.figures(checkpoint)
+        results = scorer.results(checkpoint)
         if strategy.connect(hardware).is_chief:
             print(json.dumps(results) if flags.json else _format_results(task, results), flush=True)
 

@@ -112,7 +112,7 @@ def _open_and_summarize(
 
     summary = describe.describe(splits, target_fields) | account.to_json()
     if faults:
-        summary["faults"] = [*faults.found, *describe.verify(splits)]
+        summary["faults"] = [*faults.descriptions, *describe.verify(splits)]
     if not summary.get("faults") and not any(
         with_defaults(split, protocols.Packable).needs_packing for split in splits.values()
     ):

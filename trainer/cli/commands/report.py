@@ -61,7 +61,7 @@ def _write_report(flags: FlagValues) -> str:
         scorer = evaluation.Scorer(task, folder, flags.data, None, Hardware())
         if scorer.scored != scored_data.OWN_VALIDATION:
             raise UserError(f"{flags.data} is not the run's validation data.")
-        sections = list(scorer.exhibits(best))
+        sections = list(scorer.report_sections(best))
     except UserError as error:
         # The curves are worth having even when the data has gone.
         page = None if flags.data else report.write_without_data(folder, step)
@@ -74,7 +74,7 @@ def _write_report(flags: FlagValues) -> str:
         with silenced():  # How the data is read has already been said, for validation.
             train = scored_data.stored_sources(task, run_record, folder, flags.data).train
         if train:
-            sections += scorer.suspects(best, train)
+            sections += scorer.suspect_sections(best, train)
     except UserError as error:
         say(f"No wrong labels were looked for: {error.message}")
     return report.write(folder, step, sections)

@@ -64,7 +64,6 @@ def run(flags: FlagValues) -> None:
         eval_data=flags.eval_data,
         hardware=hardware,
         hooks=hooks,
-        on_start=lambda _: config.mention_unread(),
         configuration=config,
     )
 

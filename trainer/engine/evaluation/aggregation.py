@@ -25,7 +25,7 @@ from trainer.model.randomness import seeded_ops
 class Evaluation:
     """The result of one pass over a split."""
 
-    figures: dict[str, Any]  # The metrics, as JSON values.
+    metrics: dict[str, Any]  # The metrics, as JSON values.
     observed: Observed  # What `Task.observe` gave, in the order of the split.
     # A row for each example, of the metrics that are means. Confidence intervals resample them.
     per_example_metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -43,7 +43,7 @@ class Evaluation:
         if self.nonfinite_count:
             raise UserError(
                 f"{self.first_nonfinite_example} has a loss that is not finite (as have "
-                f"{self.nonfinite_count:,} of {self.figures['examples']:,} examples in all). Look "
+                f"{self.nonfinite_count:,} of {self.metrics['examples']:,} examples in all). Look "
                 "for a value far outside those of training, and correct or drop that example."
             )
         return self

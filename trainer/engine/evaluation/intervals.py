@@ -49,7 +49,7 @@ def format_bounds(bounds: list[float]) -> str:
 
 def bootstrap(task: Task, evaluation: Evaluation, source: Source | None) -> Intervals:
     """Resamples whole groups, since the examples of one group are not independent evidence."""
-    example_count = evaluation.figures["examples"]
+    example_count = evaluation.metrics["examples"]
     group_numbers = None if source is None else protocols.group_numbers(source)
     if group_numbers is None:
         group_of_example = np.arange(example_count)
@@ -73,7 +73,7 @@ def bootstrap(task: Task, evaluation: Evaluation, source: Source | None) -> Inte
     names = [
         name
         for name, value in metrics_with_repeats(np.ones(example_count)).items()
-        if name != "loss" and _is_same_number(evaluation.figures.get(name), value)
+        if name != "loss" and _is_same_number(evaluation.metrics.get(name), value)
     ]
 
     generator = np.random.default_rng(0)

@@ -67,6 +67,7 @@ class TaskInput:
         """Whether `input_fn` gives (features, targets), and not the standard input's batches."""
         return not isinstance(self.element_spec, Batch | None)
 
+    @property
     def keeps_order(self) -> bool:
         """Whether the examples come in the run's own order."""
         return self.source is not None and not self.reorders
@@ -83,10 +84,11 @@ class TaskInput:
         function = self.preprocess_trace.function
         if rendering.is_used_in(function.graph):
             return rendering.describe_renderer(
-                dataclasses.replace(self.plan, is_remote=is_remote).permit
+                dataclasses.replace(self.plan, is_remote=is_remote).native_kernel_options
             )
         if any(_IMAGE_DECODING_OPS.match(name) for name in graphs.op_types(function)):
-            return f"{rendering.GRAPH_RENDERER}, since the native kernel cannot do what `preprocess` does"
+            reason = "the native kernel cannot do what `preprocess` does"
+            return f"{rendering.GRAPH_RENDERER}, since {reason}"
         return None
 
     def origin_of_features(self) -> Features:
@@ -217,7 +219,7 @@ def are_equal(first: Any, second: Any) -> bool:
 def _with_seeded_augmentation(
     task: Task, plan: Plan
 ) -> tuple[Plan, augmentation.PreprocessTrace | None]:
-    plan = dataclasses.replace(plan, pinned_batch=augmentation.seeding_whole_batch)
+    plan = dataclasses.replace(plan, batch_seeding_scope=augmentation.seeding_whole_batch)
     if not plan.training:
         return dataclasses.replace(plan, augmentation=augmentation.IN_EVALUATION), None
     if not (plan.has_fields and has_preprocess(task)):

@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import tensorflow as tf
 
+from tasks.objectives import AveragingRule
 from trainer.cluster import replicas
 from trainer.cluster.placement import on_devices
 from trainer.engine.optim import schedules
@@ -15,12 +15,10 @@ from trainer.settings import Optimization
 
 
 @dataclasses.dataclass(frozen=True)
-class _WarmedUpDecay:
+class _WarmedUpDecay(AveragingRule):
     """The rule for a plain `ema_decay`. Early steps forget faster, to leave the random start."""
 
     decay: float
-    starts_at_zero = False
-    averages_statistics = False
 
     def decay_at(self, step: tf.Tensor) -> tf.Tensor:
         return tf.minimum(self.decay, (1 + step) / (10 + step))
@@ -159,32 +157,19 @@ class TaskAverages:
 
 def _rules_by_variable(
     network: Network, options_by_objective: Mapping[str, Optimization]
-) -> dict[str, Any]:
+) -> dict[str, AveragingRule]:
     statistic_names = [
         name
         for name, variable in network.variables.items()
         if name not in network.trainable and variable.dtype == tf.float32
     ]
-    rules: dict[str, Any] = {}
+    rules: dict[str, AveragingRule] = {}
     for objective in network.objectives:
         decay = options_by_objective[objective.name].ema_decay
         if not decay:
             continue
-        rule = _WarmedUpDecay(decay) if isinstance(decay, int | float) else _Garden(decay)
+        rule = decay if isinstance(decay, AveragingRule) else _WarmedUpDecay(decay)
         rules |= dict.fromkeys(objective.variables, rule)
         if rule.averages_statistics:
             rules |= dict.fromkeys(statistic_names, rule)
     return rules
-
-
-@dataclasses.dataclass(frozen=True)
-class _Garden:
-    rule: Any
-    starts_at_zero = True
-
-    @property
-    def averages_statistics(self) -> bool:
-        return self.rule.of_all
-
-    def decay_at(self, step: tf.Tensor) -> tf.Tensor:
-        return self.rule.kept(step)

@@ -40,7 +40,7 @@ def check_evaluation(rehearsal: Rehearsal) -> str:
         evaluation = evaluator.summarize([next(evaluator.loops())])
     else:
         evaluation = evaluator.run()
-    metrics = evaluation.require_finite().figures
+    metrics = evaluation.require_finite().metrics
     monitor.rank({"step": 0, **metrics})  # It refuses a metric that is missing, or is no number.
     return f"It gives '{monitor.name}', on a sample of {metrics['examples']:,} examples."
 

@@ -67,7 +67,7 @@ def reading_rate(plan: pipeline.Plan, seconds: float) -> float:
     """
     assert plan.source is not None and plan.order is not None
     order = plan.order
-    window = plan.examples_a_request()
+    window = plan.examples_per_request()
     if order.run_length > 1:
         # An epoch ends in records that are read one by one. In a small set, that part counts.
         is_small = order.size <= _WINDOWS_IN_A_SMALL_SET * order.window

@@ -15,7 +15,8 @@ from data_io.base.splits import VALIDATION, split_named
 from data_io.dataset import Data
 from data_io.pipeline import Plan
 from data_io.sources import holdout
-from data_io.sources.source import InputOptions, Source
+from data_io.sources.options import InputOptions
+from data_io.sources.source import Source
 from tasks.base import Task, has_own_input
 from tasks.exhibits import Exhibit
 from tasks.protocols import Reporting
@@ -76,7 +77,7 @@ def evaluate(
     """
     folder = record.resolve_model_dir(model_dir)
     chosen_checkpoint = Checkpoints(folder).choose(checkpoint)
-    return Scorer(task, folder, data, split, hardware).figures(chosen_checkpoint)
+    return Scorer(task, folder, data, split, hardware).results(chosen_checkpoint)
 
 
 class Scorer:
@@ -132,14 +133,14 @@ class Scorer:
             task_changes.require_unchanged(self._task, self._run, step, self._behaviour)
             return evaluator.run().require_finite()
 
-    def figures(self, checkpoint: Checkpoint) -> dict[str, Any]:
+    def results(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Scores a checkpoint, and returns the results as `evaluate` does."""
         evaluation = self.score(checkpoint)
         progress = checkpoint.progress
         uncertainty = intervals.bootstrap(self._task, evaluation, self._evaluator.source)
         return {
             "step": progress.step,
-            **evaluation.figures,
+            **evaluation.metrics,
             "scored": self.scored,
             "trained_on": self.trained_on,
             "chose_checkpoint": self._scores_own_validation and progress.best_step == progress.step,
@@ -147,14 +148,14 @@ class Scorer:
             "groups": uncertainty.groups,
         }
 
-    def exhibits(self, checkpoint: Checkpoint) -> Sequence[Exhibit]:
+    def report_sections(self, checkpoint: Checkpoint) -> Sequence[Exhibit]:
         """Scores a checkpoint, and returns the tables and plots of its report."""
         evaluation = self.score(checkpoint)
         source = self._evaluator.source
         uncertainty = intervals.bootstrap(self._task, evaluation, source)
         return report_sections(self._task, evaluation, source, uncertainty)
 
-    def suspects(self, checkpoint: Checkpoint, train: Source) -> Sequence[Exhibit]:
+    def suspect_sections(self, checkpoint: Checkpoint, train: Source) -> Sequence[Exhibit]:
         """Returns report sections on the training examples that the model disagrees with most."""
         method = getattr(type(self._task), "suspect_exhibits", None)
         if method in (None, Reporting.suspect_exhibits):
@@ -263,6 +264,6 @@ def report_sections(
     sections: list[Exhibit] = []
     if uncertainty.bounds:
         title = "Scores on the examples that also chose this checkpoint"
-        sections.append(uncertainty.table(title, evaluation.figures))
+        sections.append(uncertainty.table(title, evaluation.metrics))
     sections += with_defaults(task, Reporting).exhibits(evaluation.observed, source)
     return sections

@@ -34,7 +34,7 @@ class StoredModel:
     def load(self, checkpoint: Checkpoint) -> None:
         """Loads the weights, and refuses a model that gives other outputs with them than it did."""
         checkpoint.load_into(self.network)
-        self.probe.verify(checkpoint.proof, checkpoint.path)
+        self.probe.verify(checkpoint.reference_outputs, checkpoint.path)
 
     def behaviour(self, validation: Source | None) -> Behaviour:
         """Fingerprints the task as it is now, unless the run stored nothing to compare with."""

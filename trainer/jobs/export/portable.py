@@ -24,7 +24,8 @@ from data_io.base.optional import with_defaults
 from data_io.dataset import Data
 from data_io.pipeline import ONLY_HOST, Batch, Plan
 from data_io.sources import holdout
-from data_io.sources.source import InputOptions, Source
+from data_io.sources.options import InputOptions
+from data_io.sources.source import Source
 from data_io.storage import files, ownership
 from data_io.storage.failures import os_storage_errors, storage_failure_behind
 from tasks.base import Task

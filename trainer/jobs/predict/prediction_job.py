@@ -79,8 +79,8 @@ class PredictionJob:
             if stop.signal:
                 say(f"Stopped. {kept} Run the same command to carry on.")
                 raise Stopped(stop.signal)
-            if faults.found and not self.options.skip_bad:
-                raise UserError(_describe_faults(faults.found, kept if len(journal) else ""))
+            if faults.descriptions and not self.options.skip_bad:
+                raise UserError(_describe_faults(faults.descriptions, kept if len(journal) else ""))
             faults.check_budget(len(journal))
             if journal.reused_count:
                 say(f"Carried on from {journal.reused_count:,} rows that were finished before.")
@@ -143,7 +143,7 @@ class PredictionJob:
                 row = {answers.png_output: pictures.save_mask(self.masks, index, item, png), **row}
         if not self.probabilities:
             row = {name: row[name] for name in row if not answers.is_written_on_request(name)}
-        id_columns = item.names or {"id": item.id}
+        id_columns = item.id_columns or {"id": item.id}
         return {**id_columns, **prefix_reserved_names(row, frozenset(id_columns))}
 
 

@@ -63,10 +63,6 @@ class Assembly:
         return self.state.network
 
     @property
-    def microbatch(self) -> int:
-        return self.microbatch_size
-
-    @property
     def microbatch_count(self) -> int:
         """How many microbatches each replica runs in a step."""
         return self.settings.replica_batch(self.cluster.replicas) // self.microbatch_size

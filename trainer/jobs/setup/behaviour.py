@@ -53,7 +53,7 @@ def fingerprint_task(
 
     def losses_and_metrics(batch: Batch, outputs: Any) -> dict[str, Any]:
         if network.adapter:
-            loss = network.adapter.loss_of(batch, outputs)
+            loss = network.adapter.reference_loss(batch, outputs)
             return {} if loss is None else {LOSSES: loss}
         terms, metrics = score_batch(task, batch, outputs)
         means = {METRIC + name: _mean(values) for name, values in metrics.items()}

@@ -8,7 +8,8 @@ import dataclasses
 
 from data_io.order import RUN_BYTES
 from data_io.sources import sizes
-from data_io.sources.source import InputOptions, Source
+from data_io.sources.options import InputOptions
+from data_io.sources.source import Source
 from data_io.storage import remote
 from trainer.settings import Settings
 

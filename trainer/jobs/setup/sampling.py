@@ -56,11 +56,11 @@ def _mixture(task: Task, train: Source, seed: int) -> Mixture | None:
             f"weights. Round them, to at most {_MAX_DISTINCT_WEIGHTS:,}."
         )
     if isinstance(train, Joined):
-        data_set_numbers = train.part_numbers()
+        data_set_numbers = train.source_numbers()
         total_weights = np.bincount(data_set_numbers, weights)
         weights = weights * (train.shares / total_weights)[data_set_numbers]
         group_numbers = group_numbers + data_set_numbers * len(distinct_weights)
-    return Mixture.of(seed, group_numbers, weights)
+    return Mixture.from_weights(seed, group_numbers, weights)
 
 
 def resolve_auto_settings(task: Task, train: Source | None, settings: Settings) -> Settings:

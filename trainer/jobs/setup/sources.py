@@ -113,7 +113,7 @@ def with_default_data(
     """Returns `data` and `eval_data`. Without any data, an adapter's own config may name both."""
     if data is not None or not isinstance(task, Adapter):
         return data, eval_data
-    default_data, default_eval_data = task.own_data()
+    default_data, default_eval_data = task.default_data()
     return default_data, default_eval_data if eval_data is None else eval_data
 
 
@@ -197,7 +197,7 @@ def adapt_dataset(task: Task, user_dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Lets an adapter batch a dataset of (features, targets) pairs. Any other stays as it is."""
     has_pairs = not user_datasets.schema_of(user_dataset).fields
     if has_pairs and isinstance(task, Adapter):
-        return task.as_batches(user_dataset)
+        return task.batch_pairs(user_dataset)
     return user_dataset
 
 

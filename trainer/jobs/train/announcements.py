@@ -48,7 +48,7 @@ def describe_start(assembly: Assembly, loop: Loop, trained_on: int | None) -> It
 
 def describe_early_stop(progress: Progress, total_steps: int) -> str | None:
     """Says why the run ended before its last step, if it did."""
-    if progress.stopped_of == total_steps:
+    if progress.stopped_at_length == total_steps:
         return f"A hook stopped the run at step {progress.step:,}."
     if progress.step < total_steps:
         return f"Stopped early: no new best in {progress.evaluations_since_best} evaluations."

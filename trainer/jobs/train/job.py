@@ -12,7 +12,7 @@ from trainer.cluster.coordination import Cluster
 from trainer.jobs.setup.reachability import require_reachable
 from trainer.jobs.setup.sources import Sources, open_sources, with_default_data
 from trainer.jobs.setup.task_setup import with_adapter_optimization
-from trainer.jobs.train.starting import Configuration
+from trainer.jobs.train.configuration import Configuration
 from trainer.settings import Settings
 from trainer.store import run_folder
 from trainer.store.checkpoints import Checkpoints

@@ -40,11 +40,11 @@ def restore_latest(folder: str, assembly: Assembly, stored_run: RunRecord) -> Pr
     )
     assembly.network.refresh_constants()
     with assembly.state.averaged():
-        assembly.probe.verify(checkpoint.proof, checkpoint.path)
+        assembly.probe.verify(checkpoint.reference_outputs, checkpoint.path)
 
     # A checkpoint that names no criterion for its best goes by that of the run's first period.
-    criterion = checkpoint.progress.yardstick or stored_run.history[0].yardstick
-    return dataclasses.replace(checkpoint.progress, yardstick=criterion)
+    criterion = checkpoint.progress.best_criterion or stored_run.history[0].best_criterion
+    return dataclasses.replace(checkpoint.progress, best_criterion=criterion)
 
 
 def owes_evaluation(folder: str, progress: Progress, total_steps: int) -> bool:
@@ -52,7 +52,7 @@ def owes_evaluation(folder: str, progress: Progress, total_steps: int) -> bool:
 
     That is so after a stop in mid-evaluation, and if the run is shortened to end at this step.
     """
-    if progress.unscored:
+    if progress.needs_evaluation:
         return True
     if progress.step != total_steps or progress.step == progress.best_step:
         return False
@@ -84,7 +84,7 @@ class Resume:
         """Whether the run is over, with nothing to train, to evaluate or to record anew."""
         progress = self.progress
         current = self.current
-        if progress.unscored or progress.yardstick != current.yardstick:
+        if progress.needs_evaluation or progress.best_criterion != current.best_criterion:
             return False
         periods = self.stored_run.history
         is_shortened = progress.step == current.total_steps < self.stored_run.total_steps
@@ -110,7 +110,9 @@ class Resume:
             periods = self.stored_run.history
         else:
             progress = self._keeping_existing_checkpoints()
-        return with_sound_best(self.folder, progress.measured_by(self.current.yardstick), periods)
+        return with_sound_best(
+            self.folder, progress.with_criterion(self.current.best_criterion), periods
+        )
 
     def _require_steps_for_changes(self) -> None:
         """A record must not show settings that no step was run with."""
@@ -126,11 +128,11 @@ class Resume:
         previous = history.surviving_periods(self.stored_run.history, current)[-1]
         changes: list[str] = []
         # An evaluation that is still to come may have failed for want of such a change.
-        if not progress.unscored:
+        if not progress.needs_evaluation:
             changes += current.scoring_changes_from(previous)
         if not self.is_idle:  # The record is written anew.
             changes += current.optimization_changes_from(previous)
-        if changes and _is_over(progress.measured_by(current.yardstick), current):
+        if changes and _is_over(progress.with_criterion(current.best_criterion), current):
             heading = f"The run in {self.folder} has no step left for these changes to apply to:"
             raise UserError(
                 "\n  ".join([heading, *changes]) + "\nRaise TRAIN_STEPS to go on with them, or "
@@ -158,7 +160,7 @@ class Resume:
 
         for change in current.changes_from(previous):
             yield f"Changed since the last start: {change}"
-        if self.progress.yardstick != current.yardstick:
+        if self.progress.best_criterion != current.best_criterion:
             yield "The scores no longer compare with earlier ones, so the best is chosen afresh."
         if current.total_steps != previous.total_steps:
             yield from self._describe_new_rates()
@@ -208,13 +210,13 @@ def with_sound_best(folder: str, progress: Progress, periods: Sequence[Period]) 
     """Replaces a best checkpoint that is unknown, damaged or missing by the best that is left."""
     store = Checkpoints(folder)
     lost_step = progress.best_step
-    if lost_step is not None and store.sound(lost_step):
+    if lost_step is not None and store.read_if_sound(lost_step):
         return progress
 
     ranks = _logged_ranks(folder, progress, periods, set(store.steps()) - {lost_step})
     # Of equally good steps, the earliest comes first.
     best_first = sorted(ranks, key=lambda step: (ranks[step], -step), reverse=True)
-    best_step = next((step for step in best_first if store.sound(step)), None)
+    best_step = next((step for step in best_first if store.read_if_sound(step)), None)
     if lost_step is not None:
         instead = "No other was scored."
         if best_step:
@@ -228,14 +230,14 @@ def _logged_ranks(
     folder: str, progress: Progress, periods: Sequence[Period], steps: set[int]
 ) -> dict[int, Rank]:
     """The ranks of those `steps` that the log shows evaluated by the run's present criterion."""
-    last_evaluated_step = progress.step - 1 if progress.unscored else progress.step
+    last_evaluated_step = progress.step - 1 if progress.needs_evaluation else progress.step
     ranks: dict[int, Rank] = {}
     for line in read_lines(folder):
         step = line["step"]
         if line["split"] != VALIDATION or step > last_evaluated_step or step not in steps:
             continue
         period = history.period_of_evaluation(periods, step)
-        if period.yardstick == progress.yardstick:
+        if period.best_criterion == progress.best_criterion:
             rank = Monitor.parse(period.monitor).rank(line)
             ranks[step] = max(rank, ranks.get(step, rank))
     return ranks

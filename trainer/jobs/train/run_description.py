@@ -99,7 +99,7 @@ def new_period(
         monitor=str(monitor_of(assembly)),
         validation=json_values.json_round_trip(data_identity(validation)),
         trained_on=trained_on,
-        scores_its_start=progress.unscored,
+        scores_its_start=progress.needs_evaluation,
         workers=assembly.cluster.workers,
         behaviour=fingerprints,
     )

@@ -84,7 +84,7 @@ def prepare_start(
         _require_sound_evaluation(job, assembly, evaluator)
     if stored.run:
         is_owed = resume.owes_evaluation(folder, progress, assembly.total_steps)
-        progress = dataclasses.replace(progress, unscored=is_owed and evaluator is not None)
+        progress = dataclasses.replace(progress, needs_evaluation=is_owed and evaluator is not None)
 
     # Describe the run as it is from now on.
     fingerprints = run_description.fingerprint_run(assembly, evaluator)
@@ -123,7 +123,7 @@ def prepare_start(
         refuse_evaluation_hooks(hooks)
     return Start(
         evaluator=evaluator,
-        progress=match_states_to_hooks(progress.measured_by(period.yardstick), hooks),
+        progress=match_states_to_hooks(progress.with_criterion(period.best_criterion), hooks),
         run=run,
         unsaved_examples=None if stored.examples else examples,
         is_idle=is_idle,
@@ -175,7 +175,7 @@ def _require_monitored_metric(folder: str, assembly: Assembly, evaluator: Evalua
     elif monitor.name not in known_names and monitor.name != task.monitor:
         logged = [line for line in read_lines(folder) if line["split"] == VALIDATION]
         is_logged = bool(logged) and monitor.name in logged[-1]
-        metrics = logged[-1] if is_logged else evaluator.run().require_finite().figures
+        metrics = logged[-1] if is_logged else evaluator.run().require_finite().metrics
         monitor.rank(metrics)  # It refuses a metric that is missing, or is no number.
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from data_io.base.console import say
@@ -30,9 +30,9 @@ from trainer.jobs.setup import memory
 from trainer.jobs.setup.assembly import Assembly, assemble
 from trainer.jobs.setup.bad_examples import naming_bad_examples
 from trainer.jobs.train import announcements, initial_weights, resume
+from trainer.jobs.train.configuration import Configuration
 from trainer.jobs.train.job import TrainingJob, open_job
 from trainer.jobs.train.start import Start, checked_identity, prepare_start, read_folder
-from trainer.jobs.train.starting import Configuration
 from trainer.model.building import preserving_global_state
 from trainer.reporting import report
 from trainer.reporting.log import ChiefLog
@@ -70,7 +70,6 @@ def train(
     eval_data: Data | None = None,
     hardware: Hardware = Hardware(),  # noqa: B008
     hooks: Sequence[Hook] = (),
-    on_start: Callable[[str], None] | None = None,
     configuration: Configuration = Configuration(),  # noqa: B008
 ) -> Outcome:
     """Trains a task, evaluates it as it goes, and writes a report. Call it again to resume.
@@ -89,8 +88,6 @@ def train(
             part that is held out from training.
         hardware: Where to run. The default is to use what this machine or its cluster has.
         hooks: Functions to call after each loop of steps, evaluation and save, and at the end.
-        on_start: The command line's callback. The chief calls it with the run's folder, once the
-            run has been accepted.
         configuration: How the command line keeps its gin config with the run. A Python program
             leaves it out.
 
@@ -129,8 +126,8 @@ def train(
         # The job is accepted, so the chief may now write to the folder.
         log = _record_start(job, start) if cluster.is_chief else RunLog()
         stack.callback(log.close)
-        if on_start and cluster.is_chief:
-            on_start(folder)
+        if cluster.is_chief:
+            configuration.mention_unread()
 
         # Train, evaluate and save until the run ends.
         loop = _make_loop(job, assembly, start, log, named_hooks)
@@ -170,7 +167,9 @@ def _record_start(job: TrainingJob, start: Start) -> RunLog:
         return RunLog()
     job.configuration.save(folder)
     global_batch_size = start.run.settings["global_batch_size"]
-    return ChiefLog(folder, step, start.run.total_steps, global_batch_size, start.progress.unscored)
+    return ChiefLog(
+        folder, step, start.run.total_steps, global_batch_size, start.progress.needs_evaluation
+    )
 
 
 def _make_loop(
@@ -264,7 +263,7 @@ def _conclude(folder: str, assembly: Assembly, loop: Loop, run: RunRecord) -> Ou
             say(reason)
         _write_report(folder, assembly.task, loop, run, best.progress.step, evaluation)
 
-    metrics = evaluation.figures if evaluation else {}
+    metrics = evaluation.metrics if evaluation else {}
     loop.end(metrics)
     return Outcome(assembly.network.model, progress.step, progress.best_step, metrics)
 
@@ -280,7 +279,7 @@ def _write_report(
         uncertainty = intervals.bootstrap(task, evaluation, source)
         sections = report_sections(task, evaluation, source, uncertainty)
         metric = loop.monitor.name
-        value = evaluation.figures.get(metric)
+        value = evaluation.metrics.get(metric)
         sentences += announcements.describe_best(metric, value, step, uncertainty)
     if trained_on := run.history[-1].trained_on:
         sentences.append(f"It was trained on {trained_on:,} of those examples.")

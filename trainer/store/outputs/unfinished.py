@@ -144,8 +144,8 @@ def _format_line(key: bytes, row: bytes) -> bytes:
 def _key_of(item: Input) -> bytes:
     """Returns a hex digest of an input's id and content."""
     digest = hashlib.blake2b(repr(item.id).encode(), digest_size=_KEY_LENGTH // 2)
-    if item.names:
-        digest.update(repr(item.names).encode())
+    if item.id_columns:
+        digest.update(repr(item.id_columns).encode())
     for value in item.fields.values():
         digest.update(value if isinstance(value, bytes) else _to_bytes(np.asarray(value)))
     return digest.hexdigest().encode()

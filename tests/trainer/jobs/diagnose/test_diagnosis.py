@@ -13,7 +13,7 @@ from tests import samples
 from trainer import Settings
 from trainer.cli import config
 from trainer.cluster import strategy
-from trainer.jobs.diagnose import timing, wording
+from trainer.jobs.diagnose import formatting, timing
 from trainer.jobs.diagnose.bench import Bench
 from trainer.jobs.setup.assembly import assemble
 from trainer.jobs.setup.sources import Sources
@@ -60,7 +60,7 @@ def test_a_slow_transform_is_named_and_its_remedy_can_be_pasted(diagnose, tmp_pa
     assert [stage["name"] for stage in found["stages"] if stage["bottleneck"]] == ["augment"]
     assert (found["advice"][0]["name"], found["advice"][0]["gain"]) == ("map parallelism", 3)
     assert config.parse([str(tmp_path / "fast.gin")], []).settings().input.map_parallelism >= 4
-    assert "Feeding 1,000 examples/s takes 10 cores" in wording.format_diagnosis(found)
+    assert "Feeding 1,000 examples/s takes 10 cores" in formatting.format_diagnosis(found)
 
 
 def test_a_heavy_model_is_compute_bound_and_gets_its_tasks_advice(diagnose):

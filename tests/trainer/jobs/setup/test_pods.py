@@ -5,7 +5,7 @@ import types
 import pytest
 
 from data_io.order import Order
-from data_io.sources.source import InputOptions
+from data_io.sources.options import InputOptions
 from trainer import Settings
 from trainer.jobs.setup import pods
 

@@ -10,8 +10,7 @@ from data_io import dataset, pipeline
 from data_io.base.errors import UserError
 from data_io.sources.arrays.source import ArraySource
 from data_io.sources.groups import with_group_numbers
-from tasks import alarms
-from tasks.classification import ImageClassification
+from tasks.classification import ImageClassification, alarms
 from tests import samples
 from trainer import Settings
 from trainer.engine.evaluation import intervals
@@ -68,7 +67,7 @@ def interval_of(right, groups=None):
     source = with_group_numbers(ArraySource.from_memory({"x": right}), groups)
     figures = {"examples": len(right), "right": right.mean()}
     found = intervals.bootstrap(
-        samples.Regress(), Evaluation(figures, {}, rows={"right": right}), source
+        samples.Regress(), Evaluation(figures, {}, {"right": right}), source
     )
     return found.bounds["right"]
 

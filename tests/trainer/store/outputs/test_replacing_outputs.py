@@ -221,7 +221,7 @@ def test_a_damaged_note_of_an_output_does_not_make_it_the_users(tmp_path, monkey
     (note,) = tmp_path.glob("cache/outputs/*")
     note.write_bytes(bytes(65))
     ownership.reserve_output(tmp_path / "out", "--output", bool).write(b"second")
-    assert not ownership.reserve_output(tmp_path / "out", "--output", bool).is_doubtful
+    assert not ownership.reserve_output(tmp_path / "out", "--output", bool).is_unverified
 
 
 @pytest.mark.parametrize("is_there", [False, True])

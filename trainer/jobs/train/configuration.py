@@ -19,3 +19,6 @@ class Configuration:
 
     def save(self, model_dir: str) -> None:
         """Stores the configuration in the run's folder."""
+
+    def mention_unread(self) -> None:
+        """Tells the user of settings that nothing has read by the start of training."""
