@@ -32,7 +32,7 @@ class Monitor:
     def require_among(self, metric_names: Collection[str]) -> None:
         if self.name not in metric_names:
             raise UserError(
-                f"There is no validation figure '{self.name}' to monitor. "
+                f"There is no validation metric '{self.name}' to monitor. "
                 f"{suggest(self.name, metric_names)}"
             )
 
@@ -45,7 +45,7 @@ class Monitor:
         self.require_among(metrics)
         value = metrics[self.name]
         if not isinstance(value, numbers.Real | None):
-            raise UserError(f"The monitored figure '{self.name}' is no number. Monitor another.")
+            raise UserError(f"The monitored metric '{self.name}' is no number. Monitor another.")
         if value is None or math.isnan(value):
             score = -math.inf
         else:

@@ -88,7 +88,7 @@ class Period:
         # A start from Python knows fewer of the task's settings than one from gin, so a setting
         # that only one period has is taken to be unchanged.
         yield from describe_changes(self.task | earlier.task, earlier.task | self.task)
-        yield from describe_changes(earlier.monitor, self.monitor, ("monitored figure",))
+        yield from describe_changes(earlier.monitor, self.monitor, ("monitored metric",))
         yield from describe_changes(earlier.validation, self.validation, ("validation",))
         for name in self.changed_behaviour(earlier):
             if name != POSTPROCESS:

@@ -41,7 +41,7 @@ def train(task, folder, steps, **settings):
     ("change", "message"),
     [
         ({"OUTPUTS": WEIGHTED}, "Arrays.outputs y1: was regression"),
-        ({"Settings.monitor": "max:y2/accuracy"}, "monitored figure: was min:loss"),
+        ({"Settings.monitor": "max:y2/accuracy"}, "monitored metric: was min:loss"),
         ({"TRAIN_STEPS": 6}, "is at step 12, past the 6 steps"),
         ({"TRAIN_STEPS": 16, "Settings.monitor": "max:y2/acuracy"}, "Did you mean 'y2/accuracy'"),
     ],

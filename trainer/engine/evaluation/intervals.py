@@ -37,7 +37,7 @@ class Intervals:
 
     def table(self, title: str, metrics: Mapping[str, Any]) -> Table:
         """Each metric's value beside its interval."""
-        header = ["figure", "value", f"95% interval, over {self.basis}"]
+        header = ["metric", "value", f"95% interval, over {self.basis}"]
         rows = [[name, metrics[name], format_bounds(pair)] for name, pair in self.bounds.items()]
         return Table(title, header, rows)
 

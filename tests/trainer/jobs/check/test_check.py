@@ -99,7 +99,7 @@ FAULTS = {
     "monitor": (
         lambda: planted(monitor="acuracy"),
         {"evaluation"},
-        "no validation figure 'acuracy'",
+        "no validation metric 'acuracy'",
     ),
     "text": (
         lambda: planted(lambda: layers.Lambda(lambda x: x + tf.strings.to_number(tf.as_string(x)))),
