@@ -147,7 +147,7 @@ class Trainer(orbit.StandardTrainer):
         """Like Orbit's own loop, but without AutoGraph, which would slow every start down."""
         train_step = with_autograph(self.train_step)  # A subclass may need it.
 
-        def train_loop(iterator: Any, step_count: tf.Tensor) -> None:
+        def train_loop(iterator: Any, step_count: tf.Tensor) -> tf.Tensor:
             for total in (self._sums, self._input_wait, self._first_nonfinite_steps):
                 total.assign(tf.zeros_like(total))
 
@@ -158,7 +158,11 @@ class Trainer(orbit.StandardTrainer):
 
             tf.while_loop(lambda index: index < step_count, loop_body, [tf.zeros_like(step_count)])
             self._state.synchronize_statistics()
-            self._packed_summary.assign(self._pack_summary(step_count))
+            packed_summary = self._pack_summary(step_count)
+            self._packed_summary.assign(packed_summary)
+            # Orbit drops this result. But Grappler skips some optimisations for a function that
+            # returns nothing, and the last bits of a run would then differ.
+            return packed_summary
 
         return _on_loop_device(self._strategy)(tf.function(train_loop, autograph=False))
 
