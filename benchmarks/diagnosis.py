@@ -91,7 +91,7 @@ def _measure_with_advice(
 
 
 def _measure_training(data: str, bindings: list[str]) -> float:
-    """Returns the examples a second of an ordinary trainer, over whole windows of the order."""
+    """Returns the examples per second of an ordinary trainer, over whole windows of the order."""
     job = assemble_recipe(_RECIPE, data, *bindings)
     trainer = job.trainer()
     batch_size = job.settings.global_batch_size

@@ -55,7 +55,7 @@ def format_spread(values: Sequence[float], spec: str) -> str:
 
 
 def measure_batches(batches: Iterable[object], count: int, batch_size: int, skip: int = 1) -> float:
-    """Returns the examples a second over `count` batches, after `skip` batches of warm-up."""
+    """Returns the examples per second over `count` batches, after `skip` batches of warm-up."""
     iterator = iter(batches)
     for _ in range(skip):
         next(iterator)

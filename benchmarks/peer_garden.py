@@ -1,6 +1,6 @@
 """Runs an experiment under Model Garden's own trainer, in a process without Lockstep.
 
-For each line on standard input it takes one turn, and prints its examples a second.
+For each line on standard input it takes one turn, and prints its examples per second.
 """
 
 import json

@@ -1,6 +1,6 @@
 """Runs Keras 3 `fit` and Model Garden's trainer on a small CNN, in a process without Lockstep.
 
-Each line on standard input names a peer, which takes one turn and prints its examples a second.
+Each line on standard input names a peer, which takes one turn and prints its examples per second.
 """
 
 import gc

@@ -1,4 +1,4 @@
-"""Makes contenders: functions that take one timed turn, and return their examples a second.
+"""Makes contenders: functions that take one timed turn, and return their examples per second.
 
 This module imports nothing of Lockstep's, so that the peers' processes can use it.
 """

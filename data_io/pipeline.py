@@ -5,15 +5,15 @@
 2. `read` hands those requests to the `Source`, which fetches the examples.
 3. `batches` gives each example to the task's `preprocess`, with a seed made from its position, and
    batches the results. This is what `Task.input_fn` returns by default.
-4. `finish` makes whatever `input_fn` returned endless and of static shape, and prefetches it.
+4. `finish` gives what `input_fn` returned a static shape, declares it infinite, and prefetches it.
 
 Of n hosts, each takes every n-th position. Together they hold the same global batch whatever n is,
 and whatever the batch size.
 
 Large data is ordered in *strips* of neighbouring records. A *window* of 768 strips is in use at a
-time, one in each *lane*, and consecutive positions go round the lanes (`order` has a picture). So
-every n-th position means every n-th lane, and a request that covers one window consists of whole
-strips, which the source fetches in one long read each.
+time, one in each *lane*, and consecutive positions go round the lanes (`order` has a picture). If n
+divides 768, every n-th position means every n-th lane. A request that covers one window then
+consists of whole strips, which the source fetches in one long read each.
 
 A *tag* travels with every example: its position in training, and its index in evaluation. Seeds are
 made from the tags, and evaluation uses them to prove that it counted each example once.
@@ -155,7 +155,7 @@ class Plan:
         source = self.source
         assert source is not None
         usual = sizes.examples_per_request(source, self.options)
-        # A small set is shuffled in full, so only a whole epoch has neighbours to read together.
+        # A full shuffle scatters neighbours. Asked for a whole epoch, a source can merge reads.
         gains_from_whole_epochs = (
             self.training
             and not self.options.service
@@ -196,8 +196,8 @@ def training_requests(
     context: tf.distribute.InputContext,
     order: Order,
     start: int,
-    chunk: int,
-    most: int | None = None,
+    request_size: int,
+    max_request_size: int | None = None,
 ) -> tf.data.Dataset:
     """Lists what this host trains on: every n-th position, where n is the number of hosts.
 
@@ -205,9 +205,9 @@ def training_requests(
         context: Which host this is, of how many.
         order: The function from positions to examples.
         start: The first position of the stream that is still to be trained on.
-        chunk: The size of a request if the order has no strips. With strips, a request is this
-            host's part of one window.
-        most: About the largest size for a request. A window that has more is asked for in pieces.
+        request_size: The size of a request if the order has no strips. With strips, a request is
+            this host's part of one window.
+        max_request_size: Roughly the largest request. A larger window is asked for in pieces.
 
     Returns:
         An endless dataset of (positions, indexes), two int64 vectors.
@@ -215,14 +215,14 @@ def training_requests(
     host = context.input_pipeline_id
     hosts = context.num_input_pipelines
     # Each request covers a span of consecutive positions, and the spans start afresh in each cycle.
-    if order.run_length > 1:
+    if order.run_length > 1:  # That is the number of records in a strip.
         span = order.window
         cycle = order.size  # Windows are counted from the start of an epoch.
-        if most is not None:
-            records_per_lane = max(1, most * hosts // order.lanes)
+        if max_request_size is not None:
+            records_per_lane = max(1, max_request_size * hosts // order.lanes)
             span = min(span, records_per_lane * order.lanes)
     else:
-        span = cycle = chunk * hosts
+        span = cycle = request_size * hosts
     spans_per_cycle = -(-cycle // span)
 
     def request(span_number: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -273,7 +273,7 @@ def read(context: tf.distribute.InputContext, plan: Plan) -> tf.data.Dataset:
         raise UserError("No data was given. Pass --data.")
     requests = _requests(context, plan, plan.source)
     options = plan.options
-    # One pass gains nothing from a cache, and a service deals out requests, not caches.
+    # One pass gains nothing from a cache. Nor does a service, where any worker may get a request.
     if not plan.training or options.service:
         options = dataclasses.replace(options, cache_bytes=0)
     with use_native_kernel(plan.native_kernel_options):
@@ -284,7 +284,7 @@ def _requests(context: tf.distribute.InputContext, plan: Plan, source: Source) -
     chunk = plan.examples_per_request(context.num_input_pipelines)
     if plan.order is None:
         return evaluation_requests(context, len(source), chunk)
-    # Strips that were made long for a pod's bucket are read in pieces where that costs nothing.
+    # Requests are capped, unless the storage fetches whole blocks, which pieces would fetch twice.
     max_examples = None
     if not sizes.block_bytes(source, plan.options):
         max_examples = int(_MAX_REQUEST_BYTES // max(1.0, source.example_bytes))
@@ -295,7 +295,7 @@ def _requests(context: tf.distribute.InputContext, plan: Plan, source: Source) -
 
 
 def _stop_at(requests: tf.data.Dataset, stop: int) -> tf.data.Dataset:
-    """Drops the positions from `stop` on, where reading ahead could waste a whole small epoch."""
+    """Drops the positions from `stop` on, or prefetching could read a whole epoch in vain."""
 
     def trim(positions: tf.Tensor, indexes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         is_needed = positions < stop
@@ -373,8 +373,8 @@ def finish(
         plan: The plan that the dataset was made for.
 
     Returns:
-        An endless, prefetched dataset of `Batch`, each with `plan.batch_size` rows. In evaluation,
-        all rows after the last example are padding.
+        A prefetched dataset of `Batch`, each with `plan.batch_size` rows. It is declared infinite,
+        though in training it may end at `plan.stop`. In evaluation, it is padded for ever.
     """
     if not isinstance(dataset.element_spec, Batch):
         dataset = _tag_own_batches(dataset, context, plan)

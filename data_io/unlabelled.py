@@ -206,7 +206,7 @@ def _select_model_fields(source: Source, specs: Mapping[str, tf.TensorSpec]) -> 
     for (name, field), spec in zip(source.schema.fields.items(), specs.values(), strict=True):
         if not _fits_input(field, spec, is_image_field=name in image_fields):
             raise UserError(
-                f"'{name}' is {field} an example, but the model takes "
+                f"'{name}' is {field} per example, but the model takes "
                 f"{spec.dtype.name}{spec.shape.as_list()[1:]}. Save it in that form."
             )
     return source

@@ -39,7 +39,7 @@ def read_rows(
         The rows as inputs, and how many there are.
 
     Raises:
-        UserError: If the data is no table, or a column that the model takes is missing or bad.
+        UserError: If the data is not a table, or a column that the model takes is missing or bad.
     """
     hints = dataset.hints_for_other_data(options.hints(), trained)
     hints = dataclasses.replace(hints, tabular=True)
@@ -47,8 +47,8 @@ def read_rows(
     splits = discover.discover(path, options.fields, reading_faults, hints)
     if isinstance(splits, Listing) or not all(source.schema.is_table for source in splits.values()):
         raise UserError(
-            f"{path} is no table, and the model takes the columns {abridged(specs)}. Give a CSV or "
-            "a Parquet file."
+            f"{path} is not a table, and the model takes the columns {abridged(specs)}. Give a "
+            "CSV or a Parquet file."
         )
     sources = sources_by_id_prefix(splits, split)
     for source in sources.values():

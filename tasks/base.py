@@ -15,7 +15,7 @@ from data_io.sources.source import Source
 from tasks.objectives import CurrentStep
 from tasks.protocols import PROTOCOLS, Observed, PerExample
 
-# Each module is named, because users may add tasks of their own to this package.
+# The modules are listed one by one, so that tasks which users add to this package keep AutoGraph.
 skip_autograph(
     __name__,
     "tasks.adapter",
@@ -126,8 +126,8 @@ class Task(abc.ABC):
 
         Args:
             context: Which worker this is, and how many there are.
-            plan: What to read. `plan.training` says which split is wanted, and `plan.start` is the
-                number of training examples that are already done.
+            plan: What to read. `plan.split` names the split, `plan.training` says whether it will
+                be trained on, and `plan.start` is the number of examples that are already done.
 
         Returns:
             A dataset of `tasks.Batch` or of `(features, targets)`, or None if there is nothing to
@@ -162,7 +162,7 @@ class Task(abc.ABC):
         """
 
     def initialize(self, model: Any) -> None:  # noqa: B027
-        """Loads starting weights. It is called for a new run only, unless that has `init_from`.
+        """Loads starting weights. It is called only when a new run starts without `init_from`.
 
         Args:
             model: What `build_model` returned. A layer that is frozen here stays frozen for the
@@ -216,7 +216,7 @@ class Task(abc.ABC):
 
         Args:
             observed: What `observe` returned, as arrays with a row for each example of the split.
-            source: The examples, in the order of those rows. It is None if they have no numbers, as
+            source: The examples, in the order of those rows. It is None if they have no indexes, as
                 with a `tf.data.Dataset` of your own.
 
         Returns:
@@ -253,8 +253,8 @@ def is_without_the_model(summarize: Callable[..., Any]) -> bool:
 def has_own_input(task: Task) -> bool:
     """Returns whether the task's batches may differ from the standard ones.
 
-    They may if it overrides `input_fn`. A task whose override sometimes only passes the standard
-    batches on says which is the case, with a property named `has_own_input`.
+    By default, that is whether it overrides `input_fn`. A task can define a `has_own_input`
+    property to answer for itself.
     """
     if hasattr(type(task), "has_own_input"):
         return cast(Any, task).has_own_input

@@ -286,3 +286,19 @@ def test_registered_experiments_are_listed_by_their_whole_names():
 
     exp_factory.register_config_factory("listed/below")(lambda: None)
     assert "listed/below" in tasks.internals.experiment_names()
+
+
+@pytest.mark.parametrize(
+    "gradient",
+    [
+        lambda tape, loss, weight: tape.gradient(loss, weight),
+        lambda tape, loss, weight: tape.gradient(loss, weight, None),
+        lambda tape, loss, weight: tape.gradient(target=loss, sources=weight),
+    ],
+)
+def test_another_librarys_gradient_is_scaled_however_it_is_asked_for(gradient):
+    weight = tf.Variable(1.0)
+    with tf_tracing.as_the_only_replica(tf.constant(2.0**15)):
+        with tf.GradientTape() as tape:
+            loss = tf.cast(tf.cast(weight, tf.float16), tf.float32) * 2.0**-30
+        assert gradient(tape, loss, weight) == 2.0**-30  # Unscaled, float16 rounds it to 0.

@@ -45,7 +45,7 @@ class Monitor:
         self.require_among(metrics)
         value = metrics[self.name]
         if not isinstance(value, numbers.Real | None):
-            raise UserError(f"The monitored metric '{self.name}' is no number. Monitor another.")
+            raise UserError(f"The monitored metric '{self.name}' is not a number. Monitor another.")
         if value is None or math.isnan(value):
             score = -math.inf
         else:

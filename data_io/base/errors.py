@@ -16,7 +16,7 @@ class _ExplainedError(Exception):
     `message` keeps the original text.
     """
 
-    ag_pass_through = True
+    ag_pass_through = True  # Tells AutoGraph to raise this very error again, and not a copy.
 
     def __init__(self, *args: object) -> None:
         # Messages quote users' data, and Python prints them if nothing catches the error.
@@ -40,6 +40,7 @@ class StorageError(RunFailed):
     """
 
     def __init__(self, path: str, cause: str, fix: str) -> None:
+        """`fix` is a clause that leads up to "run the same command", as "When it works" does."""
         self.fault = f"{path}: {cause}"
         super().__init__(
             f"Storage failed at {self.fault}. What was saved before is intact. {fix}, run the "
@@ -60,13 +61,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Known names: {abridged(known_by_lowercase.values())}."
 
 
-def abridged(items: Iterable[object], most: int = 20) -> str:
-    """Lists the first `most` items for a message, as in "a, b and 7 more", or returns "none"."""
+def abridged(items: Iterable[object], max_items: int = 20) -> str:
+    """Lists the first items for a message, as in "a, b and 7 more", or returns "none"."""
     # A line break or a tab within a name would pass for part of the message.
     texts = [str(item).replace("\n", r"\n").replace("\t", r"\t") for item in items]
-    listed = ", ".join(texts[:most]) or "none"
-    if len(texts) > most:
-        return f"{listed} and {len(texts) - most:,} more"
+    listed = ", ".join(texts[:max_items]) or "none"
+    if len(texts) > max_items:
+        return f"{listed} and {len(texts) - max_items:,} more"
     return listed
 
 

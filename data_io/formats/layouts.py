@@ -11,7 +11,7 @@ from data_io.formats.detection import coco, cvat, kitti, labelme, voc, yolo, yol
 from data_io.formats.image_lists import columns, json_rows, lists
 from data_io.formats.image_lists.table import read_table
 from data_io.formats.listing import Listing
-from data_io.formats.tree import Tree
+from data_io.formats.tree import IS_NOT_BELOW, Tree
 from data_io.hints import Layout
 
 # How messages name each layout.
@@ -114,7 +114,7 @@ def read_layout(tree: Tree, layout: Layout, paths: Sequence[str], faults: Faults
     listing = _run_reader(tree, layout, paths, reader_faults)
     bad_examples = reader_faults.descriptions
 
-    only_lacks_images = bad_examples and all(" is not below " in fault for fault in bad_examples)
+    only_lacks_images = bad_examples and all(IS_NOT_BELOW in fault for fault in bad_examples)
     if only_lacks_images and not listing.items:
         raise UserError(f"{bad_examples[0]}, nor is any other. Give their folder with --images.")
     good_count = len(listing.items)

@@ -21,6 +21,9 @@ _IMAGE_SIGNATURE = re.compile(
 )
 _SIGNATURE_BYTES = 12
 
+# Part of the message for an image that is missing, by which `layouts` recognises that fault.
+IS_NOT_BELOW = "is not below"
+
 
 def walk(folder: str) -> Iterator[str]:
     """Yields the files below `folder` in sorted order, except hidden ones and Lockstep's own."""
@@ -31,7 +34,7 @@ def _walk_remote(folder: str) -> Iterator[str]:
     names = files.list_names(folder)
     lockstep_files = ownership.written_by_lockstep(names)
     for name in names:
-        if name.startswith(".") or name in lockstep_files:
+        if name.startswith(".") or name.lower() in _SYSTEM_FILES or name in lockstep_files:
             continue
         path = f"{folder}/{name}"
         if files.is_folder(path):
@@ -41,7 +44,7 @@ def _walk_remote(folder: str) -> Iterator[str]:
 
 
 def _walk_local(folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
-    """Follows links, unless they lead back to or above one of the real paths in `ancestors`."""
+    """Yields the files below a folder. It follows links, but none back to or above `ancestors`."""
     real_path = os.path.join(os.path.realpath(folder), "")
     if any(ancestor.startswith(real_path) for ancestor in ancestors):
         return
@@ -69,7 +72,7 @@ def has_image_name(path: str) -> bool:
 
 
 def is_image(path: str) -> bool:
-    """Tells an image by its name, so that a damaged one is reported, or else by its content."""
+    """Whether `path` has an image's extension or signature. A damaged one is reported later."""
     if has_image_name(path):
         return True
     if not os.path.isfile(path):
@@ -95,9 +98,9 @@ def printable_path(path: str) -> str:
 class _MatchScore(NamedTuple):
     """How well an image fits a reference to it. Earlier fields count for more."""
 
-    matching_parents: int
-    nearby_folders: int
-    is_in_nearby_split: bool
+    matching_parents: int  # Trailing folders that its path shares with the reference.
+    nearby_folders: int  # Folders in its path that the annotation's path has too.
+    is_in_nearby_split: bool  # Whether the annotation's path names its split.
 
 
 class Tree:
@@ -114,7 +117,7 @@ class Tree:
         self.hints = hints
         self.image_root = files.absolute(hints.images) if hints.images else root
         if hints.images and not files.is_folder(self.image_root):
-            raise UserError(f"--images is {hints.images}, which is no folder. Check the path.")
+            raise UserError(f"--images is {hints.images}, which is not a folder. Check the path.")
 
     @functools.cached_property
     def paths(self) -> list[str]:
@@ -187,7 +190,7 @@ class Tree:
 
     def _search_by_name(self, reference: str, near: str) -> str:
         *written_folders, name = clean_name(reference).lower().split("/")
-        not_found = BadExample(f"the image '{reference}' is not below {self.image_root}")
+        not_found = BadExample(f"the image '{reference}' {IS_NOT_BELOW} {self.image_root}")
         candidates = self._images_by_name.get(name)
         if not candidates:
             raise not_found
@@ -218,6 +221,7 @@ class Tree:
     @functools.cached_property
     def _split_by_folder(self) -> dict[str, str | None]:
         folders = {os.path.dirname(path) for path in [*self.paths, *self.images]}
+        # `folder_of` takes the path of a file, so each folder gets a dummy one.
         relative = {folder: self.folder_of(os.path.join(folder, "any_file")) for folder in folders}
         splits = splits_of_folders(relative.values())
         return {folder: splits[relative[folder]] for folder in folders}

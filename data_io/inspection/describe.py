@@ -45,8 +45,8 @@ def describe(splits: Mapping[str, Source], targets: Collection[str] = ()) -> dic
             if name == TRAIN:
                 summaries[name]["giveaways"] = profile.find_target_leaks(source, sample, targets)
 
-    duplicates = []
-    leaks = []
+    duplicates = []  # Equal examples within one split.
+    leaks = []  # Equal examples in different splits.
     for group in _groups_of_equal_examples(splits, scans):
         if len({example["split"] for example in group}) == 1:
             duplicates.append(group)
@@ -57,7 +57,7 @@ def describe(splits: Mapping[str, Source], targets: Collection[str] = ()) -> dic
 
 
 def verify(splits: Mapping[str, Source]) -> Iterator[str]:
-    """Reads the files again, and yields each fault beyond those that opening them found."""
+    """Reads the files again, and yields the faults that were not found as they were opened."""
     for source in splits.values():
         yield from source.faults()
 
@@ -107,8 +107,8 @@ def _class_names(splits: Mapping[str, Source], summaries: Mapping[str, Any]) -> 
 def _scan(split: str, source: Source) -> _Scan:
     """Finds each example's digest, and counts the sizes of the images.
 
-    `Source.digests` serves only for tables. It stops at a damaged record, which `inspect` must get
-    past, and it would tell two equal arrays of pixels apart by their labels.
+    Only tables use `Source.digests` here. For other data it would stop at a damaged record, which
+    `inspect` must get past, and it would hash the label along with an array of pixels.
     """
     schema = source.schema
     sizes: collections.Counter[tuple[int, int]] = collections.Counter()
@@ -137,7 +137,8 @@ def _contents(source: Source) -> Iterator[tuple[int, bytes]]:
     for index, values in with_defaults(source, protocols.Packable).stored():
         if isinstance(values, BadExample):
             continue
-        yield index, values[image_field.key][0] if image_field else examples.serialize(values)
+        content = values[image_field.key][0] if image_field else examples.serialize(values)
+        yield index, content
 
 
 def _groups_of_equal_examples(

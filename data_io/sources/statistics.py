@@ -95,7 +95,7 @@ def class_counts(source: Source, name: str, classes: int = MAX_CLASSES) -> np.nd
         return _one_hot_counts(source, name)
     if field.shape not in ((), (1,)) or field.dtype == "string":
         raise UserError(
-            f"'{name}' is {field} an example, but a class is one whole number, or one-hot."
+            f"'{name}' is {field} per example, but a class is one whole number, or one-hot."
         )
 
     def is_class(values: np.ndarray) -> np.ndarray:

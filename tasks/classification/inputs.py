@@ -57,7 +57,7 @@ def require_images(schema: Schema, name: str) -> None:
     field = schema.fields[name]
     if not (is_image_field(field) or is_image_shaped(field)):
         raise UserError(
-            f"'{name}' is {field} an example. Images must be encoded, or arrays of shape "
+            f"'{name}' is {field} per example. Images must be encoded, or arrays of shape "
             "(N, H, W), (N, H, W, C) or (N, C, H, W) with up to 4 channels."
         )
 

@@ -46,4 +46,5 @@ def suspect_labels(observed: Observed, source: Source, classes: Sequence[str]) -
         labels = [classes[label] for label in example[BOX_LABEL]]
         return drawing.draw_boxes(pixels, boxes, labels, classes)
 
+    # A score is at most 1, so this ranks by the missed boxes, and then by the score.
     return suspects.exhibits(unlabelled_scores + missed_counts, source, explain, draw_labels)

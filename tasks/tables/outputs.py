@@ -344,7 +344,7 @@ def column_class_for(kind: type[Output], field: Field) -> type[Column]:
 
 
 def _outlier_limits(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns, for each element of a row, the least and the greatest value that is no outlier."""
+    """Returns the bounds beyond which a value is an outlier, for each element of a row."""
     # The range is that of the distinct values, so that mostly zeros still leave room for the rest.
     usual_ranges = [
         np.quantile(np.unique(values), [0.02, 0.98], method="nearest") for values in rows.T

@@ -83,7 +83,7 @@ def test_each_runtime_agrees_with_predict(request, tmp_path, lockstep, recipe, d
     for name in runtimes.RUNTIMES:
         path = tmp_path / f"model.{name}"
         assert (
-            "ms an image"
+            "ms per image"
             in lockstep("export", model_dir=run, output=path, format=name, **alarm).err
         )
         found = json.loads(subprocess.check_output([sys.executable, "-c", LINE, path, *photos]))

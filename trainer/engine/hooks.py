@@ -197,7 +197,7 @@ def name_hooks(hooks: Sequence[Hook]) -> dict[str, Hook]:
 
 
 def refuse_evaluation_hooks(hooks: Mapping[str, Hook]) -> None:
-    """For a run without validation data. Raises UserError if a hook waits for evaluations."""
+    """Raises UserError if a hook waits for evaluations. Call it if there will be none."""
     for name, hook in hooks.items():
         if getattr(hook, "kind", None) == EVALUATION:
             raise UserError(

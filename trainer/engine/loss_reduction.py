@@ -33,7 +33,10 @@ class GlobalBatchValues(NamedTuple):
 
 @dataclasses.dataclass
 class LossReduction(abc.ABC):
-    """The three stages. Call each within `strategy.run`."""
+    """Turns a microbatch's outputs into its contribution, in the three stages above.
+
+    `values_to_exchange` picks the input of the second. Call each method within `strategy.run`.
+    """
 
     task: Task
     network: Network
@@ -45,7 +48,10 @@ class LossReduction(abc.ABC):
 
     @abc.abstractmethod
     def values_to_exchange(self, per_example: Any) -> Any:
-        """Returns the part of `per_example` that `exchange` takes. It may be far cheaper to get."""
+        """Returns the part of `per_example` that `exchange` takes.
+
+        If that part does not depend on the model, TensorFlow prunes the extra forward pass.
+        """
 
     @abc.abstractmethod
     def exchange(self, batch: Batch, values: Any) -> GlobalBatchValues:
@@ -59,14 +65,15 @@ class LossReduction(abc.ABC):
 
 
 class PerExampleReduction(LossReduction):
-    """For losses in which no example sees another."""
+    """Reduces losses in which each example's value is independent of the other examples."""
 
-    per_example = staticmethod(score_batch)
+    per_example = staticmethod(score_batch)  # The task's loss terms and metrics, as they are.
 
     def values_to_exchange(self, per_example: Scores) -> dict[str, WeightedSum]:
         values = {}
         for name, (total, weight) in per_example.weighted_terms.items():
-            # Only a weight's own gradient needs the total. Without it, the model need not run.
+            # The global total is needed only to differentiate through the loss weights. If those
+            # read no variable, zeros are sent, so that the extra forward pass can be pruned.
             if tf.is_symbolic_tensor(weight) and not graphs.reads_variables(weight):
                 total = tf.zeros_like(weight)
             values[name] = WeightedSum(total, weight)
@@ -84,11 +91,11 @@ class PerExampleReduction(LossReduction):
 
 class _WholeBatchLoss(NamedTuple):
     scores: Scores  # Of the global batch.
-    variable_gradients: dict[str, dict[str, tf.Tensor]]  # By term, for variables that it reads.
+    variable_gradients: dict[str, dict[str, tf.Tensor]]  # By term, then by variable.
 
 
 class WholeBatchReduction(LossReduction):
-    """For losses that compare the examples of the global batch, as a contrastive loss does.
+    """Reduces losses that compare the examples of the global batch, as a contrastive loss does.
 
     Every replica computes the loss of all outputs, and its gradient with respect to each output.
     By the chain rule, a microbatch then contributes the gradient of `outputs * output_gradients`.
@@ -108,7 +115,12 @@ class WholeBatchReduction(LossReduction):
         order = tf.argsort(global_batch.tags, stable=True)
         global_batch = _gather_rows(global_batch, order)
 
-        with network.seeding(global_batch, True, self.global_batch_size, seeded_ops.WHOLE_BATCH):
+        with network.seeding(
+            global_batch,
+            training=True,
+            global_batch_size=self.global_batch_size,
+            salt=seeded_ops.WHOLE_BATCH,
+        ):
             with tf.GradientTape(persistent=True) as tape:
                 tape.watch(float_outputs)
                 outputs = network.outputs_from_rows(_gather_rows(all_outputs, order))
@@ -161,6 +173,7 @@ def _reduce_scores(
 
 
 def _mean_contribution(score: Score, batch_fraction: float) -> Score:
+    """A `WeightedSum` has its total and its weight scaled alike, which keeps their ratio."""
     return tf.nest.map_structure(lambda values: tf.reduce_mean(values) * batch_fraction, score)
 
 

@@ -246,7 +246,7 @@ class Evaluator(orbit.AbstractEvaluator):
         self._loop = on_devices(strategy, self._eval_loop)
 
     def evaluate(self, num_steps: tf.Tensor | int = -1) -> dict[str, float]:
-        """For Orbit, whose summaries take only numbers. It always makes one whole pass."""
+        """Makes one whole pass, and returns the metrics that are numbers, as Orbit expects."""
         metrics = self.run().require_finite().metrics
         return {name: value for name, value in metrics.items() if isinstance(value, int | float)}
 

@@ -1,6 +1,6 @@
 """All the variables of a run: the weights, their averages, the optimizers' state and the step.
 
-In a graph they are touched only within `strategy.run`, since a TPU's variables allow no other way.
+Graph code must read and write them inside `strategy.run`, as a TPU's variables require.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ class TrainState:
     Attributes:
         step: How many steps are done.
         updaters: The optimizer of each objective, by the objective's name.
-        loss_scale: It scales only under float16.
+        loss_scale: The dynamic loss scale under float16, and otherwise one that does nothing.
         averages: The moving averages of the weights, for `Optimization.ema_decay`.
     """
 
@@ -80,7 +80,7 @@ class TrainState:
 
     @functools.cached_property
     def constant_names(self) -> set[str]:
-        """The names of the `variables` that training leaves as they are, such as a mask."""
+        """The names of the `variables` that training never changes, such as an attention mask."""
         network = self.network
         changing = [*network.trainable.values(), *network.training_facts.assigned_variables]
         changing_ids = set(map(id, changing))
@@ -97,7 +97,7 @@ class TrainState:
             self.updaters[name].adjust_rate(RateAdjustment(*adjustment))
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
-        """Within it, the model has the weights that evaluation and export use."""
+        """Returns a context that swaps the moving averages, if any, into the model."""
         return self.averages.swapped_in()
 
     def advance(self) -> None:
@@ -112,7 +112,7 @@ class TrainState:
         tf.distribute.get_replica_context().merge_call(across_replicas)
 
     def synchronize_statistics(self) -> None:
-        """Gives every replica the mean of what each keeps for itself, as BatchNorm's statistics.
+        """Sets each per-replica variable, such as BatchNorm's statistics, to the replicas' mean.
 
         Then evaluation, the checkpoint and the run after a resume all see the same ones.
         """
@@ -140,7 +140,7 @@ def _is_synchronized_on_read(variable: tf.Variable) -> bool:
 
 
 def _means_over_replicas(variables: Sequence[tf.Variable]) -> list[tf.Tensor]:
-    # Reading such a variable across replicas gives their mean, but not within a TPU program.
+    # A cross-replica read would average an ON_READ variable, but not inside a TPU program.
     replica_count = tf.distribute.get_replica_context().num_replicas_in_sync
     values = [
         tf.cast(variable.read_value(), replicas.transport_dtype(variable.dtype))
@@ -158,9 +158,11 @@ def _options_by_objective(
     names = [objective.name for objective in network.objectives]
     for name in overrides:
         if name not in names:
-            fix = suggest(name, names) if any(names) else "Set Settings.optimization."
+            has_named_objectives = names != [""]
+            fix = suggest(name, names) if has_named_objectives else "Set Settings.optimization."
             raise UserError(
-                f"Settings.objectives names '{name}', and the task has no such one. {fix}"
+                f"Settings.objectives names '{name}', but the task has no objective of that name. "
+                f"{fix}"
             )
     options = {name: overrides.get(name, default) for name in names}
     for optimization in options.values():

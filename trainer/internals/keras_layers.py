@@ -34,7 +34,7 @@ def is_training(layer: Any) -> Any:
 
 @contextlib.contextmanager
 def in_inference() -> Iterator[None]:
-    """Within it, layers that are not told otherwise act as they do in `model.predict`."""
+    """Makes layers that are given no `training` argument act as they do in `model.predict`."""
     context_before = global_state.get_global_attribute(_KERAS_3_CALL_CONTEXT)
     inference_context = CallContext(entry_layer=None)
     inference_context.training = False
@@ -71,7 +71,7 @@ def drop_bessels_correction(norm: Any) -> None:
 
 
 def restart_layer_numbering() -> None:
-    """The public `clear_session` of Keras 3 would also leave any strategy's scope that is open."""
+    """Numbers unnamed layers from the start again. `clear_session` would leave an open scope."""
     backend.reset_uids()
     global_state.GLOBAL_STATE_TRACKER = threading.local()
 

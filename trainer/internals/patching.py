@@ -17,7 +17,7 @@ _active_patches: dict[tuple[Any, str], _Patch] = {}
 
 @contextlib.contextmanager
 def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Within it, `owner.name(...)` calls `replacement(original, ...)`. It may be a property too.
+    """Makes the method or property `owner.name` call `replacement(original, ...)` for a while.
 
     Unlike `mock.patch`, it allows for replicas that enter and leave it in no nested order.
     """

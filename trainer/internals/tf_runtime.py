@@ -23,7 +23,7 @@ def report_to_cluster(error_code: int, message: str) -> None:
 def without_broadcast_of_initial_values(
     strategy: tf.distribute.Strategy,
 ) -> contextlib.AbstractContextManager[None]:
-    """Within it, each worker initialises its own variables.
+    """Returns a context in which each worker initialises its own variables.
 
     TensorFlow's broadcast hangs if the workers' models differ, before they can be compared.
     """

@@ -16,7 +16,7 @@ from tensorflow.python.framework import op_callbacks
 
 from trainer.internals.patching import patched
 
-# From a generator, and a function that gives its initial seed, to its next seed or None.
+# get_seed(generator, get_initial_seed) returns the next seed, or None to let the generator draw it.
 SeedSource = Callable[[object, Callable[[], Hashable]], tf.Tensor | None]
 _adapter_step = threading.local()  # Each replica is traced in a thread of its own.
 
@@ -30,7 +30,7 @@ def handles(variable: Any) -> list[tf.Tensor]:
 
 
 def handle_of(resource: Any) -> tf.Tensor | None:
-    """The public `resource_handle` would create a resource that has none yet."""
+    """Returns the handle, or None if there is none yet. `resource_handle` would create one."""
     return vars(resource).get("_resource_handle_value")
 
 
@@ -45,7 +45,7 @@ def is_being_compiled() -> bool:
 
 
 def rebind_to_new_variables(traced: Any, variables: Sequence[Any]) -> list[tf.Variable]:
-    """Makes a concrete function read new variables in place of these, and returns the new ones."""
+    """Makes a concrete function read new zero-filled variables in place of these. Returns them."""
     new_variables = [tf.Variable(tf.zeros(old.shape, old.dtype)) for old in variables]
     new_handles = {
         id(handle): new.handle
@@ -58,7 +58,7 @@ def rebind_to_new_variables(traced: Any, variables: Sequence[Any]) -> list[tf.Va
 
 
 def read_only_inputs(op: tf.Operation) -> list[int] | None:
-    """For a call, a branch or a loop, the indexes of the variables that it does not write."""
+    """Returns the indexes of the variables that a call, a branch or a loop does not write."""
     if op.type in ("StatefulPartitionedCall", "If", "Case", "While"):
         with contextlib.suppress(ValueError):
             return op.get_attr("_read_only_resource_inputs")
@@ -67,7 +67,7 @@ def read_only_inputs(op: tf.Operation) -> list[int] | None:
 
 @contextlib.contextmanager
 def watching_ops(replace: Callable[[tf.Operation], Sequence[tf.Tensor] | None]) -> Iterator[None]:
-    """Shows `replace` each op that this thread traces. What it returns becomes the op's results."""
+    """Calls `replace` on each op with outputs that this thread traces, to get any new outputs."""
 
     def callback(op_type: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
         return replace(outputs[0].op) if outputs and tf.is_symbolic_tensor(outputs[0]) else None
@@ -82,7 +82,10 @@ def watching_ops(replace: Callable[[tf.Operation], Sequence[tf.Tensor] | None]) 
 def calling_functions_through(
     wrapper: Callable[..., Any],
 ) -> contextlib.AbstractContextManager[None]:
-    """Within it, `wrapper(original_call, function, ...)` makes each call of a `tf.function`."""
+    """Routes each call of a `tf.function` through `wrapper(original_call, function, ...)`.
+
+    A function that was loaded from a SavedModel is called as usual.
+    """
 
     def call(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
         is_from_saved_model = type(function) is not def_function.Function
@@ -94,7 +97,7 @@ def calling_functions_through(
 
 @contextlib.contextmanager
 def seeds_from(get_seed: SeedSource) -> Iterator[None]:
-    """Within it, the generators of Keras 3 and TensorFlow take their seeds from `get_seed`."""
+    """Makes the seed generators of Keras 3 and TensorFlow take their seeds from `get_seed`."""
     seeded_generator_ids: set[int] = set()
 
     def next_keras_seed(original: Any, generator: Any, ordered: bool = True) -> Any:
@@ -116,7 +119,7 @@ def seeds_from(get_seed: SeedSource) -> Iterator[None]:
         if seed is None:
             return original(generator, delta)
         seeded_generator_ids.add(id(generator))
-        state_size = generator.state.shape[0]
+        state_size = generator.state.shape[0]  # 3 for Philox. The seed's two words are repeated.
         return tf.cast(tf.concat([seed, seed], 0)[-state_size:], tf.int64)
 
     def tf_key(original: Any, generator: tf.random.Generator, key: tf.Tensor) -> tf.Tensor:
@@ -134,10 +137,12 @@ def seeds_from(get_seed: SeedSource) -> Iterator[None]:
 
 @contextlib.contextmanager
 def as_the_only_replica(loss_scale: tf.Tensor | None = None) -> Iterator[None]:
-    """For another library's step, which may or may not divide its loss by the number of replicas.
+    """Makes `num_replicas_in_sync` read 1 in this thread, for the length of the block.
 
-    With a `loss_scale`, gradients are scaled while they are taken, so that float16 keeps them.
+    Some libraries' steps divide their loss by that number and some do not. This makes all alike.
+    With a `loss_scale`, gradients are also scaled while they are taken, so that float16 keeps them.
     """
+    _adapter_step.is_active = True
     _adapter_step.loss_scale = loss_scale
     try:
         with (
@@ -146,21 +151,27 @@ def as_the_only_replica(loss_scale: tf.Tensor | None = None) -> Iterator[None]:
         ):
             yield
     finally:
-        del _adapter_step.loss_scale
+        _adapter_step.is_active = False
+        _adapter_step.loss_scale = None
 
 
 def _replica_count(original: property, strategy: tf.distribute.Strategy) -> int:
-    is_in_adapter_step = hasattr(_adapter_step, "loss_scale")
-    return 1 if is_in_adapter_step else original.__get__(strategy)
+    return 1 if getattr(_adapter_step, "is_active", False) else original.__get__(strategy)
 
 
 def _gradient_with_loss_scale(
-    original: Any, tape: tf.GradientTape, loss: Any, *args: Any, **kwargs: Any
+    original: Any,
+    tape: tf.GradientTape,
+    target: Any,
+    sources: Any,
+    output_gradients: Any = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
+    """Stands in for `GradientTape.gradient`, and so has the same names for its parameters."""
     scale = getattr(_adapter_step, "loss_scale", None)
-    has_output_gradients = len(args) > 1 or kwargs.get("output_gradients") is not None
-    if scale is None or has_output_gradients:
-        return original(tape, loss, *args, **kwargs)
+    if scale is None or output_gradients is not None:
+        return original(tape, target, sources, output_gradients, *args, **kwargs)
 
     def filled_with_scale(tensor: tf.Tensor) -> tf.Tensor:
         return tf.ones_like(tensor) * tf.cast(scale, tensor.dtype)
@@ -170,5 +181,5 @@ def _gradient_with_loss_scale(
             return None
         return tf.convert_to_tensor(gradient) / tf.cast(scale, gradient.dtype)
 
-    kwargs["output_gradients"] = tf.nest.map_structure(filled_with_scale, loss)
-    return tf.nest.map_structure(unscaled, original(tape, loss, *args, **kwargs))
+    scales = tf.nest.map_structure(filled_with_scale, target)
+    return tf.nest.map_structure(unscaled, original(tape, target, sources, scales, *args, **kwargs))

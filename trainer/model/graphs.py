@@ -141,7 +141,7 @@ def loop_counters(outermost: tf.Graph) -> list[tf.Tensor]:
 
 @contextlib.contextmanager
 def without_a_global_seed() -> Iterator[None]:
-    """Within it, only the random ops that are given a seed have one."""
+    """Hides the graph's seed for a while, so that only ops that are given a seed have one."""
     graph = tf.compat.v1.get_default_graph()
     seed = graph.seed
     graph.seed = None

@@ -102,7 +102,7 @@ def _as_scores(task: Task, method_name: str, returned: Any, batch: Batch) -> dic
         if not value.shape.is_compatible_with(batch.tags.shape):
             raise UserError(
                 f"{where} gives '{name}' the shape {value.shape} for a batch of "
-                f"{batch.tags.shape[0]}. Return one value an example: reduce over the other axes, "
+                f"{batch.tags.shape[0]}. Return one value per example: reduce over the other axes, "
                 "and not over the batch. For a mean over tokens or pixels, return tasks.Weighted."
             )
         scores[name] = value

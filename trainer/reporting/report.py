@@ -126,7 +126,7 @@ def _training_cards(run: RunRecord, lines: Sequence[_Line]) -> list[_Card]:
     wait_note = "of the time" if input_wait < HIGH_INPUT_WAIT else "try lockstep diagnose"
     return [
         _Card("Examples seen", f"{last['examples']:,}", progress),
-        _Card("Speed", f"{speed:,.0f}", "examples a second (median)"),
+        _Card("Speed", f"{speed:,.0f}", "examples per second (median)"),
         _Card("Input wait", f"{input_wait:.1%}", wait_note),
     ]
 

@@ -65,7 +65,7 @@ def foreign_report(folder: str) -> Iterator[str]:
 
 
 def run_that_lost_its_checkpoints(folder: str) -> RunRecord | None:
-    """For a folder with no checkpoint: its run's record, if that had come far enough to save."""
+    """Returns the record in a folder with no checkpoint, if its run came far enough to save."""
     lines = read_lines(folder)
     if not lines:
         return None

@@ -73,7 +73,7 @@ class BoxColumns:
     @property
     def indexes(self) -> list[int]:
         """All of these columns."""
-        flags = [column for column in (self.crowd, self.difficult) if column]
+        flags = [column for column in (self.crowd, self.difficult) if column is not None]
         return [*self.coordinates, *self.image_size, *flags]
 
     def edges(self, row: Row) -> Edges | None:

@@ -10,7 +10,7 @@ from data_io.storage.text_files import read_json, read_text
 
 EXTENSIONS = (".json", ".jsonl", ".ndjson")
 _CREATE_ML_COLUMNS = ("label", "x_center", "y_center", "w", "h")
-_HUGGING_FACE_LABEL_KEYS = {"category", "categories", "label"}
+_HUGGING_FACE_LABEL_KEYS = ("category", "categories", "label")  # In order of preference.
 
 
 def read_rows(path: str) -> Iterator[tuple[str, dict[str, str]]]:
@@ -73,7 +73,7 @@ def _create_ml_boxes(annotations: Any) -> list[dict[str, Any]]:
 
 
 def _hugging_face_boxes(objects: Any) -> list[dict[str, Any]]:
-    label_key = next(iter(objects.keys() & _HUGGING_FACE_LABEL_KEYS), "category")
+    label_key = next((key for key in _HUGGING_FACE_LABEL_KEYS if key in objects), "category")
     pairs = zip(objects["bbox"], objects[label_key], strict=True)
     boxes = [{"bbox": box, "label": label} for box, label in pairs]
     return boxes or [{"bbox": None, "label": None}]

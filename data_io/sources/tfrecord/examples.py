@@ -1,5 +1,6 @@
 """tf.train.Example protos: writing them, checking them on the host, parsing them in the graph."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
+from tensorflow.core.framework import tensor_pb2
 
 from data_io.base.errors import BadExample
 from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL, LABEL, Example, Field, Schema
@@ -16,10 +18,6 @@ Values = Mapping[str, Any]  # A record on the host: the list of values under eac
 # A tf.train.Feature holds one of three kinds of list.
 _DTYPE_BY_KIND = {"bytes_list": "string", "float_list": "float32", "int64_list": "int64"}
 _KIND_BY_TYPE = {bytes: "bytes_list", float: "float_list", int: "int64_list"}
-
-# What `tf.io.serialize_tensor` writes is a short header, followed by the raw values.
-_TENSOR_HEADER_START = b"\x08"
-_MAX_TENSOR_HEADER_BYTES = 64
 
 
 def serialize(values: Values) -> bytes:
@@ -62,6 +60,8 @@ def to_values(example: Example, schema: Schema) -> Values:
             values[field.key] = [
                 label.encode() if isinstance(label, str) else label for label in labels
             ]
+        elif items.dtype == bool:  # A record has no list of booleans.
+            values[field.key] = items.ravel().astype(int).tolist()
         else:
             values[field.key] = items.ravel().tolist()
     return values
@@ -87,7 +87,10 @@ def deserialize(payload: bytes) -> tuple[Values, dict[str, str]]:
 
 
 def check(values: Values, dtypes: Mapping[str, str], fields: Mapping[str, Field]) -> None:
-    """Raises BadExample for anything that would make `parse` fail, or make its result wrong."""
+    """Raises BadExample if a field has the wrong type, count or size, or a box is invalid.
+
+    Labels are checked later, when the shard is opened and its classes are known.
+    """
     for field in fields.values():
         count = len(values.get(field.key, ()))
         expected_dtype = "string" if field.raw else field.dtype
@@ -107,9 +110,18 @@ def _raw_bytes(field: Field) -> int:
 
 
 def _check_raw_size(content: bytes, field: Field) -> None:
-    max_header_bytes = _MAX_TENSOR_HEADER_BYTES if content.startswith(_TENSOR_HEADER_START) else 0
-    if not 0 <= len(content) - _raw_bytes(field) <= max_header_bytes:
+    """Takes the values alone, or after the short header that `tf.io.serialize_tensor` writes."""
+    if len(content) != _raw_bytes(field) and not _is_serialized_tensor(content, field):
         raise BadExample(f"its '{field.key}' has {len(content):,} bytes, not those of {field}")
+
+
+def _is_serialized_tensor(content: bytes, field: Field) -> bool:
+    """Whether it is a TensorProto that ends in the field's values, where `parse` takes them."""
+    with contextlib.suppress(DecodeError, LookupError, TypeError, ValueError):
+        proto = tensor_pb2.TensorProto.FromString(content)
+        if math.prod(dim.size for dim in proto.tensor_shape.dim) == field.spec.shape.num_elements():
+            return tf.make_ndarray(proto).tobytes() == content[-_raw_bytes(field) :]
+    return False
 
 
 def _check_boxes(values_by_field: Values) -> None:
@@ -124,6 +136,7 @@ def _check_boxes(values_by_field: Values) -> None:
         xmin, ymin, xmax, ymax = box
         if xmin > xmax or ymin > ymax:
             raise BadExample(f"the box {box} is reversed (xmin, ymin, xmax, ymax)")
+        # A box may overhang its image. One that lies further out is probably in pixels.
         if not all(math.isfinite(edge) and -1 < edge < 2 for edge in box):
             raise BadExample(f"the box {box} is not in fractions of the image")
 
@@ -167,4 +180,5 @@ def _decode_raw(content: tf.Tensor, dtype: str) -> tf.Tensor:
 def _to_class_indexes(labels: tf.Tensor, stored_labels: tuple[int | str, ...]) -> tf.Tensor:
     if stored_labels == tuple(range(len(stored_labels))):
         return labels
+    # An unknown label would become 0. Opening a shard has removed or refused any such record.
     return tf.argmax(labels[:, None] == tf.constant(stored_labels, labels.dtype), axis=1)

@@ -250,7 +250,7 @@ def _cached_index(path: str, fields: Mapping[str, Field], *, decode_images: bool
 def _shard_of_known_labels(
     path: str, index: Index, names: class_names.NameByLabel, faults: Faults
 ) -> Shard:
-    """Returns the shard without the records whose label is no class, each of which is a fault."""
+    """Returns the shard without the records whose label is not a class. Each is a fault."""
     unknown = [place for place, label in enumerate(index.stored_labels) if label not in names]
     if not unknown:
         return Shard(path, index)

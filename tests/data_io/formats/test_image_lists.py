@@ -123,3 +123,13 @@ def test_a_plain_list_needs_no_header(folder):
 def test_an_ambiguity_is_named_and_not_guessed(folder, content, message):
     with pytest.raises(UserError, match=message):
         read(folder, content)
+
+
+@pytest.mark.parametrize("flag", ["iscrowd", "difficult"])
+def test_a_flag_in_the_first_column_is_not_taken_for_the_label(folder, flag):
+    rows = [
+        f"{flag},path,xmin,ymin,xmax,ymax,kind",
+        "0,img/a.jpg,1,1,5,5,cat",
+        "0,img/b.jpg,1,1,5,5,dog",
+    ]
+    assert list(read(folder, "\n".join(rows)).classes) == ["cat", "dog"]

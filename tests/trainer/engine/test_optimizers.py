@@ -237,7 +237,7 @@ def used():
         ({"optimizer": used}, "state from earlier training"),
         ({"optimizer": lambda: keras.optimizers.SGD(use_ema=True)}, "set Optimization.ema_decay"),
         ({"optimizer": lambda: keras.optimizers.SGD(gradient_accumulation_steps=2)}, "MICROBATCH"),
-        ({"optimizer": lambda: "adam"}, "str is no optimizer"),
+        ({"optimizer": lambda: "adam"}, "str is not an optimizer"),
         ({"learning_rate": lambda step: [0.1][step]}, "fails at step 1 .IndexError"),
         ({"groups": [Group("encoder")]}, "Their names are: dense/kernel, dense/bias"),
         ({"groups": [Group(weight_decay=0)], "optimizer": "lamb"}, "decays weights itself"),

@@ -291,7 +291,7 @@ def test_schedules_warm_up_then_decay(schedule, rates):
 def test_a_loss_that_is_not_one_value_an_example_is_refused(loss):
     task = Regress()
     task.losses = lambda targets, outputs: {"wrong": loss(targets, outputs)}
-    with pytest.raises(UserError, match="one value an example"):
+    with pytest.raises(UserError, match="one value per example"):
         assembled(task=task)
 
 

@@ -14,7 +14,7 @@ from trainer.cli import define, from_flags
 def define_flags(flags: FlagValues) -> None:
     define.config_flags(flags)
     define.string(flags, "data", define.DATA_HELP)
-    define.integer(flags, "target", "How many examples a second the accelerator will need.")
+    define.integer(flags, "target", "How many examples per second the accelerator will need.")
     define.string(flags, "write_gin", "Write the settings that helped to this gin file.")
     define.integer(flags, "seconds", "How long each measurement takes.", default=3)
     define.switch(flags, "json", "Print JSON.")

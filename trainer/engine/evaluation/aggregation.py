@@ -29,9 +29,7 @@ class Evaluation:
     observed: Observed  # What `Task.observe` gave, in the order of the split.
     # A row for each example, of the metrics that are means. Confidence intervals resample them.
     per_example_metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
-    nonfinite_count: int = (
-        0  # Examples whose loss is NaN or infinite. With any, there is no result.
-    )
+    nonfinite_count: int = 0  # Examples whose loss is NaN or infinite.
     first_nonfinite_example: str = ""
 
     def require_finite(self) -> "Evaluation":

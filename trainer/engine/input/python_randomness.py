@@ -71,7 +71,7 @@ class _GlobalRandomState:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """Within it, the global generators have this state."""
+        """Gives the global generators this state for the length of the block."""
         # A generator may itself read another generator's dataset, and must not wait for ever.
         is_locked = self._lock.acquire(timeout=_SECONDS_FOR_LOCK)
         self._swap()

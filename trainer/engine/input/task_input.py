@@ -129,7 +129,7 @@ class TaskInput:
         return stamps
 
     def _wrapper_changes_features(self) -> bool:
-        """It goes by the first batch."""
+        """Compares the task's first batch with that of the standard input."""
         if self.element_spec is None:
             return False
         plan = _without_cache_or_service(self.plan)

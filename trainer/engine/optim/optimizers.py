@@ -161,7 +161,9 @@ def _users_optimizer(options: Optimization) -> Any:
         if getattr(optimizer, option, None):
             raise UserError(f"The optimizer {name} has {option}. Drop that, and set {setting}.")
     if not isinstance(optimizer, _OPTIMIZER_CLASSES):
-        raise UserError(f"{name} is no optimizer of Keras 3, tf_keras or Model Garden. Use one.")
+        raise UserError(
+            f"{name} is not an optimizer of Keras 3, tf_keras or Model Garden. Use one."
+        )
     if keras_optimizers.has_been_built(optimizer):
         raise UserError(
             f"This {name} has state from earlier training, which a run cannot take over. Pass a "

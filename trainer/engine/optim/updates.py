@@ -189,7 +189,7 @@ class Updater:
     # The update.
 
     def _global_norm(self, gradients: Gradients) -> tf.Tensor:
-        """It leaves out the variables that a group freezes at this step."""
+        """The norm of all gradients but those of variables that a group freezes at this step."""
         half_squares = []
         for name, gradient in gradients.items():
             half_square = tf.cast(tf.nn.l2_loss(values_of(gradient)), tf.float32)

@@ -41,7 +41,7 @@ def check_evaluation(rehearsal: Rehearsal) -> str:
     else:
         evaluation = evaluator.run()
     metrics = evaluation.require_finite().metrics
-    monitor.rank({"step": 0, **metrics})  # It refuses a metric that is missing, or is no number.
+    monitor.rank({"step": 0, **metrics})  # It refuses a metric that is missing, or is not a number.
     return f"It gives '{monitor.name}', on a sample of {metrics['examples']:,} examples."
 
 

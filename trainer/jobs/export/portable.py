@@ -108,7 +108,7 @@ class Converter:
             ["checkpoint", *original.values(), self._weight_bytes() / 1e6, original_time],
             [label, *map(converted.get, original), len(conversion.content) / 1e6, converted_time],
         ]
-        header = ["", *original, "MB", "ms an image"]
+        header = ["", *original, "MB", "ms per image"]
         table = tabulate(rows, header, floatfmt=".4g", missingval="-")
         say(f"On {len(source):,} examples of {source_name}:\n{table}")
         self._require_as_good(original, converted, int8=int8, max_drop=max_drop)
@@ -227,7 +227,7 @@ class Converter:
     def _evaluate(
         self, source: Source, title: str, model: Callable[[Any], Any]
     ) -> tuple[Observed, Observed]:
-        """Returns the results of the task's `metrics` and `observe`, with a row an example."""
+        """Returns the results of the task's `metrics` and `observe`, with a row per example."""
         task = self.task
 
         @tf.function

@@ -176,7 +176,7 @@ def _require_monitored_metric(folder: str, assembly: Assembly, evaluator: Evalua
         logged = [line for line in read_lines(folder) if line["split"] == VALIDATION]
         is_logged = bool(logged) and monitor.name in logged[-1]
         metrics = logged[-1] if is_logged else evaluator.run().require_finite().metrics
-        monitor.rank(metrics)  # It refuses a metric that is missing, or is no number.
+        monitor.rank(metrics)  # It refuses a metric that is missing, or is not a number.
 
 
 def _known_metric_names(assembly: Assembly) -> set[str]:

@@ -41,7 +41,7 @@ class Keras3Layer(tf_keras.layers.Layer):
 
 @contextlib.contextmanager
 def wrapping_keras_3_layers() -> Iterator[None]:
-    """Within it, a Keras 3 layer that is called on tf_keras's symbolic tensors is wrapped."""
+    """Wraps each Keras 3 layer that is called on tf_keras's symbolic tensors in the block."""
     call = keras.Layer.__call__
 
     def call_or_wrap(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:

@@ -69,7 +69,7 @@ def trace_randomness(task: Task, training: bool) -> PreprocessTrace:
 
 
 def seeding_whole_batch(seeds: tf.Tensor) -> contextlib.AbstractContextManager[SeedContext]:
-    """For code that transforms a whole batch. Its random ops follow the batch's first example."""
+    """Seeds the random ops of code that transforms a whole batch, by its first example."""
     return seeded_ops.seeding(SeedContext(seeds[:1], salt=seeded_ops.WHOLE_BATCH))
 
 

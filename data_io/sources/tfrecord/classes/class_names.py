@@ -41,7 +41,7 @@ def name_classes(
         hints: Without `cross_checks`, the first file in `folder` that names classes is believed.
 
     Raises:
-        UserError: If the labels are no names, or two accounts of the classes disagree.
+        UserError: If the labels are not names, or two accounts of the classes disagree.
     """
     texts, disputes = _texts_in_records(indexes)
     if hints.cross_checks and not mapping.classes:
@@ -97,7 +97,7 @@ def _name_string_labels(
         has_control_characters = any(char < " " and char != "\t" for char in label)
         if not label.strip() or has_control_characters:
             raise UserError(
-                f"The records in {folder} have the label {label[:20]!r}, which is no name. If "
+                f"The records in {folder} have the label {label[:20]!r}, which is not a name. If "
                 "labels are raw or one-hot bytes, write them as whole numbers."
             )
     return {label: str(label) for label in user_classes or sorted(labels)}
