@@ -1,7 +1,8 @@
 """The optional members of a task, grouped by what they are for.
 
-A task defines any of these members by name, and need not inherit from their class. It gets the
-default that is written here for each member that it leaves out, and `super()` reaches the defaults.
+A task defines any of these members by name, and need not inherit from their class. For each
+member that it leaves out, the trainer uses the default that is written here. `super()` reaches the
+defaults too. To call any other default yourself, inherit from its class.
 """
 
 import dataclasses
@@ -183,7 +184,7 @@ class Starting:
         """Says what `'auto'` means for the settings `train_steps` and `eval_every`.
 
         Args:
-            train: The training examples, or None if they have no numbers.
+            train: The training examples, or None if they have no indexes.
             batch_size: The global batch size.
 
         Returns:
@@ -223,7 +224,7 @@ class Reporting:
 
         Args:
             observed: What `observe` returned, with a row for each evaluated example.
-            source: Those examples, or None if they have no numbers.
+            source: Those examples, or None if they have no indexes.
 
         Returns:
             Tables, galleries and scatter plots from `tasks.exhibits`, in the order to show them.
@@ -235,7 +236,7 @@ class Reporting:
 
         Args:
             observed: What `observe` returned, with a row for each evaluated example.
-            source: Those examples, or None if they have no numbers.
+            source: Those examples, or None if they have no indexes.
 
         Returns:
             A function that is called for each resampling, or None for no intervals. It takes the

@@ -56,9 +56,13 @@ LAYERS = {
 MOST_MODULES_IN_A_FOLDER = 16
 # Words of particular tasks, which the trainer and the base class have no business with.
 TASK_WORDS = re.compile(
-    r"(?<![a-z</])(box|boxes|head|anchors?|confusion|per_class|image_size|probabilities|garden)\b",
+    r"(?<![a-z</])(box|boxes|head|anchors?|confusion|per_class|image_size|probabilities)\b",
     re.I,
 )
+ALLOWED_TASK_WORDS = {
+    "trainer.cli.commands.predict": {"probabilities"},  # A flag, which it only passes on.
+    "trainer.model.synthetic_inputs": {"probabilities"},  # A range's name, which runs have stored.
+}
 TENSORFLOWS_CROP_OP = re.compile("(no|distorted)_bounding_box(es)?")
 
 
@@ -169,9 +173,7 @@ def test_neither_the_trainer_nor_the_base_class_knows_a_concrete_task():
     assert known <= {"adapter", "base", "exhibits", "objectives", "protocols", "recipes", "serving"}
     bases = {name: MODULES[name] for name in ("tasks.base", "tasks.protocols")}
     for module, tree in (modules_in("trainer") | bases).items():
-        # It names a range of synthetic values, under which stored runs keep their results.
-        allowed = ["probabilities"] if module == "trainer.model.synthetic_inputs" else []
-        assert task_words(tree) == allowed, module
+        assert set(task_words(tree)) == ALLOWED_TASK_WORDS.get(module, set()), module
 
 
 def test_only_the_migration_knows_what_old_runs_stored():

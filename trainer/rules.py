@@ -1,4 +1,4 @@
-"""Choices that decide what a run computes. They are fixed when it begins, and kept in run.json."""
+"""Behaviour that has changed between versions. A run keeps, in run.json, what it began with."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence

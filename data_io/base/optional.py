@@ -23,17 +23,21 @@ def with_defaults(instance: object, protocol: type[ProtocolT]) -> ProtocolT:
 
 
 def inherit_matching(subclass: type, protocols: Iterable[type]) -> None:
-    """Makes `subclass` inherit from each protocol of which it has a member, so `super()` works.
+    """Gives `subclass` the defaults of each protocol of which it has a member, so `super()` works.
+
+    It inherits a copy of the protocol. If classes shared the protocols themselves, two that had
+    gained them in different orders could not be the parents of a third.
 
     Args:
         subclass: A class that is being defined. Call this from `__init_subclass__`.
         protocols: The optional protocols of its base class.
     """
+    inherited = {vars(base).get("_copy_of", base) for base in subclass.__mro__}
     for protocol in protocols:
-        members = [name for name in vars(protocol) if not name.startswith("_")]
-        has_member = any(hasattr(subclass, name) for name in members)
-        if has_member and not issubclass(subclass, protocol):
-            subclass.__bases__ += (protocol,)
+        defaults = {name: value for name, value in vars(protocol).items() if name[0] != "_"}
+        if protocol not in inherited and any(hasattr(subclass, name) for name in defaults):
+            copy = type(protocol.__name__, (), {**defaults, "_copy_of": protocol})
+            subclass.__bases__ += (copy,)
 
 
 class _WithDefaults:

@@ -1,8 +1,9 @@
 """Forward, loss and backward for one microbatch on one replica.
 
-A run chooses one of three methods, once: per-example losses, a loss over the whole batch, or
-another library's own step. Each gives the microbatch's *contribution*: summed over all
-microbatches and replicas, the contributions are the gradients and metrics of the global batch.
+A run chooses two things once: its `GradientMethod`, which is a tape or another library's own step,
+and its `LossReduction`, which is per example or over the whole batch. Together they give the
+microbatch's *contribution*. Summed over all microbatches and replicas, the contributions are the
+gradients and metrics of the global batch.
 """
 
 import abc
@@ -27,7 +28,7 @@ from trainer.model.objectives import ResolvedObjective
 from trainer.model.scores import Score, score_batch
 
 
-class StepOutput(NamedTuple):
+class Contribution(NamedTuple):
     """A microbatch's contribution to the global batch's gradients and metrics."""
 
     gradients: dict[str, tf.Tensor]  # By the variable's name. Multiplied by the loss scale.
@@ -50,7 +51,7 @@ class GradientMethod(abc.ABC):
         objectives: Sequence[ResolvedObjective],
         batch: Batch,
         global_values: GlobalBatchValues | None = None,
-    ) -> StepOutput:
+    ) -> Contribution:
         """Returns the contribution of `batch`. Call it within `strategy.run`.
 
         Args:
@@ -69,7 +70,7 @@ class TapeGradients(GradientMethod):
         objectives: Sequence[ResolvedObjective],
         batch: Batch,
         global_values: GlobalBatchValues | None = None,
-    ) -> StepOutput:
+    ) -> Contribution:
         network = self.network
         reduction = self.reduction
         loss_scale = self.loss_scale.factor()
@@ -88,7 +89,7 @@ class TapeGradients(GradientMethod):
                         global_values = reduction.exchange(batch, exchanged)
                 scores = reduction.contribution(per_example, global_values, batch_fraction)
                 model_losses = network.model_losses(True, self.global_batch_size)
-                model_loss = tf.reduce_mean(sum(model_losses)) * batch_fraction
+                model_loss = tf.reduce_mean(model_losses.total()) * batch_fraction
                 terms: dict[str, tf.Tensor] = scores.terms
                 losses = [
                     sum((terms[name] for name in objective.terms), model_loss) * loss_scale
@@ -102,18 +103,21 @@ class TapeGradients(GradientMethod):
                 computed = tape.gradient(loss, weights, unconnected_gradients="zero")
                 gradients.update(zip(objective.variables, computed, strict=True))
 
-        return StepOutput(gradients, {**scores.logged(), "loss": sum(terms.values(), model_loss)})
+        return Contribution(gradients, {**scores.logged(), "loss": sum(terms.values(), model_loss)})
 
 
 class AdapterGradients(GradientMethod):
-    """Takes the gradients from another library's step, whose loss includes the model's own."""
+    """Takes the gradients from another library's step, whose loss includes the model's own.
+
+    That loss is a plain mean over the microbatch, so it needs no `global_values`.
+    """
 
     def compute_gradients(
         self,
         objectives: Sequence[ResolvedObjective],
         batch: Batch,
         global_values: GlobalBatchValues | None = None,
-    ) -> StepOutput:
+    ) -> Contribution:
         network = self.network
         loss_scale = self.loss_scale.factor()
         batch_fraction = batch.tags.shape[0] / self.global_batch_size
@@ -132,7 +136,7 @@ class AdapterGradients(GradientMethod):
         factor = batch_fraction * loss_scale
         if tf.is_tensor(factor) or factor != 1:
             gradients = {name: scaled(gradient, factor) for name, gradient in gradients.items()}
-        return StepOutput(gradients, scores.logged() | scores.terms)
+        return Contribution(gradients, scores.logged() | scores.terms)
 
 
 def choose_gradient_method(

@@ -27,8 +27,9 @@ from trainer.model.scores import Score, Scores, WeightedSum, score_batch
 class GlobalBatchValues(NamedTuple):
     """What a microbatch's loss needs to know about the rest of the global batch."""
 
-    per_example: Any = ()  # Tensors with a row for each of this replica's examples.
-    shared: Any = ()  # Tensors that are the same for all examples.
+    # For a whole-batch loss: each term's gradient for this replica's rows of each model output.
+    output_gradients: Any = ()
+    shared: Any = ()  # What is the same for all examples, such as the total of a term's weights.
 
 
 @dataclasses.dataclass
@@ -137,7 +138,7 @@ class WholeBatchReduction(LossReduction):
                 variable_gradients[name] = _without_unconnected(of_variables)
 
         return GlobalBatchValues(
-            per_example=replicas.own_rows(output_gradients),
+            output_gradients=replicas.own_rows(output_gradients),
             shared=_WholeBatchLoss(scores, variable_gradients),
         )
 
@@ -148,7 +149,7 @@ class WholeBatchReduction(LossReduction):
         loss: _WholeBatchLoss = global_values.shared
         terms, metrics = tf.nest.map_structure(lambda value: value * batch_fraction, loss.scores)
         for name in terms:
-            for index, gradient in global_values.per_example[name].items():
+            for index, gradient in global_values.output_gradients[name].items():
                 terms[name] += _zero_with_gradient(float_outputs[index], gradient)
             for variable_name, gradient in loss.variable_gradients[name].items():
                 variable = self.network.trainable[variable_name]

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from data_io.pipeline import Batch
 from trainer.cluster import replicas
-from trainer.engine.gradients import GradientMethod, StepOutput
+from trainer.engine.gradients import Contribution, GradientMethod
 from trainer.engine.loss_reduction import GlobalBatchValues
 from trainer.model import scores
 from trainer.model.objectives import ResolvedObjective
@@ -23,7 +23,7 @@ T = TypeVar("T")
 class ReplicaCall(NamedTuple):
     """A function to call within `strategy.run`, and the per-replica arguments to run it with."""
 
-    function: Callable[..., StepOutput]
+    function: Callable[..., Contribution]
     args: tuple[Any, ...]
 
 
@@ -50,7 +50,7 @@ class Microbatches:
                 metric_count = len(tf.nest.flatten(self._network.info.training_metrics))
                 self._metric_sums = _replica_local_zeros([metric_count], tf.float32)
 
-    def forward_and_backward(
+    def prepare_gradient_call(
         self, objectives: Sequence[ResolvedObjective], next_batch: Callable[[], Batch]
     ) -> ReplicaCall:
         """Returns the call that gives each replica its contribution to the global batch.
@@ -69,14 +69,17 @@ class Microbatches:
         if not self._accumulates:
             return ReplicaCall(compute_gradients, (next_batch(),))
 
-        # A variable that each call advances, as in spectral normalisation, advances once a step.
-        rewind = self._checkpoint_in_graph(self._network.advanced_by_each_call)
+        # A variable that each call of the model advances, as in spectral normalisation, must
+        # advance only as often as it would without microbatches.
+        rewind = self._restorer_of(self._network.advanced_by_each_call)
         global_values = GlobalBatchValues()
         if self._network.loss_needs_global_batch:
             global_values = self._exchange_global_values(next_batch(), rewind)
 
         def accumulate(batch: Batch, values: GlobalBatchValues, index: tf.Tensor) -> tf.Tensor:
-            values = values._replace(per_example=self._microbatch(values.per_example, index))
+            values = values._replace(
+                output_gradients=self._microbatch(values.output_gradients, index)
+            )
             return self._add(compute_gradients(self._microbatch(batch, index), values))
 
         def accumulate_microbatch(index: tf.Tensor) -> list[tf.Tensor]:
@@ -87,18 +90,18 @@ class Microbatches:
         tf.while_loop(lambda index: index < self._count, accumulate_microbatch, [tf.constant(0)])
         return ReplicaCall(functools.partial(self._take_sums, objectives), ())
 
-    def _add(self, output: StepOutput) -> tf.Tensor:
+    def _add(self, contribution: Contribution) -> tf.Tensor:
         """Adds to this replica's own sums, without talking to the other replicas."""
-        packed_metrics = scores.pack(output.metrics)
+        packed_metrics = scores.pack(contribution.metrics)
         additions = [
             self._gradient_sums[name].assign_add(tf.convert_to_tensor(gradient))
-            for name, gradient in output.gradients.items()
+            for name, gradient in contribution.gradients.items()
         ]
         additions.append(self._metric_sums.assign_add(packed_metrics))
         with tf.control_dependencies(additions):  # A TPU program needs a result.
             return tf.identity(packed_metrics)
 
-    def _take_sums(self, objectives: Sequence[ResolvedObjective]) -> StepOutput:
+    def _take_sums(self, objectives: Sequence[ResolvedObjective]) -> Contribution:
         """Returns this replica's sums, and sets them to zero for the next step."""
         gradients = {
             name: _read_and_reset(self._gradient_sums[name])
@@ -107,7 +110,7 @@ class Microbatches:
         }
         packed_metrics = _read_and_reset(self._metric_sums)
         metrics = scores.unpack(packed_metrics, self._network.info.training_metrics)
-        return StepOutput(gradients, metrics)
+        return Contribution(gradients, metrics)
 
     def _exchange_global_values(
         self, replica_batch: Batch, rewind: Callable[[], None]
@@ -119,7 +122,7 @@ class Microbatches:
         network = self._network
         strategy = self._strategy
         reduction = self._method.reduction
-        restore_untrained = self._checkpoint_in_graph(
+        restore_untrained = self._restorer_of(
             [variable for variable in network.distributed_variables if not variable.trainable]
         )
 
@@ -165,7 +168,7 @@ class Microbatches:
         restore_untrained()
         return strategy.run(reduction.exchange, (replica_batch, values))
 
-    def _checkpoint_in_graph(self, variables: Sequence[tf.Variable]) -> Callable[[], None]:
+    def _restorer_of(self, variables: Sequence[tf.Variable]) -> Callable[[], None]:
         """Returns a function that gives the variables back the values that they have now."""
         if not variables:
             return lambda: None

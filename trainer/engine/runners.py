@@ -32,16 +32,16 @@ _MAX_EVAL_STEPS_PER_LOOP = 1000
 
 
 class LoopSummary(NamedTuple):
-    """What one call of `Trainer.train` added up on the device."""
+    """What one call of `Trainer.train` added up on the device. With its defaults, it is empty."""
 
-    metrics: dict[str, Any]  # Summed over the steps, as are the gradient norms.
-    gradient_norms: dict[str, Any]
-    step_count: Any
-    last_step: Any
-    input_wait_seconds: Any
+    metrics: dict[str, Any]  # Those of `StepResult`, summed over the steps.
+    trainer_metrics: dict[str, Any]  # Likewise.
+    step_count: Any = 0
+    last_step: Any = 0
+    input_wait_seconds: Any = 0
     # The first step at which each was NaN or infinite, or 0 if there was none.
-    first_nonfinite_loss_step: Any
-    first_nonfinite_gradient_step: Any
+    first_nonfinite_loss_step: Any = 0
+    first_nonfinite_gradient_step: Any = 0
 
 
 class Trainer(orbit.StandardTrainer):
@@ -79,8 +79,8 @@ class Trainer(orbit.StandardTrainer):
         method = choose_gradient_method(task, state.network, global_batch_size, state.loss_scale)
         self._microbatches = Microbatches(method, state.strategy, microbatch_count, xla)
 
-        norms = dict.fromkeys(state.updaters, 0.0)
-        self._summed_structure = (state.network.info.training_metrics, norms)
+        trainer_metrics = dict.fromkeys(steps.trainer_metric_names(state), 0.0)
+        self._summed_structure = (state.network.info.training_metrics, trainer_metrics)
         summed_count = len(tf.nest.flatten(self._summed_structure))
         with tf.device(loop_device(state.strategy)):
             self._sums = tf.Variable(tf.zeros([summed_count], tf.float64))
@@ -100,17 +100,17 @@ class Trainer(orbit.StandardTrainer):
 
         results = []
         for objectives in network.update_groups:
-            gradients = self._microbatches.forward_and_backward(objectives, next_batch)
-            replica_step = self._replica_step(objectives, gradients)
-            per_replica = self._strategy.run(replica_step, gradients.args)
+            gradient_call = self._microbatches.prepare_gradient_call(objectives, next_batch)
+            replica_step = self._replica_step(objectives, gradient_call)
+            per_replica = self._strategy.run(replica_step, gradient_call.args)
             results.append(self._strategy.experimental_local_results(per_replica)[0])
         self._add_to_sums(results)
 
     def _replica_step(
-        self, objectives: Sequence[ResolvedObjective], gradients: ReplicaCall
+        self, objectives: Sequence[ResolvedObjective], gradient_call: ReplicaCall
     ) -> Callable[..., steps.StepResult]:
         def replica_step(*args: Any) -> steps.StepResult:
-            forward_and_backward = functools.partial(gradients.function, *args)
+            forward_and_backward = functools.partial(gradient_call.function, *args)
             return steps.train_step(self._state, objectives, forward_and_backward)
 
         return replica_step
@@ -118,12 +118,16 @@ class Trainer(orbit.StandardTrainer):
     def _add_to_sums(self, results: Sequence[steps.StepResult]) -> None:
         """Takes a result for each update group. The metrics are from before the first update."""
         metrics = results[0].metrics
-        norms = {name: norm for result in results for name, norm in result.gradient_norms.items()}
+        trainer_metrics: dict[str, tf.Tensor] = {}
+        for result in results:
+            trainer_metrics |= result.trainer_metrics
         step = results[-1].steps_done
-        self._sums.assign_add(tf.cast(scores.pack((metrics, norms)), tf.float64))
+        self._sums.assign_add(tf.cast(scores.pack((metrics, trainer_metrics)), tf.float64))
         self._last_step.assign(step)
 
-        is_nonfinite = ~tf.math.is_finite([metrics["loss"], tf.add_n(list(norms.values()))])
+        objectives = self._state.network.objectives
+        norms = [trainer_metrics[objective.qualify("gradient_norm")] for objective in objectives]
+        is_nonfinite = ~tf.math.is_finite([metrics["loss"], tf.add_n(norms)])
         is_first = is_nonfinite & (self._first_nonfinite_steps == 0)
         self._first_nonfinite_steps.assign(tf.where(is_first, step, self._first_nonfinite_steps))
 
@@ -167,24 +171,29 @@ class Trainer(orbit.StandardTrainer):
         return _on_loop_device(self._strategy)(tf.function(train_loop, autograph=False))
 
     def _pack_summary(self, step_count: tf.Tensor) -> tf.Tensor:
-        metrics, norms = scores.unpack(self._sums.read_value(), self._summed_structure)
+        metrics, trainer_metrics = scores.unpack(self._sums.read_value(), self._summed_structure)
         loss_step, gradient_step = tf.unstack(self._first_nonfinite_steps.read_value())
         summary = LoopSummary(
-            metrics, norms, step_count, self._last_step, self._input_wait, loss_step, gradient_step
+            metrics=metrics,
+            trainer_metrics=trainer_metrics,
+            step_count=step_count,
+            last_step=self._last_step,
+            input_wait_seconds=self._input_wait,
+            first_nonfinite_loss_step=loss_step,
+            first_nonfinite_gradient_step=gradient_step,
         )
-        return scores.pack(tf.nest.map_structure(lambda x: tf.cast(x, tf.float64), summary))
+        return scores.pack(tf.nest.map_structure(lambda value: tf.cast(value, tf.float64), summary))
 
     def train_loop_end(self) -> dict[str, float]:
-        """Returns what is logged for the loop: its mean loss, metrics and norms, and the rates."""
-        structure = LoopSummary(*self._summed_structure, 0, 0, 0, 0, 0)
+        """Returns what is logged for the loop: the means over its steps, and the learning rates."""
+        structure = LoopSummary(*self._summed_structure)
         summary = tf.nest.pack_sequence_as(structure, self._packed_summary.numpy().tolist())
         self.summary = summary
 
         means = tf.nest.map_structure(lambda total: total / summary.step_count, summary.metrics)
         logged = {"loss": means["loss"], **scores.divide_by_weights(means)}
-        for name, updater in self._state.updaters.items():
-            norm = summary.gradient_norms[name] / summary.step_count
-            logged[updater.objective.qualify("gradient_norm")] = norm
+        for name, total in summary.trainer_metrics.items():
+            logged[name] = total / summary.step_count
         for updater in self._state.updaters.values():
             rate = updater.rate_on_host(int(summary.last_step) - 1)
             logged[updater.objective.qualify("learning_rate")] = rate

@@ -146,10 +146,12 @@ def _means_over_replicas(variables: Sequence[tf.Variable]) -> list[tf.Tensor]:
         tf.cast(variable.read_value(), replicas.transport_dtype(variable.dtype))
         for variable in variables
     ]
-    return [
-        tf.cast(total / replica_count, variable.dtype)
-        for variable, total in zip(variables, replicas.all_reduce_sum(values), strict=True)
-    ]
+    means = []
+    for variable, total in zip(variables, replicas.all_reduce_sum(values), strict=True):
+        # A float would round a large integer, even if all replicas agree on it.
+        divide = tf.truncatediv if total.dtype.is_integer else tf.truediv
+        means.append(tf.cast(divide(total, tf.cast(replica_count, total.dtype)), variable.dtype))
+    return means
 
 
 def _options_by_objective(

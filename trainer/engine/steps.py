@@ -9,7 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from trainer.cluster import replicas
-from trainer.engine.gradients import StepOutput
+from trainer.engine.gradients import Contribution
 from trainer.engine.state import TrainState
 from trainer.model import scores
 from trainer.model.objectives import ResolvedObjective
@@ -19,48 +19,57 @@ class StepResult(NamedTuple):
     """What a training step reports about the global batch. It is the same on every replica."""
 
     metrics: dict[str, scores.Score]  # The loss, its terms if there are several, and the metrics.
-    gradient_norms: dict[str, tf.Tensor]  # Before clipping, by the objective's name.
+    trainer_metrics: dict[str, tf.Tensor]  # Lockstep's own, by the names in `trainer_metric_names`.
     steps_done: tf.Tensor
+
+
+def trainer_metric_names(state: TrainState) -> list[str]:
+    """The names of the float32 scalars that the step itself reports. The log has their means."""
+    return [objective.qualify("gradient_norm") for objective in state.network.objectives]
 
 
 def train_step(
     state: TrainState,
     objectives: Sequence[ResolvedObjective],
-    forward_and_backward: Callable[[], StepOutput],
+    forward_and_backward: Callable[[], Contribution],
 ) -> StepResult:
     """Trains the variables of `objectives` on one global batch.
 
     Args:
         state: The weights, the optimizers and the step counter, all of which are updated.
-        objectives: One of the network's `update_groups`. Most tasks have a single objective.
+        objectives: One of the network's `update_groups`. Most tasks have a single objective, and so
+            one call for each step. A GAN whose objectives are updated in turn has two.
         forward_and_backward: Gives this replica's contribution to the gradients and the metrics.
             It is a `GradientMethod`'s `compute_gradients`, or the sum of that over microbatches.
     """
     updaters = [state.updaters[objective.name] for objective in objectives]
 
     # Forward, loss and backward.
-    output = forward_and_backward()
+    contribution = forward_and_backward()
 
     # All-reduce. Each contribution is already divided by the global batch size, so this is a sum.
-    gradients_by_updater = [updater.select(output.gradients) for updater in updaters]
+    gradients_by_updater = [updater.select(contribution.gradients) for updater in updaters]
     gradients_by_updater, packed_metrics = replicas.all_reduce_sum(
-        (gradients_by_updater, scores.pack(output.metrics))
+        (gradients_by_updater, scores.pack(contribution.metrics))
     )
 
     # Undo the float16 loss scale. After the sum, all replicas see an overflow on any of them.
     gradients_by_updater, is_finite = state.loss_scale.unscale(gradients_by_updater)
 
     # Clip and update.
-    gradient_norms = {}
+    trainer_metrics = {}
     for updater, gradients in zip(updaters, gradients_by_updater, strict=True):
         clipped_gradients, norm = updater.clip(gradients, is_finite)
         updater.apply(clipped_gradients, is_finite)
-        gradient_norms[updater.objective.name] = norm
+        trainer_metrics[updater.objective.qualify("gradient_norm")] = norm
 
-    if objectives[-1] is state.network.objectives[-1]:
+    is_last_update_group = objectives[-1] is state.network.objectives[-1]
+    if is_last_update_group:
         state.advance()  # Updates the moving averages, and counts the step.
 
     # Without this dependency, the MLIR bridge may place the read within an earlier TPU program.
-    with tf.control_dependencies([packed_metrics, *gradient_norms.values()]):
+    with tf.control_dependencies([packed_metrics, *trainer_metrics.values()]):
         steps_done = tf.identity(state.step.read_value())
-    return StepResult(scores.unpack(packed_metrics, output.metrics), gradient_norms, steps_done)
+    return StepResult(
+        scores.unpack(packed_metrics, contribution.metrics), trainer_metrics, steps_done
+    )

@@ -127,11 +127,7 @@ class BuiltModel:
 
     def batch_norms(self) -> list[Any]:
         """The BatchNorm layers that use the statistics of each batch, as frozen ones do not."""
-        return [
-            layer
-            for layer in self.layers
-            if "BatchNormalization" in type(layer).__name__ and layer.trainable
-        ]
+        return [layer for layer in self.layers if layer.trainable and _is_batch_norm(layer)]
 
 
 def build_model(
@@ -231,6 +227,11 @@ def _refuse_stateful_rnns(layers: Sequence[Any]) -> None:
                 "them between replicas, so no row does. Set stateful=False, and make each example "
                 "a longer sequence."
             )
+
+
+def _is_batch_norm(layer: Any) -> bool:
+    """Goes by the names of its classes, since several libraries have a layer of their own."""
+    return any("BatchNormalization" in cls.__name__ for cls in type(layer).__mro__)
 
 
 def _half_to_float32(tensor: tf.Tensor) -> tf.Tensor:

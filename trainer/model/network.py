@@ -27,6 +27,10 @@ class ModelLosses(NamedTuple):
     per_example: tf.Tensor  # The sum of those that have a row for each example, or a scalar 0.
     per_batch: tf.Tensor  # The sum of the others.
 
+    def total(self) -> tf.Tensor:
+        """The value for each example, or one scalar that holds for all."""
+        return self.per_example + self.per_batch
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Network(BuiltModel):

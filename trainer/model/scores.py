@@ -86,7 +86,7 @@ def require_rows(where: str, name: str, values: Any, batch: Batch) -> None:
 
 def _as_scores(task: Task, method_name: str, returned: Any, batch: Batch) -> dict[str, Score]:
     where = f"{type(task).__name__}.{method_name}"
-    if not isinstance(returned, dict):
+    if not isinstance(returned, Mapping):
         raise UserError(f"{where} must return a dict of named tensors, such as {{'name': values}}.")
     allows_scalars = with_defaults(task, CustomLosses).whole_batch
     scores: dict[str, Score] = {}

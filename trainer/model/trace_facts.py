@@ -1,6 +1,7 @@
 """Traces a model and its losses once, to learn what the model's own lists do not say.
 
-The trace uses a batch size that no other axis has, so the batch axis of any tensor stands out.
+The trace uses a prime batch size that no axis of the inputs or the variables has, so that the batch
+axis of a tensor stands out.
 """
 
 import dataclasses

@@ -1,7 +1,7 @@
-"""Turns what any earlier version stored into today's format. No other module knows old formats.
+"""Turns any earlier run.json, and any earlier checkpoint's progress, into today's format.
 
-Each step takes parsed JSON of one version, and changes it in place to be of the next.
-docs/formats.md says what each version holds.
+No other module knows what they held. Each step takes the parsed JSON of one version, and changes it
+in place to be of the next. docs/formats.md says what each version holds.
 """
 
 import math

@@ -34,7 +34,7 @@ def test_a_class_without_the_members_gets_defaults_that_see_the_instance():
     class Plain(Base):
         name = "plain"
 
-    assert not issubclass(Plain, Greeting)
+    assert not hasattr(Plain, "greet")
     assert with_defaults(Plain(), Greeting).greet() == "Hello from plain"
     assert with_defaults(Plain(), Greeting).punctuation == "."
 
@@ -54,7 +54,7 @@ def test_a_subclass_calls_super_and_inherits_only_the_matching_protocol():
             return super().greet().upper()
 
     assert with_defaults(Loud(), Greeting).greet() == "HELLO FROM BASE"
-    assert not issubclass(Loud, Counting)
+    assert not hasattr(Loud, "count")
 
 
 def test_a_grandchild_calls_super_through_its_parent_and_past_it():
@@ -111,3 +111,29 @@ def test_an_error_in_a_property_is_not_taken_for_a_missing_member():
 
     with pytest.raises(AttributeError, match="misspelt"):
         _ = with_defaults(Broken(), Greeting).punctuation
+
+
+def test_parents_that_gained_protocols_in_different_orders_can_be_combined():
+    class Counts(Base):
+        def count(self):
+            return super().count() + 1
+
+    class CountsThenGreets(Counts):
+        punctuation = "!"
+
+    class Both(Base):
+        def greet(self):
+            return super().greet().upper()
+
+        def count(self):
+            return super().count() + 10
+
+    class Combined(CountsThenGreets, Both):
+        pass
+
+    combined = Combined()
+    assert (combined.count(), combined.greet(), combined.punctuation) == (
+        11,
+        "HELLO FROM BASE",
+        "!",
+    )

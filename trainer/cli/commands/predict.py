@@ -39,7 +39,7 @@ def run(flags: FlagValues) -> None:
         input=flags.input,
         output=flags.output,
         split=flags.split,
-        probabilities=flags.probabilities,
+        all_outputs=flags.probabilities,
         draw=flags.draw,
         masks=flags.masks,
     )

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from data_io.pipeline import Batch
 from trainer.cluster import replicas
-from trainer.engine.gradients import StepOutput, choose_gradient_method
+from trainer.engine.gradients import Contribution, choose_gradient_method
 from trainer.engine.microbatches import Microbatches
 from trainer.jobs.setup.assembly import Assembly
 from trainer.model import scores
@@ -33,15 +33,15 @@ def gradient_function(assembly: Assembly) -> GradientFunction:
     microbatches = Microbatches(method, strategy, assembly.microbatch_count, settings.xla)
 
     @tf.function
-    def summed_output(replica_batches: Batch) -> StepOutput:
-        call = microbatches.forward_and_backward(state.network.objectives, lambda: replica_batches)
+    def summed_output(replica_batches: Batch) -> Contribution:
+        call = microbatches.prepare_gradient_call(state.network.objectives, lambda: replica_batches)
 
-        def replica_step(*args: Any) -> StepOutput:
+        def replica_step(*args: Any) -> Contribution:
             output = tf.nest.map_structure(tf.convert_to_tensor, call.function(*args))
             gradients, metrics = replicas.all_reduce_sum(output)
             loss_scale = state.loss_scale.factor()
             unscaled = {name: gradient / loss_scale for name, gradient in gradients.items()}
-            return StepOutput(unscaled, metrics)
+            return Contribution(unscaled, metrics)
 
         return strategy.experimental_local_results(strategy.run(replica_step, call.args))[0]
 

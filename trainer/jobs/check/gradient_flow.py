@@ -92,7 +92,7 @@ def _gradients_of_losses(task: Task, network: Network, batch: Batch) -> dict[str
     """Unlike a step's gradients, these are None for a variable that no loss depends on."""
     with tf.GradientTape(persistent=True) as tape:
         terms = score_batch(task, batch, network(batch.features, training=True)).terms
-        model_loss = sum(network.model_losses(training=True, global_batch_size=1))
+        model_loss = network.model_losses(training=True, global_batch_size=1).total()
 
     gradients: dict[str, tf.Tensor | None] = {}
     for objective in network.objectives:

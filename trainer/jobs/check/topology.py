@@ -214,7 +214,7 @@ def _forward_pass(assembly: Assembly, batch: Batch) -> dict[str, tf.Tensor]:
         if not with_defaults(assembly.task, CustomLosses).whole_batch:
             for name, term in score_batch(assembly.task, batch, outputs).terms.items():
                 intermediates.append((f"{_LOSS_TERM} '{name}'", term))
-    model_loss = sum(network.model_losses(training=True, global_batch_size=BATCH_SIZE))
+    model_loss = network.model_losses(training=True, global_batch_size=BATCH_SIZE).total()
     intermediates.append((_MODEL_LOSS, tf.broadcast_to(model_loss, [batch.tags.shape[0]])))
 
     by_key: dict[str, tf.Tensor] = {}

@@ -32,7 +32,7 @@ class PredictionJob:
         input: The path of the data to predict.
         output: The path of the file to write.
         split: Which split of `input` to read, if only one.
-        probabilities: Whether to write the outputs that are written only on request.
+        all_outputs: Whether to write the outputs that are written only on request.
         draw: A folder for a picture of each prediction.
         options: How to read `input`, and whether to skip bad examples.
         masks: A folder for the PNGs that the export returns.
@@ -42,7 +42,7 @@ class PredictionJob:
     input: str
     output: str
     split: str | None
-    probabilities: bool
+    all_outputs: bool
     draw: str | None
     options: DataOptions
     masks: str | None = None
@@ -102,7 +102,7 @@ class PredictionJob:
 
     def _identity(self) -> list[object]:
         """Returns what must be the same for an earlier command's rows to be reused."""
-        identity: list[object] = [self.model.digest, self.probabilities]
+        identity: list[object] = [self.model.digest, self.all_outputs]
         identity.append(self.draw and files.absolute(self.draw))
         if self.masks:
             identity.append(files.absolute(self.masks))
@@ -126,7 +126,7 @@ class PredictionJob:
                     in_flight.append((index, item))
                     yield item
 
-        for item, row in self.model.predict(inputs_without_rows(), faults, self.probabilities):
+        for item, row in self.model.predict(inputs_without_rows(), faults, self.all_outputs):
             index, oldest = in_flight.popleft()
             while oldest is not item:  # The model passed over a bad input.
                 index, oldest = in_flight.popleft()
@@ -141,7 +141,7 @@ class PredictionJob:
             png = row.pop(answers.png_output)
             if self.masks:
                 row = {answers.png_output: pictures.save_mask(self.masks, index, item, png), **row}
-        if not self.probabilities:
+        if not self.all_outputs:
             row = {name: row[name] for name in row if not answers.is_written_on_request(name)}
         id_columns = item.id_columns or {"id": item.id}
         return {**id_columns, **prefix_reserved_names(row, frozenset(id_columns))}

@@ -94,7 +94,8 @@ class Assembly:
         A `dataset` takes the place of the task's input.
         """
         if dataset is None:
-            if self.training_input.element_spec is not None:
+            overrides_input_fn = self.training_input.element_spec is not None
+            if overrides_input_fn:
                 # A wrapper may drop examples, and then needs some from beyond the run's end.
                 last_step = None
             dataset = distribute(self.cluster.strategy, self.task, self.plan(step, last_step))

@@ -14,7 +14,7 @@ from data_io.pipeline import Batch, blank_batch
 from tasks.base import Task
 from trainer.cluster.coordination import Cluster
 from trainer.cluster.placement import on_devices
-from trainer.engine.gradients import StepOutput, choose_gradient_method
+from trainer.engine.gradients import Contribution, choose_gradient_method
 from trainer.model.building import build_model
 from trainer.model.network import trace_network
 from trainer.settings import Settings, divisors
@@ -142,7 +142,7 @@ def step_meter(
         jit_compile=settings.xla or device == "TPU",
     )
 
-    def on_first_device(batch: Batch) -> StepOutput:
+    def on_first_device(batch: Batch) -> Contribution:
         with tf.device(device_name):
             return step(batch)
 

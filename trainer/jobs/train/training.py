@@ -74,7 +74,7 @@ def train(
 ) -> Outcome:
     """Trains a task, evaluates it as it goes, and writes a report. Call it again to resume.
 
-    Everything is checked before anything is written to `model_dir`. A run that is already
+    Until all checks have passed, `model_dir` gets nothing but a lock. A run that is already
     finished trains no further, and gives the same outcome again.
 
     Args:
@@ -252,7 +252,7 @@ def _conclude(folder: str, assembly: Assembly, loop: Loop, run: RunRecord) -> Ou
     if cluster.is_chief and saved_progress.best_step != progress.best_step:
         store.amend(progress)
     best.load_into(assembly.network)
-    assembly.state.averages.reset()
+    assembly.state.averages.reset()  # So that an evaluation uses the weights just loaded.
 
     evaluation = loop.best_evaluation if progress.best_step == loop.progress.best_step else None
     if evaluation is None and loop.evaluator:
