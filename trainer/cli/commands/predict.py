@@ -1,4 +1,4 @@
-"""Run an export over images, TFRecords, arrays or a table.
+"""Run an export over images, TFRecords, arrays, a table or JSON Lines.
 
 Example:
   lockstep predict --model=model --input=new_photos --output=predictions.csv

@@ -48,7 +48,8 @@ def _target_line(target: Mapping[str, Any]) -> str:
     rate = target["examples_per_second"]
     megabytes = target["megabytes_per_second"]
     storage = "" if megabytes is None else f" and {megabytes:,.0f} MB/s from storage"
-    return f"\nFeeding {rate:,} examples/s takes {target['cores']} cores like these{storage}."
+    cores = "1 core like these" if target["cores"] == 1 else f"{target['cores']} cores like these"
+    return f"\nFeeding {rate:,} examples/s takes {cores}{storage}."
 
 
 def format_gin_file(diagnosis: Mapping[str, Any]) -> str:
