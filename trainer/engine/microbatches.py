@@ -190,7 +190,10 @@ class Microbatches:
         return replicas.nth_piece(rows, index, tensors[0].shape[0] // self._size)
 
     def _compiled(self, function: Callable[..., T]) -> Callable[..., T]:
-        return tf.function(function, jit_compile=True) if self._xla else function
+        if not self._xla:
+            return function
+        # Given a bare `tf.function`, `strategy.run` would compile all replicas into one program.
+        return functools.partial(tf.function(function, jit_compile=True))
 
 
 def _replica_local_zeros(shape: Sequence[int], dtype: tf.DType) -> tf.Variable:

@@ -83,7 +83,7 @@ def test_all_the_time_that_a_step_waits_for_its_batch_is_counted():
     batches = tf.data.Dataset.from_tensors(blank_batch(assembly.spec, 2)).repeat().map(late)
     trainer = assembly.trainer(dataset=without_autotuning(batches.with_options(options)))
     trainer.train(tf.constant(3))
-    assert trainer.seconds_waited >= 0.3
+    assert trainer.summary.input_wait_seconds >= 0.3
 
 
 def test_a_run_that_waits_for_input_logs_it_and_says_so_once(tmp_path, capsys):
