@@ -43,7 +43,7 @@ def test_a_host_fetches_only_its_share(bucket):
     source = opened(bucket)
     order, uncached = Order(800, 0, lanes=8, run_length=10), InputOptions(cache_bytes=0)
     host = tf.distribute.InputContext(4, 1, 4)
-    requests = pipeline.training_requests(host, order, 0, chunk=1).take(10)
+    requests = pipeline.training_requests(host, order, 0, request_size=1).take(10)
     bucket.reset()
     assert sum(len(tags) for tags, _ in source.read(requests, uncached)) == 200
     assert bucket.traffic()["bytes read"] == pytest.approx(size / 4, rel=0.01)

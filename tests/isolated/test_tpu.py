@@ -142,5 +142,5 @@ def test_a_customised_step_suits_the_bridge_and_gives_the_results_of_other_repli
 
 def test_a_tpu_program_merges_batch_statistics_across_its_cores():
     state = with_batch_norm(tpu.local_cluster()).state
-    program = tpu.first_program(tf.function(state.merge_statistics))
+    program = tpu.first_program(tf.function(state.synchronize_statistics))
     assert [op.type for op in program.graph.get_operations()].count("CrossReplicaSum") == 2
