@@ -61,6 +61,8 @@ class DataOptions:
         mask_ignore: The value of the mask pixels that do not count.
         mix: Other data to train on, by path, each with its fraction of the training examples.
         columns: How to read those of a table's columns whose values do not show it.
+        missing_values: For some of a table's columns, the texts that stand for a missing value.
+        encoding: How text files were saved, if not as UTF-8 or as UTF-16 with its mark.
 
     Raises:
         UserError: If a value has the wrong type or is out of range.
@@ -76,9 +78,11 @@ class DataOptions:
     box_frame: BoxFrame | None = None
     pixel_range: tuple[float, float] | None = None
     group: str | None = None
-    mask_ignore: NonNegativeInt | None = None
+    mask_ignore: int | None = None
     mix: Mapping[str, ProportionBelowOne] = dataclasses.field(default_factory=dict)
     columns: Mapping[str, ColumnKind] = dataclasses.field(default_factory=dict)
+    missing_values: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -107,6 +111,8 @@ class DataOptions:
             group=self.group,
             mask_ignore=self.mask_ignore,
             columns=self.columns,
+            missing_values=self.missing_values,
+            encoding=self.encoding,
         )
 
     def faults(self) -> Faults:
@@ -121,6 +127,7 @@ def hints_for_other_data(hints: Hints, trained: Schema) -> Hints:
         is_other_data=True,
         mask_palette=trained.legend,
         training_schema=trained if trained.is_table else None,
+        stored_schema=None,
         pixel_range=trained.pixel_range or hints.pixel_range or SIXTEEN_BITS,
     )
 

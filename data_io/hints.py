@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from data_io.base.console import say
@@ -94,7 +94,10 @@ class Hints:
         tabular: Whether a table is itself the data, rather than a list of images. None decides by
             its content.
         columns: The kinds that the user gave to a table's columns.
+        missing_values: The texts that the user says are missing values, by column.
+        encoding: How text files were saved. None means UTF-8, or UTF-16 with its mark.
         training_schema: The `Schema` of a run's training table, which other tables must match.
+        stored_schema: The `Schema` that a run recorded of the very data that is being read.
     """
 
     layout: Layout | None = None
@@ -111,7 +114,10 @@ class Hints:
     mask_palette: MaskPalette | None = None
     tabular: bool | None = None
     columns: Mapping[str, ColumnKind] = dataclasses.field(default_factory=dict)
+    missing_values: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    encoding: str | None = None
     training_schema: Any = None
+    stored_schema: Any = None
 
     @property
     def is_settled(self) -> bool:

@@ -13,6 +13,8 @@ class Rules:
 
     # Data.
     holds_out_by_content: bool = True  # If not, by the examples' indexes.
+    searches_for_ties: bool = True  # Groups, near-duplicates and time, before holding out.
+    leaves_out_trained_examples: bool = True  # Of the examples that are scored.
     hint_overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     # The model.

@@ -71,6 +71,7 @@ class Listing:
         hints: The hints with which the data was read.
         has_masks: Whether the images are annotated with masks.
         mask_palette: The palette of the masks, once it is known.
+        unused_columns: The cells of a list's other columns, by column and then by `Item.name`.
     """
 
     items: list[Item] = dataclasses.field(default_factory=list)
@@ -83,6 +84,7 @@ class Listing:
     hints: Hints = dataclasses.field(default_factory=Hints)
     has_masks: bool = False
     mask_palette: MaskPalette | None = None
+    unused_columns: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
 
     @property
     def has_groups(self) -> bool:

@@ -32,7 +32,7 @@ KINDS = {
     "packed": "loose images, as earlier versions packed them",
 }
 # Part of the keys. Raise it after correcting a reader, so that the entries are made again.
-READERS_VERSION = 2
+READERS_VERSION = 3
 
 _ENTRY_NAME = re.compile(r"[0-9a-f]{20}(-[0-9a-f]{20}|\.np[yz]|\.so)?")
 _ORIGIN_FILE = "origin.txt"

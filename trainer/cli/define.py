@@ -96,6 +96,17 @@ def layout_flags(flags: FlagValues) -> None:
         "column",
         f"How to read a table's column, as NAME:KIND. The kinds are {', '.join(COLUMN_KINDS)}.",
     )
+    repeated(
+        flags,
+        "missing",
+        "A value that means 'missing' in a table's column, as NAME:VALUE. With no VALUE, only an "
+        "empty cell does.",
+    )
+    encoding_flag(flags)
+
+
+def encoding_flag(flags: FlagValues) -> None:
+    string(flags, "encoding", "How text files were saved, if not as UTF-8: cp1252, for example.")
 
 
 def group_flag(flags: FlagValues) -> None:

@@ -21,7 +21,16 @@ if TYPE_CHECKING:
     from trainer.settings import Settings
 
 # Each of these flags overrides the field of `DataOptions` that has the same name.
-_DATA_OPTIONS = ("skip_bad", "skip_budget", "train_splits", "holdout", "layout", "images", "group")
+_DATA_OPTIONS = (
+    "skip_bad",
+    "skip_budget",
+    "train_splits",
+    "holdout",
+    "layout",
+    "images",
+    "group",
+    "encoding",
+)
 
 
 def refuse_unused(flags: FlagValues, names: Sequence[str], condition: str) -> None:
@@ -55,6 +64,11 @@ def settings(flags: FlagValues, config: "Config") -> "Settings":
         overrides["mix"] = dict(map(_parse_mix, flags.mix))
     if "column" in flags and flags.column:
         overrides["columns"] = {**from_gin.data.columns, **dict(map(_parse_column, flags.column))}
+    if "missing" in flags and flags.missing:
+        overrides["missing_values"] = {
+            **from_gin.data.missing_values,
+            **_parse_missing(flags.missing),
+        }
     if overrides.get("layout"):
         require_choice("--layout", overrides["layout"], LAYOUTS)
     return dataclasses.replace(from_gin, data=dataclasses.replace(from_gin.data, **overrides))
@@ -73,6 +87,16 @@ def _parse_column(text: str) -> tuple[str, str]:
         raise UserError(f"--column is '{text}'. Give a name and a kind, as in zip:category.")
     require_choice(f"The kind of the column '{name}'", kind, COLUMN_KINDS)
     return name, kind
+
+
+def _parse_missing(texts: Sequence[str]) -> dict[str, list[str]]:
+    values_by_column: dict[str, list[str]] = {}
+    for text in texts:
+        name, _, value = text.rpartition(":")
+        if not name:
+            raise UserError(f"--missing is '{text}'. Give a column and a value, as in age:-999.")
+        values_by_column.setdefault(name, []).append(value)
+    return values_by_column
 
 
 def data_options(flags: FlagValues) -> "DataOptions":

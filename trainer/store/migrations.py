@@ -13,6 +13,11 @@ from data_io.hints import SIXTEEN_BITS
 Stored = dict[str, Any]
 
 # The `Rules` that differ from a new run's, for a run that began at that version or earlier.
+_RULES_UP_TO_VERSION_4: Stored = {
+    "searches_for_ties": False,
+    "leaves_out_trained_examples": False,
+}
+_HINTS_UP_TO_VERSION_4: Stored = {}
 _RULES_UP_TO_VERSION_2 = {
     "wraps_keras_3_layers": False,
     "refuses_lookup_table_writes": False,
@@ -41,7 +46,7 @@ _RULES_OF_VERSION_1 = {
 
 def migrate_run_record(record: Stored, version: int) -> None:
     """Brings the content of run.json up to date."""
-    _migrate(record, version, [_run_from_1, _run_from_2, _run_from_3])
+    _migrate(record, version, [_run_from_1, _run_from_2, _run_from_3, _run_from_4])
 
 
 def migrate_progress(progress: Stored, version: int) -> None:
@@ -73,6 +78,12 @@ def _run_from_3(record: Stored) -> None:
         record["rules"] |= _RULES_UP_TO_VERSION_2
     if record.pop("is_legacy"):
         record["rules"] |= _RULES_OF_VERSION_1
+
+
+def _run_from_4(record: Stored) -> None:
+    rules = record["rules"]
+    rules |= _RULES_UP_TO_VERSION_4
+    rules["hint_overrides"] = _HINTS_UP_TO_VERSION_4 | rules.get("hint_overrides", {})
 
 
 def _progress_from_1(progress: Stored) -> None:

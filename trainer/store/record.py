@@ -10,6 +10,8 @@ from typing import Any
 from data_io import order as orders
 from data_io.base.errors import UserError
 from data_io.base.json_values import json_round_trip
+from data_io.dataset import DataOptions
+from data_io.hints import Hints
 from data_io.order import ORDER_VERSION, Order
 from data_io.schema import Schema
 from data_io.storage import files, versioned
@@ -20,7 +22,7 @@ from trainer.store import migrations
 from trainer.store.changes import describe_changes
 from trainer.store.history import Period
 
-RUN_VERSION = 4
+RUN_VERSION = 5
 RECORD = "run.json"
 _CHANGES_SHOWN = 8
 
@@ -106,6 +108,11 @@ class RunRecord:
 
     def stored_settings(self) -> Settings:
         return Settings.from_json(self.settings)
+
+    def hints(self, options: DataOptions) -> Hints:
+        """Returns the hints with which this run reads its own training data."""
+        hints = dataclasses.replace(options.hints(), stored_schema=self.schema)
+        return self.rules.applied_to(hints)
 
 
 def resolve_model_dir(model_dir: str | os.PathLike[str]) -> str:

@@ -24,7 +24,8 @@ def changed_rules(version):
 
 
 def test_each_version_keeps_the_rules_that_it_began_with():
-    assert changed_rules(3) == set()
+    assert "searches_for_ties" in changed_rules(3)
+    assert "wraps_keras_3_layers" not in changed_rules(3)
     assert "wraps_keras_3_layers" in changed_rules(2)
     assert "holds_out_by_content" not in changed_rules(2)
     assert changed_rules(1) == {field.name for field in dataclasses.fields(Rules)}

@@ -32,6 +32,8 @@ _UNUSED_WITH_A_RUN = (
     "layout",
     "images",
     "column",
+    "missing",
+    "encoding",
     "group",
 )
 

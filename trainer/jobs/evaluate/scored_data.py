@@ -17,7 +17,7 @@ from data_io.base.console import say, silenced
 from data_io.base.errors import UserError
 from data_io.base.splits import TEST, VALIDATION, split_named
 from data_io.dataset import Data, DataOptions
-from data_io.hints import Hints, accepting_ambiguity
+from data_io.hints import accepting_ambiguity
 from data_io.sources import groups, protocols
 from data_io.sources.source import Source
 from tasks.base import Task
@@ -175,7 +175,7 @@ def _open_data(task: Task, run: RunRecord, folder: str, data: Data | None) -> di
     if data is None:
         return _open_recorded_path(task, run, folder, run.data)
     options = run.stored_settings().data
-    hints = dataset.hints_for_other_data(_hints_of(run, options), run.schema)
+    hints = dataset.hints_for_other_data(run.hints(options), run.schema)
     if data_path(data) not in (run.data, run.eval_data):
         # The run's folder of images may have others of the same names.
         hints = dataclasses.replace(hints, images=None)
@@ -189,17 +189,13 @@ def _open_recorded_path(
     if path is None:
         raise UserError(f"{folder} was not trained on data with a path. Pass the data.")
     options = run.stored_settings().data
-    hints = _hints_of(run, options)
+    hints = run.hints(options)
     if path != run.data:
         hints = dataset.hints_for_other_data(hints, run.schema)
     try:
         return open_splits(task, path, options, hints)
     except UserError as error:
         raise UserError(f"{error.message} If the run's data has moved, pass --data.") from error
-
-
-def _hints_of(run: RunRecord, options: DataOptions) -> Hints:
-    return run.rules.applied_to(options.hints())
 
 
 def _divide_as_the_run_did(

@@ -25,6 +25,7 @@ from trainer.jobs.setup.splits import mix_in_other_data, open_splits, with_task_
 from trainer.rules import Rules
 from trainer.settings import Settings
 from trainer.store.examples import RunExamples
+from trainer.store.record import RunRecord
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +60,7 @@ def open_sources(
     data: Data | None,
     eval_data: Data | None,
     settings: Settings,
-    rules: Rules = Rules(),  # noqa: B008
+    stored_run: RunRecord | None = None,
     stored: RunExamples | None = None,
 ) -> Sources:
     """Opens the data that a run trains and validates on.
@@ -69,7 +70,7 @@ def open_sources(
         data: As for `train`.
         eval_data: As for `train`.
         settings: Their `data` options say how to read, split and mix the data.
-        rules: Those of the run that is being resumed, if any.
+        stored_run: The run that is being resumed, if any.
         stored: What that run trained on and held out.
 
     Raises:
@@ -85,7 +86,8 @@ def open_sources(
             raise UserError("A tf.data.Dataset cannot be grouped or mixed. Give a path or arrays.")
         return _from_datasets(task, data, eval_data)
 
-    hints = rules.applied_to(options.hints())
+    rules = stored_run.rules if stored_run else Rules()
+    hints = stored_run.hints(options) if stored_run else options.hints()
     splits = open_splits(task, data, options, hints)
     if eval_data is None:
         sources = from_splits(task, splits, options, rules, stored)

@@ -63,7 +63,7 @@ def open_job(
         else:
             with accepting_ambiguity():
                 examples = RunExamples.load(folder)
-                sources = open_sources(task, data, eval_data, settings, stored_run.rules, examples)
+                sources = open_sources(task, data, eval_data, settings, stored_run, examples)
 
     job = TrainingJob(
         task=task,
