@@ -26,7 +26,7 @@ from data_io.sources.tfrecord import foreign, packed
 from data_io.sources.tfrecord.classes import class_files
 from data_io.sources.tfrecord.schemas import RecordFields
 from data_io.storage import files, remote
-from data_io.storage.text_files import read_start
+from data_io.storage.text_files import read_start, using_encoding
 from data_io.tabular import finding, opening
 
 # Images count as the data only if they outnumber the record or array files by this many.
@@ -67,14 +67,15 @@ def open_path(path: str, record_fields: RecordFields, faults: Faults, hints: Hin
     if hints.layout == "masks":  # Tables and COCO files can hold masks too.
         hints = dataclasses.replace(hints, layout=None, masks=hints.masks is not False)
 
-    if user_file.is_source_file(path):
-        account = Account(path, "source", "a source of your own", user_file.open_splits(path))
-    elif not files.is_folder(path):
-        account = _open_files(path, matching_files(path), record_fields, faults, hints)
-    elif packed.is_packed(path):
-        account = _open_packed(path)
-    else:
-        account = _open_folder(Tree(path, hints), record_fields, faults)
+    with using_encoding(hints.encoding):
+        if user_file.is_source_file(path):
+            account = Account(path, "source", "a source of your own", user_file.open_splits(path))
+        elif not files.is_folder(path):
+            account = _open_files(path, matching_files(path), record_fields, faults, hints)
+        elif packed.is_packed(path):
+            account = _open_packed(path)
+        else:
+            account = _open_folder(Tree(path, hints), record_fields, faults)
 
     if isinstance(account.contents, Listing) and not account.contents.has_groups:
         _group_by_file_name(account.contents, hints, path)

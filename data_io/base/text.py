@@ -18,6 +18,11 @@ def loose_spelling(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
 
 
+def normalize_header(name: str) -> str:
+    """Returns a column's name in lower case, without spaces and punctuation."""
+    return re.sub(r"[\W_]", "", name.lower())
+
+
 def parse_number(text: str) -> float:
     """Parses a number that has a decimal point or a decimal comma.
 

@@ -1,5 +1,7 @@
-"""Parses XML annotation files safely, whatever encoding an editor saved them in."""
+"""Parses XML annotation files safely, in the encoding that they declare."""
 
+import contextlib
+import re
 from xml.etree.ElementTree import Element, ParseError
 
 import defusedxml
@@ -12,6 +14,8 @@ from data_io.base.text import clean_name
 from data_io.storage import files
 from data_io.storage.text_files import read_text
 
+_DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["'](?!(?i:utf))([\w.-]+)""")
+
 
 def parse_xml(path: str, root_tag: str) -> Element:
     """Returns the root element of a file, with every tag in lower case and without namespace.
@@ -20,7 +24,7 @@ def parse_xml(path: str, root_tag: str) -> Element:
         BadExample: If the file is malformed or unsafe, or its root is not `root_tag`.
     """
     try:
-        root = _parse_in_any_encoding(path)
+        root = defusedxml.ElementTree.fromstring(_decode(path).lstrip())
     except defusedxml.DefusedXmlException:
         raise BadExample("it declares XML entities, which are not read") from None
     except ParseError as error:
@@ -39,12 +43,13 @@ def child_text(element: Element, child_path: str) -> str:
     return clean_name(element.findtext(child_path) or "")
 
 
-def _parse_in_any_encoding(path: str) -> Element:
-    try:
-        return defusedxml.ElementTree.fromstring(files.read_bytes(path))
-    except (ParseError, ValueError, LookupError):
-        # Editors save in an encoding that the file does not declare, and expat lacks Asian ones.
-        return defusedxml.ElementTree.fromstring(read_text(path).lstrip())
+def _decode(path: str) -> str:
+    """Returns the text in the encoding that it declares, or else as any other file's."""
+    content = files.read_bytes(path)
+    if declaration := _DECLARED_ENCODING.match(content):  # The XML parser lacks the Asian ones.
+        with contextlib.suppress(LookupError, ValueError):
+            return content.decode(declaration[1].decode())
+    return read_text(path)
 
 
 def _is_too_deep(root: Element) -> bool:

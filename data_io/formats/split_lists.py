@@ -29,7 +29,7 @@ def _lists_only_images(tree: Tree, path: str) -> bool:
     if not path.lower().endswith(_EXTENSIONS):
         return False
     cleaned = (clean_name(line) for line in read_start(path).split("\n"))
-    lines = [line for line in cleaned if line][:_LINES_TO_TRY]
+    lines = [line for line in cleaned if line and not line.startswith("#")][:_LINES_TO_TRY]
     if any(_has_more_than_an_image(line) for line in lines):
         return False
     return any(tree.has_image_called(line) for line in lines)
@@ -46,7 +46,7 @@ def _has_more_than_an_image(line: str) -> bool:
 def read_split_list(tree: Tree, path: str, split: str, faults: Faults) -> list[str]:
     """Returns the paths of the images that one list names."""
     images = []
-    for index, line in enumerate(read_names(path)):
+    for index, line in enumerate(read_names(path, skip_comments=True)):
         try:
             images.append(tree.find_image(line, near=split, beside=path))
         except BadExample as cause:

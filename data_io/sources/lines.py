@@ -126,11 +126,8 @@ def open_lines(root: str, paths: Sequence[str], faults: Faults) -> dict[str, Sou
 
 
 def _read_lines(path: str, faults: Faults) -> Iterator[Line]:
-    text = read_text(path)
-    if "\0" in text:
-        raise UserError(f"{path} is not text. Save it as UTF-8.")
     is_json = path.lower().endswith(JSON_EXTENSIONS)
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
             continue
         where = f"{path}, line {number}"

@@ -1,61 +1,100 @@
-"""Reading text files in whichever encoding they were saved."""
+"""Reading users' text files: as UTF-8, as UTF-16 with its byte order mark, or as `--encoding`."""
 
+import codecs
 import contextlib
+import contextvars
+import gzip
 import io
 import json
 import re
+import zlib
 from collections.abc import Iterator
-from typing import Any
-
-import chardet
+from typing import IO, Any, cast
 
 from data_io.base.errors import UserError
 from data_io.base.parsing import parse_json, too_deep_error
 from data_io.base.text import clean_name
+from data_io.hints import refuse_ambiguity
 from data_io.storage import files
 
-_BLOCK_BYTES = 1 << 22
-_BYTE_ORDER_MARK = "\ufeff"
+_START_BYTES = 1 << 16
 _DOS_END_OF_FILE = "\x1a"
-_UNICODE_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
-_WINDOWS_ENCODINGS = ("cp1252", "gb18030", "big5hkscs", "cp932", "cp949")
-# A few words of French look as much like Czech or Greek. So these encodings are considered only on
-# evidence: bytes that are symbols in Windows-1252 and letters there, such as ł and ż, or a word
-# with no ASCII.
-_EVIDENCE_BY_ENCODING = {
-    "cp1250": rb"[\x8d\x8f\x9d\xa3\xa5\xaf\xb3\xb9\xbc\xbe\xbf]",
-    "cp1251": rb"[\x80-\xff]{3}",
-    "cp1253": rb"[\x80-\xff]{3}",
-    # These have no byte order mark. A single NUL in UTF-8 must not turn it into Chinese.
-    "utf-16-le": rb"\0[^\0]\0",
-    "utf-16-be": rb"\0[^\0]\0",
-}
+# No text holds a NUL. Bytes that do not decode become one, so that one search finds either fault.
+_AS_NUL = "lockstep.nul"
+codecs.register_error(_AS_NUL, lambda error: ("\0", cast(UnicodeDecodeError, error).end))
+
+# It is None while no data is being read, as for a gin file, to which `--encoding` does not apply.
+_data_encoding = contextvars.ContextVar[str | None]("data_encoding", default=None)
+
+
+@contextlib.contextmanager
+def using_encoding(name: str | None) -> Iterator[None]:
+    """Makes this thread read files without a byte order mark in that encoding, or else as UTF-8.
+
+    Raises:
+        UserError: If Python knows no such encoding of text.
+    """
+    try:
+        "".encode(name or "utf-8")
+    except (LookupError, ValueError):
+        raise UserError(
+            f"--encoding is {name!r}, which names no encoding of text. Use one of Python's names, "
+            "such as cp1252, cp1251, gbk, shift_jis or utf-16-le."
+        ) from None
+    token = _data_encoding.set(codecs.lookup(name or "utf-8").name)
+    try:
+        yield
+    finally:
+        _data_encoding.reset(token)
+
+
+def read_blocks(path: str, size: int = 1 << 22) -> Iterator[tuple[int, str]]:
+    """Yields a file's text in blocks of whole lines, each after the number of its first line.
+
+    A block has about `size` characters, and a line feed for every line ending.
+
+    Raises:
+        UserError: If the file is not text in the encoding that is in use.
+    """
+    with _open(path) as file:
+        start = file.read(_START_BYTES)
+        file.seek(0)
+        encoding = _encoding_of(start)
+        if not encoding.startswith("utf") and _is_utf8_beyond_ascii(start):
+            refuse_ambiguity(
+                f"{path} is valid UTF-8, which --encoding={encoding} would garble",
+                "Save all of the data's text files as UTF-8, and leave out --encoding",
+            )
+        stream = io.TextIOWrapper(file, encoding, _AS_NUL)
+        line = 1
+        while block := stream.read(size) + stream.readline():
+            if "\0" in block:
+                line += block.count("\n", 0, block.index("\0"))
+                raise _undecodable_error(f"{path}, line {line}", encoding)
+            yield line, block.lstrip("\ufeff").rstrip(_DOS_END_OF_FILE)
+            line += block.count("\n")
 
 
 def read_text(path: str) -> str:
-    """Returns a file's text, with a line feed for every line ending.
+    """Returns a file's whole text. It is decoded, or refused, as by `read_blocks`."""
+    return "".join(block for _, block in read_blocks(path))
 
-    Raises:
-        UserError: If the file is not text in a known encoding.
+
+def read_start(path: str, size: int = _START_BYTES) -> str:
+    """Returns a file's first `size` bytes, or all for -1, as text that shows what the file is.
+
+    What does not decode is dropped, and is refused only if a reader then uses the file.
     """
-    content = files.read_bytes(path)
-    try:
-        text = content.decode(_detect_encoding(content))
-    except UnicodeDecodeError:
-        raise _undecodable_error(path) from None
-    return _normalize_lines(text.rstrip(_DOS_END_OF_FILE))
+    with _open(path) as file:
+        content = file.read(size)
+    text = content.decode(_encoding_of(content), "ignore").replace("\0", "")
+    return re.sub(r"\r\n?", "\n", text.lstrip("\ufeff"))
 
 
-def read_start(path: str, size: int = 1 << 16) -> str:
-    """Returns a file's first `size` bytes as text, however large or damaged the file is."""
-    content = files.read_range(path, 0, size)
-    return _normalize_lines(content.decode(_detect_encoding(content), "replace"))
-
-
-def read_names(path: str) -> list[str]:
-    """Returns the names in a file that has one on each line. Blank lines are skipped."""
+def read_names(path: str, skip_comments: bool = False) -> list[str]:
+    """Returns the lines of a file that are not blank. A comment is a line that starts with #."""
     names = map(clean_name, read_text(path).split("\n"))
-    return [name for name in names if name]
+    return [name for name in names if name and not (skip_comments and name.startswith("#"))]
 
 
 def read_json(path: str) -> Any:
@@ -75,49 +114,35 @@ def read_json(path: str) -> Any:
         raise too_deep_error(path) from None
 
 
-def encoding_of(path: str) -> str:
-    """Detects the encoding of a file of any size, from its first block that is not plain ASCII."""
-    with files.open_binary(path) as file:
-        # Each block runs to the end of a line, so that no character is cut in two.
-        while block := file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES):
-            if not block.isascii() or b"\0" in block:
-                return _detect_encoding(block)
-    return "ascii"
-
-
 @contextlib.contextmanager
-def open_lines(path: str, encoding: str) -> Iterator[Iterator[str]]:
-    """Opens a file to iterate over its lines.
-
-    Raises:
-        UserError: If a line is not in that encoding.
-    """
+def _open(path: str) -> Iterator[IO[bytes]]:
     with files.open_binary(path) as file:
         try:
-            yield io.TextIOWrapper(file, encoding)
-        except UnicodeError:
-            raise _undecodable_error(path) from None
+            yield cast(IO[bytes], gzip.open(file)) if path.lower().endswith(".gz") else file
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise UserError(f"{path} is cut off or damaged ({error}). Copy it again.") from error
 
 
-def _normalize_lines(text: str) -> str:
-    return re.sub(r"\r+\n?", "\n", text.lstrip(_BYTE_ORDER_MARK))
+def _encoding_of(start: bytes) -> str:
+    if start.startswith(codecs.BOM_UTF8):
+        return "utf-8"
+    has_utf16_mark = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if has_utf16_mark and not start.startswith(codecs.BOM_UTF32_LE):
+        return "utf-16"
+    encoding = _data_encoding.get() or "utf-8"
+    return f"{encoding}-le" if encoding in ("utf-16", "utf-32") else encoding  # Windows' order.
 
 
-def _undecodable_error(path: str) -> UserError:
-    return UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+def _is_utf8_beyond_ascii(start: bytes) -> bool:
+    text = start.decode("utf-8", _AS_NUL).removesuffix("\0")  # The last character may be cut.
+    return not text.isascii() and "\0" not in text
 
 
-def _detect_encoding(content: bytes) -> str:
-    if b"\0" not in content:
-        if content.isascii():  # Twenty times as fast as chardet, for a million labels.
-            return "ascii"
-        # Without padding, an accent at the very end would pass for UTF-8 that is cut short.
-        content += b"\n" * 4
-    candidates = [*_UNICODE_ENCODINGS, *_WINDOWS_ENCODINGS]
-    for encoding, evidence in _EVIDENCE_BY_ENCODING.items():
-        if re.search(evidence, content):
-            candidates.append(encoding)
-    detection = chardet.detect(
-        content, max_bytes=len(content), include_encodings=candidates, compat_names=False
-    )
-    return detection["encoding"] or "utf-8"
+def _undecodable_error(where: str, encoding: str) -> UserError:
+    message = f"{where} is not {encoding.upper()} text. Save the file as UTF-8"
+    if _data_encoding.get():
+        message += (
+            ", or name its encoding, such as --encoding=cp1252 for Windows in Western Europe and "
+            "America, or --encoding=utf-16-le"
+        )
+    return UserError(f"{message}.")

@@ -17,7 +17,8 @@ import pyarrow.parquet
 
 from data_io.base.errors import UserError
 from data_io.base.text import clean_name
-from data_io.formats.image_lists.sheets import BadRowHandler, Sheet
+from data_io.formats.image_lists.sheets import BadRowHandler as BadRowHandler
+from data_io.formats.image_lists.sheets import Sheet
 from data_io.storage import cache_folder, files
 
 DELIMITED_EXTENSIONS = (".csv", ".tsv")

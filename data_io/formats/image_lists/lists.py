@@ -58,7 +58,7 @@ def read(tree: Tree, tables: Sequence[Table], faults: Faults) -> Listing:
     box_table = None
     class_table = None
     for table in tables:
-        rows = _image_rows(tree, table, _split_of_table(tree, table, len(tables)), faults)
+        rows = image_rows(tree, table, len(tables), faults)
         has_masks = _mask_column(tree, table) is not None
         group_column = _group_column(tree, table)
         listing.has_masks |= has_masks
@@ -141,10 +141,14 @@ def _hide_mask_and_group(table: Table, group_column: int | None) -> Table:
     return table.with_unnamed({table.column(MASK_HEADERS), group_column} - needed)
 
 
-def _image_rows(
-    tree: Tree, table: Table, table_split: str | None, faults: Faults
+def image_rows(
+    tree: Tree, table: Table, table_count: int, faults: Faults
 ) -> Iterator[tuple[Row, Item]]:
-    """Yields each row whose image exists. A split column takes precedence over `table_split`."""
+    """Yields each row whose image exists, with an item that has its split, group and mask.
+
+    `table_count` is the number of tables that are read together.
+    """
+    table_split = _split_of_table(tree, table, table_count)
     path_column = table.path_column() or 0
     split_column = table.column(SPLIT_HEADERS)
     mask_column = _mask_column(tree, table)

@@ -4,13 +4,16 @@ Both lists of images and tables of any size are read with it.
 """
 
 import collections
+import contextlib
 import csv
+import io
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 
 from data_io.base import text
 from data_io.base.errors import UserError
+from data_io.base.text import normalize_header as normalize_header
 from data_io.storage import text_files
 
 DELIMITERS = ",;\t|"
@@ -78,11 +81,6 @@ def trim_cells(cells: Iterable[str]) -> list[str]:
     return trimmed
 
 
-def normalize_header(name: str) -> str:
-    """Returns a column's name in lower case, without spaces and punctuation."""
-    return re.sub(r"[\W_]", "", name.lower())
-
-
 class Sheet:
     """A delimited file that is read as a stream. Its header is found by its shape alone.
 
@@ -94,11 +92,7 @@ class Sheet:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._encoding = text_files.encoding_of(path)
-        with text_files.open_lines(path, self._encoding) as lines:
-            first_lines = list(itertools.islice(lines, _LINES_TO_TRY))
-        if any("\0" in line for line in first_lines):
-            raise UserError(f"{path} is not a text table. Save it as CSV in UTF-8.")
+        first_lines = list(itertools.islice(self._lines(), _LINES_TO_TRY))
         self.delimiter, first_rows = _detect_delimiter(path, first_lines)
         self._header_line, self.header = _find_header(path, first_rows)
 
@@ -138,7 +132,7 @@ class Sheet:
     def _rows_below_header(self, on_bad_row: BadRowHandler) -> Iterator[NumberedRow]:
         width = len(self.header)
         last_name = self.header[-1]
-        with text_files.open_lines(self.path, self._encoding) as lines:
+        with contextlib.closing(self._lines()) as lines:
             for line, cells in parse_rows(self.path, lines, self.delimiter):
                 if line <= self._header_line:
                     continue
@@ -153,6 +147,10 @@ class Sheet:
                     on_bad_row(f"{self.path}, line {line}", self._describe_wrong_width(len(cells)))
                 elif filled != self.header:  # Concatenated files repeat the header.
                     yield line, cells[:width]
+
+    def _lines(self) -> Generator[str, None, None]:
+        for _, block in text_files.read_blocks(self.path):
+            yield from io.StringIO(block)
 
     def _describe_wrong_width(self, cell_count: int) -> str:
         width = len(self.header)

@@ -130,8 +130,6 @@ def find_table(path: str, known_headers: Collection[str], least_columns: int = 2
         UserError: If the file is not text, or the table is empty or malformed.
     """
     text = read_text(path)
-    if "\0" in text:
-        raise UserError(f"{path} is not a text table. Save it as CSV in UTF-8.")
     if not set(DELIMITERS) & set(text):  # Caffe's lists have a space before the label.
         text = re.sub(r"(\.\w{3,4}) +(?=\S)", "\\1\t", text)
     starts = []

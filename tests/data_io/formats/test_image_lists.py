@@ -51,11 +51,11 @@ CHANGES = [
     st.sets(st.integers(0, len(CHANGES) - 1)),
     st.sampled_from(",;\t"),
     st.sampled_from(["\n", "\r\n", "\r"]),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
 def test_every_resaving_means_the_same(folder, changes, delimiter, newline, encoding):
     text = CLEAN
-    for change in sorted(changes - {5} if encoding == "cp1252" else changes):
+    for change in sorted(changes):
         text = CHANGES[change](text)
     content = text.replace(",", delimiter).replace("\n", newline).encode(encoding)
     assert meaning(read(folder, content)) == MEANING

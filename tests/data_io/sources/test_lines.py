@@ -28,7 +28,7 @@ def as_jsonl(rows):
     return "\n".join(map(json.dumps, rows))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_each_line_that_is_not_empty_is_an_example(tmp_path, encoding):
     path = write(tmp_path / "Corpus.TXT", "\r\n\r\n".join(LINES).encode(encoding))
     assert read(path) == read(tmp_path) == [{"text": line} for line in LINES]
@@ -36,7 +36,7 @@ def test_each_line_that_is_not_empty_is_an_example(tmp_path, encoding):
 
 def test_a_stray_nul_does_not_make_text_pass_for_utf_16(tmp_path):
     path = write(tmp_path / "a.txt", "Grüße aus Köln\ntwo, words\nthe café is open\0\n".encode())
-    with pytest.raises(UserError, match=r"a\.txt is not text.* Save it as UTF-8"):
+    with pytest.raises(UserError, match=r"a\.txt, line 3 is not UTF-8 text"):
         read(path)
 
 

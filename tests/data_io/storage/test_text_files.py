@@ -1,54 +1,91 @@
-"""Text files are read in the encoding in which they were saved."""
+"""Text files are read as Unicode or in the encoding that the user names, and never by a guess."""
 
 import pytest
 
 from data_io.base.errors import UserError
 from data_io.sources.tfrecord.classes import label_map
 from data_io.storage import text_files
-from tests.samples import encode, opened, picture, voc_xml, write
-
-NAMES = [
-    ("cp1251", ["кошка", "собака"]),
-    ("cp1250", ["żółw", "łoś"]),
-    ("gbk", ["苹果", "香蕉"]),
-    ("shift_jis", ["りんご", "バナナ"]),
-    ("cp1252", ["niño", "árbol"]),
-    ("cp1252", ["dog", "café"]),
-    ("cp1252", ["crème", "pâté", "bœuf"]),
-    ("cp1252", ["Größe", "blå", "€5"]),
-    ("utf-8", ["é", "猫"]),
-    ("utf-16-be", ["cat", "dog"]),
-    ("utf-32", ["cat", "dog"]),
-]
+from tests.samples import encode, opened, picture, voc_xml, write, write_images
 
 
-@pytest.mark.parametrize(("encoding", "names"), NAMES)
-def test_names_are_read_in_the_encoding_that_they_were_saved_in(tmp_path, encoding, names):
-    path = write(tmp_path / "classes.txt", "\r\n".join(names).encode(encoding))
-    assert text_files.read_names(str(path)) == names
-
-
-def test_an_accent_far_into_a_file_counts(tmp_path):
-    path = write(tmp_path / "long.txt", ("plain\n" * 50_000 + "café").encode("cp1252"))
-    assert text_files.read_names(str(path))[-1] == "café"
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_unicode_needs_no_flag(tmp_path, encoding, newline):
+    path = write(tmp_path / "classes.txt", f"é{newline}猫".encode(encoding))
+    assert text_files.read_names(str(path)) == ["é", "猫"]
 
 
 @pytest.mark.parametrize(
-    ("declared", "saved", "name"),
+    ("encoding", "name", "line"),
     [
-        ("windows-1250", "cp1250", "kůň"),
-        ("GBK", "gbk", "苹果"),
-        ("UTF-8", "utf-16", "café"),
-        ("UTF-8", "cp1252", "café"),
+        ("cp1250", "pęknięcie", 3),
+        ("cp1252", "café", 3),
+        ("cp1254", "kırık", 3),
+        ("cp932", "良品", 3),
+        ("utf-16-le", "cat", 1),
+        ("utf-16-be", "cat", 1),
+        ("utf-32", "cat", 1),
     ],
 )
-def test_xml_is_read_as_it_declares_or_else_as_it_was_saved(tmp_path, declared, saved, name):
+@pytest.mark.parametrize("kind", ["table", "list", "lines"])
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, kind, encoding, name, line):
+    file_name, text = {
+        "table": ("t.csv", f"x,label\n1.5,ok\n2.5,{name}\n"),
+        "list": ("t.csv", f"path,label\na.png,ok\nb.png,{name}\n"),
+        "lines": ("t.jsonl", f'{{"label": "ok"}}\n\n{{"label": "{name}"}}'),
+    }[kind]
+    write(tmp_path / file_name, text.encode(encoding))
+    if kind == "list":
+        write_images(tmp_path, "a.png", "b.png")
+    with pytest.raises(UserError, match=f"{file_name}, line {line} is not UTF-8.*--encoding"):
+        opened(tmp_path / file_name)
+    source = opened(tmp_path, encoding=encoding)["train"]
+    labels = source.schema.classes or [row["label"].decode() for row in source.examples()]
+    assert set(labels) == {"ok", name}
+
+
+def test_a_bad_byte_far_into_a_file_is_found(tmp_path):
+    path = write(tmp_path / "long.txt", ("plain\n" * 5000 + "café").encode("cp1252"))
+    with pytest.raises(UserError, match=r"line 5001 is not UTF-8 text. Save the file as UTF-8\."):
+        list(text_files.read_blocks(str(path), size=1000))
+
+
+@pytest.mark.parametrize("name", ["klingon", "hex"])
+def test_an_unknown_encoding_is_named(tmp_path, name):
+    with pytest.raises(UserError, match=f"--encoding is '{name}'"):
+        opened(write(tmp_path / "t.txt", "a"), encoding=name)
+
+
+def test_the_flag_does_not_garble_a_file_in_utf8(tmp_path):
+    path = write(tmp_path / "t.txt", "café".encode("utf-8-sig"))
+    assert next(opened(path, encoding="cp1252")["train"].examples())["text"] == "café".encode()
+    with pytest.raises(UserError, match="is valid UTF-8"):
+        opened(write(path, "café"), encoding="cp1252")
+
+
+def test_a_file_that_is_not_data_may_have_any_encoding(tmp_path):
+    write_images(tmp_path, "ant/a.png", "bee/b.png")
+    for name in ("README.txt", "notes.txt", "authors.csv", "about.xml", "about.yaml"):
+        write(tmp_path / name, "Merci à René".encode("latin-1"))
+    assert opened(tmp_path)["train"].schema.classes == ("ant", "bee")
+
+
+@pytest.mark.parametrize(
+    ("declared", "saved", "flag", "name"),
+    [
+        ("windows-1250", "cp1250", None, "kůň"),
+        ("GBK", "gbk", "cp1252", "苹果"),
+        ("UTF-8", "utf-16", None, "café"),
+        ("UTF-8", "cp1252", "cp1252", "café"),
+    ],
+)
+def test_xml_is_read_as_it_declares_or_else_as_other_text(tmp_path, declared, saved, flag, name):
     document = f'<?xml version="1.0" encoding="{declared}"?>' + voc_xml(
         [(name, 1, 1, 9, 9)], (24, 20)
     )
     write(tmp_path / "a.xml", document.encode(saved))
     write(tmp_path / "a.jpg", encode(picture()))
-    assert opened(tmp_path)["train"].schema.classes == (name,)
+    assert opened(tmp_path, encoding=flag)["train"].schema.classes == (name,)
 
 
 def test_a_label_map_is_read_as_protobuf_reads_it(tmp_path):
