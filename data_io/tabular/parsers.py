@@ -11,14 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from data_io.base.numbers import parse_numbers
 from data_io.images.image_files import IMAGE_EXTENSIONS
 from data_io.schema import FALSE_WORDS, TRUE_WORDS
 
 Parser = Callable[[pa.Array], np.ndarray]
 
-_THOUSANDS_SPACES = " '\u2019\u202f"
-_CURRENCY = r"^([-+(]?) ?\p{Sc} ?| ?\p{Sc}$"
-_ACCOUNTING_NEGATIVE = r"^\((.*)\)$|^(.+)-$"
 # Its groups are the days, hours, minutes and seconds.
 _CLOCK = r"^(?:(\d{1,6}) days?,? )?(\d{1,6}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?$"
 _SECONDS_PER_CLOCK_GROUP = (86400, 3600, 60, 1)
@@ -68,25 +66,10 @@ def _scatter(fits: np.ndarray, values: np.ndarray | float) -> np.ndarray:
     return result
 
 
-def _parse_number(texts: pa.Array, decimal_mark: str, thousands_mark: str) -> np.ndarray:
-    """Parses plain numbers, and a spreadsheet's formats: -$1,200.50, (35), 35- or 12%."""
-    if decimal_mark == ".":
-        with contextlib.suppress(pa.ArrowInvalid):
-            return texts.cast(pa.float64()).to_numpy()  # The fast path: all are plain.
-
-    texts = pc.replace_substring_regex(texts, "\u2212", "-")
-    texts = pc.replace_substring_regex(texts, _CURRENCY, r"\1")
-    texts = pc.replace_substring_regex(texts, _ACCOUNTING_NEGATIVE, r"-\1\2")
-
-    separator = f"[{thousands_mark}{_THOUSANDS_SPACES}]"
-    integer = rf"(\d+|[1-9]\d{{0,2}}({separator}\d\d\d?)*{separator}\d\d\d)"
-    mantissa = rf"({integer}([{decimal_mark}]\d*)?|[{decimal_mark}]\d+)"
-    fits = matches(texts, rf"^[-+]?{mantissa}([eE][-+]?\d+)?( ?%)?$")
-
-    plain = pc.replace_substring_regex(texts.filter(fits), rf"^\+|{separator}", "")
-    plain = pc.replace_substring_regex(plain, ",", ".")
-    plain = pc.replace_substring_regex(plain, "^([^eE]*)%", r"\1e-2")
-    return _scatter(fits, pc.utf8_rtrim(plain, "%").cast(pa.float64()).to_numpy())
+def _parse_number(texts: pa.Array) -> np.ndarray:
+    with contextlib.suppress(pa.ArrowInvalid):
+        return texts.cast(pa.float64()).to_numpy()  # The fast path: all are plain.
+    return parse_numbers(texts, decimal_mark=".")
 
 
 def _parse_time(texts: pa.Array) -> np.ndarray:
@@ -142,8 +125,8 @@ def _parse_image_name(texts: pa.Array) -> np.ndarray:
 
 # The parser for each kind of column. The first that fits a whole column is taken.
 PARSERS: Mapping[str, Parser] = {
-    "number": functools.partial(_parse_number, decimal_mark=".", thousands_mark=","),
-    "decimal_comma": functools.partial(_parse_number, decimal_mark=",", thousands_mark="."),
+    "number": _parse_number,
+    "decimal_comma": functools.partial(parse_numbers, decimal_mark=","),
     "time": _parse_time,
     "boolean": _parse_boolean,
     "date": functools.partial(_parse_date, numeric_formats=()),
