@@ -76,11 +76,6 @@ READ = {
         {"t.csv": "image_id,Rust,scab\na,1,0\nb,0,1"},
         ["Rust", "scab"],
     ),
-    "csv-cyrillic/t.csv": (
-        "a.png b.png",
-        {"t.csv": "path,label\na.png,кошка\nb.png,собака\n".encode("cp1251")},
-        ["кошка", "собака"],
-    ),
     "csv-per-split": (
         "train/a.png validation/b.png test/c.png",
         {
@@ -126,11 +121,6 @@ READ = {
             "sample_submission.csv": "image_id,label\na.png,0",
         },
         ["0", "1"],
-    ),
-    "gbk-names": (
-        "a.png",
-        {"a.txt": B, "classes.txt": "苹果\n香蕉\n".encode("gbk")},
-        [[("香蕉", *BOX)]],
     ),
     "od-empty-first": (
         "",
@@ -271,6 +261,11 @@ REFUSED = {
         {"a.json": coco("a.png"), "a.xml": voc()},
         "--layout=coco.*a.json\n.*--layout=voc",
     ),
+    "gbk-names": (
+        "a.png",
+        {"a.txt": B, "classes.txt": "苹果\n香蕉\n".encode("gbk")},
+        "classes.txt, line 1 is not UTF-8.*--encoding",
+    ),
     "csv-multi-label/t.csv": (
         TWO,
         {"t.csv": "image,labels\na.png,rust\nb.png,rust scab"},
@@ -384,6 +379,7 @@ def test_it_is_refused_with_the_cause_and_no_advice_to_skip(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "options", "right"),
     [
+        ("gbk-names", {"encoding": "gbk"}, [[("香蕉", *BOX)]]),
         ("coco-and-voc", {"layout": "voc"}, [ANT]),
         ("coco-other-shape", {"box_frame": "image"}, [ANT]),
         ("folders-against-a-table", {"layout": "table"}, ["ant", "bee"]),
