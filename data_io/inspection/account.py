@@ -9,7 +9,7 @@ from typing import Any
 from data_io.base.errors import abridged
 from data_io.base.optional import with_defaults
 from data_io.base.splits import TRAIN
-from data_io.formats.listing import Listing
+from data_io.formats.listing import Listing, box_labels
 from data_io.formats.tree import Tree, has_image_name
 from data_io.sources import protocols
 from data_io.sources.source import Source
@@ -24,6 +24,7 @@ _USED_ROLES = (_HOLDS_EXAMPLES, _DESCRIBES_EXAMPLES)
 
 _PATHS_SHOWN = 3
 _CLASSES_SHOWN = 6
+_ABSENT_SHOWN = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +65,8 @@ class Account:
         notice = f"Reading {self.path} as {self.title}: {self._describe_contents()}."
         if unused:
             notice += f" Not used: {'; '.join(unused)}."
+        if absent := self._classes_absent_from_training():
+            notice += f" Classes that training has none of: {abridged(absent, _ABSENT_SHOWN)}."
         return notice
 
     def to_json(self) -> dict[str, Any]:
@@ -127,6 +130,16 @@ class Account:
         if self.contents.classes:
             return self.contents.classes
         return self.contents.mask_palette.names if self.contents.mask_palette else ()
+
+    def _classes_absent_from_training(self) -> list[str]:
+        if isinstance(self.contents, Listing):
+            items = [item for item in self.contents.items if item.split == TRAIN]
+            present = {*box_labels(items), *(item.label for item in items)}
+            return [name for name in self.contents.classes if items and name not in present]
+        train = self.contents.get(TRAIN)
+        if train is None or not train.schema.stored_labels:
+            return []
+        return [name for name, count in protocols.class_counts(train).items() if not count]
 
     def _relative(self, paths: Sequence[str]) -> list[str]:
         return list(map(self.tree.relative, paths)) if self.tree else list(paths)

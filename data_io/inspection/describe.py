@@ -12,7 +12,7 @@ from data_io.base.optional import with_defaults
 from data_io.base.splits import TRAIN
 from data_io.images import image_files
 from data_io.schema import BOX_LABEL, IMAGE, LABEL
-from data_io.sources import digests, protocols, statistics
+from data_io.sources import digests, protocols
 from data_io.sources.source import Source
 from data_io.sources.tfrecord import examples
 from data_io.tabular import profile
@@ -77,11 +77,9 @@ def _describe_split(source: Source) -> dict[str, Any]:
     if schema.legend:
         summary["mask_classes"] = list(schema.legend.names)
     label = schema.fields.get(LABEL)
-    if schema.classes and schema.fields.keys() & {LABEL, BOX_LABEL}:
+    has_numbered_classes = label is not None and "int" in label.dtype and not label.shape
+    if has_numbered_classes or (schema.classes and schema.fields.keys() & {LABEL, BOX_LABEL}):
         summary["class_counts"] = protocols.class_counts(source)
-    elif label is not None and "int" in label.dtype and not label.shape:
-        counts = statistics.class_counts(source, LABEL).tolist()
-        summary["class_counts"] = {str(index): count for index, count in enumerate(counts)}
     if BOX_LABEL in schema.fields:
         summary["boxes"] = sum(summary.get("class_counts", {}).values())
     return summary

@@ -112,7 +112,7 @@ def _store_images(values: Values, schema: Schema, options: ImageOptions) -> Valu
             values[key][0], options.max_side, options.decoded, schema.pixel_range
         )
         replaced[key] = [image.content]
-        if schema.legend:
+        if schema.legend or (options.max_side and MASK in schema.fields):
             mask_key = schema.fields[MASK].key
             replaced[mask_key] = [
                 masks.encode_mask(image_files.load_image(values[mask_key][0]), image.content)
