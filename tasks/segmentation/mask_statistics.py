@@ -6,8 +6,8 @@ import numpy as np
 
 from data_io.base.console import progress
 from data_io.base.errors import BadExample, UserError
-from data_io.images import image_files
-from data_io.schema import IGNORED_PIXEL, MASK
+from data_io.images import decode, image_files
+from data_io.schema import IGNORED_PIXEL, IMAGE, MASK
 from data_io.sources.source import Source
 from data_io.storage import cache
 
@@ -42,15 +42,32 @@ def decode_mask(mask: Any) -> np.ndarray:
 
 
 def _measure_all(source: Source) -> np.ndarray:
-    examples = progress(source.select([MASK]).examples(), "Counting pixels", len(source), "masks")
+    examples = progress(
+        source.select([IMAGE, MASK]).examples(), "Counting pixels", len(source), "masks"
+    )
     rows = []
     for index, example in enumerate(examples):
         try:
+            if isinstance(example[MASK], bytes):
+                _check_mask_file(example[MASK], example[IMAGE])
             rows.append(_measure_one(example[MASK]))
         except BadExample as cause:
             raise UserError(f"The mask of {source.names([index])[0]}: {cause}.") from None
     longest = max(map(len, rows))
     return np.array([np.pad(row, (0, longest - len(row))) for row in rows])
+
+
+def _check_mask_file(content: bytes, image: Any) -> None:
+    """Raises BadExample unless training would decode the file to an index for each pixel."""
+    mask = image_files.open_header(content)
+    if (mask.format, mask.mode) != ("PNG", "L"):  # TensorFlow turns a palette into levels of grey.
+        raise BadExample(
+            f"it is a {mask.format} of mode {mask.mode}. Store its class indexes as an 8-bit "
+            "greyscale PNG, or give the images and the masks as files"
+        )
+    height, width = decode.size_of(image)
+    if mask.size != (width, height):
+        raise BadExample(f"it is {mask.width}x{mask.height}, and its image is {width}x{height}")
 
 
 def _measure_one(mask: Any) -> np.ndarray:

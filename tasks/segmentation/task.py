@@ -20,6 +20,7 @@ from data_io.base.typed import (
     ProportionBelowOne,
     check_fields,
 )
+from data_io.hints import refuse_ambiguity
 from data_io.images import decode, drawing, graph_rendering
 from data_io.images.pixel_arrays import is_image_field
 from data_io.schema import IGNORED_PIXEL, IMAGE, MASK, Example, Schema
@@ -46,6 +47,7 @@ from tasks.segmentation.answers import Masks
 from tasks.segmentation.tiling import Tiling
 
 _STRIDE = 32
+_MAX_INDEXES_PER_CLASS = 8
 _MAX_FITTED_SIDE = 224
 # The length of a run that sets none. See `sizing.examples_to_train_on`.
 _MAX_EPOCHS = 40
@@ -134,13 +136,17 @@ class Segmentation(Task, DataPreferences, Starting, Reporting, Exporting):
             raise UserError(
                 "No training mask marks a pixel. If all the defects are in the test split, as "
                 "MVTec's are, pass --train_splits=train,test and score on what is held out. In "
-                f"arrays, classes count from 1, and {IGNORED_PIXEL} is ignored."
+                f"arrays and records, classes count from 1, and {IGNORED_PIXEL} is ignored."
             )
         if palette := source.schema.legend:
             classes = list(palette.names)
         else:
             class_count = masks.pixel_counts.shape[1]
             classes = ["background", *(f"class {index}" for index in range(1, class_count))]
+            _require_class_indexes(np.flatnonzero(masks.pixel_counts.any(axis=0)))
+        present = set(np.flatnonzero(masks.pixel_counts.any(axis=0)))
+        if absent := [name for index, name in enumerate(classes) if index not in present]:
+            say(f"These classes have no pixels in training: {abridged(absent)}.")
         multiple = _STRIDE * self.shrink
         long_side = np.median(masks.sizes.max(axis=1))
         side = min(math.ceil(long_side / multiple) * multiple, _MAX_FITTED_SIDE * self.shrink)
@@ -297,3 +303,13 @@ class Segmentation(Task, DataPreferences, Starting, Reporting, Exporting):
 
     def portable_model(self, model: Callable[[Any], Any]) -> Portable:
         return exports.portable(model, self._tiling.side, len(self.classes))
+
+
+def _require_class_indexes(values: np.ndarray) -> None:
+    """Refuses the values of masks without class names, if they are as sparse as levels of grey."""
+    if values.max() > _MAX_INDEXES_PER_CLASS * len(values):
+        refuse_ambiguity(
+            f"The masks hold only the values {abridged(values, 8)}, which would make "
+            f"{values.max() + 1} classes",
+            "Number the classes from 0, or name every index in RecordFields.classes",
+        )

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 import tf_keras
 
@@ -103,6 +104,8 @@ class ArrayEncoder(Encoder):
         if kinds.keys() != self.roles.output_kinds.keys():  # Only a table's can be inferred.
             raise UserError(HOW_TO_NAME_FIELDS)
         for name, field in self.schema.select(self.field_names()).fields.items():
+            if None in field.shape:
+                _require_one_length(source, name)
             if field.dtype == "string" or None in field.shape:
                 raise UserError(f"'{name}' is {field}. This task needs numbers of a fixed shape.")
         outputs = {name: kind.fit(source, name) for name, kind in kinds.items()}
@@ -118,3 +121,15 @@ class ArrayEncoder(Encoder):
             for name, field in self.schema.select(self.input_names()).fields.items()
         }
         return inputs, inputs
+
+
+def _require_one_length(source: Source, name: str) -> None:
+    """Raises UserError for the first example whose list has another length than most have."""
+    lengths = np.array([len(example[name]) for example in source.select([name]).examples()])
+    usual = np.bincount(lengths[lengths > 0], minlength=1).argmax()
+    if len(odd := np.flatnonzero(lengths != usual)):
+        raise UserError(
+            f"{source.where(int(odd[0]))}: '{name}' has {lengths[odd[0]]} values, where most "
+            f"examples have {usual}. {len(odd):,} of {len(lengths):,} differ. This task needs "
+            "numbers of a fixed shape: fill them in, or leave that field out."
+        )
