@@ -33,9 +33,7 @@ class Input(NamedTuple):
 
     id: str | int  # Its file's name, or its row's number.
     fields: Mapping[str, Any]  # A value for each of the model's inputs.
-    id_columns: Mapping[str, Any] | None = (
-        None  # A table's id columns, which take the place of `id`.
-    )
+    id_columns: Mapping[str, Any] | None = None  # A table's ids, which take the place of `id`.
 
 
 def read_inputs(

@@ -17,14 +17,14 @@ from data_io.sources.source import Source
 from data_io.unlabelled import Input, sources_by_id_prefix
 
 
-def read_rows(
+def open_table(
     path: str,
     split: str | None,
     specs: Mapping[str, tf.TensorSpec],
     options: dataset.DataOptions,
     faults: Faults,
     trained: Schema,
-) -> tuple[Iterator[Input], int]:
+) -> dict[str, Source]:
     """Opens the table that a model is to predict on.
 
     Args:
@@ -36,7 +36,7 @@ def read_rows(
         trained: The schema of the table that the model was trained on.
 
     Returns:
-        The rows as inputs, and how many there are.
+        Each split, under the prefix of its rows' ids.
 
     Raises:
         UserError: If the data is not a table, or a column that the model takes is missing or bad.
@@ -55,20 +55,16 @@ def read_rows(
         if absent := [name for name in specs if name not in source.schema.fields]:
             raise UserError(
                 f"{path} lacks columns that the model takes: {abridged(absent)}. It has: "
-                f"{abridged(source.schema.fields)}. Add them, empty if they are not known."
+                f"{abridged(source.schema.fields)}. Add or rename them."
             )
         dataset.conform_to_schema(source, trained, path).check()
-
-    def read_all() -> Iterator[Input]:
-        for id_prefix, source in sources.items():
-            yield from _read_source(source, specs, id_prefix, trained)
-
-    return read_all(), sum(map(len, sources.values()))
+    return sources
 
 
-def _read_source(
+def read_rows(
     source: Source, specs: Mapping[str, tf.TensorSpec], id_prefix: str, trained: Schema
 ) -> Iterator[Input]:
+    """Yields the rows of one of the splits that `open_table` returned."""
     fields = source.schema.fields
     known_ids = (*source.schema.ids, *trained.ids)
     id_columns = [name for name, field in fields.items() if name in known_ids and not field.shape]

@@ -30,10 +30,10 @@ from tasks.protocols import (
     Resummarize,
     Starting,
 )
-from tasks.tables.encoder import HOW_TO_NAME_FIELDS, ArrayEncoder, Encoder, FieldRoles
+from tasks.tables import giveaways
+from tasks.tables.encoder import AUTO, HOW_TO_NAME_FIELDS, ArrayEncoder, Encoder, FieldRoles
 from tasks.tables.table_encoder import TableEncoder
 
-_AUTO = "auto"  # The kind of an output that the user has only named.
 _SMALL_NET = functools.partial(backbones.small_net, norm="group")  # The same on every topology.
 
 
@@ -80,7 +80,7 @@ class Arrays(Task, DataPreferences, Starting, Reporting, Exporting):
 
     Args:
         inputs: The names of the inputs. None takes all of a table's columns but its outputs and
-            ids, or the arrays `x1` and `x2`.
+            ids, or the arrays `x1` and `x2`, and then refuses one that gives an output away.
         outputs: By name, each output's kind, or a dict of its 'kind' and optionally its 'weight'
             and 'metrics'. For a table, a list of names will do.
         sample_weight: The name of an array or a column that scales each example's loss.
@@ -111,7 +111,7 @@ class Arrays(Task, DataPreferences, Starting, Reporting, Exporting):
         self._output_specs = {
             name: _parse_output(name, options)
             for name, options in self._output_options.items()
-            if options.get("kind") != _AUTO
+            if options.get("kind") != AUTO
         }
 
     @property
@@ -151,7 +151,7 @@ class Arrays(Task, DataPreferences, Starting, Reporting, Exporting):
 
     def identity(self) -> Mapping[str, Any]:
         outputs = [
-            f"{name}: {kind.__name__.lower() if kind else _AUTO}"
+            f"{name}: {kind.__name__.lower() if kind else AUTO}"
             for name, kind in self._output_kinds.items()
         ]
         return {"INPUTS": self._encoder.input_names(), "OUTPUTS": outputs}
@@ -167,7 +167,11 @@ class Arrays(Task, DataPreferences, Starting, Reporting, Exporting):
                 )
             if name == ID:
                 raise UserError(f"Predictions name each row in '{ID}'. Rename the array '{ID}'.")
-        return encoder.fit(source)
+        fitted = encoder.fit(source)
+        are_named = self.inputs is not None
+        if found := giveaways.check(source, input_names, self._output_options, are_named=are_named):
+            fitted["giveaways"] = found
+        return fitted
 
     def check(self, source: Source) -> None:
         for output, _ in self._heads():
@@ -272,11 +276,11 @@ class Arrays(Task, DataPreferences, Starting, Reporting, Exporting):
         return resummarize
 
     def exhibits(self, observed: Observed, source: Source | None) -> Sequence[Exhibit]:
-        return [
-            exhibit
-            for output, _ in self._heads()
-            for exhibit in output.exhibits(*_true_and_predicted(output, observed))
-        ]
+        found = self.fitted.get("giveaways", {})
+        sections: list[Exhibit] = [*giveaways.exhibits(found, are_named=self.inputs is not None)]
+        for output, _ in self._heads():
+            sections += output.exhibits(*_true_and_predicted(output, observed))
+        return sections
 
     # The export.
 
@@ -312,7 +316,7 @@ def _options_by_output(outputs: Any) -> dict[str, Mapping[str, Any]]:
     if isinstance(outputs, str):
         outputs = [outputs]
     if not isinstance(outputs, Mapping):
-        outputs = dict.fromkeys(outputs, _AUTO)
+        outputs = dict.fromkeys(outputs, AUTO)
     # Sorted, because gin does not keep a dict's order when it saves the config.
     return {
         name: options if isinstance(options, Mapping) else {"kind": options}

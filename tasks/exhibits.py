@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from data_io.base.errors import UserError
+from data_io.sources.source import Source
 from data_io.unlabelled import Input
 
 # One example's prediction, as plain numbers, text and lists.
@@ -84,6 +85,18 @@ class Answers:
 
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes = classes
+
+    def differences_from_training(self, table: Source) -> Sequence[str]:
+        """Says how a table is plainly unlike the training table, before anything is predicted.
+
+        Args:
+            table: The model's input columns. Its rows are read as in training.
+
+        Returns:
+            A message for each difference. If there are any, `predict` refuses the table unless it
+            has `--allow_unfamiliar`. The default is none.
+        """
+        return ()
 
     def watched(self, inputs: Iterator[Input]) -> Iterator[Input]:
         """Passes the inputs on to the model. Override it to remark on any that look odd.

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from data_io.base.errors import abridged
 from data_io.schema import Example, Field
@@ -17,12 +18,14 @@ _MAX_SAMPLE_ROWS = 100_000
 _MAX_SAMPLE_BYTES = 32 << 20
 _COMMONEST_SHOWN = 5
 
-_MIN_ROWS_TO_COMPARE = 40
+_MIN_ROWS_TO_COMPARE = 30
 _MAX_ROWS_TO_COMPARE = 5000
 _MAX_COLUMNS_TO_PAIR = 60  # Without known targets, every pair of columns is tried.
-_MAX_BINS = 64
-_MIN_UNUSUAL_TARGETS = 10  # With fewer mistakes to avoid, avoiding them all proves nothing.
-_LEAK_THRESHOLD = 0.98  # The fraction of the error that a leaking column removes.
+_MAX_NUMBERED_CLASSES = 20
+_VALUES_PER_BIN = 4
+_MIN_FRACTION_FOR_OWN_BIN = 0.02
+_MIN_UNUSUAL_TARGETS = 5  # With fewer mistakes to avoid, avoiding them all proves nothing.
+_LEAK_THRESHOLD = 0.975  # The fraction of the error that a leaking column removes.
 
 
 def sample_rows(source: Source) -> Example:
@@ -98,25 +101,15 @@ def find_target_leaks(
     if not known_targets and len(names) > _MAX_COLUMNS_TO_PAIR:
         return {}
     rows = np.random.RandomState(0).permutation(_row_count(sample))[:_MAX_ROWS_TO_COMPARE]
-    ranks = {name: np.unique(sample[name][rows], return_inverse=True)[1] for name in names}
-
     leaks = collections.defaultdict(list)
     for target in names:
         if known_targets and target not in known_targets:
             continue
-        has_target = ~missing_rows(sample[target][rows])
-        if has_target.sum() < _MIN_ROWS_TO_COMPARE:
-            continue
+        known_rows = rows[~missing_rows(sample[target][rows])]
         for name in names:
             if name == target or name in known_targets:
                 continue
-            explained = _fraction_explained(
-                ranks[name][has_target],
-                ranks[target][has_target],
-                input_is_numeric=fields[name].dtype != "string",
-                target_is_numeric=fields[target].dtype != "string",
-            )
-            if explained >= _LEAK_THRESHOLD:
+            if determines(sample[name][known_rows], sample[target][known_rows]):
                 leaks[target].append(name)
     return dict(leaks)
 
@@ -130,34 +123,46 @@ def leak_warning(target: str, names: Sequence[str]) -> str:
     )
 
 
-def _fraction_explained(
-    inputs: np.ndarray, targets: np.ndarray, input_is_numeric: bool, target_is_numeric: bool
-) -> float:
-    """Returns how much of a constant guess's error is removed by a lookup table on `inputs`.
+def is_quantity(values: np.ndarray) -> bool:
+    """Returns whether a column holds numbers, and too many different ones to stand for classes."""
+    return values.dtype != object and len(np.unique(values)) > _MAX_NUMBERED_CLASSES
 
-    Both columns come as the ranks of their values. The lookup table is fitted to half of the rows
-    and scored on the other half, so that chance explains nothing.
+
+def determines(inputs: np.ndarray, targets: np.ndarray) -> bool:
+    """Returns whether a lookup table on one column removes nearly all of a constant guess's error.
+
+    Being missing counts as a value of `inputs`. None of `targets` may be missing.
     """
-    half = len(inputs) // 2
-    commonest_target = np.bincount(targets).argmax()
-    if np.sum(targets[half:] != commonest_target) < _MIN_UNUSUAL_TARGETS:
-        return 0.0
-    bin_count = min(_MAX_BINS, half // 4)
-    if input_is_numeric and inputs.max() >= bin_count:  # Pool neighbouring numbers.
-        inputs = np.searchsorted(np.quantile(inputs, np.linspace(0, 1, bin_count)), inputs)
-    is_regression = target_is_numeric and targets.max() > 1
+    if len(targets) < _MIN_ROWS_TO_COMPARE:
+        return False
+    ranks, target_counts = _ranks_and_counts(targets)
+    unusual_count = len(targets) - target_counts.max()
+    if unusual_count < _MIN_UNUSUAL_TARGETS:
+        return False
+    bins = _bins(inputs)
+    if is_quantity(targets):
+        means = np.bincount(bins, ranks) / np.maximum(np.bincount(bins), 1)
+        return 1 - np.var(ranks - means[bins]) / np.var(ranks) >= _LEAK_THRESHOLD
+    pairs, pair_counts = np.unique(bins * len(target_counts) + ranks, return_counts=True)
+    right_by_bin = np.zeros(bins.max() + 1, int)
+    np.maximum.at(right_by_bin, pairs // len(target_counts), pair_counts)
+    return 1 - (len(targets) - right_by_bin.sum()) / unusual_count >= _LEAK_THRESHOLD
 
-    def best_guess(values: np.ndarray) -> float:
-        return float(np.mean(values) if is_regression else np.bincount(values).argmax())
 
-    def test_error(guesses: np.ndarray | float) -> float:
-        errors = targets[half:] - guesses
-        return float(np.mean(errors**2 if is_regression else errors != 0))
+def _ranks_and_counts(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each row's place among the distinct values, and how often each of those occurs."""
+    if values.dtype == object:  # Text has no order that matters, and hashing it is faster.
+        ranks = pa.array(values).dictionary_encode().indices.to_numpy().astype(int)
+    else:
+        ranks = np.unique(values, return_inverse=True)[1]
+    return ranks, np.bincount(ranks)
 
-    train_inputs = inputs[:half]
-    train_targets = targets[:half]
-    constant_guess = best_guess(train_targets)
-    guess_by_input = np.full(inputs.max() + 1, constant_guess)
-    for value in np.unique(train_inputs):
-        guess_by_input[value] = best_guess(train_targets[train_inputs == value])
-    return 1 - test_error(guess_by_input[inputs[half:]]) / test_error(constant_guess)
+
+def _bins(values: np.ndarray) -> np.ndarray:
+    """Gives each row a bin. Rare values share one, or a lookup table would learn them by heart."""
+    ranks, counts = _ranks_and_counts(values)
+    if values.dtype == object:
+        return np.where(counts[ranks] > 1, ranks + 1, 0)
+    is_common = counts[ranks] >= max(_VALUES_PER_BIN, _MIN_FRACTION_FOR_OWN_BIN * len(values))
+    has_own_bin = is_common | np.isnan(values) | (len(counts) <= _MAX_NUMBERED_CLASSES)
+    return np.where(has_own_bin, ranks, len(counts) + ranks // _VALUES_PER_BIN)

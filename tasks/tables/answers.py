@@ -1,18 +1,22 @@
 """How `predict` writes the predictions for a table. Exports store this module's name."""
 
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from data_io.base.console import say
-from data_io.schema import Field
+from data_io.sources.source import Source
+from data_io.tabular import profile
 from data_io.unlabelled import Input
 from tasks.exhibits import Answers, Row
-from tasks.tables import text_columns
+from tasks.tables import unfamiliar
 
 
 class ByColumn(Answers):
     """Writes a column for each class's probability, and warns of inputs unlike training's."""
+
+    def differences_from_training(self, table: Source) -> Sequence[str]:
+        return list(unfamiliar.describe_differences(profile.sample_rows(table), self.facts))
 
     def watched(self, inputs: Iterator[Input]) -> Iterator[Input]:
         """Yields the inputs, and then says which columns had unfamiliar values.
@@ -20,7 +24,7 @@ class ByColumn(Answers):
         Another spelling or another unit would otherwise worsen the predictions unnoticed.
         """
         is_unfamiliar = {
-            name: _test_for_new_category(kind, values)
+            name: unfamiliar.new_category_test(kind, values)
             for name, (kind, values) in self.facts["categories"].items()
         }
         for name, (low, high) in self.facts["ranges"].items():
@@ -57,16 +61,6 @@ class ByColumn(Answers):
             else:
                 line |= next(super().lines({name: value}))
         yield line
-
-
-def _test_for_new_category(kind: str, categories: list[str]) -> Callable[[Any], bool]:
-    field = Field("string", kind=kind)
-    vocabulary = set(text_columns.vocabulary(categories, field))
-
-    def is_new(value: bytes) -> bool:
-        return text_columns.normalize_name(value.decode(errors="replace"), field) not in vocabulary
-
-    return is_new
 
 
 def _test_for_outlier(low: float, high: float) -> Callable[[Any], bool]:

@@ -22,6 +22,7 @@ HOW_TO_NAME_FIELDS = (
     "Name the arrays or columns to use, in quotes, as in INPUTS = ['x1', 'x2'] and "
     "OUTPUTS = {'y1': 'regression', 'y2': 'classification'}."
 )
+AUTO = "auto"  # The kind of an output that the user has only named.
 _DEFAULT_ARRAYS = ("x1", "x2")
 
 

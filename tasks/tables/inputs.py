@@ -14,6 +14,7 @@ from data_io.images.rendering import Look, render
 from data_io.permutation import hash_pair, to_range
 from data_io.schema import Example, Field, Schema
 from data_io.sources.source import Source
+from data_io.tabular import profile
 from tasks import transforms
 from tasks.models.layers import Backbone, normalize_pixels
 from tasks.tables import layers, text_columns
@@ -66,7 +67,17 @@ def fit_inputs(source: Source, sample: Example, names: Sequence[str]) -> dict[st
         else:
             components = _numeric_components(_without_missing(sample[name]), field)
             fitted[name] = {"parts": [_fit_numbers(values) for values in components]}
+        fitted[name]["row_counts"] = _count_rows(sample[name], field)
     return fitted
+
+
+def _count_rows(values: np.ndarray, field: Field) -> dict[str, int]:
+    """Returns what `predict` needs to know whether missing or new values are usual in a column."""
+    is_missing = profile.missing_rows(values)
+    counts = {"missing": int(is_missing.sum()), "present": int((~is_missing).sum())}
+    if field.family == "category":
+        counts["distinct"] = len(set(values[~is_missing]))
+    return counts
 
 
 def _fit_categories(counts: Mapping[str, int]) -> dict[str, Any]:
@@ -181,6 +192,10 @@ class InputColumns:
             end_knots = fitted["knots"][0], fitted["knots"][-1]
             ranges[name] = [fitted["middle"] + fitted["spread"] * knot for knot in end_knots]
         return ranges
+
+    def training_row_counts(self) -> dict[str, Mapping[str, int]]:
+        """Returns how many sampled rows had a value in each column, if the run has stored that."""
+        return {name: fitted.get("row_counts", {}) for name, fitted in self.fitted.items()}
 
     def features(self, rows: Example, seeds: tf.Tensor | None) -> Tensors:
         """Returns the features of a batch of rows, except for their images."""

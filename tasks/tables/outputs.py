@@ -325,17 +325,6 @@ class MultiLabelColumn(Column, Binary):
         return f"{self.units:,} labels of 0 or 1"
 
 
-def infer_kind(field: Field, sample: np.ndarray) -> str:
-    """Returns the key of `KINDS` that suits a column, for an output that the user only named."""
-    is_text = field.dtype == "string"
-    values = set(sample[sample != b""] if is_text else sample[~np.isnan(sample)])
-    if field.shape:
-        return "multi-label" if values <= {0, 1} else "regression"
-    if len(values) == 2:
-        return "binary"
-    return "classification" if is_text else "regression"
-
-
 def column_class_for(kind: type[Output], field: Field) -> type[Column]:
     """Returns the class that learns a column as this kind of output."""
     if kind is Binary:

@@ -2,9 +2,7 @@
 
 import collections
 import dataclasses
-import json
 import math
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -19,9 +17,11 @@ from data_io.tabular import profile
 from tasks.models.layers import Backbone
 from tasks.outputs import KINDS, Output
 from tasks.tables.answers import ByColumn
-from tasks.tables.encoder import Encoder, Tensors
+from tasks.tables.encoder import AUTO, Encoder, Tensors
+from tasks.tables.giveaways import binding_flag
 from tasks.tables.inputs import InputColumns, fit_inputs
-from tasks.tables.outputs import ClassColumn, column_class_for, infer_kind
+from tasks.tables.output_kinds import infer_kind
+from tasks.tables.outputs import ClassColumn, column_class_for
 
 # The default length of a run is so many epochs, within a range of steps.
 _USUAL_EPOCHS = 100
@@ -62,13 +62,38 @@ class TableEncoder(Encoder):
 
         sample = profile.sample_rows(source)
         say(_describe_inputs(self.schema, input_names))
-        outputs = {
-            name: _fit_output(source, name, kind, sample[name]) for name, kind in kinds.items()
-        }
-        giveaways = profile.find_target_leaks(source.select([*input_names, *kinds]), sample, kinds)
-        for giveaway in giveaways.items():
-            say(profile.leak_warning(*giveaway))
+        outputs = {}
+        for name, kind in kinds.items():
+            if kind:
+                outputs[name] = _fit_output(source, name, kind, sample[name])
+            else:
+                kind_name = self._infer_kind(name, sample)
+                fitted = _fit_output(source, name, KINDS[kind_name], sample[name])
+                outputs[name] = {**fitted, "kind": kind_name}
         return {"inputs": fit_inputs(source, sample, input_names), "outputs": outputs}
+
+    def _infer_kind(self, name: str, sample: Example) -> str:
+        """Returns the kind of an output that the user only named, or asks for it."""
+        inputs = (
+            sample[input_name]
+            for input_name, field in self.schema.select(self.input_names()).fields.items()
+            if field.family not in ("list", "image")
+        )
+        if kind := infer_kind(name, self.schema.fields[name], sample[name], inputs):
+            return kind
+
+        names_of_kinds = {kind: kind_name for kind_name, kind in reversed(list(KINDS.items()))}
+        outputs = {
+            output: names_of_kinds[kind] if kind else AUTO
+            for output, kind in self.roles.output_kinds.items()
+        }
+        as_classes = binding_flag("OUTPUTS", outputs | {name: "classification"})
+        as_quantity = binding_flag("OUTPUTS", outputs | {name: "regression"})
+        raise UserError(
+            f"'{name}' holds the whole numbers from {np.nanmin(sample[name]):.0f} to "
+            f"{np.nanmax(sample[name]):.0f}, which could be classes or a quantity. For classes, "
+            f"add {as_classes} to the command. For a quantity, add {as_quantity} instead."
+        )
 
     def check(self, source: Source) -> None:
         """Refuses a split in which an output has no value, as it could not be scored."""
@@ -112,6 +137,7 @@ class TableEncoder(Encoder):
             },
             "categories": self._columns.training_categories(),
             "ranges": self._columns.training_ranges(),
+            "row_counts": self._columns.training_row_counts(),
         }
 
 
@@ -119,10 +145,9 @@ def no_such_outputs(schema: Schema, output_names: Iterable[str]) -> UserError:
     """Returns the error for a table that has none of the outputs. It suggests the last column."""
     name = next(iter(output_names))
     last_column = list(schema.fields)[-1]
-    binding = shlex.quote(f"OUTPUTS={json.dumps([last_column], ensure_ascii=False)}")
     return UserError(
         f"OUTPUTS names '{name}', and the table has no such column. {suggest(name, schema.fields)} "
-        f"Name what is to be predicted, as in --gin_bindings={binding}."
+        f"Name what is to be predicted, as in {binding_flag('OUTPUTS', [last_column])}."
     )
 
 
@@ -148,15 +173,12 @@ def _describe_inputs(schema: Schema, input_names: Sequence[str]) -> str:
 
 
 def _fit_output(
-    source: Source, name: str, kind: type[Output] | None, sample: np.ndarray
+    source: Source, name: str, kind: type[Output], sample: np.ndarray
 ) -> dict[str, Any]:
-    """Fits and announces one output. Without a `kind`, it gets the one that suits its column."""
+    """Fits and announces one output."""
     field = source.schema.fields[name]
-    inferred_kind = infer_kind(field, sample)
-    column_class = column_class_for(kind or KINDS[inferred_kind], field)
+    column_class = column_class_for(kind, field)
     fitted = dict(column_class.fit_column(source, name, sample))
-    if kind is None:
-        fitted["kind"] = inferred_kind
 
     message = f"Output: {name}, {column_class(name, field, fitted).describe()}."
     if missing_fraction := profile.missing_rows(sample).mean():

@@ -101,6 +101,19 @@ def test_predict_refuses_columns_unlike_trainings(trained, tmp_path, lockstep, t
     assert re.search(message, lockstep("predict", status=2, model=trained / "model", **flags).err)
 
 
+def test_predict_writes_nothing_for_a_table_in_other_units_unless_told_to(
+    trained, tmp_path, lockstep
+):
+    new = samples.orders(40, seed=4)
+    new.assign(weight=new["weight"] * 1000).to_parquet(data := tmp_path / "grams.parquet")
+    flags = {"model": trained / "model", "input": data, "output": tmp_path / "a.csv"}
+    printed = lockstep("predict", status=2, **flags).err
+    assert "'weight' is " in printed and "--allow_unfamiliar" in printed
+    assert not list(tmp_path.glob("a.csv*"))
+    lockstep("predict", allow_unfamiliar=True, **flags)
+    assert len(pd.read_csv(tmp_path / "a.csv")) == 40
+
+
 def test_scores_are_of_the_rows_that_have_each_target_and_stand_beside_a_baseline(
     trained, tmp_path, lockstep
 ):

@@ -1,5 +1,6 @@
 """Writing predictions as JSON Lines, CSV or Parquet, and recognising such a file later."""
 
+import collections
 import contextlib
 import csv
 import itertools
@@ -20,41 +21,36 @@ _PARQUET_MARKER = b"answers_of"  # A key in the metadata of the Parquet files th
 _BYTES_SNIFFED = 1 << 16
 _MODEL_OUTPUT = re.compile(rb"\.\d{9}|score")  # No person types so many digits.
 
+# For each column of the output, one value of each type that it holds.
+_Columns = dict[str, dict[type, Any]]
+
 
 def write_rows(
     path: str | os.PathLike[str] | ownership.OutputFile,
     rows: Iterable[Row],
     answers: Answers | None = None,
-) -> int:
-    """Writes the rows atomically, and returns how many there were.
+) -> None:
+    """Writes the rows atomically.
 
     Args:
         path: Where to write. The extensions `.csv` and `.parquet` choose those formats, and any
             other chooses JSON Lines.
-        rows: One prediction for each example.
+        rows: One prediction for each example. For CSV and Parquet they are read twice, since any
+            row may be the first to have a value in some column.
         answers: Flattens each row for CSV and Parquet.
     """
-    row_count = 0
-
-    def counted_rows() -> Iterator[Row]:
-        nonlocal row_count
-        for row in rows:
-            row_count += 1
-            yield row
-
     output = (
         path if isinstance(path, ownership.OutputFile) else ownership.OutputFile(os.fspath(path))
     )
     name = output.name.lower()
+    answers = answers or Answers([])
     with output.staged() as scratch, files.open_binary(scratch, "wb") as file:
-        if name.endswith(".csv"):
-            _write_csv(file, _flatten(counted_rows(), answers or Answers([])))
-        elif name.endswith(".parquet"):
-            _write_parquet(file, _flatten(counted_rows(), answers or Answers([])))
+        if name.endswith((".csv", ".parquet")):
+            write = _write_csv if name.endswith(".csv") else _write_parquet
+            write(file, _find_columns(_flatten(rows, answers)), _flatten(rows, answers))
         else:
-            for row in counted_rows():
+            for row in rows:
                 file.write(json.dumps(row).encode() + b"\n")
-    return row_count
 
 
 def looks_like_predictions(path: str, output_names: Iterable[str]) -> bool:
@@ -79,6 +75,20 @@ def _flatten(rows: Iterable[Row], answers: Answers) -> Iterator[Row]:
         yield from answers.lines(row)
 
 
+def _find_columns(lines: Iterable[Row]) -> _Columns:
+    columns: _Columns = collections.defaultdict(dict)
+    for line in lines:
+        for name, value in line.items():
+            value_by_type = columns[name]
+            if not _is_blank(value) or type(value) not in value_by_type:
+                value_by_type[type(value)] = value
+    return columns
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list) and not value)
+
+
 class _Utf8Writer:
     """Lets `csv` write to a binary file. Text that is not valid Unicode is escaped."""
 
@@ -89,12 +99,12 @@ class _Utf8Writer:
         self._file.write(text.encode(errors="backslashreplace"))
 
 
-def _write_csv(file: IO[bytes], lines: Iterator[Row]) -> None:
+def _write_csv(file: IO[bytes], columns: _Columns, lines: Iterator[Row]) -> None:
     writer = csv.writer(_Utf8Writer(file))
-    for index, line in enumerate(lines):
-        if index == 0:
-            writer.writerow(map(_escape_formula, line.keys()))
-        writer.writerow(map(_escape_formula, line.values()))
+    if columns:
+        writer.writerow(map(_escape_formula, columns))
+    for line in lines:
+        writer.writerow(_escape_formula(line.get(name)) for name in columns)
 
 
 def _escape_formula(value: Any) -> Any:
@@ -107,19 +117,28 @@ def _escape_formula(value: Any) -> Any:
     return f"'{value}" if is_formula else value
 
 
-def _write_parquet(file: IO[bytes], lines: Iterator[Row]) -> None:
-    def next_group() -> list[Row]:
-        return list(itertools.islice(lines, _ROW_GROUP_SIZE))
-
-    # A column has no type until it has a value, so the first table grows until all have one.
-    first = pa.Table.from_pylist(next_group())
-    while any(map(pa.types.is_null, first.schema.types)):
-        group = next_group()
-        if not group:
-            break
-        first = pa.concat_tables([first, pa.Table.from_pylist(group)], promote_options="default")
-    schema = first.schema.with_metadata({_PARQUET_MARKER: "Lockstep"})
+def _write_parquet(file: IO[bytes], columns: _Columns, lines: Iterator[Row]) -> None:
+    types = {name: _arrow_type(list(values.values())) for name, values in columns.items()}
+    schema = pa.schema(types, {_PARQUET_MARKER: "Lockstep"})
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
-        writer.write_table(first)
-        while group := next_group():
-            writer.write_table(pa.Table.from_pylist(group, schema))
+        while group := list(itertools.islice(lines, _ROW_GROUP_SIZE)):
+            cells = {
+                name: _to_arrow([line.get(name) for line in group], arrow_type)
+                for name, arrow_type in types.items()
+            }
+            writer.write_table(pa.table(cells, schema))
+
+
+def _arrow_type(values: list[Any]) -> pa.DataType:
+    """Returns a type that holds all the values: text, if nothing else does."""
+    try:
+        return pa.array([value for value in values if not _is_blank(value)] or values).type
+    except (pa.ArrowException, OverflowError):
+        return pa.string()
+
+
+def _to_arrow(values: list[Any], arrow_type: pa.DataType) -> pa.Array:
+    """Converts a column's cells. Among numbers, empty text is a missing value, as it is in CSV."""
+    if arrow_type == pa.string():
+        return pa.array([None if value is None else str(value) for value in values], arrow_type)
+    return pa.array([None if value == "" else value for value in values], arrow_type)

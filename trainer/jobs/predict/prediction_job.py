@@ -9,6 +9,7 @@ from data_io import dataset, unlabelled, unlabelled_rows
 from data_io.base.console import progress, say
 from data_io.base.errors import Faults, UserError
 from data_io.dataset import DataOptions
+from data_io.sources.source import Source
 from data_io.storage import files, ownership
 from data_io.unlabelled import Input
 from tasks.exhibits import Answers, Row
@@ -36,6 +37,7 @@ class PredictionJob:
         draw: A folder for a picture of each prediction.
         options: How to read `input`, and whether to skip bad examples.
         masks: A folder for the PNGs that the export returns.
+        allow_unfamiliar: Whether to predict for a table that is plainly unlike the training table.
     """
 
     model: Predictor
@@ -46,6 +48,7 @@ class PredictionJob:
     draw: str | None
     options: DataOptions
     masks: str | None = None
+    allow_unfamiliar: bool = False
 
     def run(self) -> int:
         """Writes the predictions, and returns the number of rows.
@@ -84,7 +87,8 @@ class PredictionJob:
             faults.check_budget(len(journal))
             if journal.reused_count:
                 say(f"Carried on from {journal.reused_count:,} rows that were finished before.")
-            row_count = prediction_files.write_rows(output, journal, self.model.answers)
+            prediction_files.write_rows(output, journal, self.model.answers)
+            row_count = len(journal)
         dataset.report_skipped(faults)
         return row_count
 
@@ -111,9 +115,28 @@ class PredictionJob:
     def _read_inputs(self, faults: Faults) -> tuple[Iterator[Input], int]:
         """Returns the inputs, and how many there are."""
         arguments = (self.input, self.split, self.model.specs, self.options, faults)
-        if self.model.table:
-            return unlabelled_rows.read_rows(*arguments, self.model.table)
-        return unlabelled.read_inputs(*arguments, self.draw, self.model.pixel_range, self.masks)
+        trained = self.model.table
+        if not trained:
+            return unlabelled.read_inputs(*arguments, self.draw, self.model.pixel_range, self.masks)
+        sources = unlabelled_rows.open_table(*arguments, trained)
+        for source in sources.values():
+            self._require_like_training(source)
+        inputs = itertools.chain.from_iterable(
+            unlabelled_rows.read_rows(source, self.model.specs, id_prefix, trained)
+            for id_prefix, source in sources.items()
+        )
+        return inputs, sum(map(len, sources.values()))
+
+    def _require_like_training(self, table: Source) -> None:
+        if self.allow_unfamiliar or not len(table):
+            return
+        differences = self.model.answers.differences_from_training(table.select(self.model.specs))
+        if differences:
+            heading = f"{self.input} is not like the table that the model was trained on:"
+            raise UserError(
+                "\n  ".join([heading, *differences])
+                + "\nTo predict for these rows as they are, pass --allow_unfamiliar."
+            )
 
     def _predict(self, inputs: Iterable[Input], journal: RowJournal, faults: Faults) -> None:
         """Predicts each input that the journal has no row for, and adds its row."""
