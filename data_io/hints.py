@@ -61,12 +61,14 @@ class MaskPalette(NamedTuple):
         values: Each class's pixel value in the mask files. Empty for masks drawn from polygons.
         ignored: The value of pixels that do not count.
         is_soft: Whether there are just two classes, whose edges are blended.
+        ranges: Further values, as (first, last, class index). They take precedence over `values`.
     """
 
     names: tuple[str, ...]
     values: tuple[int, ...] = ()
     ignored: int | None = None
     is_soft: bool = False
+    ranges: tuple[tuple[int, int, int], ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +89,8 @@ class Hints:
             instead of refusing data that is ambiguous.
         cross_checks: Whether to compare what the data states twice, such as class names and counts
             of records.
+        checks_all_pixels: Whether an image file is refused if a page or channel would be lost, and
+            colour TIFFs are scaled like other images of over 8 bits.
         group: A column or a file name pattern that gives each example's group.
         masks: Whether masks are wanted. None uses them if there are mask files.
         mask_ignore: The value of mask pixels that do not count.
@@ -108,6 +112,7 @@ class Hints:
     infers_splits: bool = True
     takes_first_layout: bool = False
     cross_checks: bool = True
+    checks_all_pixels: bool = True
     group: str | None = None
     masks: bool | None = None
     mask_ignore: int | None = None

@@ -166,7 +166,9 @@ class Schema:
         pixel_range = content.get("pixel_range")
         palette = content.get("legend")
         if palette:
-            palette = MaskPalette(tuple(palette[0]), tuple(palette[1]), *palette[2:])
+            names, values, ignored, is_soft, ranges = MaskPalette(*palette)
+            ranges = tuple((first, last, index) for first, last, index in ranges)
+            palette = MaskPalette(tuple(names), tuple(values), ignored, is_soft, ranges)
         return cls(
             fields=fields,
             classes=tuple(content["classes"]),

@@ -17,7 +17,7 @@ _RULES_UP_TO_VERSION_4: Stored = {
     "searches_for_ties": False,
     "leaves_out_trained_examples": False,
 }
-_HINTS_UP_TO_VERSION_4: Stored = {}
+_HINTS_UP_TO_VERSION_4: Stored = {"checks_all_pixels": False}
 _RULES_UP_TO_VERSION_2 = {
     "wraps_keras_3_layers": False,
     "refuses_lookup_table_writes": False,
