@@ -35,6 +35,8 @@ class Rules:
 
     # The command line.
     resumes_with_shipped_recipes: bool = True  # If not, the run's config.gin takes their place.
+    # Settings of the task that keep the run's values, where only a shipped recipe gives others.
+    settings_kept_from_recipes: Sequence[str] = ()
     has_trust_notes: bool = True  # Whether the user's state folder lists the modules that it names.
 
     def applied_to(self, hints: Hints) -> Hints:

@@ -173,6 +173,9 @@ def parse(
             f"The shipped recipes may have changed since this run began, so {run_config.path} "
             "takes their place. Your own gin files and bindings apply on top of it."
         )
+    elif run_folder and (kept := stored_config.bindings_kept_from_recipes(run_folder, scripts)):
+        scripts += [Script(line, None) for line in kept]
+        say(f"The run keeps what it had, whatever the recipe now says: {', '.join(kept)}.")
     return _apply_and_check([Script.from_file(recipes.BASE), *scripts], folders)
 
 

@@ -96,6 +96,29 @@ def read_in_place_of_recipes(model_dir: str) -> Script | None:
     return script if script.is_written_by_gin else None
 
 
+def bindings_kept_from_recipes(model_dir: str, scripts: Sequence[Script]) -> list[str]:
+    """Returns the lines of gin that undo a recipe's changes since a run began, as its rules ask.
+
+    A setting that the user's own file or flag gives is left alone.
+    """
+    if not (_has_record(model_dir) and Checkpoints(model_dir).steps()):
+        return []
+    run = RunRecord.load(model_dir)
+    stored_values = run.history[-1].task
+    last_bindings = {
+        f"{binding.selector.rpartition('.')[2]}.{binding.argument}": binding
+        for script in scripts
+        for binding in script.bindings
+        if binding.argument in run.rules.settings_kept_from_recipes and not binding.scope
+    }
+    return [
+        f"{name} = {stored_values[name]!r}"
+        for name, binding in last_bindings.items()
+        if binding.script.provides_defaults
+        and stored_values.get(name, binding.value) != binding.value
+    ]
+
+
 def import_folders(script: Script) -> list[str]:
     """Returns the folders in which the user's modules were when the config was written."""
     return _comments(script, _IMPORT_FOLDER)

@@ -14,6 +14,7 @@ Stored = dict[str, Any]
 
 # The `Rules` that differ from a new run's, for a run that began at that version or earlier.
 _RULES_UP_TO_VERSION_4: Stored = {
+    "settings_kept_from_recipes": ["flip_horizontal", "flip_vertical", "lighting", "even_exposure"],
     "searches_for_ties": False,
     "leaves_out_trained_examples": False,
 }

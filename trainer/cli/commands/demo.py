@@ -53,7 +53,6 @@ def _commands(model_dir: str, digits: str) -> list[list[str]]:
             f"--data={digits}",
             f"--model_dir={model_dir}",
             "--gin_bindings=TRAIN_STEPS=600",
-            "--gin_bindings=ImageClassification.flip_horizontal=False",
         ],
         ["evaluate", f"--model_dir={model_dir}"],
         ["export", f"--model_dir={model_dir}", f"--output={export}"],

@@ -18,6 +18,7 @@ def define_flags(flags: FlagValues) -> None:
     define.switch(flags, "probabilities", "Also write every class's probability.")
     define.string(flags, "draw", "Draw the predictions into this folder, if the task can.")
     define.string(flags, "masks", "Write a PNG of class indexes for each image into this folder.")
+    define.switch(flags, "allow_unfamiliar", "Predict for a table that is unlike training's.")
     define.trust_flag(flags)
     define.skipping_flags(flags)
     define.layout_flags(flags)
@@ -42,6 +43,7 @@ def run(flags: FlagValues) -> None:
         all_outputs=flags.probabilities,
         draw=flags.draw,
         masks=flags.masks,
+        allow_unfamiliar=flags.allow_unfamiliar,
     )
     count = job.run()
     print(f"Wrote {count:,} predictions to {flags.output}")
