@@ -37,6 +37,8 @@ ColumnKind: TypeAlias = Literal[
     "day_first",
     "month_first",
     "year_first",
+    "year_month",
+    "numeric_date",
     "list",
     "image",
     "id",
@@ -100,6 +102,7 @@ class Hints:
         columns: The kinds that the user gave to a table's columns.
         missing_values: The texts that the user says are missing values, by column.
         encoding: How text files were saved. None means UTF-8, or UTF-16 with its mark.
+        targets: The fields that the task is to predict.
         training_schema: The `Schema` of a run's training table, which other tables must match.
         stored_schema: The `Schema` that a run recorded of the very data that is being read.
     """
@@ -121,6 +124,7 @@ class Hints:
     columns: Mapping[str, ColumnKind] = dataclasses.field(default_factory=dict)
     missing_values: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     encoding: str | None = None
+    targets: Sequence[str] = ()
     training_schema: Any = None
     stored_schema: Any = None
 

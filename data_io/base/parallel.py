@@ -21,10 +21,10 @@ def core_count() -> int:
     return os.cpu_count() or 1
 
 
-def ordered_map(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def ordered_map(function: Callable[[T], R], items: Iterable[T], cores: int = 0) -> Iterator[R]:
     """Maps in threads and in order, only a few items ahead of the consumer to keep memory flat."""
     pending: collections.deque[Future[R]] = collections.deque()
-    cores = core_count()
+    cores = cores or core_count()
     with ThreadPoolExecutor(cores) as pool:
         for item in items:
             pending.append(pool.submit(function, item))

@@ -108,7 +108,7 @@ def _open_and_summarize(
         preferences = with_defaults(task, DataPreferences)
         reads_columns = preferences.reads_columns
         target_fields = preferences.target_fields()
-    hints = dataclasses.replace(options.hints(), tabular=reads_columns)
+    hints = dataclasses.replace(options.hints(), tabular=reads_columns, targets=target_fields)
     faults = Faults(skip=True, budget=0) if flags.verify else None
     splits, account = dataset.open_with_account(flags.data, options, faults, hints)
 

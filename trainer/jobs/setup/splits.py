@@ -20,7 +20,10 @@ def open_splits(task: Task, data: Data, options: DataOptions, hints: Hints) -> d
     """Opens every split of `data`, by name, in the way that the task prefers."""
     preferences = with_defaults(task, DataPreferences)
     hints = dataclasses.replace(
-        hints, masks=preferences.reads_masks, tabular=preferences.reads_columns
+        hints,
+        masks=preferences.reads_masks,
+        tabular=preferences.reads_columns,
+        targets=preferences.target_fields(),
     )
     if isinstance(task, Adapter):
         return task.open_splits(data, options, hints)
