@@ -23,7 +23,7 @@ from data_io.schema import IMAGE, Field
 from data_io.sources import user_file
 from data_io.sources.checks import UNUSABLE, is_usable
 from data_io.sources.source import Source
-from data_io.storage import files
+from data_io.storage import files, text_files
 
 _OUTPUT_PICTURE_NAME = r"/\d{5,}-[^/]*\.(jpg|png)"  # As `predict` names those that it writes.
 
@@ -115,7 +115,8 @@ def _loose_images(path: str, faults: Faults, hints: Hints) -> list[str]:
         return mask_files.images_without_masks(Tree(path))
     matches = discover.matching_files(path if files.exists(path) else files.absolute(path))
     if matches[0].lower().endswith((".csv", ".tsv")):
-        return _images_in_table(matches[0], faults, hints)
+        with text_files.using_encoding(hints.encoding):
+            return _images_in_table(matches[0], faults, hints)
     return [match for match in matches if is_image(match)]
 
 

@@ -71,8 +71,9 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
         min_crop_area: The smallest training crop, as a fraction of the image's area.
         max_crop_aspect: The factor by which a training crop's aspect ratio may change.
         flip_horizontal: Whether to flip half of the training images from left to right.
-        flip_vertical: Whether to flip half of the training images from top to bottom.
-        lighting: How much to vary the lighting of training images.
+        flip_vertical: Whether to flip half of the training images from top to bottom. "auto" does
+            so if one class is most of the data.
+        lighting: How much to vary the brightness and the contrast of training images.
         eval_crop: The side of the centre square that is evaluated, as a fraction of the image's
             short side. None takes the whole image.
         interpolation: How to resize. PyTorch's models are usually evaluated with "bicubic".
