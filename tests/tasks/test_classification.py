@@ -169,13 +169,13 @@ def test_the_recipe_fits_itself_to_rare_defects_but_keeps_what_was_set(tmp_path,
         "PRETRAINED": str(tmp_path / "weights"),
         "TRAIN_STEPS": 1,
         "GLOBAL_BATCH_SIZE": 2,
-        "ImageClassification.flip_vertical": False,
+        "ImageClassification.min_crop_area": 1.0,
     }
     line = {"data": tmp_path / "parts", "model_dir": tmp_path / "run", "bindings": bindings}
     said = lockstep("train", gin_file="finetune_resnet18.gin", holdout=0, **line).err
     for choice in ("96x192 pixels", "drawn equally often", "sound is most of it", "'strongest'"):
         assert choice in said
-    assert "flip_vertical" not in said
+    assert "min_crop_area" not in said and "flip_vertical" not in said
 
 
 def test_the_strongest_pooling_keeps_half_of_a_speck_and_scores_the_normal_class_as_zero():

@@ -1,4 +1,4 @@
-"""A run of format version 1 resumes with its own config.gin in place of the shipped recipes."""
+"""An earlier run resumes with the settings that it had, whatever the shipped recipes now say."""
 
 import shutil
 import sys
@@ -7,7 +7,8 @@ import pytest
 
 from tests import samples
 from trainer import UserError
-from trainer.cli import config
+from trainer.cli import config, recipes
+from trainer.cli.gin_files import Script
 
 STORED_BATCH_SIZE, RECIPE_BATCH_SIZE = 8, 256
 
@@ -37,6 +38,26 @@ def test_the_config_replaces_a_recipe_that_is_named_or_included(run, tmp_path, c
 def test_a_run_that_was_trained_from_python_gets_the_shipped_recipes(run):
     (run / "config.gin").unlink()
     assert settings(run, "arrays.gin").global_batch_size == RECIPE_BATCH_SIZE
+
+
+@pytest.mark.parametrize("recipe", sorted(set(recipes.names()) - {"classify_resnet50.gin"}))
+def test_no_recipe_but_imagenets_flips_or_relights(recipe):
+    bindings = Script.from_file(recipes.locate(recipe)).bindings
+    can_change_a_label = ("flip_horizontal", "flip_vertical", "lighting")
+    assert not any(one.value for one in bindings if one.argument in can_change_a_label)
+
+
+def test_a_run_that_began_with_flips_keeps_them_unless_the_user_sets_them(tmp_path):
+    run = shutil.copytree(samples.ROOT / "tests/fixtures/run-v3/classify_small/run", tmp_path / "r")
+    mine = samples.write(tmp_path / "mine.gin", "include 'classify_small.gin'")
+
+    def augmentation(model_dir, *bindings):
+        task = config.parse([str(mine)], bindings, model_dir=str(model_dir)).task()
+        return task.flip_horizontal, task.flip_vertical, task.lighting
+
+    assert augmentation(run) == (True, False, 0.3)
+    assert augmentation(run, "ImageClassification.flip_horizontal = False") == (False, False, 0.3)
+    assert augmentation(tmp_path / "new") == (False, False, 0)
 
 
 def name_a_module_in(run):
