@@ -40,7 +40,7 @@ def map_npy(path: str, label: str | None = None, start: int = 0) -> np.ndarray:
             read_header = _HEADER_READERS[np.lib.format.read_magic(file)]
             shape, fortran_order, dtype = read_header(file)
         except Exception as error:  # NumPy's header parser raises many types.
-            raise UserError(f"{label} is not a .npy array ({error}). Use np.save.") from error
+            raise UserError(f"{label} has no valid .npy header. Save it with np.save.") from error
         offset = file.tell()
     if dtype.hasobject:
         raise UserError(

@@ -102,7 +102,7 @@ def check(values: Values, dtypes: Mapping[str, str], fields: Mapping[str, Field]
         if field.raw:
             _check_raw_size(values[field.key][0], field)
     if BOX_LABEL in fields:
-        _check_boxes({name: values.get(field.key, ()) for name, field in fields.items()})
+        _check_boxes(values, fields)
 
 
 def _raw_bytes(field: Field) -> int:
@@ -111,27 +111,32 @@ def _raw_bytes(field: Field) -> int:
 
 def _check_raw_size(content: bytes, field: Field) -> None:
     """Takes the values alone, or after the short header that `tf.io.serialize_tensor` writes."""
-    if len(content) != _raw_bytes(field) and not _is_serialized_tensor(content, field):
+    if len(content) == _raw_bytes(field):
+        return
+    tensor = parse_tensor(content)
+    if tensor is None or tensor.nbytes != _raw_bytes(field):
         raise BadExample(f"its '{field.key}' has {len(content):,} bytes, not those of {field}")
 
 
-def _is_serialized_tensor(content: bytes, field: Field) -> bool:
-    """Whether it is a TensorProto that ends in the field's values, where `parse` takes them."""
+def parse_tensor(content: bytes) -> np.ndarray | None:
+    """Returns the array in a TensorProto, if that ends in its raw values, as `parse` needs."""
     with contextlib.suppress(DecodeError, LookupError, TypeError, ValueError):
         proto = tensor_pb2.TensorProto.FromString(content)
-        if math.prod(dim.size for dim in proto.tensor_shape.dim) == field.spec.shape.num_elements():
-            return tf.make_ndarray(proto).tobytes() == content[-_raw_bytes(field) :]
-    return False
+        if math.prod(dim.size for dim in proto.tensor_shape.dim) <= len(content):
+            tensor = tf.make_ndarray(proto)
+            return tensor if tensor.size and content.endswith(tensor.tobytes()) else None
+    return None
 
 
-def _check_boxes(values_by_field: Values) -> None:
-    box_count = len(values_by_field[BOX_LABEL])
-    edges = [values_by_field[name] for name in BOX_EDGES]
-    flags = [values_by_field.get(name, ()) for name in BOX_FLAGS]
-    edges_match = all(len(values) == box_count for values in edges)
-    flags_match = all(len(values) in (0, box_count) for values in flags)  # Flags are optional.
-    if not (edges_match and flags_match):
-        raise BadExample("its lists of box edges, labels and flags differ in length")
+def _check_boxes(values: Values, fields: Mapping[str, Field]) -> None:
+    edges = [values.get(fields[name].key, ()) for name in BOX_EDGES]
+    for name in (*BOX_EDGES, BOX_LABEL, *BOX_FLAGS):
+        count = len(values.get(fields[name].key, ())) if name in fields else 0
+        if count != len(edges[0]) and (count or name not in BOX_FLAGS):  # Flags are optional.
+            raise BadExample(
+                f"its lists differ in length: '{fields[name].key}' has {count} values, for "
+                f"{len(edges[0])} boxes"
+            )
     for box in zip(*edges, strict=True):
         xmin, ymin, xmax, ymax = box
         if xmin > xmax or ymin > ymax:

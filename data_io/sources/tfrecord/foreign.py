@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
@@ -11,12 +12,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from data_io.base.console import progress, say
-from data_io.base.errors import BadExample, Faults, UserError
+from data_io.base.errors import BadExample, Faults, UserError, abridged
 from data_io.base.parallel import ordered_map
 from data_io.base.splits import TEST, TRAIN, split_of_path, splits_of_folders
-from data_io.hints import Hints
+from data_io.hints import Hints, MaskPalette
 from data_io.images import depth
-from data_io.schema import BOX_LABEL, ID, IMAGE, LABEL, Field, Schema
+from data_io.schema import BOX_FLAGS, BOX_LABEL, ID, IMAGE, LABEL, MASK, Field, Schema
 from data_io.sources.tfrecord import box_cleaning, examples, forms, framing, schemas, shard_sets
 from data_io.sources.tfrecord.classes import class_files, class_names
 from data_io.sources.tfrecord.index import INDEX_VERSION, Index, Shard, merge_shapes, scan_file
@@ -25,9 +26,15 @@ from data_io.sources.tfrecord.source import TFRecordSource
 from data_io.storage import cache, files, locks
 
 _RECORD_FILE_NAME = re.compile(r"\.(tfrecords?|tfrec|records?)\b|-\d+-of-\d+$", re.IGNORECASE)
+_TFDS_NAMES = re.compile(r"/(label\.labels\.txt|features\.json)$")
 _MAX_SAMPLE_RECORDS = 100
 _MAX_SAMPLE_BYTES = 64 << 20
 _QUOTED_BYTES = 12
+# Keys that could make a box something else than an ordinary object of its class.
+_MEANINGFUL_BOX_KEY = re.compile(
+    r"(crowd|group|difficult|ignore|weight|angle|rotat|label|class)\w*$"
+)
+_MAX_RECORDS_COMPARED = 2000
 
 
 def is_record_file(path: str) -> bool:
@@ -79,6 +86,9 @@ def open_records(
             say(f"{path}: dropped {index.empty_boxes:,} boxes without area.")
     shard_sets.check_tfds_counts(tfds_splits, indexes, is_error=not faults.skip)
 
+    if mapping.label not in (None, LABEL) and any(LABEL in indexes[path].shapes for path in paths):
+        # The names that TFDS wrote are those of `label`, and the user chose another key.
+        metadata_files = [path for path in metadata_files if not _TFDS_NAMES.search(path)]
     labelled_fields = next(filter(_has_labels, fields_by_split.values()), {})
     names = class_names.name_classes(
         root, labelled_fields, list(indexes.values()), mapping, metadata_files, hints
@@ -97,7 +107,10 @@ def open_records(
         if labelled_fields and split == TEST:  # A placeholder must not pass for a label.
             extra_fields.pop(LABEL, None)
         schema = Schema(fields | extra_fields, tuple(names.values()), tuple(names), pixel_range)
+        if not names:
+            schema = _with_mask_classes(schema, mapping, metadata_files)
         source = TFRecordSource(shards, schema)
+        _explain_other_box_keys(source, hints)
         if pixel_range and any(shard.index.extremes for shard in shards):
             values = depth.describe_range(pixel_range)
             source.needs_packing = f"{split_paths[0]} has pixel {values}, which must be scaled"
@@ -173,22 +186,20 @@ def _recognise_and_index(
     paths_by_split: Mapping[str, Sequence[str]], mapping: RecordFields, faults: Faults, hints: Hints
 ) -> tuple[dict[str, dict[str, Field]], dict[str, Index]]:
     """Returns each split's recognised fields, and each file's index."""
-    # Each split is recognised alone, since test files often have no labels.
-    fields_by_split = {
-        split: _recognise_from_sample(paths, mapping, hints, is_test=split == TEST)
-        for split, paths in paths_by_split.items()
-    }
-    indexes = index_files(paths_by_split, fields_by_split, faults)
-    if not hints.cross_checks:
-        return fields_by_split, indexes
-    # Compare the sample with the whole: the first records may all have been images without boxes.
-    for split, paths in paths_by_split.items():
-        fields = fields_by_split[split]
+    fields_by_split = {}
+    indexes: dict[str, Index] = {}
+    for split, paths in paths_by_split.items():  # Each alone, since tests often have no labels.
+        fields = _recognise_from_sample(paths, mapping, hints, is_test=split == TEST)
+        indexes |= index_files({split: paths}, {split: fields}, faults)
+        # Compare the sample with the whole: the first records may have lacked boxes, or flags.
         dtypes = {key: dtype for path in paths for key, (dtype, _) in indexes[path].shapes.items()}
-        if IMAGE in fields and not _has_labels(fields) and schemas.has_boxes(dtypes):
-            all_fields = schemas.recognise_fields(paths[0], dtypes, mapping)
-            fields |= {name: all_fields[name] for name in schemas.BOX_FIELDS if name in all_fields}
-            indexes |= index_files({split: paths}, fields_by_split, faults)
+        if hints.cross_checks and IMAGE in fields and LABEL not in fields and dtypes:
+            all_fields = _as_the_run_did(schemas.recognise_fields(paths[0], dtypes, mapping), hints)
+            boxes = {name: all_fields[name] for name in schemas.BOX_FIELDS if name in all_fields}
+            if not boxes.items() <= fields.items():
+                fields |= boxes
+                indexes |= index_files({split: paths}, {split: fields}, faults)
+        fields_by_split[split] = fields
     return fields_by_split, indexes
 
 
@@ -225,13 +236,60 @@ def _recognise_from_sample(
         dtypes.pop(key, None)
     fields = schemas.recognise_fields(paths[0], dtypes, mapping)
     if IMAGE in fields:
-        fields[IMAGE] = forms.image_field(paths[0], fields[IMAGE].key, sample, mapping.image_shape)
+        fields[IMAGE] = forms.image_field(paths[0], fields[IMAGE].key, sample, mapping)
     if LABEL in fields:
-        if is_test and forms.has_placeholder_labels(fields[LABEL], sample):
-            del fields[LABEL]
-        else:
-            fields[LABEL] = forms.label_field(paths[0], fields[LABEL], sample)
-    return fields
+        fields |= forms.label_fields(paths[0], fields.pop(LABEL), sample, is_test=is_test)
+    return _as_the_run_did(fields, hints)
+
+
+def _as_the_run_did(fields: dict[str, Field], hints: Hints) -> dict[str, Field]:
+    """Returns the fields with a stored run's own names for keys, flags of boxes and pixels."""
+    stored = hints.stored_schema.fields if hints.stored_schema else {}
+    pinnable = [*BOX_FLAGS, IMAGE] if IMAGE in fields and fields[IMAGE].raw else BOX_FLAGS
+    pinned = {name: stored[name] for name in pinnable if name in stored and name in fields}
+    if IMAGE in pinned and pinned[IMAGE] != fields[IMAGE]:
+        say(f"The run goes on reading pixels as {pinned[IMAGE]}, and not as {fields[IMAGE]}.")
+    own_names = {name for name, field in stored.items() if name == field.key} - fields.keys()
+    return {name: field for name, field in fields.items() if field.key not in own_names} | pinned
+
+
+def _with_mask_classes(
+    schema: Schema, mapping: RecordFields, metadata_files: Sequence[str]
+) -> Schema:
+    """Names the class indexes of any encoded masks, if the user or a file gives names."""
+    if MASK not in schema.fields or schema.fields[MASK].dtype != "string":
+        return schema
+    names = tuple(map(str, mapping.classes or class_files.read_names_by_index(metadata_files)))
+    return dataclasses.replace(schema, legend=MaskPalette(names) if names else None)
+
+
+def _explain_other_box_keys(source: TFRecordSource, hints: Hints) -> None:
+    """Names the keys of boxes that are not read, and refuses one that says more than the others."""
+    fields = source.schema.fields
+    if BOX_LABEL not in fields:
+        return
+    used = {field.key for name, field in fields.items() if name != field.key}
+    used.add(schemas.text_key(fields))
+    keys = {key for shard in source.shards for key in shard.index.shapes} - used
+    unread = sorted(key for key in keys if key.startswith(box_cleaning.PER_BOX_PREFIX))
+    if unread:
+        say(f"{source.shards[0].path}: boxes are read without {abridged(unread)}.")
+    if fields[BOX_LABEL].dtype == "string":  # The names stand in for the numbers.
+        unread = [key for key in unread if not key.endswith("/label")]
+    for key in filter(_MEANINGFUL_BOX_KEY.search, unread):
+        # Some writers store a key twice, as class/label and bbox/label.
+        twins = [other for other in used if key.endswith(os.path.basename(other))]
+        for index, record in itertools.islice(source.records(), _MAX_RECORDS_COMPARED):
+            values, _ = examples.deserialize(record.payload)
+            items = list(values.get(key, ()))
+            is_neutral = set(items) <= {1 if "weight" in key else 0}
+            if not is_neutral and all(items != list(values.get(other, ())) for other in twins):
+                hints.refuse_unless_settled(
+                    f"{source.where(index)}: '{key}' is {items[:8]}, and it is not read",
+                    "If it marks boxes that do not count, store it as image/object/is_crowd",
+                    "tfrecords",
+                )
+                break
 
 
 def _cached_index(path: str, fields: Mapping[str, Field], *, decode_images: bool) -> Index:
@@ -241,8 +299,7 @@ def _cached_index(path: str, fields: Mapping[str, Field], *, decode_images: bool
     if files.exists(index_path):
         with contextlib.suppress(UserError):  # A damaged cache entry is made again.
             return Index.load(index_path)
-    text_key = schemas.BOX_TEXT_KEY if BOX_LABEL in fields else schemas.LABEL_TEXT_KEY
-    index = scan_file(path, fields, text_key, decode_images=decode_images)
+    index = scan_file(path, fields, schemas.text_key(fields), decode_images=decode_images)
     index.save(index_path)
     return index
 
@@ -277,6 +334,8 @@ def _extra_fields(
     taken = {field.key for field in fields.values()} | fields.keys() | {ID}
     extra_fields = {}
     for key, (dtype, count) in shapes.items():
+        if not dtype:
+            say(f"{shards[0].path}: '{key}' is not read, since its type differs between records.")
         if not dtype or key in taken:
             continue
         shape: tuple[int | None, ...] = () if count == 1 else (count or None,)

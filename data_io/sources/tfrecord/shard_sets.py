@@ -4,7 +4,7 @@ import collections
 import fnmatch
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from data_io.base.console import say
@@ -44,11 +44,11 @@ def require_all_shards(paths: Sequence[str], pattern: str | None, hints: Hints) 
     Raises:
         UserError: If a shard is missing, unless the hints accept that.
     """
-    if pattern is None:
-        _report(_describe_missing_shards(paths, "*"), is_error=hints.cross_checks)
-        return
-    for problem in _describe_missing_shards(paths, pattern):
-        hints.refuse_unless_settled(problem, "Copy the data again", "tfrecords")
+    for problem in _describe_missing_shards(paths, pattern or "*"):
+        if pattern is None:
+            _report(problem, is_error=hints.cross_checks)
+        else:
+            hints.refuse_unless_settled(problem, "Copy the data again", "tfrecords")
 
 
 def check_empty_shards(
@@ -74,16 +74,21 @@ def check_tfds_counts(
     tfds_splits: Mapping[str, TfdsSplit], indexes: Mapping[str, Index], *, is_error: bool
 ) -> None:
     """Refuses, or only mentions, each TFDS shard that has not as many records as TFDS states."""
-    _report(_describe_miscounted_shards(tfds_splits, indexes), is_error=is_error)
+    for path, index in indexes.items():
+        match = _TFDS_NAME.search(path)
+        if not match or match["split"] not in tfds_splits:
+            continue
+        info_path, shard_lengths = tfds_splits[match["split"]]
+        number = int(match["number"])
+        if number < len(shard_lengths) and shard_lengths[number] != index.record_count:
+            problem = f"{path} has {index.record_count:,} records, and {info_path} says that it has"
+            _report(f"{problem} {shard_lengths[number]:,}", is_error=is_error)
 
 
-def _report(problems: Iterable[str], *, is_error: bool) -> None:
-    for problem in problems:
-        if is_error:
-            raise UserError(
-                f"{problem}. Copy the data again, or give a glob of only the whole files."
-            )
-        say(f"{problem}.")
+def _report(problem: str, *, is_error: bool) -> None:
+    if is_error:
+        raise UserError(f"{problem}. Copy the data again, or give a glob of only the whole files.")
+    say(f"{problem}.")
 
 
 def _describe_missing_shards(paths: Sequence[str], pattern: str) -> Iterator[str]:
@@ -101,19 +106,3 @@ def _describe_missing_shards(paths: Sequence[str], pattern: str) -> Iterator[str
         if missing := fnmatch.filter(absent, pattern):
             names = abridged(map(os.path.basename, missing), 3)
             yield f"{os.path.dirname(shard_set.prefix)} lacks {names}, of {count} shards"
-
-
-def _describe_miscounted_shards(
-    tfds_splits: Mapping[str, TfdsSplit], indexes: Mapping[str, Index]
-) -> Iterator[str]:
-    for path, index in indexes.items():
-        match = _TFDS_NAME.search(path)
-        if not match or match["split"] not in tfds_splits:
-            continue
-        info_path, shard_lengths = tfds_splits[match["split"]]
-        number = int(match["number"])
-        if number < len(shard_lengths) and shard_lengths[number] != index.record_count:
-            yield (
-                f"{path} has {index.record_count:,} records, and {info_path} says that it has "
-                f"{shard_lengths[number]:,}"
-            )

@@ -81,3 +81,15 @@ def test_streamed_moments_match_numpy_despite_a_large_offset():
     np.testing.assert_allclose(
         found["deviation"], [*(values - [1e12, 0, 0]).std(axis=0)[:2], 1], rtol=1e-5
     )
+
+
+def test_a_damaged_header_is_named_in_plain_words(tmp_path):
+    np.save(path := tmp_path / "x.npy", np.zeros(3))
+    path.write_bytes(path.read_bytes().replace(b"False", b"Falze"))
+    with pytest.raises(UserError, match=r"x\.npy has no valid \.npy header\. Save it with np"):
+        opened(tmp_path)
+
+
+def test_inspect_counts_a_label_of_minus_one(tmp_path, lockstep):
+    np.savez(tmp_path / "a.npz", image=np.zeros((3, 4, 4), "u1"), label=[-1, 0, 0])
+    assert "-1 (1), 0 (2)" in lockstep("inspect", data=tmp_path).out

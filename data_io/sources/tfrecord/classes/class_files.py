@@ -1,11 +1,14 @@
 """The metadata files that writers leave beside their records: class names, and TFDS's counts."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from data_io.base.errors import UserError, abridged
+from data_io.hints import refuse_ambiguity
+from data_io.schema import IGNORED_PIXEL
 from data_io.sources.tfrecord.classes import label_map
 from data_io.storage import files, versioned
 from data_io.storage.text_files import read_json, read_names
@@ -48,22 +51,35 @@ def find_metadata_files(root: str, record_paths: Sequence[str]) -> list[str]:
     ]
 
 
-def read_class_files(metadata_files: Sequence[str]) -> list[ClassFile]:
-    """Reads the metadata files, and returns those that name any classes."""
-    class_files = (ClassFile(path, _read_class_names(path)) for path in metadata_files)
-    return [file for file in class_files if file.names]
+def read_class_file(metadata_files: Sequence[str]) -> ClassFile | None:
+    """Returns the first of the files that name classes, if there is one.
 
-
-def require_same_names(class_files: Sequence[ClassFile]) -> None:
-    """Raises UserError unless all the files name the same classes, in the same order."""
-    for other in class_files[1:]:
-        first = class_files[0]
+    Raises:
+        UserError: If another names other classes, or has them in another order.
+    """
+    class_files = [
+        ClassFile(path, names) for path in metadata_files if (names := _read_names(path))
+    ]
+    for first, other in itertools.pairwise(class_files):
         if _in_order(other.names) != _in_order(first.names):
-            raise UserError(
+            refuse_ambiguity(
                 f"{first.path} names the classes {abridged(_in_order(first.names), 5)}, and "
-                f"{other.path} names them {abridged(_in_order(other.names), 5)}. Remove one, or "
-                "set RecordFields.classes."
+                f"{other.path} names them {abridged(_in_order(other.names), 5)}",
+                "Remove one, or set RecordFields.classes",
             )
+    return next(iter(class_files), None)
+
+
+def read_names_by_index(metadata_files: Sequence[str]) -> list[str]:
+    """Returns a name for each class index of masks. There are none if no file gives any."""
+    _, names = read_class_file(metadata_files) or ("", [])
+    if isinstance(names, list):
+        return names
+    names = {0: "background"} | names
+    return [
+        names.get(index, f"class {index}")
+        for index in range(min(int(max(names)) + 1, IGNORED_PIXEL))
+    ]
 
 
 def read_tfds_splits(metadata_files: Sequence[str]) -> dict[str, TfdsSplit]:
@@ -93,7 +109,7 @@ def _in_order(names: DeclaredNames) -> list[str]:
     return names if isinstance(names, list) else [names[label] for label in sorted(names)]
 
 
-def _read_class_names(path: str) -> DeclaredNames:
+def _read_names(path: str) -> DeclaredNames:
     if path.endswith(".pbtxt"):
         return label_map.read(path)
     if path.endswith(_DATASET_INFO):
@@ -108,7 +124,7 @@ def _read_class_names(path: str) -> DeclaredNames:
 
 
 def _find_tfds_name_lists(entry: Any) -> Iterator[list[str]]:
-    """Yields each list of names in features.json, those of `label` first.
+    """Yields each list of names in features.json, or only those of `label` if it has one.
 
     How deep they lie depends on the version of TFDS.
     """
@@ -117,5 +133,5 @@ def _find_tfds_name_lists(entry: Any) -> Iterator[list[str]]:
     names = entry.get("names")
     if isinstance(names, list) and names:
         yield list(map(str, names))
-    for key in sorted(entry, key=lambda key: key != "label"):
+    for key in ["label"] if "label" in entry else entry:
         yield from _find_tfds_name_lists(entry[key])

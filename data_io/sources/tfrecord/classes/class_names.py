@@ -4,22 +4,24 @@ Names may come from the user, from a file beside the records, or from texts in t
 order of preference. Where both a file and the records give them, the two are compared.
 """
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from data_io.base.console import say
 from data_io.base.errors import UserError, abridged
 from data_io.base.limits import MAX_CLASSES
-from data_io.hints import Hints
+from data_io.hints import Hints, refuse_ambiguity
 from data_io.schema import BOX_LABEL, LABEL, Field
 from data_io.sources.tfrecord.classes import class_files
-from data_io.sources.tfrecord.classes.class_files import DeclaredNames
+from data_io.sources.tfrecord.classes.class_files import ClassFile
 from data_io.sources.tfrecord.index import Index
 from data_io.sources.tfrecord.schemas import RecordFields
 
 NameByLabel = dict[int | str, str]  # Each class's name by its stored label, in class order.
 _TextByLabel = Mapping[int | str, str | None]  # What the records call each label, if they agree.
 _Dispute = Sequence[Any]  # A label, and two texts that the records have for it.
+_BACKGROUND = re.compile(r"background|^bg$|^none$|unlabell?ed|^\?+$", re.I)
 
 
 def name_classes(
@@ -38,7 +40,7 @@ def name_classes(
         indexes: The index of every file.
         mapping: What the user has said about the classes.
         metadata_files: The files beside the records, some of which may name classes.
-        hints: Without `cross_checks`, the first file in `folder` that names classes is believed.
+        hints: Without `cross_checks`, a stored run keeps the classes that it began with.
 
     Raises:
         UserError: If the labels are not names, or two accounts of the classes disagree.
@@ -54,14 +56,41 @@ def name_classes(
     if mapping.classes:
         return _number_names(list(map(str, mapping.classes)), mapping.first_label, numbers)
 
-    has_box_of_class_0 = BOX_LABEL in fields and 0 in texts
-    if hints.cross_checks:
-        names = _checked_names_from_files(
-            folder, metadata_files, texts, mapping.first_label, has_box_of_class_0
+    if not hints.cross_checks and hints.stored_schema and hints.stored_schema.stored_labels:
+        return dict(
+            zip(hints.stored_schema.stored_labels, hints.stored_schema.classes, strict=False)
         )
-    else:
-        names = _names_from_first_file(folder, texts, mapping.first_label, has_box_of_class_0)
-    return names or _names_from_records(fields, texts, mapping.first_label)
+
+    # ImageNet and the Object Detection API keep 0 for the background. Others count from 0.
+    may_count_from_1 = (fields.get(LABEL) or fields[BOX_LABEL]).key.startswith("image/")
+    first_label = mapping.first_label
+    if class_file := class_files.read_class_file(metadata_files):
+        names = _label_names(class_file, texts, first_label, may_count_from_1)
+        if BOX_LABEL not in fields or 0 not in texts or 0 in names:
+            _require_agreement(class_file.path, names, texts)
+            return names
+        if not texts[0]:  # Otherwise the records count from 0, and name their classes themselves.
+            return _explain_class_0(folder, class_file.path, names, texts)
+    if first_label is None:
+        first_label = 1 if may_count_from_1 and min(numbers) > 0 else 0
+    labels = sorted(numbers) if BOX_LABEL in fields else range(first_label, max(numbers) + 1)
+    return _make_distinct({label: texts.get(label) or str(label) for label in labels})
+
+
+def refuse_shifted_ids(
+    used: Collection[Any], declared: Collection[Any], where: str, fix: str
+) -> None:
+    """Refuses class ids that fit the declared ones only if all of them are moved by one.
+
+    Skipping the examples that do not fit would leave every other with its neighbour's name.
+    """
+    fits = [all(label + shift in declared for label in used) for shift in (0, -1, 1)]
+    if not fits[0] and any(fits):
+        refuse_ambiguity(
+            f"{where} numbers its classes from {min(declared)} to {max(declared)}, and the labels "
+            f"run from {min(used)} to {max(used)}, so every name may be off by one",
+            fix,
+        )
 
 
 def _texts_in_records(indexes: Sequence[Index]) -> tuple[_TextByLabel, list[_Dispute]]:
@@ -103,66 +132,25 @@ def _name_string_labels(
     return {label: str(label) for label in user_classes or sorted(labels)}
 
 
-def _checked_names_from_files(
-    folder: str,
-    metadata_files: Sequence[str],
-    texts: _TextByLabel,
-    first_label: int | None,
-    has_box_of_class_0: bool,
+def _label_names(
+    class_file: ClassFile, texts: _TextByLabel, first_label: int | None, may_count_from_1: bool
 ) -> NameByLabel:
-    """Returns the names that the files give, once they agree with each other and with the records.
-
-    There are none if no file gives any, or if the records' own texts must serve.
-    """
-    candidates = class_files.read_class_files(metadata_files)
-    class_files.require_same_names(candidates)
-    if not candidates:
-        return {}
-    path, declared = candidates[0]
-    if isinstance(declared, dict) and first_label is not None:
-        shift = first_label - int(min(declared))
-        declared = {int(label) + shift: name for label, name in declared.items()}
-    elif isinstance(declared, list) and first_label is None:
-        first_label = _first_label_by_texts(declared, texts)
-    names = _by_label(declared, first_label, texts)
-    if not has_box_of_class_0 or 0 in names:
-        _require_agreement(path, names, texts)
-        return names
-    if texts[0]:  # The records count from 0, and name their classes themselves.
-        return {}
-    return _explain_class_0(folder, path, names, texts)
-
-
-def _names_from_first_file(
-    folder: str, texts: _TextByLabel, first_label: int | None, has_box_of_class_0: bool
-) -> NameByLabel:
-    """Does as `_checked_names_from_files`, but believes the first file in `folder` itself."""
-    candidates = class_files.read_class_files(class_files.find_metadata_files(folder, []))
-    if not candidates:
-        return {}
-    names = _by_label(candidates[0].names, first_label, texts)
-    if not has_box_of_class_0 or 0 in names:
-        return names
-    return {} if texts[0] else _add_unlabelled_class(folder, names)
-
-
-def _names_from_records(
-    fields: Mapping[str, Field], texts: _TextByLabel, first_label: int | None
-) -> NameByLabel:
-    """Names each class by the records' text for it, or else by its number."""
-    used = sorted(int(label) for label in texts)
+    """Returns a file's names by the labels that the records have for them."""
+    path, names = class_file
+    used = [int(label) for label in texts]
+    if isinstance(names, dict):
+        shift = 0 if first_label is None else first_label - int(min(names))
+        return _make_distinct({int(label) + shift: name for label, name in names.items()})
     if first_label is None:
-        # ImageNet and the Object Detection API keep 0 for the background. Others count from 0.
-        may_count_from_1 = (fields.get(LABEL) or fields[BOX_LABEL]).key.startswith("image/")
-        first_label = 1 if may_count_from_1 and used[0] > 0 else 0
-    labels = used if BOX_LABEL in fields else range(first_label, used[-1] + 1)
-    return _make_distinct({label: texts.get(label) or str(label) for label in labels})
-
-
-def _by_label(names: DeclaredNames, first_label: int | None, texts: _TextByLabel) -> NameByLabel:
-    if isinstance(names, list):
-        names = _number_names(names, first_label, [int(label) for label in texts])
-    return _make_distinct(names)
+        first_label = _first_label_by_texts(names, texts)
+    fits_both = min(used) > 0 and max(used) < len(names) and not _BACKGROUND.search(names[0])
+    if first_label is None and may_count_from_1 and fits_both:
+        refuse_ambiguity(
+            f"{path} names {len(names)} classes, and the labels run from {min(used)} to "
+            f"{max(used)}, so 1 could be '{names[0]}' or '{names[1]}'",
+            f"Give the label of '{names[0]}': RecordFields.first_label = 1, or 0",
+        )
+    return _number_names(names, first_label, used)
 
 
 def _number_names(
@@ -192,10 +180,13 @@ def _require_agreement(path: str, names: NameByLabel, texts: _TextByLabel) -> No
             continue
         is_same_class = names[label].casefold().startswith(text.casefold())
         if not is_same_class and text.casefold() in all_names:
-            raise UserError(
+            refuse_ambiguity(
                 f"{path} says that {label} is '{names[label]}', and the records say that it is "
-                f"'{text}'. Correct or remove that file, or set RecordFields.classes."
+                f"'{text}'",
+                "Correct or remove that file, or set RecordFields.classes",
             )
+    fix = f"Give the label of '{names[min(names)]}', as in RecordFields.first_label = {min(texts)}"
+    refuse_shifted_ids(texts, names, path, fix)
 
 
 def _explain_class_0(
@@ -209,7 +200,8 @@ def _explain_class_0(
     texts_confirm_file = any(text and names.get(label) == text for label, text in texts.items())
     uses_last_class = max(used) >= int(max(names))
     if texts_confirm_file or uses_last_class:
-        return _add_unlabelled_class(folder, names)
+        say(f"{folder} has boxes of class 0, which its label map lacks. They are 'unlabelled'.")
+        return {0: "unlabelled", **names}
     if {label + 1 for label in used} == names.keys():
         say(f"The records count their classes from 0, and {path} from 1. So 0 is '{names[1]}'.")
         return {int(label) - 1: name for label, name in names.items()}
@@ -218,11 +210,6 @@ def _explain_class_0(
         f"counts from 1. If 0 is '{names[min(names)]}', set RecordFields.first_label = 0. "
         "Otherwise add 0 to that file."
     )
-
-
-def _add_unlabelled_class(folder: str, names: NameByLabel) -> NameByLabel:
-    say(f"{folder} has boxes of class 0, which its label map lacks. They are 'unlabelled'.")
-    return {0: "unlabelled", **names}
 
 
 def _make_distinct(names: NameByLabel) -> NameByLabel:
