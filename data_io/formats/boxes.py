@@ -1,11 +1,13 @@
 """Converts annotated boxes to fractions of the upright image, and checks that they fit it."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from data_io.base.errors import BadExample, UserError
+from data_io.base.console import say
+from data_io.base.errors import BadExample, UserError, abridged
 from data_io.formats.listing import Box, Item, Listing
-from data_io.hints import Hints
+from data_io.formats.tree import Tree
+from data_io.hints import Hints, Layout
 from data_io.images import exif_orientation, image_files
 from data_io.images.exif_orientation import upright_box
 from data_io.images.image_files import StoredImage
@@ -22,6 +24,7 @@ NOTES = (_OTHER_SIZE, _SCALED, _NO_AREA, _OVERRUN)
 # A box may overrun by this fraction of a side, plus one pixel. Tools round, and some count from 1.
 _TOLERANCE = 0.02
 _IMAGES_TO_SAMPLE = 100
+_MIN_LOST_IMAGES = 3  # Public data sets have a stray label file or two.
 
 
 class BadBox(BadExample):
@@ -134,6 +137,20 @@ def _boxes_use_declared_size(
         f"and the image is {width:g}x{height:g}. Say which size the boxes go by: "
         "DataOptions.box_frame = 'annotation', or 'image'."
     )
+
+
+def leave_out_lost_labels(tree: Tree, listing: Listing, paths: list[str], layout: Layout) -> None:
+    """Notes the label files that have no image, and refuses so many as a broken copy leaves."""
+    listing.leave_out("are labels without an image", paths)
+    if len(paths) >= max(_MIN_LOST_IMAGES, len(listing.items) / 10):
+        problem = f"{len(paths):,} label files have no image, such as {paths[0]}"
+        tree.hints.refuse_unless_settled(problem, "Restore or rename the images", layout)
+
+
+def name_unused_classes(path: str, declared: Iterable[str], listing: Listing) -> None:
+    """Prints the classes that a file declares, and that the listing lacks."""
+    if unused := [name for name in declared if name not in {*listing.classes, "background"}]:
+        say(f"{path} names classes that no annotation has, which are left out: {abridged(unused)}.")
 
 
 def sample_overrunning_boxes(listing: Listing) -> tuple[list[Box], int]:

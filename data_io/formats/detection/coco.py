@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from data_io.base.errors import BadExample, Faults, UserError
-from data_io.base.splits import TEST, TRAIN
+from data_io.base.splits import TEST
 from data_io.base.text import parse_number
 from data_io.formats.listing import (
     Box,
@@ -23,7 +23,8 @@ from data_io.formats.segmentation.mask_palettes import BACKGROUND
 from data_io.formats.tree import Tree
 from data_io.hints import MaskPalette
 from data_io.schema import IGNORED_PIXEL
-from data_io.storage.text_files import read_json, read_text
+from data_io.sources.tfrecord.classes.class_names import refuse_shifted_ids
+from data_io.storage.text_files import read_json, read_start
 
 JsonObject = dict[str, Any]
 
@@ -43,7 +44,7 @@ def find_annotation_files(tree: Tree) -> list[str]:
 
 
 def _is_coco(path: str) -> bool:
-    text = read_text(path)
+    text = read_start(path, size=-1)
     return '"categories"' in text and ('"images"' in text or '"annotations"' in text)
 
 
@@ -64,6 +65,7 @@ def read(tree: Tree, paths: Sequence[str], faults: Faults) -> Listing:
             is_unlabelled = split_of_file(tree, path) == TEST and not document.get("annotations")
             if is_unlabelled:
                 document["annotations"] = []
+            _check_annotations(tree, path, document)
             items = _read_items(tree, path, document, name_by_category, faults)
         except (KeyError, TypeError, AttributeError) as error:
             raise UserError(
@@ -92,6 +94,20 @@ def _read_categories(path: str, document: JsonObject) -> dict[str, str]:
     return name_by_category
 
 
+def _check_annotations(tree: Tree, path: str, document: JsonObject) -> None:
+    """Refuses category ids that are off by one, and regions to ignore that would be objects."""
+
+    def numbers(entries: str, key: str) -> set[int]:
+        ids = {_normalize_id(entry[key]).strip() for entry in document[entries]}
+        return set(map(int, filter(str.isdecimal, ids)))
+
+    used = numbers("annotations", "category_id")
+    refuse_shifted_ids(used, numbers("categories", "id"), path, "Correct its categories' ids")
+    if any(box.get("ignore") == 1 and not box.get("iscrowd") for box in document["annotations"]):
+        problem = f"{path} marks annotations with `ignore`, which would be read as objects"
+        tree.hints.refuse_unless_settled(problem, "Give them `iscrowd: 1` too", "coco")
+
+
 def _read_items(
     tree: Tree, path: str, document: JsonObject, name_by_category: dict[str, str], faults: Faults
 ) -> list[Item]:
@@ -115,7 +131,7 @@ def _read_items(
             faults.add(where, cause)
             bad_image_ids.add(image_id)
 
-    split = split_of_file(tree, path) or TRAIN
+    split = split_of_file(tree, path) or ""
     # The images of instances_val2017.json are in a folder val2017.
     near = os.path.splitext(tree.relative(path))[0].replace("_", "/")
     items = []

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
 from data_io.base.errors import BadExample, Faults, UserError
-from data_io.base.splits import TRAIN, split_named
+from data_io.base.splits import split_named
 from data_io.base.text import clean_name, parse_number
+from data_io.formats.boxes import name_unused_classes
 from data_io.formats.listing import (
     Box,
     Item,
@@ -40,8 +41,11 @@ def read(tree: Tree, paths: Sequence[str], faults: Faults) -> Listing:
         UserError: If a file is damaged or is CVAT for video, or the files contradict each other.
     """
     items_by_file: dict[str, list[Item]] = {}
+    declared: list[str] = []
     for path in paths:
-        for image in _image_elements(path):
+        root = _parse(path)
+        declared += [clean_name(name.text or "") for name in root.findall("meta//label/name")]
+        for image in root.findall("image"):
             file_items = items_by_file.setdefault(path, [])
             try:
                 file_items.append(_read_item(tree, path, image))
@@ -59,17 +63,18 @@ def read(tree: Tree, paths: Sequence[str], faults: Faults) -> Listing:
         listing.leave_out("are images without just one tag", untagged)
         labels = (item.label for item in items if item.label)
     listing.classes = sorted_classes(labels, paths[0])
+    name_unused_classes(paths[0], dict.fromkeys(declared), listing)
     return listing
 
 
-def _image_elements(path: str) -> list[Element]:
+def _parse(path: str) -> Element:
     try:
         root = parse_xml(path, "annotations")
     except BadExample as cause:
         raise UserError(f"{path}: {cause}. Export it again.") from None
     if root.find("track") is not None:
         raise UserError(f"{path} is CVAT for video. Export it as CVAT for images, or as COCO.")
-    return root.findall("image")
+    return root
 
 
 def _read_item(tree: Tree, path: str, image: Element) -> Item:
@@ -79,7 +84,7 @@ def _read_item(tree: Tree, path: str, image: Element) -> Item:
     tags = [clean_name(tag.get("label", "")) for tag in image.findall("tag")]
     boxes = [_read_box(shape, f"{path}, image {name}") for shape in image if shape.tag != "tag"]
     size = parse_number(image.get("width", "0")), parse_number(image.get("height", "0"))
-    split = split_named(subset) or split_of_file(tree, path) or tree.split_of(image_path) or TRAIN
+    split = split_named(subset) or split_of_file(tree, path) or tree.split_of(image_path) or ""
     label = tags[0] if len(tags) == 1 else None
     return Item(image_path, tree.relative(image_path), split, label, boxes, declared_size=size)
 

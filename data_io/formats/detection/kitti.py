@@ -1,15 +1,17 @@
 """Reads KITTI: a text file for each image, with a class and 14 or 15 numbers on each line."""
 
+import os
 import re
 from collections.abc import Sequence
 
 from data_io.base.errors import Faults
-from data_io.base.splits import TEST, TRAIN
+from data_io.base.splits import TEST
 from data_io.base.text import clean_name, parse_number
 from data_io.formats import pairing
+from data_io.formats.boxes import leave_out_lost_labels
 from data_io.formats.listing import Box, Item, Listing, sorted_classes
 from data_io.formats.tree import Tree
-from data_io.storage.text_files import read_text
+from data_io.storage.text_files import read_start, read_text
 
 _BOX_LINE = re.compile(r"^[ \t]*([^\d\s]\S*)((?:[ \t]+[-+\d.,eE]+){14,15})[ \t]*$", re.M)
 _EDGE_VALUES = slice(3, 7)  # Truncation, occlusion and angle come before the box.
@@ -32,7 +34,7 @@ def read(tree: Tree, faults: Faults) -> Listing:
         except ValueError as cause:
             faults.add(path, cause)
             continue
-        items.append(Item(image, tree.relative(image), tree.split_of(image) or TRAIN, boxes=boxes))
+        items.append(Item(image, tree.relative(image), tree.split_of(image) or "", boxes=boxes))
 
     labels = (box.label for item in items for box in item.boxes if not box.crowd)
     classes = sorted_classes(labels, tree.root)
@@ -41,13 +43,19 @@ def read(tree: Tree, faults: Faults) -> Listing:
         for image in tree.images
         if image not in label_by_image and tree.split_of(image) == TEST
     ]
-    return Listing(
+    listing = Listing(
         [_expand_dont_care(item, classes) for item in items],
         classes,
         has_boxes=True,
         described_by=list(label_by_image.values()),
         unlabelled=unlabelled,
     )
+    matched = set(label_by_image.values())
+    folders = set(map(os.path.dirname, matched))
+    beside = {path for path in tree.files_ending(".txt") if os.path.dirname(path) in folders}
+    lost = [path for path in sorted(beside - matched) if _BOX_LINE.search(read_start(path))]
+    leave_out_lost_labels(tree, listing, lost, "kitti")
+    return listing
 
 
 def _parse_boxes(path: str, lines: Sequence[str]) -> list[Box]:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from data_io.base.errors import BadExample, Faults, UserError
-from data_io.base.splits import TRAIN
 from data_io.base.text import parse_number
 from data_io.formats.listing import (
     Box,
@@ -61,7 +60,7 @@ def _read_item(tree: Tree, path: str, document: Mapping[str, Any]) -> Item:
     ]
     width = parse_number(str(document.get("imageWidth") or 0))
     height = parse_number(str(document.get("imageHeight") or 0))
-    split = tree.split_of(path) or tree.split_of(image) or TRAIN
+    split = tree.split_of(path) or tree.split_of(image) or ""
     return Item(image, tree.relative(image), split, boxes=boxes, declared_size=(width, height))
 
 

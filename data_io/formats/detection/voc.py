@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element
 from data_io.base.errors import BadExample, Faults, UserError
 from data_io.base.splits import TEST, TRAIN, split_mentioned_in, split_named
 from data_io.base.text import clean_name, parse_number
+from data_io.formats.boxes import name_unused_classes
 from data_io.formats.listing import Box, Item, Listing, box_labels, enclosing_edges, sorted_classes
 from data_io.formats.markup import child_text, parse_xml
 from data_io.formats.tree import Tree, stem_of
@@ -74,6 +75,9 @@ def read(tree: Tree, faults: Faults) -> Listing:
 
     _add_unannotated_images(tree, listing, split_by_stem, paths, faults)
     listing.classes = sorted_classes(box_labels(listing.items), tree.root)
+    for path in tree.files_ending("/labels.txt", "/classes.txt", "/labelmap.txt", ".pbtxt"):
+        pattern = r"""\bname: *["'](.*?)["']""" if path.endswith(".pbtxt") else r"(?m)^\w[^:\n]*"
+        name_unused_classes(path, map(clean_name, re.findall(pattern, read_start(path))), listing)
     return listing
 
 
@@ -108,7 +112,7 @@ def _read_item(tree: Tree, path: str, root: Element, listed_split: str | None) -
     ]
     width = parse_number(child_text(root, "size/width") or "0")
     height = parse_number(child_text(root, "size/height") or "0")
-    split = listed_split or tree.split_of(path) or tree.split_of(image) or TRAIN
+    split = listed_split or tree.split_of(path) or tree.split_of(image) or ""
     return Item(image, tree.relative(image), split, boxes=boxes, declared_size=(width, height))
 
 
@@ -157,7 +161,7 @@ def _read_image_sets(paths: Sequence[str]) -> dict[str, str]:
     split_by_stem: dict[str, str] = {}
     trainval_stems = []
     for path, name in (plain_lists or all_lists).items():
-        lines = read_names(path)
+        lines = read_names(path, skip_comments=True)
         if not plain_lists:
             lines = [re.sub(r"\s+-?[01]$", "", line) for line in lines]
         stems = [re.sub(r"\.(jpe?g|png)$", "", line, flags=re.I) for line in lines]

@@ -19,7 +19,7 @@ EXTENSIONS = (".yaml", ".yml", ".data")
 NameByIndex = dict[int, str]
 
 _NULLS = ("", "~", "null")
-_CLASSES_KEY = re.compile(r"""(^|[{,])\s*["']?(names|nc)["']?\s*[:=]""", re.M)
+_CLASSES_KEY = re.compile(r"""(^|[{,])\s*["']?(names|nc|kpt_shape)["']?\s*[:=]""", re.M)
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -70,7 +70,7 @@ class YoloConfig:
 
 
 def find_configs(tree: Tree) -> list[str]:
-    """Returns the YAML and .data files in the tree that name or count classes."""
+    """Returns the YAML and .data files in the tree that name or count classes, or keypoints."""
     paths = tree.files_ending(*EXTENSIONS)
     return [path for path in paths if _CLASSES_KEY.search(read_start(path))]
 

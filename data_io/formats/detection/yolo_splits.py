@@ -17,14 +17,16 @@ from data_io.hints import refuse_ambiguity
 def splits_from_tree(tree: Tree, listing: Listing, faults: Faults) -> dict[str, str]:
     """Returns each image's split, by lists at the top of the tree or else by its folders.
 
-    Any lists are added to `listing.described_by`.
+    It is empty if neither gives one. Any lists are added to `listing.described_by`.
     """
     top_level = [path for path in tree.files_ending(".txt") if not tree.folder_of(path)]
     split_by_list = split_lists.find_split_lists(tree, top_level)
+    if not split_by_list:  # FiftyOne lists all of the images.
+        split_by_list = {path: "" for path in top_level if path.endswith("/images.txt")}
     listing.described_by.extend(split_by_list)
     if split_by_image := split_lists.read_split_lists(tree, split_by_list, faults):
         return split_by_image
-    return {image: tree.split_of(image) or TRAIN for image in tree.images}
+    return {image: tree.split_of(image) or "" for image in tree.images}
 
 
 def splits_from_config(
