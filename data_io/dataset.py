@@ -23,10 +23,11 @@ from data_io.schema import MASK, Schema
 from data_io.sources import groups, holdout
 from data_io.sources.arrays.source import ArraySource
 from data_io.sources.joined import Joined
-from data_io.sources.protocols import Columnar, Packable, Storage, group_numbers
+from data_io.sources.protocols import Columnar, Packable, Storage, group_numbers, metadata
 from data_io.sources.source import Source
 from data_io.sources.tfrecord.schemas import RecordFields
 from data_io.sources.views import Renumbered
+from data_io.splitting import ties
 from data_io.storage import files
 from data_io.tabular.parts import is_dataframe
 
@@ -50,6 +51,9 @@ class DataOptions:
     Attributes:
         train_splits: The splits to train on.
         holdout: The fraction of the training data to validate on, if there is no validation split.
+        holdout_by: 'auto' looks for groups and for drift over time, and 'random' does not. The name
+            of a column holds out the rows that are latest by it.
+        score_trained_examples: Whether to score validation examples that are trained on as well.
         skip_bad: Whether to leave bad examples out, in place of stopping.
         skip_budget: The most bad examples that may be left out. None suits the size of the data.
         fields: The keys of TFRecords whose schema is not recognised.
@@ -83,6 +87,8 @@ class DataOptions:
     columns: Mapping[str, ColumnKind] = dataclasses.field(default_factory=dict)
     missing_values: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     encoding: str | None = None
+    holdout_by: str = ties.AUTO
+    score_trained_examples: bool = False
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -232,6 +238,10 @@ def training_source(splits: Mapping[str, Source], options: DataOptions) -> Sourc
     groups_by_split = [group_numbers(source) for source in (first, *others)]
     known_groups = [numbers for numbers in groups_by_split if numbers is not None]
     joined = with_defaults(first, Storage).followed_by(others)
+    by_split = [metadata(source) for source in (first, *others)]
+    joined = groups.with_metadata(
+        joined, {name: np.concatenate([each[name] for each in by_split]) for name in by_split[0]}
+    )
     return groups.with_group_numbers(joined, np.concatenate(known_groups) if known_groups else None)
 
 

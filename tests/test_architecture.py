@@ -45,7 +45,7 @@ LAYERS = {
         "inspection",
         "packing tabular",
         "formats",
-        "pipeline",
+        "pipeline splitting",
         "sources",
         "images order permutation user_datasets",
         "storage",

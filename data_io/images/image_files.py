@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -12,6 +13,7 @@ from data_io.base.limits import MAX_PIXELS, MAX_RECORD_BYTES, MAX_SIDE
 from data_io.hints import PixelRange
 from data_io.images import depth
 from data_io.images.exif_orientation import EXIF_SEARCH_BYTES, UPRIGHT, orientation_of, swaps_sides
+from data_io.images.perceptual_hash import hash_image
 from data_io.storage import files
 
 _JPEG_EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif")
@@ -41,6 +43,7 @@ class StoredImage:
         height: Its height.
         orientation: The original file's EXIF orientation.
         became_black: Whether scaling a high-bit-depth image to 8 bits made a picture all black.
+        perceptual_hash: The hash by which its near-duplicates are found.
     """
 
     content: bytes
@@ -48,6 +51,7 @@ class StoredImage:
     height: int
     orientation: int
     became_black: bool = False
+    perceptual_hash: Sequence[int] = ()
 
 
 def read_image_file(path: str) -> bytes:
@@ -158,7 +162,7 @@ def to_stored_image(
             content = encode_image(resized, "JPEG")
         else:
             content = encode_image(resized, "PNG")
-    return StoredImage(content, width, height, orientation, is_lost)
+    return StoredImage(content, width, height, orientation, is_lost, hash_image(image).tolist())
 
 
 def _replace_pixels(image: Image.Image, pixels: np.ndarray) -> Image.Image:

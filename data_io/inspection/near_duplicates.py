@@ -1,34 +1,15 @@
-"""Finding images that show the same thing without being equal, as two photos of one part do."""
+"""Listing the near-duplicate images that could lie on both sides of a split."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
 
-from data_io.base.console import progress
-from data_io.base.errors import BadExample
-from data_io.base.parallel import ordered_map
 from data_io.base.splits import TRAIN, VALIDATION
-from data_io.images import image_files
-from data_io.schema import IMAGE
-from data_io.sources import digests, holdout, protocols
+from data_io.images.perceptual_hash import close_pairs
+from data_io.sources import protocols
 from data_io.sources.source import Source
-
-_MAX_IMAGES_PER_SPLIT = 10_000  # Every pair is compared.
-_THUMBNAIL_SIDE = 32
-_SHADING_SIDE = 6
-_MIN_SIMILARITY = 0.9
-_ROWS_PER_BLOCK = 1024
-
-
-class _Images(NamedTuple):
-    """A sample of a split, with a descriptor and a digest for each image."""
-
-    source: Source
-    descriptors: np.ndarray
-    digests: np.ndarray
+from data_io.splitting import near_duplicates
 
 
 def find_near_duplicates(splits: Mapping[str, Source]) -> list[dict[str, Any]]:
@@ -40,54 +21,34 @@ def find_near_duplicates(splits: Mapping[str, Source]) -> list[dict[str, Any]]:
     Returns:
         For each such image, its "split", its "id", and the id of the training image it is "like".
     """
-    if TRAIN not in splits or not digests.has_image(splits[TRAIN].schema.fields):
+    if TRAIN not in splits:
         return []
-    samples = {name: holdout.sample(split, _MAX_IMAGES_PER_SPLIT) for name, split in splits.items()}
-    train = _describe_images(samples[TRAIN])
-    near_duplicates = []
-    for name, source in samples.items():
-        if name == TRAIN and VALIDATION not in splits:
-            pairs = _similar_pairs(train, train, protocols.group_numbers(source))
-        elif name != TRAIN and IMAGE in source.schema.fields:
-            pairs = _similar_pairs(_describe_images(source), train, groups=None)
-        else:
+    train = splits[TRAIN]
+    pairs = []
+    for name, source in splits.items():
+        if name == TRAIN and VALIDATION in splits:
             continue
-        near_duplicates += [{"split": name, "id": image, "like": like} for image, like in pairs]
-    return near_duplicates
+        indexes, train_indexes = _pairs(source, train)
+        if len(indexes):
+            names = zip(source.names(indexes), train.names(train_indexes), strict=True)
+            pairs += [{"split": name, "id": image, "like": like} for image, like in names]
+    return pairs
 
 
-def _similar_pairs(
-    images: _Images, train: _Images, groups: np.ndarray | None
-) -> Iterator[tuple[str, str]]:
-    """Yields the name of each image that is like one in `train`, with that of the most alike."""
-    for start in range(0, len(images.source), _ROWS_PER_BLOCK):
-        block = slice(start, start + _ROWS_PER_BLOCK)
-        similarity = images.descriptors[block] @ train.descriptors.T
-        similarity[images.digests[block, None] == train.digests] = 0
-        if groups is not None:
-            similarity[groups[block, None] == groups] = 0
-        rows = np.flatnonzero(similarity.max(axis=1) > _MIN_SIMILARITY)
-        if len(rows):
-            names = images.source.names(rows + start)
-            nearest_names = train.source.names(similarity[rows].argmax(axis=1))
-            yield from zip(names, nearest_names, strict=True)
+def _pairs(source: Source, train: Source) -> np.ndarray:
+    """Returns two rows: the indexes of such images in `source`, and of their likes in `train`."""
+    sources = [train] if source is train else [train, source]
+    hashes = [near_duplicates.image_hashes(each) for each in sources]
+    if any(each is None for each in hashes):
+        return np.zeros((2, 0), np.int64)
+    pairs = close_pairs(np.concatenate(hashes), near_duplicates.SAME_SCENE)  # type: ignore[arg-type]
+    pairs = pairs[np.argsort(pairs[:, 2], kind="stable"), :2]
+    images, likes = np.stack([pairs, pairs[:, ::-1]], axis=1).reshape(-1, 2).T
 
-
-def _describe_images(source: Source) -> _Images:
-    contents = (example[IMAGE] for example in source.select([IMAGE]).examples())
-    descriptors = ordered_map(_descriptor, contents)
-    rows = list(progress(descriptors, "Comparing images", len(source), "images"))
-    return _Images(source, np.array(rows, np.float32), source.digests())
-
-
-def _descriptor(content: bytes) -> np.ndarray:
-    """Returns a thumbnail's detail as a unit vector, without its exposure and its shading."""
-    with contextlib.suppress(BadExample, OSError):  # `describe.verify` reports a bad image.
-        image = image_files.open_header(content)
-        image.draft("L", (2 * _THUMBNAIL_SIDE, 2 * _THUMBNAIL_SIDE))
-        grey = ImageOps.exif_transpose(image).convert("F")
-        thumbnail = grey.resize((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), Image.Resampling.BOX)
-        shading = thumbnail.resize((_SHADING_SIDE, _SHADING_SIDE)).resize(thumbnail.size)
-        detail = np.asarray(thumbnail) - np.asarray(shading)
-        return detail.ravel() / (np.linalg.norm(detail) + 1)
-    return np.zeros(_THUMBNAIL_SIDE * _THUMBNAIL_SIDE)
+    keys = protocols.group_numbers(train) if source is train else None
+    if keys is None:
+        keys = np.concatenate([each.digests() for each in sources])
+    first_image = len(keys) - len(source)
+    counts = (images >= first_image) & (likes < len(train)) & (keys[images] != keys[likes])
+    indexes, closest = np.unique(images[counts], return_index=True)
+    return np.stack([indexes - first_image, likes[counts][closest]])

@@ -6,7 +6,6 @@ from typing import Any
 import tabulate
 
 from data_io.base.errors import abridged
-from data_io.base.grouping import EXAMPLE_FLAG
 from data_io.base.splits import TRAIN, VALIDATION
 from data_io.tabular import profile
 
@@ -55,15 +54,14 @@ def _equal_example_lines(title: str, groups: Sequence[Any]) -> Iterator[str]:
 def _near_duplicate_lines(pairs: Sequence[Mapping[str, str]]) -> Iterator[str]:
     for split in dict.fromkeys(pair["split"] for pair in pairs):
         split_pairs = [pair for pair in pairs if pair["split"] == split]
-        others = "others, and holding out may part them" if split == TRAIN else "images of train"
+        others = (
+            "others, and a holdout keeps them together" if split == TRAIN else "images of train"
+        )
         yield f"Near-duplicates: {len(split_pairs):,} images of {split} look like {others}"
         for pair in split_pairs[:_FILES_SHOWN]:
             yield f"  {pair['id']} and {pair['like']}"
-    if pairs:
-        yield (
-            "If those show the same part, scores will be too high. Keep them together with "
-            f"--group=COLUMN, or with a pattern of their names, as in {EXAMPLE_FLAG}."
-        )
+    if any(pair["split"] != TRAIN for pair in pairs):
+        yield "If those show the same part, scores will be too high. Move them into one split."
 
 
 def _split_lines(name: str, split: Mapping[str, Any]) -> Iterator[str]:

@@ -22,6 +22,7 @@ from data_io.sources.source import Source
 from data_io.sources.tfrecord import packed
 from data_io.sources.tfrecord.examples import Values
 from data_io.sources.tfrecord.index import ORIGINAL_DIGEST
+from data_io.splitting.ties import Examples
 
 
 class ImageOptions(NamedTuple):
@@ -37,6 +38,7 @@ class ConvertedRecord(NamedTuple):
     payload: bytes
     values: Values  # What the payload holds, and the digest of the original image.
     note_counts: Sequence[int] = (0,) * len(boxes.NOTES)  # How often each of those notes applies.
+    perceptual_hash: Sequence[int] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,17 +48,15 @@ class SplitToPack:
     Attributes:
         schema: What its records will hold.
         size: The number of its examples, bad ones included.
-        labels: Each example's class, if that is known.
         groups: Each example's group, if there are groups.
-        digests: Returns each example's digest, which may take reading them all.
+        examples: Returns what a holdout is chosen from, which may take reading them all.
         records: From sorted indexes to (index, record) for each of them that is not bad.
     """
 
     schema: Schema
     size: int
-    labels: np.ndarray | None
     groups: np.ndarray | None
-    digests: Callable[[], np.ndarray]
+    examples: Callable[[], Examples]
     records: Callable[[np.ndarray], Iterator[tuple[int, ConvertedRecord]]]
 
 
@@ -86,19 +86,21 @@ def split_from_source(source: Source, image_options: ImageOptions, faults: Fault
             original_digest = int(source_digests()[index]) if has_image else 0
             yield Job(index, source.where(index), size, (values, original_digest))
 
-    def all_digests() -> np.ndarray:
-        if has_image or not packable.needs_packing:
-            return source_digests()
+    def examples() -> Examples:
+        if not packable.needs_packing:
+            return Examples(source_digests(), source.labels(), {}, source)
+        if has_image:
+            return Examples(source_digests(), source.labels(), {})
         # TensorFlow cannot read this source, so the digests are of the records as they are stored.
         contents = (repr(values).encode() for _, values in packable.stored())
-        return np.fromiter(map(digests.digest_bytes, contents), np.uint64)
+        stored_digests = np.fromiter(map(digests.digest_bytes, contents), np.uint64)
+        return Examples(stored_digests, source.labels(), {})
 
     return SplitToPack(
         schema=schema,
         size=len(source),
-        labels=source.labels(),
         groups=protocols.group_numbers(source),
-        digests=all_digests,
+        examples=examples,
         records=lambda indexes: convert_all(convert, jobs(indexes), faults),
     )
 

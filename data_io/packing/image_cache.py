@@ -8,6 +8,7 @@ afresh would give, down to its fingerprint, so nothing about a run depends on wh
 
 import functools
 import hashlib
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -19,9 +20,11 @@ from data_io.base.errors import Faults, UserError
 from data_io.formats.boxes import NOTES
 from data_io.formats.listing import Item, Listing
 from data_io.hints import PixelRange
+from data_io.images import perceptual_hash
 from data_io.packing import listings
 from data_io.packing.conversion import ConvertedRecord, ImageOptions, SplitToPack
 from data_io.schema import Schema
+from data_io.sources import groups
 from data_io.sources.digests import digest_bytes, isin_sorted
 from data_io.sources.source import Source
 from data_io.sources.tfrecord import framing, packed
@@ -35,7 +38,8 @@ from data_io.storage import cache, cache_folder, files, locks
 _KEY_TABLE_SUFFIX = ".keys.npy"
 _KEY_ROW = 0
 _CHECKSUM_ROW = 1
-_FIRST_NOTE_ROW = 2  # From here on, a count for each of the notes about boxes.
+_HASH_ROWS = slice(2, 2 + perceptual_hash.WORDS)
+_FIRST_NOTE_ROW = _HASH_ROWS.stop  # From here on, a count for each of the notes about boxes.
 
 _KeyTables = dict[str, np.ndarray]  # By the path of the shard.
 
@@ -67,10 +71,23 @@ def open_listing(listing: Listing, faults: Faults) -> dict[str, Source]:
             selections[name] = selection
     if not selections:
         raise UserError(f"No example is usable. {''.join(faults.descriptions[:1])}")
-    if all(view.fingerprint() == view.below.fingerprint() for view in selections.values()):
-        # The shards hold exactly these records, so they can be read directly.
-        return {name: view.below for name, view in selections.items()}
-    return dict(selections)
+    # If the shards hold exactly these records, they can be read directly.
+    is_exact = all(view.fingerprint() == view.below.fingerprint() for view in selections.values())
+    table = _join_tables(key_tables.values())
+    return {
+        name: groups.with_metadata(
+            view.below if is_exact else view, _metadata(listing, items[name], keys[name], table)
+        )
+        for name, view in selections.items()
+    }
+
+
+def _metadata(
+    listing: Listing, items: Sequence[Item], keys: np.ndarray, key_table: np.ndarray
+) -> dict[str, np.ndarray]:
+    is_good, columns = _look_up(keys, key_table)
+    hashes = np.ascontiguousarray(key_table[_HASH_ROWS, columns].T)
+    return listings.metadata(listing, list(itertools.compress(items, is_good)), hashes)
 
 
 # The keys of records and of pools.
@@ -194,7 +211,9 @@ def _write_shards(
 
     def records() -> Iterator[tuple[bytes, Values]]:
         for key, record in progress(keyed_records, f"Packing {split}", count, "examples"):
-            columns.append((key, _checksum(record.payload), *record.note_counts))
+            columns.append(
+                (key, _checksum(record.payload), *record.perceptual_hash, *record.note_counts)
+            )
             yield record.payload, record.values
 
     def save_key_table(path: str) -> None:  # At once, so a bad image further on wastes no shard.
@@ -291,14 +310,19 @@ def _select_records(
     source = TFRecordSource([packed.open_shard(path) for path in paths], schema)
 
     table = _join_tables(key_tables[path] for path in paths)
-    indexes_by_key = np.argsort(table[_KEY_ROW], kind="stable")
-    cached_keys = table[_KEY_ROW][indexes_by_key]
-    good_keys = keys[isin_sorted(keys, cached_keys)]  # A bad image has no record.
-    indexes = indexes_by_key[np.searchsorted(cached_keys, good_keys)]
+    _, indexes = _look_up(keys, table)
 
     lengths = np.concatenate([shard.index.lengths for shard in source.shards])[indexes]
     shard_digests = _digests_of_fresh_shards(lengths, table[_CHECKSUM_ROW][indexes], len(keys))
     return SelectedRecords(source, indexes, shard_digests, int(lengths.sum()))
+
+
+def _look_up(keys: np.ndarray, key_table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns which keys have a record, as a bad image has none, and those records' columns."""
+    columns_by_key = np.argsort(key_table[_KEY_ROW], kind="stable")
+    cached_keys = key_table[_KEY_ROW][columns_by_key]
+    is_good = isin_sorted(keys, cached_keys)
+    return is_good, columns_by_key[np.searchsorted(cached_keys, keys[is_good])]
 
 
 def _digests_of_fresh_shards(

@@ -2,8 +2,7 @@
 
 import collections
 import contextlib
-import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from data_io.formats.listing import Box, Item, Listing
 from data_io.formats.segmentation import masks
 from data_io.hints import PixelRange
 from data_io.images import depth, image_files
+from data_io.images.perceptual_hash import WORDS
 from data_io.packing.conversion import ConvertedRecord, ImageOptions, SplitToPack, make_record
 from data_io.packing.workers import Job, convert_all
 from data_io.schema import (
@@ -29,9 +29,11 @@ from data_io.schema import (
     Field,
     Schema,
 )
-from data_io.sources import digests, groups, holdout
+from data_io.sources import digests, groups, holdout, protocols
 from data_io.sources.tfrecord import schemas
 from data_io.sources.tfrecord.examples import Values
+from data_io.splitting import near_duplicates
+from data_io.splitting.ties import Examples
 from data_io.storage import files
 
 
@@ -69,18 +71,21 @@ def split_from_listing(
         covers_all_data = len(indexes) >= len(listing.items)
         return convert_all(converter.convert, jobs, faults, covers_all_data=covers_all_data)
 
-    labels = None
-    if LABEL in converter.schema.fields:
-        labels = np.array([converter.label_by_name[item.label or ""] for item in items])
+    def examples() -> Examples:
+        labels = None
+        if LABEL in converter.schema.fields:
+            labels = np.array([converter.label_by_name[item.label or ""] for item in items])
+        hashes = _from_files(items, near_duplicates.hash_image_file, (WORDS,))
+        return Examples(file_digests(items), labels, metadata(listing, items, hashes))
+
     group_numbers = None
     if listing.has_groups:
         group_numbers = groups.number_groups(item.group or "" for item in items)
     return SplitToPack(
         schema=converter.schema,
         size=len(items),
-        labels=labels,
         groups=group_numbers,
-        digests=functools.partial(file_digests, items),
+        examples=examples,
         records=records,
     )
 
@@ -132,7 +137,10 @@ class _ItemConverter:
             values[fields[LABEL].key] = [self.label_by_name[item.label]]
             values[schemas.LABEL_TEXT_KEY] = [item.label.encode()]
         record = make_record(values, digests.digest_bytes(original))
-        return record._replace(note_counts=[note_counts[note] for note in boxes.NOTES])
+        return record._replace(
+            note_counts=[note_counts[note] for note in boxes.NOTES],
+            perceptual_hash=image.perceptual_hash,
+        )
 
     def _store_image(self, original: bytes) -> image_files.StoredImage:
         hints = self._listing.hints
@@ -223,17 +231,31 @@ def choose_pixel_range(listing: Listing, extremes: np.ndarray) -> PixelRange | N
     return pixel_range
 
 
+def metadata(listing: Listing, items: Sequence[Item], hashes: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns the items' perceptual hashes and unused columns, as `protocols.metadata` does."""
+    columns = {
+        title: np.array([cells.get(item.name, "").encode() for item in items], object)
+        for title, cells in listing.unused_columns.items()
+    }
+    return columns | {protocols.IMAGE_HASHES: hashes}
+
+
 def file_digests(items: Sequence[Item]) -> np.ndarray:
     """Returns the digest of each image's file, or 0 if it cannot be read."""
+    return _from_files(items, digests.digest_bytes, ())
 
-    def digest_file(item: Item) -> int:
-        return digests.digest_bytes(image_files.read_image_file(item.path))
 
-    result = np.zeros(len(items), np.uint64)
+def _from_files(
+    items: Sequence[Item], hash_content: Callable[[bytes], Any], shape: tuple[int, ...]
+) -> np.ndarray:
+    def hash_file(item: Item) -> Any:
+        return hash_content(image_files.read_image_file(item.path))
+
+    result = np.zeros((len(items), *shape), np.uint64)
     jobs = (_job_for(index, item) for index, item in enumerate(items))
     ignored_faults = Faults(skip=True)  # Converting the image reports the fault.
-    for index, digest in convert_all(digest_file, jobs, ignored_faults):
-        result[index] = digest
+    for index, value in convert_all(hash_file, jobs, ignored_faults):
+        result[index] = value
     return result
 
 

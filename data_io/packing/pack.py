@@ -6,17 +6,18 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from data_io.base.console import progress
+from data_io.base.console import progress, say
 from data_io.base.errors import Faults, UserError
 from data_io.base.splits import TRAIN, VALIDATION
 from data_io.formats.boxes import NOTES
 from data_io.formats.listing import Listing
 from data_io.packing import listings
 from data_io.packing.conversion import ImageOptions, SplitToPack, split_from_source
-from data_io.sources import holdout
+from data_io.sources import groups, holdout
 from data_io.sources.source import Source
 from data_io.sources.tfrecord import packed
 from data_io.sources.tfrecord.examples import Values
+from data_io.splitting import ties
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,12 +29,14 @@ class PackOptions:
         decoded: Whether to store pixels uncompressed, as BMP.
         holdout: The fraction to make a validation split of, if the data has none.
         shard_bytes: The smallest and the largest that a shard should be.
+        holdout_by: As in `DataOptions`.
     """
 
     max_side: int | None = None
     decoded: bool = False
     holdout: float = holdout.DEFAULT_FRACTION
     shard_bytes: tuple[int, int] = packed.SHARD_BYTES
+    holdout_by: str = ties.AUTO
 
 
 def pack(
@@ -54,7 +57,7 @@ def pack(
         UserError: If the folder is in use, or too many examples are bad.
     """
     folder = os.fspath(folder)
-    outputs = _plan_output_splits(_input_splits(data, options, faults), options.holdout)
+    outputs = _plan_output_splits(_input_splits(data, options, faults), options)
     note_counts = np.zeros(len(NOTES), int)
 
     def records(
@@ -97,14 +100,19 @@ def _input_splits(
 
 
 def _plan_output_splits(
-    splits: Mapping[str, SplitToPack], holdout_fraction: float
+    splits: Mapping[str, SplitToPack], options: PackOptions
 ) -> dict[str, tuple[SplitToPack, np.ndarray]]:
     """Returns for each split to write the input that it comes from, and its indexes there."""
     outputs = {name: (split, np.arange(split.size)) for name, split in splits.items()}
-    if TRAIN in splits and VALIDATION not in splits and holdout_fraction:
-        train = splits[TRAIN]
-        indexes_by_split = holdout.split_indexes(
-            train.digests(), holdout_fraction, train.labels, train.groups
-        )
-        outputs |= {name: (train, indexes) for name, indexes in indexes_by_split.items()}
+    if TRAIN not in splits or VALIDATION in splits or not options.holdout:
+        return outputs
+    train = splits[TRAIN]
+    examples = train.examples()
+    found_ties = ties.find_ties(examples, options.holdout_by, train.groups)
+    held_out = found_ties.choose(examples, options.holdout, ranks=None)
+    if len(held_out):
+        say(f"The validation split is {found_ties.description}.")
+        train = dataclasses.replace(train, schema=groups.with_ids(train.schema, found_ties.ids))
+        outputs[TRAIN] = (train, np.delete(np.arange(train.size), held_out))
+        outputs[VALIDATION] = (train, held_out)
     return outputs

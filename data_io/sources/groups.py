@@ -10,12 +10,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from scipy.sparse import coo_array, csgraph
 
 from data_io.base import grouping
 from data_io.base.console import say
 from data_io.base.errors import UserError
 from data_io.hints import Hints
-from data_io.schema import GROUP
+from data_io.schema import GROUP, Schema
 from data_io.sources import digests, holdout
 from data_io.sources.protocols import Indexes, group_numbers
 from data_io.sources.source import Source
@@ -45,9 +47,39 @@ def with_group_numbers(source: Source, numbers: np.ndarray | None) -> Source:
     return grouped
 
 
+def with_metadata(source: Source, metadata: Mapping[str, np.ndarray]) -> Source:
+    """Returns a copy of the source that has these values for its examples."""
+    described: Any = copy.copy(source)
+    described.known_metadata = metadata
+    return described
+
+
+def with_ids(schema: Schema, columns: Iterable[str]) -> Schema:
+    """Returns a table's schema in which these columns are ids too, and so no input by default."""
+    if not schema.is_table:
+        return schema
+    return dataclasses.replace(schema, ids=tuple(dict.fromkeys([*schema.ids, *columns])))
+
+
 def number_groups(names: Iterable[str]) -> np.ndarray:
     """Returns the uint64 that stands for each group's name."""
     return np.fromiter((digests.digest_bytes(name.encode()) for name in names), np.uint64)
+
+
+def merged(numbers: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Joins the groups whose examples share a key. Each gets the least number of those in it."""
+    group_of_example, distinct = pd.factorize(numbers)
+    key_of_example = pd.factorize(keys)[0] + len(distinct)
+    # The graph's nodes are the groups, then the keys. Each example is an edge.
+    components = connected_components(key_of_example.max() + 1, group_of_example, key_of_example)
+    least = pd.Series(distinct).groupby(components[: len(distinct)]).transform("min")
+    return least.to_numpy()[group_of_example]
+
+
+def connected_components(node_count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Returns a number for each node, which it shares with all that edges connect it to."""
+    graph = coo_array((np.ones(len(first), bool), (first, second)), (node_count, node_count))
+    return csgraph.connected_components(graph, directed=False)[1]
 
 
 def require_apart(pair: Mapping[str, Source], hints: Hints) -> None:
@@ -109,9 +141,7 @@ def _attach_groups(source: Source, hints: Hints) -> Source:
         if column is None and not must_apply:
             return source
         return with_group_numbers(source, _cached_group_numbers(source, hints))
-    if source.schema.is_table:  # Like an id, a group's name is no input to the model.
-        ids = tuple(dict.fromkeys([*source.schema.ids, column]))
-        source = source.with_schema(dataclasses.replace(source.schema, ids=ids))
+    source = source.with_schema(with_ids(source.schema, [column]))
     # The column is selected because a folder of arrays may hold others of another length.
     return with_group_numbers(source, _cached_group_numbers(source.select([column]), hints))
 

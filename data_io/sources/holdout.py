@@ -4,11 +4,11 @@ import collections
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 
 from data_io.base import json_values
 from data_io.base.errors import UserError
-from data_io.base.splits import TRAIN, VALIDATION
 from data_io.order import RUN_BYTES, Order
 from data_io.permutation import hash_pair, permute
 from data_io.sources.digests import digest_bytes, isin_sorted
@@ -60,32 +60,32 @@ def choose_by_content(
     return held_out if len(held_out) < len(digests) else held_out[:0]
 
 
-def choose_by_group(
-    digests: np.ndarray, groups: np.ndarray, fraction: float, labels: np.ndarray | None
-) -> np.ndarray:
-    """Does as `choose_by_content`, but holds out whole groups.
+def choose_by_group(groups: np.ndarray, fraction: float, labels: np.ndarray | None) -> np.ndarray:
+    """Does as `choose_by_content`, but holds out whole groups, which are given as uint64.
 
     A group counts for the rarest class that it has.
 
     Raises:
         UserError: If no group can be held out.
     """
-    group_numbers, group_of_example = np.unique(groups, return_inverse=True)
-    merged_groups = _merge_overlapping_groups(digests, group_of_example, len(group_numbers))
     if labels is not None:
         # Each example's class, as its rank from the rarest class to the commonest.
         class_ranks = np.argsort(np.argsort(np.bincount(labels), kind="stable"))[labels]
-        rarest_in_group = np.full(len(group_numbers), class_ranks.max())
-        np.minimum.at(rarest_in_group, merged_groups, class_ranks)
-        labels = rarest_in_group[merged_groups]
-    held_out = choose_by_content(group_numbers[merged_groups], fraction, labels)
+        labels = pd.Series(class_ranks).groupby(groups).transform("min").to_numpy()
+    held_out = choose_by_content(groups, fraction, labels)
     if not len(held_out):
-        group_count = len(np.unique(merged_groups))
         raise UserError(
-            f"With --group there are {group_count:,} groups, and no class has two, so "
+            f"With --group there are {len(np.unique(groups)):,} groups, and no class has two, so "
             "none can be held out. Check that it tells the parts apart, or pass --holdout=0."
         )
     return held_out
+
+
+def choose_latest(times: np.ndarray, fraction: float) -> np.ndarray:
+    """Returns the sorted indexes of the latest examples. Those of one time stay together."""
+    count = max(1, _holdout_size(len(times), fraction, len(times)))
+    cutoff = np.partition(times, -count)[-count]
+    return np.flatnonzero(times >= cutoff if cutoff > times.min() else times > cutoff)
 
 
 def choose_by_position(size: int, fraction: float, labels: np.ndarray | None) -> np.ndarray:
@@ -103,23 +103,6 @@ def choose_by_position(size: int, fraction: float, labels: np.ndarray | None) ->
     return np.sort(np.concatenate(held_out))
 
 
-def _merge_overlapping_groups(
-    digests: np.ndarray, group_of_example: np.ndarray, group_count: int
-) -> np.ndarray:
-    """Returns each example's group, once groups that hold the same example have been made one."""
-    from scipy.sparse import coo_array, csgraph
-
-    # The graph's nodes are the groups, then the distinct contents. Each example is an edge.
-    content_nodes = np.unique(digests, return_inverse=True)[1] + group_count
-    node_count = content_nodes.max() + 1
-    edges = (np.ones(len(group_of_example), bool), (group_of_example, content_nodes))
-    graph = coo_array(edges, (node_count, node_count))
-    _, component_of_node = csgraph.connected_components(graph, directed=False)
-    component_of_group = component_of_node[:group_count]
-    _, first_group_of_component = np.unique(component_of_group, return_index=True)
-    return first_group_of_component[component_of_group][group_of_example]
-
-
 def _lowest_ranked_digests(digests: np.ndarray, ranks: np.ndarray, wanted: int) -> list[int]:
     """Returns enough digests to make `wanted` examples with their copies, but never all."""
     example_count = len(digests)
@@ -127,7 +110,7 @@ def _lowest_ranked_digests(digests: np.ndarray, ranks: np.ndarray, wanted: int) 
     taken = 0
     too_common: dict[int, int] = {}  # Such as blank rows, which would swamp the rest.
     while taken < wanted and len(digests):
-        candidates = digests[_places_of_lowest(ranks, wanted)]
+        candidates = digests[places_of_lowest(ranks, wanted)]
         is_candidate = isin_sorted(digests, np.sort(candidates))
         copies: collections.Counter[int] = collections.Counter()
         for block in spill.blocks(len(digests)):
@@ -146,7 +129,7 @@ def _lowest_ranked_digests(digests: np.ndarray, ranks: np.ndarray, wanted: int) 
     return chosen
 
 
-def _places_of_lowest(ranks: np.ndarray, count: int) -> np.ndarray:
+def places_of_lowest(ranks: np.ndarray, count: int) -> np.ndarray:
     """Returns the places of the `count` lowest ranks, lowest first, using bounded memory."""
     places = np.zeros(0, np.int64)
     for block in spill.blocks(len(ranks)):
@@ -170,18 +153,6 @@ def _holdout_size(class_size: int, fraction: float, total_size: int) -> int:
     if not fraction or not class_size:
         return 0
     return min(max(1, round(class_size * fraction)), class_size - 1)
-
-
-def split_indexes(
-    digests: np.ndarray, fraction: float, labels: np.ndarray | None, groups: np.ndarray | None
-) -> dict[str, np.ndarray]:
-    """Returns the sorted indexes of each split. Data that is too small gets no validation split."""
-    if groups is None:
-        held_out = choose_by_content(digests, fraction, labels)
-    else:
-        held_out = choose_by_group(digests, groups, fraction, labels)
-    kept = np.delete(np.arange(len(digests)), held_out)
-    return {TRAIN: kept, VALIDATION: held_out} if len(held_out) else {TRAIN: kept}
 
 
 def split(

@@ -7,7 +7,7 @@ or call one of the functions at the end of this module.
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from data_io.sources.sizes import ReadSizes
 from data_io.sources.tfrecord.examples import Values, to_values
 
 Indexes = Sequence[int] | np.ndarray
+IMAGE_HASHES = "image/perceptual_hash"
 
 
 class Storage:
@@ -85,10 +86,18 @@ class Grouped:
     """For a source whose examples form groups that must each stay in one split."""
 
     known_groups: np.ndarray | None = None  # Set by `groups.with_group_numbers`.
+    known_metadata: Mapping[str, np.ndarray] | None = None  # Set by `groups.with_metadata`.
 
     def group_numbers(self) -> np.ndarray | None:
         """Returns a uint64 for each example, equal within a group, or None if there are none."""
         return with_defaults(self, Grouped).known_groups
+
+    def metadata(self) -> Mapping[str, np.ndarray]:
+        """Returns values for each example that are not fields, and in which groups may be found.
+
+        They are the unused columns of a list of images, as bytes, and `IMAGE_HASHES`.
+        """
+        return with_defaults(self, Grouped).known_metadata or {}
 
 
 class Columnar:
@@ -117,6 +126,11 @@ def class_counts(source: object) -> dict[str, int]:
 def group_numbers(source: object) -> np.ndarray | None:
     """Returns the group of each example of any source, or None if it has no groups."""
     return with_defaults(source, Grouped).group_numbers()
+
+
+def metadata(source: object) -> Mapping[str, np.ndarray]:
+    """Returns what any source knows of its examples beyond their fields."""
+    return with_defaults(source, Grouped).metadata()
 
 
 def stored_schema(source: Any) -> Schema:

@@ -1,7 +1,7 @@
 """Views: sources that present another source differently, whatever its storage."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -78,6 +78,13 @@ class View(Source, ReadSizes, Storage, Grouped):
         if groups_below is None:
             return None
         return groups_below[self._numpy_indexes_below(np.arange(len(self)))]
+
+    def metadata(self) -> Mapping[str, np.ndarray]:
+        below = protocols.metadata(self.below)
+        if self.known_metadata or not below:
+            return self.known_metadata or {}
+        indexes = self._numpy_indexes_below(np.arange(len(self)))
+        return {name: values[indexes] for name, values in below.items()}
 
     def check(self) -> None:
         self.below.check()

@@ -85,7 +85,7 @@ def test_a_table_in_a_bucket_is_the_same_as_on_a_disk(bucket, table):
 def test_a_runs_examples_and_earlier_answers_are_known_again_in_a_bucket(bucket):
     RunExamples(np.arange(5, dtype=np.uint64), np.array([2]), "abc").save(bucket.url)
     found = RunExamples.load(bucket.url)
-    assert (found.trained.tolist(), found.held.tolist()) == ([0, 1, 2, 3, 4], [2])
+    assert (found.trained.tolist(), found.held_out.indexes.tolist()) == ([0, 1, 2, 3, 4], [2])
     for name in ("a.csv", "a.parquet"):
         prediction_files.write_rows(path := f"{bucket.url}/{name}", [{"id": 0, "score": 0.5}])
         assert prediction_files.looks_like_predictions(path, ["score"])

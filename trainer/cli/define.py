@@ -124,6 +124,12 @@ def holdout_flag(flags: FlagValues) -> None:
         "holdout",
         "The fraction to validate on, if the data has no validation split. By default 0.1.",
     )
+    string(
+        flags,
+        "holdout_by",
+        "Which examples those are: 'random', or a column whose latest rows to take. By default "
+        "Lockstep looks for groups, near-duplicates and drift over time.",
+    )
 
 
 def hardware_flags(flags: FlagValues) -> None:

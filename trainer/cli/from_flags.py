@@ -26,6 +26,8 @@ _DATA_OPTIONS = (
     "skip_budget",
     "train_splits",
     "holdout",
+    "holdout_by",
+    "score_trained_examples",
     "layout",
     "images",
     "group",

@@ -4,27 +4,57 @@ import contextlib
 import dataclasses
 import os
 import zipfile
+from typing import NamedTuple
 
 import numpy as np
 
-from data_io.sources import digests
+from data_io.sources import digests, holdout
 from data_io.sources.source import Source
 from data_io.storage import files, spill
 
 EXAMPLES = "trained_on.npz"
 
 
+class HeldOut(NamedTuple):
+    """The examples that a run holds out of its training data.
+
+    Attributes:
+        indexes: Their sorted indexes.
+        digest: Stands for the data and the options that they were chosen with.
+        description: Says what they are, in words that follow "Validating on".
+        groups: The group of every example, held out or not, if groups were found and not given.
+    """
+
+    indexes: np.ndarray = np.zeros(0, np.int64)
+    digest: str = ""
+    description: str = ""
+    groups: np.ndarray = np.zeros(0, np.uint64)
+
+
 @dataclasses.dataclass(frozen=True)
 class RunExamples:
-    """A run's examples, known by their content. The fields are the arrays of the file."""
+    """A run's examples, known by their content.
 
-    trained: np.ndarray  # The sorted digests of the training examples.
-    held: np.ndarray  # The indexes of the examples that were held out for validation.
-    held_from: str  # A digest of the data and the fraction from which those were chosen.
+    Attributes:
+        trained: The sorted digests of the training examples, and of known copies of them.
+        held_out: The examples that were held out for validation.
+        repeat_by_chance: Whether so few examples are possible that an equal one is no copy.
+    """
+
+    trained: np.ndarray
+    held_out: HeldOut
+    repeat_by_chance: bool = False
 
     def count_in(self, source: Source) -> int:
         """How many of the source's examples the run has trained on."""
         return int(digests.isin_sorted(source.digests(), self.trained).sum())
+
+    def unseen_part_of(self, source: Source) -> Source | None:
+        """Returns the source without the copies of training examples, or None if all are such."""
+        is_trained = digests.isin_sorted(source.digests(), self.trained)
+        if self.repeat_by_chance or not is_trained.any():
+            return source
+        return None if is_trained.all() else holdout.subset(source, np.flatnonzero(~is_trained))
 
     def with_those_of(self, origin: "RunExamples | None") -> "RunExamples":
         """Adds the training examples of the run whose weights this one starts from."""
@@ -35,7 +65,15 @@ class RunExamples:
     def save(self, model_dir: str) -> None:
         path = os.path.join(model_dir, EXAMPLES)
         with files.staged(path) as scratch, files.open_binary(scratch, "wb") as file:
-            np.savez(file, **vars(self))
+            np.savez(
+                file,
+                trained=self.trained,
+                held=self.held_out.indexes,
+                held_from=self.held_out.digest,
+                description=self.held_out.description,
+                groups=self.held_out.groups,
+                repeat_by_chance=self.repeat_by_chance,
+            )
 
     @classmethod
     def load(cls, model_dir: str) -> "RunExamples | None":
@@ -46,9 +84,16 @@ class RunExamples:
             files.open_binary(path) as file,
             zipfile.ZipFile(file) as archive,
         ):
-            return cls(
-                trained=spill.load(archive.open("trained.npy")),
-                held=spill.load(archive.open("held.npy")),
-                held_from=str(spill.load(archive.open("held_from.npy"))),
+            arrays = {
+                name.removesuffix(".npy"): spill.load(archive.open(name))
+                for name in archive.namelist()
+            }
+            # Runs of version 4 and earlier have only `trained`, `held` and `held_from`.
+            held_out = HeldOut(
+                indexes=arrays["held"],
+                digest=str(arrays["held_from"]),
+                description=str(arrays.get("description", "")),
+                groups=arrays.get("groups", HeldOut().groups),
             )
+            return cls(arrays["trained"], held_out, bool(arrays.get("repeat_by_chance")))
         return None

@@ -21,7 +21,9 @@ def test_whole_groups_are_held_out_with_their_copies_and_no_class_loses_all(seed
     group = rng.permutation(np.repeat(np.arange(40), rng.integers(1, 7, 40)))
     labels, digests = np.minimum(group // 3, 2), rng.integers(1 << 60, size=len(group), dtype="u8")
     digests[np.argmax(group == 20)] = digests[np.argmax(group == 30)]
-    held = holdout.choose_by_group(digests, groups.number_groups(map(str, group)), fraction, labels)
+    held = holdout.choose_by_group(
+        groups.merged(groups.number_groups(map(str, group)), digests), fraction, labels
+    )
     kept = np.delete(np.arange(len(group)), held)
     assert not {*group[held]} & {*group[kept]} and not {*digests[held]} & {*digests[kept]}
     assert {*labels[held]} == {*labels[kept]} == {0, 1, 2}

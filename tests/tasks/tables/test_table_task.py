@@ -153,7 +153,7 @@ def test_nothing_is_fitted_on_the_validation_split():
 def test_a_group_stays_in_one_split_and_is_no_input():
     frame = samples.orders(200).assign(shop=np.arange(200) % 20)
     opened = prepared(frame, task := Arrays(outputs="y1"), group="shop")
-    is_held = np.isin(np.arange(200), opened.held)
+    is_held = np.isin(np.arange(200), opened.held_out.indexes)
     assert (is_held.sum(), frame["shop"][is_held].nunique()) == (20, 2)
     assert task.identity()["INPUTS"] == ["box", "day", "town", "urgent", "weight", "y2"]
 

@@ -41,7 +41,9 @@ def run(flags: FlagValues) -> None:
     if isinstance(data, dict):  # It is a source for each split, and not a listing of loose images.
         data = groups.attach_groups(data, options.hints())
     with locks.locked(output, f"Another process is packing into {output}. Wait for it."):
-        pack_options = pack.PackOptions(flags.max_side, flags.decoded, options.holdout)
+        pack_options = pack.PackOptions(
+            flags.max_side, flags.decoded, options.holdout, holdout_by=options.holdout_by
+        )
         pack.pack(data, output, pack_options, faults)
     dataset.report_skipped(faults)
 

@@ -23,6 +23,9 @@ def define_flags(flags: FlagValues) -> None:
         flags, "mix", "More data to train on, with its fraction of the examples, as in PATH:0.3."
     )
     define.holdout_flag(flags)
+    define.switch(
+        flags, "score_trained_examples", "Also score validation examples that are trained on."
+    )
     define.group_flag(flags)
     define.skipping_flags(flags)
     define.layout_flags(flags)

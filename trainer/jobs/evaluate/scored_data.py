@@ -22,7 +22,13 @@ from data_io.sources import groups, protocols
 from data_io.sources.source import Source
 from tasks.base import Task
 from trainer.jobs.setup.bad_examples import naming_bad_examples
-from trainer.jobs.setup.sources import Sources, data_identity, data_path, from_splits
+from trainer.jobs.setup.sources import (
+    Sources,
+    data_identity,
+    data_path,
+    from_splits,
+    leaves_out_trained,
+)
 from trainer.jobs.setup.splits import open_splits
 from trainer.store import record
 from trainer.store.examples import RunExamples
@@ -85,18 +91,45 @@ def _find_examples(
         with contextlib.suppress(UserError):  # It is not the data that the run held part of.
             held_out = _divide_as_the_run_did(task, run, folder, splits).validation
             if held_out is not None:
-                return ScoredData(held_out, OWN_VALIDATION)
+                return ScoredData(_unseen_part(task, run, folder, data, held_out), OWN_VALIDATION)
 
     split_name = dataset.pick_split({name: name for name in splits}, split)
     source = dataset.conform_to_schema(splits[split_name], run.schema)
-    if _is_own_validation(run, source):
-        return ScoredData(source, OWN_VALIDATION)
+    unseen = _unseen_part(task, run, folder, data, source)
+    if _is_own_validation(run, unseen):
+        return ScoredData(unseen, OWN_VALIDATION)
     place = data_path(run.data if data is None else data)
     if not place:
         place = "the arrays given" if isinstance(data, Mapping) else "the table given"
-    if len(splits) > 1:
-        return ScoredData(source, f"the {split_name} split of {place}")
-    return ScoredData(source, f"all of {place}")
+    if len(splits) == 1:
+        return ScoredData(source, f"all of {place}")
+    description = f"the {split_name} split of {place}"
+    if unseen is source or split_name in map(split_named, run.stored_settings().data.train_splits):
+        return ScoredData(source, description)
+    left_out_count = len(source) - len(unseen)
+    return ScoredData(unseen, f"{description}, without {left_out_count:,} that were trained on")
+
+
+def _unseen_part(
+    task: Task, run: RunRecord, folder: str, data: Data | None, source: Source
+) -> Source:
+    """Leaves out the examples that were trained on, if the run does so and any others are left."""
+    if not leaves_out_trained(run.stored_settings().data, run):
+        return source
+    examples = _run_examples(task, run, folder, data)
+    source.check()
+    with naming_bad_examples(source):
+        return (examples and examples.unseen_part_of(source)) or source
+
+
+def _run_examples(task: Task, run: RunRecord, folder: str, data: Data | None) -> RunExamples | None:
+    examples = RunExamples.load(folder)
+    # If the folder has no list of them, the run's data may be at `data`, or where it was.
+    for place in (data, None):
+        if examples is None:
+            with contextlib.suppress(UserError):
+                examples = stored_sources(task, run, folder, place).examples(task)
+    return examples
 
 
 def require_no_test(description: str) -> None:
@@ -111,15 +144,8 @@ def count_trained_on(
     task: Task, run: RunRecord, folder: str, data: Data | None, source: Source | None
 ) -> int | None:
     """Counts the examples of `source` that the run trained on. Returns None if that is unknown."""
-    if source is None:
-        return None
-    examples = RunExamples.load(folder)
-    # If the folder has no list of them, the run's data may be at `data`, or where it was.
-    for place in (data, None):
-        if examples is None:
-            with contextlib.suppress(UserError):
-                examples = stored_sources(task, run, folder, place).examples()
-    if examples is None:
+    examples = None if source is None else _run_examples(task, run, folder, data)
+    if source is None or examples is None:
         return None
     with naming_bad_examples(source):
         return examples.count_in(source)
@@ -157,6 +183,8 @@ def _own_validation(task: Task, run: RunRecord, folder: str) -> Source | None:
     else:
         return None
 
+    if source is not None:
+        source = _unseen_part(task, run, folder, None, source)
     if not _is_own_validation(run, source):
         path = run.eval_data or run.data
         raise UserError(
@@ -208,6 +236,6 @@ def _divide_as_the_run_did(
     trained_count = (run.identity["data"] or {}).get("examples")
     if not options.mix and len(candidates.select(task.fields(candidates.schema))) == trained_count:
         options = typed.build_unchecked(DataOptions, vars(options) | {"holdout": 0})
-    sources = from_splits(task, splits, options, run.rules, RunExamples.load(folder))
+    sources = from_splits(task, splits, options, run, RunExamples.load(folder))
     record.require_same(folder, run.identity, data_identity(sources.train))
     return sources

@@ -1,53 +1,94 @@
 """Choosing which training examples to validate on, for data that has no validation split."""
 
-from typing import NamedTuple
-
-import numpy as np
-
 from data_io.base import json_values
+from data_io.base.errors import UserError
 from data_io.base.optional import with_defaults
 from data_io.dataset import DataOptions
-from data_io.sources import holdout, protocols
+from data_io.sources import groups, protocols
 from data_io.sources.source import Source
+from data_io.splitting import ties
+from tasks.base import Task
+from tasks.protocols import DataPreferences
 from trainer.jobs.setup.bad_examples import naming_bad_examples
-from trainer.store.examples import RunExamples
-
-
-class HeldOut(NamedTuple):
-    """The examples that were held out by their content. A run stores both fields."""
-
-    indexes: np.ndarray
-    digest: str  # Of the data and the options that they were chosen with.
-
-
-NOTHING_HELD_OUT = HeldOut(np.zeros(0, np.int64), "")
+from trainer.jobs.setup.splits import with_task_fields
+from trainer.rules import Rules
+from trainer.store.examples import HeldOut, RunExamples
 
 
 def choose_held_out(
-    train: Source, with_all_fields: Source, options: DataOptions, stored: RunExamples | None
-) -> HeldOut:
-    """Chooses by the examples' content, unless a run has `stored` its choice for the same data."""
+    task: Task, source: Source, options: DataOptions, rules: Rules, stored: RunExamples | None
+) -> tuple[Source, HeldOut]:
+    """Chooses the examples to hold out, unless a run has `stored` its choice for the same data.
+
+    Args:
+        task: Its targets show what ties the examples together.
+        source: The training splits, with all of their fields.
+        options: How much to hold out, and any groups or time that the user gave.
+        rules: Those of the run.
+        stored: What the run has recorded, if it has begun.
+
+    Returns:
+        `source` with the task's fields and with any groups that were found, and the choice.
+    """
+    train = with_task_fields(task, source, options)
+    if stored is not None and stored.held_out.digest == _digest_of_choice(train, options):
+        held_out = stored.held_out
+    else:
+        train.check()
+        with naming_bad_examples(train):
+            train, held_out = _choose(task, source, options, rules)
+    if len(held_out.groups):
+        train = groups.with_group_numbers(train, held_out.groups)
+    return train, held_out
+
+
+def _digest_of_choice(train: Source, options: DataOptions) -> str:
     chosen_with = [train.fingerprint(), options.holdout]
     if options.group:
         chosen_with.append(options.group)
-    digest = json_values.json_digest(chosen_with)
-    if stored is not None and stored.held_from == digest:
-        return HeldOut(stored.held, digest)
-    return HeldOut(_choose_indexes(train, with_all_fields, options.holdout), digest)
+    if options.holdout_by != ties.AUTO:
+        chosen_with.append(["by", options.holdout_by])
+    return json_values.json_digest(chosen_with)
 
 
-def _choose_indexes(train: Source, with_all_fields: Source, fraction: float) -> np.ndarray:
-    """Ranks by unused fields too, so that tasks with other inputs are scored on the same rows."""
-    train.check()
-    first_field = next(iter(train.schema.fields))
-    ranked = with_all_fields.select(
-        with_defaults(with_all_fields, protocols.Columnar).fields_in_step_with(first_field)
+def _choose(
+    task: Task, source: Source, options: DataOptions, rules: Rules
+) -> tuple[Source, HeldOut]:
+    train = with_task_fields(task, source, options)
+    columnar = with_defaults(source, protocols.Columnar)
+    readable = source.select(columnar.fields_in_step_with(next(iter(train.schema.fields))))
+    examples = ties.Examples(
+        digests=train.digests(),
+        labels=train.labels(),
+        metadata=protocols.metadata(source),
+        source=readable,
+        targets=with_defaults(task, DataPreferences).target_fields(),
+        is_needed=lambda column: _reads_even_as_an_id(task, source, column),
     )
-    with naming_bad_examples(train):
-        digests = train.digests()
-        group_numbers = protocols.group_numbers(train)
-        if group_numbers is not None:
-            return holdout.choose_by_group(digests, group_numbers, fraction, train.labels())
-        uses_all_fields = ranked.schema.fields.keys() == train.schema.fields.keys()
-        ranks = digests if uses_all_fields else ranked.digests()
-    return holdout.choose_by_content(digests, fraction, train.labels(), ranks)
+    holdout_by = options.holdout_by
+    if holdout_by == ties.AUTO and not rules.searches_for_ties:
+        holdout_by = ties.RANDOM
+    given_groups = protocols.group_numbers(train)
+    found_ties = ties.find_ties(examples, holdout_by, given_groups)
+
+    # Ranking by unused fields too lets tasks with other inputs be scored on the same rows.
+    is_random = found_ties.groups is None and found_ties.times is None
+    has_unused_fields = readable.schema.fields.keys() != train.schema.fields.keys()
+    ranks = readable.digests() if is_random and has_unused_fields else None
+    indexes = found_ties.choose(examples, options.holdout, ranks)
+
+    ids = [name for name in found_ties.ids if not examples.is_needed(name)]
+    source = source.with_schema(groups.with_ids(source.schema, ids))
+    train = with_task_fields(task, source, options)
+    held_out = HeldOut(indexes, _digest_of_choice(train, options), found_ties.description)
+    if given_groups is None and found_ties.groups is not None:
+        held_out = held_out._replace(groups=found_ties.groups)
+    return train, held_out
+
+
+def _reads_even_as_an_id(task: Task, source: Source, column: str) -> bool:
+    """Returns whether the task would read the column even if it were marked as an id."""
+    try:
+        return column in task.fields(groups.with_ids(source.schema, [column]))
+    except UserError:
+        return True

@@ -2,29 +2,30 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-import numpy as np
 import tensorflow as tf
 
 from data_io import dataset, user_datasets
 from data_io.base.console import say
 from data_io.base.errors import UserError, abridged
 from data_io.base.optional import with_defaults
-from data_io.base.splits import TRAIN, VALIDATION
+from data_io.base.splits import TRAIN, VALIDATION, split_named
 from data_io.dataset import Data, DataOptions
 from data_io.hints import Hints
 from data_io.sources import groups, holdout, protocols, sizes
 from data_io.sources.source import Source
+from data_io.splitting import copies
 from data_io.storage import files, spill
 from tasks.adapter import Adapter
 from tasks.base import Task
+from tasks.protocols import DataPreferences
 from trainer.jobs.setup.bad_examples import naming_bad_examples
-from trainer.jobs.setup.held_out import NOTHING_HELD_OUT, HeldOut, choose_held_out
+from trainer.jobs.setup.held_out import choose_held_out
 from trainer.jobs.setup.splits import mix_in_other_data, open_splits, with_task_fields
 from trainer.rules import Rules
 from trainer.settings import Settings
-from trainer.store.examples import RunExamples
+from trainer.store.examples import HeldOut, RunExamples
 from trainer.store.record import RunRecord
 
 
@@ -34,25 +35,51 @@ class Sources:
 
     train: Source | None = None
     validation: Source | None = None
-    held_out: HeldOut = NOTHING_HELD_OUT
+    held_out: HeldOut = dataclasses.field(default_factory=HeldOut)
+    # The splits that the data came with and that are not trained on, such as validation and test.
+    untrained_splits: Sequence[Source] = ()
+    left_out_count: int = 0  # The validation examples that were left out, as they are trained on.
     # A user's datasets, by split. They take the place of both sources.
     datasets: Mapping[str, tf.data.Dataset] = dataclasses.field(default_factory=dict)
 
-    @property
-    def held(self) -> np.ndarray:
-        """The indexes of the examples that were held out by their content."""
-        return self.held_out.indexes
-
-    def examples(self, stored: RunExamples | None = None) -> RunExamples | None:
-        """Lists what is trained on and held out, as a run stores it.
-
-        The `stored` list of a run with the same training data spares reading every example.
-        """
-        if self.train is None:
+    def examples(self, task: Task) -> RunExamples | None:
+        """Lists what is trained on and held out, as a run stores it. It reads every example."""
+        train = self.train
+        if train is None:
             return None
-        with naming_bad_examples(self.train):
-            digests = stored.trained if stored else spill.distinct(self.train.digests())
-        return RunExamples(digests, self.held, self.held_out.digest)
+        targets = with_defaults(task, DataPreferences).target_fields()
+        with naming_bad_examples(train):
+            resaved = [
+                copies.digests_of_resaved_images(train, each) for each in self.untrained_splits
+            ]
+            trained = spill.distinct(train.digests(), *resaved)
+            return RunExamples(trained, self.held_out, copies.repeats_by_chance(train, targets))
+
+    def without_trained(self, examples: RunExamples) -> "Sources":
+        """Leaves the examples that are trained on out of the validation data.
+
+        Raises:
+            UserError: If none would be left.
+        """
+        if self.validation is None:
+            return self
+        self.validation.check()
+        with naming_bad_examples(self.validation):
+            unseen = examples.unseen_part_of(self.validation)
+        if unseen is None:
+            raise UserError(
+                f"All {len(self.validation):,} validation examples are trained on too, such as "
+                f"{self.validation.names([0])[0]}, so their score would say nothing of new data. "
+                "Validate on other examples, or pass --score_trained_examples."
+            )
+        left_out_count = len(self.validation) - len(unseen)
+        return dataclasses.replace(self, validation=unseen, left_out_count=left_out_count)
+
+
+def leaves_out_trained(options: DataOptions, stored_run: RunRecord | None) -> bool:
+    """Returns whether a run scores only the examples that it has not trained on."""
+    rules = stored_run.rules if stored_run else Rules()
+    return rules.leaves_out_trained_examples and not options.score_trained_examples
 
 
 def open_sources(
@@ -86,11 +113,10 @@ def open_sources(
             raise UserError("A tf.data.Dataset cannot be grouped or mixed. Give a path or arrays.")
         return _from_datasets(task, data, eval_data)
 
-    rules = stored_run.rules if stored_run else Rules()
     hints = stored_run.hints(options) if stored_run else options.hints()
     splits = open_splits(task, data, options, hints)
     if eval_data is None:
-        sources = from_splits(task, splits, options, rules, stored)
+        sources = from_splits(task, splits, options, stored_run, stored)
     else:
         sources = _with_eval_data(task, splits, eval_data, options, hints)
 
@@ -135,25 +161,28 @@ def from_splits(
     task: Task,
     splits: Mapping[str, Source],
     options: DataOptions,
-    rules: Rules,
+    stored_run: RunRecord | None,
     stored: RunExamples | None,
 ) -> Sources:
     """Validates on the data's own split for that, or else on a part held out from training."""
-    with_all_fields = dataset.training_source(splits, options)
-    train = with_task_fields(task, with_all_fields, options)
+    source = dataset.training_source(splits, options)
+    if stored_run:  # It may have found that a column names groups.
+        source = source.with_schema(groups.with_ids(source.schema, stored_run.schema.ids))
+    rules = stored_run.rules if stored_run else Rules()
     validation = dataset.validation_source(splits, options)
-    held_out = NOTHING_HELD_OUT
-    if validation is None:
-        if rules.holds_out_by_content and options.holdout:
-            held_out = choose_held_out(train, with_all_fields, options, stored)
-            train, validation = holdout.split(train, options.holdout, held_out.indexes)
-        else:
-            train, validation = holdout.split(train, options.holdout)
+    held_out = HeldOut()
+    if validation is not None:
+        train = with_task_fields(task, source, options)
+    elif rules.holds_out_by_content and options.holdout:
+        train, held_out = choose_held_out(task, source, options, rules, stored)
+        train, validation = holdout.split(train, options.holdout, held_out.indexes)
+    else:
+        train, validation = holdout.split(with_task_fields(task, source, options), options.holdout)
 
     train = mix_in_other_data(task, train, validation, splits, options)
     if validation is not None:
         validation = dataset.conform_to_schema(validation, train.schema)
-    return Sources(train, validation, held_out)
+    return Sources(train, validation, held_out, _untrained(splits, options))
 
 
 def _with_eval_data(
@@ -166,7 +195,13 @@ def _with_eval_data(
     groups.require_apart({"--data": with_all_fields, "--eval_data": validation}, hints)
 
     train = mix_in_other_data(task, train, validation, splits, options)
-    return Sources(train, dataset.conform_to_schema(validation, train.schema))
+    validation = dataset.conform_to_schema(validation, train.schema)
+    return Sources(train, validation, untrained_splits=[validation, *_untrained(splits, options)])
+
+
+def _untrained(splits: Mapping[str, Source], options: DataOptions) -> list[Source]:
+    trained_on = set(map(split_named, options.train_splits))
+    return [source for name, source in splits.items() if name not in trained_on]
 
 
 # A user's tf.data.Dataset.

@@ -29,6 +29,10 @@ def describe_start(assembly: Assembly, loop: Loop, trained_on: int | None) -> It
     if train is not None:
         validation_count = "no" if validation is None else f"{len(validation):,}"
         yield f"Data: {len(train):,} training and {validation_count} validation examples"
+    if validation is not None and assembly.sources.held_out.description:
+        yield f"Validating on {assembly.sources.held_out.description}. --holdout_by changes that."
+    if left_out_count := assembly.sources.left_out_count:
+        yield f"{left_out_count:,} more validation examples are trained on too, and are not scored."
     if validation is not None and trained_on:
         yield (
             f"{trained_on:,} of the {len(validation):,} validation examples are in the training "

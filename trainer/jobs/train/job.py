@@ -1,5 +1,6 @@
 """The first stage of `train`: opening the data, and checking that every machine can reach it."""
 
+import contextlib
 import dataclasses
 
 from data_io.base.errors import UserError
@@ -10,8 +11,9 @@ from tasks.base import Task
 from trainer.cluster import workers
 from trainer.cluster.coordination import Cluster
 from trainer.jobs.setup.reachability import require_reachable
-from trainer.jobs.setup.sources import Sources, open_sources, with_default_data
+from trainer.jobs.setup.sources import Sources, leaves_out_trained, open_sources, with_default_data
 from trainer.jobs.setup.task_setup import with_adapter_optimization
+from trainer.jobs.train import initial_weights
 from trainer.jobs.train.configuration import Configuration
 from trainer.settings import Settings
 from trainer.store import run_folder
@@ -28,6 +30,7 @@ class TrainingJob:
     data: Data | None
     eval_data: Data | None
     sources: Sources
+    examples: RunExamples | None
     folder: str
     settings: Settings
     cluster: Cluster
@@ -57,19 +60,20 @@ def open_job(
     stored_run = load_resumable_run(folder)
     settings = with_adapter_optimization(task, settings, stored_run)
     data, eval_data = with_default_data(task, data, eval_data)
+    examples = RunExamples.load(folder) if stored_run else None
     with workers.sharing_the_cache(cluster):
-        if stored_run is None:
-            sources = open_sources(task, data, eval_data, settings)
-        else:
-            with accepting_ambiguity():
-                examples = RunExamples.load(folder)
-                sources = open_sources(task, data, eval_data, settings, stored_run, examples)
+        with accepting_ambiguity() if stored_run else contextlib.nullcontext():
+            sources = open_sources(task, data, eval_data, settings, stored_run, examples)
+        examples = examples or _list_examples(task, sources, settings, stored_run)
+        if examples and leaves_out_trained(settings.data, stored_run):
+            sources = sources.without_trained(examples)
 
     job = TrainingJob(
         task=task,
         data=data,
         eval_data=eval_data,
         sources=sources,
+        examples=examples,
         folder=folder,
         settings=settings,
         cluster=cluster,
@@ -77,6 +81,18 @@ def open_job(
     )
     _require_all_reachable(job)
     return job
+
+
+def _list_examples(
+    task: Task, sources: Sources, settings: Settings, stored_run: RunRecord | None
+) -> RunExamples | None:
+    """A new run also counts as trained on the examples that its initial weights have seen."""
+    if sources.train is not None:
+        sources.train.check()
+    examples = sources.examples(task)
+    if examples and settings.init_from and not stored_run:
+        return examples.with_those_of(initial_weights.examples_behind(settings.init_from))
+    return examples
 
 
 def load_resumable_run(folder: str) -> RunRecord | None:

@@ -16,7 +16,7 @@ from trainer.jobs.setup import agreement, memory
 from trainer.jobs.setup.assembly import Assembly
 from trainer.jobs.setup.bad_examples import naming_bad_examples
 from trainer.jobs.setup.sources import data_identity
-from trainer.jobs.train import initial_weights, resume, run_description
+from trainer.jobs.train import resume, run_description
 from trainer.jobs.train.job import TrainingJob, load_resumable_run
 from trainer.store import history, record, run_folder
 from trainer.store.examples import RunExamples
@@ -79,7 +79,6 @@ def prepare_start(
     folder = job.folder
     progress = resume.restore_latest(folder, assembly, stored.run) if stored.run else Progress()
     evaluator = assembly.evaluator()
-    examples = _examples_of_the_run(job, stored)
     if evaluator:
         _require_sound_evaluation(job, assembly, evaluator)
     if stored.run:
@@ -92,7 +91,7 @@ def prepare_start(
         assembly,
         progress,
         configured_values=job.configuration.values(),
-        examples=examples,
+        examples=job.examples,
         fingerprints=fingerprints,
     )
     if stored.run:
@@ -125,18 +124,10 @@ def prepare_start(
         evaluator=evaluator,
         progress=match_states_to_hooks(progress.with_criterion(period.best_criterion), hooks),
         run=run,
-        unsaved_examples=None if stored.examples else examples,
+        unsaved_examples=None if stored.examples else job.examples,
         is_idle=is_idle,
         replaces_emptied_run=stored.emptied_run is not None,
     )
-
-
-def _examples_of_the_run(job: TrainingJob, stored: FolderContents) -> RunExamples | None:
-    """A new run also counts as trained on the examples that its initial weights have seen."""
-    examples = job.sources.examples(stored.examples)
-    if examples and job.settings.init_from and not stored.run:
-        return examples.with_those_of(initial_weights.examples_behind(job.settings.init_from))
-    return examples
 
 
 def _idle_record(stored_run: RunRecord, new_run: RunRecord, period: history.Period) -> RunRecord:

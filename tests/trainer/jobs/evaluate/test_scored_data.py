@@ -85,7 +85,9 @@ def test_what_the_starting_weights_were_trained_on_counts(
 def test_tasks_with_other_inputs_hold_out_the_same_rows(arrays):
     def held(inputs):
         parsed = config.parse(["arrays.gin"], [f"INPUTS={inputs}"])
-        return sources.open_sources(parsed.task(), arrays, None, parsed.settings()).held.tolist()
+        return sources.open_sources(
+            parsed.task(), arrays, None, parsed.settings()
+        ).held_out.indexes.tolist()
 
     assert held(["x1"]) == held(["x2"]) != []
 

@@ -1,0 +1,1 @@
+"""Choosing validation examples that stand for new data."""

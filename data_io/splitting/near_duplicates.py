@@ -1,0 +1,114 @@
+"""Finding images that show the same thing without being equal, as two photos of one part do."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from data_io.base.console import progress
+from data_io.base.errors import BadExample
+from data_io.base.parallel import ordered_map
+from data_io.images import image_files, perceptual_hash
+from data_io.images.perceptual_hash import THUMBNAIL_SIDE, WORDS
+from data_io.schema import Field
+from data_io.sources import digests, holdout, protocols
+from data_io.sources.groups import connected_components
+from data_io.sources.source import Source
+from data_io.storage import cache
+
+# Hamming distances, of 256 bits. Unrelated images are about 128 apart.
+SAME_SCENE = 60
+_STRICTER_DISTANCES = (40, 24, 12, -1)
+# A larger cluster is just how its class looks, as under a fixed camera.
+_LARGEST_SHARE_OF_A_CLASS = 0.2
+_PHOTOS_OF_ONE_THING = 20
+# A sample of this many times sqrt(n) images has a few pairs if a twentieth of all have a partner.
+_SAMPLE_FACTOR = 10
+
+
+def find_clusters(hashes: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
+    """Returns a number for each image, which its near-duplicates share.
+
+    Args:
+        hashes: The images' perceptual hashes.
+        labels: Their classes, if they have any. A cluster that is much of a class is split up.
+    """
+    count = len(hashes)
+    class_sizes = np.full(count, count) if labels is None else np.bincount(labels)[labels]
+    largest = np.maximum(
+        _LARGEST_SHARE_OF_A_CLASS * class_sizes, np.minimum(_PHOTOS_OF_ONE_THING, class_sizes / 2)
+    )
+    first, second, distances = perceptual_hash.close_pairs(hashes, SAME_SCENE).T
+    is_kept = np.ones(len(distances), bool)
+    clusters = connected_components(count, first, second)
+    for stricter in _STRICTER_DISTANCES:
+        is_in_large_cluster = np.bincount(clusters)[clusters] > largest
+        is_kept &= ~is_in_large_cluster[first] | (distances <= stricter)
+        clusters = connected_components(count, first[is_kept], second[is_kept])
+    return clusters
+
+
+def image_hashes(source: Source) -> np.ndarray | None:
+    """Returns the perceptual hash of each example's image, or None if there are no images."""
+    known = protocols.metadata(source).get(protocols.IMAGE_HASHES)
+    names = [name for name, field in source.schema.fields.items() if _holds_images(name, field)]
+    if known is not None or not names:
+        return known
+    images = source.select(names[:1])
+
+    def compute() -> np.ndarray:
+        hashes = progress(_decode_and_hash(images), "Comparing images", len(images), "images")
+        return np.array(list(hashes), np.uint64).reshape(-1, WORDS)
+
+    key = ["perceptual", images.fingerprint(), len(images), names[0]]
+    return cache.cached_array("digests", key, compute)
+
+
+def hashes_worth_comparing(source: Source) -> np.ndarray | None:
+    """Does as `image_hashes`, but decodes all images only if a sample has near-duplicates.
+
+    Loose images need no decoding, since they were hashed as they were packed.
+    """
+    if protocols.IMAGE_HASHES not in protocols.metadata(source):
+        hashes = image_hashes(holdout.sample(source, _SAMPLE_FACTOR * math.isqrt(len(source))))
+        if hashes is None or not len(perceptual_hash.close_pairs(hashes, SAME_SCENE)):
+            return None
+    return image_hashes(source)
+
+
+def hash_image_file(content: bytes) -> np.ndarray:
+    """Returns the perceptual hash of an encoded image, or zeros if it is damaged."""
+    with contextlib.suppress(BadExample, OSError):  # Whatever uses the image reports the fault.
+        image = image_files.open_header(content)
+        image.draft("L", (4 * THUMBNAIL_SIDE, 4 * THUMBNAIL_SIDE))
+        return perceptual_hash.hash_image(image)
+    return np.zeros(WORDS, np.uint64)
+
+
+def _holds_images(name: str, field: Field) -> bool:
+    if field.dtype == "string":
+        return field.kind == "image" or digests.has_image({name: field})
+    sides = [side for side in field.shape if side and side >= THUMBNAIL_SIDE]
+    return len(sides) == 2 and len(field.shape) <= 3 and None not in field.shape
+
+
+def _decode_and_hash(images: Source) -> Iterator[np.ndarray]:
+    for _, chunk in images.scan():
+        (values,) = chunk.values()
+        if values.dtype == object:
+            yield from ordered_map(hash_image_file, values)
+        else:
+            yield from perceptual_hash.hash_thumbnails(_thumbnails(values))
+
+
+def _thumbnails(pixels: np.ndarray) -> np.ndarray:
+    """Returns grey thumbnails from 0 to 255, of images of any range whose channels may be first."""
+    if pixels.ndim == 4:
+        pixels = pixels.mean(axis=1 + int(np.argmin(pixels.shape[1:])), dtype=np.float32)
+    with tf.device("CPU:0"):
+        size = (THUMBNAIL_SIDE, THUMBNAIL_SIDE)
+        small = tf.image.resize(pixels[..., None].astype(np.float32), size, "area").numpy()[..., 0]
+    small -= small.min(axis=(1, 2), keepdims=True)
+    return np.round(255 * small / np.maximum(small.max(axis=(1, 2), keepdims=True), 1e-30))
