@@ -29,6 +29,8 @@ _CYCLE_LENGTHS = {"day": 31, "week": 53, "month": 12}
 _BIRTH_WORDS = {"birth", "birthdate", "birthday", "born", "built", "dob"}
 
 _MIN_LEVELS = 10  # A column with fewer values is an ordinary category.
+_MIN_LEVELS_WITHOUT_A_NAME = 25
+_MIN_REPEATED_SHARE = 0.15
 _MIN_DEGREES_OF_FREEDOM = 10
 _SIGNIFICANCE = 1e-4
 # The shares of the variance that must be explained.
@@ -36,6 +38,7 @@ _TARGET_SHARE_BY_GROUP = 0.1
 _INPUT_SHARE_BY_GROUP = 0.5
 _TARGET_SHARE_BY_TIME = 0.02
 _MIN_SHARE_IN_ORDER = 0.8
+_LONG_PERIODS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,8 +100,7 @@ class ColumnSample:
                 return False
             if is_named_for_groups(name):
                 return not is_needed(name) or has_images or self._ties_an_input(name)
-            has_many_values = column.level_count >= math.isqrt(self._row_count)
-            if not has_many_values and _words(name)[-1] not in _ID_WORDS:
+            if not self._has_many_small_groups(column) and _words(name)[-1] != "id":
                 return False
             if not self._targets:  # As with boxes and masks.
                 return has_images and _words(name)[-1] == "id" and not is_needed(name)
@@ -122,6 +124,13 @@ class ColumnSample:
         best = max(shares, key=shares.__getitem__, default=None)
         return best if best and shares[best] >= _TARGET_SHARE_BY_TIME else None
 
+    def _has_many_small_groups(self, column: _Column) -> bool:
+        """Tells such a column from a category, and from a measurement that repeats now and then."""
+        sampled_share = len(column.levels) / self._row_count
+        repeated_share = (1 - column.level_count / np.sum(column.levels >= 0)) / sampled_share
+        least_levels = max(_MIN_LEVELS_WITHOUT_A_NAME, math.isqrt(self._row_count))
+        return column.level_count >= least_levels and bool(repeated_share >= _MIN_REPEATED_SHARE)
+
     def _ties_an_input(self, name: str) -> bool:
         others = (column for other, column in self._others.items() if other != name)
         return any(self._columns[name].explains(each) >= _INPUT_SHARE_BY_GROUP for each in others)
@@ -141,11 +150,13 @@ class ColumnSample:
 
     def _share_moved_by(self, name: str) -> float:
         time = self._columns[name]
-        period_count = math.isqrt(len(time.levels))
-        periods = time.levels * period_count // time.level_count
         targets = self._targets or [self._others[other] for other in self._others if other != name]
-        shares = (_share_explained(each, periods, np.zeros_like(periods)) for each in targets)
-        return max(shares, default=0.0)
+        shares = [0.0]
+        # A few long periods show a slow trend best, and many short ones a quick movement.
+        for period_count in (_LONG_PERIODS, math.isqrt(len(time.levels))):
+            periods = time.levels * period_count // time.level_count
+            shares += [_share_explained(each, periods, np.zeros_like(periods)) for each in targets]
+        return max(shares)
 
 
 def is_named_for_groups(name: str) -> bool:

@@ -11,7 +11,7 @@ from data_io.sources.tfrecord.schemas import RecordFields
 from data_io.storage import files
 from tests import samples
 from trainer.jobs.predict import prediction_files
-from trainer.store.examples import RunExamples
+from trainer.store.examples import HeldOut, RunExamples
 
 
 def write_noise(bucket, records, size):
@@ -83,7 +83,7 @@ def test_a_table_in_a_bucket_is_the_same_as_on_a_disk(bucket, table):
 
 
 def test_a_runs_examples_and_earlier_answers_are_known_again_in_a_bucket(bucket):
-    RunExamples(np.arange(5, dtype=np.uint64), np.array([2]), "abc").save(bucket.url)
+    RunExamples(np.arange(5, dtype=np.uint64), HeldOut(np.array([2]), "abc")).save(bucket.url)
     found = RunExamples.load(bucket.url)
     assert (found.trained.tolist(), found.held_out.indexes.tolist()) == ([0, 1, 2, 3, 4], [2])
     for name in ("a.csv", "a.parquet"):

@@ -109,6 +109,11 @@ class RunRecord:
     def stored_settings(self) -> Settings:
         return Settings.from_json(self.settings)
 
+    def with_encoding(self, encoding: str | None) -> "RunRecord":
+        """Returns a copy of the record that reads text files in this encoding."""
+        data = self.settings["data"] | {"encoding": encoding}
+        return dataclasses.replace(self, settings=self.settings | {"data": data})
+
     def hints(self, options: DataOptions) -> Hints:
         """Returns the hints with which this run reads its own training data."""
         hints = dataclasses.replace(options.hints(), stored_schema=self.schema)

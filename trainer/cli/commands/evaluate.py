@@ -27,6 +27,7 @@ def define_flags(flags: FlagValues) -> None:
         flags, "timeout", "How many seconds --continuous waits for a checkpoint.", default=3600
     )
     define.switch(flags, "json", "Print JSON, with a line for each checkpoint.")
+    define.encoding_flag(flags)
     define.hardware_flags(flags)
 
 
@@ -48,7 +49,7 @@ def run(flags: FlagValues) -> None:
     task = from_flags.stored_task(flags, folder)
     # This refuses a run without such a checkpoint, before any time is spent on the model.
     chosen = Checkpoints(folder).choose("latest" if flags.continuous else flags.checkpoint)
-    scorer = evaluation.Scorer(task, folder, flags.data, flags.split, hardware)
+    scorer = evaluation.Scorer(task, folder, flags.data, flags.split, hardware, flags.encoding)
     checkpoints: Iterable[Any] = [chosen]
     if flags.continuous:
         checkpoints = new_checkpoints.follow_checkpoints(folder, flags.timeout)

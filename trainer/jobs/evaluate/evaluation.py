@@ -53,6 +53,7 @@ def evaluate(
     split: str | None = None,
     checkpoint: str | int = "best",
     hardware: Hardware = Hardware(),  # noqa: B008
+    encoding: str | None = None,
 ) -> dict[str, Any]:
     """Scores a checkpoint of a run. Each example counts exactly once, on any hardware.
 
@@ -63,6 +64,7 @@ def evaluate(
         split: Which split of the data to score, such as "test". The default is validation.
         checkpoint: "best", "latest" or the number of a step.
         hardware: Where to run. It need not be what the run was trained on.
+        encoding: How the text files of `data` were saved, if not as UTF-8.
 
     Returns:
         The metrics by name. Beside them, `step` is the checkpoint's, and `scored` describes the
@@ -77,7 +79,7 @@ def evaluate(
     """
     folder = record.resolve_model_dir(model_dir)
     chosen_checkpoint = Checkpoints(folder).choose(checkpoint)
-    return Scorer(task, folder, data, split, hardware).results(chosen_checkpoint)
+    return Scorer(task, folder, data, split, hardware, encoding).results(chosen_checkpoint)
 
 
 class Scorer:
@@ -90,7 +92,13 @@ class Scorer:
     """
 
     def __init__(
-        self, task: Task, folder: str, data: Data | None, split: str | None, hardware: Hardware
+        self,
+        task: Task,
+        folder: str,
+        data: Data | None,
+        split: str | None,
+        hardware: Hardware,
+        encoding: str | None = None,
     ) -> None:
         """Builds the model and opens the examples. The arguments are as for `evaluate`.
 
@@ -99,6 +107,7 @@ class Scorer:
         """
         self._task = task
         self._folder = folder
+        self._encoding = encoding
         self._cluster = cluster = connect(hardware)
         with cluster.coordinating():
             self._run = run = RunRecord.load(folder)
@@ -185,7 +194,9 @@ class Scorer:
         if task_reads_its_own_data and split_name != VALIDATION:
             return ScoredData(None, f"the {split_name} split of the task's input_fn")
         with workers.sharing_the_cache(self._cluster):
-            return scored_data.find_examples(self._task, self._run, self._folder, data, split)
+            return scored_data.find_examples(
+                self._task, self._run, self._folder, data, split, self._encoding
+            )
 
     def _inspect_input(self, data: Data | None, split_name: str) -> TaskInput:
         """Plans the input pipeline, and refuses one that would not give the examples asked for."""

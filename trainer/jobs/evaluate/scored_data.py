@@ -55,21 +55,29 @@ def stored_sources(task: Task, run: RunRecord, folder: str, data: Data | None = 
 
 
 def find_examples(
-    task: Task, run: RunRecord, folder: str, data: Data | None, split: str | None
+    task: Task,
+    run: RunRecord,
+    folder: str,
+    data: Data | None,
+    split: str | None,
+    encoding: str | None = None,
 ) -> ScoredData:
     """Finds the examples that `data` and `split` name. The default is the run's validation data.
 
     The run's own data is read as the run read it, even where a new run would find it ambiguous.
+    The run's encoding applies to no other data, and `encoding` takes its place.
 
     Raises:
         UserError: If the data cannot be read, or if the run's validation data has changed.
     """
     path = data_path(data)
+    if encoding:
+        run = run.with_encoding(encoding)
     if data is None or (path is not None and path in (run.data, run.eval_data)):
         with accepting_ambiguity():
             return _find_examples(task, run, folder, data, split)
     try:
-        return _find_examples(task, run, folder, data, split)
+        return _find_examples(task, run.with_encoding(encoding), folder, data, split)
     except UserError:
         with contextlib.suppress(UserError), accepting_ambiguity():  # It may be the run's, moved.
             scored = _find_examples(task, run, folder, data, split)

@@ -12,6 +12,9 @@ from tests import samples
 from tests.samples import tiny_run
 from trainer.cli import config
 from trainer.jobs.setup import sources
+from trainer.store.record import RunRecord
+
+ORDERS = {"OUTPUTS": ["price"], "TRAIN_STEPS": 2}
 
 
 @pytest.fixture
@@ -57,9 +60,10 @@ def test_validation_that_copies_training_or_is_replaced_is_noticed(
     arrays, tmp_path, lockstep, scored
 ):
     copy, run = shutil.copytree(arrays, tmp_path / "copy"), tmp_path / "run"
-    printed = lockstep(
-        "train", eval_data=copy, **tiny_run("arrays.gin", arrays, run, TRAIN_STEPS=2)
-    )
+    line = tiny_run("arrays.gin", arrays, run, TRAIN_STEPS=2)
+    refusal = lockstep("train", eval_data=copy, status=2, **line).err
+    assert "All 600 validation examples are trained on too" in refusal
+    printed = lockstep("train", eval_data=copy, score_trained_examples=True, **line)
     assert "600 of the 600 validation examples are in the training data" in printed.err
     assert "600 of them trained on" in (run / "report.html").read_text()
     samples.save_arrays(copy, samples.planted(30, seed=2))
@@ -78,8 +82,38 @@ def test_what_the_starting_weights_were_trained_on_counts(
     finished, arrays, tmp_path, lockstep, scored
 ):
     line = tiny_run("arrays.gin", arrays, tmp_path, **{"Settings.init_from": str(finished)})
-    lockstep("train", holdout=0.5, **line)
-    assert scored(tmp_path)[:2] == (300, 240)
+    printed = lockstep("train", holdout=0.5, **line).err
+    assert "240 more validation examples are trained on too, and are not scored" in printed
+    assert scored(tmp_path)[:2] == (60, 0)
+
+
+def test_copies_of_training_rows_are_not_scored_wherever_the_data_moves(tmp_path, lockstep, scored):
+    rows, run = samples.orders(400), tmp_path / "run"
+    for name, part in ("train", rows[:300]), ("val", rows[280:350]), ("test", rows[290:]):
+        samples.write(tmp_path / f"data/{name}.csv", part.to_csv(index=False))
+    lockstep("train", **tiny_run("arrays.gin", tmp_path / "data", run, **ORDERS))
+    assert samples.logged(run, "validation")[-1]["examples"] == 50
+    moved = (tmp_path / "data").rename(tmp_path / "moved")
+    (run / "trained_on.npz").unlink()
+    assert scored(run, data=moved)[:3] == (50, 0, "the run's validation data")
+    test = f"the test split of {moved}, without 10 that were trained on"
+    assert scored(run, data=moved, split="test")[:3] == (100, 0, test)
+
+
+def test_groups_that_were_found_hold_through_a_resume_and_a_move(tmp_path, lockstep):
+    rows, run = samples.orders(40), tmp_path / "run"
+    rows = rows.assign(kind="é", patient=range(100, 140)).loc[rows.index.repeat(4)]
+    rows.assign(visit=np.arange(160) % 4).to_csv(tmp_path / "a.csv", index=False, encoding="cp1252")
+    line = tiny_run("arrays.gin", tmp_path / "a.csv", run, **ORDERS)
+    printed = lockstep("train", encoding="cp1252", **line).err
+    assert "Validating on whole groups of 'patient'" in printed
+    assert "patient" not in RunRecord.load(str(run)).schema.fields
+    (run / "trained_on.npz").unlink()
+    line = tiny_run("arrays.gin", tmp_path / "a.csv", run, **ORDERS | {"TRAIN_STEPS": 4})
+    assert "Resuming after step 2" in lockstep("train", encoding="cp1252", **line).err
+    moved = (tmp_path / "a.csv").rename(tmp_path / "b.csv")
+    results = json.loads(lockstep("evaluate", model_dir=run, data=moved, json=True).out)
+    assert (results["examples"], results["groups"]) == (16, 4)
 
 
 def test_tasks_with_other_inputs_hold_out_the_same_rows(arrays):
