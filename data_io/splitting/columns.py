@@ -86,7 +86,7 @@ class ColumnSample:
     def group_columns(
         self, candidates: Sequence[str], is_needed: Callable[[str], bool], has_images: bool
     ) -> list[str]:
-        """Returns the candidates that name groups, those with the fewest groups first.
+        """Returns the candidates that name groups, those that are named for it first.
 
         A column's name is enough, unless the task needs the column as it needs the users of a
         recommender. Any other column must have many values, whose rows are alike both in their
@@ -108,7 +108,7 @@ class ColumnSample:
             return ties_a_target and (has_images or self._ties_an_input(name))
 
         names = [name for name in candidates if self._columns[name].is_scalar]
-        return sorted(filter(names_groups, names), key=lambda name: self._columns[name].level_count)
+        return sorted(filter(names_groups, names), key=lambda name: not is_named_for_groups(name))
 
     def target_share(self, name: str) -> float:
         """Returns the greatest share of a target's variance that a column's values explain."""

@@ -20,7 +20,7 @@ from data_io.storage import cache
 
 # Hamming distances, of 256 bits. Unrelated images are about 128 apart.
 SAME_SCENE = 60
-_STRICTER_DISTANCES = (40, 24, 12, -1)
+_STRICTER_DISTANCES = (40, 24, 12, 4, -1)
 # A larger cluster is just how its class looks, as under a fixed camera.
 _LARGEST_SHARE_OF_A_CLASS = 0.2
 _PHOTOS_OF_ONE_THING = 20

@@ -174,35 +174,36 @@ def _sample_indexes(examples: Examples) -> np.ndarray:
 
 def _by_groups(examples: Examples, columns: Sequence[str], hashes: np.ndarray | None) -> Ties:
     """Joins the groups of each column, and near-duplicates, as far as that leaves enough groups."""
-    keys = {name: _group_keys(examples, name) for name in columns}
-    descriptions = {name: f"'{name}'" for name in columns}
+    keys_by_title = {f"'{name}'": _group_keys(examples, name) for name in columns}
     if hashes is not None:
         clusters = near_duplicates.find_clusters(hashes, examples.labels)
-        distinct = np.unique(examples.digests, return_index=True)[1]
-        sizes_of_clusters = np.bincount(clusters[distinct])
-        if count := sizes_of_clusters[sizes_of_clusters > 1].sum():
-            keys[protocols.IMAGE_HASHES] = groups.merged(examples.digests, clusters)
-            descriptions[protocols.IMAGE_HASHES] = f"near-duplicates ({count:,} images)"
+        cluster_sizes = np.bincount(clusters[np.unique(examples.digests, return_index=True)[1]])
+        if count := cluster_sizes[cluster_sizes > 1].sum():
+            title = f"near-duplicates ({count:,} images)"
+            keys_by_title[title] = groups.merged(examples.digests, clusters)
 
     numbers = None
-    used = []
-    for name, key in keys.items():
-        joined = key if numbers is None else groups.merged(numbers, key)
-        if _can_be_divided(joined, examples.labels):
+    joined_titles = []
+    parted_titles = []
+    for title, keys in keys_by_title.items():
+        joined = keys if numbers is None else groups.merged(numbers, keys)
+        if not _can_be_divided(joined, examples.labels):
+            parted_titles.append(title)
+        elif numbers is None or not np.array_equal(joined, numbers):
             numbers = joined
-            used.append(name)
+            joined_titles.append(title)
+
     remark = ""
-    if unused := [descriptions[name] for name in keys if name not in used]:
-        remark = f". Too few groups would be left to keep {abridged(unused)} on one side"
+    if parted_titles:
+        remark = f" (too few groups would be left to keep {abridged(parted_titles)} on one side)"
     if numbers is None:
         remark = remark or ", in which no groups and no drift over time were found"
         return Ties(description=Ties.description + remark)
-    kinds = " and of ".join(descriptions[name] for name in used)
     with_copies = groups.merged(numbers, examples.digests)
     return Ties(
         groups=with_copies if _can_be_divided(with_copies, examples.labels) else numbers,
-        columns=tuple(name for name in used if name in columns),
-        description=f"whole groups of {kinds}{remark}",
+        columns=tuple(name for name in columns if f"'{name}'" not in parted_titles),
+        description=f"whole groups of {' and of '.join(joined_titles)}{remark}",
     )
 
 

@@ -91,18 +91,8 @@ def test_categories_measurements_and_a_recommenders_users_are_not_groups():
 
 
 def test_only_a_name_that_is_all_about_the_group_counts():
-    names = [
-        "user",
-        "PatientID",
-        "part_no",
-        "subject_id",
-        "userid",
-        "age_group",
-        "customer_type",
-        "parts",
-        "id",
-    ]
-    assert [name for name in names if is_named_for_groups(name)] == names[:5]
+    assert all(map(is_named_for_groups, ["user", "PatientID", "part_no", "subject_id", "userid"]))
+    assert not any(map(is_named_for_groups, ["age_group", "customer_type", "parts", "id"]))
 
 
 def test_the_latest_rows_are_held_out_if_the_target_moves_with_time():

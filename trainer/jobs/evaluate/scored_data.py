@@ -104,8 +104,9 @@ def _find_examples(
     split_name = dataset.pick_split({name: name for name in splits}, split)
     source = dataset.conform_to_schema(splits[split_name], run.schema)
     unseen = _unseen_part(task, run, folder, data, source)
-    if _is_own_validation(run, unseen):
-        return ScoredData(unseen, OWN_VALIDATION)
+    as_validated = unseen if run.eval_data or split_name == VALIDATION else source
+    if _is_own_validation(run, as_validated):
+        return ScoredData(as_validated, OWN_VALIDATION)
     place = data_path(run.data if data is None else data)
     if not place:
         place = "the arrays given" if isinstance(data, Mapping) else "the table given"

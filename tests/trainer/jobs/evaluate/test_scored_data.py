@@ -14,7 +14,7 @@ from trainer.cli import config
 from trainer.jobs.setup import sources
 from trainer.store.record import RunRecord
 
-ORDERS = {"OUTPUTS": ["price"], "TRAIN_STEPS": 2}
+ORDERS = {"OUTPUTS": ["y1"], "TRAIN_STEPS": 2}
 
 
 @pytest.fixture
