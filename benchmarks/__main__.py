@@ -22,6 +22,7 @@ _BENCHMARKS_BY_MODULE = {
     "footprint": ("large_arrays", "long_run", "scale", "microbatches"),
     "custom": ("embedding", "contrastive"),
     "starts": ("start", "saves"),
+    "holdout": ("search_for_ties",),
     "tables": ("table_scores", "table_input", "large_table"),
     "garden": ("garden",),
     "diagnosis": ("planted",),

@@ -28,7 +28,7 @@ def start(workspace: Workspace) -> None:
             for _ in range(workspace.rounds):
                 run = run_to_resume or workspace.empty_path("run")
                 import_seconds.append(_seconds_to_import_tensorflow())
-                total_seconds.append(_seconds_to_first_step(recipe, data, run))
+                total_seconds.append(seconds_to_first_step(recipe, data, run))
             seconds = [total - statistics.median(import_seconds) for total in total_seconds]
             print(
                 f"{recipe}, {title}: {format_spread(seconds, '.1f')}; "
@@ -78,9 +78,9 @@ def _kill_after_first_checkpoint(recipe: str, data: Path, run: Path) -> None:
         process.kill()
 
 
-def _seconds_to_first_step(recipe: str, data: Path, run: Path) -> float:
+def seconds_to_first_step(recipe: str, data: Path, run: Path, *bindings: str) -> float:
     """Starts training, and kills it as soon as it logs a step."""
-    command = _LOCKSTEP + _train_arguments(recipe, data, run, _LOG_EVERY_STEP)
+    command = _LOCKSTEP + _train_arguments(recipe, data, run, [*_LOG_EVERY_STEP, *bindings])
     started = time.monotonic()
     output = []
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

@@ -6,6 +6,7 @@ from typing import Any
 import tabulate
 
 from data_io.base.errors import abridged
+from data_io.base.grouping import EXAMPLE_FLAG
 from data_io.base.splits import TRAIN, VALIDATION
 from data_io.tabular import profile
 
@@ -60,8 +61,11 @@ def _near_duplicate_lines(pairs: Sequence[Mapping[str, str]]) -> Iterator[str]:
         yield f"Near-duplicates: {len(split_pairs):,} images of {split} look like {others}"
         for pair in split_pairs[:_FILES_SHOWN]:
             yield f"  {pair['id']} and {pair['like']}"
-    if any(pair["split"] != TRAIN for pair in pairs):
-        yield "If those show the same part, scores will be too high. Move them into one split."
+    if pairs:
+        yield (
+            "If the same part lies in two splits, scores are too high. To name each image's part, "
+            f"pass --group=COLUMN, or a pattern of the files' names, as in {EXAMPLE_FLAG}."
+        )
 
 
 def _split_lines(name: str, split: Mapping[str, Any]) -> Iterator[str]:

@@ -66,6 +66,13 @@ def number_groups(names: Iterable[str]) -> np.ndarray:
     return np.fromiter((digests.digest_bytes(name.encode()) for name in names), np.uint64)
 
 
+def number_cells(cells: np.ndarray) -> np.ndarray:
+    """Does as `number_groups` for a column of a table, whatever the letter case of its cells."""
+    places, distinct = pd.factorize(cells, use_na_sentinel=False)
+    names = (_as_text(cell).removesuffix(".0") for cell in distinct.tolist())
+    return number_groups(map(grouping.normalize_group, names))[places]
+
+
 def merged(numbers: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Joins the groups whose examples share a key. Each gets the least number of those in it."""
     group_of_example, distinct = pd.factorize(numbers)
@@ -159,15 +166,7 @@ def _cached_group_numbers(source: Source, hints: Hints) -> np.ndarray:
 
 
 def _table_group_numbers(source: Source, column: str) -> np.ndarray:
-    numbers = np.zeros(len(source), np.uint64)
-    for indexes, chunk in source.scan():
-        distinct_values, places = np.unique(chunk[column], return_inverse=True)
-        names = (
-            grouping.normalize_group(_as_text(value).removesuffix(".0"))
-            for value in distinct_values
-        )
-        numbers[indexes] = number_groups(names)[places]
-    return numbers
+    return np.concatenate([number_cells(chunk[column]) for _, chunk in source.scan()])
 
 
 def _group_column(source: Source, rule: str | None) -> str | None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
-import tensorflow as tf
 
 from data_io.base.errors import UserError, abridged, suggest
 from data_io.schema import ID, IMAGE, LABEL, MASK, Example, Field
@@ -211,10 +210,7 @@ def _group_keys(examples: Examples, column: str) -> np.ndarray:
     """Returns a uint64 for each example's cell. A row without one is a group of its own."""
     values = examples.read([column])[column]
     is_missing = values == b"" if values.dtype == object else pd.isna(values)
-    with tf.device("CPU:0"):
-        cells = tf.strings.lower(values) if values.dtype == object else values
-        keys = tf.fingerprint(cells).numpy().view("<u8")[:, 0]
-    return np.where(is_missing, examples.digests, keys)
+    return np.where(is_missing, examples.digests, groups.number_cells(values))
 
 
 def _can_be_divided(numbers: np.ndarray, labels: np.ndarray | None) -> bool:
