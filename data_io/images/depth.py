@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
-from PIL import Image
+from PIL import ExifTags, Image
 
 from data_io.base.errors import BadExample
 from data_io.hints import SIXTEEN_BITS, Hints, PixelRange
@@ -20,7 +20,7 @@ Pixels = TypeVar("Pixels", np.ndarray, tf.Tensor)
 HEADER_BYTES = 32  # As much of a file as `may_have_high_depth` needs.
 _PNG_SIGNATURE = b"\x89PNG"
 _PNG_DEPTH_OFFSET = 24
-_TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # The last two are BigTIFF's.
 _SIXTEEN_BIT_PNG = rf"\CPNG\C{{{_PNG_DEPTH_OFFSET - len(_PNG_SIGNATURE)}}}\x10\C*"  # For RE2.
 _TOO_FEW_SHADES = 16
 
@@ -29,7 +29,7 @@ def may_have_high_depth(header: bytes) -> bool:
     """Returns whether a file's first bytes are those of a TIFF or of a 16-bit PNG."""
     if header[:4] == _PNG_SIGNATURE:
         return header[_PNG_DEPTH_OFFSET : _PNG_DEPTH_OFFSET + 1] == b"\x10"
-    return header[:4] in _TIFF_SIGNATURES
+    return header[:4] in TIFF_SIGNATURES
 
 
 def high_depth_values(content: bytes) -> np.ndarray | None:
@@ -42,9 +42,21 @@ def high_depth_values(content: bytes) -> np.ndarray | None:
             return np.asarray(image)
         if image.format == "PNG":  # Pillow keeps only the high byte of colours.
             return tf.io.decode_png(content, channels=3, dtype=tf.uint16).numpy()
+        if is_colour_tiff_of_16_bits(image, planar=False):
+            import cv2  # It is slow to import, and little data needs it.
+
+            blue_first = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
+            return None if blue_first is None else blue_first[..., 2::-1]
         return None
     except Exception:  # `image_files.load_image` names the fault.
         return None
+
+
+def is_colour_tiff_of_16_bits(image: Image.Image, planar: bool) -> bool:
+    """Returns whether an image is such a TIFF, with its channels in planes or interleaved."""
+    tags = getattr(image, "tag_v2", {})
+    is_deep = image.mode.startswith("RGB") and 16 in tags.get(ExifTags.Base.BitsPerSample, ())
+    return is_deep and planar == (tags.get(ExifTags.Base.PlanarConfiguration) == 2)
 
 
 def extremes(content: bytes) -> list[int]:
@@ -85,7 +97,8 @@ def choose_range(file_extremes: Sequence[int], hints: Hints) -> PixelRange | Non
         file_extremes: The `extremes` of all its files, in one list.
         hints: May hold the range that the user gave.
     """
-    if not len(file_extremes):
+    stored = None if hints.checks_all_pixels else hints.stored_schema
+    if not len(file_extremes) or (stored and not stored.pixel_range):
         return None
     low, high = hints.pixel_range or smallest_range(
         int(min(file_extremes)), int(max(file_extremes))

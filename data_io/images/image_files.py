@@ -2,11 +2,12 @@
 
 import dataclasses
 import io
+import itertools
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, ImageSequence
 
 from data_io.base.errors import BadExample
 from data_io.base.limits import MAX_PIXELS, MAX_RECORD_BYTES, MAX_SIDE
@@ -79,6 +80,11 @@ def open_header(content: bytes) -> Image.Image:
         raise too_large from None
     except Exception:  # Pillow's parsers raise many types on damaged headers.
         start = bytes(content[:12])
+        if start.startswith(depth.TIFF_SIGNATURES):
+            raise BadExample(
+                "the TIFF is damaged, or is not grey or RGB with 8 or 16 bits. Save it so, or as "
+                "NumPy arrays if it has more channels"
+            ) from None
         raise BadExample(
             f"not a JPEG, PNG, WebP, BMP, GIF or TIFF image (it starts with {start!r})"
         ) from None
@@ -89,7 +95,7 @@ def open_header(content: bytes) -> Image.Image:
     return image
 
 
-def load_image(content: bytes) -> Image.Image:
+def load_image(content: bytes, allows_floats: bool = False) -> Image.Image:
     """Decodes every pixel of an image, so as to find damage anywhere in the file.
 
     Raises:
@@ -102,9 +108,57 @@ def load_image(content: bytes) -> Image.Image:
         image.load()
     except Exception as error:
         raise BadExample(f"the image is damaged or cut short ({error})") from None
-    if image.mode == "F":
+    if image.mode == "F" and not allows_floats:
         raise BadExample("the image has floating-point pixels; save it with 8 or 16 bits")
     return image
+
+
+def require_one_picture(content: bytes) -> None:
+    """Checks that a file's first picture, in grey or RGB, is all that it has to show.
+
+    Raises:
+        BadExample: If it has further pages or frames, other than previews, or further channels.
+    """
+    image = open_header(content)
+    size = image.size
+    channels = getattr(image, "tag_v2", {}).get(ExifTags.Base.SamplesPerPixel, 0)
+    if channels > len(image.getbands()) or _has_picture_in_alpha(image):
+        raise BadExample(
+            f"it has data in {channels or len(image.getbands())} channels, and only grey or RGB "
+            "would be read. Save the channels that matter so, or all as NumPy arrays"
+        )
+    if depth.is_colour_tiff_of_16_bits(image, planar=True):  # OpenCV scrambles these.
+        raise BadExample("its 16-bit channels lie in separate planes. Save them interleaved")
+    try:
+        pages = itertools.islice(ImageSequence.Iterator(image), 1, None)
+        has_more = not all(_is_preview(page, size) for page in pages)
+    except Exception:  # Editors drop a JPEG's preview and leave the pointer to it.
+        has_more = image.format != "MPO"
+    if has_more:
+        raise BadExample(
+            f"the {image.format} has several pages or frames, and only the first would be read. "
+            "Save each as a file of its own, or a stack that is one example as NumPy arrays"
+        )
+
+
+def _has_picture_in_alpha(image: Image.Image) -> bool:
+    """Returns whether alpha holds a measurement, such as depth or infrared, and not an outline."""
+    if image.mode not in ("RGBA", "LA"):
+        return False
+    *colour_ranges, _ = image.getextrema()
+    pixels_by_alpha = np.array(image.getchannel("A").histogram())
+    is_mostly_partial = 2 * pixels_by_alpha[1:-1].sum() > pixels_by_alpha.sum()
+    is_varied = 2 * pixels_by_alpha.max() < pixels_by_alpha.sum()
+    return is_mostly_partial and is_varied and np.ptp(colour_ranges, axis=1).any()
+
+
+def _is_preview(page: Image.Image, full_size: tuple[int, int]) -> bool:
+    """Returns whether a later page is a thumbnail, a level of a pyramid, or a phone's gain map."""
+    if page.format == "MPO":
+        return page.size != full_size or page.mode == "L"
+    # In a TIFF, bit 0 of this tag marks a smaller copy, and bit 2 a map of transparency.
+    page_type = getattr(page, "tag_v2", {}).get(ExifTags.Base.NewSubfileType, 0)
+    return bool(page_type & 0b101) or 2 * max(page.size) <= max(full_size) + 1
 
 
 def encode_image(image: Image.Image, image_format: str) -> bytes:
