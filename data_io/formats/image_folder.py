@@ -13,7 +13,7 @@ from data_io.formats import folders, folders_with_tables, layouts, split_lists, 
 from data_io.formats.image_lists import lists
 from data_io.formats.layouts import TITLES, FilesByLayout
 from data_io.formats.listing import Item, Listing
-from data_io.formats.segmentation import mask_files
+from data_io.formats.segmentation import cityscapes, mask_files
 from data_io.formats.tree import Tree
 from data_io.hints import Layout
 
@@ -43,7 +43,7 @@ def read_with_mask_files(tree: Tree, mask_by_image: dict[str, str], faults: Faul
     reader_faults = Faults(skip=True)
     listing = mask_files.read(tree, mask_by_image, reader_faults)
     faults.add_all(reader_faults.descriptions, len(listing.items), TITLES["masks"])
-    if tree.hints.masks:
+    if tree.hints.masks or any(map(cityscapes.ANNOTATION.search, mask_by_image.values())):
         return listing
     if class_folders := folders.read_if_plainly_classes(tree):
         labels = {item.path: item.label for item in class_folders.items}
@@ -133,6 +133,8 @@ def _refuse_misleading_folders(
 ) -> None:
     """Refuses class folders that do not look like classes, and boxes that contradict folders."""
     reason = folders.why_not_classes(listing) if layout == "folders" else None
+    if reason and mask_files.find_unpaired_masks(tree):
+        raise mask_files.no_masks_error(tree)
     if reason:
         raise UserError(
             f"{tree.root} has no annotations or table of labels, and {reason}. Put the class "

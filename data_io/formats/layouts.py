@@ -12,6 +12,7 @@ from data_io.formats.detection import coco, cvat, kitti, labelme, voc, yolo, yol
 from data_io.formats.image_lists import columns, json_rows, lists
 from data_io.formats.image_lists.table import read_table
 from data_io.formats.listing import Listing
+from data_io.formats.segmentation import run_lengths
 from data_io.formats.tree import IS_NOT_BELOW, Tree
 from data_io.hints import Layout
 
@@ -136,6 +137,8 @@ def _run_reader(tree: Tree, layout: Layout, paths: Sequence[str], faults: Faults
         case "folders":
             return folders.read(tree)
         case "table":
+            if tables := run_lengths.find_tables(tree, paths):
+                return run_lengths.read(tree, tables, faults)
             return lists.read(tree, [read_table(path) for path in paths], faults)
         case "yolo":
             config_path = next((path for path in paths if not path.endswith(".txt")), None)

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from data_io.base.splits import split_mentioned_in
 from data_io.formats.listing import Listing
 from data_io.formats.tree import Tree, has_image_name, stem_of
-from data_io.storage.text_files import read_start, read_text
+from data_io.storage.text_files import read_start
 
 _TEXT_EXTENSIONS = (
     ".txt",
@@ -127,7 +127,7 @@ def find_redundant(tree: Tree, listing: Listing, paths: Iterable[str]) -> list[s
         split = split_mentioned_in(os.path.basename(path))
         if not split or _is_named_for_an_image(tree, path):
             continue
-        words = {word.rpartition("/")[2] for word in _JSON_WORD.findall(read_text(path))}
+        words = {word.rpartition("/")[2] for word in _JSON_WORD.findall(read_start(path, size=-1))}
         known_words = set(listing.classes)
         for item in listing.items:
             if item.split == split:

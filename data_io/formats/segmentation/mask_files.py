@@ -1,16 +1,19 @@
 """Pairs images with mask files, which lie beside them or in a parallel folder of masks."""
 
 import collections
+import dataclasses
 import os
+import random
 import re
 from collections.abc import Mapping, Sequence
 
-from data_io.base.errors import BadExample, Faults, UserError
+from data_io.base.errors import BadExample, Faults, UserError, abridged
 from data_io.base.splits import TEST, TRAIN, distinctive_words, words_of
 from data_io.formats import split_lists
 from data_io.formats.listing import Item, Listing
-from data_io.formats.segmentation import mask_statistics, masks
+from data_io.formats.segmentation import cityscapes, masks
 from data_io.formats.tree import Tree
+from data_io.hints import refuse_ambiguity
 
 UNUSED_MASKS = "are masks"  # Why they are left out, when the task wants none.
 
@@ -20,27 +23,38 @@ _IMAGE_AFFIX = re.compile(r"[-_]im(a?ge?)$|^im(a?ge?)[-_]", re.I)
 _GENERIC_FOLDER_WORD = re.compile(rf"{_MASK_WORD}|truth|ground|segmentation|class|dir|img", re.I)
 _DEFECT_FREE = re.compile(r"good|ok|free|normal|sound|negative|no.?defects?|non.?defective", re.I)
 _PHOTO_EXTENSIONS = (".jpg", ".JPG", ".jpeg", ".bmp", ".tif", ".tiff")
+_COPY_NUMBER = re.compile(r"[-_ ]?\(?\d+\)?(?=\.\w+$)")
+_COMBINE = "Give each image one mask file, with a different value for each class"
 _NAMES_TO_TRY = 200
 _MASKS_TO_TRY = 8
 
 
-def find_masks(tree: Tree) -> dict[str, str]:
-    """Returns each image's mask. It is empty unless files are named like masks and look like them.
+def set_masks_aside(tree: Tree) -> dict[str, str]:
+    """Takes masks out of the tree's images, and returns the mask of each image.
+
+    There are none unless files are named like masks and look like them.
 
     Raises:
-        UserError: If masks are wanted, and an image has two.
+        UserError: If masks may be wanted, and an image has two.
     """
     if not any(_is_named_as_mask(tree, path) for path in _sample(tree.images, _NAMES_TO_TRY)):
         return {}
-    mask_by_image = _pair_by_name(tree)
-    sample = _sample(list(mask_by_image.values()), _MASKS_TO_TRY)
-    most_look_like_masks = 2 * sum(map(_looks_like_mask, sample)) > len(sample)
-    return mask_by_image if most_look_like_masks else {}
+    mask_by_image = cityscapes.pair_images(tree.images) or _pair_by_name(tree)
+    if not _look_like_masks(list(mask_by_image.values())):
+        return {}
+    tree.set_aside(mask_by_image.values())
+    second_masks = _find_second_masks(tree, mask_by_image)
+    if second_masks and tree.hints.masks is not False:
+        second, image = next(iter(second_masks.items()))
+        refuse_ambiguity(f"{image} has two masks, {mask_by_image[image]} and {second}", _COMBINE)
+    tree.set_aside(second_masks)
+    return mask_by_image
 
 
 def images_without_masks(tree: Tree) -> list[str]:
     """Takes any masks out of the tree's images, and returns the images that remain."""
-    tree.set_aside(find_masks(tree).values())
+    tree.hints = dataclasses.replace(tree.hints, masks=False)
+    set_masks_aside(tree)
     return tree.images
 
 
@@ -56,7 +70,7 @@ def read(tree: Tree, mask_by_image: Mapping[str, str], faults: Faults) -> Listin
             continue
         split = tree.split_of(path) or (mask and tree.split_of(mask)) or TRAIN
         listing.items.append(Item(path, tree.relative(path), split, mask=mask or ()))
-    listing.leave_out("are masks of no image", unmatched_masks)
+    listing.leave_out("are masks of no image, or of another kind", unmatched_masks)
 
     # Pascal VOC has separate lists for segmentation, beside those for detection.
     voc_lists = [path for path in tree.non_images if "/segmentation/" in path.lower()]
@@ -66,12 +80,26 @@ def read(tree: Tree, mask_by_image: Mapping[str, str], faults: Faults) -> Listin
     return listing
 
 
+def find_unpaired_masks(tree: Tree) -> list[str]:
+    """Returns the files that are named like masks, if they look like them too."""
+    paths = [path for path in tree.images if _is_named_as_mask(tree, path)]
+    return paths if _look_like_masks(paths) else []
+
+
 def no_masks_error(tree: Tree) -> UserError:
-    """Returns the error for a task that needs masks, in a folder that has none."""
+    """Returns the error for a folder in which no image has a mask."""
+    if unpaired := find_unpaired_masks(tree):
+        return UserError(
+            f"{tree.root} has masks, such as {abridged(map(tree.relative, _sample(unpaired, 3)))}, "
+            "whose folders and names match those of no image. If there is a folder or a file for "
+            f"each class or object, combine them. {_COMBINE}, as masks/NAME.png for "
+            "images/NAME.jpg. Or pair them in a table with the columns image and mask."
+        )
     return UserError(
         f"{tree.root} has no masks for its images, such as {tree.relative(tree.images[0])}. Put "
-        "each beside its image as NAME_mask.png, or in a folder masks/ under the image's name. "
-        "Or give COCO polygons, or a table with the columns image and mask."
+        "each beside its image as NAME_mask.png, or in a folder masks/ under the image's name. If "
+        "the images' alpha channels are the masks, copy the images there. Or give COCO polygons, "
+        "or a table with the columns image and mask."
     )
 
 
@@ -100,8 +128,8 @@ def _handle_images_without_masks(
 
 
 def _sample(paths: Sequence[str], size: int) -> Sequence[str]:
-    """Returns at most `size` evenly spaced paths."""
-    return paths[:: 1 + len(paths) // size]
+    """Returns at most `size` paths. Evenly spaced ones could miss masks that alternate."""
+    return random.Random(0).sample(paths, min(size, len(paths)))
 
 
 def _pair_by_name(tree: Tree) -> dict[str, str]:
@@ -116,15 +144,24 @@ def _pair_by_name(tree: Tree) -> dict[str, str]:
     mask_by_image: dict[str, str] = {}
     for mask in sorted(mask_paths):
         image = _choose_image(tree, mask, images_by_key.get(_pairing_key(tree, mask), []))
-        if image is None:
-            continue
-        first_mask = mask_by_image.setdefault(image, mask)
-        if first_mask != mask and tree.hints.masks:
-            raise UserError(
-                f"{image} has two masks, {first_mask} and {mask}. Keep one, or give a table "
-                "with the columns image and mask."
-            )
+        if image is not None:
+            mask_by_image.setdefault(image, mask)
     return mask_by_image
+
+
+def _find_second_masks(tree: Tree, mask_by_image: Mapping[str, str]) -> dict[str, str]:
+    """Returns the image of each spare file that is named as its mask is, but for a number."""
+    image_by_key = {
+        (tree.split_of(mask), _pairing_key(tree, mask)): image
+        for image, mask in mask_by_image.items()
+    }
+    image_by_mask = {}
+    for path in (path for path in tree.images if path not in mask_by_image):
+        for name in (path, _COPY_NUMBER.sub("", path)):
+            image = image_by_key.get((tree.split_of(path), _pairing_key(tree, name)))
+            if image and _is_named_as_mask(tree, name):
+                image_by_mask[path] = image
+    return image_by_mask
 
 
 def _choose_image(tree: Tree, mask: str, candidates: Sequence[str]) -> str | None:
@@ -139,7 +176,7 @@ def _choose_image(tree: Tree, mask: str, candidates: Sequence[str]) -> str | Non
 def _is_named_as_mask(tree: Tree, path: str) -> bool:
     """Returns whether a file's name or folder says "mask", or it is a PNG beside a photo."""
     base, extension = os.path.splitext(path)
-    if _MASK_AFFIX.search(os.path.basename(base)):
+    if _MASK_AFFIX.search(os.path.basename(base)) or cityscapes.ANNOTATION.search(path):
         return True
     if any(_is_mask_folder(folder) for folder in tree.folder_of(path).split("/")):
         return True
@@ -168,10 +205,18 @@ def _pairing_key(tree: Tree, path: str) -> tuple[str, ...]:
     return *distinctive, _MASK_AFFIX.sub("", stem).lower()
 
 
+def _look_like_masks(paths: Sequence[str]) -> bool:
+    sample = _sample(paths, _MASKS_TO_TRY)
+    return 2 * sum(map(_looks_like_mask, sample)) > len(sample)
+
+
 def _looks_like_mask(path: str) -> bool:
     """Returns whether most pixels equal their neighbours, which is not so in a photograph."""
     try:
-        is_flat = mask_statistics.is_flat(masks.pixel_values(masks.load_mask(path)))
-    except BadExample:
-        return False
+        is_flat = masks.is_flat(masks.pixel_values(masks.load_mask(path)))
+    except BadExample:  # Packing the mask reports the fault.
+        return True
     return 2 * is_flat.sum() > is_flat.size
+
+
+find_masks = set_masks_aside

@@ -12,7 +12,7 @@ from data_io.base.parallel import ordered_map
 from data_io.formats.segmentation import masks
 from data_io.storage import cache, files
 
-_MAX_VALUES_PER_MASK = 300  # Only the highest values of a mask are counted.
+_MAX_VALUES_PER_MASK = 300  # Only the lowest and the highest half of so many are counted.
 _COLUMN_COUNT = 5  # The fields of ValueCounts.
 
 
@@ -53,15 +53,11 @@ def count_values(paths: Sequence[str]) -> ValueCounts:
 
     stamps = [files.exists(path) and files.stamp(path) for path in paths]
     matrix = cache.cached_array(
-        "digests", ["mask values", json_values.json_digest(stamps)], count_all
+        "digests",
+        ["mask values", cache.READERS_VERSION, json_values.json_digest(stamps)],
+        count_all,
     )
     return ValueCounts(*matrix.T)
-
-
-def is_flat(values: np.ndarray) -> np.ndarray:
-    """Returns, for `values[1:, 1:]`, whether each pixel equals those above it and to its left."""
-    inner = values[1:, 1:]
-    return (inner == values[:-1, 1:]) & (inner == values[1:, :-1])
 
 
 def _count_mask(index: int, path: str) -> np.ndarray:
@@ -71,7 +67,7 @@ def _count_mask(index: int, path: str) -> np.ndarray:
     except BadExample:  # Packing the mask reports the fault.
         return _no_counts()
     distinct, pixels = np.unique(values, return_counts=True)
-    flat_values = values[1:, 1:][is_flat(values)]
+    flat_values = values[1:, 1:][masks.is_flat(values)]
     counts = ValueCounts(
         mask=np.full(len(distinct), index),
         value=distinct,
@@ -79,7 +75,8 @@ def _count_mask(index: int, path: str) -> np.ndarray:
         flat_pixels=np.bincount(np.searchsorted(distinct, flat_values), minlength=len(distinct)),
         colour=masks.palette_colours(image, distinct),
     )
-    return np.column_stack(counts)[-_MAX_VALUES_PER_MASK:]
+    half = _MAX_VALUES_PER_MASK // 2
+    return np.delete(np.column_stack(counts), slice(half, -half), axis=0)
 
 
 def _no_counts() -> np.ndarray:
