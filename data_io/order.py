@@ -92,11 +92,7 @@ class Order:
     ) -> "Order":
         """Returns the order for storage where long reads are cheaper than scattered ones.
 
-        Args:
-            size: The number of records.
-            seed: The run's seed.
-            record_bytes: The mean size of a record.
-            run_bytes: The most that a strip may take.
+        `record_bytes` is the mean size of a record, and `run_bytes` the most that a strip may take.
         """
         record_limit = _MAX_STRIP_RECORDS * max(1, run_bytes // RUN_BYTES)
         longest_strip = max(1, min(record_limit, int(run_bytes // record_bytes)))
@@ -167,10 +163,7 @@ class Mixture(Order):
     ) -> "Mixture":
         """Returns the mixture in which each example comes in proportion to its weight.
 
-        Args:
-            seed: The run's seed.
-            groups: A number for each example, equal within a group.
-            weights: A weight for each example, equal within a group.
+        `groups` and `weights` have a number for each example, which is equal within a group.
         """
         _, groups = np.unique(groups, return_inverse=True)
         proportions = np.bincount(groups, weights) / np.sum(weights)

@@ -309,11 +309,7 @@ def batches(
 ) -> tf.data.Dataset:
     """Reads, preprocesses and batches this host's examples. This is the standard `input_fn`.
 
-    Args:
-        context: Which host this is, of how many.
-        plan: What to read, and the size of a batch.
-        preprocess: From an example and its seed to (features, targets).
-        vectorized: Whether `preprocess` takes many examples at once.
+    If `vectorized`, `preprocess` takes many examples at once.
 
     Returns:
         A dataset of `Batch`. In training all batches are full, and go on until `plan.stop`. In
@@ -348,10 +344,8 @@ def map_batches(
 ) -> tf.data.Dataset:
     """Applies work such as mixup to whole batches, so that it repeats exactly after a resume.
 
-    Args:
-        dataset: A dataset of `Batch`.
-        plan: The plan that the dataset was made for.
-        change: From a batch's (features, targets) to new ones. Its random ops follow the seeds.
+    `change` takes a `Batch`'s features and targets, and returns new ones. Its random ops follow the
+    seeds.
     """
 
     def change_batch(batch: Batch) -> Batch:
@@ -367,10 +361,7 @@ def finish(
 ) -> tf.data.Dataset:
     """Makes what `input_fn` returned fit for the device.
 
-    Args:
-        dataset: A dataset of `Batch`, or a task's own (features, targets) batches of any size.
-        context: Which host this is, of how many.
-        plan: The plan that the dataset was made for.
+    That is a dataset of `Batch`, or a task's own (features, targets) batches of any size.
 
     Returns:
         A prefetched dataset of `Batch`, each with `plan.batch_size` rows. It is declared infinite,

@@ -55,12 +55,8 @@ def tagged_examples(
 ) -> tf.data.Dataset:
     """Returns this host's (tags, examples) in chunks, as `Source.read` would.
 
-    Args:
-        dataset: The user's dataset.
-        context: Which host this is, of how many.
-        training: Whether to repeat the dataset and divide it between the hosts.
-        start: In training, how many examples to skip.
-        seed: The seed for shuffles that have none.
+    In training, the dataset is repeated and divided between the hosts, from the example `start` on.
+    `seed` is for shuffles that have none.
     """
     host = context.input_pipeline_id
     hosts = context.num_input_pipelines

@@ -57,11 +57,7 @@ def silenced() -> contextlib.AbstractContextManager[object]:
 def progress(items: Iterable[T], title: str, total: int | None, unit: str) -> Iterator[T]:
     """Yields `items` while showing a progress bar, or an occasional line if not on a terminal.
 
-    Args:
-        items: What to iterate over.
-        title: What is being done, such as "Reading train".
-        total: The number of items, or None if that is not known.
-        unit: What the items are, in the plural.
+    `title` is what is being done, such as "Reading train", and `unit` is a plural.
     """
     if sys.stderr.isatty():
         yield from tqdm.tqdm(items, title, total, leave=False, unit=f" {unit}", delay=1)

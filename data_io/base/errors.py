@@ -108,10 +108,7 @@ class Faults:
     def add_all(self, faults: Sequence[str], good_examples: int, read_as: str) -> None:
         """Records all of a reader's bad examples, so that an error can name the budget they need.
 
-        Args:
-            faults: The description of each bad example.
-            good_examples: How many examples were usable.
-            read_as: The format that the data was taken to have.
+        `read_as` is the format that the data was taken to have.
 
         Raises:
             UserError: If there are bad examples, and they are not being skipped or none is good.

@@ -15,12 +15,7 @@ def is_pattern(rule: str) -> bool:
 
 
 def require_pattern(rule: str, columns: Iterable[str], origin: str) -> re.Pattern[str]:
-    """Compiles a value of `--group` that names no column.
-
-    Args:
-        rule: The value of `--group`.
-        columns: The columns that the data has, to suggest if `rule` is a misspelt name.
-        origin: What to call the data in a message.
+    """Compiles a value of `--group` that names none of the `columns` of the data at `origin`.
 
     Raises:
         UserError: If `rule` is not a regular expression either.

@@ -15,9 +15,7 @@ ProtocolT = TypeVar("ProtocolT")
 def with_defaults(instance: object, protocol: type[ProtocolT]) -> ProtocolT:
     """Returns a view of `instance` in which the protocol supplies each member that it lacks.
 
-    Args:
-        instance: An object that may define any of the protocol's members, or none.
-        protocol: A class of defaults. Its methods are called with `instance` as `self`.
+    The protocol's methods are called with `instance` as `self`.
     """
     return cast(ProtocolT, _WithDefaults(instance, protocol))
 
@@ -26,11 +24,8 @@ def inherit_matching(subclass: type, protocols: Iterable[type]) -> None:
     """Gives `subclass` the defaults of each protocol of which it has a member, so `super()` works.
 
     It inherits a copy of the protocol. If classes shared the protocols themselves, two that had
-    gained them in different orders could not be the parents of a third.
-
-    Args:
-        subclass: A class that is being defined. Call this from `__init_subclass__`.
-        protocols: The optional protocols of its base class.
+    gained them in different orders could not be the parents of a third. Call this from
+    `__init_subclass__`.
     """
     inherited = {vars(base).get("_copy_of", base) for base in subclass.__mro__}
     for protocol in protocols:

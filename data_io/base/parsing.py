@@ -47,12 +47,7 @@ def _json_depth(text: str) -> int:
 
 
 def parse_yaml(text: str, origin: str, loader: Any) -> Any:
-    """Parses YAML, with limits on nesting and on aliases.
-
-    Args:
-        text: The document.
-        origin: What to call the document in a message.
-        loader: A PyYAML loader that runs no code.
+    """Parses the YAML from `origin`, within the limits. `loader` must be one that runs no code.
 
     Raises:
         UserError: If the document is not valid, or is beyond a limit.

@@ -86,13 +86,9 @@ def check_fields(instance: Any) -> None:
 
 
 def check_argument(function: Any, name: str, value: Any, called: str | None = None) -> None:
-    """Checks a value against the annotation of a parameter.
+    """Checks a value against the annotation of the parameter `name` of a function or a class.
 
-    Args:
-        function: The function or class that has the parameter.
-        name: The parameter's name.
-        value: The value to check.
-        called: What the message calls the setting, if not `name`.
+    The message calls the setting `called`, or else `name`.
 
     Raises:
         UserError: If the value does not fit. The message says what would.

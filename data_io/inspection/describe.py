@@ -30,9 +30,7 @@ class _Scan(NamedTuple):
 def describe(splits: Mapping[str, Source], targets: Collection[str] = ()) -> dict[str, Any]:
     """Reads all the data, and returns the summary that `inspect --json` prints.
 
-    Args:
-        splits: The source of each split.
-        targets: The columns of a table that are to be predicted, if that is known.
+    `targets` are the columns of a table that are to be predicted, if that is known.
     """
     summaries = {name: _describe_split(source) for name, source in splits.items()}
     scans = {name: _scan(name, source) for name, source in splits.items()}

@@ -55,15 +55,7 @@ def split_from_listing(
     image_options: ImageOptions,
     faults: Faults,
 ) -> SplitToPack:
-    """Prepares to pack one split of a listing.
-
-    Args:
-        listing: All of the data.
-        items: The split's images, in the order to pack them in.
-        pixel_range: The range from which to scale images of over 8 bits.
-        image_options: How to store the images.
-        faults: Is told of each bad image as the records are made.
-    """
+    """Prepares to pack `items`, one split of a listing, in order. `faults` is told of bad ones."""
     converter = _ItemConverter(listing, pixel_range, image_options)
 
     def records(indexes: np.ndarray) -> Iterator[tuple[int, ConvertedRecord]]:

@@ -45,13 +45,9 @@ def pack(
     options: PackOptions,
     faults: Faults,
 ) -> None:
-    """Writes data as indexed TFRecord shards.
+    """Writes a source for each split, or a listing of loose images, as indexed TFRecord shards.
 
-    Args:
-        data: A source for each split, or a listing of loose images.
-        folder: Where to write. It must be new, empty or half packed.
-        options: How to pack.
-        faults: Is told of each bad example. The manifest lists those that were skipped.
+    The folder must be new, empty or half packed. Its manifest lists the examples that were skipped.
 
     Raises:
         UserError: If the folder is in use, or too many examples are bad.

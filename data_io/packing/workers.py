@@ -40,11 +40,8 @@ def convert_all(
 ) -> Iterator[tuple[int, Result]]:
     """Yields (the example's index, its result) for each job that succeeds.
 
-    Args:
-        convert: Is called with each job's argument. It raises BadExample for a bad one.
-        jobs: What to convert.
-        faults: Is told of each bad example.
-        covers_all_data: Whether these jobs are the whole data set.
+    `convert` is called with each job's argument, and raises BadExample for a bad one.
+    `covers_all_data` says that these jobs are the whole data set.
 
     Raises:
         UserError: If faults are not skipped, and nothing seems to be usable: the first 20 jobs all

@@ -63,13 +63,9 @@ def value_range(source: Source, name: str) -> tuple[float, float]:
 def require_rows(
     source: Source, name: str, valid: Callable[[np.ndarray], np.ndarray], rule: str
 ) -> None:
-    """Checks every value of a field.
+    """Checks every value of a field with `valid`, which gives a mask of a batch's good values.
 
-    Args:
-        source: The examples to check.
-        name: The field.
-        valid: From a batch of the field's values to a mask of the acceptable ones.
-        rule: What is required, as the end of a sentence: "'weight' is -1, but RULE."
+    `rule` ends the message: "'weight' is -1, but RULE."
 
     Raises:
         UserError: For the first row that has a value that is not valid.

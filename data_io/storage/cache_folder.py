@@ -26,8 +26,7 @@ _UNMARKED_CACHE_MODES = (0o755, 0o775)
 def cache_root(on_disk: bool = False) -> str:
     """Returns the cache's folder: LOCKSTEP_CACHE, or else one in the user's cache directory.
 
-    Args:
-        on_disk: Whether the folder must be local. If so, a LOCKSTEP_CACHE in a bucket is ignored.
+    With `on_disk` the folder must be local, so a LOCKSTEP_CACHE in a bucket is ignored.
     """
     configured = os.environ.get("LOCKSTEP_CACHE")
     if configured and (files.is_local(configured) or not on_disk):

@@ -257,11 +257,8 @@ def scratch_prefix(folder: AnyPath) -> Iterator[str]:
 def scratch_folder(near: AnyPath | None = None) -> contextlib.AbstractContextManager[str]:
     """Returns a context with a private local folder, which is deleted afterwards.
 
-    If this process is killed, a later one deletes the folder.
-
-    Args:
-        near: If this is a local folder, the scratch folder is made inside it, so that a rename can
-            publish its files.
+    If this process is killed, a later one deletes the folder. If `near` is a local folder, it is
+    made in there, so that a rename can publish its files.
     """
     if near is None or not is_local(near):
         return scratch_folders.create_in(tempfile.gettempdir())

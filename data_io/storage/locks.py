@@ -18,9 +18,7 @@ def locked(folder: files.AnyPath, refusal: str | None = None) -> Iterator[bool]:
 
     The kernel drops the lock when its holder dies, so a killed process never blocks the next one.
 
-    Args:
-        folder: The folder to lock.
-        refusal: The message to raise if another process has the lock. None waits for the lock.
+    If another process has the lock, this raises with the message `refusal`, or without one waits.
 
     Yields:
         Whether the lock is held. If not, the caller must tolerate a second writer. Object stores

@@ -36,13 +36,9 @@ class _ArrayName(NamedTuple):
 def open_arrays(
     root: str, paths: Sequence[str], infers_splits: bool = True
 ) -> dict[str, ArraySource]:
-    """Returns a source for each split that the array files hold.
+    """Returns a source for each split that the .npy and .npz files below `root` hold.
 
-    Args:
-        root: The folder that the files lie in.
-        paths: The .npy and .npz files.
-        infers_splits: Whether loose names such as `trainX` give a split too. Plain ones such as
-            `x_train` always do.
+    Plain names such as `x_train` give a split. With `infers_splits`, so do those such as `trainX`.
 
     Raises:
         UserError: If a file is damaged, or the parts of an array do not fit together.

@@ -23,12 +23,7 @@ _ZIP_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the name and t
 
 
 def map_npy(path: str, label: str | None = None, start: int = 0) -> np.ndarray:
-    """Returns a read-only memory map of an array in NumPy's format.
-
-    Args:
-        path: The file.
-        label: What messages call the array. The default is `path`.
-        start: The offset in the file of the array's header.
+    """Returns a read-only memory map of the array at the offset `start`, which `label` names.
 
     Raises:
         UserError: If the header is damaged, the array holds objects, or the file is cut off.

@@ -54,10 +54,7 @@ def read_with_upright_boxes(
 ) -> tf.data.Dataset:
     """Reads examples and turns their boxes, in the graph.
 
-    Args:
-        read: From requests to (tags, examples). The examples must have all four box edges.
-        requests: (tags, indexes), as for `Source.read`.
-        orientations: The orientation of every example in the source.
+    `read` must give all four box edges. `orientations` has one for every example in the source.
     """
 
     def attach(tags: tf.Tensor, indexes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -61,13 +61,7 @@ def open_records(
 ) -> dict[str, TFRecordSource]:
     """Indexes TFRecord files, works out their fields and classes, and returns each split's source.
 
-    Args:
-        root: The folder that the files lie in.
-        paths: The files. Their names and folders give the splits.
-        mapping: What the user has said about the records' keys and classes.
-        faults: Is told of each bad record.
-        hints: What else the user has said about the data.
-        pattern: The glob that chose the files, if one did.
+    The files' names and folders give the splits. `pattern` is the glob that chose them, if one did.
 
     Raises:
         UserError: If the set is incomplete, its schema is not recognised, or its records and its

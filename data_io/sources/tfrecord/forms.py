@@ -50,15 +50,9 @@ def refuse_sequence_example(path: str, payload: bytes) -> None:
 
 
 def image_field(path: str, key: str, sample: Sequence[Values], mapping: RecordFields) -> Field:
-    """Returns the field for the images under `key`.
+    """Returns the field for the images under `key`, judging by `mapping` and the first records.
 
     They are encoded files, or else pixels: raw bytes, a serialised tensor, or a list of numbers.
-
-    Args:
-        path: The file, for messages.
-        key: The key of the image.
-        sample: The first records.
-        mapping: May give the shape and the type of the pixels.
 
     Raises:
         UserError: If they are pixels whose shape or type is unknown, or differs between records.

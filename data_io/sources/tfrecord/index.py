@@ -229,10 +229,7 @@ def check_record(
 ) -> CheckedRecord:
     """Parses a record on the host, and checks it against `fields`.
 
-    Args:
-        record: The record as it was read.
-        fields: What it must hold.
-        decode_images: Whether to decode its image in full. If not, only the header is read.
+    Without `decode_images`, only the header of its image is read.
 
     Raises:
         BadExample: If the record is damaged, does not match the fields, or has a bad image.

@@ -147,19 +147,10 @@ def write_split(
     shard_bytes: tuple[int, int] = SHARD_BYTES,
     on_shard: Callable[[str], None] = lambda path: None,
 ) -> Mapping[str, Any]:
-    """Writes one split's shards and their indexes.
+    """Writes one split's shards and their indexes, and returns the split's entry for the manifest.
 
-    Args:
-        folder: Where to write them.
-        split: The split's name, with which the shards' names start.
-        schema: What the records hold.
-        records: (payload, values) for each record, as `to_record` gives them.
-        max_records: How many records there are at most.
-        shard_bytes: The smallest and the largest that a shard should be.
-        on_shard: Is called with the path of each shard, once that shard and its index are written.
-
-    Returns:
-        The split's entry for the manifest.
+    There are at most `max_records` records, each as `to_record` gives it. `on_shard` is called with
+    the path of each shard, once that shard and its index are written.
     """
     cutter = ShardCutter(max_records, shard_bytes)
     remaining = iter(records)

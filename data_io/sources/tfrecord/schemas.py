@@ -69,12 +69,7 @@ class RecordFields:
 def recognise_fields(
     path: str, dtypes: Mapping[str, str], mapping: RecordFields
 ) -> dict[str, Field]:
-    """Returns the image, label, box, mask and id fields that records with these keys have.
-
-    Args:
-        path: The file, for messages.
-        dtypes: The dtype of each key that the records have.
-        mapping: What the user has said about the keys.
+    """Returns the image, label, box, mask and id fields of records with these keys and dtypes.
 
     Raises:
         UserError: If a key of `mapping` is absent, or an image is expected and none is recognised.

@@ -35,11 +35,8 @@ class _ShardSet(NamedTuple):
 def require_all_shards(paths: Sequence[str], pattern: str | None, hints: Hints) -> None:
     """Checks that no shard is missing from sets with names such as `train-00001-of-00004`.
 
-    Args:
-        paths: The files that are there.
-        pattern: The glob that chose them, or None if they are all of a folder's. A shard that the
-            glob would not match was left out on purpose.
-        hints: What the user has said about the data.
+    `pattern` is the glob that chose the files, or None if they are all of a folder's. A shard that
+    the glob would not match was left out on purpose.
 
     Raises:
         UserError: If a shard is missing, unless the hints accept that.

@@ -59,12 +59,7 @@ def open_whole(
 ) -> dict[str, Source]:
     """Indexes TFRecord files, and returns a `WholeRecords` for each split.
 
-    Args:
-        paths_by_split: Each split's files.
-        checked_fields: The fields that every record must have. The index learns the images and the
-            labels from them.
-        faults: Is told of each bad record.
-        hints: What the user has said about the data.
+    Every record must have the `checked_fields`, from which the index learns its image and labels.
 
     Raises:
         UserError: If a split has no records, or too many records are bad.

@@ -34,13 +34,8 @@ def name_classes(
 ) -> NameByLabel:
     """Returns the name of each class by its stored label. It may lack labels that records use.
 
-    Args:
-        folder: The folder of the records.
-        fields: The fields of a split that has labels.
-        indexes: The index of every file.
-        mapping: What the user has said about the classes.
-        metadata_files: The files beside the records, some of which may name classes.
-        hints: Without `cross_checks`, a stored run keeps the classes that it began with.
+    `fields` are those of a split that has labels. Without `hints.cross_checks`, a stored run keeps
+    the classes that it began with.
 
     Raises:
         UserError: If the labels are not names, or two accounts of the classes disagree.
