@@ -15,7 +15,7 @@ from data_io.formats.detection import cvat, labelme, yolo_config
 from data_io.formats.image_lists import lists
 from data_io.formats.layouts import TITLES, FilesByLayout
 from data_io.formats.listing import Listing
-from data_io.formats.segmentation import mask_files, mask_palettes
+from data_io.formats.segmentation import mask_files, mask_palettes, run_lengths
 from data_io.formats.tree import Tree, all_end_with, has_image_name
 from data_io.hints import Hints, Layout
 from data_io.inspection.account import Account
@@ -228,7 +228,7 @@ def _open_folder(tree: Tree, record_fields: RecordFields, faults: Faults) -> Acc
         listing = image_folder.read_with_mask_files(tree, mask_by_image, faults)
         _add_mask_palette(tree, listing)
         return Account(root, "masks", TITLES["masks"], listing, tree)
-    elif wants_masks and tree.images and not candidates.keys() & {"coco", *_SOURCE_LAYOUTS}:
+    elif wants_masks and tree.images and not _may_hold_masks(tree, candidates):
         raise mask_files.no_masks_error(tree)
 
     fitting = list(candidates)
@@ -253,14 +253,17 @@ def _open_folder(tree: Tree, record_fields: RecordFields, faults: Faults) -> Acc
     return dataclasses.replace(account, tree=tree)
 
 
+def _may_hold_masks(tree: Tree, candidates: FilesByLayout) -> bool:
+    has_run_lengths = run_lengths.find_tables(tree, candidates.get("table", ()))
+    return bool(has_run_lengths or candidates.keys() & {"coco", *_SOURCE_LAYOUTS})
+
+
 def _set_masks_aside(tree: Tree) -> dict[str, str]:
     """Takes mask files out of the tree's images, and returns each image's mask."""
     # Class folders fit any images, so the search for a first layout never gets as far as masks.
     if tree.hints.takes_first_layout or not files.is_local(tree.root):
         return {}
-    mask_by_image = mask_files.find_masks(tree)
-    tree.set_aside(mask_by_image.values())
-    return mask_by_image
+    return mask_files.set_masks_aside(tree)
 
 
 def _find_candidate_layouts(tree: Tree) -> FilesByLayout:

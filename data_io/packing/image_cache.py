@@ -54,7 +54,9 @@ def open_listing(listing: Listing, faults: Faults) -> dict[str, Source]:
     stamps = {name: _digest_of_stamps(items[name]) for name in items}
     keys = {name: _cached_keys(items[name], stamps[name]) for name in items}
     extremes = cache.cached_array(
-        "digests", ["extremes", stamps], lambda: listings.pixel_extremes(listing.items)
+        "digests",
+        ["extremes", cache.READERS_VERSION, stamps],
+        lambda: listings.pixel_extremes(listing.items),
     )
     pixel_range = listings.choose_pixel_range(listing, extremes)
     splits = {
@@ -145,6 +147,7 @@ def _pool_key(
         hints.box_frame,
         has_unchecked_boxes,
         has_users_pixel_range,
+        hints.checks_all_pixels,
     ]
     if listing.mask_palette or listing.has_groups:
         pool_key += [listing.mask_palette, hints.group]

@@ -110,12 +110,16 @@ class _ItemConverter:
         fields = self.schema.fields
         original = image_files.read_image_file(item.path)
         image = self._store_image(original)
+        if listing.hints.checks_all_pixels:
+            image_files.require_one_picture(original)
         values: dict[str, Any] = {
             fields[IMAGE].key: [image.content],
             fields[ID].key: [item.name.encode()],
         }
         if listing.mask_palette:
-            mask = masks.make_class_mask(item, image, listing.mask_palette)
+            mask = masks.make_class_mask(
+                item, image, listing.mask_palette, listing.hints.checks_all_pixels
+            )
             values[fields[MASK].key] = [masks.encode_mask(mask, image.content)]
         if listing.has_groups:
             values[fields[GROUP].key] = [(item.group or "").encode()]

@@ -19,10 +19,8 @@ from data_io.formats.listing import (
     rotated_edges,
 )
 from data_io.formats.merging import merge_items, split_of_file
-from data_io.formats.segmentation.mask_palettes import BACKGROUND
+from data_io.formats.segmentation.mask_palettes import palette_of_outlines
 from data_io.formats.tree import Tree
-from data_io.hints import MaskPalette
-from data_io.schema import IGNORED_PIXEL
 from data_io.sources.tfrecord.classes.class_names import refuse_shifted_ids
 from data_io.storage.text_files import read_json, read_start
 
@@ -203,13 +201,6 @@ def _with_masks_for_boxes(tree: Tree, listing: Listing) -> Listing:
         for outline in item.mask
         if isinstance(outline, Outline)
     }
-    names = tuple(dict.fromkeys([BACKGROUND, *(name for name in listing.classes if name in used)]))
-    if len(names) > IGNORED_PIXEL:
-        raise UserError(
-            f"{tree.root} has over {IGNORED_PIXEL} classes, which is too many for masks."
-        )
-    if training_palette := tree.hints.mask_palette:
-        names = training_palette.names
     items = [item._replace(boxes=()) for item in listing.items]
     return dataclasses.replace(
         listing,
@@ -217,7 +208,7 @@ def _with_masks_for_boxes(tree: Tree, listing: Listing) -> Listing:
         classes=[],
         has_boxes=False,
         has_masks=True,
-        mask_palette=MaskPalette(names),
+        mask_palette=palette_of_outlines(tree, (name for name in listing.classes if name in used)),
     )
 
 
