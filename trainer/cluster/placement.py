@@ -1,6 +1,7 @@
 """Running a graph beside a strategy's replicas, and collecting their results."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -34,13 +35,13 @@ def on_devices(
             refuses the name `<lambda>`.
         autograph: As for `tf.function`.
     """
-    graph = tf.function(function, autograph=autograph)
+    return _on_loop_device(strategy)(tf.function(function, autograph=autograph))
 
-    def call(*args: Any) -> T:
-        with tf.device(loop_device(strategy)):
-            return graph(*args)
 
-    return call
+@contextlib.contextmanager
+def _on_loop_device(strategy: tf.distribute.Strategy) -> Generator[None, None, None]:
+    with tf.device(loop_device(strategy)):
+        yield
 
 
 def gather_from_replicas(strategy: tf.distribute.Strategy, values: Any) -> tf.Tensor:

@@ -168,7 +168,7 @@ class Trainer(orbit.StandardTrainer):
             # returns nothing, and the last bits of a run would then differ.
             return packed_summary
 
-        return _on_loop_device(self._strategy)(tf.function(train_loop, autograph=False))
+        return on_devices(self._strategy, train_loop, autograph=False)
 
     def _pack_summary(self, step_count: tf.Tensor) -> tf.Tensor:
         metrics, trainer_metrics = scores.unpack(self._sums.read_value(), self._summed_structure)
@@ -202,12 +202,6 @@ class Trainer(orbit.StandardTrainer):
     def end_input(self) -> None:
         """Stops the input's threads. The next `train` starts `train_dataset` from its beginning."""
         tf_runtime.drop_iterator(self)
-
-
-@contextlib.contextmanager
-def _on_loop_device(strategy: tf.distribute.Strategy) -> Generator[None, None, None]:
-    with tf.device(loop_device(strategy)):
-        yield
 
 
 class Evaluator(orbit.AbstractEvaluator):
