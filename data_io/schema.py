@@ -42,9 +42,11 @@ _FAMILY_BY_KIND = {
     "day_first": "date",
     "month_first": "date",
     "year_first": "date",
+    "year_month": "date",
+    "numeric_date": "date",
 }
 # These are left out of a schema's JSON when they are empty.
-_OPTIONAL_KEYS = {"pixel_range", "legend", "ids", "kind", "words"}
+_OPTIONAL_KEYS = {"pixel_range", "legend", "ids", "kind", "words", "missing"}
 
 
 def family_of(kind: str) -> str:
@@ -63,6 +65,7 @@ class Field:
         raw: Whether a tf.train.Example holds the field as little-endian bytes.
         kind: For a table's column, how it was read. Its missing values are NaN, or empty text.
         words: For a boolean column, how it spells false and true.
+        missing: The texts that mean a missing value in a column, if not the usual ones of its kind.
     """
 
     dtype: str
@@ -71,6 +74,12 @@ class Field:
     raw: bool = False
     kind: str = ""
     words: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+
+    @property
+    def missing_words(self) -> tuple[str, ...]:
+        """For a column of categories, the texts that mean a missing value."""
+        return self.missing or (("",) if self.kind == "code" else MISSING_VALUE_WORDS)
 
     @property
     def family(self) -> str:
@@ -161,7 +170,7 @@ class Schema:
         """Returns the schema that `to_json` stored."""
         fields = {}
         for name, stored in content["fields"].items():
-            tuples = {key: tuple(stored.get(key, ())) for key in ("shape", "words")}
+            tuples = {key: tuple(stored.get(key, ())) for key in ("shape", "words", "missing")}
             fields[name] = Field(**(stored | tuples))
         pixel_range = content.get("pixel_range")
         palette = content.get("legend")

@@ -16,10 +16,9 @@ from data_io.sources.options import InputOptions
 from data_io.sources.protocols import Columnar, Indexes
 from data_io.sources.source import Source
 
-# The extensions of a split's three files.
-ROWS = "rows"  # Rows of one size, with a number in place of each text.
-TEXTS = "texts"  # The texts, one after another.
-ENDS = "ends"  # Where each text ends, as an int64.
+ROWS = "rows"  # The extension of a split's rows, which have a number in place of each text.
+TEXTS = "texts"  # The file with the texts of all splits, one after another.
+ENDS = "ends"  # The file that says where each text ends, as an int64.
 
 # What each row holds besides its cells.
 ORIGIN = "origin"  # Which file it came from.
@@ -49,14 +48,14 @@ class TableSource(Source, Columnar):
     needs_python = True
 
     def __init__(self, prefix: str, entry: Mapping[str, Any]) -> None:
-        """Maps the files that start with `prefix`. `entry` describes them, as the manifest does."""
+        """Maps the rows at `prefix`, and the texts beside them. `entry` describes the split."""
         self.schema = Schema.from_json(entry["schema"])
         self._entry = entry
         self._cell_names = {name: str(place) for place, name in enumerate(entry["stored"])}
         self._row_type = row_type(entry["stored"])
         # As plain bytes, NumPy copies a row at once and not cell by cell.
         self._rows = _map_file(f"{prefix}.{ROWS}").view(f"V{self._row_type.itemsize}")
-        self._texts = _map_texts(prefix)
+        self._texts = _map_texts(os.path.dirname(prefix))
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -122,9 +121,9 @@ class TableSource(Source, Columnar):
         return columns
 
 
-def _map_texts(prefix: str) -> pa.Array:
-    ends = _map_file(f"{prefix}.{ENDS}")
-    texts = _map_file(f"{prefix}.{TEXTS}")
+def _map_texts(folder: str) -> pa.Array:
+    ends = _map_file(os.path.join(folder, ENDS))
+    texts = _map_file(os.path.join(folder, TEXTS))
     count = len(ends) // np.dtype(np.int64).itemsize - 1
     buffers = [None, pa.py_buffer(ends), pa.py_buffer(texts)]
     return pa.Array.from_buffers(pa.large_binary(), count, buffers)

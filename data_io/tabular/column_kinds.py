@@ -1,27 +1,35 @@
 """Decides the kind of each column of a table, from its statistics and what the user says."""
 
 import dataclasses
+import functools
 import re
-import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
 
 from data_io.base.splits import words_of
-from data_io.base.text import loose_spelling
-from data_io.formats.image_lists.sheets import normalize_header
-from data_io.schema import FALSE_WORDS, TRUE_WORDS, Field, family_of
+from data_io.base.text import loose_spelling, normalize_header
+from data_io.schema import FALSE_WORDS, MISSING_VALUE_WORDS, TRUE_WORDS, Field, family_of
+from data_io.tabular import doubts, parsers
 from data_io.tabular.cells import UNREADABLE
 from data_io.tabular.column_statistics import (
     FEW,
     MAX_LOCATED_TEXTS,
+    SAMPLE_SIZE,
     ColumnStatistics,
     LocatedCell,
     ParserResults,
 )
 from data_io.tabular.parsers import PARSERS
-from data_io.tabular.parts import UNNAMED_PREFIX
 
 _ID_WORDS = {"id", "uuid", "guid"}
-_ROW_NAME_HEADER = re.compile(r"id|index|idx|key|row(id|names?|number)?|(unnamed|indexlevel)\d*")
+# What pandas and R call the row names that they saved, or read back without a name.
+_SAVED_INDEX = re.compile(r"(?i)id|unnamed[:_ ]+[\d.]+|__index_level_\d+__|\.\.\.1")
+_ROW_NAME_HEADER = re.compile(r"id|index|idx|key|row(id|names?|number)?|level0|unnamed\d*")
+_CODE_NAME = re.compile(r"(zip|postcode|postal|plz|fips|(?<! of )code)$")
+_NUMBER_WITH_UNIT = r"^[-+]?(\d+[.,]\d+ ?|\d+ |\d+°)[\pL°]\S{0,7}$"
 _NEARLY_ALL = 0.9
 _MIN_ROWS_FOR_IDS = 20  # In fewer rows, values may all differ by chance.
 _MAX_CATEGORIES_WITH_UNITS = 30  # A few values such as "16 GB" are plausible categories.
@@ -43,16 +51,22 @@ class ColumnHint:
         kind: The kind to read it as, or None to infer that.
         is_from_user: Whether `kind` was given with `--column`, rather than taken from training.
         trained: The column's field in the training table, when other data is read.
+        missing: The texts that mean a missing value, if the user or the training table tells.
+        is_group: Whether it is the column of `--group`, whose spelling decides the holdout.
     """
 
     kind: str | None = None
     is_from_user: bool = False
     trained: Field | None = None
+    missing: tuple[str, ...] = ()
+    is_group: bool = False
 
     def empty_statistics(self) -> ColumnStatistics:
         """Returns statistics that will try every parser which the hint allows."""
         if not self.kind or self.kind == "id":
-            return ColumnStatistics(list(PARSERS), is_family_fixed=False)
+            left_as_written = ("year_month", "numeric_date") if self.is_group else ()
+            kinds = [kind for kind in PARSERS if kind not in left_as_written]
+            return ColumnStatistics(kinds, is_family_fixed=False)
         kinds = [kind for kind in PARSERS if family_of(kind) == family_of(self.kind)]
         return ColumnStatistics(kinds, is_family_fixed=True)
 
@@ -67,6 +81,7 @@ class ColumnDecision:
         fault: What is wrong with it. This is raised only if the column is used.
         has_bad_cells: Whether cells that do not fit are bad rows, rather than missing values.
         notice: Something to tell the user.
+        doubt: A question about its values, for a run that has not begun.
     """
 
     field: Field
@@ -74,6 +89,7 @@ class ColumnDecision:
     fault: str | None = None
     has_bad_cells: bool = False
     notice: str | None = None
+    doubt: doubts.Doubt | None = None
 
 
 def decide_kinds(
@@ -82,12 +98,15 @@ def decide_kinds(
     delimiters: Collection[str],
 ) -> dict[str, ColumnDecision]:
     """Returns how to read each column, by its name. `delimiters` are those of the table's files."""
-    number_kind = _table_number_kind(statistics.values())
-    has_semicolons = ";" in delimiters
-    return {
-        name: _Column(name, statistics[name], hints[name], number_kind, has_semicolons).decide()
-        for name in statistics
+    missing_words = {
+        word
+        for column in statistics.values()
+        if column.fitting_kinds("number") or column.fitting_kinds("date")
+        for word in column.cell_by_missing_word
+        if column.filled_count
     }
+    table = _Table(statistics.keys(), delimiters, _number_kind(statistics.values()), missing_words)
+    return {name: _Column(name, statistics[name], hints[name], table).decide() for name in hints}
 
 
 def describe_bad_cell(name: str, text: str, field: Field) -> str:
@@ -96,7 +115,7 @@ def describe_bad_cell(name: str, text: str, field: Field) -> str:
     return f"its '{name}' is {text[:40]!r}, and not {expected}"
 
 
-def _table_number_kind(statistics: Collection[ColumnStatistics]) -> str | None:
+def _number_kind(statistics: Collection[ColumnStatistics]) -> str | None:
     """Returns "number" or "decimal_comma", if the columns that show which one it is all agree.
 
     That tells whether 1.234 in another column is about one or about a thousand.
@@ -109,6 +128,15 @@ def _table_number_kind(statistics: Collection[ColumnStatistics]) -> str | None:
     return kinds.pop() if len(kinds) == 1 else None
 
 
+class _Table(NamedTuple):
+    """What the rest of a table tells about a column."""
+
+    names: Collection[str]
+    delimiters: Collection[str]  # A typed format has the empty one.
+    number_kind: str | None
+    missing_words: Collection[str]  # Those that its columns of numbers and dates have.
+
+
 @dataclasses.dataclass(frozen=True)
 class _Column:
     """All that bears on one column's kind."""
@@ -116,8 +144,7 @@ class _Column:
     name: str
     statistics: ColumnStatistics
     hint: ColumnHint
-    table_number_kind: str | None
-    has_semicolons: bool
+    table: _Table
 
     def decide(self) -> ColumnDecision:
         statistics = self.statistics
@@ -130,7 +157,9 @@ class _Column:
             )
             return ColumnDecision(_CATEGORY_FIELD, fault=fault)
         if hinted and family_of(hinted) == "category":
-            return ColumnDecision(Field("string", kind=hinted))
+            if self.hint.trained and self.hint.trained.kind == hinted:
+                return ColumnDecision(self.hint.trained)
+            return self._decide_for_categories(hinted)
         if hinted == "image" and not statistics.stored_family:  # Names may lack their extensions.
             return ColumnDecision(Field("string", kind="image"))
         if not statistics.filled_count:
@@ -151,40 +180,56 @@ class _Column:
         kind = min(results, key=lambda kind: results[kind].failure_count)
         return kind, results[kind]
 
+    @functools.cached_property
+    def _whole_numbers(self) -> np.ndarray | None:
+        """The column's first values, if it has only numbers and these are whole."""
+        if "number" not in self.statistics.fitting_kinds("number"):
+            return None
+        numbers = self.statistics.results["number"].sample
+        return None if np.any(numbers % 1) else numbers
+
+    @functools.cached_property
+    def _distinct_texts(self) -> pa.Array:
+        """The column's texts or, if they are many, those of its sample."""
+        texts = list(self.statistics.cell_by_text)
+        are_all = 0 < len(texts) <= MAX_LOCATED_TEXTS and self._whole_numbers is None
+        return pa.array(texts) if are_all else self.statistics.sample_texts().unique()
+
     def _is_nearly_unique(self) -> bool:
-        sample = self.statistics.sample
-        return len(sample) >= _NEARLY_ALL * sample.total()
+        sample_size = min(self.statistics.filled_count, SAMPLE_SIZE)
+        return len(self._distinct_texts) >= _NEARLY_ALL * sample_size
 
-    def _has_only_integers(self) -> bool:
-        return all(re.fullmatch(r"-?\d+(\.0)?", text) for text in self.statistics.sample)
-
-    def _is_row_counter(self) -> bool:
-        """Returns whether the column counts up from 0 or from 1."""
-        texts = list(self.statistics.sample.elements())
-        if len(texts) < _MIN_ROWS_FOR_IDS:
+    def _counts_rows(self) -> bool:
+        """Returns whether the column numbers the rows, of which some may have been dropped."""
+        numbers = self._whole_numbers
+        if numbers is None or len(numbers) < _MIN_ROWS_FOR_IDS or numbers.min() < 0:
             return False
-        return any(texts == [str(start + row) for row in range(len(texts))] for start in (0, 1))
+        steps = np.diff(numbers)
+        mostly_counts = np.mean(steps == 1) > 0.5
+        if _ROW_NAME_HEADER.fullmatch(normalize_header(self.name)):
+            return bool(mostly_counts)
+        # R calls row names X when it reads them back. Beside a Y, that is a coordinate.
+        if re.fullmatch(r"X(\.\d)?", self.name) and "Y" not in self.table.names:
+            return len(np.unique(numbers)) == len(numbers)
+        return bool(mostly_counts and numbers[0] <= 2 and steps.min() > 0)
 
     def _decide_by_id_name(self) -> ColumnDecision | None:
-        """Decides for a column that is named or hinted as an id. Returns None for any other."""
+        """Decides for a column that is named as an id or a code. Returns None for any other."""
         kind, results = self._best_parser()
-        parses = not results.failure_count
-        header = normalize_header(self.name)
-        is_surely_id = (
-            self.hint.kind == "id" or header == "id" or self.name.startswith(UNNAMED_PREFIX)
-        )
-        has_only_integers = self._has_only_integers()
-        if not is_surely_id:
-            words = words_of(self.name)
+        parses = bool(kind) and not results.failure_count
+        is_whole = self._whole_numbers is not None
+        words = words_of(self.name)
+        if not (self.hint.kind == "id" or _SAVED_INDEX.fullmatch(self.name)):
+            if is_whole and _CODE_NAME.search(" ".join(words)):
+                return self._decide_for_text()
             has_id_word = bool(words) and (words[0] in _ID_WORDS or words[-1] in _ID_WORDS)
-            is_measurement = parses and not has_only_integers
-            if is_measurement or not (has_id_word or _ROW_NAME_HEADER.fullmatch(header)):
+            is_named = has_id_word or _ROW_NAME_HEADER.fullmatch(normalize_header(self.name))
+            if not is_named or (parses and not is_whole):
                 return None
             if not self._is_nearly_unique():  # With repeats, `store_id` holds categories.
-                return ColumnDecision(_CATEGORY_FIELD) if has_id_word else None
+                return self._decide_for_categories(None) if has_id_word else None
 
-        is_number = parses and has_only_integers and not self.statistics.would_lose_digits
-        if is_number or (parses and kind == "image"):
+        if (is_whole and not self.statistics.would_lose_digits) or (parses and kind == "image"):
             return ColumnDecision(self._make_field(kind, results), is_id=kind != "image")
         return ColumnDecision(Field("string", kind="code"), is_id=True)
 
@@ -192,61 +237,120 @@ class _Column:
         """Returns whether a parser fits the column, or so nearly that the rest are mistakes."""
         statistics = self.statistics
         kind, results = self._best_parser()
-        if statistics.is_declared_category:
+        if statistics.is_declared_category or not results.parsed_count:
             return False
-        if kind == "number" and statistics.would_lose_digits and self._has_only_integers():
+        if statistics.would_lose_digits and self._whole_numbers is not None:
             return False  # These are codes, such as postcodes.
-        if kind == "boolean":  # "Maybe" makes three categories, and a lone "F" is not false.
-            if results.failure_count:
-                return False
-            return len(results.values) > 1 or len(max(statistics.sample)) > 1
+        if kind == "boolean":  # "Maybe" or "None" makes three categories. A lone "F" is not false.
+            words = statistics.cell_by_missing_word.keys() - {""}
+            if any(self.table.delimiters) and not self.hint.missing:
+                words = (words & {"None", "none"}) - set(self.table.missing_words)
+            spellings = [cell.text for cell in results.extremes.values()]
+            return not (results.failure_count or words) and len("".join(spellings)) > 1
+        if kind == "year_month":  # Seasons such as 2012-13 are no mistakes.
+            return not results.failure_count
         has_few_failures = results.failure_count <= (1 - _NEARLY_ALL) * statistics.filled_count
-        failing_texts = len(results.failures)
-        has_few_failing_texts = failing_texts <= FEW and len(results.values) > 2 * failing_texts
-        return has_few_failures or has_few_failing_texts
+        failing = len(results.failures)
+        return has_few_failures or (failing <= FEW and len(np.unique(results.sample)) > 2 * failing)
 
     def _decide_for_text(self) -> ColumnDecision:
         statistics = self.statistics
-        has_units = statistics.with_unit_count >= _NEARLY_ALL * statistics.filled_count
-        if has_units and len(statistics.sample) > _MAX_CATEGORIES_WITH_UNITS:
+        texts = self._distinct_texts[:MAX_LOCATED_TEXTS]
+        has_many = len(texts) > _MAX_CATEGORIES_WITH_UNITS
+        if has_many and parsers.matches(texts, _NUMBER_WITH_UNIT).mean() >= _NEARLY_ALL:
             assert statistics.first_cell
             fault = (
-                f"{self._quote(statistics.first_cell)}, a number with a unit. Put the unit in the "
-                f"header, or pass {self._flag('category')}."
+                f"{statistics.first_cell.quote(self.name)}, a number with a unit. Put the unit in "
+                f"the header, or pass {self._flag('category')}."
             )
             return ColumnDecision(_CATEGORY_FIELD, fault=fault)
         if self._is_nearly_unique() and statistics.filled_count >= _MIN_ROWS_FOR_IDS:
-            return ColumnDecision(_CATEGORY_FIELD, is_id=True)
-        return ColumnDecision(_CATEGORY_FIELD, fault=self._misspelling_fault())
+            return ColumnDecision(self._category_field("category", missing=()), is_id=True)
+        decision = self._decide_for_categories(None)
+        return dataclasses.replace(decision, fault=self._misspelling_fault())
+
+    def _decide_for_categories(self, hinted: str | None) -> ColumnDecision:
+        """Decides which words are missing values, and whether letter case counts."""
+        statistics = self.statistics
+        missing: list[str] = []
+        doubt = None
+        if any(self.table.delimiters) and not self.hint.missing and hinted != "code":
+            missing, doubt = doubts.missing_categories(
+                self.name, statistics, self.table.missing_words
+            )
+        field = self._category_field(hinted or "category", missing)
+        if hinted or statistics.stored_family or self._whole_numbers is not None:
+            return ColumnDecision(field, doubt=doubt)
+
+        cell_by_text = statistics.cell_by_missing_word | statistics.cell_by_text
+        if len(statistics.cell_by_text) > MAX_LOCATED_TEXTS:  # Some are alike by chance.
+            _, is_word = doubts.texts_alike_but_for_case(self._distinct_texts)
+            field = field if is_word else self._category_field("code", missing)
+            return ColumnDecision(field, doubt=doubt)
+        alike, is_word = doubts.texts_alike_but_for_case(
+            pa.array([text for text in cell_by_text if text not in missing], pa.string())
+        )
+        if alike:
+            as_codes = f"{self._flag('code')} {doubts.missing_flags(self.name, missing)}".strip()
+            message = (
+                f"{cell_by_text[alike[1]].quote(self.name)}, and elsewhere {alike[0]!r}. Pass "
+                f"{self._flag('category')} if letter case means nothing here, or "
+                f"{as_codes} if they differ."
+            )
+            doubt = doubts.Doubt(message, spares_inputs=is_word)
+        return ColumnDecision(field, doubt=doubt)
+
+    def _category_field(self, kind: str, missing: Sequence[str]) -> Field:
+        """Returns a field in which, of the column's words such as NA, only `missing` are so."""
+        kept = {
+            word.lower() for word in self.statistics.cell_by_missing_word.keys() - {"", *missing}
+        }
+        missing = self.hint.missing or ("", *missing)
+        if kept.intersection(map(str.lower, missing)):
+            kind = "code"  # Na is sodium, and NA is missing.
+        if self.hint.missing or (kind == "code" and any(missing)):
+            return Field("string", kind=kind, missing=tuple(missing))
+        is_usual = kind == "code" or self.hint.is_group or kept.isdisjoint(MISSING_VALUE_WORDS)
+        return Field("string", kind=kind, missing=() if is_usual else tuple(missing))
 
     def _decide_by_parser(self) -> ColumnDecision:
+        statistics = self.statistics
         kind, results = self._best_parser()
         if results.failure_count:
             return self._decide_with_failures(kind, results)
 
-        rivals = self.statistics.fitting_kinds(family_of(kind))
-        ambiguous_cell = self.statistics.ambiguous_cell
+        rivals = statistics.fitting_kinds(family_of(kind))
+        ambiguous_cell = statistics.ambiguous_cell
         fault: str | None
         if len(rivals) > 1 and ambiguous_cell:
             chosen = self._choose_among(rivals, ambiguous_cell)
             if not chosen:
                 fault = self._ambiguity_fault(rivals, ambiguous_cell)
                 return ColumnDecision(self._make_field(kind, results), fault=fault)
-            kind = chosen
+            kind, results = chosen, statistics.results[chosen]
+        is_inferred_number = kind == "number" and not self.hint.kind
+        if is_inferred_number and doubts.holds_dates(self.name, statistics):
+            return ColumnDecision(self._make_field("numeric_date", results))
 
         field = self._make_field(kind, results)
         fault = self._ragged_list_fault(field, results) if kind == "list" else None
         if fault:
             return ColumnDecision(field, fault=fault, has_bad_cells=True)
-        is_id = kind == "number" and not self.hint.kind and self._is_row_counter()
-        fault = self._mixed_units_fault() or self._date_fault(kind)
-        return ColumnDecision(field, is_id=is_id, fault=fault)
+        if is_inferred_number and self._counts_rows():
+            return ColumnDecision(field, is_id=True)
+        doubt = None
+        if is_inferred_number and statistics.first_cell:
+            doubt = doubts.number_doubt(self.name, results, statistics.first_cell)
+        if field.family == "number" and not (doubt or self.hint.missing or self.hint.trained):
+            doubt = doubts.sentinel_doubt(self.name, results)
+        return ColumnDecision(
+            field, fault=self._mixed_units_fault() or self._date_fault(kind), doubt=doubt
+        )
 
     def _decide_with_failures(self, kind: str, results: ParserResults) -> ColumnDecision:
         field = self._make_field(kind, results)
-        where, text = results.first_failure
-        parsed_count = self.statistics.filled_count - results.failure_count
-        may_mean_missing = parsed_count > 0 and not results.has_failure_with_digits
+        where, text = next(iter(results.failures.values()))
+        may_mean_missing = results.parsed_count > 0 and not results.has_failure_with_digits
         if may_mean_missing and self.hint.is_from_user:
             count = results.failure_count
             notice = f"{count:,} words in '{self.name}', such as {text!r}, are read as missing."
@@ -255,10 +359,12 @@ class _Column:
         fixes = ["Correct it", "pass --skip_bad to leave such rows out"]
         if may_mean_missing:
             fixes.append(f"pass {self._flag(kind)} if such words mean a missing value")
+        elif results.parsed_count:
+            fixes.append(f"pass {doubts.flag('missing', self.name, text)} if it is a missing value")
         if self.hint.trained:
             precedent = "it was in training"
         else:
-            precedent = f"{parsed_count:,} other values are"
+            precedent = f"{results.parsed_count:,} other values are"
             fixes.append(f"pass {self._flag('category')} if they are all names")
         fault = (
             f"{where}: {describe_bad_cell(self.name, text, field)}, as {precedent}. "
@@ -271,11 +377,12 @@ class _Column:
         hinted = self.hint.kind
         if self.hint.is_from_user or "number" not in rivals:
             return hinted if hinted in rivals else None
-        if self.table_number_kind:
-            return self.table_number_kind
+        if self.table.number_kind:
+            return self.table.number_kind
         # Files are delimited by semicolons where the decimal mark is a comma.
-        usual = "decimal_comma" if self.has_semicolons else "number"
-        has_plain_point = "," not in ambiguous_cell.text and not self.has_semicolons
+        has_semicolons = ";" in self.table.delimiters
+        usual = "decimal_comma" if has_semicolons else "number"
+        has_plain_point = "," not in ambiguous_cell.text and not has_semicolons
         return usual if has_plain_point or usual == hinted else None
 
     def _ambiguity_fault(self, rivals: list[str], cell: LocatedCell) -> str:
@@ -288,22 +395,21 @@ class _Column:
 
     def _misspelling_fault(self) -> str | None:
         """Returns a fault if two categories differ only by what looks like a slip in typing."""
-        place_by_text = self.statistics.place_by_text
-        if len(place_by_text) > MAX_LOCATED_TEXTS:
+        cell_by_text = self.statistics.cell_by_text
+        if len(cell_by_text) > MAX_LOCATED_TEXTS:
             return None  # Among very many names, some are nearly alike by chance.
         usual_spellings: dict[str, str] = {}
-        for text in sorted(place_by_text, key=lambda text: -self.statistics.sample[text]):
+        for text in cell_by_text:
             usual = usual_spellings.setdefault(loose_spelling(text), text)
             if usual.lower() != text.lower():
-                cell = LocatedCell(place_by_text[text], text)
                 return (
-                    f"{self._quote(cell)}, and elsewhere {usual!r}. Spell them alike, or pass "
-                    f"{self._flag('category')} if they differ."
+                    f"{self._quote(cell_by_text[text])}, and elsewhere {usual!r}. Spell them "
+                    f"alike, or pass {self._flag('category')} if they differ."
                 )
         return None
 
     def _ragged_list_fault(self, field: Field, results: ParserResults) -> str | None:
-        for length, cell in results.values.items():
+        for length, cell in results.extremes.items():
             if (length,) != field.shape:
                 return (
                     f"{cell.where}: its '{self.name}' is a list that does not have "
@@ -346,18 +452,19 @@ class _Column:
         if kind == "image":
             return Field("string", kind=kind)
         if kind == "list":
-            first_length = int(next(iter(results.values), 1))
+            first_length = int(next(iter(results.sample), 1))
             shape = self.hint.trained.shape if self.hint.trained else (first_length,)
             return Field("float64", shape, kind=kind)
+        missing = self.hint.missing if any(self.hint.missing) else ()
         if kind == "boolean":
-            spellings = {value: cell.text for value, cell in results.values.items()}
+            spellings = {value: cell.text for value, cell in results.extremes.items()}
             words = (spellings.get(0, FALSE_WORDS[0]), spellings.get(1, TRUE_WORDS[0]))
-            return Field("float64", kind=kind, words=words)
-        return Field("float64", kind=kind)
+            return Field("float64", kind=kind, words=words, missing=missing)
+        return Field("float64", kind=kind, missing=missing)
 
     def _quote(self, cell: LocatedCell) -> str:
-        return f"{cell.where}: '{self.name}' is {cell.text!r}"
+        return cell.quote(self.name)
 
     def _flag(self, kind: str) -> str:
         """Returns the flag that makes this column be read as `kind`."""
-        return "--column=" + shlex.quote(f"{self.name}:{kind}")
+        return doubts.flag("column", self.name, kind)

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,17 +11,15 @@ import pyarrow.compute as pc
 
 from data_io.schema import family_of
 from data_io.tabular import parsers
-from data_io.tabular.cells import Cells
+from data_io.tabular.cells import MIN_LONG_INTEGER, Cells
 from data_io.tabular.parts import RowBlock
 
 FEW = 5  # Examples are kept until there are enough to tell "a few" from "more than that".
 MAX_LOCATED_TEXTS = 200
-_SAMPLE_SIZE = 50_000
-_NUMBER_WITH_UNIT = r"^[-+]?(\d+[.,]\d+ ?|\d+ |\d+°)[\pL°]\S{0,7}$"
-_UNIT_SYMBOL = r"%|\p{Sc}"
+SAMPLE_SIZE = 50_000
+_TRIAL_ROWS = 500  # These rule out most kinds, so that few parsers read the rest.
 # A float64 would lose leading zeros, or the last digits of a long integer.
 _LOSES_DIGITS = r"^(0\d+|-?\d{16,})$"
-_MIN_LONG_INTEGER = 1e15
 _HAS_DIGITS = r"^[^#]*[1-9]"  # A spreadsheet's error, such as #DIV/0!, does not count.
 # A two-digit year that is parsed as 2040 or later more likely meant 19xx.
 _SECONDS_UNTIL_2040 = 70 * 365.25 * 86_400
@@ -34,6 +31,10 @@ class LocatedCell(NamedTuple):
     where: str
     text: str
 
+    def quote(self, column: str) -> str:
+        """Returns the start of a message about this cell."""
+        return f"{self.where}: '{column}' is {self.text!r}"
+
 
 class _LocatedCells(NamedTuple):
     """One column's cells, and the block of rows that says where each is."""
@@ -41,8 +42,17 @@ class _LocatedCells(NamedTuple):
     cells: Cells
     block: RowBlock
 
-    def at(self, row: int) -> LocatedCell:
+    def at(self, row: int | np.integer) -> LocatedCell:
+        row = int(row)
         return LocatedCell(self.block.where(row), self.cells.text(row))
+
+    def note_texts(self, found: dict[str, LocatedCell], rows: np.ndarray, limit: int) -> None:
+        """Adds the first of `rows` with each text to `found`, until that has over `limit`."""
+        if len(found) <= limit and len(rows):
+            texts = self.cells.array.take(rows)
+            for position in pc.index_in(texts.unique()[: limit + 1], texts).to_pylist():
+                cell = self.at(rows[position])
+                found.setdefault(cell.text, cell)
 
 
 @dataclasses.dataclass
@@ -50,21 +60,49 @@ class ParserResults:
     """How one parser has fared on a column.
 
     Attributes:
+        parsed_count: How many cells it parsed.
         failure_count: How many filled cells it could not parse.
         failures: The first few of those, by their text.
         has_failure_with_digits: Whether one of those looks like a mistyped number, not a word.
-        values: The first few distinct values that it gave, each with its first cell.
+        sample: The first values that it gave, in order.
+        extremes: The least and the greatest value of each block, each with its first cell.
+        extreme_counts: How often each of those occurs in the blocks whose extreme it is.
     """
 
+    parsed_count: int = 0
     failure_count: int = 0
     failures: dict[str, LocatedCell] = dataclasses.field(default_factory=dict)
     has_failure_with_digits: bool = False
-    values: dict[float, LocatedCell] = dataclasses.field(default_factory=dict)
+    sample: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
+    extremes: dict[float, LocatedCell] = dataclasses.field(default_factory=dict)
+    extreme_counts: dict[float, int] = dataclasses.field(default_factory=collections.Counter)
 
     @property
-    def first_failure(self) -> LocatedCell:
-        """The first cell that could not be parsed. There must be one."""
-        return next(iter(self.failures.values()))
+    def is_hopeless(self) -> bool:
+        """Whether so much has failed that the column is plainly of another kind."""
+        return len(self.failures) > FEW and self.failure_count > max(self.parsed_count, 100)
+
+    def add(self, values: np.ndarray, located: _LocatedCells) -> None:
+        """Takes in what the parser gave for a block, which is NaN where it gave nothing."""
+        is_unparsed = np.isnan(values)
+        failed = np.flatnonzero(is_unparsed & ~located.cells.is_missing)
+        if len(failed):
+            codes, texts = located.cells.texts
+            self.failure_count += len(failed)
+            self.has_failure_with_digits |= parsers.matches(texts, _HAS_DIGITS)[codes[failed]].any()
+            first_rows = failed[np.sort(np.unique(codes[failed], return_index=True)[1])]
+            for cell in map(located.at, first_rows[: max(0, 2 * FEW - len(self.failures))]):
+                self.failures.setdefault(cell.text, cell)
+        if is_unparsed.all():
+            return
+        self.parsed_count += len(values) - int(np.count_nonzero(is_unparsed))
+        if len(self.sample) < SAMPLE_SIZE:
+            self.sample = np.append(self.sample, values[~is_unparsed])[:SAMPLE_SIZE]
+        for extreme in {np.fmin.reduce(values), np.fmax.reduce(values)}:
+            is_extreme = values == extreme
+            self.extreme_counts[extreme] += int(np.count_nonzero(is_extreme))
+            if extreme not in self.extremes:
+                self.extremes[extreme] = located.at(is_extreme.argmax())
 
 
 class ColumnStatistics:
@@ -78,18 +116,18 @@ class ColumnStatistics:
         ambiguous_cell: A cell that two parsers of one family read differently.
         date_without_century: A date whose two-digit year may well be in the wrong century.
         cell_by_symbol: The first number with each currency sign, with "%", or with neither ("").
+        cell_by_text: The first cell with each text, until there are over MAX_LOCATED_TEXTS.
+        cell_by_missing_word: The first cell with each text that may mean a missing value.
         stored_family: What the column's Arrow type says that it is, or None for text.
         is_declared_category: Whether the column was stored as categorical.
         is_float32: Whether the column was stored as float32.
         would_lose_digits: Whether reading it as numbers would drop leading zeros or final digits.
-        with_unit_count: How many cells are a number followed by a unit.
-        place_by_text: Where each text first occurs, until there are over MAX_LOCATED_TEXTS.
-        sample: The counts of the texts in the first filled cells, in order of first occurrence.
     """
 
     def __init__(self, kinds: list[str], is_family_fixed: bool) -> None:
-        """Tries the parsers of `kinds`. If `is_family_fixed`, no Arrow type can rule them out."""
+        """Tries the parsers of `kinds`. If `is_family_fixed`, one of them always remains."""
         self._is_family_fixed = is_family_fixed
+        self._sample: list[pa.Array] = []
         self.results = {kind: ParserResults() for kind in kinds}
         self.first_failures: dict[str, LocatedCell] = {}
         self.filled_count = 0
@@ -97,13 +135,12 @@ class ColumnStatistics:
         self.ambiguous_cell: LocatedCell | None = None
         self.date_without_century: LocatedCell | None = None
         self.cell_by_symbol: dict[str, LocatedCell] = {}
+        self.cell_by_text: dict[str, LocatedCell] = {}
+        self.cell_by_missing_word: dict[str, LocatedCell] = {}
         self.stored_family: str | None = None
         self.is_declared_category = False
         self.is_float32 = True
         self.would_lose_digits = False
-        self.with_unit_count = 0
-        self.place_by_text: dict[str, str] = {}
-        self.sample: collections.Counter[str] = collections.Counter()
 
     def fitting_kinds(self, family: str) -> list[str]:
         """Returns the kinds of one family whose parsers have read every cell."""
@@ -113,129 +150,99 @@ class ColumnStatistics:
             if family_of(kind) == family and not results.failure_count
         ]
 
+    def sample_texts(self) -> pa.Array:
+        """Returns the texts of the first filled cells, in order."""
+        encoded = (Cells(array).texts for array in self._sample)
+        return pa.chunked_array([texts.take(codes) for codes, texts in encoded], pa.string())
+
     def add(self, cells: Cells, block: RowBlock) -> None:
         """Takes in the column's `cells` from one block of rows."""
-        filled = np.flatnonzero(~cells.is_missing)
-        if not len(filled):
-            return
-        located = _LocatedCells(cells, block)
-        self._add_to_sample(cells, filled)
-        self.filled_count += len(filled)
-        self.first_cell = self.first_cell or located.at(filled[0])
-        self._note_type(cells)
-        if cells.family is None:
-            self._note_texts(located, filled)
-        else:
-            self._narrow_to_family(cells.family)
+        dtype = cells.array.type
+        self.is_float32 &= getattr(dtype, "value_type", dtype) == pa.float32()
+        self.is_declared_category |= cells.is_declared_category
+        if not self.filled_count and len(cells.array) > _TRIAL_ROWS and not self._is_family_fixed:
+            trial = ColumnStatistics(list(self.results), is_family_fixed=False)
+            trial.add(Cells(cells.array.filter(~cells.is_missing)[:_TRIAL_ROWS]), block)
+            self.results = {kind: self.results[kind] for kind in trial.results}
 
-        values_by_kind = {kind: cells.as_numbers(kind) for kind in self.results}
-        for kind, values in values_by_kind.items():
-            self._note_parsed(kind, values, located, filled)
-        fitting = {
-            kind: results for kind, results in self.results.items() if not results.failure_count
-        }
+        located = _LocatedCells(cells, block)
+        missing_rows = np.flatnonzero(cells.is_missing)
+        if not cells.family:
+            located.note_texts(self.cell_by_missing_word, missing_rows, MAX_LOCATED_TEXTS)
+        if len(missing_rows) == len(cells.array):
+            return
+        if self.filled_count < SAMPLE_SIZE:
+            self._sample.append(
+                cells.array.filter(~cells.is_missing)[: SAMPLE_SIZE - self.filled_count]
+            )
+        self.filled_count += len(cells.array) - len(missing_rows)
+        self.first_cell = self.first_cell or located.at(cells.is_missing.argmin())
+        if cells.family:
+            self._note_type(cells, cells.family)
+        elif not cells.plain and not self._note_texts(located):
+            return
+
+        for kind, results in self.results.items():
+            results.add(cells.as_numbers(kind), located)
+            if results.failures:
+                self.first_failures[kind] = next(iter(results.failures.values()))
+        self._rule_out_kinds()
+        if not cells.family:
+            self._note_spellings(located)
+
+    def _note_type(self, cells: Cells, family: str) -> None:
+        """Keeps only the first kind of `family`, since typed cells need no parser."""
+        self.stored_family = family
+        if pa.types.is_integer(cells.array.type):
+            self.would_lose_digits |= np.nanmax(abs(cells.as_numbers("number"))) >= MIN_LONG_INTEGER
+        kinds = [kind for kind in self.results if family_of(kind) == family][:1]
+        if kinds or not self._is_family_fixed:
+            if family == "number" and "numeric_date" in self.results:
+                kinds.append("numeric_date")
+            self.results = {kind: self.results[kind] for kind in kinds}
+
+    def _note_texts(self, located: _LocatedCells) -> bool:
+        """Notes the block's distinct texts, and returns whether parsing them can tell anything."""
+        texts = located.cells.texts.values
+        known = self.cell_by_text.keys() | self.cell_by_missing_word.keys()
+        if len(texts) <= len(known) and known.issuperset(texts.to_pylist()):
+            is_names = all(each.failure_count > each.parsed_count for each in self.results.values())
+            return self._is_family_fixed or not is_names
+        filled_rows = np.flatnonzero(~located.cells.is_missing)
+        located.note_texts(self.cell_by_text, filled_rows, MAX_LOCATED_TEXTS)
+        if "number" in self.results and not self.would_lose_digits:
+            self.would_lose_digits = bool(parsers.matches(texts, _LOSES_DIGITS).any())
+        return True
+
+    def _rule_out_kinds(self) -> None:
+        fitting = {kind: each for kind, each in self.results.items() if not each.failure_count}
+        if "number" in fitting:
+            fitting.pop("boolean", None)
         if fitting:
             self.results = fitting  # The other kinds can no longer fit the whole column.
-            self._note_ambiguity(values_by_kind, located, filled)
-
-    def _add_to_sample(self, cells: Cells, filled: np.ndarray) -> None:
-        room = _SAMPLE_SIZE - self.filled_count
-        if room > 0:
-            codes, texts = cells.texts
-            self.sample.update(texts.take(codes[filled[:room]]).to_pylist())
-
-    def _note_type(self, cells: Cells) -> None:
-        dtype = cells.array.type
-        self.stored_family = cells.family or self.stored_family
-        self.is_declared_category |= cells.is_declared_category
-        self.is_float32 &= getattr(dtype, "value_type", dtype) == pa.float32()
-        if pa.types.is_integer(dtype):
-            largest = np.nanmax(np.abs(cells.as_numbers("number")))
-            self.would_lose_digits |= bool(largest >= _MIN_LONG_INTEGER)
-
-    def _note_texts(self, located: _LocatedCells, filled: np.ndarray) -> None:
-        codes, texts = located.cells.texts
-        self.would_lose_digits |= bool(parsers.matches(texts, _LOSES_DIGITS).any())
-        # With at most two kinds left, the column is plainly of numbers, or plainly of another kind.
-        if len(self.results) > 2:
-            self.with_unit_count += parsers.matches(texts, _NUMBER_WITH_UNIT)[codes].sum()
-        if len(self.place_by_text) <= MAX_LOCATED_TEXTS:
-            for row in _first_occurrences(codes, filled, MAX_LOCATED_TEXTS + 1):
-                cell = located.at(row)
-                self.place_by_text.setdefault(cell.text, cell.where)
-
-    def _narrow_to_family(self, family: str) -> None:
-        """Keeps only the first kind of `family`, since typed cells need no parser."""
-        kinds = [kind for kind in self.results if family_of(kind) == family]
-        if kinds:
-            self.results = {kinds[0]: self.results[kinds[0]]}
         elif not self._is_family_fixed:
-            self.results = {}
+            self.results = {k: each for k, each in self.results.items() if not each.is_hopeless}
 
-    def _note_parsed(
-        self, kind: str, values: np.ndarray, located: _LocatedCells, filled: np.ndarray
-    ) -> None:
-        results = self.results[kind]
-        is_parsed = ~np.isnan(values[filled])
-        if len(results.values) <= 2 * FEW:
-            for row in _first_occurrences(values, filled[is_parsed], 2 * FEW + 1):
-                results.values.setdefault(values[row], located.at(row))
-        failed = filled[~is_parsed]
-        if len(failed):
-            _note_failures(results, located, failed)
-            self.first_failures.setdefault(kind, results.first_failure)
+    def _note_spellings(self, located: _LocatedCells) -> None:
+        """Notes what is parsed, and yet may be misread: units, short years, and rival readings."""
+        cells = located.cells
+        number_kind = next((kind for kind in self.results if family_of(kind) == "number"), None)
+        if number_kind and not (cells.plain and "" in self.cell_by_symbol):
+            rows = np.flatnonzero(abs(cells.as_numbers(number_kind)) > 0)
+            symbols = pc.replace_substring_regex(cells.texts.values, r"[^%\p{Sc}]+", "")
+            symbols = symbols.take(cells.texts.codes[rows])
+            for symbol in symbols.unique():
+                first_row = rows[pc.index(symbols, symbol).as_py()]
+                self.cell_by_symbol.setdefault(symbol.as_py(), located.at(first_row))
 
-        if located.cells.family is None:
-            if family_of(kind) == "number":
-                self._note_symbols(located, np.flatnonzero(np.abs(values) > 0))
-            elif family_of(kind) == "date" and not results.failure_count:
-                self._note_century(located, np.flatnonzero(values >= _SECONDS_UNTIL_2040))
+        for kind in self.fitting_kinds("date"):
+            is_late = cells.as_numbers(kind) >= _SECONDS_UNTIL_2040
+            if not (self.date_without_century or cells.plain) and is_late.any():
+                is_late &= ~parsers.matches(cells.texts.values, r"\d{4}")[cells.texts.codes]
+                self.date_without_century = located.at(is_late.argmax()) if is_late.any() else None
 
-    def _note_symbols(self, located: _LocatedCells, nonzero_rows: np.ndarray) -> None:
-        if not len(nonzero_rows):
-            return
-        codes, texts = located.cells.texts
-        code_points = np.zeros(len(texts), int)  # Of each text's symbol, or 0 if it has none.
-        has_symbol = parsers.matches(texts, _UNIT_SYMBOL)
-        if has_symbol.any():
-            symbols = pc.extract_regex(texts.filter(has_symbol), f"(?P<symbol>{_UNIT_SYMBOL})")
-            code_points[has_symbol] = [ord(symbol) for symbol in symbols.field(0).to_pylist()]
-        code_point_by_row = code_points[codes]
-        for row in _first_occurrences(code_point_by_row, nonzero_rows, FEW):
-            symbol = chr(code_point_by_row[row]) if code_point_by_row[row] else ""
-            self.cell_by_symbol.setdefault(symbol, located.at(row))
-
-    def _note_century(self, located: _LocatedCells, late_rows: np.ndarray) -> None:
-        if self.date_without_century or not len(late_rows):
-            return
-        codes, texts = located.cells.texts
-        has_full_year = parsers.matches(texts, r"\d{4}")[codes[late_rows]]
-        rows = late_rows[~has_full_year]
-        if len(rows):
-            self.date_without_century = located.at(rows[0])
-
-    def _note_ambiguity(
-        self, values_by_kind: Mapping[str, np.ndarray], located: _LocatedCells, filled: np.ndarray
-    ) -> None:
-        for kind, rival in itertools.combinations(self.results, 2):
-            if self.ambiguous_cell or family_of(kind) != family_of(rival):
-                continue
-            differing = filled[values_by_kind[kind][filled] != values_by_kind[rival][filled]]
-            if len(differing):
-                self.ambiguous_cell = located.at(differing[0])
-
-
-def _note_failures(results: ParserResults, located: _LocatedCells, rows: np.ndarray) -> None:
-    codes, texts = located.cells.texts
-    results.failure_count += len(rows)
-    results.has_failure_with_digits |= bool(parsers.matches(texts, _HAS_DIGITS)[codes[rows]].any())
-    if len(results.failures) <= FEW:
-        for row in _first_occurrences(codes, rows, FEW + 1):
-            cell = located.at(row)
-            results.failures.setdefault(cell.text, cell)
-
-
-def _first_occurrences(values: np.ndarray, rows: np.ndarray, limit: int) -> np.ndarray:
-    """Returns up to `limit` of `rows`, in order: those that are the first with their value."""
-    _, positions = np.unique(values[rows], return_index=True)
-    return rows[np.sort(positions)[:limit]]
+        for family in ("number", "date"):
+            for kind, rival in itertools.combinations(self.fitting_kinds(family), 2):
+                differs = (cells.as_numbers(kind) != cells.as_numbers(rival)) & ~cells.is_missing
+                if not self.ambiguous_cell and differs.any():
+                    self.ambiguous_cell = located.at(differs.argmax())

@@ -1,8 +1,9 @@
-"""The second of two passes over a table, which parses the cells and stores each split."""
+"""Converts a table into the files that `TableSource` reads, as a rule in one pass."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,54 +19,93 @@ from data_io.storage import files
 from data_io.tabular.cells import Cells
 from data_io.tabular.column_kinds import describe_bad_cell
 from data_io.tabular.parts import RowBlock, TablePart
-from data_io.tabular.planning import TablePlan, blocks_with_progress
-from data_io.tabular.storing import SplitWriter, StoredTexts
+from data_io.tabular.planning import CellBlock, TablePlan, TablePlanner
+from data_io.tabular.storing import SplitWriter, StoredTexts, TextWriter
 
 _IMAGES_AT_ONCE = 64
 _CauseByRow = dict[int, str]  # Why each bad row of a block is skipped.
 
 
-class TableConverter:
-    """Stores one table according to its plan. An instance is used once."""
+def convert_table(
+    parts_by_split: Mapping[str, Sequence[TablePart]],
+    tree: Tree,
+    folder: str,
+    skip_bad: bool,
+    use_split_column: bool,
+) -> dict[str, Any]:
+    """Writes the files of every split into `folder`, and returns their manifest.
 
-    def __init__(self, plan: TablePlan, tree: Tree, faults: Faults) -> None:
-        """Images that the table names are looked for in `tree`. Bad rows go to `faults`."""
+    The table is stored as its first block suggests, while all of it is studied. Only if the whole
+    table then calls for another plan is it read again.
+
+    Args:
+        parts_by_split: The table's files.
+        tree: Has the hints, and the images that the table names.
+        folder: Where to write.
+        skip_bad: Whether bad rows are left out. The manifest lists them.
+        use_split_column: Whether a column may give the splits, since the files' names do not.
+
+    Raises:
+        UserError: If a flag names a column that the table lacks, or a file is damaged.
+    """
+    planner = TablePlanner(parts_by_split, tree.hints)
+    bad_lines = Faults(skip=skip_bad)
+    blocks = map(planner.study, planner.read(bad_lines.add))
+    first_blocks = list(itertools.islice(blocks, 1))
+    first_plan = planner.plan(use_split_column)
+    writer = _TableWriter(first_plan, tree, skip_bad)
+    writer.write(itertools.chain(first_blocks, blocks), folder)
+    plan = planner.plan(use_split_column)
+    if plan.storage() != first_plan.storage():
+        writer = _TableWriter(plan, tree, skip_bad)
+        writer.write(planner.read(on_bad_row=lambda *_: None), folder)
+    return writer.manifest(plan, bad_lines.descriptions)
+
+
+class _TableWriter:
+    """Stores one table according to a plan. An instance is used once."""
+
+    def __init__(self, plan: TablePlan, tree: Tree, skip_bad: bool) -> None:
         self._plan = plan
         self._tree = tree
-        self._faults = faults
+        self._faults = Faults(skip=skip_bad)
+        self._writers: dict[str, SplitWriter] = {}
         self._image_stamps: dict[str, Any] = {}
+        self._image_faults: dict[str, str] = {}
         self._has_bad_images = False
+
+    def write(self, blocks: Iterable[CellBlock], folder: str) -> None:
+        with contextlib.ExitStack() as stack:
+            texts = TextWriter(stack, folder)
+            for block in blocks:
+                schema = self._plan.schema_of(block.part.names)
+                rows_by_split = self._rows_by_split(block)
+                columns, is_good = self._convert(block, schema.fields, texts)
+                for split, rows in rows_by_split.items():
+                    if split not in self._writers:
+                        prefix = os.path.join(folder, split)
+                        float32_columns = self._plan.float32_columns
+                        self._writers[split] = SplitWriter(stack, prefix, schema, float32_columns)
+                    self._writers[split].write_rows(block.rows, columns, rows, is_good)
+
+    def manifest(self, plan: TablePlan, bad_lines: list[str]) -> dict[str, Any]:
+        """Describes the files. `plan` is that of the whole table, and must store it alike."""
+        decisions = plan.decisions
         # These are stored with the table, and raised only if their column is used.
-        self._column_faults = {
+        column_faults = self._image_faults | {
             name: decision.fault
-            for name, decision in plan.decisions.items()
+            for name, decision in decisions.items()
             if decision.fault and not (decision.has_bad_cells and self._skips_bad_rows(name))
         }
-
-    def write(
-        self, parts_by_split: Mapping[str, Sequence[TablePart]], folder: str
-    ) -> dict[str, Any]:
-        """Writes the files of every split into `folder`, and returns their manifest."""
-        with contextlib.ExitStack() as stack:
-            writers: dict[str, SplitWriter] = {}
-            for split, part, block in self._blocks_by_split(parts_by_split):
-                if split not in writers:
-                    writers[split] = SplitWriter(
-                        stack,
-                        os.path.join(folder, split),
-                        self._plan.schema_for(part),
-                        self._plan.float32_columns,
-                    )
-                self._write_block(block, part, writers[split])
-            entries = {
-                split: writer.manifest_entry() | {"faults": self._column_faults}
-                for split, writer in writers.items()
-            }
-        decisions = self._plan.decisions.values()
         return {
-            "splits": entries,
-            "skipped": self._faults.descriptions,
-            "notices": [decision.notice for decision in decisions if decision.notice],
+            "splits": {
+                split: writer.manifest_entry(plan.schema_of(writer.schema.fields))
+                for split, writer in self._writers.items()
+            },
+            "faults": column_faults,
+            "doubts": {name: each.doubt for name, each in decisions.items() if each.doubt},
+            "skipped": bad_lines + self._faults.descriptions,
+            "notices": [decision.notice for decision in decisions.values() if decision.notice],
             # A bad image may be mended, so None makes the next start convert the table again.
             "images": None if self._has_bad_images else self._image_stamps,
         }
@@ -75,46 +115,38 @@ class TableConverter:
         trained = self._tree.hints.training_schema
         return self._faults.skip and (trained is None or column in trained.fields)
 
-    def _blocks_by_split(
-        self, parts_by_split: Mapping[str, Sequence[TablePart]]
-    ) -> Iterator[tuple[str, TablePart, RowBlock]]:
-        split_column = self._plan.split_column
-        for file_split, parts in parts_by_split.items():
-            for part in parts:
-                # The first pass has already reported the lines that are not rows.
-                for block in blocks_with_progress(part, "Storing", on_bad_row=lambda *_: None):
-                    if split_column is None:
-                        yield file_split, part, block
-                    else:
-                        for split, rows in self._divide_by_column(block, split_column):
-                            yield split, part, rows
+    def _rows_by_split(self, block: CellBlock) -> dict[str, np.ndarray]:
+        column = self._plan.split_column
+        if column is None:
+            return {block.split: np.arange(len(block.rows.places))}
+        codes, texts = block.cells[column].texts
+        splits = np.array([split_named(text) or "" for text in texts.to_pylist()])
+        rows = {split: np.flatnonzero((splits == split)[codes]) for split in sorted(set(splits))}
+        cause = f"its '{column}' is not train, validation or test"
+        for row in map(int, rows.pop("", ())):
+            self._faults.add(block.rows.where(row), cause)
+        return {str(split): split_rows for split, split_rows in rows.items()}
 
-    def _divide_by_column(self, block: RowBlock, column: str) -> Iterator[tuple[str, RowBlock]]:
-        codes, texts = Cells(block.columns[column]).texts
-        splits = np.array([split_named(text) or "" for text in texts.to_pylist()])[codes]
-        for row in np.flatnonzero(splits == "").tolist():
-            self._faults.add(block.where(row), f"its '{column}' is not train, validation or test")
-        for split in np.unique(splits).tolist():
-            if split:
-                yield split, block.filter(splits == split)
-
-    def _write_block(self, block: RowBlock, part: TablePart, writer: SplitWriter) -> None:
+    def _convert(
+        self, block: CellBlock, fields: Mapping[str, Field], texts: TextWriter
+    ) -> tuple[dict[str, np.ndarray | StoredTexts], np.ndarray]:
+        """Returns the values of each column, and whether each row is good."""
         columns: dict[str, np.ndarray | StoredTexts] = {}
         bad_rows: _CauseByRow = {}
-        for name, field in writer.schema.fields.items():
-            cells = Cells(block.columns[name])
+        for name, field in fields.items():
+            cells = block.cells[name]
             if field.family == "category":
-                codes, texts = cells.as_categories(field.kind)
-                columns[name] = writer.write_texts(texts).take(codes)
+                codes, values = cells.as_categories(field)
+                columns[name] = texts.write(values).take(codes)
             elif field.family == "image":
-                columns[name] = self._write_images(name, cells, block, part, writer, bad_rows)
+                columns[name] = self._write_images(name, block, texts, bad_rows)
             else:
                 columns[name] = self._parse_column(name, field, cells, bad_rows)
         for row in sorted(bad_rows):
-            self._faults.add(block.where(row), bad_rows[row])
-        is_good = np.ones(len(block.places), bool)
+            self._faults.add(block.rows.where(row), bad_rows[row])
+        is_good = np.ones(len(block.rows.places), bool)
         is_good[list(bad_rows)] = False
-        writer.write_rows(block, columns, is_good)
+        return columns, is_good
 
     def _parse_column(
         self, name: str, field: Field, cells: Cells, bad_rows: _CauseByRow
@@ -128,26 +160,21 @@ class TableConverter:
         return cells.as_lists(field.shape[0] or 0) if field.shape else numbers
 
     def _write_images(
-        self,
-        name: str,
-        cells: Cells,
-        block: RowBlock,
-        part: TablePart,
-        writer: SplitWriter,
-        bad_rows: _CauseByRow,
+        self, name: str, block: CellBlock, texts: TextWriter, bad_rows: _CauseByRow
     ) -> StoredTexts:
         """Stores a column of images or of their file names, and adds to `bad_rows`."""
+        cells = block.cells[name]
         if cells.family == "image":
             codes = np.arange(len(cells.array))
             values = cells.array
         else:
-            codes, values = cells.as_categories("category")
+            codes, values = cells.as_categories(Field("string", kind="category"))
 
         def load(value: str | bytes | None) -> bytes | BadExample:
-            if not value or name in self._column_faults:  # A faulty column cannot be used anyway.
+            if not value or name in self._image_faults:  # A faulty column cannot be used anyway.
                 return b""
             try:
-                return self._load_image(value, part)
+                return self._load_image(value, block.part)
             except BadExample as cause:
                 return cause
 
@@ -158,11 +185,9 @@ class TableConverter:
             for code, result in enumerate(results, start):
                 if isinstance(result, BadExample):
                     rows = np.flatnonzero(codes == code).tolist()
-                    self._report_bad_image(name, result, block, rows, bad_rows)
+                    self._report_bad_image(name, result, block.rows, rows, bad_rows)
             contents = [result if isinstance(result, bytes) else b"" for result in results]
-            stored.append(
-                writer.write_texts(pa.array(contents, pa.large_binary()), are_images=True)
-            )
+            stored.append(texts.write(pa.array(contents, pa.large_binary()), are_images=True))
         return StoredTexts.concatenate(stored).take(codes)
 
     def _report_bad_image(
@@ -174,7 +199,7 @@ class TableConverter:
                 bad_rows[row] = str(cause)
             else:
                 fix = "Fix it, give its folder with --images, or pass --skip_bad."
-                self._column_faults.setdefault(name, f"{block.where(row)}: {cause}. {fix}")
+                self._image_faults.setdefault(name, f"{block.where(row)}: {cause}. {fix}")
 
     def _load_image(self, name_or_content: str | bytes, part: TablePart) -> bytes:
         if isinstance(name_or_content, str):

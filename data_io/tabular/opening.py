@@ -1,8 +1,11 @@
 """Opens a table's files, or a DataFrame, as a source for each split. Files are converted once."""
 
 import collections
+import dataclasses
+import functools
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from data_io.base.console import say
@@ -11,12 +14,12 @@ from data_io.base.splits import TRAIN, split_of_path
 from data_io.formats.image_lists.sheets import normalize_header
 from data_io.formats.tree import Tree
 from data_io.hints import Hints
+from data_io.schema import Schema
 from data_io.sources.source import Source
 from data_io.sources.table import TableSource
 from data_io.storage import cache, cache_folder, files
-from data_io.tabular.converting import TableConverter
+from data_io.tabular.converting import convert_table
 from data_io.tabular.parts import DataFramePart, TablePart, open_part
-from data_io.tabular.planning import plan_table
 
 
 def open_files(
@@ -36,50 +39,53 @@ def open_files(
     Raises:
         UserError: If a file is damaged or empty, or the files do not form one table.
     """
-    trained = hints.training_schema.to_json() if hints.training_schema else None
-    options = [hints.columns, trained, hints.images, faults.skip]
-    key = [cache.READERS_VERSION, root, [files.stamp(path) for path in paths], options]
+    stamps = [files.stamp(path) for path in paths]
 
-    def convert(folder: str) -> dict[str, Any]:
+    def convert(hints: Hints, folder: str) -> dict[str, Any]:
         cache.note_origin(folder, paths[0] if len(paths) == 1 else root)
         parts = [open_part(path, root) for path in paths]
         _unify_column_names(parts, hints)
         split_by_part = _splits_from_file_names(root, parts)
         parts_by_split = _group_by_split(parts, split_by_part)
-        converter = _plan_conversion(
-            parts_by_split, Tree(root, hints), faults, use_split_column=not split_by_part
-        )
         used = [part.label for split_parts in parts_by_split.values() for part in split_parts]
-        return converter.write(parts_by_split, folder) | {"used": used}
+        tree = Tree(root, hints)
+        manifest = convert_table(parts_by_split, tree, folder, faults.skip, not split_by_part)
+        return manifest | {"used": used}
 
-    with cache.folder_entry("tables", key, convert, _images_are_unchanged) as (folder, manifest):
-        return _open_sources(folder, manifest, faults, paths[0]), manifest["used"]
+    def cache_entry(hints: Hints) -> AbstractContextManager[tuple[str, Any]]:
+        schemas = [each and each.to_json() for each in (hints.training_schema, hints.stored_schema)]
+        options = [hints.columns, hints.missing_values, hints.group, hints.encoding, hints.images]
+        key = [cache.READERS_VERSION, root, stamps, options, schemas, faults.skip]
+        make = functools.partial(convert, hints)
+        return cache.folder_entry("tables", key, make, _images_are_unchanged)
+
+    # A stored run shares the conversion of its first start, if that still reads the table alike.
+    with cache_entry(dataclasses.replace(hints, stored_schema=None)) as (folder, manifest):
+        if not hints.stored_schema or _has_fields_of(hints.stored_schema, manifest):
+            return _open_sources(folder, manifest, faults, hints, paths[0]), manifest["used"]
+    with cache_entry(hints) as (folder, manifest):
+        return _open_sources(folder, manifest, faults, hints, paths[0]), manifest["used"]
 
 
 def open_frame(frame: Any, faults: Faults, hints: Hints) -> dict[str, Source]:
     """Opens a DataFrame as a source for each split. Image paths start at the current folder."""
     part = DataFramePart(frame)
     _unify_column_names([part], hints)
-    parts_by_split = {TRAIN: [part]}
     tree = Tree(os.getcwd(), hints)
-    converter = _plan_conversion(parts_by_split, tree, faults, use_split_column=True)
     # The sources map the files into memory, and the maps outlive the folder.
     with files.scratch_folder(cache_folder.spill_folder()) as folder:
-        manifest = converter.write(parts_by_split, folder)
-        return _open_sources(folder, manifest, faults, part.label)
+        manifest = convert_table({TRAIN: [part]}, tree, folder, faults.skip, use_split_column=True)
+        return _open_sources(folder, manifest, faults, hints, part.label)
 
 
-def _plan_conversion(
-    parts_by_split: Mapping[str, Sequence[TablePart]],
-    tree: Tree,
-    faults: Faults,
-    use_split_column: bool,
-) -> TableConverter:
-    # Bad rows are kept in the manifest, so that every opening of the table reports them.
-    conversion_faults = Faults(skip=faults.skip)
-    parts = [part for split_parts in parts_by_split.values() for part in split_parts]
-    plan = plan_table(parts, tree.hints, conversion_faults, use_split_column)
-    return TableConverter(plan, tree, conversion_faults)
+def _has_fields_of(stored: Schema, manifest: Mapping[str, Any]) -> bool:
+    """Returns whether a conversion reads every column that a run uses as the run recorded."""
+    schemas = [Schema.from_json(entry["schema"]) for entry in manifest["splits"].values()]
+    return all(
+        schema.fields.get(name, field) == field and name not in manifest["faults"]
+        for schema in schemas
+        for name, field in stored.fields.items()
+    )
 
 
 def _images_are_unchanged(manifest: Mapping[str, Any]) -> bool:
@@ -94,17 +100,27 @@ def _images_are_unchanged(manifest: Mapping[str, Any]) -> bool:
 
 
 def _open_sources(
-    folder: str, manifest: Mapping[str, Any], faults: Faults, label: str
+    folder: str, manifest: Mapping[str, Any], faults: Faults, hints: Hints, label: str
 ) -> dict[str, Source]:
-    sources: dict[str, Source] = {
-        split: TableSource(os.path.join(folder, split), entry)
-        for split, entry in manifest["splits"].items()
-    }
+    column_faults = dict(manifest["faults"])
+    notices = list(manifest["notices"])
+    if not (hints.stored_schema or hints.training_schema):  # Training has settled every doubt.
+        for name, (message, spares_inputs) in manifest["doubts"].items():
+            if spares_inputs and name not in hints.targets:
+                notices.append(message)
+            else:
+                column_faults.setdefault(name, message)
+    sources: dict[str, Source] = {}
+    for split, entry in manifest["splits"].items():
+        source = TableSource(os.path.join(folder, split), entry | {"faults": column_faults})
+        if hints.stored_schema:
+            source.schema = dataclasses.replace(source.schema, ids=hints.stored_schema.ids)
+        sources[split] = source
     row_count = sum(len(source) for source in sources.values())
     faults.add_all(manifest["skipped"], row_count, "a table")
     if not sources:
         raise UserError(f"{label} has no rows below its header.")
-    for notice in manifest["notices"]:
+    for notice in notices:
         say(notice)
     return sources
 

@@ -1,19 +1,31 @@
-"""The first of two passes over a table, which decides how each column is to be read."""
+"""Reads a table's blocks, and decides from all that it has read how each column is to be stored."""
 
+import contextvars
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from data_io.base.console import progress
-from data_io.base.errors import Faults, UserError, suggest
+from data_io.base.errors import UserError, suggest
+from data_io.base.parallel import ordered_map
 from data_io.base.splits import split_named
+from data_io.base.text import normalize_header
 from data_io.formats.image_lists.columns import SPLIT_HEADERS
-from data_io.formats.image_lists.sheets import BadRowHandler, normalize_header
 from data_io.hints import Hints
 from data_io.schema import Schema
 from data_io.tabular.cells import Cells
 from data_io.tabular.column_kinds import ColumnDecision, ColumnHint, decide_kinds
-from data_io.tabular.column_statistics import ColumnStatistics
-from data_io.tabular.parts import UNNAMED_PREFIX, RowBlock, TablePart
+from data_io.tabular.parts import UNNAMED_PREFIX, BadRowHandler, RowBlock, TablePart
+
+
+class CellBlock(NamedTuple):
+    """A block of rows, with its cells by column, and the file and split that it comes from."""
+
+    split: str
+    part: TablePart
+    rows: RowBlock
+    cells: Mapping[str, Cells]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,97 +33,115 @@ class TablePlan:
     """How a table is to be stored.
 
     Attributes:
-        decisions: How to read each column, by its name.
+        decisions: How to read each column that is stored, by its name.
         split_column: The column that gives each row's split, if there is one.
-        dropped_columns: Columns that are not stored: the split's, and blank ones without a name.
         float32_columns: Columns that can be stored as float32 without loss.
     """
 
     decisions: Mapping[str, ColumnDecision]
     split_column: str | None
-    dropped_columns: set[str]
     float32_columns: set[str]
 
-    def schema_for(self, part: TablePart) -> Schema:
-        """Returns the schema of a split that has the columns of `part`."""
-        names = [name for name in part.names if name not in self.dropped_columns]
+    def schema_of(self, columns: Iterable[str]) -> Schema:
+        """Returns the schema of a split that has these columns."""
+        names = [name for name in columns if name in self.decisions]
         fields = {name: self.decisions[name].field for name in names}
         return Schema(fields, ids=tuple(name for name in names if self.decisions[name].is_id))
 
-
-def plan_table(
-    parts: Sequence[TablePart], hints: Hints, faults: Faults, use_split_column: bool
-) -> TablePlan:
-    """Reads every row of a table, and decides how to store it.
-
-    Args:
-        parts: The table's files, of all splits.
-        hints: What is known about how to read the table.
-        faults: Receives the lines that are not rows of the table.
-        use_split_column: Whether a column may give the splits, since the files' names do not.
-
-    Raises:
-        UserError: If `--column` names a column that the table lacks, or a file is damaged.
-    """
-    column_hints = _column_hints(parts, hints)
-    statistics = {name: hint.empty_statistics() for name, hint in column_hints.items()}
-    for part in parts:
-        for block in blocks_with_progress(part, "Looking at", faults.add):
-            for name, array in block.columns.items():
-                statistics[name].add(Cells(array), block)
-
-    decisions = decide_kinds(statistics, column_hints, {part.delimiter for part in parts})
-    dropped_columns = {
-        name
-        for name, column in statistics.items()
-        if name.startswith(UNNAMED_PREFIX) and not column.filled_count
-    }
-    split_column = _find_split_column(statistics) if use_split_column else None
-    if split_column:
-        dropped_columns.add(split_column)
-    float32_columns = {name for name, column in statistics.items() if column.is_float32}
-    return TablePlan(decisions, split_column, dropped_columns, float32_columns)
+    def storage(self) -> Any:
+        """Returns all that decides the stored bytes, to compare with another plan's."""
+        readings = {
+            name: (dataclasses.replace(decision.field, words=()), decision.has_bad_cells)
+            for name, decision in self.decisions.items()
+        }
+        return readings, self.split_column, self.float32_columns
 
 
-def blocks_with_progress(
-    part: TablePart, activity: str, on_bad_row: BadRowHandler
-) -> Iterator[RowBlock]:
-    """Yields the blocks of `part`, while a progress line shows `activity` and the part's name."""
-    return progress(part.blocks(on_bad_row), f"{activity} {part.label}", None, "blocks")
+class TablePlanner:
+    """Gathers the statistics of a table's columns, and makes a plan from them at any time."""
+
+    def __init__(self, parts_by_split: Mapping[str, Sequence[TablePart]], hints: Hints) -> None:
+        """Raises UserError if a hint names a column that the table lacks."""
+        self._parts = [(split, part) for split, parts in parts_by_split.items() for part in parts]
+        self._hints = _column_hints([part for _, part in self._parts], hints)
+        self._statistics = {name: hint.empty_statistics() for name, hint in self._hints.items()}
+
+    def read(self, on_bad_row: BadRowHandler) -> Iterator[CellBlock]:
+        """Yields every block of the table. One thread reads ahead, and another converts cells."""
+
+        def with_cells(item: tuple[str, TablePart, RowBlock]) -> CellBlock:
+            split, part, rows = item
+            cells = {
+                name: Cells(array).without(self._hints[name].missing)
+                for name, array in rows.columns.items()
+            }
+            return CellBlock(split, part, rows, cells)
+
+        blocks = (
+            (split, part, rows)
+            for split, part in self._parts
+            for rows in progress(part.blocks(on_bad_row), f"Reading {part.label}", None, "blocks")
+        )
+        context = contextvars.copy_context()  # It says how text is decoded.
+        read_ahead = ordered_map(lambda _: context.run(next, blocks, None), itertools.count(), 1)
+        return ordered_map(with_cells, iter(read_ahead.__next__, None), 1)
+
+    def study(self, block: CellBlock) -> CellBlock:
+        """Adds a block to the statistics, and returns it."""
+        for name, cells in block.cells.items():
+            self._statistics[name].add(cells, block.rows)
+        return block
+
+    def plan(self, use_split_column: bool) -> TablePlan:
+        """Returns the plan for the blocks so far. `use_split_column` allows one of splits."""
+        delimiters = {part.delimiter for _, part in self._parts}
+        decisions = decide_kinds(self._statistics, self._hints, delimiters)
+        split_column = self._find_split_column() if use_split_column else None
+        float32_columns = set()
+        for name, column in self._statistics.items():
+            if name == split_column or (
+                name.startswith(UNNAMED_PREFIX) and not column.filled_count
+            ):
+                del decisions[name]
+            elif column.is_float32:
+                float32_columns.add(name)
+        return TablePlan(decisions, split_column, float32_columns)
+
+    def _find_split_column(self) -> str | None:
+        """Returns the first column that is named for splits, and whose cells mostly name one."""
+        for name, column in self._statistics.items():
+            if normalize_header(name) in SPLIT_HEADERS:
+                texts = column.sample_texts()
+                counts = texts.value_counts().to_pylist()
+                named = sum(each["counts"] for each in counts if split_named(each["values"]))
+                if 2 * named > len(texts):
+                    return name
+        return None
 
 
 def _column_hints(parts: Sequence[TablePart], hints: Hints) -> dict[str, ColumnHint]:
     """Returns a hint for every column. The user's word takes precedence over training's schema."""
-    trained: Schema = hints.training_schema or Schema()
-    column_hints = {
-        name: _hint_from_training(name, trained) for part in parts for name in part.names
-    }
-    for name, kind in hints.columns.items():
-        trained_field = trained.fields.get(name)
-        # A column that the model was trained on cannot become an id.
-        if name in column_hints and not (kind == "id" and trained_field):
-            column_hints[name] = ColumnHint(kind, is_from_user=True, trained=trained_field)
-        elif not hints.is_other_data:
-            raise UserError(
-                f"--column names '{name}', and {parts[0].label} has no such column. "
-                f"{suggest(name, column_hints)}"
-            )
-    return column_hints
+    names = dict.fromkeys(name for part in parts for name in part.names)
+    for flag, columns in (("--column", hints.columns), ("--missing", hints.missing_values)):
+        for name in columns:
+            if name not in names and not hints.is_other_data:
+                raise UserError(
+                    f"{flag} names '{name}', and {parts[0].label} has no such column. "
+                    f"{suggest(name, names)}"
+                )
+    return {name: _column_hint(name, hints) for name in names}
 
 
-def _hint_from_training(name: str, trained: Schema) -> ColumnHint:
-    if field := trained.fields.get(name):
-        return ColumnHint(field.kind, trained=field)
-    return ColumnHint("id") if name in trained.ids else ColumnHint()
-
-
-def _find_split_column(statistics: Mapping[str, ColumnStatistics]) -> str | None:
-    """Returns the first column that is named for splits, and whose cells mostly name one."""
-    for name, column in statistics.items():
-        if normalize_header(name) in SPLIT_HEADERS:
-            naming_a_split = sum(
-                count for text, count in column.sample.items() if split_named(text)
-            )
-            if 2 * naming_a_split > column.sample.total():
-                return name
-    return None
+def _column_hint(name: str, hints: Hints) -> ColumnHint:
+    schema: Schema = hints.training_schema or hints.stored_schema or Schema()
+    trained = schema.fields.get(name)
+    missing = trained.missing if trained else ()
+    if name in hints.missing_values:
+        missing = tuple(dict.fromkeys(["", *missing, *map(str.strip, hints.missing_values[name])]))
+    kind: str | None = hints.columns.get(name)
+    is_from_user = bool(kind) and not (kind == "id" and trained)  # An input cannot become an id.
+    if trained and not is_from_user:
+        kind = trained.kind
+    elif not kind and hints.training_schema and name in schema.ids:
+        kind = "id"
+    return ColumnHint(kind, is_from_user, trained, missing, is_group=name == hints.group)

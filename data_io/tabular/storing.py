@@ -1,18 +1,19 @@
-"""Writes one split of a table, in the form that `TableSource` maps into memory."""
+"""Writes the texts and the rows of a table, in the form that `TableSource` maps into memory."""
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 import google_crc32c
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import tensorflow as tf
 
 from data_io.schema import Field, Schema
 from data_io.sources import table
 from data_io.storage import files
+from data_io.tabular.cells import offsets_and_bytes
 from data_io.tabular.parts import RowBlock
 
 # What a text adds to the size of an example, whatever its length. An image adds its length too.
@@ -23,7 +24,7 @@ class StoredTexts(NamedTuple):
     """Texts or images that have been written, as parallel arrays.
 
     Attributes:
-        numbers: The index of each in the split's file of texts. Rows store this.
+        numbers: The index of each in the table's file of texts. Rows store this.
         digests: A hash of each, which goes into the column's checksum.
         sizes: The bytes that each adds to the size of an example.
     """
@@ -34,7 +35,7 @@ class StoredTexts(NamedTuple):
 
     def take(self, indexes: np.ndarray) -> "StoredTexts":
         """Returns the texts at `indexes`."""
-        return StoredTexts(self.numbers[indexes], self.digests[indexes], self.sizes[indexes])
+        return StoredTexts(*(array.take(indexes) for array in self))
 
     @staticmethod
     def concatenate(batches: Sequence["StoredTexts"]) -> "StoredTexts":
@@ -42,8 +43,34 @@ class StoredTexts(NamedTuple):
         return StoredTexts(*(np.concatenate(arrays) for arrays in zip(*batches, strict=True)))
 
 
+class TextWriter:
+    """Writes the two files that all splits share: the texts, and where each ends."""
+
+    def __init__(self, stack: contextlib.ExitStack, folder: str) -> None:
+        """Opens the files in `folder`. They appear, each atomically, when `stack` closes."""
+        self._texts_file = stack.enter_context(_staged_file(os.path.join(folder, table.TEXTS)))
+        self._ends_file = stack.enter_context(_staged_file(os.path.join(folder, table.ENDS)))
+        self._ends_file.write(bytes(8))  # The first text starts at offset 0.
+        self._count = 0
+
+    def write(self, texts: pa.Array, are_images: bool = False) -> StoredTexts:
+        """Appends texts or encoded images, and returns what rows need to refer to them."""
+        offsets, content = offsets_and_bytes(texts)
+        lengths = np.diff(offsets)
+        self._ends_file.write((offsets[1:].astype("<i8") + self._texts_file.tell()).data)
+        self._texts_file.write(content.data)
+        with tf.device("CPU:0"):
+            tensor = tf.strings.substr(
+                *map(tf.constant, (content.tobytes(), offsets[:-1], lengths))
+            )
+            digests = tf.fingerprint(tensor).numpy().view("<u8")[:, 0]
+        numbers = np.arange(self._count, self._count + len(texts))
+        self._count += len(texts)
+        return StoredTexts(numbers, digests, _BYTES_PER_TEXT + lengths * are_images)
+
+
 class SplitWriter:
-    """Writes the three files of one split: its rows, its texts, and where each text ends."""
+    """Writes the rows of one split."""
 
     def __init__(
         self,
@@ -52,20 +79,16 @@ class SplitWriter:
         schema: Schema,
         float32_columns: Collection[str],
     ) -> None:
-        """Opens the files.
+        """Opens the file.
 
         Args:
-            stack: The files appear, each atomically, when it closes.
-            prefix: The path of the files, without their extensions.
+            stack: The file appears, atomically, when it closes.
+            prefix: The path of the file, without its extension.
             schema: The columns to store.
             float32_columns: The numeric columns that float32 holds without loss.
         """
         self.schema = schema
-        self._rows_file = _open_staged(stack, f"{prefix}.{table.ROWS}")
-        self._texts_file = _open_staged(stack, f"{prefix}.{table.TEXTS}")
-        self._ends_file = _open_staged(stack, f"{prefix}.{table.ENDS}")
-        self._ends_file.write(bytes(8))  # The first text starts at offset 0.
-
+        self._rows_file = stack.enter_context(_staged_file(f"{prefix}.{table.ROWS}"))
         self._column_types = {
             name: (_stored_dtype(field, name in float32_columns), field.shape)
             for name, field in schema.fields.items()
@@ -75,54 +98,41 @@ class SplitWriter:
         self._column_bytes = dict.fromkeys(schema.fields, 0)
         self._origin_numbers: dict[str, int] = {}
         self._rows_offered = 0  # Skipped rows count too.
-        self._text_count = 0
-
-    def write_texts(self, texts: pa.Array, are_images: bool = False) -> StoredTexts:
-        """Appends texts or encoded images, and returns what `write_rows` needs to refer to them."""
-        texts = texts.cast(pa.large_binary())
-        lengths = pc.binary_length(texts).to_numpy()
-        contents = texts.to_numpy(zero_copy_only=False)
-        ends = self._texts_file.tell() + lengths.cumsum()
-        self._texts_file.writelines(contents)
-        self._ends_file.write(ends.astype("<i8").tobytes())
-        with tf.device("CPU:0"):
-            digests = tf.fingerprint(tf.constant(contents, tf.string)).numpy()
-
-        numbers = np.arange(self._text_count, self._text_count + len(texts))
-        self._text_count += len(texts)
-        sizes = np.full_like(lengths, _BYTES_PER_TEXT)
-        if are_images:
-            sizes += lengths
-        return StoredTexts(numbers, digests, sizes)
 
     def write_rows(
-        self, block: RowBlock, columns: Mapping[str, np.ndarray | StoredTexts], is_good: np.ndarray
+        self,
+        block: RowBlock,
+        columns: Mapping[str, np.ndarray | StoredTexts],
+        split_rows: np.ndarray,
+        is_good: np.ndarray,
     ) -> None:
-        """Appends the rows of `block` for which `is_good` is true. `columns` has their values."""
-        good_rows = np.flatnonzero(is_good)
-        rows = np.empty(len(good_rows), self._row_type)
+        """Appends those of a block's `split_rows` that are good. `columns` has all its values."""
+        is_kept = is_good[split_rows]
+        kept = split_rows[is_kept]
+        has_all = len(kept) == len(is_good)
+        rows = np.empty(len(kept), self._row_type)
         for position, name in enumerate(self.schema.fields):
             column = columns[name]
             if isinstance(column, StoredTexts):
-                texts = column.take(good_rows)
+                texts = column if has_all else column.take(kept)
                 rows[str(position)] = texts.numbers
                 self._count(name, texts.digests, int(texts.sizes.sum()))
             else:
-                values = column[good_rows]
+                values = column if has_all else column[kept]
                 rows[str(position)] = values
                 self._count(name, values, values.nbytes)
-        rows[table.NUMBER] = self._rows_offered + good_rows
-        rows[table.PLACE] = block.places[good_rows]
+        rows[table.NUMBER] = self._rows_offered + np.flatnonzero(is_kept)
+        rows[table.PLACE] = block.places[kept]
         rows[table.ORIGIN] = self._origin_numbers.setdefault(
             block.origin, len(self._origin_numbers)
         )
-        self._rows_offered += len(is_good)
-        self._rows_file.write(rows.tobytes())
+        self._rows_offered += len(split_rows)
+        self._rows_file.write(rows.view(np.uint8).data)
 
-    def manifest_entry(self) -> dict[str, Any]:
+    def manifest_entry(self, schema: Schema) -> dict[str, Any]:
         """Returns what `TableSource` needs to know about the files."""
         return {
-            "schema": self.schema.to_json(),
+            "schema": schema.to_json(),
             "stored": self._column_types,
             "origins": list(self._origin_numbers),
             "checksums": self._checksums,
@@ -135,9 +145,13 @@ class SplitWriter:
         self._column_bytes[name] += size
 
 
-def _open_staged(stack: contextlib.ExitStack, path: str) -> IO[bytes]:
-    staging_path = stack.enter_context(files.staged(path))
-    return stack.enter_context(files.open_binary(staging_path, "wb"))
+@contextlib.contextmanager
+def _staged_file(path: str) -> Iterator[IO[bytes]]:
+    """Writes a file that appears whole. The cache checks its files, so none is synced."""
+    with files.scratch_prefix(os.path.dirname(path)) as scratch:
+        with files.open_binary(scratch, "wb") as file:
+            yield file
+        files.rename(scratch, path)
 
 
 def _stored_dtype(field: Field, fits_float32: bool) -> str:

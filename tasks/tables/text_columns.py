@@ -8,10 +8,12 @@ import collections
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
 import tensorflow as tf
 
 from data_io.schema import FALSE_WORDS, MISSING_VALUE_WORDS, TRUE_WORDS, Field
 from data_io.sources.source import Source
+from data_io.tabular.parsers import PARSERS
 
 NOT_FOUND = -1
 _HASH_BUCKETS = 1 << 62
@@ -50,8 +52,7 @@ def normalize_name(name: str, field: Field) -> str:
 
 def vocabulary(categories: Sequence[str], field: Field) -> list[str]:
     """Returns the words that mean a missing value, followed by the normalized `categories`."""
-    missing_words = [""] if field.kind == "code" else MISSING_VALUE_WORDS
-    return [*missing_words, *(normalize_name(category, field) for category in categories)]
+    return [normalize_name(word, field) for word in (*field.missing_words, *categories)]
 
 
 def count_categories(source: Source, names: Sequence[str]) -> dict[str, dict[str, int]]:
@@ -84,19 +85,25 @@ def _merge_spellings(counter: collections.Counter[bytes], field: Field) -> dict[
 def as_numbers(values: tf.Tensor, name: str, field: Field) -> tf.Tensor:
     """Parses a column of dates or booleans to float64, with NaN for a missing value.
 
-    Only an export gets them as text. In training they are numbers already, and pass through.
+    Only an export gets them as text. In training they are numbers already. A column of numbers
+    passes through, but for those such as -999 that mean a missing value in it.
     """
     if values.dtype != tf.string:
-        return values
+        if field.family != "number" or not field.missing:
+            return values
+        sentinels = PARSERS[field.kind](pa.array(field.missing))
+        is_sentinel = tf.reduce_any(values[..., None] == sentinels, axis=-1)
+        return tf.where(is_sentinel, np.float64("nan"), values)
     texts = normalize(values, field)
-    is_missing = look_up(texts, [*MISSING_VALUE_WORDS, "none", "nat"]) != NOT_FOUND
+    missing_words = [*MISSING_VALUE_WORDS, "none", "nat", *map(str.lower, field.missing)]
+    is_missing = look_up(texts, missing_words) != NOT_FOUND
     if field.family == "boolean":
         indexes = look_up(texts, [*FALSE_WORDS, *TRUE_WORDS])
         is_parsed = indexes != NOT_FOUND
         numbers = tf.cast(indexes >= len(FALSE_WORDS), tf.float64)
         expected = "true or false"
     else:
-        texts = tf.strings.upper(texts)
+        texts = tf.strings.regex_replace(tf.strings.upper(texts), r"^\d{4}-\d\d$", r"\0-01")
         is_parsed = tf.strings.regex_full_match(texts, _ISO_DATE)
         numbers = _seconds_since_1970(tf.where(is_parsed, texts, "1970-01-01"))
         expected = "as in 2024-01-31 14:30"

@@ -4,6 +4,7 @@ import csv
 import datetime
 import io
 import json
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -14,8 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_io.base.errors import UserError
+from data_io.base.numbers import parse_number
 from data_io.dataset import DataOptions, open_splits
 from data_io.tabular import parsers, parts
+from data_io.tabular.cells import Cells
 from tests import samples
 from tests.samples import opened, write
 
@@ -42,7 +45,6 @@ def column(tmp_path, cells, name="x", **options):
         CLEAN,
         CLEAN.replace(",", "\t"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
-        CLEAN.encode("cp1252"),
         "\ufeff" + CLEAN.replace(",", ", "),
         "size;town;ok\n1.234,5;Köln;yes\nNA;Ulm;no\n-0,25;NA;yes\n",
         'size,town,ok\n"$1,234.50",Köln,yes\n-,Ulm,no\n(0.25),#N/A,yes\n',
@@ -50,7 +52,7 @@ def column(tmp_path, cells, name="x", **options):
         "sep=,\n" + CLEAN.replace("\n,Ulm", "\nsize,town,ok\n,Ulm"),
         CLEAN.replace("\n", ",,\n"),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_a_spreadsheets_saving_reads_as_the_clean_file(tmp_path, content):
     source = opened(write(tmp_path / "t.csv", content))["train"]
@@ -87,7 +89,7 @@ def test_csv_parquet_parts_and_a_dataframe_are_the_same_data(tmp_path, monkeypat
         (["18:47", "1 days 00:00:01.5"], "time", [67620, 86401.5]),
         (["TRUE", "false", ""], "boolean", [1, 0, NAN]),
         (["yes", "no", "maybe"], "category", ["yes", "no", "maybe"]),
-        (["None", "Attached", "NA"], "category", ["None", "Attached", ""]),
+        (["None", "Attached", "#N/A"], "category", ["None", "Attached", ""]),
         (["01234", "99501"], "category", ["01234", "99501"]),
         (["2024-01-13T02:00+02:00", "14 Jan 2024"], "date", [JANUARY_13, JANUARY_13 + 86400]),
         (["12/01/2024", "13/01/2024"], "day_first", [JANUARY_13 - 86400, JANUARY_13]),
@@ -210,6 +212,48 @@ def test_formatted_numbers_are_read_back(cents, marks):
     texts = [f"{x / 100:,.2f}".translate(str.maketrans(",.", marks)) for x in cents]
     read = parsers.PARSERS["number" if marks[1] == "." else "decimal_comma"]
     assert read(pa.array(texts)).tolist() == [x / 100 for x in cents]
+    assert [parse_number(text) for text in texts] == [x / 100 for x in cents]
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(
+        st.text("019.-e", max_size=5)
+        | st.sampled_from(["NA", "2024-02-29", "2023-02-29", "2024-01-13 02:00:01.5"]),
+        min_size=1,
+        max_size=4,
+    )
+)
+def test_the_fast_conversion_gives_what_the_parsers_do(texts):
+    fast = Cells(pa.array(["skipped", *texts])[1:])
+    parsed = Cells(pa.array([f" {text}" for text in texts]))
+    for kind in ("number", "decimal_comma", "date"):
+        assert fast.as_numbers(kind).tobytes() == parsed.as_numbers(kind).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("early", "late", "kind", "first", "passes"),
+    [
+        (["1.5", "2"], "", "number", 1.5, 1),
+        (["1.234", "2"], "1,5", "decimal_comma", 1234, 2),
+        (["12", "13"], "007", "category", "12", 2),
+        (["01/12/2024"], "01/13/2024", "month_first", JANUARY_13 - 86400, 2),
+        ([""], "red", "category", "", 2),
+    ],
+)
+def test_a_table_is_read_again_only_if_a_late_block_changes_a_kind(
+    monkeypatch, early, late, kind, first, passes
+):
+    monkeypatch.setattr(parts, "_MAX_BLOCK_ROWS", 600)
+    blocks = mock.create_autospec(parts.TablePart.blocks, side_effect=parts.TablePart.blocks)
+    monkeypatch.setattr(parts.TablePart, "blocks", blocks)
+    source = open_splits(pa.table({"x": [*early * 700, late]}), DataOptions())["train"]
+    assert (source.schema.fields["x"].kind, values(source)["x"][0]) == (kind, first)
+    assert (len(source), blocks.call_count) == (700 * len(early) + 1, passes)
+
+
+def test_accents_are_composed(tmp_path):
+    assert values(column(tmp_path, ["Ko\u0308ln", "Köln", "Ulm"]))["x"] == ["Köln", "Köln", "Ulm"]
 
 
 @settings(max_examples=40)

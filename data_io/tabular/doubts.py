@@ -1,0 +1,187 @@
+"""Finds values that can be read in two ways, such as NA, -999 or 45072, and words the question."""
+
+import collections
+import re
+import shlex
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from data_io.base.splits import words_of
+from data_io.schema import MISSING_VALUE_WORDS
+from data_io.tabular import parsers
+from data_io.tabular.column_statistics import ColumnStatistics, LocatedCell, ParserResults
+
+_PROGRAMS_MARKERS = {"#n/a", "<na>", "\\n", "NaN"}  # Nothing is called this.
+_NINES = re.compile(r"-?9{2,}(\.9+|\.25)?")
+# The distance of a value from the others, in units of their range.
+_FAR = 3
+_APART = 0.25
+_MAX_SENTINELS = 3  # Surveys tell "refused" from "not known" by codes such as 997, 998 and 999.
+_MIN_MEASURED_VALUES = 10
+_MIN_REPEATS = 3
+# These are matched against a name's words, joined by spaces.
+_DATE_NAME = re.compile(
+    r"(?<!up)(?<!candi)(?<! to )date\b|datetime|timestamp|datum|fecha|^(dob|day|month|period)$"
+)
+_TIME_NAME = re.compile(r"time|\b(ts|dt|at|on|epoch|unix|utc|created|updated|modified)\b")
+_YEAR = 365.25 * 86_400
+
+
+class Doubt(NamedTuple):
+    """A question that only the user can answer. Until then, the column's values stay as written.
+
+    Attributes:
+        message: What was found, and the flags that answer the question.
+        spares_inputs: Whether a model learns from the column as well under either answer. The
+            question then stops only a job that is to predict the column.
+    """
+
+    message: str
+    spares_inputs: bool
+
+
+def flag(name: str, column: str, value: str) -> str:
+    """Returns `--NAME=COLUMN:VALUE`, quoted for a shell."""
+    return f"--{name}=" + shlex.quote(f"{column}:{value}")
+
+
+def missing_flags(column: str, texts: Iterable[str]) -> str:
+    """Returns the flags that make these texts missing values."""
+    return " ".join(flag("missing", column, text) for text in texts)
+
+
+def missing_categories(
+    name: str, statistics: ColumnStatistics, missing_elsewhere: Collection[str]
+) -> tuple[list[str], Doubt | None]:
+    """Returns which of a column's words such as NA are missing values, and any doubt about others.
+
+    Such a word is missing if the table's numbers are missing by the same word. It is a category
+    if it looks like the others, as NA does beside EU. If both or neither hold, it is in doubt.
+    """
+    has_short_codes = any(re.fullmatch("[A-Z]{2}", text) for text in statistics.cell_by_text)
+    missing = []
+    doubted = []
+    for word, cell in statistics.cell_by_missing_word.items():
+        if not word or word.lower() not in MISSING_VALUE_WORDS:
+            continue
+        is_like_others = word == "NA" and has_short_codes
+        if _PROGRAMS_MARKERS.intersection([word, word.lower()]):
+            missing.append(word)
+        elif (word in missing_elsewhere) == is_like_others:
+            doubted.append(cell)
+        elif not is_like_others:
+            missing.append(word)
+    if not doubted:
+        return missing, None
+    if_missing = missing_flags(name, [*missing, *(cell.text for cell in doubted)])
+    if_category = missing_flags(name, missing or [""])
+    message = (
+        f"{doubted[0].quote(name)}, which could be a category or a missing value. Pass "
+        f"{if_missing} if it is missing, or {if_category} if it is a category."
+    )
+    return missing, Doubt(message, spares_inputs=True)
+
+
+def texts_alike_but_for_case(texts: pa.Array) -> tuple[list[str], bool]:
+    """Returns some texts that differ only in letter case, if any, and whether they are one word.
+
+    Male and MALE are one word. In short or mixed codes, such as Aa and aa, case may count.
+    """
+    if len(pc.utf8_lower(texts).unique()) == len(texts):
+        return [], True
+    spellings = collections.defaultdict(list)
+    for text in texts.to_pylist():
+        spellings[text.lower()].append(text)
+    first_word: list[str] = []
+    for lower, alike in spellings.items():
+        if len(alike) > 1:
+            usual_cases = {lower, lower.upper(), lower.title(), lower.capitalize()}
+            if len(lower) <= 3 or len(set(lower)) <= 2 or not usual_cases.issuperset(alike):
+                return alike, False
+            first_word = first_word or alike
+    return first_word, True
+
+
+def sentinel_doubt(name: str, results: ParserResults) -> Doubt | None:
+    """Returns a doubt if a column's least or greatest number may stand for "not measured".
+
+    Zero and a cap are not doubted. The model gives any value that lies apart a place of its own,
+    so an input is refused only for a number like -999, which is hardly ever a measurement.
+    """
+    distinct = np.union1d(results.sample, list(results.extremes))
+    for values in (distinct, distinct[::-1]):  # From each end inwards.
+        value = float(values[0])
+        outermost = values[:_MAX_SENTINELS]
+        is_code = np.isclose(outermost, value, rtol=0.12, atol=0) | (
+            np.maximum(outermost, value) < 0
+        )
+        codes, others = np.split(values, [is_code.sum()])
+        if abs(value) < 1 or value == 1 or len(others) < 2 or np.any(codes[1:] % 1):
+            continue
+        distance = float(abs(codes[-1] - others[0]) / np.ptp(others))
+        count = results.extreme_counts[value]
+        is_measured = len(others) >= _MIN_MEASURED_VALUES
+        is_far = distance > _FAR or (is_measured and value < 0 <= float(others.min()))
+        repeats = count >= _MIN_REPEATS and count > 2 * np.sum(results.sample == others[0])
+        if _NINES.fullmatch(f"{value:.15g}"):
+            is_price = others[0] % 10 == 9  # As 999 is, beside 799.
+            is_doubted = is_far or (repeats and distance > _APART and not is_price)
+            is_rare_code = value >= 999 and _MIN_REPEATS <= count < results.parsed_count / 2
+            stops_inputs = is_far and (value < 0 or is_rare_code)
+        else:
+            is_doubted = is_far and repeats and is_measured and value.is_integer()
+            stops_inputs = False
+        if is_doubted:
+            cell = results.extremes[value]
+            texts = [cell.text, *(f"{code:.15g}" for code in codes[1:])]
+            message = (
+                f"{cell.quote(name)} ({count:,} of {results.parsed_count:,} rows), apart from the "
+                f"other values, {others.min():.6g} to {others.max():.6g}. Pass "
+                f"{missing_flags(name, texts)} if it means a missing value, or "
+                f"{missing_flags(name, [''])} if it is a number like the others."
+            )
+            return Doubt(message, spares_inputs=not stops_inputs)
+    return None
+
+
+def holds_dates(name: str, statistics: ColumnStatistics) -> bool:
+    """Returns whether a column of numbers can only be dates, by its name and all its values."""
+    if "numeric_date" not in statistics.fitting_kinds("date"):
+        return False
+    words = " ".join(words_of(name))
+    dates = statistics.results["numeric_date"]
+    first_number = statistics.results["number"].sample[0]
+    if 1e7 < first_number < 1e8:  # By chance, few numbers of eight digits are valid dates.
+        return (
+            bool(_DATE_NAME.search(words)) or len(np.unique(dates.sample)) >= _MIN_MEASURED_VALUES
+        )
+    is_unix_time = first_number >= 1e8
+    is_named = _DATE_NAME.search(words) or (is_unix_time and _TIME_NAME.search(words))
+    return bool(is_named) and min(dates.extremes) > 10 * _YEAR and max(dates.extremes) < 80 * _YEAR
+
+
+def number_doubt(name: str, results: ParserResults, first_cell: LocatedCell) -> Doubt | None:
+    """Returns a doubt if a column's numbers may be dates or codes, and so no amounts."""
+    numbers = results.sample
+    if _DATE_NAME.search(" ".join(words_of(name))):
+        if np.isnan(parsers.dates_from_numbers(numbers)).mean() > 0.5:
+            return None
+        kind, meaning = "numeric_date", "dates as Excel or Unix count them, or such as 20240131"
+    else:
+        distinct = np.unique(numbers)
+        has_one_length = len({len(f"{number:.0f}") for number in (distinct[0], distinct[-1])}) == 1
+        has_repeats = 2 < len(distinct) <= len(numbers) / 5
+        is_scattered = np.ptp(distinct) > 100 * len(distinct) and np.mean(distinct % 10 > 0) > 0.5
+        is_long = distinct[0] >= 10_000 and not np.any(distinct % 1)
+        if not (is_long and has_one_length and has_repeats and is_scattered):
+            return None
+        kind, meaning = "category", "codes, such as postcodes"
+    message = (
+        f"{first_cell.quote(name)}. Pass {flag('column', name, kind)} if these are {meaning}, or "
+        f"{flag('column', name, 'number')} if they are numbers."
+    )
+    return Doubt(message, spares_inputs=kind == "category")
