@@ -17,7 +17,7 @@ from data_io.sources.tfrecord.index import Index, IndexBuilder, Shard
 from data_io.sources.tfrecord.source import SHARD_BYTES, TFRecordSource
 from data_io.storage import files, versioned
 
-PACKED_VERSION = 2  # Version 1 is the same, but its schemas never have the optional keys.
+PACKED_VERSION = 3  # Earlier versions are the same, but lack some optional keys of the schema.
 MANIFEST = "manifest.json"
 _UNFINISHED_MARKER = "PACKING-UNFINISHED"
 _INDEX_FOLDER = "index"

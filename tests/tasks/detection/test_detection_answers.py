@@ -107,7 +107,7 @@ def test_a_users_detector_trains_on_records_and_its_numbered_labels_are_written(
 
     # An export of version 1 names no class, and is written in the same way.
     metadata = json.loads((export / METADATA).read_text())
-    assert (metadata["version"], metadata.pop("answers")["class"]) == (2, "Detections")
+    assert (metadata["version"], metadata.pop("answers")["class"]) == (3, "Detections")
     (export / METADATA).write_text(json.dumps(metadata | {"version": 1}))
     lockstep("predict", output=tmp_path / "b.csv", **given)
     assert (tmp_path / "b.csv").read_text() == (tmp_path / "a.csv").read_text()

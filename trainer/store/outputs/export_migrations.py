@@ -5,7 +5,7 @@ from typing import Any
 
 from tasks import serving
 
-EXPORT_VERSION = 2
+EXPORT_VERSION = 3
 
 
 def migrate_export_metadata(
