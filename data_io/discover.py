@@ -27,7 +27,7 @@ from data_io.sources.tfrecord.classes import class_files
 from data_io.sources.tfrecord.schemas import RecordFields
 from data_io.storage import files, remote
 from data_io.storage.text_files import read_start, using_encoding
-from data_io.tabular import finding, opening
+from data_io.tabular import finding, lakes, opening
 
 # Images count as the data only if they outnumber the record or array files by this many.
 _MIN_IMAGE_SURPLUS = 10
@@ -342,7 +342,7 @@ def _open_sources(
         if files.exists(class_list):
             class_lists = [class_list]
     elif layout == "columns":
-        sources, paths = opening.open_files(root, paths, faults, hints)
+        sources, paths = opening.open_files(root, lakes.current_files(root, paths), faults, hints)
     else:
         sources = lines.open_lines(root, paths, faults)
     return Account(path, layout, TITLES[layout], sources, used=paths, described_by=class_lists)

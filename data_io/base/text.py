@@ -1,7 +1,9 @@
-"""Normalising the names and parsing the numbers that people type."""
+"""Normalising the names that people type."""
 
 import re
 import unicodedata
+
+from data_io.base.numbers import parse_number as parse_number
 
 
 def clean_name(text: str) -> str:
@@ -21,21 +23,3 @@ def loose_spelling(name: str) -> str:
 def normalize_header(name: str) -> str:
     """Returns a column's name in lower case, without spaces and punctuation."""
     return re.sub(r"[\W_]", "", name.lower())
-
-
-def parse_number(text: str) -> float:
-    """Parses a number that has a decimal point or a decimal comma.
-
-    Raises:
-        ValueError: If the text is not a number, or may have a thousands separator.
-    """
-    if text.isascii() and text.replace(".", "", 1).isdigit():
-        return float(text)
-    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):
-        raise ValueError(f"'{text}' could have a decimal or a thousands comma; use a point or none")
-    has_groups_of_three = re.fullmatch(r"-?\d{1,3}([ ,.'\u2019\u202f]\d{3})+([.,]\d+)?", text)
-    if has_groups_of_three and not re.fullmatch(r"-?\d+[.,]\d+", text):
-        raise ValueError(f"'{text}' has a thousands separator; save the numbers without any")
-    if not re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,2})?", text):
-        raise ValueError(f"'{text}' is not a number")
-    return float(text.replace(",", "."))

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from data_io.base.console import say
-from data_io.base.errors import BadExample, Faults, UserError
-from data_io.base.splits import TRAIN, split_named
+from data_io.base.errors import Faults, UserError
+from data_io.base.splits import TRAIN
 from data_io.formats import layouts
 from data_io.formats.image_lists import columns, lists
-from data_io.formats.image_lists.table import Table, read_table
+from data_io.formats.image_lists.table import Row, Table, read_table
 from data_io.formats.listing import Item, Listing
 from data_io.formats.tree import Tree
 from data_io.hints import accepting_ambiguity
@@ -35,7 +35,10 @@ def reconcile(tree: Tree, listing: Listing, table_paths: Sequence[str]) -> None:
         if columns.may_have_labels(table):
             labelled_tables.append(table)
         else:
-            _require_same_splits(tree, listing, table)
+            rows = list(lists.image_rows(tree, table, 1, Faults(skip=True)))
+            if table.column(columns.SPLIT_HEADERS) is not None:
+                _require_same_splits(tree, listing, rows)
+            lists.note_unused_columns(tree, listing, table, rows)
             say(f"{table.path} has no column of labels. The folders are the classes.")
     listing.described_by += table_paths
     if labelled_tables:
@@ -46,9 +49,9 @@ def _reconcile_labelled_tables(tree: Tree, listing: Listing, tables: Sequence[Ta
     disagreement = layouts.several_layouts_error(
         tree, {"folders": [listing.items[0].path], "table": [table.path for table in tables]}
     )
+    tables = [_with_folder_names_as_labels(table, listing) for table in tables]
     try:
         with accepting_ambiguity():  # The labels are about to be compared with the folders.
-            tables = [_with_folder_names_as_labels(table, listing) for table in tables]
             table_listing = lists.read(tree, tables, Faults(skip=True))
     except UserError:
         raise disagreement from None
@@ -61,6 +64,7 @@ def _reconcile_labelled_tables(tree: Tree, listing: Listing, tables: Sequence[Ta
     ]
     if table_listing.has_boxes or not _labels_agree(shared, listing.classes):
         raise disagreement
+    listing.unused_columns |= table_listing.unused_columns
 
     if all(image.by_table.split == TRAIN for image in shared):
         return  # The tables give no splits.
@@ -86,26 +90,17 @@ def _labels_agree(shared: Sequence[_SameImage], folder_classes: Sequence[str]) -
     return is_one_to_one and not names_another_folder
 
 
-def _require_same_splits(tree: Tree, listing: Listing, table: Table) -> None:
+def _require_same_splits(tree: Tree, listing: Listing, rows: Sequence[tuple[Row, Item]]) -> None:
     """Refuses a table without labels whose splits differ from the folders'.
 
     Such a table is not read, so the images that it marks for testing would be trained on.
     """
-    split_column = table.column(columns.SPLIT_HEADERS)
-    if split_column is None:
-        return
-    path_column = table.path_column() or 0
     folder_splits = {item.path: item.split for item in listing.items}
-    for row in table.rows:
-        try:
-            image = tree.find_image(row.cells[path_column], beside=table.path)
-        except BadExample:
-            continue
-        table_split = split_named(row.cells[split_column])
-        if table_split and image in folder_splits and folder_splits[image] != table_split:
+    for row, item in rows:
+        if folder_splits.get(item.path, item.split) != item.split:
             tree.hints.refuse_unless_settled(
-                f"{row.where} puts {tree.relative(image)} in {table_split}, and its folder puts it "
-                f"in {folder_splits[image]}",
+                f"{row.where} puts {item.name} in {item.split}, and its folder puts it in "
+                f"{folder_splits[item.path]}",
                 "To go by the table, give it a column `label` with the folders' names",
                 "folders",
             )
@@ -115,11 +110,12 @@ def _require_same_splits(tree: Tree, listing: Listing, table: Table) -> None:
 def _with_folder_names_as_labels(table: Table, listing: Listing) -> Table:
     """If no column is named as the label, makes it the first that holds only folders' names."""
     path_column = table.path_column()
+    rows = table.rows  # A fault in them is raised here, and not taken for a disagreement.
     if columns.has_label_column(table):
         return table
     classes = set(listing.classes)
     for column in range(len(table.header)):
-        if all(row.cells[column] in classes for row in table.rows):
+        if all(row.cells[column] in classes for row in rows):
             if column == path_column:
                 return table
             header = list(table.header)

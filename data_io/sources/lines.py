@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from data_io.base.errors import Faults, UserError
-from data_io.base.parsing import TOO_DEEP, parse_json
 from data_io.base.splits import TRAIN, split_of_path
 from data_io.schema import Example, Field, Schema
 from data_io.sources.options import InputOptions
 from data_io.sources.protocols import Columnar, Indexes
 from data_io.sources.source import Source
-from data_io.storage.text_files import read_text
+from data_io.storage.text_files import read_json_lines, read_text
 
 PLAIN_EXTENSIONS = (".txt",)
 JSON_EXTENSIONS = (".jsonl", ".ndjson")
@@ -109,7 +108,7 @@ def open_lines(root: str, paths: Sequence[str], faults: Faults) -> dict[str, Sou
             f"{unnamed[0]} is named for no split, and other files are. Move it away, or put train, "
             "validation or test in its name."
         )
-    lines_by_path = [(path, list(_read_lines(path, faults))) for path in paths]
+    lines_by_path = [(path, _read_lines(path, faults)) for path in paths]
     schema = _infer_schema([line for _, lines in lines_by_path for line in lines])
     if not schema.fields:
         raise UserError(f"{paths[0]} holds no line with text, a number or a list of those.")
@@ -125,26 +124,11 @@ def open_lines(root: str, paths: Sequence[str], faults: Faults) -> dict[str, Sou
     return {split: Lines(lines, schema) for split, lines in lines_by_split.items()}
 
 
-def _read_lines(path: str, faults: Faults) -> Iterator[Line]:
-    is_json = path.lower().endswith(JSON_EXTENSIONS)
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if not line.strip():
-            continue
-        where = f"{path}, line {number}"
-        parsed = _parse_json_or_describe_error(line) if is_json else {"text": line}
-        if isinstance(parsed, dict):
-            yield Line(where, parsed)
-        else:
-            faults.add(where, f"it is not one JSON object ({str(parsed)[:_MAX_QUOTED_CHARACTERS]})")
-
-
-def _parse_json_or_describe_error(line: str) -> Any:
-    try:
-        return parse_json(line)
-    except RecursionError:
-        return TOO_DEEP
-    except ValueError as error:
-        return getattr(error, "msg", error)
+def _read_lines(path: str, faults: Faults) -> list[Line]:
+    if path.lower().endswith(JSON_EXTENSIONS):
+        return [Line(where, values) for where, values in read_json_lines(path, faults.add)]
+    numbered = enumerate(read_text(path).split("\n"), 1)
+    return [Line(f"{path}, line {n}", {"text": line}) for n, line in numbered if line.strip()]
 
 
 def _infer_schema(lines: Sequence[Line]) -> Schema:

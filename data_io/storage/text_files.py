@@ -8,11 +8,11 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any, cast
 
 from data_io.base.errors import UserError
-from data_io.base.parsing import parse_json, too_deep_error
+from data_io.base.parsing import TOO_DEEP, parse_json, too_deep_error
 from data_io.base.text import clean_name
 from data_io.hints import refuse_ambiguity
 from data_io.storage import files
@@ -114,11 +114,35 @@ def read_json(path: str) -> Any:
         raise too_deep_error(path) from None
 
 
+def read_json_lines(
+    path: str, on_bad_line: Callable[[str, str], None]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields the object on each line after its place in the file.
+
+    `on_bad_line` is given the place of any other line, and the cause.
+    """
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not line.strip():
+            continue
+        where = f"{path}, line {number}"
+        try:
+            parsed = parse_json(line)
+        except RecursionError:
+            parsed = TOO_DEEP
+        except ValueError as error:
+            parsed = getattr(error, "msg", error)
+        if isinstance(parsed, dict):
+            yield where, parsed
+        else:
+            on_bad_line(where, f"it is not one JSON object ({parsed!s:.40})")
+
+
 @contextlib.contextmanager
 def _open(path: str) -> Iterator[IO[bytes]]:
     with files.open_binary(path) as file:
         try:
-            yield cast(IO[bytes], gzip.open(file)) if path.lower().endswith(".gz") else file
+            is_compressed = path.lower().endswith(".gz")
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_compressed else file
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise UserError(f"{path} is cut off or damaged ({error}). Copy it again.") from error
 

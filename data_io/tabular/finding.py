@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 
 from data_io.base.errors import UserError
+from data_io.base.text import normalize_header
+from data_io.delimited.header import EXTENSIONS as DELIMITED_EXTENSIONS
 from data_io.formats import unread_files
-from data_io.formats.image_lists.sheets import normalize_header
 from data_io.formats.image_lists.table import ALL_PATH_HEADERS
 from data_io.formats.tree import Tree, all_end_with, has_image_name
 from data_io.hints import Hints
@@ -14,10 +15,11 @@ from data_io.sources.arrays import layout as arrays
 from data_io.sources.tfrecord import foreign
 from data_io.storage import files
 from data_io.storage.text_files import read_start
-from data_io.tabular.parts import DELIMITED_EXTENSIONS, PARQUET_EXTENSIONS
+from data_io.tabular.parts import PARQUET_EXTENSIONS
 
 _TABLE_EXTENSIONS = (*PARQUET_EXTENSIONS, *DELIMITED_EXTENSIONS)
-_UNSUPPORTED = (".xlsx", ".xls", ".ods", ".feather", ".pkl", ".csv.gz", ".csv.zip", ".tsv.gz")
+_LOG_FILE = re.compile(r"/_delta_log/|\.metadata\.json$")  # Of Delta Lake and Iceberg.
+_UNSUPPORTED = (".xlsx", ".xls", ".ods", ".feather", ".pkl", ".csv.zip", ".csv.bz2", ".orc")
 
 
 def is_tabular_data(paths: Sequence[str], root: str, hints: Hints) -> bool:
@@ -69,7 +71,7 @@ def _has_text_or_images(tree: Tree) -> bool:
     return (
         not all(unread_files.is_document(path) for path in text_files)
         or any(has_image_name(path) for path in tree.paths)
-        or bool(tree.files_ending(".json", ".xml"))
+        or not all(_LOG_FILE.search(path) for path in tree.files_ending(".json", ".xml"))
     )
 
 

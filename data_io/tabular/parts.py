@@ -4,7 +4,6 @@ import abc
 import collections
 import contextlib
 import dataclasses
-import itertools
 import os
 import tempfile
 import urllib.parse
@@ -17,18 +16,17 @@ import pyarrow.parquet
 
 from data_io.base.errors import UserError
 from data_io.base.text import clean_name
-from data_io.formats.image_lists.sheets import BadRowHandler as BadRowHandler
-from data_io.formats.image_lists.sheets import Sheet
-from data_io.storage import cache_folder, files
+from data_io.delimited.header import START_SIZE, find_header
+from data_io.delimited.rows import BadRowHandler as BadRowHandler
+from data_io.delimited.rows import read_rows
+from data_io.storage import cache_folder, files, text_files
 
-DELIMITED_EXTENSIONS = (".csv", ".tsv")
 PARQUET_EXTENSIONS = (".parquet", ".pq")
 UNNAMED_PREFIX = "unnamed_"  # A column without a name is called this, plus its position.
 
 _MAX_BLOCK_CELLS = 1 << 19
 _MAX_BLOCK_BYTES = 8 << 20
 _MAX_BLOCK_ROWS = 1 << 16
-_FIRST_BLOCK_ROWS = 256  # Of a delimited file, whose rows have an unknown size until then.
 _PARQUET_BUFFER_BYTES = 1 << 16
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -129,21 +127,14 @@ class _DelimitedPart(TablePart):
     place_unit = "line"
 
     def __init__(self, path: str, constants: Mapping[str, str]) -> None:
-        self._sheet = Sheet(path)
-        self.delimiter = self._sheet.delimiter
-        super().__init__(path, self._sheet.header, constants)
+        _, start = next(text_files.read_blocks(path, START_SIZE), (1, ""))
+        self._header = find_header(path, start)
+        self.delimiter = self._header.delimiter
+        super().__init__(path, self._header.names, constants)
 
     def _batches(self, on_bad_row: BadRowHandler) -> Iterator[_Batch]:
-        numbered_rows = self._sheet.data_rows(on_bad_row)
-        width = len(self._sheet.header)
-        block_rows = _FIRST_BLOCK_ROWS
-        while block := list(itertools.islice(numbered_rows, block_rows)):
-            line_numbers, rows = zip(*block, strict=True)
-            cells = pa.array(rows, pa.list_(pa.string())).values  # Flat, row after row.
-            block_rows = self._rows_per_block(cells.nbytes / len(rows))
-            row_starts = np.arange(0, len(cells), width)
-            columns = [cells.take(row_starts + column) for column in range(width)]
-            yield _Batch(np.array(line_numbers), columns)
+        for lines, cells in read_rows(self.label, self._header, on_bad_row):
+            yield _Batch(lines, [column.combine_chunks() for column in cells])
 
 
 class _ParquetPart(TablePart):
@@ -167,6 +158,7 @@ class _ParquetPart(TablePart):
                     buffer_size=_PARQUET_BUFFER_BYTES,
                     pre_buffer=False,
                     page_checksum_verification=True,
+                    coerce_int96_timestamp_unit="us",  # Nanoseconds end in the year 2262.
                 )
             except (pa.ArrowException, OSError) as error:
                 if getattr(error, "errno", None):  # The storage failed, and not the file.
@@ -200,7 +192,8 @@ class DataFramePart(TablePart):
         super().__init__("the DataFrame", self._table.column_names, constants={})
 
     def _batches(self, on_bad_row: BadRowHandler) -> Iterator[_Batch]:
-        block_rows = self._rows_per_block(self._table.nbytes / max(1, len(self._table)))
+        size = self._table.get_total_buffer_size()  # pyarrow 22 has no `nbytes` for string views.
+        block_rows = self._rows_per_block(size / max(1, len(self._table)))
         return _number_rows(self._table.to_batches(block_rows))
 
 

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from data_io.base.errors import UserError, abridged
-from data_io.base.text import parse_number
+from data_io.base.numbers import parse_number
 from data_io.formats.image_lists.table import ALL_PATH_HEADERS, Row, Table
 from data_io.formats.listing import Edges, edges_from_centre
+from data_io.hints import refuse_ambiguity
 
 # A column of names is preferred to a column of indexes.
 LABEL_HEADERS = (
@@ -205,24 +206,21 @@ def has_label_column(table: Table) -> bool:
 
 def may_have_labels(table: Table) -> bool:
     """Returns whether a table seems to annotate its images, rather than only list them."""
-    remaining = remaining_columns(table)
     return (
         table.column(MASK_HEADERS) is not None
-        or len(remaining) == 1
-        or are_one_hot(table, remaining)
-        or find_box_columns(table) is not None
         or any(_LIKE_A_LABEL_HEADER.search(name) for name in table.header)
+        or has_readable_labels(table)
     )
 
 
 def has_readable_labels(table: Table) -> bool:
-    """Returns whether a table has boxes, or classes that `make_label_reader` can read."""
+    """Returns whether a table has boxes, or classes that `find_label_columns` can find."""
     remaining = remaining_columns(table)
     return (
-        find_box_columns(table) is not None
-        or has_label_column(table)
+        has_label_column(table)
         or len(remaining) == 1
-        or are_one_hot(table, remaining)
+        or find_box_columns(table) is not None
+        or _are_one_hot(table, remaining)
     )
 
 
@@ -236,7 +234,7 @@ def remaining_columns(table: Table, taken: Sequence[int] = ()) -> list[int]:
     ]
 
 
-def are_one_hot(table: Table, columns: Sequence[int]) -> bool:
+def _are_one_hot(table: Table, columns: Sequence[int]) -> bool:
     """Returns whether there are several `columns`, and they hold nothing but yes and no."""
     cells = (row.cells[column] for row in table.rows for column in columns)
     return len(columns) > 1 and all(
@@ -244,41 +242,24 @@ def are_one_hot(table: Table, columns: Sequence[int]) -> bool:
     )
 
 
-def make_label_reader(table: Table, boxes: BoxColumns | None = None) -> Callable[[Row], str]:
-    """Returns a function that gives a row's label.
+def find_label_columns(table: Table, boxes: BoxColumns | None = None) -> list[int]:
+    """Returns the column with a usual name for labels, or the only one left, or one-hot columns.
 
-    The label is in the column with a usual name, or in the only column left over, or is the title
-    of the one-hot column that is set. Boxes without any label are all of the class "object".
+    Boxes may have none.
 
     Raises:
         UserError: If it is not clear which column holds the labels.
     """
     label_column = table.column(*LABEL_HEADERS)
-    remaining = remaining_columns(table, boxes.indexes if boxes else ())
     if label_column is not None:
-        return lambda row: row.cells[label_column]
+        return [label_column]
+    remaining = remaining_columns(table, boxes.indexes if boxes else ())
+    titles = abridged(table.titles[column] for column in remaining)
+    problem = f"{table.path}: cannot tell which column holds the class (candidates: {titles})"
     if boxes and (not remaining or len(boxes.coordinates) == 1):
-        return lambda row: "object"
-    if len(remaining) == 1:
-        return lambda row: row.cells[remaining[0]]
-    if boxes or not are_one_hot(table, remaining):
-        raise UserError(
-            f"{table.path}: cannot tell which of the columns {abridged(table.header)} holds the "
-            "class. Name it 'label'."
-        )
-
-    def read_one_hot(row: Row) -> str:
-        names = [table.titles[column] for column in remaining if is_true(row, column)]
-        if len(names) > 1:
-            raise several_labels_error(row, " and ".join(names))
-        return names[0] if names else ""
-
-    return read_one_hot
-
-
-def several_labels_error(row: Row, labels: str) -> UserError:
-    """Returns the error for a row that gives its image more than one class."""
-    return UserError(
-        f"{row.where} has several labels ({labels}), and an image can have only one class. Give "
-        "each combination a name of its own, or write a task for several labels."
-    )
+        if any(_LIKE_A_LABEL_HEADER.search(table.header[column]) for column in remaining):
+            refuse_ambiguity(problem, "Name it 'label'")
+        return []
+    if len(remaining) != 1 and (boxes or not _are_one_hot(table, remaining)):
+        raise UserError(f"{problem}. Name it 'label'.")
+    return remaining

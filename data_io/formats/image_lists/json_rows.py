@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from data_io.base.errors import UserError
-from data_io.base.parsing import parse_json, too_deep_error
 from data_io.base.text import clean_name
-from data_io.storage.text_files import read_json, read_text
+from data_io.delimited.rows import refuse_row
+from data_io.storage.text_files import read_json, read_json_lines
 
 EXTENSIONS = (".json", ".jsonl", ".ndjson")
 _CREATE_ML_COLUMNS = ("label", "x_center", "y_center", "w", "h")
@@ -19,7 +19,9 @@ def read_rows(path: str) -> Iterator[tuple[str, dict[str, str]]]:
     Raises:
         UserError: If the file is not valid JSON, or is nested in an unknown way.
     """
-    entries = _read_list(path) if path.lower().endswith(".json") else _read_lines(path)
+    entries = (
+        _read_list(path) if path.lower().endswith(".json") else read_json_lines(path, refuse_row)
+    )
     for where, entry in entries:
         try:
             for row in _flatten(entry):
@@ -37,20 +39,6 @@ def _read_list(path: str) -> Iterator[tuple[str, Any]]:
         raise UserError(f"{path} is not a list with an object for each image.")
     for position, entry in enumerate(entries, 1):
         yield f"{path}, entry {position}", entry
-
-
-def _read_lines(path: str) -> Iterator[tuple[str, Any]]:
-    for line_number, line in enumerate(read_text(path).split("\n"), 1):
-        if not line.strip():
-            continue
-        where = f"{path}, line {line_number}"
-        try:
-            entry = parse_json(line)
-        except RecursionError:
-            raise too_deep_error(where) from None
-        except ValueError:
-            raise UserError(f"{where} is not one JSON object. Correct it.") from None
-        yield where, entry
 
 
 def _flatten(entry: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -2,21 +2,66 @@
 
 import collections
 import re
+import shlex
+from collections.abc import Sequence
 
 from data_io.base.errors import UserError
 from data_io.base.limits import MAX_CLASSES
-from data_io.formats.image_lists.columns import several_labels_error
+from data_io.base.numbers import parse_number
+from data_io.formats.image_lists.columns import is_true
 from data_io.formats.image_lists.table import Row, Table
 from data_io.formats.listing import sorted_classes
 from data_io.hints import Hints
+from data_io.schema import MISSING_VALUE_WORDS
 
 RowByLabel = dict[str, Row]  # Each label as it is written, with a row to name in messages.
 
 _LABEL_SEPARATOR = re.compile(r"[\s,;|+\[\]'\"]+")
 _LIKE_A_LIST = re.compile(r"[|;\[]|^\d+( \d\d?)+$")
 _LIKE_A_NUMBER = re.compile(r"[-+]?[\d.,' ]+")
-# This matches 2, 2.0, 2,0 and NumPy's 2.000e+00, but not 2e5, which may well be a name.
-_WHOLE_NUMBER = re.compile(r"[-+]?\d{1,20}([.,]0+|([.,]\d+)?[eE][-+]\d\d)?")
+_LIKE_COORDINATES = re.compile(r"\d([ ,;]+-?\d[\d.]*){3}")
+_SPREADSHEET_ERROR = re.compile(r"#[\w/]+[!?]|-|-?inf", re.I)  # A failed formula, or a dash.
+
+
+def is_missing(table: Table, column: int, hints: Hints, row: Row) -> bool:
+    """Returns whether a cell stands for a missing value, as `--missing` or else custom says."""
+    cell = row.cells[column]
+    named_words = hints.missing_values.get(table.titles[column])
+    if named_words is not None:
+        return not cell or cell in named_words
+    return cell.lower() in MISSING_VALUE_WORDS or bool(_SPREADSHEET_ERROR.fullmatch(cell))
+
+
+def read_value(table: Table, column: int, hints: Hints, row: Row) -> str:
+    """Returns a cell, or raises ValueError if it stands for a missing value."""
+    cell = row.cells[column]
+    if not is_missing(table, column, hints, row):
+        return cell
+    title = table.titles[column]
+    advice = f" (if '{cell}' is a real value, pass --missing={shlex.quote(title + ':')})"
+    raise ValueError(f"its {title} is missing{advice if cell else ''}")
+
+
+def read_label(table: Table, label_columns: Sequence[int], hints: Hints, row: Row) -> str:
+    """Returns a row's label as written. Boxes without any are all of the class "object"."""
+    if not label_columns:
+        return "object"
+    if len(label_columns) == 1:
+        return read_value(table, label_columns[0], hints, row)
+    names = [table.titles[column] for column in label_columns if is_true(row, column)]
+    if len(names) > 1:
+        raise _several_labels_error(row, " and ".join(names))
+    if not names:
+        raise ValueError("its label is missing")
+    return names[0]
+
+
+def _several_labels_error(row: Row, labels: str) -> UserError:
+    """Returns the error for a row that gives its image more than one class."""
+    return UserError(
+        f"{row.where} has several labels ({labels}), and an image can have only one class. Give "
+        "each combination a name of its own, or write a task for several labels."
+    )
 
 
 def refuse_several_labels(table: Table, row_by_label: RowByLabel, hints: Hints) -> None:
@@ -41,8 +86,15 @@ def refuse_several_labels(table: Table, row_by_label: RowByLabel, hints: Hints) 
         looks_like_list = has_plural_header or _LIKE_A_LIST.search(label)
         lists_known_labels = looks_like_list and words & one_word_labels
         if occurs_in_another_order or lists_known_labels or label.startswith("["):
-            raise several_labels_error(row, repr(label))
-        if words <= one_word_labels:
+            raise _several_labels_error(row, repr(label))
+        if _LIKE_COORDINATES.search(label):
+            hints.refuse_unless_settled(
+                f"{row.where}: the label '{label[:40]}' seems to hold boxes, points or run "
+                "lengths, in a form that is not read",
+                "Give each box a row, with the columns xmin, ymin, xmax, ymax and label",
+                "table",
+            )
+        elif words <= one_word_labels:
             hints.refuse_unless_settled(
                 f"{row.where}: '{label}' could be one class, or several, since each of its words "
                 "is a class too",
@@ -79,9 +131,12 @@ def find_classes(
 
 
 def _parse_whole_number(label: str) -> int | None:
-    if not _WHOLE_NUMBER.fullmatch(label):
+    if re.search(r"[\s']|[eE]\d", label):  # "1 234" may be two labels, and "2e5" a name.
         return None
-    value = float(label.replace(",", "."))
+    try:
+        value = parse_number(label.replace(",", "."))
+    except ValueError:
+        return None
     return int(value) if value.is_integer() else None
 
 

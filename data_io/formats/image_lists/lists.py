@@ -1,28 +1,29 @@
 """Reads tables of images: a row for each image with its class or mask, or a row for each box."""
 
+import functools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from data_io.base import grouping
 from data_io.base.errors import BadExample, Faults, UserError
+from data_io.base.numbers import parse_number
 from data_io.base.splits import TEST, TRAIN, split_mentioned_in, split_named
-from data_io.base.text import parse_number
+from data_io.delimited.header import EXTENSIONS as EXTENSIONS
 from data_io.formats.image_lists import columns, labels
 from data_io.formats.image_lists.columns import MASK_HEADERS, SPLIT_HEADERS, BoxColumns
 from data_io.formats.image_lists.labels import RowByLabel
-from data_io.formats.image_lists.table import Row, Table, read_table, refuse_totals_or_units
+from data_io.formats.image_lists.table import Row, Table, read_table
 from data_io.formats.listing import Box, Item, Listing
 from data_io.formats.merging import merge_items, split_of_file
 from data_io.formats.tree import Tree, has_image_name
 from data_io.storage.text_files import read_start
 
-EXTENSIONS = (".csv", ".tsv")
 _LINES_TO_TRY = 50
-_MISSING_VALUE = re.compile(r"-?|#?n/?a|nan|null|-?inf|#[\w/]+[!?]", re.IGNORECASE)
 
 # Rows, each with the item for its image. The item has no label or boxes yet.
 _ImageRows = Iterable[tuple[Row, Item]]
+_LabelReader = Callable[[Row], str]  # It raises ValueError if the label is missing.
 
 
 def is_text_list_of_images(path: str) -> bool:
@@ -58,24 +59,35 @@ def read(tree: Tree, tables: Sequence[Table], faults: Faults) -> Listing:
     box_table = None
     class_table = None
     for table in tables:
-        rows = image_rows(tree, table, len(tables), faults)
+        rows = list(image_rows(tree, table, len(tables), faults))
         has_masks = _mask_column(tree, table) is not None
-        group_column = _group_column(tree, table)
         listing.has_masks |= has_masks
+        as_written = table
         if has_masks or len(columns.remaining_columns(table)) > 1:
-            table = _hide_mask_and_group(table, group_column)
+            table = _hide_mask_and_group(table, _group_column(tree, table))
 
+        used_columns = []
         if has_masks and (tree.hints.masks or not columns.has_label_column(table)):
-            items_by_file[table.path] = _read_masks(rows, faults)
+            items_by_file[table.path] = [item for _, item in _once_each(rows, "mask", faults)]
         elif len(tables) > 1 and _is_unlabelled_test_table(tree, table):
             listing.unlabelled += [item for _, item in rows]
         elif box_columns := columns.find_box_columns(table):
-            items_by_file[table.path] = _read_boxes(table, box_columns, rows, row_by_label, faults)
+            label_columns = columns.find_label_columns(table, box_columns)
+            used_columns = label_columns + box_columns.indexes
+            read_label = functools.partial(labels.read_label, table, label_columns, tree.hints)
+            items_by_file[table.path] = _read_boxes(
+                rows, box_columns, read_label, row_by_label, faults
+            )
             box_table = table
         else:
-            items_by_file[table.path], unlabelled = _read_labels(table, rows, row_by_label, faults)
+            used_columns = columns.find_label_columns(table)
+            read_label = functools.partial(labels.read_label, table, used_columns, tree.hints)
+            items_by_file[table.path], unlabelled = _read_labels(
+                rows, read_label, row_by_label, faults
+            )
             listing.unlabelled += unlabelled
             class_table = table
+        note_unused_columns(tree, listing, as_written, rows, used_columns)
 
     if box_table and class_table:
         raise UserError(
@@ -87,6 +99,23 @@ def read(tree: Tree, tables: Sequence[Table], faults: Faults) -> Listing:
     class_by_label, listing.classes = labels.find_classes(tables[0], row_by_label, tree.hints)
     listing.items = [_relabel(item, class_by_label) for item in merge_items(tree, items_by_file)]
     return listing
+
+
+def note_unused_columns(
+    tree: Tree, listing: Listing, table: Table, rows: _ImageRows, label_columns: Sequence[int] = ()
+) -> None:
+    """Adds to the listing the cells of the columns that give no image, label, split or group."""
+    used = {table.path_column(), table.column(SPLIT_HEADERS), *label_columns}
+    used |= {_mask_column(tree, table), _group_column(tree, table)}
+    titles = {
+        column: title or f"unnamed_{column + 1}"
+        for column, title in enumerate(table.titles)
+        if column not in used
+    }
+    for row, item in rows:
+        for column, title in titles.items():
+            if cell := row.cells[column]:
+                listing.unused_columns.setdefault(title, {}).setdefault(item.name, cell)
 
 
 def _split_of_table(tree: Tree, table: Table, table_count: int) -> str | None:
@@ -155,11 +184,12 @@ def image_rows(
     group_column = _group_column(tree, table)
     folder = tree.folder_of(table.path)
 
-    def make_item(cells: Sequence[str]) -> Item:
+    def make_item(row: Row) -> Item:
+        cells = row.cells
         written_split = (table_split or TRAIN) if split_column is None else cells[split_column]
         near = f"{written_split}/{folder}"
         mask = None
-        if mask_column is not None and not _MISSING_VALUE.fullmatch(cells[mask_column]):
+        if mask_column is not None and not labels.is_missing(table, mask_column, tree.hints, row):
             mask = tree.find_image(cells[mask_column], f"{near}/masks/labels", beside=table.path)
             near += "/images"
         path = tree.find_image(cells[path_column], near, beside=table.path)
@@ -167,9 +197,8 @@ def image_rows(
             raise BadExample("its mask is the image itself; give the mask's folder too")
         group = None
         if group_column is not None:
-            group = grouping.normalize_group(cells[group_column])
-            if _MISSING_VALUE.fullmatch(group):
-                raise BadExample(f"its {table.titles[group_column]} is missing")
+            cell = labels.read_value(table, group_column, tree.hints, row)
+            group = grouping.normalize_group(cell)
         split = split_named(written_split)
         if split is None:
             raise BadExample(f"its split is '{written_split}', not train, validation or test")
@@ -177,63 +206,59 @@ def image_rows(
 
     for row in table.rows:
         try:
-            item = make_item(row.cells)
-        except BadExample as cause:
-            refuse_totals_or_units(table, row)
+            item = make_item(row)
+        except (BadExample, ValueError) as cause:
             faults.add(row.where, cause)
         else:
             yield row, item
 
 
-def _read_masks(rows: _ImageRows, faults: Faults) -> list[Item]:
+def _once_each(rows: _ImageRows, annotation: str, faults: Faults) -> _ImageRows:
+    """Returns the first row of each image. A later one that says something else is a fault."""
     first_by_image: dict[str, tuple[Row, Item]] = {}
     for row, item in rows:
         first_row, first_item = first_by_image.setdefault(item.path, (row, item))
         if first_item != item:
-            faults.add(row.where, f"{first_row.where} gives the same image another mask or split")
-    return [item for _, item in first_by_image.values()]
+            cause = f"{first_row.where} gives the same image another {annotation}, split or group"
+            faults.add(row.where, cause)
+    return first_by_image.values()
 
 
 def _read_labels(
-    table: Table, rows: _ImageRows, row_by_label: RowByLabel, faults: Faults
+    rows: _ImageRows, read_label: _LabelReader, row_by_label: RowByLabel, faults: Faults
 ) -> tuple[list[Item], list[Item]]:
     """Returns the labelled items and the unlabelled test items, and adds to `row_by_label`."""
-    read_label = columns.make_label_reader(table)
-    first_by_image: dict[str, tuple[Row, Item]] = {}
+    labelled = []
     without_label = []
     for row, item in rows:
-        label = read_label(row)
-        if _MISSING_VALUE.fullmatch(label):
-            without_label.append((row, item))
-            continue
-        item = item._replace(label=label)
-        first_row, first_item = first_by_image.setdefault(item.path, (row, item))
-        if first_item.label == label and first_item.split == item.split:
-            row_by_label[label] = first_row
-        else:
-            faults.add(row.where, f"{first_row.where} gives the same image another label or split")
-    labelled = [item for _, item in first_by_image.values()]
+        try:
+            labelled.append((row, item._replace(label=read_label(row))))
+        except ValueError as cause:
+            without_label.append((row, item, str(cause)))
+    items = []
+    for row, item in _once_each(labelled, "label", faults):
+        row_by_label[item.label or ""] = row
+        items.append(item)
 
     # Labels may be missing only from the test split, and then from all of it.
-    has_labelled_test = any(item.split == TEST for item in labelled)
+    has_labelled_test = any(item.split == TEST for item in items)
     unlabelled = []
-    for row, item in without_label:
+    for row, item, fault in without_label:
         if item.split == TEST and not has_labelled_test:
             unlabelled.append(item)
         else:
-            faults.add(row.where, f"its label is missing ('{read_label(row)}')")
-    return labelled, unlabelled
+            faults.add(row.where, fault)
+    return items, unlabelled
 
 
 def _read_boxes(
-    table: Table,
-    box_columns: BoxColumns,
     rows: _ImageRows,
+    box_columns: BoxColumns,
+    read_label: _LabelReader,
     row_by_label: RowByLabel,
     faults: Faults,
 ) -> list[Item]:
     """Returns an item for each image that has no bad row, and adds to `row_by_label`."""
-    read_label = columns.make_label_reader(table, box_columns)
     items: dict[str, Item] = {}
     boxes: dict[str, list[Box]] = {}
     bad_images = set()
@@ -247,8 +272,6 @@ def _read_boxes(
                 items[item.path] = item._replace(declared_size=(width, height))
             if edges := box_columns.edges(row):
                 label = read_label(row)
-                if _MISSING_VALUE.fullmatch(label):
-                    raise ValueError(f"its label is missing ('{label}')")
                 crowd = columns.is_true(row, box_columns.crowd)
                 difficult = columns.is_true(row, box_columns.difficult)
                 box = Box(label, edges, row.where, crowd, difficult)

@@ -1,16 +1,26 @@
 """Loads a small table into memory. Its header is the row that names a known column."""
 
 import dataclasses
-import io
+import functools
+import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from data_io.base.errors import UserError, abridged
-from data_io.formats.image_lists import json_rows, sheets
-from data_io.formats.image_lists.sheets import DELIMITERS, NumberedRow, normalize_header
+from data_io.base.text import clean_name, normalize_header
+from data_io.delimited.header import (
+    START_SIZE,
+    Header,
+    StartRow,
+    header_at,
+    split_start,
+    trim_cells,
+)
+from data_io.delimited.rows import read_rows, refuse_row
+from data_io.formats.image_lists import json_rows
 from data_io.formats.tree import has_image_name
-from data_io.storage.text_files import read_text
+from data_io.storage.text_files import read_start, read_text
 
 # The headers of a column of images, the most exact first. Spaces, case and punctuation are ignored.
 PATH_HEADERS = (
@@ -33,11 +43,10 @@ PATH_HEADERS = (
     ("id", "idcode"),
 )
 ALL_PATH_HEADERS = tuple(name for names in PATH_HEADERS for name in names)
-_LINES_TO_TRY = 50  # The header must be among these.
+_CAFFE_ROW = re.compile(r"(.+?\.\w{3,4}) +(.+)")  # A path, a space and a label.
 
 
-@dataclasses.dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     """A row with a cell for every column. `where` is its file and line, for messages."""
 
     where: str
@@ -51,14 +60,19 @@ class Table:
     Attributes:
         path: The file that it was read from.
         header: The names of the columns in lower case, with letters and digits only.
-        rows: The rows below the header, except empty ones.
         titles: The names of the columns as they are written.
+        load_rows: Returns the rows.
     """
 
     path: str
     header: list[str]
-    rows: list[Row]
-    titles: Sequence[str] = ()
+    titles: Sequence[str]
+    load_rows: Callable[[], list[Row]]
+
+    @property
+    def rows(self) -> list[Row]:
+        """The rows that are not empty. They are read, or refused, when they are first needed."""
+        return self.load_rows()
 
     def column(self, *choices: Sequence[str]) -> int | None:
         """Returns the index of a column by its name, or None if the table has no such column.
@@ -93,14 +107,6 @@ class Table:
         return dataclasses.replace(self, header=header)
 
 
-class _TableStart(NamedTuple):
-    """The line where a table starts, if it is split at `delimiter`."""
-
-    line: int
-    header: list[str]
-    delimiter: str
-
-
 def read_table(path: str, least_columns: int = 2) -> Table:
     """Reads a delimited or JSON file that has a column of images.
 
@@ -109,7 +115,7 @@ def read_table(path: str, least_columns: int = 2) -> Table:
         least_columns: A row with fewer cells is not taken for the header.
 
     Raises:
-        UserError: If the file has no column of images, or is malformed.
+        UserError: If the file has no column of images.
     """
     if path.lower().endswith(json_rows.EXTENSIONS):
         return _read_json_table(path)
@@ -124,111 +130,77 @@ def read_table(path: str, least_columns: int = 2) -> Table:
 
 
 def find_table(path: str, known_headers: Collection[str], least_columns: int = 2) -> Table | None:
-    """Reads a delimited file below a header that has one of `known_headers`, if it has any.
-
-    Raises:
-        UserError: If the file is not text, or the table is empty or malformed.
-    """
-    text = read_text(path)
-    if not set(DELIMITERS) & set(text):  # Caffe's lists have a space before the label.
-        text = re.sub(r"(\.\w{3,4}) +(?=\S)", "\\1\t", text)
-    starts = []
-    for delimiter in DELIMITERS:
-        if start := _find_start(path, text, delimiter, known_headers, least_columns):
-            starts.append(start)
-    if not starts:
+    """Opens a delimited file whose header has one of `known_headers`, or that needs no header."""
+    delimiter, rows = split_start(read_start(path, START_SIZE))
+    above_images = list(itertools.takewhile(lambda row: not _lists_an_image(row.cells), rows))
+    # A title such as "File, labels.csv" may look like a header, so the last that differs wins.
+    index_by_header: dict[tuple[str, ...], int] = {}
+    for index, row in enumerate(above_images):
+        names = tuple(map(normalize_header, row.cells))
+        if len(names) >= least_columns and any(name in known_headers for name in names):
+            index_by_header.setdefault(names, index)
+    if index_by_header:
+        index = max(index_by_header.values())
+        header = header_at(delimiter, rows[index], rows[index + 1 :])
+        header = header._replace(names=trim_cells(header.names))
+        return _table(path, header.names, lambda: _read_rows(path, header))
+    if len(above_images) == len(rows):
         return None
-    earliest_and_widest = min(starts, key=lambda start: (start.line, -len(start.header)))
-    return _read_from(path, text, earliest_and_widest)
+    return _table_without_header(path, delimiter, rows[len(above_images)])
 
 
-def refuse_totals_or_units(table: Table, row: Row) -> None:
-    """Raises UserError if a row that could not be read is a spreadsheet's totals or units."""
-    if any(sheets.TOTALS_WORD.fullmatch(cell.rstrip(":")) for cell in row.cells):
-        raise UserError(f"{row.where} is a row of totals, and no example. Delete it.")
-    if row is table.rows[0] and all(sheets.UNIT_CELL.fullmatch(cell) for cell in row.cells):
-        raise UserError(f"{row.where} is a row of units, and no example. Delete it.")
+def _lists_an_image(cells: Sequence[str]) -> bool:
+    """Returns whether a row has an image and something beside it."""
+    if len(cells) > 1:
+        return any(map(has_image_name, cells))
+    return has_image_name(_split_at_space(cells[0])[0]) and not has_image_name(cells[0])
+
+
+def _split_at_space(line: str) -> list[str]:
+    match = _CAFFE_ROW.fullmatch(line)
+    return list(match.groups()) if match else [line, ""]
+
+
+def _table_without_header(path: str, delimiter: str, first: StartRow) -> Table | None:
+    """Returns a list whose rows are an image with its class, or with a box and its class."""
+    are_numbers = [bool(re.fullmatch(r"-?[\d.]+", cell)) for cell in first.cells[1:]]
+    names = ["path", "label"]
+    if len(first.cells) == 1:
+        header = Header(delimiter, ["path"], first.line)
+        return _table(
+            path,
+            names,
+            lambda: [
+                Row(where, _split_at_space(line)) for where, (line,) in _read_rows(path, header)
+            ],
+        )
+    if are_numbers == [True, True, True, True, False]:  # The form of keras-retinanet.
+        names = ["path", "xmin", "ymin", "xmax", "ymax", "label"]
+    if len(first.cells) != len(names) or not has_image_name(first.cells[0]):
+        return None
+    return _table(path, names, lambda: _read_rows(path, Header(delimiter, names, first.line)))
+
+
+def _table(path: str, titles: Sequence[str], load_rows: Callable[[], list[Row]]) -> Table:
+    return Table(path, list(map(normalize_header, titles)), titles, functools.cache(load_rows))
 
 
 def _read_json_table(path: str) -> Table:
     objects = list(json_rows.read_rows(path))
     titles = list(dict.fromkeys(key for _, cells in objects for key in cells))
     rows = [Row(where, [cells.get(key, "") for key in titles]) for where, cells in objects]
-    table = Table(path, _as_header(titles), rows, titles)
+    table = _table(path, titles, lambda: rows)
     if table.path_column() is None:
         raise UserError(f"{path} has no key that names an image. Call it 'path' or 'file_name'.")
     return table
 
 
-def _read_from(path: str, text: str, start: _TableStart) -> Table:
-    header = start.header
-    titles = header
+def _read_rows(path: str, header: Header) -> list[Row]:
     rows = []
-    for line, cells in _parse_rows(path, text, start.delimiter):
-        if line < start.line:
-            continue
-        if _as_header(cells) == header:  # Concatenated files repeat the header.
-            titles = cells
-            continue
-        if len(cells) > len(header):
-            raise UserError(
-                f"{path}, line {line} has {len(cells)} values, and the header has {len(header)}. "
-                f"Put quotes around values that hold {start.delimiter!r}, or name the extra column."
-            )
-        padding = [""] * (len(header) - len(cells))
-        rows.append(Row(f"{path}, line {line}", cells + padding))
+    for lines, cells in read_rows(path, header, refuse_row, allow_short_rows=True):
+        columns = (map(clean_name, column.to_pylist()) for column in cells)
+        numbered = zip(lines.tolist(), *columns, strict=True)
+        rows += [Row(f"{path}, line {line}", row) for line, *row in numbered]
     if not rows:
         raise UserError(f"{path} has no rows below its header.")
-    return Table(path, header, rows, titles)
-
-
-def _find_start(
-    path: str, text: str, delimiter: str, known_headers: Collection[str], least_columns: int
-) -> _TableStart | None:
-    """Returns the last header above the first image or, without one, the first image's row."""
-    first_lines = "\n".join(text.split("\n", _LINES_TO_TRY)[:_LINES_TO_TRY])
-    start = None
-    for line, cells in _parse_rows(path, first_lines, delimiter, strict=False):
-        if len(cells) > 1 and any(has_image_name(cell) for cell in cells):
-            implied = _implied_header(cells)
-            if implied and start is None:
-                return _TableStart(line, implied, delimiter)
-            return start
-        # A title row such as "File, labels.csv" may look like a header, so the last one wins.
-        header = _as_header(cells)
-        is_header = len(cells) >= least_columns and any(name in known_headers for name in header)
-        if is_header and (start is None or start.header != header):
-            start = _TableStart(line, header, delimiter)
-    return start
-
-
-def _implied_header(cells: Sequence[str]) -> list[str] | None:
-    """Returns the header of a list that has none: an image with a class, or with a box."""
-    if not has_image_name(cells[0]):
-        return None
-    are_numbers = [bool(re.fullmatch(r"-?[\d.]+", cell)) for cell in cells[1:]]
-    if are_numbers == [True, True, True, True, False]:  # The form of keras-retinanet.
-        return ["path", "xmin", "ymin", "xmax", "ymax", "label"]
-    return ["path", "label"] if len(cells) == 2 else None
-
-
-def _parse_rows(path: str, text: str, delimiter: str, strict: bool = True) -> Iterator[NumberedRow]:
-    for line, raw_cells in sheets.parse_rows(path, io.StringIO(text), delimiter, strict):
-        cells = sheets.trim_cells(raw_cells)
-        if strict and any("\n" in cell and _continues_with_image(cell) for cell in cells):
-            raise UserError(
-                f"{path}, line {line}: a quote is not closed, and swallows the next rows. Check "
-                "its quotes."
-            )
-        if cells:
-            yield line, cells
-
-
-def _continues_with_image(cell: str) -> bool:
-    """Returns whether the second line of a cell starts with an image, as a row would."""
-    second_line = cell.split("\n")[1]
-    return has_image_name(re.split(f"[{DELIMITERS}]", second_line)[0].strip())
-
-
-def _as_header(cells: Sequence[str]) -> list[str]:
-    return [normalize_header(cell) for cell in cells]
+    return rows

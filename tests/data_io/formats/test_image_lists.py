@@ -5,10 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_io.base.errors import Faults, UserError
+from data_io.discover import discover
 from data_io.formats.image_lists import lists
 from data_io.formats.image_lists.table import read_table
 from data_io.formats.tree import Tree
-from tests.samples import write, write_images
+from data_io.hints import Hints
+from data_io.sources.tfrecord.schemas import RecordFields
+from tests.samples import opened, write, write_images
 
 CLEAN = "path,label,split\nimg/a.jpg,café,train\nimg/b.jpg,dog,val\nimg/c.jpg,dog,train\n"
 MEANING = [
@@ -23,9 +26,9 @@ def folder(tmp_path_factory):
     return write_images(tmp_path_factory.mktemp("table"), "img/a.jpg", "img/b.jpg", "img/c.jpg")
 
 
-def read(folder, content):
+def read(folder, content, **hints):
     table = read_table(str(write(folder / "labels.csv", content)))
-    return lists.read(Tree(str(folder)), [table], Faults())
+    return lists.read(Tree(str(folder), Hints(**hints)), [table], Faults())
 
 
 def meaning(listing):
@@ -97,8 +100,59 @@ def test_a_stray_word_among_class_indexes_is_refused(folder):
         read(folder, "id,label\na,0\nb,1\nc,about 1\n")
 
 
-def test_a_plain_list_needs_no_header(folder):
-    assert meaning(read(folder, "img/a.jpg,cat\n")) == [("img/a.jpg", "cat", "train")]
+@pytest.mark.parametrize(
+    "content",
+    [
+        "img/a.jpg,big cat\n",
+        "img/a.jpg big cat\n",
+        'path,label,note\na,big cat,"blurred, at dusk, again\nsee the log"\n',
+        'path,label,note\na,big cat,"blurred\nat dusk, again, see the log"\n',
+        "path,label,note\na,big cat\n",
+        '"path" "label"\n' + "".join(f'"{n}" "img/a.jpg" "big cat"\n' for n in range(3)),
+    ],
+    ids=["no header", "Caffe", "line break", "line break before commas", "short row", "R"],
+)
+def test_other_forms_of_a_list_are_read(folder, content):
+    assert meaning(read(folder, content)) == [("img/a.jpg", "big cat", "train")]
+
+
+def test_na_is_a_class_once_the_user_says_so(folder):
+    content = "path,Home land\na,NA\nb,ZA\nc,BW\n"
+    with pytest.raises(UserError, match=r"line 2: .*pass --missing='Home land:'"):
+        read(folder, content)
+    assert read(folder, content, missing_values={"Home land": [""]}).classes == ["BW", "NA", "ZA"]
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "second"),
+    [
+        ("label,", "ant,", "bee,"),
+        ("xmin,ymin,xmax,ymax,label,", "1,1,5,5,ant,", "1,1,5,5,bee,"),
+        ("", "", ""),
+    ],
+    ids=["classes", "boxes", "class folders"],
+)
+def test_every_column_is_used_or_named(tmp_path, capsys, header, first, second):
+    folders = ("ant", "bee") if not header else ("img", "img")
+    names = [f"{folders[0]}/a.jpg", f"{folders[1]}/b.jpg"]
+    write_images(tmp_path, *names)
+    rows = f"path,{header}Patient,note\n{names[0]},{first}7,\n{names[1]},{second}8,dark\n"
+    write(tmp_path / "t.csv", rows)
+    listing = discover(tmp_path, RecordFields(), Faults())
+    assert listing.unused_columns == {
+        "Patient": {names[0]: "7", names[1]: "8"},
+        "note": {names[1]: "dark"},
+    }
+    assert "Not used: the columns Patient, note." in capsys.readouterr().err
+
+
+def test_a_list_of_a_split_may_have_comments(tmp_path):
+    write_images(tmp_path, "ant/a.png", "bee/b.png", "bee/c.png")
+    write(
+        tmp_path / "train.txt", "# first batch\nant/a.png\n# c.png is left for later\nbee/b.png\n"
+    )
+    write(tmp_path / "val.txt", "bee/c.png\n")
+    assert {name: len(x) for name, x in opened(tmp_path).items()} == {"train": 2, "validation": 1}
 
 
 @pytest.mark.parametrize(
@@ -116,6 +170,9 @@ def test_a_plain_list_needs_no_header(folder):
         ("path,label,class\na,cat,1\n", "'label' and 'class' mean the same"),
         ("path,age,site\na,1,2\n", "Name it 'label'"),
         ("path,label\na,cat, big\n", "line 2 has 3 values"),
+        ("path,boxes\na,cat 1 1 5 5\n", "line 2: .* seems to hold boxes"),
+        ('path,bbox,species\na,"[1, 1, 5, 5]",cat\n', "species.*Name it 'label'"),
+        ('path,label\na.jpg,"\nb.jpg,"\n', "line 2.*quote"),
         ("path,label,split\na,cat,holdout\n", "its split is 'holdout'"),
         ('path,label\na,"cat\nb,dog\n', "line 2.*quote"),
     ],

@@ -20,7 +20,7 @@ def test_unicode_needs_no_flag(tmp_path, encoding, newline):
     [
         ("cp1250", "pęknięcie", 3),
         ("cp1252", "café", 3),
-        ("cp1254", "kırık", 3),
+        ("cp1254", "sağlam", 3),
         ("cp932", "良品", 3),
         ("utf-16-le", "cat", 1),
         ("utf-16-be", "cat", 1),
@@ -38,7 +38,7 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, kind, encoding,
     if kind == "list":
         write_images(tmp_path, "a.png", "b.png")
     with pytest.raises(UserError, match=f"{file_name}, line {line} is not UTF-8.*--encoding"):
-        opened(tmp_path / file_name)
+        opened(tmp_path)
     source = opened(tmp_path, encoding=encoding)["train"]
     labels = source.schema.classes or [row["label"].decode() for row in source.examples()]
     assert set(labels) == {"ok", name}
