@@ -47,7 +47,7 @@ LAYERS = {
         "formats",
         "pipeline splitting",
         "sources",
-        "images order permutation user_datasets",
+        "delimited images order permutation user_datasets",
         "storage",
         "hints schema",
         "base",

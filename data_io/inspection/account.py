@@ -62,6 +62,8 @@ class Account:
     def notice(self) -> str:
         """Returns the notice that a job prints when it opens the data."""
         unused = [self._describe_role(role) for role in self.files if role not in _USED_ROLES]
+        if isinstance(self.contents, Listing) and self.contents.unused_columns:
+            unused.append(f"the columns {abridged(self.contents.unused_columns)}")
         notice = f"Reading {self.path} as {self.title}: {self._describe_contents()}."
         if unused:
             notice += f" Not used: {'; '.join(unused)}."

@@ -11,7 +11,7 @@ from typing import Any
 from data_io.base.console import say
 from data_io.base.errors import Faults, UserError, abridged
 from data_io.base.splits import TRAIN, split_of_path
-from data_io.formats.image_lists.sheets import normalize_header
+from data_io.base.text import normalize_header
 from data_io.formats.tree import Tree
 from data_io.hints import Hints
 from data_io.schema import Schema
