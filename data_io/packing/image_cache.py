@@ -64,7 +64,8 @@ def open_listing(listing: Listing, faults: Faults) -> dict[str, Source]:
         for name in items
     }
     key_tables = _fill_pool(_pool_key(listing, pixel_range, keys), listing, splits, items, keys)
-    _say_box_notes(key_tables, keys.values())
+    table = _join_tables(key_tables.values())
+    _say_box_notes(table, keys.values())
 
     selections = {}
     for name, split in splits.items():
@@ -75,7 +76,6 @@ def open_listing(listing: Listing, faults: Faults) -> dict[str, Source]:
         raise UserError(f"No example is usable. {''.join(faults.descriptions[:1])}")
     # If the shards hold exactly these records, they can be read directly.
     is_exact = all(view.fingerprint() == view.below.fingerprint() for view in selections.values())
-    table = _join_tables(key_tables.values())
     return {
         name: groups.with_metadata(
             view.below if is_exact else view, _metadata(listing, items[name], keys[name], table)
@@ -263,10 +263,9 @@ def _is_undamaged(shard_path: str, key_table: np.ndarray) -> bool:
 
     try:
         indexed_bytes = int(packed.open_shard(shard_path).index.lengths.sum())
-        _, file_bytes, _ = files.stamp(shard_path)
     except UserError:  # Its index is missing or damaged.
         return False
-    if indexed_bytes != file_bytes:
+    if indexed_bytes != files.stamp(shard_path).size:
         return False
     return np.array_equal(_cached_checksums(shard_path, read_checksums), key_table[_CHECKSUM_ROW])
 
@@ -287,13 +286,11 @@ def _join_tables(key_tables: Iterable[np.ndarray]) -> np.ndarray:
 # Using a pool.
 
 
-def _say_box_notes(key_tables: _KeyTables, keys_by_split: Iterable[np.ndarray]) -> None:
+def _say_box_notes(key_table: np.ndarray, keys_by_split: Iterable[np.ndarray]) -> None:
     """Prints the notes about the records in use, as packing afresh would."""
-    table = _join_tables(key_tables.values())
-    keys_in_use = np.sort(np.hstack([np.zeros(0, np.uint64), *keys_by_split]))
-    table = table[:, isin_sorted(table[_KEY_ROW], keys_in_use)]
-    _, first_copies = np.unique(table[_KEY_ROW], return_index=True)
-    listings.say_box_notes(table[_FIRST_NOTE_ROW:, first_copies].sum(axis=1))
+    keys_in_use = np.unique(np.hstack([np.zeros(0, np.uint64), *keys_by_split]))
+    _, columns = _look_up(keys_in_use, key_table)
+    listings.say_box_notes(key_table[_FIRST_NOTE_ROW:, columns].sum(axis=1))
 
 
 def _select_records(

@@ -90,9 +90,7 @@ class _ItemConverter:
     ) -> None:
         self._listing = listing
         self._image_options = image_options
-        first_label = (
-            1 if listing.has_boxes else 0
-        )  # As the Object Detection API and TF-slim count.
+        first_label = 1 if listing.has_boxes else 0  # As the Object Detection API and TF-slim do.
         self.label_by_name = {
             name: label for label, name in enumerate(listing.classes, first_label)
         }

@@ -1,6 +1,5 @@
 """Converting many examples on all cores, in order, with the bad ones reported as faults."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -25,12 +24,6 @@ class Job(NamedTuple):
     argument: Any  # What the converting function is called with.
 
 
-@dataclasses.dataclass(frozen=True)
-class _Failure:
-    where: str
-    cause: BadExample
-
-
 def convert_all(
     convert: Callable[[Any], Result],
     jobs: Iterable[Job],
@@ -48,33 +41,26 @@ def convert_all(
             fail, or all of a smaller data set does. It would be no use to advise skipping them.
     """
 
-    def attempt(job: Job) -> tuple[int, Result] | _Failure:
+    def attempt(job: Job) -> tuple[int, Result] | str:
+        """Returns the job's number and its result, or else the description of its fault."""
         try:
             return job.number, convert(job.argument)
         except BadExample as cause:
-            return _Failure(getattr(cause, "where", job.where), cause)
+            return f"{getattr(cause, 'where', job.where)}: {cause}"
 
     batch_outcomes = ordered_map(lambda batch: [attempt(job) for job in batch], _in_batches(jobs))
     outcomes = itertools.chain.from_iterable(batch_outcomes)
-
-    first_outcomes = []  # Up to the first success.
-    for outcome in itertools.islice(outcomes, _FAILURES_THAT_BLAME_THE_FORMAT):
-        first_outcomes.append(outcome)
-        if not isinstance(outcome, _Failure):
-            break
-    failures = [outcome for outcome in first_outcomes if isinstance(outcome, _Failure)]
-    enough_failures = 1 if covers_all_data else _FAILURES_THAT_BLAME_THE_FORMAT
-    all_failed = len(failures) == len(first_outcomes)
-    if all_failed and len(failures) >= enough_failures and not faults.skip:
-        raise no_usable_example_error(
-            [f"{failure.where}: {failure.cause}" for failure in failures], "images"
-        )
-
-    for outcome in itertools.chain(first_outcomes, outcomes):
-        if isinstance(outcome, _Failure):
-            faults.add(outcome.where, outcome.cause)
-        else:
+    for place, outcome in enumerate(outcomes):
+        if not isinstance(outcome, str):
             yield outcome
+            continue
+        if place == 0 and not faults.skip:  # The work stops here either way.
+            tried = [outcome, *itertools.islice(outcomes, _FAILURES_THAT_BLAME_THE_FORMAT - 1)]
+            failures = [each for each in tried if isinstance(each, str)]
+            enough = len(tried) if covers_all_data else _FAILURES_THAT_BLAME_THE_FORMAT
+            if len(failures) == enough:
+                raise no_usable_example_error(failures, "images")
+        faults.add_described(outcome)
 
 
 def _in_batches(jobs: Iterable[Job]) -> Iterator[list[Job]]:
