@@ -7,7 +7,7 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -47,8 +47,7 @@ def is_record_file(path: str) -> bool:
         return False
     if _RECORD_FILE_NAME.search(name):
         return True
-    _, size, _ = files.stamp(path)
-    return size > 0 and framing.compression_of(path) is not None
+    return files.stamp(path).size > 0 and framing.compression_of(path) is not None
 
 
 def open_records(
@@ -137,22 +136,13 @@ def group_by_split(root: str, paths: Sequence[str]) -> dict[str, list[str]]:
 
 
 def index_files(
-    paths_by_split: Mapping[str, Sequence[str]],
-    fields_by_split: Mapping[str, Mapping[str, Field]],
-    faults: Faults,
+    paths: Collection[str], fields: Mapping[str, Field], faults: Faults
 ) -> dict[str, Index]:
-    """Returns each file's index, from the cache or by checking it against its split's fields."""
-    fields_by_path = {
-        path: fields_by_split[split] for split, paths in paths_by_split.items() for path in paths
-    }
-
-    def index_file(path: str) -> Index:
-        return _cached_index(path, fields_by_path[path], decode_images=faults.skip)
-
-    with locks.locked(cache.entry_path("locks", sorted(fields_by_path))):
-        indexes = ordered_map(index_file, fields_by_path)
-        with_progress = progress(indexes, "Indexing", len(fields_by_path), "files")
-        return dict(zip(fields_by_path, with_progress, strict=True))
+    """Returns each file's index, from the cache or by checking its records against `fields`."""
+    index_file = functools.partial(_cached_index, fields=fields, decode_images=faults.skip)
+    with locks.locked(cache.entry_path("locks", sorted(paths))):
+        indexes = progress(ordered_map(index_file, paths), "Indexing", len(paths), "files")
+        return dict(zip(paths, indexes, strict=True))
 
 
 def report_bad_records(indexes: Mapping[str, Index], faults: Faults) -> None:
@@ -184,7 +174,7 @@ def _recognise_and_index(
     indexes: dict[str, Index] = {}
     for split, paths in paths_by_split.items():  # Each alone, since tests often have no labels.
         fields = _recognise_from_sample(paths, mapping, hints, is_test=split == TEST)
-        indexes |= index_files({split: paths}, {split: fields}, faults)
+        indexes |= index_files(paths, fields, faults)
         # Compare the sample with the whole: the first records may have lacked boxes, or flags.
         dtypes = {key: dtype for path in paths for key, (dtype, _) in indexes[path].shapes.items()}
         if hints.cross_checks and IMAGE in fields and LABEL not in fields and dtypes:
@@ -192,7 +182,7 @@ def _recognise_and_index(
             boxes = {name: all_fields[name] for name in schemas.BOX_FIELDS if name in all_fields}
             if not boxes.items() <= fields.items():
                 fields |= boxes
-                indexes |= index_files({split: paths}, {split: fields}, faults)
+                indexes |= index_files(paths, fields, faults)
         fields_by_split[split] = fields
     return fields_by_split, indexes
 

@@ -5,7 +5,6 @@ import fnmatch
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from data_io.base.console import say
 from data_io.base.errors import UserError, abridged
@@ -13,23 +12,10 @@ from data_io.hints import Hints
 from data_io.sources.tfrecord.classes.class_files import TfdsSplit
 from data_io.sources.tfrecord.index import Index
 
-_NUMBERED_NAME = re.compile(r"(.*?)(\d+)([-_]of[-_])(\d+)(\D*)")
+_NUMBERED_NAME = re.compile(r"(.*?)(\d+)([-_]of[-_](\d+)\D*)")
 _TFDS_NAME = re.compile(r"-(?P<split>\w+)\.tfrecord-(?P<number>\d+)-of-\d+$")
 _MAX_SHARDS_TO_EXPECT = 1 << 20
 _SMALL_SHARD_RECORDS = 10  # A writer whose shards have fewer may well leave some empty.
-
-
-class _ShardSet(NamedTuple):
-    """What the paths of one set share, as in `train-00001-of-00004.tfrecord`."""
-
-    prefix: str
-    digits: int
-    separator: str
-    total: str
-    suffix: str
-
-    def path_of(self, number: int) -> str:
-        return f"{self.prefix}{number:0{self.digits}}{self.separator}{self.total}{self.suffix}"
 
 
 def require_all_shards(paths: Sequence[str], pattern: str | None, hints: Hints) -> None:
@@ -92,14 +78,14 @@ def _describe_missing_shards(paths: Sequence[str], pattern: str) -> Iterator[str
     numbers_by_set = collections.defaultdict(set)
     for path in paths:
         if match := _NUMBERED_NAME.fullmatch(path):
-            prefix, number, separator, total, suffix = match.groups()
-            shard_set = _ShardSet(prefix, len(number), separator, total, suffix)
-            numbers_by_set[shard_set].add(int(number))
-    for shard_set, present in numbers_by_set.items():
-        count = int(shard_set.total)
+            prefix, number, ending, total = match.groups()
+            numbers_by_set[prefix, len(number), ending, int(total)].add(int(number))
+    for (prefix, digits, ending, count), present in numbers_by_set.items():
         first = 1 if count in present else 0
         expected = range(first, first + min(count, _MAX_SHARDS_TO_EXPECT))
-        absent = (shard_set.path_of(number) for number in expected if number not in present)
+        absent = (
+            f"{prefix}{number:0{digits}}{ending}" for number in expected if number not in present
+        )
         if missing := fnmatch.filter(absent, pattern):
             names = abridged(map(os.path.basename, missing), 3)
-            yield f"{os.path.dirname(shard_set.prefix)} lacks {names}, of {count} shards"
+            yield f"{os.path.dirname(prefix)} lacks {names}, of {count} shards"

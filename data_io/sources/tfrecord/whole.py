@@ -64,8 +64,8 @@ def open_whole(
     Raises:
         UserError: If a split has no records, or too many records are bad.
     """
-    fields_by_split = dict.fromkeys(paths_by_split, checked_fields)
-    indexes = foreign.index_files(paths_by_split, fields_by_split, faults)
+    distinct_paths = dict.fromkeys(path for paths in paths_by_split.values() for path in paths)
+    indexes = foreign.index_files(distinct_paths, checked_fields, faults)
     foreign.report_bad_records(indexes, faults)
     shard_sets.check_empty_shards(paths_by_split, indexes, hints)
     if empty_boxes := sum(index.empty_boxes for index in indexes.values()):
