@@ -4,7 +4,6 @@
 protocol that belongs to.
 """
 
-import inspect
 import types
 from collections.abc import Iterable
 from typing import Any, TypeVar, cast
@@ -44,6 +43,6 @@ class _WithDefaults:
         if name in dir(self._instance):  # `hasattr` would hide an error within a property.
             return getattr(self._instance, name)
         default = getattr(self._protocol, name)
-        if inspect.isfunction(default):
-            return types.MethodType(default, self._instance)
+        if isinstance(default, types.FunctionType | property):
+            return default.__get__(self._instance)
         return default

@@ -51,11 +51,9 @@ def digest_chunk(chunk: Example, fields: Mapping[str, Field]) -> np.ndarray:
 
 def isin_sorted(digests: np.ndarray, sorted_digests: np.ndarray) -> np.ndarray:
     """Returns a mask of the `digests` that are in `sorted_digests`, using bounded memory."""
-    if not len(sorted_digests):
-        return spill.zeros(len(digests), bool)
-
-    def is_present(block: np.ndarray) -> np.ndarray:
-        places = np.searchsorted(sorted_digests, block)
-        return sorted_digests.take(places, mode="clip") == block
-
-    return spill.mask(digests, is_present)
+    is_present = spill.zeros(len(digests), bool)
+    if len(sorted_digests):
+        for block in spill.blocks(len(digests)):
+            places = np.searchsorted(sorted_digests, digests[block])
+            is_present[block] = sorted_digests.take(places, mode="clip") == digests[block]
+    return is_present

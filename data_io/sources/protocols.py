@@ -53,7 +53,8 @@ class Packable:
     @property
     def stored_schema(self: Any) -> Schema:
         """The schema of the values that `stored` yields."""
-        return _default_stored_schema(self.schema)
+        fields = {name: _stored_field(name, field) for name, field in self.schema.fields.items()}
+        return dataclasses.replace(self.schema, fields=fields, stored_labels=())
 
     def stored(
         self: Any, indexes: Indexes | None = None
@@ -133,16 +134,9 @@ def metadata(source: object) -> Mapping[str, np.ndarray]:
     return with_defaults(source, Grouped).metadata()
 
 
-def stored_schema(source: Any) -> Schema:
+def stored_schema(source: object) -> Schema:
     """Returns the schema that any source has once it is packed."""
-    if "stored_schema" in dir(source):  # `with_defaults` cannot bind a property.
-        return source.stored_schema
-    return _default_stored_schema(source.schema)
-
-
-def _default_stored_schema(schema: Schema) -> Schema:
-    fields = {name: _stored_field(name, field) for name, field in schema.fields.items()}
-    return dataclasses.replace(schema, fields=fields, stored_labels=())
+    return with_defaults(source, Packable).stored_schema
 
 
 def _stored_field(name: str, field: Field) -> Field:

@@ -1,6 +1,6 @@
 """How many examples of a source to read or hold at once, worked out from their size in bytes."""
 
-from typing import Any, Protocol
+from typing import Any
 
 from data_io.base.optional import with_defaults
 from data_io.sources.options import InputOptions
@@ -9,13 +9,6 @@ _MAX_EXAMPLES_AT_ONCE = 8192
 _REQUEST_BYTES = 16 << 20
 _BLOCKS_PER_REQUEST = 4
 _DEFAULT_OPTIONS = InputOptions()
-
-
-class SizedSource(Protocol):
-    """All that this module needs of a `Source`."""
-
-    @property
-    def example_bytes(self) -> float: ...
 
 
 class ReadSizes:
@@ -45,24 +38,24 @@ class ReadSizes:
         return max(examples_in(self, size), least_examples)
 
 
-def examples_in(source: SizedSource, size_in_bytes: int) -> int:
+def examples_in(source: Any, size_in_bytes: int) -> int:
     """Returns how many examples to handle at once, to spread fixed costs in bounded memory."""
     fitting = int(size_in_bytes // max(1.0, source.example_bytes))
     return max(1, min(_MAX_EXAMPLES_AT_ONCE, fitting))
 
 
-def block_bytes(source: SizedSource, options: InputOptions) -> int:
+def block_bytes(source: object, options: InputOptions) -> int:
     """Returns the least that the source's storage fetches in order to read any one example."""
     return with_defaults(source, ReadSizes).block_bytes(options)
 
 
-def fits_in(source: SizedSource, size_in_bytes: int) -> bool:
+def fits_in(source: object, size_in_bytes: int) -> bool:
     """Returns whether caching the source would take no more than `size_in_bytes`."""
     return with_defaults(source, ReadSizes).fits_in(size_in_bytes)
 
 
 def examples_per_request(
-    source: SizedSource, options: InputOptions, size_in_bytes: int = _REQUEST_BYTES
+    source: object, options: InputOptions, size_in_bytes: int = _REQUEST_BYTES
 ) -> int:
     """Returns how many examples to ask the source's `read` for at once."""
     return with_defaults(source, ReadSizes).examples_a_request(options, size_in_bytes)

@@ -121,24 +121,16 @@ def folder_entry(
     folder = entry_path(kind, key, on_disk=True)
     manifest_path = os.path.join(folder, _MANIFEST_FILE)
     with locks.locked(folder) as is_only_writer:
-        manifest = _load_manifest(manifest_path)
+        encoded = load_array(manifest_path)
+        manifest = {} if encoded is None else json.loads(encoded.tobytes())
         if not (manifest and is_current(manifest["facts"]) and _is_intact(folder, manifest)):
             if is_only_writer:
                 files.remove_partial(folder)
             files.remove(manifest_path)
             facts = make(folder)
             manifest = {"facts": facts, "checksums": _checksums_of_folder(folder)}
-            _save_manifest(manifest_path, manifest)
+            save_array(manifest_path, np.frombuffer(json.dumps(manifest).encode(), np.uint8))
         yield folder, manifest["facts"]
-
-
-def _load_manifest(path: str) -> dict[str, Any] | None:
-    encoded = load_array(path)
-    return None if encoded is None else json.loads(encoded.tobytes())
-
-
-def _save_manifest(path: str, manifest: dict[str, Any]) -> None:
-    save_array(path, np.frombuffer(json.dumps(manifest).encode(), np.uint8))
 
 
 def _checksums_of_folder(folder: str) -> dict[str, list[int]]:

@@ -37,23 +37,22 @@ def cache_root(on_disk: bool = False) -> str:
 
 def cache_path(kind: str, key: object, on_disk: bool = False) -> str:
     """Returns the path in the cache for a kind of entry and a key, which is any JSON value."""
-    root = cache_root(on_disk)
-    _prepare_root(root)
-    return os.path.join(root, kind, json_digest(key))
+    return os.path.join(_prepared_root(on_disk), kind, json_digest(key))
 
 
 def spill_folder() -> str:
     """Returns a folder for temporary files that grow with the data. /tmp may be in memory."""
-    root = cache_root(on_disk=True)
-    _prepare_root(root)
+    root = _prepared_root(on_disk=True)
     files.make_folder(root)
     return root
 
 
-def _prepare_root(root: str) -> None:
+def _prepared_root(on_disk: bool) -> str:
+    root = cache_root(on_disk)
     if files.is_local(root):
         with contextlib.suppress(OSError):  # Whatever then needs to write there says why it cannot.
             _make_private(root)
+    return root
 
 
 def _make_private(root: str) -> None:

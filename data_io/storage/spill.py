@@ -5,7 +5,7 @@ work through such arrays in blocks, and never make a second one in memory.
 """
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
@@ -30,14 +30,6 @@ def zeros(count: int, dtype: npt.DTypeLike) -> np.ndarray:
 def blocks(count: int) -> Iterator[slice]:
     """Returns the slices that cut a vector of length `count` into blocks."""
     return (slice(start, start + BLOCK_SIZE) for start in range(0, count, BLOCK_SIZE))
-
-
-def mask(values: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """Returns `test(values)` for an elementwise boolean test."""
-    passes = zeros(len(values), bool)
-    for block in blocks(len(values)):
-        passes[block] = test(values[block])
-    return passes
 
 
 def without(values: np.ndarray, is_unwanted: np.ndarray) -> np.ndarray:
