@@ -25,6 +25,7 @@ _Columns = Mapping[str, Sequence[np.ndarray]]  # By field, a column for each of 
 
 _MAX_ROWS = 20_000
 _MAX_BYTES = 16 << 20
+_MAX_PAIRS = 200  # Of columns. It limits how many elements of a wide output are checked.
 _MAX_ELEMENTS = 256  # A larger array is a signal or an image, whose elements are not columns.
 
 _MAX_CODES = 10  # Numbers with more distinct values are measurements.
@@ -56,17 +57,19 @@ def check(
     """
     outputs = list(outputs)
     columns, groups = _sample_columns(source, [*inputs, *outputs])
+    input_count = sum(len(columns[name]) for name in inputs)
+    max_targets = 1 + _MAX_PAIRS // max(1, input_count)
     suspects: dict[str, list[str]] = {}
     giveaways: dict[str, list[str]] = {}
     for output in outputs:
-        verdicts: list[tuple[str, bool]] = []
-        for target in columns[output]:
+        findings: list[tuple[str, bool]] = []
+        for target in columns[output][:max_targets]:
             rows = _rows_to_compare(target, groups)
             compared = {name: [values[rows] for values in columns[name]] for name in inputs}
-            verdicts += _judge_inputs(compared, target[rows]).items()
-        if verdicts:
-            suspects[output] = sorted({name for name, _ in verdicts})
-        if records := {name for name, is_record in verdicts if is_record}:
+            findings += _judge_inputs(compared, target[rows]).items()
+        if findings:
+            suspects[output] = sorted({name for name, _ in findings})
+        if records := {name for name, is_record in findings if is_record}:
             giveaways[output] = sorted(records)
 
     if not are_named:
@@ -157,15 +160,15 @@ def _judge_inputs(inputs: _Columns, target: np.ndarray) -> dict[str, bool]:
     ]
     if not suspects:
         return {}
-    verdicts = {name: False for name, _, _ in suspects}
-    others = [values for name in inputs.keys() - verdicts for values in inputs[name]]
+    findings = {name: False for name, _, _ in suspects}
+    others = [values for name in inputs.keys() - findings for values in inputs[name]]
     has_rivals = any(
         _chance_of_independence(values, target) < _SIGNIFICANCE / len(others) for values in others
     )
     is_record = _copies_quantity if profile.is_quantity(target) else _encodes_classes
     for name, values, known_target in suspects:
-        verdicts[name] |= bool(is_record(values, known_target, has_rivals))
-    return verdicts
+        findings[name] |= bool(is_record(values, known_target, has_rivals))
+    return findings
 
 
 def _is_coarser_code(values: np.ndarray, target: np.ndarray) -> bool:
@@ -209,7 +212,8 @@ def _encodes_classes(values: np.ndarray, target: np.ndarray, has_rivals: bool) -
 def _copies_quantity(values: np.ndarray, target: np.ndarray, has_rivals: bool) -> bool:
     """Returns whether an input that determines a quantity is a copy of it, on any scale."""
     is_known = ~profile.missing_rows(values)
-    values, target = values[is_known], target[is_known]
+    values = values[is_known]
+    target = target[is_known]
     if not profile.is_quantity(values):
         return has_rivals and _are_bands(values, target)
     if _r2_of_changes(values, target) >= _R2_OF_EXACT_COPY:
