@@ -217,6 +217,3 @@ def _looks_like_mask(path: str) -> bool:
     except BadExample:  # Packing the mask reports the fault.
         return True
     return 2 * is_flat.sum() > is_flat.size
-
-
-find_masks = set_masks_aside

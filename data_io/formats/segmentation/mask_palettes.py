@@ -110,7 +110,7 @@ def _find_names_file(tree: Tree, listing: Listing) -> str | None:
 
 
 def _choose_palette(masks: _Masks) -> MaskPalette:
-    """Returns the palette of a stored run where that applies, and otherwise the one that the data shows."""
+    """Returns the palette of a stored run if that applies, or else the one that the data shows."""
     hints = masks.tree.hints
     training = hints.mask_palette
     if not training:

@@ -84,7 +84,7 @@ def class_of(value: int, palette: MaskPalette) -> int | None:
 
 
 def make_class_mask(
-    item: Item, image: image_files.StoredImage, palette: MaskPalette, checks_all_pixels: bool = True
+    item: Item, image: image_files.StoredImage, palette: MaskPalette, checks_all_pixels: bool
 ) -> Image.Image:
     """Returns an item's mask of class indexes, upright and of the same size as its image.
 

@@ -38,13 +38,18 @@ def read(tree: Tree, tables: Sequence[Table], faults: Faults) -> Listing:
     Raises:
         UserError: If a row has no class, or its runs are not pairs of whole numbers.
     """
+    listing = Listing(described_by=[table.path for table in tables], has_masks=True)
     items: dict[str, Item] = {}
     for table in tables:
         runs_column = table.column(*_HEADERS) or 0
         label_column = table.column(*columns.LABEL_HEADERS)
-        for row, item in lists.image_rows(tree, table, len(tables), faults):
+        rows = list(lists.image_rows(tree, table, len(tables), faults))
+        used_columns = [runs_column] if label_column is None else [runs_column, label_column]
+        lists.note_unused_columns(tree, listing, table, rows, used_columns)
+        for row, item in rows:
             runs = row.cells[runs_column]
             label = FOREGROUND if label_column is None else row.cells[label_column]
+            label = label.removesuffix(".0")  # pandas saves whole numbers so beside empty cells.
             earlier = items.setdefault(item.path, item)
             if earlier.split != item.split:
                 faults.add(row.where, "an earlier row puts the same image in another split")
@@ -56,12 +61,9 @@ def read(tree: Tree, tables: Sequence[Table], faults: Faults) -> Listing:
 
     listed = list(items.values())
     labels = (shape.label for item in listed for shape in item.mask if isinstance(shape, Outline))
-    return Listing(
-        items=listed + _unlisted_images(tree, tables, listed),
-        described_by=[table.path for table in tables],
-        has_masks=True,
-        mask_palette=palette_of_outlines(tree, sorted_classes(labels, tables[0].path)),
-    )
+    listing.mask_palette = palette_of_outlines(tree, sorted_classes(labels, tables[0].path))
+    listing.items = listed + _unlisted_images(tree, tables, listed)
+    return listing
 
 
 def _unlisted_images(tree: Tree, tables: Sequence[Table], listed: Sequence[Item]) -> list[Item]:
