@@ -23,7 +23,7 @@ _BENCHMARKS_BY_MODULE = {
     "custom": ("embedding", "contrastive"),
     "starts": ("start", "saves"),
     "holdout": ("search_for_ties",),
-    "tables": ("table_scores", "table_input", "large_table"),
+    "tables": ("table_scores", "table_input", "table_conversion", "large_table"),
     "garden": ("garden",),
     "diagnosis": ("planted",),
     "tpu": ("tpu_memory",),

@@ -1,13 +1,16 @@
 """Measures tables: accuracy beside boosted trees, input beside tf.data's CSV reader, and memory."""
 
 import itertools
+import os
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet
 import tensorflow as tf
 from sklearn import ensemble
@@ -22,6 +25,7 @@ from benchmarks.harness import (
     measure_batches,
 )
 from benchmarks.workspace import Workspace
+from data_io.dataset import DataOptions, open_splits
 from tasks.arrays import Arrays
 from trainer.store.metrics import read_lines
 
@@ -80,6 +84,27 @@ def table_input(workspace: Workspace) -> None:
     compare("Diamonds, 20 times over", contenders, ratios, workspace.rounds)
 
 
+def table_conversion(workspace: Workspace) -> None:
+    """Compares converting a million rows of CSV with `pyarrow.csv.read_csv` at its defaults."""
+    print("\n## Converting a million rows of CSV, in units of pyarrow's time to read them\n")
+    for name, frame in _tables_to_convert(workspace).items():
+        path = workspace.folder / "converted" / "table.csv"
+        path.parent.mkdir(exist_ok=True)
+        frame.to_csv(path, index=False)
+        ours = []
+        theirs = []
+        for _ in range(workspace.rounds):
+            os.environ["LOCKSTEP_CACHE"] = str(workspace.empty_path("table-cache"))
+            theirs.append(_wall_and_cpu_seconds(partial(pyarrow.csv.read_csv, path)))
+            ours.append(_wall_and_cpu_seconds(partial(open_splits, path, DataOptions())))
+        wall_ratios, cpu_ratios = np.divide(ours, theirs).T
+        print(
+            f"{name}: wall time {format_spread(wall_ratios, '.1f')}, CPU time "
+            f"{format_spread(cpu_ratios, '.1f')}; {np.median(ours, axis=0)[0]:.2f} s",
+            flush=True,
+        )
+
+
 def large_table(workspace: Workspace) -> None:
     """Checks that memory does not grow with the rows, and that two workers equal one."""
     print("\n## Parquet on two workers\n")
@@ -98,6 +123,41 @@ def large_table(workspace: Workspace) -> None:
             losses.append([line["loss"] for line in read_lines(str(run))])
             print(f"{size}, {name}: {usage}", flush=True)
         print(f"  Their losses differ by at most {np.abs(np.divide(*losses) - 1).max():.1e}")
+
+
+def _wall_and_cpu_seconds(function: Callable[[], object]) -> tuple[float, float]:
+    wall_start = time.perf_counter()
+    cpu_start = time.process_time()
+    function()
+    return time.perf_counter() - wall_start, time.process_time() - cpu_start
+
+
+def _tables_to_convert(workspace: Workspace) -> dict[str, pd.DataFrame]:
+    rng = np.random.default_rng(0)
+    size = _ROWS_PER_GROUP
+    diamonds = pd.read_csv(workspace.data / "tables" / "diamonds.csv")
+    times = pd.to_datetime(rng.integers(1_500_000_000, 1_700_000_000, size), unit="s")
+    orders = {
+        "id": np.arange(size),
+        "order": [f"{number:016x}" for number in rng.integers(1 << 62, size=size)],
+        "placed": times,
+        "due": times.date,
+        "weight": np.where(rng.random(size) < 0.1, np.nan, rng.normal(size=size)),
+        "price": rng.gamma(2, 30, size).round(2),
+        "items": rng.integers(9, size=size),
+        "town": rng.choice(["Köln", "Ulm", "Bonn", ""], size),
+        "paid": rng.random(size) < 0.3,
+    }
+    categories = {
+        f"one of {count}": np.char.add("name ", rng.integers(count, size=size).astype(str))
+        for count in (2, 3, 5, 10, 30, 100, 1000, 20_000)
+    }
+    return {
+        "Diamonds": diamonds.sample(size, replace=True, random_state=0),
+        "Ten numbers": pd.DataFrame(rng.normal(size=(size, 10)).round(4)).add_prefix("x"),
+        "Eight categories": pd.DataFrame(categories),
+        "Orders, with ids, dates and missing values": pd.DataFrame(orders),
+    }
 
 
 def _score_boosted_trees(train: pd.DataFrame, test: pd.DataFrame, target: str) -> float:

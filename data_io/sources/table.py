@@ -81,8 +81,11 @@ class TableSource(Source, Columnar):
         return self._rows.view(self._row_type)[NUMBER][indexes]
 
     def check(self) -> None:
-        if fault := next(self.faults(), None):
-            raise UserError(fault)
+        faults = list(self.faults())
+        if len(faults) > 1:
+            raise UserError(f"{faults[0]} `lockstep inspect` shows the other columns' problems.")
+        if faults:
+            raise UserError(faults[0])
 
     def faults(self, indexes: Indexes | None = None) -> Iterator[str]:
         """Yields the first fault of each column, whichever rows are asked for."""

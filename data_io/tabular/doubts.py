@@ -115,12 +115,8 @@ def sentinel_doubt(name: str, results: ParserResults) -> Doubt | None:
     distinct = np.union1d(results.sample, list(results.extremes))
     for values in (distinct, distinct[::-1]):  # From each end inwards.
         value = float(values[0])
-        outermost = values[:_MAX_SENTINELS]
-        is_code = np.isclose(outermost, value, rtol=0.12, atol=0) | (
-            np.maximum(outermost, value) < 0
-        )
-        codes, others = np.split(values, [is_code.sum()])
-        if abs(value) < 1 or value == 1 or len(others) < 2 or np.any(codes[1:] % 1):
+        codes, others = np.split(values, [_count_codes(values)])
+        if abs(value) < 1 or value == 1 or len(others) < 2:
             continue
         distance = float(abs(codes[-1] - others[0]) / np.ptp(others))
         count = results.extreme_counts[value]
@@ -146,6 +142,15 @@ def sentinel_doubt(name: str, results: ParserResults) -> Doubt | None:
             )
             return Doubt(message, spares_inputs=not stops_inputs)
     return None
+
+
+def _count_codes(values: np.ndarray) -> int:
+    """Returns how many of the first values would be one set of codes, as 999 and 998 would."""
+    following = values[1 : _MAX_SENTINELS + 1]
+    are_alike = np.isclose(following, values[0], rtol=0.12, atol=0)
+    if values[0] < 0 <= following.max(initial=-1):  # They are the only negative ones.
+        are_alike = following < 0
+    return 1 + int(np.sum(are_alike[:-1] & (following[:-1] % 1 == 0)))
 
 
 def holds_dates(name: str, statistics: ColumnStatistics) -> bool:

@@ -118,6 +118,8 @@ def test_sloppy_letter_case_in_an_input_stops_nothing(read):
     [
         (marked(-999), True),
         (marked(-99.9, every=100), True),
+        (marked(-999, MEASURED - 3), True),
+        (marked(-9999, np.arange(60) * 200 - 3000), False),
         (marked(9999), True),
         (marked(99999, np.arange(60) * 700), False),
         (marked(-200), False),
