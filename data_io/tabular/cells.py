@@ -12,7 +12,8 @@ from pyarrow import types
 
 from data_io.base.limits import MAX_VALUE
 from data_io.schema import MISSING_VALUE_WORDS, Field, family_of
-from data_io.tabular import parsers
+from data_io.tabular import dates, parsers
+from data_io.tabular.arrow_arrays import offsets_and_bytes, to_seconds
 
 UNREADABLE = "unreadable"  # The family of Arrow types that a model cannot learn from.
 MIN_LONG_INTEGER = 1e15  # A float64 may lose the last digits of a larger one.
@@ -106,7 +107,7 @@ class Cells:
             if self.family == family_of(kind):
                 values = self._typed_numbers()
             elif kind == "numeric_date":
-                values = parsers.dates_from_numbers(self.as_numbers("number"))
+                values = dates.from_numbers(self.as_numbers("number"))
             else:
                 values = self._parse(kind)
             # Adding 0.0 turns -0.0 into 0.0, and every NaN is replaced, so equal cells hash alike.
@@ -141,7 +142,10 @@ class Cells:
         codes, texts = self.texts
         values = np.full(len(texts), np.nan)
         is_filled = ~_is_any_of(texts, _NO_NUMBER_WORDS)
-        if is_filled.any():
+        needs_digits = kind not in ("boolean", "image", "list")
+        if is_filled.any() and (
+            not needs_digits or re.search(rb"\d", offsets_and_bytes(texts)[1].data)
+        ):
             values[is_filled] = parsers.PARSERS[kind](texts.filter(is_filled))
         return values.take(codes)
 
@@ -154,16 +158,8 @@ class Cells:
         if types.is_date(array.type):
             array = array.cast(pa.timestamp("ms"))
         if types.is_temporal(array.type):
-            return parsers.to_seconds(array)
+            return to_seconds(array)
         return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-
-
-def offsets_and_bytes(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Returns where each text starts and the last one ends, and the bytes of all, uncopied."""
-    _, offset_buffer, content = texts.buffers()
-    dtype = np.int64 if types.is_large_binary(texts.type) else np.int32
-    offsets = np.frombuffer(offset_buffer, dtype)[texts.offset :][: len(texts) + 1]
-    return offsets - offsets[0], np.frombuffer(content or b"", np.uint8)[offsets[0] : offsets[-1]]
 
 
 def _convert_plain_values(texts: pa.Array) -> PlainValues | None:
@@ -196,7 +192,7 @@ def _convert_plain_values(texts: pa.Array) -> PlainValues | None:
         converted = texts.cast(pa.timestamp("us") if is_date else pa.float64())
     except pa.ArrowInvalid:
         return None
-    values = (parsers.to_seconds(converted) if is_date else converted.to_numpy()) + 0.0
+    values = (to_seconds(converted) if is_date else converted.to_numpy()) + 0.0
     if len(values) and max(values.max(), -values.min()) >= MIN_LONG_INTEGER:
         return None
     if len(values) < len(is_filled):

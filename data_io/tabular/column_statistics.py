@@ -49,9 +49,14 @@ class _LocatedCells(NamedTuple):
     def note_texts(self, found: dict[str, LocatedCell], rows: np.ndarray, limit: int) -> None:
         """Adds the first of `rows` with each text to `found`, until that has over `limit`."""
         if len(found) <= limit and len(rows):
-            texts = self.cells.array.take(rows)
-            for position in pc.index_in(texts.unique()[: limit + 1], texts).to_pylist():
-                cell = self.at(rows[position])
+            # Codes are quicker to compare than texts, but plain values have none.
+            keys = (
+                self.cells.array.take(rows)
+                if self.cells.plain
+                else pa.array(self.cells.texts.codes[rows])
+            )
+            for key in keys.unique()[: limit + 1]:
+                cell = self.at(rows[pc.index(keys, key).as_py()])
                 found.setdefault(cell.text, cell)
 
 
@@ -90,9 +95,7 @@ class ParserResults:
             codes, texts = located.cells.texts
             self.failure_count += len(failed)
             self.has_failure_with_digits |= parsers.matches(texts, _HAS_DIGITS)[codes[failed]].any()
-            first_rows = failed[np.sort(np.unique(codes[failed], return_index=True)[1])]
-            for cell in map(located.at, first_rows[: max(0, 2 * FEW - len(self.failures))]):
-                self.failures.setdefault(cell.text, cell)
+            located.note_texts(self.failures, failed, FEW)
         if is_unparsed.all():
             return
         self.parsed_count += len(values) - int(np.count_nonzero(is_unparsed))

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from data_io.base.splits import words_of
 from data_io.schema import MISSING_VALUE_WORDS
-from data_io.tabular import parsers
+from data_io.tabular import dates
 from data_io.tabular.column_statistics import ColumnStatistics, LocatedCell, ParserResults
 
 _PROGRAMS_MARKERS = {"#n/a", "<na>", "\\n", "NaN"}  # Nothing is called this.
@@ -158,22 +158,24 @@ def holds_dates(name: str, statistics: ColumnStatistics) -> bool:
     if "numeric_date" not in statistics.fitting_kinds("date"):
         return False
     words = " ".join(words_of(name))
-    dates = statistics.results["numeric_date"]
+    parsed = statistics.results["numeric_date"]
     first_number = statistics.results["number"].sample[0]
     if 1e7 < first_number < 1e8:  # By chance, few numbers of eight digits are valid dates.
         return (
-            bool(_DATE_NAME.search(words)) or len(np.unique(dates.sample)) >= _MIN_MEASURED_VALUES
+            bool(_DATE_NAME.search(words)) or len(np.unique(parsed.sample)) >= _MIN_MEASURED_VALUES
         )
     is_unix_time = first_number >= 1e8
     is_named = _DATE_NAME.search(words) or (is_unix_time and _TIME_NAME.search(words))
-    return bool(is_named) and min(dates.extremes) > 10 * _YEAR and max(dates.extremes) < 80 * _YEAR
+    return (
+        bool(is_named) and min(parsed.extremes) > 10 * _YEAR and max(parsed.extremes) < 80 * _YEAR
+    )
 
 
 def number_doubt(name: str, results: ParserResults, first_cell: LocatedCell) -> Doubt | None:
     """Returns a doubt if a column's numbers may be dates or codes, and so no amounts."""
     numbers = results.sample
     if _DATE_NAME.search(" ".join(words_of(name))):
-        if np.isnan(parsers.dates_from_numbers(numbers)).mean() > 0.5:
+        if np.isnan(dates.from_numbers(numbers)).mean() > 0.5:
             return None
         kind, meaning = "numeric_date", "dates as Excel or Unix count them, or such as 20240131"
     else:

@@ -13,7 +13,7 @@ import tensorflow as tf
 from data_io.schema import Field, Schema
 from data_io.sources import table
 from data_io.storage import files
-from data_io.tabular.cells import offsets_and_bytes
+from data_io.tabular.arrow_arrays import offsets_and_bytes
 from data_io.tabular.parts import RowBlock
 
 # What a text adds to the size of an example, whatever its length. An image adds its length too.

@@ -252,6 +252,37 @@ def test_a_table_is_read_again_only_if_a_late_block_changes_a_kind(
     assert (len(source), blocks.call_count) == (700 * len(early) + 1, passes)
 
 
+@settings(max_examples=40)
+@given(
+    st.lists(
+        st.datetimes(datetime.datetime(1969, 1, 1), datetime.datetime(2068, 1, 1)), min_size=1
+    ),
+    st.sampled_from(
+        [
+            ("date", "%Y/%m/%d"),
+            ("date", "%B %d, %Y"),
+            ("date", "%d-%b-%y"),
+            ("day_first", "%d.%m.%Y"),
+            ("month_first", "%m/%d/%y"),
+            ("year_first", "%y-%m-%d"),
+        ]
+    ),
+    st.sampled_from(["", " %H:%M", ", %I:%M:%S %p", "T%H:%M:%S%z"]),
+)
+def test_dates_are_read_as_python_reads_them(times, kind_and_day, clock):
+    kind, day = kind_and_day
+    zone = datetime.timezone(datetime.timedelta(minutes=-30))
+    texts = [time.replace(tzinfo=zone).strftime(day + clock) for time in times]
+    expected = [datetime.datetime.strptime(text, day + clock) for text in texts]
+    seconds = [x.replace(tzinfo=x.tzinfo or datetime.timezone.utc).timestamp() for x in expected]
+    assert parsers.PARSERS[kind](pa.array(texts)).tolist() == seconds
+
+
+def test_days_and_times_that_do_not_exist_are_no_dates():
+    texts = ["29/02/2023", "01/13/2023", "1 Foo 2023", "01/01/2023 24:30", "01/01/2023 13:00 PM"]
+    assert np.isnan(parsers.PARSERS["day_first"](pa.array(texts))).all()
+
+
 def test_accents_are_composed(tmp_path):
     assert values(column(tmp_path, ["Ko\u0308ln", "Köln", "Ulm"]))["x"] == ["Köln", "Köln", "Ulm"]
 
