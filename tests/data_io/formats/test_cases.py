@@ -283,8 +283,8 @@ REFUSED = {
     ),
     "csv-thousands/t.csv": (
         TWO,
-        {"t.csv": "image;label;x;y;w;h\na;ant;1 024;4;9;9"},
-        "'1 024' has a thousands separator",
+        {"t.csv": "image;label;x;y;w;h\na;ant;1,024;4;9;9"},
+        "'1,024' could have a decimal or a thousands comma",
     ),
     "csv-images-elsewhere/t.csv": ("", {"t.csv": "image,label\na.png,1"}, "--images"),
     "folders-tiny-imagenet": (
