@@ -88,7 +88,10 @@ def find_header(path: str, text: str) -> Header:
     for index, row in enumerate(rows):
         below = rows[index + 1 :]
         names = list(itertools.dropwhile(lambda cell: not cell, row.cells))
-        is_narrow = len(row.cells) < usual_width or len(names) < min(2, usual_width - 1)
+        # One name beside an empty cell is a title, unless values follow, as for a pandas Series.
+        is_series = usual_width == 2 and below and _numbers(below[0].cells)
+        is_lone_name = len(names) < min(2, usual_width) and not is_series
+        is_narrow = len(row.cells) < usual_width or is_lone_name
         is_sparse = names.count("") > len(names) // 4
         if _lacks_cell_for_row_names(delimiter, row, below):
             return header_at(delimiter, row, below)
@@ -98,8 +101,8 @@ def find_header(path: str, text: str) -> Header:
             refuse_ambiguity(
                 f"{path}, line {row.line} holds values, such as '{value}', and no line above it "
                 "names each column",
-                f"Add a first line of names, such as {delimiter.join('abc')!r}. If line {row.line} "
-                "is the header, give its columns names that are unlike their values",
+                f"Add a first line with a name for each. If line {row.line} is the header, give "
+                "its columns names that are unlike their values",
             )
         return header_at(delimiter, row, below)
     raise UserError(f"{path} has no header. Put the columns' names in its first line.")

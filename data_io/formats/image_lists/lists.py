@@ -218,8 +218,8 @@ def _once_each(rows: _ImageRows, annotation: str, faults: Faults) -> _ImageRows:
     first_by_image: dict[str, tuple[Row, Item]] = {}
     for row, item in rows:
         first_row, first_item = first_by_image.setdefault(item.path, (row, item))
-        if first_item != item:
-            cause = f"{first_row.where} gives the same image another {annotation}, split or group"
+        if first_item != item._replace(group=first_item.group):
+            cause = f"{first_row.where} gives the same image another {annotation} or split"
             faults.add(row.where, cause)
     return first_by_image.values()
 

@@ -114,6 +114,14 @@ def test_the_row_names_of_r_need_no_header_cell(tmp_path, delimiter):
     assert (names, rows[0], len(rows)) == (["unnamed_1", "rooms", "area"], ["1", "3", "64.5"], 4)
 
 
+@pytest.mark.parametrize(
+    ("start", "names"),
+    [(",price\n", ["unnamed_1", "price"]), (",Sales\nn,price\n", ["n", "price"])],
+)
+def test_a_lone_name_is_a_title_unless_values_follow(tmp_path, start, names):
+    assert read(tmp_path, f"{start}0,1.5\n1,2.5\n")[0] == names
+
+
 def test_unnamed_last_columns_may_hold_values(tmp_path):
     content = "kind,text,,,\nham,hello,,,\nham,at six, or later, if it rains,\nspam,win,,,\n"
     source = opened(write(tmp_path / "t.csv", content))["train"]
