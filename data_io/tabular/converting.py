@@ -212,4 +212,7 @@ class _TableWriter:
             content = name_or_content
         if depth.high_depth_values(content) is not None:
             raise BadExample("its image has more than 8 bits, which a table's may not")
-        return image_files.to_stored_image(content).content
+        stored = image_files.to_stored_image(content)
+        if self._tree.hints.checks_all_pixels and not self._tree.hints.is_other_data:
+            image_files.require_one_picture(content)
+        return stored.content

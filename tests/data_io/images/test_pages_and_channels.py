@@ -19,7 +19,7 @@ CUT_OUT = Image.fromarray(np.dstack([FIRST, np.where(NOISE[..., 3] > 99, 255, 0)
 
 
 def pages(kind, later):
-    return encode(FIRST, kind, save_all=True, append_images=[later])
+    return encode(FIRST.copy(), kind, save_all=True, append_images=[later.copy()])
 
 
 def opened(root, **hints):
@@ -79,3 +79,11 @@ def test_colour_tiffs_of_10_bits_are_scaled_unless_a_run_began_without(tmp_path)
     np.testing.assert_array_equal(pixels_of(opened(tmp_path))[0], FIRST)
     earlier = opened(tmp_path, checks_all_pixels=False, stored_schema=Schema())
     np.testing.assert_array_equal(pixels_of(earlier)[0], values >> 8)
+
+
+def test_further_pages_in_a_column_of_a_table_are_refused(tmp_path):
+    write(tmp_path / "1.png", encode(FIRST, "PNG"))
+    write(tmp_path / "2.tif", pages("TIFF", SECOND))
+    table = write(tmp_path / "t.csv", "photo,size\n1.png,1.5\n2.tif,2.5\n")
+    with pytest.raises(UserError, match="the TIFF has several pages"):
+        opened(table, tabular=True).check()
