@@ -3,8 +3,6 @@
 import re
 import unicodedata
 
-from data_io.base.numbers import parse_number as parse_number
-
 
 def clean_name(text: str) -> str:
     """Returns one spelling for names that look the same.

@@ -15,7 +15,8 @@ WORDS = THUMBNAIL_SIDE**2 // 64  # A hash is this many uint64.
 _FREQUENCY, _PIXEL = np.indices((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
 # With whole numbers the transform is exact, so every machine gets the same hash.
 _COSINES = np.round(1024 * np.cos(np.pi * _FREQUENCY * (_PIXEL + 0.5) / THUMBNAIL_SIDE))
-_BITS_SET = np.unpackbits(np.arange(1 << 16, dtype=np.uint16).view(np.uint8)).reshape(-1, 16).sum(1)
+_BITS_IN_BYTE = np.array([byte.bit_count() for byte in range(256)], np.uint8)
+_BITS_IN_UINT16 = np.add.outer(_BITS_IN_BYTE, _BITS_IN_BYTE).ravel()
 _MIN_BITS_SET = 64  # A blank or striped image has fewer, and its hash tells nothing apart.
 _NEIGHBOURS_COMPARED = 4
 
@@ -59,4 +60,5 @@ def _sorted_orders(hashes: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _count_bits(hashes: np.ndarray) -> np.ndarray:
-    return _BITS_SET[hashes.view(np.uint16)].sum(axis=1, dtype=np.int64)
+    # For such short rows, einsum is much faster than `sum`.
+    return np.einsum("ij->i", _BITS_IN_UINT16.take(hashes.view(np.uint16)), dtype=np.int16)

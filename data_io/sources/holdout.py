@@ -69,9 +69,7 @@ def choose_by_group(groups: np.ndarray, fraction: float, labels: np.ndarray | No
         UserError: If no group can be held out.
     """
     if labels is not None:
-        # Each example's class, as its rank from the rarest class to the commonest.
-        class_ranks = np.argsort(np.argsort(np.bincount(labels), kind="stable"))[labels]
-        labels = pd.Series(class_ranks).groupby(groups).transform("min").to_numpy()
+        labels = _rarity_ranks(groups, labels)[1]
     held_out = choose_by_content(groups, fraction, labels)
     if not len(held_out):
         raise UserError(
@@ -79,6 +77,30 @@ def choose_by_group(groups: np.ndarray, fraction: float, labels: np.ndarray | No
             "none can be held out. Check that it tells the parts apart, or pass --holdout=0."
         )
     return held_out
+
+
+def choose_typical_groups(
+    groups: np.ndarray, fraction: float, labels: np.ndarray | None
+) -> np.ndarray:
+    """Does as `choose_by_group` for groups that were found, which may be of any size and mixture.
+
+    Only the examples of a group's rarest class count towards that class's share. A group that would
+    be half of the holdout by itself, as all customers called "unknown" may be, is taken last.
+    """
+    places = pd.factorize(groups)[0]
+    is_large = 2 * np.bincount(places)[places] > _holdout_size(len(groups), fraction, len(groups))
+    ranks = (groups >> np.uint64(1)) | (is_large.astype(np.uint64) << np.uint64(63))
+    if labels is None:
+        return choose_by_content(groups, fraction, None, ranks)
+    counts = np.equal(*_rarity_ranks(groups, labels))
+    chosen = choose_by_content(groups[counts], fraction, labels[counts], ranks[counts])
+    return np.flatnonzero(np.isin(groups, groups[counts][chosen]))
+
+
+def _rarity_ranks(groups: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the rank of each example's class, from the rarest, and the least in its group."""
+    ranks = np.argsort(np.argsort(np.bincount(labels), kind="stable"))[labels]
+    return ranks, pd.Series(ranks).groupby(groups).transform("min").to_numpy()
 
 
 def choose_latest(times: np.ndarray, fraction: float) -> np.ndarray:

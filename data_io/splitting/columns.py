@@ -17,18 +17,19 @@ from data_io.schema import Example
 
 # The last word of a column's name, apart from any of `_ID_WORDS`, if it names a group.
 _GROUP_NAME = re.compile(
-    "(account|animal|author|client|customer|device|employee|family|group|household|individual|lot"
-    "|machine|member|part|participant|patient|person|player|respondent|serial|session|speaker"
-    "|specimen|student|subject|user|video|wafer)(id)?"
+    "(account|animal|author|batch|client|cust|customer|device|employee|engine|family|group"
+    "|household|individual|lot|machine|member|part|participant|patient|person|player|respondent"
+    "|serial|session|speaker|specimen|student|subj|subject|user|vehicle|video|wafer)(id)?"
 )
 _ID_WORDS = ("id", "uid", "uuid", "key", "no", "nr", "num", "number", "name", "code")
 # The whole name of a column of numbers, if it is the time. A day or a month must not start again.
-_TIME_NAMES = ("date", "period", "time", "timestamp", "ts", "year")
+_TIME_NAMES = ("date", "period", "t", "time", "timestamp", "ts", "year")
 _CYCLE_LENGTHS = {"day": 31, "week": 53, "month": 12}
 # These dates describe a row's subject, and do not say when the row was made.
 _BIRTH_WORDS = {"birth", "birthdate", "birthday", "born", "built", "dob"}
 
 _MIN_LEVELS = 10  # A column with fewer values is an ordinary category.
+_MIN_LEVELS_OF_AN_ID = 4
 _MIN_LEVELS_WITHOUT_A_NAME = 25
 _MIN_REPEATED_SHARE = 0.15
 _MIN_DEGREES_OF_FREEDOM = 10
@@ -96,7 +97,9 @@ class ColumnSample:
         def names_groups(name: str) -> bool:
             column = self._columns[name]
             has_repeats = column.level_count < np.sum(column.levels >= 0)
-            if column.level_count < _MIN_LEVELS or not has_repeats:
+            is_plainly_an_id = is_named_for_groups(name) and _words(name)[-1] in _ID_WORDS
+            least_levels = _MIN_LEVELS_OF_AN_ID if is_plainly_an_id else _MIN_LEVELS
+            if column.level_count < least_levels or not has_repeats:
                 return False
             if is_named_for_groups(name):
                 return not is_needed(name) or has_images or self._ties_an_input(name)

@@ -20,10 +20,9 @@ from data_io.storage import cache
 
 # Hamming distances, of 256 bits. Unrelated images are about 128 apart.
 SAME_SCENE = 60
-_STRICTER_DISTANCES = (40, 24, 12, 4, -1)
-# A larger cluster is just how its class looks, as under a fixed camera.
-_LARGEST_SHARE_OF_A_CLASS = 0.2
+_STRICTER_DISTANCES = (48, 36, 24, 12, 4, -1)
 _PHOTOS_OF_ONE_THING = 20
+_INTACT_SHARE = 0.9
 # A sample of this many times sqrt(n) images has a few pairs if a twentieth of all have a partner.
 _SAMPLE_FACTOR = 10
 
@@ -31,23 +30,29 @@ _SAMPLE_FACTOR = 10
 def find_clusters(hashes: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
     """Returns a number for each image, which its near-duplicates share.
 
-    Args:
-        hashes: The images' perceptual hashes.
-        labels: Their classes, if they have any. A cluster that is much of a class is split up.
+    Look-alikes, such as all the trousers of a catalogue, also link up into large clusters. So a
+    cluster is split at a stricter distance if it is over half of a class, or if it is large and
+    falls apart at that distance, which the frames of one video do not.
     """
     count = len(hashes)
-    class_sizes = np.full(count, count) if labels is None else np.bincount(labels)[labels]
-    largest = np.maximum(
-        _LARGEST_SHARE_OF_A_CLASS * class_sizes, np.minimum(_PHOTOS_OF_ONE_THING, class_sizes / 2)
-    )
+    class_sizes = count if labels is None else np.bincount(labels)[labels]
     first, second, distances = perceptual_hash.close_pairs(hashes, SAME_SCENE).T
-    is_kept = np.ones(len(distances), bool)
     clusters = connected_components(count, first, second)
     for stricter in _STRICTER_DISTANCES:
-        is_in_large_cluster = np.bincount(clusters)[clusters] > largest
-        is_kept &= ~is_in_large_cluster[first] | (distances <= stricter)
-        clusters = connected_components(count, first[is_kept], second[is_kept])
+        is_close = distances <= stricter
+        pieces = connected_components(count, first[is_close], second[is_close])
+        sizes = np.bincount(clusters)[clusters]
+        largest_piece = _greatest_in_cluster(np.bincount(pieces)[pieces], clusters)
+        falls_apart = (sizes > _PHOTOS_OF_ONE_THING) & (largest_piece < _INTACT_SHARE * sizes)
+        is_split = falls_apart | (2 * sizes > _greatest_in_cluster(class_sizes, clusters))
+        clusters = np.unique(np.where(is_split, count + pieces, clusters), return_inverse=True)[1]
     return clusters
+
+
+def _greatest_in_cluster(values: np.ndarray | int, clusters: np.ndarray) -> np.ndarray:
+    greatest = np.zeros(len(clusters), np.int64)
+    np.maximum.at(greatest, clusters, values)
+    return greatest[clusters]
 
 
 def image_hashes(source: Source) -> np.ndarray | None:

@@ -77,12 +77,14 @@ class Ties:
         times: A number for each example. The greatest are held out.
         columns: The columns in which the groups were found.
         description: Says what is held out, in words that follow "Validating on".
+        is_given: Whether the groups are those of `--group`.
     """
 
     groups: np.ndarray | None = None
     times: np.ndarray | None = None
     columns: tuple[str, ...] = ()
     description: str = "a random part of the data"
+    is_given: bool = False
 
     @property
     def ids(self) -> list[str]:
@@ -94,7 +96,8 @@ class Ties:
         if self.times is not None:
             return holdout.choose_latest(self.times, fraction)
         if self.groups is not None:
-            return holdout.choose_by_group(self.groups, fraction, examples.labels)
+            choose = holdout.choose_by_group if self.is_given else holdout.choose_typical_groups
+            return choose(self.groups, fraction, examples.labels)
         return holdout.choose_by_content(examples.digests, fraction, examples.labels, ranks)
 
 
@@ -112,7 +115,7 @@ def find_ties(examples: Examples, holdout_by: str, given_groups: np.ndarray | No
     given = Ties()
     if given_groups is not None:
         numbers = groups.merged(given_groups, examples.digests)
-        given = Ties(numbers, description="whole groups of --group")
+        given = Ties(numbers, description="whole groups of --group", is_given=True)
     if holdout_by not in (AUTO, RANDOM):
         return _by_time(examples, holdout_by, given)
     if given_groups is not None or holdout_by == RANDOM:

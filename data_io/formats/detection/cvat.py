@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
 from data_io.base.errors import BadExample, Faults, UserError
+from data_io.base.numbers import parse_number
 from data_io.base.splits import split_named
-from data_io.base.text import clean_name, parse_number
+from data_io.base.text import clean_name
 from data_io.formats.boxes import name_unused_classes
 from data_io.formats.listing import (
     Box,

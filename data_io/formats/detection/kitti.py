@@ -5,8 +5,9 @@ import re
 from collections.abc import Sequence
 
 from data_io.base.errors import Faults
+from data_io.base.numbers import parse_number
 from data_io.base.splits import TEST
-from data_io.base.text import clean_name, parse_number
+from data_io.base.text import clean_name
 from data_io.formats import pairing
 from data_io.formats.boxes import leave_out_lost_labels
 from data_io.formats.listing import Box, Item, Listing, sorted_classes

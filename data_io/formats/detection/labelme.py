@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from data_io.base.errors import BadExample, Faults, UserError
-from data_io.base.text import parse_number
+from data_io.base.numbers import parse_number
 from data_io.formats.listing import (
     Box,
     Item,

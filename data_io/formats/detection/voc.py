@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element
 
 from data_io.base.errors import BadExample, Faults, UserError
+from data_io.base.numbers import parse_number
 from data_io.base.splits import TEST, TRAIN, split_mentioned_in, split_named
-from data_io.base.text import clean_name, parse_number
+from data_io.base.text import clean_name
 from data_io.formats.boxes import name_unused_classes
 from data_io.formats.listing import Box, Item, Listing, box_labels, enclosing_edges, sorted_classes
 from data_io.formats.markup import child_text, parse_xml

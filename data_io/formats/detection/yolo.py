@@ -11,8 +11,8 @@ import numpy as np
 from data_io.base.console import say
 from data_io.base.errors import Faults
 from data_io.base.limits import MAX_CLASSES
+from data_io.base.numbers import parse_number
 from data_io.base.splits import TEST, TRAIN
-from data_io.base.text import parse_number
 from data_io.formats import pairing
 from data_io.formats.boxes import leave_out_lost_labels
 from data_io.formats.detection import yolo_config, yolo_splits

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from data_io.base.errors import UserError
-from data_io.base.text import parse_number
+from data_io.base.numbers import parse_number
 from data_io.formats.image_lists.table import find_table
 from data_io.formats.listing import require_class_name
 from data_io.formats.segmentation.mask_statistics import ValueCounts
