@@ -142,10 +142,7 @@ class Cells:
         codes, texts = self.texts
         values = np.full(len(texts), np.nan)
         is_filled = ~_is_any_of(texts, _NO_NUMBER_WORDS)
-        needs_digits = kind not in ("boolean", "image", "list")
-        if is_filled.any() and (
-            not needs_digits or re.search(rb"\d", offsets_and_bytes(texts)[1].data)
-        ):
+        if is_filled.any():
             values[is_filled] = parsers.PARSERS[kind](texts.filter(is_filled))
         return values.take(codes)
 

@@ -17,7 +17,7 @@ from data_io.tabular.parts import RowBlock
 FEW = 5  # Examples are kept until there are enough to tell "a few" from "more than that".
 MAX_LOCATED_TEXTS = 200
 SAMPLE_SIZE = 50_000
-_TRIAL_ROWS = 500  # These rule out most kinds, so that few parsers read the rest.
+_TRIAL_ROWS = 500
 # A float64 would lose leading zeros, or the last digits of a long integer.
 _LOSES_DIGITS = r"^(0\d+|-?\d{16,})$"
 _HAS_DIGITS = r"^[^#]*[1-9]"  # A spreadsheet's error, such as #DIV/0!, does not count.
@@ -81,11 +81,6 @@ class ParserResults:
     sample: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
     extremes: dict[float, LocatedCell] = dataclasses.field(default_factory=dict)
     extreme_counts: dict[float, int] = dataclasses.field(default_factory=collections.Counter)
-
-    @property
-    def is_hopeless(self) -> bool:
-        """Whether so much has failed that the column is plainly of another kind."""
-        return len(self.failures) > FEW and self.failure_count > max(self.parsed_count, 100)
 
     def add(self, values: np.ndarray, located: _LocatedCells) -> None:
         """Takes in what the parser gave for a block, which is NaN where it gave nothing."""
@@ -163,10 +158,8 @@ class ColumnStatistics:
         dtype = cells.array.type
         self.is_float32 &= getattr(dtype, "value_type", dtype) == pa.float32()
         self.is_declared_category |= cells.is_declared_category
-        if not self.filled_count and len(cells.array) > _TRIAL_ROWS and not self._is_family_fixed:
-            trial = ColumnStatistics(list(self.results), is_family_fixed=False)
-            trial.add(Cells(cells.array.filter(~cells.is_missing)[:_TRIAL_ROWS]), block)
-            self.results = {kind: self.results[kind] for kind in trial.results}
+        if not self.filled_count and not self._is_family_fixed and not cells.is_missing.all():
+            self._rule_out_by_trial(cells, block)
 
         located = _LocatedCells(cells, block)
         missing_rows = np.flatnonzero(cells.is_missing)
@@ -192,6 +185,24 @@ class ColumnStatistics:
         self._rule_out_kinds()
         if not cells.family:
             self._note_spellings(located)
+
+    def _rule_out_by_trial(self, cells: Cells, block: RowBlock) -> None:
+        """Drops the kinds that a few cells rule out, so that few parsers read all of them."""
+        kinds = list(self.results)
+        if cells.plain:
+            kinds = [
+                kind
+                for kind in kinds
+                if kind in (*cells.plain.kinds, "decimal_comma", "numeric_date")
+            ]
+        if len(cells.array) > _TRIAL_ROWS:
+            trial = ColumnStatistics(kinds, is_family_fixed=False)
+            filled_rows = np.flatnonzero(~cells.is_missing)
+            trial.add(
+                Cells(cells.array.take(filled_rows[:: len(filled_rows) // _TRIAL_ROWS + 1])), block
+            )
+            kinds = list(trial.results)
+        self.results = {kind: self.results[kind] for kind in kinds}
 
     def _note_type(self, cells: Cells, family: str) -> None:
         """Keeps only the first kind of `family`, since typed cells need no parser."""
@@ -224,7 +235,20 @@ class ColumnStatistics:
         if fitting:
             self.results = fitting  # The other kinds can no longer fit the whole column.
         elif not self._is_family_fixed:
-            self.results = {k: each for k, each in self.results.items() if not each.is_hopeless}
+            for kind, results in list(self.results.items()):
+                # Numbers may yet follow, if a table is sorted by a column that is often "unknown".
+                may_follow = len(results.failures) <= FEW and (
+                    results.parsed_count or kind == "number"
+                )
+                if results.failure_count > max(results.parsed_count, 100) and not may_follow:
+                    del self.results[kind]
+
+    def _note_symbols(self, located: _LocatedCells, rows: np.ndarray) -> None:
+        codes, texts = Cells(located.cells.array.take(rows)).texts
+        symbols = pc.replace_substring_regex(texts, r"[^%\p{Sc}]+", "").take(codes)
+        for symbol in symbols.unique():
+            first_row = rows[pc.index(symbols, symbol).as_py()]
+            self.cell_by_symbol.setdefault(symbol.as_py(), located.at(first_row))
 
     def _note_spellings(self, located: _LocatedCells) -> None:
         """Notes what is parsed, and yet may be misread: units, short years, and rival readings."""
@@ -232,11 +256,7 @@ class ColumnStatistics:
         number_kind = next((kind for kind in self.results if family_of(kind) == "number"), None)
         if number_kind and not (cells.plain and "" in self.cell_by_symbol):
             rows = np.flatnonzero(abs(cells.as_numbers(number_kind)) > 0)
-            symbols = pc.replace_substring_regex(cells.texts.values, r"[^%\p{Sc}]+", "")
-            symbols = symbols.take(cells.texts.codes[rows])
-            for symbol in symbols.unique():
-                first_row = rows[pc.index(symbols, symbol).as_py()]
-                self.cell_by_symbol.setdefault(symbol.as_py(), located.at(first_row))
+            self._note_symbols(located, rows[:1] if cells.plain else rows)
 
         for kind in self.fitting_kinds("date"):
             is_late = cells.as_numbers(kind) >= _SECONDS_UNTIL_2040

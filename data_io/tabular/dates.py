@@ -20,6 +20,7 @@ _PARTS = {
     "b": r"(?P<month>[a-z]{3,9})",
     "d": r"(?P<day>\d\d?)",
 }
+_LIKE_A_DAY = r"^\w+[-/. ]+\w+[-/., ]+\d"
 _UNAMBIGUOUS_ORDERS = ("Ymd", "dbY", "bdY", "dby", "bdy")
 _CLOCK = (
     r"^(?P<hour>\d\d?):(?P<minute>[0-5]?\d)(?::(?P<second>[0-5]?\d(?:\.\d+)?))? *(?P<half>[ap]m)?"
@@ -36,6 +37,8 @@ def parse_dates(texts: pa.Array, orders: tuple[str, ...] = ()) -> np.ndarray:
     # Days and times repeat far more often than they do together, so each is parsed once.
     days, clocks = (part.dictionary_encode() for part in _split_off_clocks(texts))
     day_seconds = _parse_days(days.dictionary, (*orders, *_UNAMBIGUOUS_ORDERS))
+    if np.isnan(day_seconds).all():
+        return np.full(len(texts), np.nan)
     return np.round(day_seconds[days.indices] + _parse_clocks(clocks.dictionary)[clocks.indices], 3)
 
 
@@ -79,8 +82,9 @@ def _split_off_clocks(texts: pa.Array) -> tuple[pa.Array, pa.Array]:
 def _parse_days(texts: pa.Array, orders: tuple[str, ...]) -> np.ndarray:
     texts = pc.ascii_lower(texts)
     seconds = np.full(len(texts), np.nan)
+    is_like_a_day = pc.match_substring_regex(texts, _LIKE_A_DAY).to_numpy(zero_copy_only=False)
     for order in orders:
-        rows = np.flatnonzero(np.isnan(seconds))
+        rows = np.flatnonzero(is_like_a_day & np.isnan(seconds))
         if not len(rows):
             break
         first, second, third = (_PARTS[letter] for letter in order)
