@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from data_io.base.splits import words_of
-from data_io.base.text import loose_spelling, normalize_header
-from data_io.schema import FALSE_WORDS, MISSING_VALUE_WORDS, TRUE_WORDS, Field, family_of
-from data_io.tabular import doubts, parsers
+from data_io.base.text import normalize_header
+from data_io.schema import FALSE_WORDS, TRUE_WORDS, Field, family_of
+from data_io.tabular import categories, doubts, parsers
 from data_io.tabular.cells import UNREADABLE
 from data_io.tabular.column_statistics import (
     FEW,
@@ -265,53 +265,32 @@ class _Column:
             )
             return ColumnDecision(_CATEGORY_FIELD, fault=fault)
         if self._is_nearly_unique() and statistics.filled_count >= _MIN_ROWS_FOR_IDS:
-            return ColumnDecision(self._category_field("category", missing=()), is_id=True)
+            return ColumnDecision(
+                categories.make_field("category", statistics, self.hint.missing), is_id=True
+            )
         decision = self._decide_for_categories(None)
-        return dataclasses.replace(decision, fault=self._misspelling_fault())
+        return dataclasses.replace(
+            decision, fault=categories.misspelling_fault(self.name, statistics)
+        )
 
     def _decide_for_categories(self, hinted: str | None) -> ColumnDecision:
         """Decides which words are missing values, and whether letter case counts."""
         statistics = self.statistics
-        missing: list[str] = []
+        kind = hinted or "category"
+        missing: Sequence[str] = self.hint.missing
         doubt = None
-        if any(self.table.delimiters) and not self.hint.missing and hinted != "code":
-            missing, doubt = doubts.missing_categories(
-                self.name, statistics, self.table.missing_words
-            )
-        field = self._category_field(hinted or "category", missing)
-        if hinted or statistics.stored_family or self._whole_numbers is not None:
-            return ColumnDecision(field, doubt=doubt)
-
-        cell_by_text = statistics.cell_by_missing_word | statistics.cell_by_text
-        if len(statistics.cell_by_text) > MAX_LOCATED_TEXTS:  # Some are alike by chance.
-            _, is_word = doubts.texts_alike_but_for_case(self._distinct_texts)
-            field = field if is_word else self._category_field("code", missing)
-            return ColumnDecision(field, doubt=doubt)
-        alike, is_word = doubts.texts_alike_but_for_case(
-            pa.array([text for text in cell_by_text if text not in missing], pa.string())
-        )
-        if alike:
-            as_codes = f"{self._flag('code')} {doubts.missing_flags(self.name, missing)}".strip()
-            message = (
-                f"{cell_by_text[alike[1]].quote(self.name)}, and elsewhere {alike[0]!r}. Pass "
-                f"{self._flag('category')} if letter case means nothing here, or "
-                f"{as_codes} if they differ."
-            )
-            doubt = doubts.Doubt(message, spares_inputs=is_word)
-        return ColumnDecision(field, doubt=doubt)
-
-    def _category_field(self, kind: str, missing: Sequence[str]) -> Field:
-        """Returns a field in which, of the column's words such as NA, only `missing` are so."""
-        kept = {
-            word.lower() for word in self.statistics.cell_by_missing_word.keys() - {"", *missing}
-        }
-        missing = self.hint.missing or ("", *missing)
-        if kept.intersection(map(str.lower, missing)):
-            kind = "code"  # Na is sodium, and NA is missing.
-        if self.hint.missing or (kind == "code" and any(missing)):
-            return Field("string", kind=kind, missing=tuple(missing))
-        is_usual = kind == "code" or self.hint.is_group or kept.isdisjoint(MISSING_VALUE_WORDS)
-        return Field("string", kind=kind, missing=() if is_usual else tuple(missing))
+        if self.hint.is_group and not missing:
+            return ColumnDecision(Field("string", kind=kind))
+        if any(self.table.delimiters) and not missing and kind != "code":
+            elsewhere = self.table.missing_words
+            missing, doubt = categories.missing_categories(self.name, statistics, elsewhere)
+        if not hinted and len(statistics.cell_by_text) > MAX_LOCATED_TEXTS:
+            # Among very many names some are alike by chance, so nothing is asked.
+            _, is_word = categories.texts_alike_but_for_case(self._distinct_texts)
+            kind = kind if is_word else "code"
+        elif not hinted:
+            doubt = categories.case_doubt(self.name, statistics, missing) or doubt
+        return ColumnDecision(categories.make_field(kind, statistics, missing), doubt=doubt)
 
     def _decide_by_parser(self) -> ColumnDecision:
         statistics = self.statistics
@@ -392,21 +371,6 @@ class _Column:
             question = "which of its parts is the day"
         flags = " or ".join(self._flag(kind) for kind in rivals)
         return f"{self._quote(cell)}, and nothing in the column tells {question}. Pass {flags}."
-
-    def _misspelling_fault(self) -> str | None:
-        """Returns a fault if two categories differ only by what looks like a slip in typing."""
-        cell_by_text = self.statistics.cell_by_text
-        if len(cell_by_text) > MAX_LOCATED_TEXTS:
-            return None  # Among very many names, some are nearly alike by chance.
-        usual_spellings: dict[str, str] = {}
-        for text in cell_by_text:
-            usual = usual_spellings.setdefault(loose_spelling(text), text)
-            if usual.lower() != text.lower():
-                return (
-                    f"{self._quote(cell_by_text[text])}, and elsewhere {usual!r}. Spell them "
-                    f"alike, or pass {self._flag('category')} if they differ."
-                )
-        return None
 
     def _ragged_list_fault(self, field: Field, results: ParserResults) -> str | None:
         for length, cell in results.extremes.items():

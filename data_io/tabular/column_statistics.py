@@ -190,17 +190,13 @@ class ColumnStatistics:
         """Drops the kinds that a few cells rule out, so that few parsers read all of them."""
         kinds = list(self.results)
         if cells.plain:
-            kinds = [
-                kind
-                for kind in kinds
-                if kind in (*cells.plain.kinds, "decimal_comma", "numeric_date")
-            ]
+            possible = (*cells.plain.kinds, "decimal_comma", "numeric_date")
+            kinds = [kind for kind in kinds if kind in possible]
         if len(cells.array) > _TRIAL_ROWS:
             trial = ColumnStatistics(kinds, is_family_fixed=False)
             filled_rows = np.flatnonzero(~cells.is_missing)
-            trial.add(
-                Cells(cells.array.take(filled_rows[:: len(filled_rows) // _TRIAL_ROWS + 1])), block
-            )
+            stride = len(filled_rows) // _TRIAL_ROWS + 1
+            trial.add(Cells(cells.array.take(filled_rows[::stride])), block)
             kinds = list(trial.results)
         self.results = {kind: self.results[kind] for kind in kinds}
 
@@ -237,9 +233,8 @@ class ColumnStatistics:
         elif not self._is_family_fixed:
             for kind, results in list(self.results.items()):
                 # Numbers may yet follow, if a table is sorted by a column that is often "unknown".
-                may_follow = len(results.failures) <= FEW and (
-                    results.parsed_count or kind == "number"
-                )
+                has_a_chance = results.parsed_count or kind == "number"
+                may_follow = has_a_chance and len(results.failures) <= FEW
                 if results.failure_count > max(results.parsed_count, 100) and not may_follow:
                     del self.results[kind]
 

@@ -115,7 +115,7 @@ def _parse_clocks(texts: pa.Array) -> np.ndarray:
     hour = _numbers(parts, "hour")
     half = parts.field("half").to_numpy(zero_copy_only=False)
     fits = parts.is_valid().to_numpy(zero_copy_only=False) & (hour < np.where(half == "", 24, 13))
-    hour = np.where(half == "", hour, hour % 12 + 12 * (half == "pm"))
+    hour = np.where(half == "", hour, hour % 12 + np.where(half == "pm", 12, 0))
     zone_hour = _numbers(parts, "zone_hour")
     zone = zone_hour * 60 + np.copysign(_numbers(parts, "zone_minute"), zone_hour)
     minutes = hour * 60 + _numbers(parts, "minute") - zone

@@ -1,22 +1,17 @@
-"""Finds values that can be read in two ways, such as NA, -999 or 45072, and words the question."""
+"""Questions about values that can be read in two ways, and the search for such numbers."""
 
-import collections
 import re
 import shlex
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from data_io.base.splits import words_of
-from data_io.schema import MISSING_VALUE_WORDS
 from data_io.tabular import dates
 from data_io.tabular.column_statistics import ColumnStatistics, LocatedCell, ParserResults
 
-_PROGRAMS_MARKERS = {"#n/a", "<na>", "\\n", "NaN"}  # Nothing is called this.
-_NINES = re.compile(r"-?9{2,}(\.9+|\.25)?")
+_NINES = re.compile(r"-9|-?9{2,}(\.9+|\.25)?")
 # The distance of a value from the others, in units of their range.
 _FAR = 3
 _APART = 0.25
@@ -54,58 +49,6 @@ def missing_flags(column: str, texts: Iterable[str]) -> str:
     return " ".join(flag("missing", column, text) for text in texts)
 
 
-def missing_categories(
-    name: str, statistics: ColumnStatistics, missing_elsewhere: Collection[str]
-) -> tuple[list[str], Doubt | None]:
-    """Returns which of a column's words such as NA are missing values, and any doubt about others.
-
-    Such a word is missing if the table's numbers are missing by the same word. It is a category
-    if it looks like the others, as NA does beside EU. If both or neither hold, it is in doubt.
-    """
-    has_short_codes = any(re.fullmatch("[A-Z]{2}", text) for text in statistics.cell_by_text)
-    missing = []
-    doubted = []
-    for word, cell in statistics.cell_by_missing_word.items():
-        if not word or word.lower() not in MISSING_VALUE_WORDS:
-            continue
-        is_like_others = word == "NA" and has_short_codes
-        if _PROGRAMS_MARKERS.intersection([word, word.lower()]):
-            missing.append(word)
-        elif (word in missing_elsewhere) == is_like_others:
-            doubted.append(cell)
-        elif not is_like_others:
-            missing.append(word)
-    if not doubted:
-        return missing, None
-    if_missing = missing_flags(name, [*missing, *(cell.text for cell in doubted)])
-    if_category = missing_flags(name, missing or [""])
-    message = (
-        f"{doubted[0].quote(name)}, which could be a category or a missing value. Pass "
-        f"{if_missing} if it is missing, or {if_category} if it is a category."
-    )
-    return missing, Doubt(message, spares_inputs=True)
-
-
-def texts_alike_but_for_case(texts: pa.Array) -> tuple[list[str], bool]:
-    """Returns some texts that differ only in letter case, if any, and whether they are one word.
-
-    Male and MALE are one word. In short or mixed codes, such as Aa and aa, case may count.
-    """
-    if len(pc.utf8_lower(texts).unique()) == len(texts):
-        return [], True
-    spellings = collections.defaultdict(list)
-    for text in texts.to_pylist():
-        spellings[text.lower()].append(text)
-    first_word: list[str] = []
-    for lower, alike in spellings.items():
-        if len(alike) > 1:
-            usual_cases = {lower, lower.upper(), lower.title(), lower.capitalize()}
-            if len(lower) <= 3 or len(set(lower)) <= 2 or not usual_cases.issuperset(alike):
-                return alike, False
-            first_word = first_word or alike
-    return first_word, True
-
-
 def sentinel_doubt(name: str, results: ParserResults) -> Doubt | None:
     """Returns a doubt if a column's least or greatest number may stand for "not measured".
 
@@ -122,14 +65,15 @@ def sentinel_doubt(name: str, results: ParserResults) -> Doubt | None:
         count = results.extreme_counts[value]
         is_measured = len(others) >= _MIN_MEASURED_VALUES
         is_far = distance > _FAR or (is_measured and value < 0 <= float(others.min()))
-        repeats = count >= _MIN_REPEATS and count > 2 * np.sum(results.sample == others[0])
+        repeats = count >= _MIN_REPEATS
         if _NINES.fullmatch(f"{value:.15g}"):
             is_price = others[0] % 10 == 9  # As 999 is, beside 799.
             is_doubted = is_far or (repeats and distance > _APART and not is_price)
             is_rare_code = value >= 999 and _MIN_REPEATS <= count < results.parsed_count / 2
-            stops_inputs = is_far and (value < 0 or is_rare_code)
+            stops_inputs = is_far and (value <= -99 or is_rare_code)
         else:
-            is_doubted = is_far and repeats and is_measured and value.is_integer()
+            is_spike = repeats and count > 2 * np.sum(results.sample == others[0])
+            is_doubted = is_far and is_spike and is_measured and value.is_integer()
             stops_inputs = False
         if is_doubted:
             cell = results.extremes[value]

@@ -107,6 +107,12 @@ def test_letter_case_is_asked_about_where_it_may_count(read, cells, targets):
     assert all(set(values(source)["x"]) == set(cells) for source in sources)
 
 
+def test_a_named_word_is_missing_in_other_data_too(read):
+    trained = read({"x": cycle("unknown", "NA", "red")}, "--missing=x:unknown").schema
+    hints = vars(hints_for_other_data(DataOptions().hints(), trained))
+    assert values(read({"x": cycle("unknown", "NA")}, **hints))["x"][:2] == ["", "NA"]
+
+
 def test_sloppy_letter_case_in_an_input_stops_nothing(read):
     source = read({"x": cycle("Male", "MALE", "female")})
     source.check()
@@ -123,6 +129,7 @@ def test_sloppy_letter_case_in_an_input_stops_nothing(read):
         (marked(9999), True),
         (marked(99999, np.arange(60) * 700), False),
         (marked(-200), False),
+        (marked(-9, cycle(1, 2, 3, 4, 5)), False),
         (marked(-1, MEASURED * 100), False),
         (marked(99, cycle(1, 2, 3, 4, 5)), False),
         (marked(-999, marked(-998, every=7)), True),
