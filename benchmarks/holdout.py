@@ -17,7 +17,7 @@ from benchmarks.starts import seconds_to_first_step
 from benchmarks.workspace import Workspace
 from data_io.base.console import silenced
 from data_io.images import image_files
-from data_io.splitting import ties
+from data_io.splitting import plan
 from tasks.arrays import Arrays
 from tasks.classification import ImageClassification
 from trainer.jobs.setup.sources import open_sources
@@ -65,7 +65,7 @@ def _seconds_of_search(task: trainer.Task, data: Path) -> float:
         return call
 
     with (
-        mock.patch.object(ties, "find_ties", timed(ties.find_ties, time.perf_counter)),
+        mock.patch.object(plan, "plan_holdout", timed(plan.plan_holdout, time.perf_counter)),
         mock.patch.object(
             image_files, "hash_image", timed(image_files.hash_image, time.thread_time)
         ),

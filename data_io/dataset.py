@@ -20,14 +20,14 @@ from data_io.hints import SIXTEEN_BITS, BoxFrame, ColumnKind, Hints, Layout, ref
 from data_io.inspection.account import Account
 from data_io.packing import image_cache
 from data_io.schema import MASK, Schema
-from data_io.sources import groups, holdout
+from data_io.sources import groups
 from data_io.sources.arrays.source import ArraySource
 from data_io.sources.joined import Joined
 from data_io.sources.protocols import Columnar, Packable, Storage, group_numbers, metadata
 from data_io.sources.source import Source
 from data_io.sources.tfrecord.schemas import RecordFields
 from data_io.sources.views import Renumbered
-from data_io.splitting import ties
+from data_io.splitting import choosing, plan
 from data_io.storage import files
 from data_io.tabular.parts import is_dataframe
 
@@ -73,7 +73,7 @@ class DataOptions:
     """
 
     train_splits: Sequence[str] = (TRAIN,)
-    holdout: ProportionBelowOne = holdout.DEFAULT_FRACTION
+    holdout: ProportionBelowOne = choosing.DEFAULT_FRACTION
     skip_bad: bool = False
     skip_budget: NonNegativeInt | None = None
     fields: RecordFields = dataclasses.field(default_factory=RecordFields)
@@ -87,7 +87,7 @@ class DataOptions:
     columns: Mapping[str, ColumnKind] = dataclasses.field(default_factory=dict)
     missing_values: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     encoding: str | None = None
-    holdout_by: str = ties.AUTO
+    holdout_by: str = plan.AUTO
     score_trained_examples: bool = False
 
     def __post_init__(self) -> None:

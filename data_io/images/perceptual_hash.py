@@ -40,13 +40,17 @@ def close_pairs(hashes: np.ndarray, max_distance: int) -> np.ndarray:
     To take n log n time, it sorts the hashes by each of their bytes in turn and those that follow,
     and compares only neighbours. So it may miss a pair, more often the further apart that is.
     """
-    pairs = [np.zeros((0, 3), np.int64)]
+    pairs = [np.zeros((0, 3), np.int32)]
     for order in _sorted_orders(hashes):
         in_order = hashes[order]
-        for offset in range(1, _NEIGHBOURS_COMPARED + 1):
-            distances = _count_bits(in_order[offset:] ^ in_order[:-offset])
-            close = np.flatnonzero(distances <= max_distance)
-            pairs.append(np.stack([order[close], order[close + offset], distances[close]], axis=1))
+        distances = np.full((_NEIGHBOURS_COMPARED, len(order)), max_distance + 1, np.int16)
+        for offset, row in enumerate(distances, 1):
+            row[:-offset] = _count_bits(in_order[offset:] ^ in_order[:-offset])
+        # One partner for each hash in each pass keeps clusters connected, and bounds the memory.
+        least = distances.min(axis=0)
+        close = np.flatnonzero(least <= max_distance)
+        partners = close + 1 + distances[:, close].argmin(axis=0)
+        pairs.append(np.stack([order[close], order[partners], least[close]], 1, dtype=np.int32))
     return np.concatenate(pairs)
 
 

@@ -49,6 +49,6 @@ def _pairs(source: Source, train: Source) -> np.ndarray:
     if keys is None:
         keys = np.concatenate([each.digests() for each in sources])
     first_image = len(keys) - len(source)
-    counts = (images >= first_image) & (likes < len(train)) & (keys[images] != keys[likes])
-    indexes, closest = np.unique(images[counts], return_index=True)
-    return np.stack([indexes - first_image, likes[counts][closest]])
+    is_listed = (images >= first_image) & (likes < len(train)) & (keys[images] != keys[likes])
+    indexes, closest = np.unique(images[is_listed], return_index=True)
+    return np.stack([indexes - first_image, likes[is_listed][closest]])

@@ -22,7 +22,7 @@ from data_io.sources.source import Source
 from data_io.sources.tfrecord import packed
 from data_io.sources.tfrecord.examples import Values
 from data_io.sources.tfrecord.index import ORIGINAL_DIGEST
-from data_io.splitting.ties import Examples
+from data_io.splitting.inputs import HoldoutInputs
 
 
 class ImageOptions(NamedTuple):
@@ -49,14 +49,14 @@ class SplitToPack:
         schema: What its records will hold.
         size: The number of its examples, bad ones included.
         groups: Each example's group, if there are groups.
-        examples: Returns what a holdout is chosen from, which may take reading them all.
+        holdout_inputs: Returns what a holdout is chosen from, which may take reading them all.
         records: From sorted indexes to (index, record) for each of them that is not bad.
     """
 
     schema: Schema
     size: int
     groups: np.ndarray | None
-    examples: Callable[[], Examples]
+    holdout_inputs: Callable[[], HoldoutInputs]
     records: Callable[[np.ndarray], Iterator[tuple[int, ConvertedRecord]]]
 
 
@@ -86,21 +86,21 @@ def split_from_source(source: Source, image_options: ImageOptions, faults: Fault
             original_digest = int(source_digests()[index]) if has_image else 0
             yield Job(index, source.where(index), size, (values, original_digest))
 
-    def examples() -> Examples:
+    def holdout_inputs() -> HoldoutInputs:
         if not packable.needs_packing:
-            return Examples(source_digests(), source.labels(), {}, source)
+            return HoldoutInputs(source_digests(), source.labels(), {}, source)
         if has_image:
-            return Examples(source_digests(), source.labels(), {})
+            return HoldoutInputs(source_digests(), source.labels(), {})
         # TensorFlow cannot read this source, so the digests are of the records as they are stored.
         contents = (repr(values).encode() for _, values in packable.stored())
         stored_digests = np.fromiter(map(digests.digest_bytes, contents), np.uint64)
-        return Examples(stored_digests, source.labels(), {})
+        return HoldoutInputs(stored_digests, source.labels(), {})
 
     return SplitToPack(
         schema=schema,
         size=len(source),
         groups=protocols.group_numbers(source),
-        examples=examples,
+        holdout_inputs=holdout_inputs,
         records=lambda indexes: convert_all(convert, jobs(indexes), faults),
     )
 

@@ -33,7 +33,7 @@ from data_io.sources import digests, groups, holdout, protocols
 from data_io.sources.tfrecord import schemas
 from data_io.sources.tfrecord.examples import Values
 from data_io.splitting import near_duplicates
-from data_io.splitting.ties import Examples
+from data_io.splitting.inputs import HoldoutInputs
 from data_io.storage import files
 
 
@@ -63,12 +63,12 @@ def split_from_listing(
         covers_all_data = len(indexes) >= len(listing.items)
         return convert_all(converter.convert, jobs, faults, covers_all_data=covers_all_data)
 
-    def examples() -> Examples:
+    def holdout_inputs() -> HoldoutInputs:
         labels = None
         if LABEL in converter.schema.fields:
             labels = np.array([converter.label_by_name[item.label or ""] for item in items])
         hashes = _from_files(items, near_duplicates.hash_image_file, (WORDS,))
-        return Examples(file_digests(items), labels, metadata(listing, items, hashes))
+        return HoldoutInputs(file_digests(items), labels, metadata(listing, items, hashes))
 
     group_numbers = None
     if listing.has_groups:
@@ -77,7 +77,7 @@ def split_from_listing(
         schema=converter.schema,
         size=len(items),
         groups=group_numbers,
-        examples=examples,
+        holdout_inputs=holdout_inputs,
         records=records,
     )
 

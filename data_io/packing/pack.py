@@ -13,11 +13,11 @@ from data_io.formats.boxes import NOTES
 from data_io.formats.listing import Listing
 from data_io.packing import listings
 from data_io.packing.conversion import ImageOptions, SplitToPack, split_from_source
-from data_io.sources import groups, holdout
+from data_io.sources import groups
 from data_io.sources.source import Source
 from data_io.sources.tfrecord import packed
 from data_io.sources.tfrecord.examples import Values
-from data_io.splitting import ties
+from data_io.splitting import choosing, plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,9 +34,9 @@ class PackOptions:
 
     max_side: int | None = None
     decoded: bool = False
-    holdout: float = holdout.DEFAULT_FRACTION
+    holdout: float = choosing.DEFAULT_FRACTION
     shard_bytes: tuple[int, int] = packed.SHARD_BYTES
-    holdout_by: str = ties.AUTO
+    holdout_by: str = plan.AUTO
 
 
 def pack(
@@ -103,12 +103,14 @@ def _plan_output_splits(
     if TRAIN not in splits or VALIDATION in splits or not options.holdout:
         return outputs
     train = splits[TRAIN]
-    examples = train.examples()
-    found_ties = ties.find_ties(examples, options.holdout_by, train.groups)
-    held_out = found_ties.choose(examples, options.holdout, ranks=None)
+    inputs = train.holdout_inputs()
+    planned = plan.plan_holdout(inputs, options.holdout, options.holdout_by, train.groups)
+    held_out = planned.indexes
+    if held_out is None:
+        held_out = choosing.choose_by_content(inputs.digests, options.holdout, inputs.labels)
     if len(held_out):
-        say(f"The validation split is {found_ties.description}.")
-        train = dataclasses.replace(train, schema=groups.with_ids(train.schema, found_ties.ids))
+        say(f"The validation split is {planned.description}.")
+        train = dataclasses.replace(train, schema=groups.with_ids(train.schema, planned.ids))
         outputs[TRAIN] = (train, np.delete(np.arange(train.size), held_out))
         outputs[VALIDATION] = (train, held_out)
     return outputs

@@ -1,7 +1,7 @@
 """Finding the columns that tie rows together: one that names a customer, or one that is the time.
 
-Both are one question, which an analysis of variance answers on a sample: do rows that share a
-value, or are close in time, have more alike targets than other rows?
+Where a column's name does not settle it, an analysis of variance on a sample does: do rows that
+share a value, or are close in time, have more alike targets than other rows?
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import fdtrc
 
+from data_io.base.splits import words_of
 from data_io.schema import Example
 
 # The last word of a column's name, apart from any of `_ID_WORDS`, if it names a group.
@@ -38,6 +39,7 @@ _SIGNIFICANCE = 1e-4
 _TARGET_SHARE_BY_GROUP = 0.1
 _INPUT_SHARE_BY_GROUP = 0.5
 _TARGET_SHARE_BY_TIME = 0.02
+_FIXED_TARGET_SHARE = 0.9
 _MIN_SHARE_IN_ORDER = 0.8
 _LONG_PERIODS = 3
 
@@ -48,17 +50,17 @@ class _Column:
 
     levels: np.ndarray
     is_ordered: bool
-    is_scalar: bool
+    is_fractional: bool
 
     @classmethod
     def from_values(cls, values: np.ndarray) -> "_Column":
         is_text = values.dtype == object
-        is_scalar = values.ndim == 1
         if is_text:
             values = np.where(values == b"", np.nan, values)
-        elif not is_scalar:
+        elif values.ndim > 1:
             values = values.reshape(len(values), -1).mean(axis=1)
-        return cls(pd.factorize(values, sort=not is_text)[0], not is_text, is_scalar)
+        levels, distinct = pd.factorize(values, sort=not is_text)
+        return cls(levels, not is_text, is_fractional=not is_text and bool(np.any(distinct % 1)))
 
     @property
     def level_count(self) -> int:
@@ -67,8 +69,8 @@ class _Column:
     def explains(self, other: "_Column") -> float:
         """Returns the share of `other`'s variance that this column explains as a set of labels.
 
-        That is beyond what a number explains by its size. Close weights mean alike things, and
-        close customer numbers do not.
+        For numbers, the baseline merges neighbouring values, so that a smooth trend counts for
+        nothing. Close weights mean alike things, and close customer numbers do not.
         """
         coarser = self.levels // 2 if self.is_ordered else np.zeros_like(self.levels)
         return _share_explained(other, self.levels, coarser)
@@ -85,11 +87,14 @@ class ColumnSample:
         self._row_count = row_count
 
     def group_columns(
-        self, candidates: Sequence[str], is_needed: Callable[[str], bool], has_images: bool
+        self,
+        candidates: Sequence[str],
+        is_named_input: Callable[[str], bool],
+        has_other_inputs: bool,
     ) -> list[str]:
         """Returns the candidates that name groups, those that are named for it first.
 
-        A column's name is enough, unless the task needs the column as it needs the users of a
+        A column's name is enough, unless the user named it as an input, as with the users of a
         recommender. Any other column must have many values, whose rows are alike both in their
         targets and in another input, by which a model would recognise them.
         """
@@ -102,20 +107,25 @@ class ColumnSample:
             if column.level_count < least_levels or not has_repeats:
                 return False
             if is_named_for_groups(name):
-                return not is_needed(name) or has_images or self._ties_an_input(name)
-            if not self._has_many_small_groups(column) and _words(name)[-1] != "id":
+                if column.is_fractional:  # Such as the litres of an `engine`.
+                    return False
+                return not is_named_input(name) or has_other_inputs or self._ties_an_input(name)
+            if not self._has_many_groups(name) and _words(name)[-1] != "id":
                 return False
             if not self._targets:  # As with boxes and masks.
-                return has_images and _words(name)[-1] == "id" and not is_needed(name)
-            ties_a_target = self.target_share(name) >= _TARGET_SHARE_BY_GROUP
-            return ties_a_target and (has_images or self._ties_an_input(name))
+                return has_other_inputs and _words(name)[-1] == "id" and not is_named_input(name)
+            ties_a_target = max(map(column.explains, self._targets)) >= _TARGET_SHARE_BY_GROUP
+            return ties_a_target and (has_other_inputs or self._ties_an_input(name))
 
-        names = [name for name in candidates if self._columns[name].is_scalar]
-        return sorted(filter(names_groups, names), key=lambda name: not is_named_for_groups(name))
+        return sorted(
+            filter(names_groups, candidates), key=lambda name: not is_named_for_groups(name)
+        )
 
-    def target_share(self, name: str) -> float:
-        """Returns the greatest share of a target's variance that a column's values explain."""
-        return max(map(self._columns[name].explains, self._targets), default=0.0)
+    def fixes_a_target(self, name: str) -> bool:
+        """Returns whether a target is all but the same in the rows that share a column's value."""
+        levels = self._columns[name].levels
+        shares = (_share_explained(each, levels, np.zeros_like(levels)) for each in self._targets)
+        return max(shares, default=0.0) >= _FIXED_TARGET_SHARE
 
     def time_column(self, candidates: Sequence[str], dates: Collection[str]) -> str | None:
         """Returns the date or time with which a target moves most, if any moves."""
@@ -127,12 +137,14 @@ class ColumnSample:
         best = max(shares, key=shares.__getitem__, default=None)
         return best if best and shares[best] >= _TARGET_SHARE_BY_TIME else None
 
-    def _has_many_small_groups(self, column: _Column) -> bool:
+    def _has_many_groups(self, name: str) -> bool:
         """Tells such a column from a category, and from a measurement that repeats now and then."""
+        column = self._columns[name]
         sampled_share = len(column.levels) / self._row_count
         repeated_share = (1 - column.level_count / np.sum(column.levels >= 0)) / sampled_share
-        least_levels = max(_MIN_LEVELS_WITHOUT_A_NAME, math.isqrt(self._row_count))
-        return column.level_count >= least_levels and bool(repeated_share >= _MIN_REPEATED_SHARE)
+        if column.level_count < _MIN_LEVELS_WITHOUT_A_NAME or repeated_share < _MIN_REPEATED_SHARE:
+            return False
+        return column.level_count >= math.isqrt(self._row_count) or self.fixes_a_target(name)
 
     def _ties_an_input(self, name: str) -> bool:
         others = (column for other, column in self._others.items() if other != name)
@@ -140,7 +152,7 @@ class ColumnSample:
 
     def _is_time(self, name: str, is_date: bool) -> bool:
         column = self._columns[name]
-        if not (column.is_ordered and column.is_scalar) or column.level_count < _MIN_LEVELS:
+        if not column.is_ordered or column.level_count < _MIN_LEVELS:
             return False
         if is_date:
             return _BIRTH_WORDS.isdisjoint(_words(name))
@@ -171,7 +183,7 @@ def is_named_for_groups(name: str) -> bool:
 
 
 def _words(name: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)] or [name]
+    return words_of(name) or [name]
 
 
 def _share_explained(column: _Column, fine: np.ndarray, coarse: np.ndarray) -> float:

@@ -1,6 +1,5 @@
 """Finding the examples that are to be scored, and are copies of training examples."""
 
-import math
 from collections.abc import Collection
 
 import numpy as np
@@ -12,29 +11,32 @@ from data_io.sources.source import Source
 from data_io.splitting import near_duplicates
 
 _SAMPLE_ROWS = 1000
-_POSSIBLE_ROWS_PER_ROW = 100
-_LARGEST_CATEGORY_BYTES = 64
+_LARGEST_ROW_BYTES = 1024
+_MIN_EXPECTED_EQUALS = 0.01
 _SAME_PHOTO = 16  # A Hamming distance between perceptual hashes.
 _MOST_COPIES = 4
 
 
-def repeats_by_chance(train: Source, targets: Collection[str]) -> bool:
-    """Returns whether so few inputs are possible that new examples, too, would equal old ones.
+def are_duplicates_expected(train: Source, targets: Collection[str]) -> bool:
+    """Returns whether new examples, too, would often equal old ones, and so those are no copies.
 
-    That is so with a few categories or small counts. Equal examples are then not copies.
+    That is so if the inputs are a few categories, flags or small counts.
     """
-    inputs = [name for name in train.schema.fields if name not in targets]
-    if not inputs or train.select(inputs).example_bytes > _LARGEST_CATEGORY_BYTES * len(inputs):
+    names = [name for name in train.schema.fields if name not in targets]
+    inputs = train.select(names or train.schema.fields)
+    fields = inputs.schema.fields.values()
+    if any(None in field.shape for field in fields) or inputs.example_bytes > _LARGEST_ROW_BYTES:
         return False
-    chunks = [chunk for _, chunk in holdout.sample(train.select(inputs), _SAMPLE_ROWS).scan()]
-    distinct_counts = []
-    for name in inputs:
-        if None in train.schema.fields[name].shape:
-            return False
+    chunks = [chunk for _, chunk in holdout.sample(inputs, _SAMPLE_ROWS).scan()]
+    expected_equals = float(len(train))  # For one new example, if the columns are independent.
+    for name in inputs.schema.fields:
         values = np.concatenate([chunk[name] for chunk in chunks])
-        distinct_counts += [len(np.unique(cells)) for cells in values.reshape(len(values), -1).T]
-    every_value_repeats = 2 * max(distinct_counts, default=0) <= len(values)
-    return every_value_repeats and math.prod(distinct_counts) <= _POSSIBLE_ROWS_PER_ROW * len(train)
+        for cells in values.reshape(len(values), -1).T:
+            shares = np.unique(cells, return_counts=True)[1] / len(cells)
+            if 2 * len(shares) > len(cells):  # It is a measurement or a text.
+                return False
+            expected_equals *= np.sum(shares**2)
+    return bool(expected_equals >= _MIN_EXPECTED_EQUALS)
 
 
 def digests_of_resaved_images(train: Source, scored: Source) -> np.ndarray:

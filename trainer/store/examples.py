@@ -38,12 +38,12 @@ class RunExamples:
     Attributes:
         trained: The sorted digests of the training examples, and of known copies of them.
         held_out: The examples that were held out for validation.
-        repeat_by_chance: Whether so few examples are possible that an equal one is no copy.
+        expects_duplicates: Whether so few examples are possible that an equal one is no copy.
     """
 
     trained: np.ndarray
     held_out: HeldOut
-    repeat_by_chance: bool = False
+    expects_duplicates: bool = False
 
     def count_in(self, source: Source) -> int:
         """How many of the source's examples the run has trained on."""
@@ -52,7 +52,7 @@ class RunExamples:
     def unseen_part_of(self, source: Source) -> Source | None:
         """Returns the source without the copies of training examples, or None if all are such."""
         is_trained = digests.isin_sorted(source.digests(), self.trained)
-        if self.repeat_by_chance or not is_trained.any():
+        if self.expects_duplicates or not is_trained.any():
             return source
         return None if is_trained.all() else holdout.subset(source, np.flatnonzero(~is_trained))
 
@@ -72,7 +72,7 @@ class RunExamples:
                 held_from=self.held_out.digest,
                 description=self.held_out.description,
                 groups=self.held_out.groups,
-                repeat_by_chance=self.repeat_by_chance,
+                expects_duplicates=self.expects_duplicates,
             )
 
     @classmethod
@@ -95,5 +95,5 @@ class RunExamples:
                 description=str(arrays.get("description", "")),
                 groups=arrays.get("groups", HeldOut().groups),
             )
-            return cls(arrays["trained"], held_out, bool(arrays.get("repeat_by_chance")))
+            return cls(arrays["trained"], held_out, bool(arrays.get("expects_duplicates")))
         return None

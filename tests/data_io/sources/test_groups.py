@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from data_io.base.errors import UserError
-from data_io.sources import groups, holdout, protocols
+from data_io.sources import groups, protocols
+from data_io.splitting import choosing
 from tests import samples
 
 PATTERN = r"part(\d+)_"
@@ -21,7 +22,7 @@ def test_whole_groups_are_held_out_with_their_copies_and_no_class_loses_all(seed
     group = rng.permutation(np.repeat(np.arange(40), rng.integers(1, 7, 40)))
     labels, digests = np.minimum(group // 3, 2), rng.integers(1 << 60, size=len(group), dtype="u8")
     digests[np.argmax(group == 20)] = digests[np.argmax(group == 30)]
-    held = holdout.choose_by_group(
+    held = choosing.choose_by_group(
         groups.merged(groups.number_groups(map(str, group)), digests), fraction, labels
     )
     kept = np.delete(np.arange(len(group)), held)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_io.sources import holdout
+from data_io.splitting import choosing
 from data_io.storage import spill
 
 NUMBERS = st.lists(st.integers(0, 30), max_size=60).map(lambda x: np.array(x, np.uint64))
@@ -26,9 +26,9 @@ def test_distinct_values_are_numpys(first, second):
 
 @given(NUMBERS.filter(len), st.floats(0.05, 0.6))
 def test_the_holdout_does_not_depend_on_the_blocks(digests, fraction):
-    at_once = holdout.choose_by_content(digests, fraction, None)
+    at_once = choosing.choose_by_content(digests, fraction, None)
     with small_blocks():
-        np.testing.assert_array_equal(holdout.choose_by_content(digests, fraction, None), at_once)
+        np.testing.assert_array_equal(choosing.choose_by_content(digests, fraction, None), at_once)
 
 
 @pytest.mark.parametrize("values", [np.arange(40).reshape(5, 8).T, np.array("text"), np.zeros(0)])

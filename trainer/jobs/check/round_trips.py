@@ -52,7 +52,7 @@ def _sample(rehearsal: Rehearsal) -> Source | None:
     if source is None:
         return None
     indexes = np.sort(holdout.shuffled_indexes(len(source), min(len(source), _SAMPLE_SIZE)))
-    _, sample = holdout.split(source, 0, indexes)
+    _, sample = holdout.split(source, indexes)
     return sample
 
 

@@ -29,7 +29,7 @@ from trainer.jobs.setup.sources import (
     from_splits,
     leaves_out_trained,
 )
-from trainer.jobs.setup.splits import open_splits
+from trainer.jobs.setup.splits import open_splits, with_task_fields
 from trainer.store import record
 from trainer.store.examples import RunExamples
 from trainer.store.record import RunRecord
@@ -97,6 +97,7 @@ def _find_examples(
     # A program that hands over arrays or a table means those very rows, unless it names the split.
     if wants_validation and VALIDATION not in splits and (split or data_path(data)):
         with contextlib.suppress(UserError):  # It is not the data that the run held part of.
+            _require_as_many_examples(task, run, folder, splits)
             held_out = _divide_as_the_run_did(task, run, folder, splits).validation
             if held_out is not None:
                 return ScoredData(_unseen_part(task, run, folder, data, held_out), OWN_VALIDATION)
@@ -233,6 +234,18 @@ def _open_recorded_path(
         return open_splits(task, path, options, hints)
     except UserError as error:
         raise UserError(f"{error.message} If the run's data has moved, pass --data.") from error
+
+
+def _require_as_many_examples(
+    task: Task, run: RunRecord, folder: str, splits: Mapping[str, Source]
+) -> None:
+    """Spares other data the search for groups, which may have to decode every image."""
+    options = run.stored_settings().data
+    examples = RunExamples.load(folder)
+    if examples and len(examples.held_out.indexes) and not options.mix:
+        source = with_task_fields(task, dataset.training_source(splits, options), options)
+        if len(source) != run.identity["data"]["examples"] + len(examples.held_out.indexes):
+            raise UserError("This is not the data that the run divided.")
 
 
 def _divide_as_the_run_did(

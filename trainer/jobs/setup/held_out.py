@@ -1,12 +1,13 @@
 """Choosing which training examples to validate on, for data that has no validation split."""
 
 from data_io.base import json_values
-from data_io.base.errors import UserError
+from data_io.base.errors import UserError, abridged
 from data_io.base.optional import with_defaults
 from data_io.dataset import DataOptions
 from data_io.sources import groups, protocols
 from data_io.sources.source import Source
-from data_io.splitting import ties
+from data_io.splitting import choosing, plan
+from data_io.splitting.inputs import HoldoutInputs
 from tasks.base import Task
 from tasks.protocols import DataPreferences
 from trainer.jobs.setup.bad_examples import naming_bad_examples
@@ -46,7 +47,7 @@ def _digest_of_choice(train: Source, options: DataOptions) -> str:
     chosen_with = [train.fingerprint(), options.holdout]
     if options.group:
         chosen_with.append(options.group)
-    if options.holdout_by != ties.AUTO:
+    if options.holdout_by != plan.AUTO:
         chosen_with.append(["by", options.holdout_by])
     return json_values.json_digest(chosen_with)
 
@@ -57,32 +58,35 @@ def _choose(
     train = with_task_fields(task, source, options)
     columnar = with_defaults(source, protocols.Columnar)
     readable = source.select(columnar.fields_in_step_with(next(iter(train.schema.fields))))
-    examples = ties.Examples(
+    inputs = HoldoutInputs(
         digests=train.digests(),
         labels=train.labels(),
         metadata=protocols.metadata(source),
         source=readable,
-        targets=with_defaults(task, DataPreferences).target_fields(),
-        is_needed=lambda column: _reads_even_as_an_id(task, source, column),
+        target_fields=with_defaults(task, DataPreferences).target_fields(),
+        is_named_input=lambda column: _reads_even_as_an_id(task, source, column),
     )
     holdout_by = options.holdout_by
-    if holdout_by == ties.AUTO and not rules.searches_for_ties:
-        holdout_by = ties.RANDOM
+    if holdout_by == plan.AUTO and not rules.searches_for_ties:
+        holdout_by = plan.RANDOM
     given_groups = protocols.group_numbers(train)
-    found_ties = ties.find_ties(examples, holdout_by, given_groups)
+    planned = plan.plan_holdout(inputs, options.holdout, holdout_by, given_groups)
+    indexes = planned.indexes
+    if indexes is None:
+        # Ranking by unused fields too lets tasks with other inputs be scored on the same rows.
+        has_unused_fields = readable.schema.fields.keys() != train.schema.fields.keys()
+        ranks = readable.digests() if has_unused_fields else None
+        indexes = choosing.choose_by_content(inputs.digests, options.holdout, inputs.labels, ranks)
 
-    # Ranking by unused fields too lets tasks with other inputs be scored on the same rows.
-    is_random = found_ties.groups is None and found_ties.times is None
-    has_unused_fields = readable.schema.fields.keys() != train.schema.fields.keys()
-    ranks = readable.digests() if is_random and has_unused_fields else None
-    indexes = found_ties.choose(examples, options.holdout, ranks)
-
-    ids = [name for name in found_ties.ids if not examples.is_needed(name)]
+    description = planned.description
+    ids = [name for name in planned.ids if not inputs.is_named_input(name)]
+    if former_inputs := [name for name in ids if name in train.schema.fields]:
+        description += f". New groups have new names, so {abridged(former_inputs)} is no input"
     source = source.with_schema(groups.with_ids(source.schema, ids))
     train = with_task_fields(task, source, options)
-    held_out = HeldOut(indexes, _digest_of_choice(train, options), found_ties.description)
-    if given_groups is None and found_ties.groups is not None:
-        held_out = held_out._replace(groups=found_ties.groups)
+    held_out = HeldOut(indexes, _digest_of_choice(train, options), description)
+    if given_groups is None and planned.groups is not None:
+        held_out = held_out._replace(groups=planned.groups)
     return train, held_out
 
 

@@ -15,7 +15,7 @@ from data_io.dataset import Data, DataOptions
 from data_io.hints import Hints
 from data_io.sources import groups, holdout, protocols, sizes
 from data_io.sources.source import Source
-from data_io.splitting import copies
+from data_io.splitting import choosing, copies, plan
 from data_io.storage import files, spill
 from tasks.adapter import Adapter
 from tasks.base import Task
@@ -53,7 +53,9 @@ class Sources:
                 copies.digests_of_resaved_images(train, each) for each in self.untrained_splits
             ]
             trained = spill.distinct(train.digests(), *resaved)
-            return RunExamples(trained, self.held_out, copies.repeats_by_chance(train, targets))
+            return RunExamples(
+                trained, self.held_out, copies.are_duplicates_expected(train, targets)
+            )
 
     def without_trained(self, examples: RunExamples) -> "Sources":
         """Leaves the examples that are trained on out of the validation data.
@@ -120,6 +122,11 @@ def open_sources(
     else:
         sources = _with_eval_data(task, splits, eval_data, options, hints)
 
+    if options.holdout_by not in (plan.AUTO, plan.RANDOM) and not len(sources.held_out.indexes):
+        raise UserError(
+            f"--holdout_by is '{options.holdout_by}', but nothing is held out, since there is "
+            "other validation data or --holdout is 0. Drop it."
+        )
     if options.mix and settings.input.service:
         raise UserError("The tf.data service cannot keep the shares of --mix. Drop one of the two.")
     train = sources.train
@@ -175,9 +182,11 @@ def from_splits(
         train = with_task_fields(task, source, options)
     elif rules.holds_out_by_content and options.holdout:
         train, held_out = choose_held_out(task, source, options, rules, stored)
-        train, validation = holdout.split(train, options.holdout, held_out.indexes)
+        train, validation = holdout.split(train, held_out.indexes)
     else:
-        train, validation = holdout.split(with_task_fields(task, source, options), options.holdout)
+        train = with_task_fields(task, source, options)
+        indexes = choosing.choose_by_position(len(train), options.holdout, train.labels())
+        train, validation = holdout.split(train, indexes, by_position=True)
 
     train = mix_in_other_data(task, train, validation, splits, options)
     if validation is not None:

@@ -36,7 +36,7 @@ def describe_start(assembly: Assembly, loop: Loop, trained_on: int | None) -> It
     if validation is not None and trained_on:
         yield (
             f"{trained_on:,} of the {len(validation):,} validation examples are in the training "
-            "data too, so their scores say little about new data."
+            "data too."
         )
 
     beginning = f"Resuming after step {step:,}" if step else "Starting"

@@ -88,7 +88,7 @@ def new_period(
     task = assembly.task
     validation = assembly.sources.validation
     trained_on = None
-    if examples and validation is not None and not examples.repeat_by_chance:
+    if examples and validation is not None:
         with naming_bad_examples(validation):
             trained_on = examples.count_in(validation)
     return Period(

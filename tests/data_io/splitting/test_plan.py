@@ -134,6 +134,37 @@ def test_parts_that_follow_each_other_are_held_out_whole_and_last():
     assert not set(train.part) & set(held.part)
 
 
+def test_a_few_large_groups_count_if_they_fix_the_target():
+    rng = np.random.default_rng(0)
+    store = rng.integers(0, 30, 3000)
+    table = pd.DataFrame({"store": [f"s{n}" for n in store], "x": rng.normal(size=3000)})
+    table["area"], table["y"] = rng.normal(size=(2, 30))[:, store]
+    train, held = sides(table, divide(table))
+    assert not set(train.store) & set(held.store)
+
+
+def test_a_measurement_with_a_groups_name_stays_an_input():
+    table = drifting().drop(columns="when").assign(engine=np.arange(1000) % 25 / 10 + 1)
+    assert "engine" in divide(table).train.schema.fields
+
+
+def test_classes_that_were_collected_in_turn_are_all_trained_on_and_scored():
+    table = drifting().assign(y=np.repeat(["a", "b", "c"], [500, 420, 80]))
+    _, held = sides(table, divide(table))
+    assert held.y.value_counts().to_dict() == {"a": 50, "b": 42, "c": 8}
+    assert held.index[:50].tolist() == list(range(450, 500))
+
+
+def test_a_time_that_cannot_divide_the_rows_or_the_groups_is_refused():
+    table = customers().assign(day=np.arange(1600), same=3.0)
+    with pytest.raises(trainer.UserError, match="most rows are at one time"):
+        divide(table, holdout_by="same")
+    with pytest.raises(trainer.UserError, match="most groups of --group begin early"):
+        divide(table, holdout_by="day", group="customer_id")
+    with pytest.raises(trainer.UserError, match="nothing is held out"):
+        divide(table, holdout_by="day", holdout=0)
+
+
 def test_flags_take_the_place_of_the_search():
     table = customers().assign(day=np.arange(1600))
     train, held = sides(table, divide(table, holdout_by="random"))

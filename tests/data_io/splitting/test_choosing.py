@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from data_io.sources import digests, holdout
 from data_io.sources.arrays.source import ArraySource
+from data_io.splitting import choosing
 from tests import samples
 from tests.samples import labels_by_name, opened, write, write_images
 
@@ -18,7 +19,7 @@ def held_out(examples, fraction):
     """Of (content, class) pairs."""
     found = np.array([digests.digest_bytes(repr(one).encode()) for one in examples], np.uint64)
     labels = np.array([label for _, label in examples])
-    return [examples[index] for index in holdout.choose_by_content(found, fraction, labels)]
+    return [examples[index] for index in choosing.choose_by_content(found, fraction, labels)]
 
 
 @given(EXAMPLES, st.floats(0.01, 0.9), st.randoms())
@@ -71,10 +72,11 @@ def test_a_rows_digest_never_changes():
 
 
 def test_holding_out_by_position_parts_the_examples_and_keeps_the_classes_in_proportion():
-    train, validation = holdout.split(ArraySource.from_memory({"n": np.arange(1003)}), 0.1)
+    held_out = choosing.choose_by_position(1003, 0.1, None)
+    train, validation = holdout.split(ArraySource.from_memory({"n": np.arange(1003)}), held_out)
     parts = [[int(e["n"]) for e in part.examples()] for part in (train, validation)]
     assert len(parts[1]) == 100
     assert sorted(parts[0] + parts[1]) == list(range(1003))
     labels = np.repeat([0, 1, 2, 3], [500, 50, 2, 1])
-    held_out = holdout.choose_by_position(553, 0.1, labels)
+    held_out = choosing.choose_by_position(553, 0.1, labels)
     assert np.bincount(labels[held_out], minlength=4).tolist() == [50, 5, 1, 0]
