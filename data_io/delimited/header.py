@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from data_io.base.console import say
 from data_io.base.errors import UserError
 from data_io.base.numbers import parse_number
 from data_io.base.text import clean_name
@@ -19,6 +20,9 @@ EXTENSIONS = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 DELIMITERS = "|\t;,"  # The first wins a tie, since commas also occur in numbers and in names.
 START_SIZE = 1 << 18
 _ROWS_TO_TRY = 200
+_MAX_PREAMBLE_ROWS = 30
+_MIN_CELLS_FOR_CATEGORIES = 10
+_TRAITS = (r"\d", " ", "[A-Z]", r"[^\w ]")  # What the values of a column of text may all have.
 _YEARS = range(1900, 2100)
 
 
@@ -63,7 +67,12 @@ def split_start(text: str) -> tuple[str, list[StartRow]]:
 
 def _split(text: str, delimiter: str) -> list[StartRow]:
     """Splits rows of any width, such as titles, which pyarrow cannot."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    first, *others = text.split("\n", _ROWS_TO_TRY)[:-1] or [""]
+    is_even = delimiter == "\t" and all(line.count("\t") == first.count("\t") for line in others)
+    quotechar = None if is_even and '"' not in first else '"'  # There, quotes may be just text.
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, quotechar=quotechar, skipinitialspace=True
+    )
     rows: list[StartRow] = []
     with contextlib.suppress(csv.Error):  # A fault is reported when the rows are read.
         for cells in itertools.islice(reader, _ROWS_TO_TRY):
@@ -75,14 +84,11 @@ def _split(text: str, delimiter: str) -> list[StartRow]:
 def find_header(path: str, text: str) -> Header:
     """Returns the first row that is as wide as most, and mostly filled. Rows above are titles.
 
-    Args:
-        path: The file, for messages.
-        text: Its first lines.
-
     Raises:
         UserError: If there is no such row, or it is like the rows below it.
     """
     delimiter, rows = split_start(text)
+    rows = _drop_preamble(path, rows)
     width_counts = collections.Counter(len(row.cells) for row in rows)
     usual_width = max(width_counts, key=lambda width: (width_counts[width], width), default=0)
     for index, row in enumerate(rows):
@@ -108,6 +114,35 @@ def find_header(path: str, text: str) -> Header:
     raise UserError(f"{path} has no header. Put the columns' names in its first line.")
 
 
+def _drop_preamble(path: str, rows: list[StartRow]) -> list[StartRow]:
+    """Drops comments, and pairs of a key and a value, which may be as wide as the header."""
+    for index, row in enumerate(rows[1:_MAX_PREAMBLE_ROWS], 1):
+        above, below = rows[:index], rows[index + 1 :]
+        are_comments = all(re.match("#[# ]", other.cells[0]) for other in above)
+        are_pairs = len(row.cells) == max(len(other.cells) for other in above) == 2
+        are_names = all(re.match(r"[^\W\d]", cell) for cell in row.cells)
+        is_new = len(set(row.cells)) == len(row.cells) and row.cells != rows[0].cells
+        if not (are_names and is_new and (are_comments or are_pairs)):
+            continue
+        are_unlike = _are_unlike(row.cells, below)
+        if are_comments:
+            # NumPy writes the header itself as a comment.
+            is_header = len(above[-1].cells) != len(row.cells) or any(are_unlike)
+            return rows[index:] if is_header and not _value_among_names(row.cells, below) else rows
+        is_set_off = row.line > above[-1].next_line or above[-1].cells[0].endswith(":")
+        is_set_off &= all(a.next_line == b.line for a, b in itertools.pairwise([row, *below]))
+        has_numbers = _has_word_above_numbers(row.cells, below)
+        if is_set_off and (has_numbers or all(are_unlike)):
+            say(f"{path}: the header is line {row.line}, and the lines above it are skipped.")
+            return rows[index:]
+        if has_numbers and all(are_unlike) and sum(len(other.cells) == 2 for other in above) > 1:
+            refuse_ambiguity(
+                f"{path}: line {row.line} seems to name the columns, and other rows precede it",
+                "If it is the header, delete the lines above it. If not, correct or delete it",
+            )
+    return rows
+
+
 def header_at(delimiter: str, row: StartRow, below: Sequence[StartRow]) -> Header:
     """Returns the header that starts at `row`. Two levels of names are joined, as in `price_mean`.
 
@@ -121,8 +156,13 @@ def header_at(delimiter: str, row: StartRow, below: Sequence[StartRow]) -> Heade
     second, third = below[:2]
     index_width = len(third.cells)
     names_index = index_width < len(row.cells) and not any(row.cells[1:index_width])
-    has_repeats = len(set(row.cells)) < len(row.cells) or not (row.cells[0] or second.cells[0])
-    if not (has_repeats or names_index) or not _has_word_above_numbers(second.cells, below[2:]):
+    has_index = names_index or not (row.cells[0] or second.cells[0])
+    # Without an index, only a name that is repeated above numbers shows a second level.
+    lower_names = [
+        lower if has_index or row.cells.count(upper) > 1 else ""
+        for upper, lower in zip(row.cells, second.cells, strict=True)
+    ]
+    if _numbers(second.cells) or not _has_word_above_numbers(lower_names, below[2:]):
         return Header(delimiter, names, row.next_line)
     levels = itertools.zip_longest(names, second.cells)
     names = ["_".join(filter(None, pair)) for pair in levels]
@@ -145,21 +185,25 @@ def _lacks_cell_for_row_names(delimiter: str, row: StartRow, below: Sequence[Sta
 
 def _value_among_names(names: Sequence[str], below: Sequence[StartRow]) -> str | None:
     """Returns a cell which suggests that `names` are a row like the others, if there is one."""
+    unlike_count = sum(_are_unlike(names, below))
     below = [row for row in below if row.cells != names]  # Joined files repeat the header.
     if _has_word_above_numbers(names, below):
         return None
-    numbers: list[float] = []
+    numbers = _numbers(names)
+    texts_like_column = []
     numbers_like_column = []
     for position, name in enumerate(names):
         cells = _column(below, position)
         if not _numbers([name]):
             if _without_digits(name) in map(_without_digits, cells):
-                return name
-            continue
-        numbers += _numbers([name])
-        values = _numbers(cells)
-        if values and 2 * min(values) - max(values) <= numbers[-1] <= 2 * max(values) - min(values):
-            numbers_like_column.append(name)
+                texts_like_column.append(name)
+        elif values := _numbers(cells):
+            spread = max(values) - min(values)
+            if min(values) - spread <= parse_number(name) <= max(values) + spread:
+                numbers_like_column.append(name)
+    # A column may be named for one of its classes, if the other names show that this is a header.
+    if len(texts_like_column) > unlike_count or re.search(r"\d", "".join(texts_like_column)):
+        return texts_like_column[0]
     # Positions, years and wavelengths may name columns, but then they rise from left to right.
     if numbers != sorted(set(numbers)):
         return next(name for name in names if _numbers([name]))
@@ -174,11 +218,32 @@ def _are_positions_or_years(numbers: Sequence[float]) -> bool:
     return numbers == list(range(len(numbers))) or are_years or (len(numbers) > 2 and steps == {1})
 
 
+def _are_unlike(names: Sequence[str], below: Sequence[StartRow]) -> list[bool]:
+    return [_is_unlike(name, _column(below, position)) for position, name in enumerate(names)]
+
+
+def _is_unlike(name: str, cells: Sequence[str]) -> bool:
+    """Returns whether a word lacks what nearly all cells have: a trait, or another of its kind."""
+    counts = collections.Counter(cells)
+    shares = [
+        sum(bool(re.search(trait, cell)) for cell in cells)
+        for trait in _TRAITS
+        if not re.search(trait, name)
+    ]
+    if name not in counts and len(cells) >= _MIN_CELLS_FOR_CATEGORIES:
+        shares.append(sum(count for count in counts.values() if count > 1))
+    return _is_word(name) and max(shares, default=0) > 0.9 * len(cells)
+
+
+def _is_word(cell: str) -> bool:
+    has_letter = re.search(r"[^\W\d]", cell)
+    return bool(has_letter and cell.lower() not in MISSING_VALUE_WORDS and not _numbers([cell]))
+
+
 def _has_word_above_numbers(names: Sequence[str], below: Sequence[StartRow]) -> bool:
     for position, name in enumerate(names):
-        is_word = re.search(r"[^\W\d]", name) and name.lower() not in MISSING_VALUE_WORDS
         cells = _column(below, position)
-        if is_word and not _numbers([name]) and len(_numbers(cells)) > 0.9 * len(cells):
+        if _is_word(name) and len(_numbers(cells)) > 0.9 * len(cells):
             return True
     return False
 

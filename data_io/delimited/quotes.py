@@ -15,8 +15,11 @@ from data_io.storage import text_files
 
 _BLOCK_SIZE = 1 << 22
 _MAX_ROW_SIZE = 1 << 24
-_STANDARD = r'"(?:[^"]|"")*"'
-_WITH_BACKSLASHES = r'"(?:[^"\\]|\\[\s\S])*"'  # As Spark and MySQL write.
+# A file has one of these ways of quoting. Each is the pattern of a quoted cell within one line.
+_STANDARD = r'"(?:[^"\n]|"")*"'
+_PADDED = rf" *{_STANDARD} *"
+_WITH_BACKSLASHES = r' *"(?:[^"\n\\]|\\[\s\S])*" *'  # As Spark and MySQL write.
+_LITERAL = r'[^\t\n]*"[^\t\n]*'  # Between tabs, a quote may be just text, as in GLUE's files.
 
 
 def standard_blocks(path: str, header: Header) -> Iterator[tuple[int, str]]:
@@ -26,48 +29,93 @@ def standard_blocks(path: str, header: Header) -> Iterator[tuple[int, str]]:
         UserError: If the file is not text, or its quotes are wrong.
     """
     line = header.first_row_line
+    quoting = _STANDARD
+    rest_sizes: list[int] = []
     rest = ""  # The start of a row that a quoted line break carries into the next block.
-    for block_line, block in text_files.read_blocks(path, _BLOCK_SIZE):
+    for index, block in enumerate(_blocks_below(path, header)):
+        if '"' in block and not rest_sizes:
+            quoting, rest_sizes = _choose_quoting(path, header)
+        text = rest + block
+        end = len(text) - (rest_sizes[index] if rest_sizes else 0)
+        rows, rest = text[:end], text[end:]
+        if rows:
+            yield line, _standardize(rows, quoting, header.delimiter)
+        line += rows.count("\n")
+
+
+def _blocks_below(path: str, header: Header) -> Iterator[str]:
+    for line, block in text_files.read_blocks(path, _BLOCK_SIZE):
         if not block.endswith("\n"):
             block += "\n"
-        if block_line < header.first_row_line:
-            block = block.split("\n", header.first_row_line - block_line)[-1]
-        rows, rest = _take_whole_rows(rest + block, header.delimiter)
-        if rows:
-            yield line, rows
-        line += rows.count("\n")
-        if len(rest) > _MAX_ROW_SIZE:
-            break
-    if rest:
-        raise UserError(
-            f"{path}, line {line}: a quote is not closed, or text follows the one that closes it. "
-            'Check its quotes: a value that has one is written like "13"" screen".'
-        )
+        yield block.split("\n", max(0, header.first_row_line - line))[-1]
 
 
-def _take_whole_rows(text: str, delimiter: str) -> tuple[str, str]:
-    """Returns the rows at the start of `text` that are quoted in one known way, and the rest."""
-    if '"' not in text:
-        return text, ""
-    rest_by_quoting = {}
+def _choose_quoting(path: str, header: Header) -> tuple[str, list[int]]:
+    """Returns the first quoting that fits all rows, and the size of each block's unfinished row."""
+    quotings = [_STANDARD] if header.delimiter == " " else [_STANDARD, _PADDED, _WITH_BACKSLASHES]
+    if header.delimiter == "\t":
+        quotings.append(_LITERAL)
+    bad_line = header.first_row_line
+    for quoting in quotings:
+        rest = ""
+        rest_sizes = []
+        line = header.first_row_line
+        for block in _blocks_below(path, header):
+            rest = _after_whole_rows(rest + block, quoting, header)
+            rest_sizes.append(len(rest))
+            line += block.count("\n")
+            if len(rest) > _MAX_ROW_SIZE:
+                break
+        if not rest:
+            return quoting, rest_sizes
+        if quoting != _LITERAL:
+            bad_line = max(bad_line, line - rest.count("\n"))
+    raise UserError(
+        f"{path}, line {bad_line}: a quote is not closed, or text follows the one that closes it. "
+        'Check its quotes: a value that has one is written like "13"" screen".'
+    )
+
+
+def _after_whole_rows(text: str, quoting: str, header: Header) -> str:
+    """Returns what follows the rows at the start of `text` that are quoted in that way."""
+    if quoting == _LITERAL:
+        return "" if _is_each_line_a_row(text, header) else text
+    delimiter = header.delimiter
     spaces = "" if delimiter == " " else " *"
-    padded = f"{spaces}{_STANDARD}{spaces}"
-    for quoted in (_STANDARD, padded, f"{spaces}{_WITH_BACKSLASHES}{spaces}"):
+
+    def after_rows(quoted: str) -> str:
         cell = rf'(?:{quoted}|{spaces}(?:[^ "{delimiter}\n][^{delimiter}\n]*)?)'
         rows = rf"\A(?:(?:{cell}[{delimiter}])*{cell}\n)*"
         # pyarrow's regular expressions take linear time, and are many times as fast as Python's.
-        rest_by_quoting[quoted] = pc.replace_substring_regex(pa.scalar(text), rows, "").as_py()
-        if not rest_by_quoting[quoted]:
-            break
-    quoted, rest = min(rest_by_quoting.items(), key=lambda item: len(item[1]))
-    rows = text.removesuffix(rest)
-    if quoted == _STANDARD:
-        return rows, rest
+        return pc.replace_substring_regex(pa.scalar(text), rows, "").as_py()
 
-    def standardize(match: re.Match[str]) -> str:
-        content = match[0].strip(" ")[1:-1]
-        if quoted != padded:
-            content = re.sub(r'\\(["\\])', r"\1", content).replace('"', '""')
-        return f'"{content}"'
+    # Quotes may not join lines that are all rows by themselves, as two ditto marks would.
+    may_be_prose = f"{delimiter} " in text or len(header.names) == 1
+    rest = after_rows(quoting)
+    if rest and (may_be_prose or not _is_each_line_a_row(text, header)):
+        return after_rows(_across_lines(quoting))
+    return rest
 
-    return re.sub(rf"(?<![^{delimiter}\n]){quoted}(?=[{delimiter}\n])", standardize, rows), rest
+
+def _across_lines(quoting: str) -> str:
+    return quoting.replace(r'[^"\n', '[^"')
+
+
+def _is_each_line_a_row(text: str, header: Header) -> bool:
+    widths = (line.count(header.delimiter) + 1 for line in text.split("\n") if line)
+    return all(width == len(header.names) for width in widths)
+
+
+def _standardize(rows: str, quoting: str, delimiter: str) -> str:
+    def standardize_cell(match: re.Match[str]) -> str:
+        if quoting == _PADDED:
+            return match[0].strip(" ")
+        content = match[0]
+        if quoting == _WITH_BACKSLASHES:
+            content = re.sub(r'\\(["\\])', r"\1", content.strip(" ")[1:-1])
+        return '"' + content.replace('"', '""') + '"'
+
+    if quoting == _STANDARD:
+        return rows
+    cell = rf"(?<![^{delimiter}\n]){_across_lines(quoting)}(?=[{delimiter}\n])"
+    return re.sub(cell, standardize_cell, rows)

@@ -11,22 +11,16 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from data_io.base.errors import UserError
+from data_io.delimited.footers import find_footer
 from data_io.delimited.header import Header, trim_cells
 from data_io.delimited.quotes import standard_blocks
 
 BadRowHandler = Callable[[str, str], None]  # Takes the row's place and the cause.
 
-_TOTALS_WORD = re.compile(
-    r"((grand |sub)?totals?|sum(me)?|gesamt\w*|average|mean|count|итого|合计|合計):?", re.I
-)
 _UNIT = re.compile(
     r"-*|[(\[]?(px|pixels?|[cmµ]?m|%|text|name|string|str|int|float|units?)[)\]]?|[(\[]\D*[)\]]",
     re.I,
 )
-_TWO_LETTERS = re.compile(r"[^\W\d]{2}")
-_WORD_THEN_SPACE = re.compile(r"[^\W\d]:? ")
-_FOOTER_ROWS = 5  # Only the last rows can be totals or notes.
-_MIN_COLUMNS_FOR_NOTES = 3  # In a narrower table, a row with one value is not unusual.
 _PADDING = " \t\xa0\u200b\ufeff\x1a"
 
 
@@ -36,7 +30,7 @@ class Rows(NamedTuple):
     lines: np.ndarray
     cells: pa.Table
 
-    def without(self, rows: Sequence[int] | np.ndarray) -> "Rows":
+    def drop_rows(self, rows: Sequence[int] | np.ndarray) -> "Rows":
         """Returns all but those rows."""
         if not len(rows):
             return self
@@ -68,29 +62,34 @@ def read_rows(
     def report(line: int, cause: str) -> None:
         on_bad_row(f"{path}, line {line}", cause)
 
-    def parse_blocks() -> Iterator[Rows]:
+    def parse_blocks(report: Callable[[int, str], None]) -> Iterator[Rows]:
         for line, text in standard_blocks(path, header):
-            rows, other_widths = _parse(path, line, text, header)
-            rows = rows.without(_rows_equal_to(rows.cells, [""] * len(header.names)))
+            rows, other_widths = _parse(line, text, header)
+            rows = rows.drop_rows(_rows_equal_to(rows.cells, [""] * len(header.names)))
             rows = _add_other_widths(rows, other_widths, header, allow_short_rows, report)
-            rows = rows.without(_rows_equal_to(rows.cells, header.names))
+            rows = rows.drop_rows(_rows_equal_to(rows.cells, header.names))
             if len(rows.lines):
                 yield rows
 
-    blocks = itertools.pairwise(itertools.chain(parse_blocks(), [Rows(np.zeros(0), None)]))
+    def read_all_but_last(count: int) -> Iterator[pa.Table]:
+        end_line = rows.lines[-count]
+        for block in parse_blocks(report=lambda line, cause: None):
+            yield block.cells.filter(block.lines < end_line)
+
+    blocks = itertools.pairwise(itertools.chain(parse_blocks(report), [Rows(np.zeros(0), None)]))
     for index, (rows, following) in enumerate(blocks):
         causes = {}
-        if index == 0 and all(_UNIT.fullmatch(cell) for cell in _cells_of(rows, 0)):
+        if index == 0 and _starts_with_units(rows.cells):
             causes[0] = "it is a row of units, and no example"
         if not len(following.lines):
-            causes |= _find_footer(rows, has_notes=not allow_short_rows)
+            causes |= find_footer(rows.cells, read_all_but_last, has_notes=not allow_short_rows)
         for row, cause in causes.items():
             report(rows.lines[row], cause)
         if len(causes) < len(rows.lines):
-            yield rows.without(list(causes))
+            yield rows.drop_rows(list(causes))
 
 
-def _parse(path: str, line: int, text: str, header: Header) -> tuple[Rows, dict[int, str]]:
+def _parse(line: int, text: str, header: Header) -> tuple[Rows, dict[int, str]]:
     """Returns the rows that are as wide as the header, and the text of each other by its line."""
     other_widths = {}
 
@@ -117,18 +116,8 @@ def _parse(path: str, line: int, text: str, header: Header) -> tuple[Rows, dict[
     if '"' in text and text.count("\n") > len(heights):
         heights[parsed] += sum(pc.count_substring(column, "\n").to_numpy() for column in cells)
         heights[list(other_widths)] += np.array([x.count("\n") for x in other_widths.values()], int)
-        _refuse_swallowed_rows(f"{path}, line {line + np.argmax(heights > 1)}", text, header)
     lines = line + heights.cumsum() - heights
     return Rows(lines[parsed], cells), {lines[row]: text for row, text in other_widths.items()}
-
-
-def _refuse_swallowed_rows(where: str, text: str, header: Header) -> None:
-    """Refuses quotes that join lines, as two ditto marks do, if every line is a row by itself."""
-    if f"{header.delimiter} " in text or len(header.names) == 1:  # It may be prose.
-        return
-    widths = (line.count(header.delimiter) + 1 for line in text.split("\n") if line)
-    if all(width == len(header.names) for width in widths):
-        raise UserError(f"{where}: a quote swallows the next rows. Check its quotes.")
 
 
 def _add_other_widths(
@@ -180,21 +169,9 @@ def _rows_equal_to(table: pa.Table, cells: Sequence[str]) -> np.ndarray:
     return rows
 
 
-def _cells_of(rows: Rows, row: int) -> list[str]:
-    return trim_cells(column[row].as_py() for column in rows.cells)
-
-
-def _find_footer(rows: Rows, has_notes: bool) -> dict[int, str]:
-    """Returns those of the last rows that are totals or notes, each with the cause."""
-    body_size = max(0, len(rows.lines) - _FOOTER_ROWS)
-    has_notes &= rows.cells.num_columns >= _MIN_COLUMNS_FOR_NOTES
-    causes = {}
-    for row in range(body_size, len(rows.lines)):
-        first, *others = [cell for cell in _cells_of(rows, row) if cell] or [""]
-        is_like_totals = _TOTALS_WORD.fullmatch(first) and not any(map(_TWO_LETTERS.search, others))
-        # If "total" or "mean" also starts a row of the body, it is a value.
-        if is_like_totals and first not in rows.cells[0][:body_size].to_pylist():
-            causes[row] = "it is a row of totals, and no example"
-        elif has_notes and not others and _WORD_THEN_SPACE.search(first):
-            causes[row] = "it is a note, and no example"
-    return causes
+def _starts_with_units(table: pa.Table) -> bool:
+    """Returns whether the first row has only units, and one of them stands above a number."""
+    columns = [[cell.strip(_PADDING) for cell in column[:2].to_pylist()] for column in table]
+    if len(table) < 2 or not all(_UNIT.fullmatch(first) for first, _ in columns):
+        return False
+    return any(first.strip("-") and re.match(r"\W?\d", second) for first, second in columns)

@@ -85,7 +85,16 @@ def test_quotes_are_read_as_spark_and_people_write_them(tmp_path, row, cells):
         ("n,town,\n1,York,\n2,Newport, Wales,\n3,Hull,\n", "line 3: it has 4 values"),
         ('a,b\n1,"x\ny"\n\n2,3,4\n5,6\n', "line 5: it has 3 values"),
         ('a,b\n1,2\n3,"x\n4,5\n', "line 3: a quote is not closed"),
-        ('a,b,c\n1,x,2\n3,",4\n5,",6\n', "line 3: a quote swallows"),
+        ('a,b,c\n1,x,2\n3,",4\n5,",6\n', "line 3: a quote is not closed"),
+        ('a\tb\n"Great" film\t1\nx\ty\t2\n', "line 2: a quote is not closed"),
+        ("x,x,age\n1,2,unknown\n3,4,30\n5,6,40\n7,8,50\n", "2 columns called 'x'"),
+        ("x,x,age\na,b,unknown\nc,d,30\ne,f,40\ng,h,50\n", "2 columns called 'x'"),
+        ("ham,See you at six\nspam,Win a prize\nham,On my way\n", "line 1 holds values"),
+        ("Site,Ulm\nBy,Ann\ntime,heat\n1,2.5\n2,3.5\n", "line 3 seems to name the columns"),
+        ("a,b,c\nx,1,2\ny,2,4\nAverage,1.5,3\n", "line 4: it is a row of totals"),
+        ("a;b;c\nx;1,5;0,2\ny;2,25;0,4\nSumme;3,75;0,3\n", "line 4: it is a row of totals"),
+        ("a,b,c\nx,1,2\ny,2,4\nTotal,3,6\nSource: a survey,,\n", "line 4: it is a row of totals"),
+        ("a,b,c\nx,1,2\ny,2,4\nSource: a survey,,\n", "line 4: it is a note"),
     ],
 )
 def test_a_doubtful_file_is_refused_at_its_line(tmp_path, content, message):
@@ -149,3 +158,62 @@ def test_a_compressed_file_is_read_unless_it_is_cut(tmp_path):
     assert len(opened(write(tmp_path / "t.csv.gz", content))["train"]) == 2
     with pytest.raises(UserError, match=r"t\.csv\.gz is cut off"):
         opened(write(tmp_path / "t.csv.gz", content[:-6]))
+
+
+@pytest.mark.parametrize("body", ["", "Good,100,4\n", "Good,100,3\nPoor,90,4\n" * 9])
+@pytest.mark.parametrize("row", ["Average,120,4", "Total,7,5", "New York,,", "Average,,", "M,-,-"])
+def test_a_last_row_that_sums_nothing_up_is_an_example(tmp_path, body, row):
+    assert read(tmp_path, f"grade,area,rooms\n{body}{row}\n")[1][-1] == row.split(",")
+
+
+def test_totals_are_those_of_all_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(quotes, "_BLOCK_SIZE", 20)
+    with pytest.raises(UserError, match="line 42: it is a row of totals"):
+        read(tmp_path, "a,b\n" + "x,3\n" * 40 + "Total,120\n")
+
+
+def test_a_first_value_that_is_spelled_like_a_unit_is_an_example(tmp_path):
+    assert read(tmp_path, "sex\nM\nF\n")[1] == [["M"], ["F"]]
+
+
+@pytest.mark.parametrize(
+    "rows", ["Win a prize,spam\nSee you,ham\n", "red,spam\nblue,ham\n" * 6, "A17,spam\nB2,ham\n"]
+)
+def test_a_column_may_be_named_for_one_of_its_classes(tmp_path, rows):
+    assert read(tmp_path, f"text,spam\n{rows}")[0] == ["text", "spam"]
+
+
+@pytest.mark.parametrize(
+    "start", ["# Made in Ulm, by Ann\n", "# a, b\n# c\n", "Site,Ulm\nYear,2020\n\n", "Site:,Ulm\n"]
+)
+@pytest.mark.parametrize("rows", ["1,2.5\n2,3.5\n", "Ulm,Very hot\nJena,Quite cold\n"])
+def test_comments_and_metadata_are_not_the_header(tmp_path, start, rows):
+    names, found, _ = read(tmp_path, f"{start}place,heat\n{rows}")
+    assert (names, len(found)) == (["place", "heat"], 2)
+
+
+@pytest.mark.parametrize("header", ["# x,y", "#,y", "x,y\n"])
+def test_a_header_may_start_like_a_comment_or_precede_an_empty_row(tmp_path, header):
+    assert len(read(tmp_path, f"{header}\n1,2\n3,1\n2,2\n")[1]) == 3
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Fine"', '"Great" film', '5" of it'],
+        ['"So, it, begins', "and, it, goes", 'and, so, ends"'],
+    ],
+)
+def test_quotes_between_tabs_may_be_just_text(tmp_path, monkeypatch, texts, size):
+    monkeypatch.setattr(quotes, "_BLOCK_SIZE", size)
+    rows = [[str(number), text] for number, text in enumerate(texts)]
+    content = "".join("\t".join(row) + "\n" for row in [["n", "text"], *rows])
+    assert read(tmp_path, content, "t.tsv")[:2] == (["n", "text"], rows)
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+def test_one_way_of_quoting_holds_for_a_whole_file(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(quotes, "_BLOCK_SIZE", size)
+    rows = read(tmp_path, "n,text\n" + r'1,"a\\b"' + "\n" + r'2,"5\" wide"')[1]
+    assert rows == [["1", r"a\b"], ["2", '5" wide']]
