@@ -1,7 +1,6 @@
 """A folder that Spark wrote gives the rows that Spark would read from it."""
 
 import datetime
-import json
 
 import pandas as pd
 import pyarrow as pa
@@ -21,10 +20,6 @@ def prices(path):
     return sorted(float(row["price"]) for row in opened(path)["train"].examples())
 
 
-def commit(folder, version, *actions):
-    write(folder / "_delta_log" / f"{version:020}.json", "\n".join(map(json.dumps, actions)))
-
-
 @pytest.mark.parametrize("extension", ["parquet", "csv"])
 def test_failed_attempts_and_markers_are_not_rows(tmp_path, extension):
     write_prices(tmp_path / f"part-0.{extension}", 1.5)
@@ -35,44 +30,16 @@ def test_failed_attempts_and_markers_are_not_rows(tmp_path, extension):
     assert prices(tmp_path) == prices(tmp_path / f"**/*.{extension}") == [1.5, 2.5]
 
 
-@pytest.fixture
-def delta(tmp_path):
-    folder = tmp_path / "sales"
-    for name, price in (("old", 1.5), ("new", 2.5), ("uncommitted", 3.5)):
-        write_prices(folder / f"town=Bad Ems/{name}.parquet", price)
-    old, new = ({"path": f"town=Bad%20Ems/{name}.parquet"} for name in ("old", "new"))
-    commit(folder, 0, {"protocol": {}}, {"add": old})
-    commit(folder, 1, {"remove": old}, {"add": new})
-    return folder
-
-
-@pytest.mark.parametrize("path", ["", "sales", "sales/town=Bad Ems", "sales/*/*.parquet"])
-def test_a_delta_table_has_the_files_that_its_log_leaves(delta, path):
-    assert prices(delta.parent / path) == [2.5]
-
-
+@pytest.mark.parametrize("path", ["", "sales", "sales/town=Ulm", "sales/*/*.parquet"])
 @pytest.mark.parametrize(
-    ("version", "action", "message"),
-    [
-        (2, {"add": {"path": "a", "deletionVector": {}}}, "may hold rows that were changed"),
-        (5, {}, "may hold rows that were changed"),
-        (2, {"add": {"path": "lost.parquet"}}, r"lost\.parquet is missing"),
-        (2, {"add": 1}, r"2\.json is cut off or damaged"),
-    ],
+    "log", ["_delta_log/0.json", ".hoodie/hoodie.properties", "metadata/v1.metadata.json"]
 )
-def test_a_delta_log_that_does_not_tell_the_rows_is_refused(delta, version, action, message):
-    commit(delta, version, action)
-    with pytest.raises(UserError, match=message):
-        opened(delta)
-
-
-@pytest.mark.parametrize("log", [".hoodie/hoodie.properties", "metadata/v1.metadata.json"])
-def test_a_table_with_another_log_is_refused(tmp_path, log):
-    write_prices(tmp_path / "data/old.parquet", 1.5)
-    write_prices(tmp_path / "data/new.parquet", 2.5)
-    write(tmp_path / log, "{}")
-    with pytest.raises(UserError, match="Hudi or Iceberg"):
-        opened(tmp_path)
+def test_a_table_whose_log_tells_its_rows_is_refused(tmp_path, log, path):
+    write_prices(tmp_path / "sales/town=Ulm/old.parquet", 1.5)
+    write_prices(tmp_path / "sales/town=Ulm/new.parquet", 2.5)
+    write(tmp_path / "sales" / log, "{}")
+    with pytest.raises(UserError, match="sales is a Delta Lake, Hudi or Iceberg table"):
+        opened(tmp_path / path)
 
 
 def test_the_last_day_of_int96_does_not_wrap(tmp_path):
