@@ -149,6 +149,7 @@ def _open_files(
 ) -> Account:
     """Opens files that the user chose. Other files beside them need no explaining."""
     root = common_folder(paths)
+    run_lengths.refuse_joined_columns(paths[:1], hints)
     layout = _layout_of_files(paths)
     if finding.is_tabular_data(paths, root, hints):
         layout = "columns"
@@ -217,6 +218,7 @@ def _open_folder(tree: Tree, record_fields: RecordFields, faults: Faults) -> Acc
         account = _open_sources(root, root, "columns", tables, record_fields, faults, tree.hints)
         return dataclasses.replace(account, tree=tree)
 
+    run_lengths.refuse_joined_columns(tree.non_images, tree.hints)
     mask_by_image = _set_masks_aside(tree)
     candidates = _find_candidate_layouts(tree)
     wants_masks = tree.hints.masks  # None leaves it to the data.

@@ -9,7 +9,7 @@ from data_io.formats.listing import Box, Item, Listing
 from data_io.formats.tree import Tree
 from data_io.hints import Hints, Layout
 from data_io.images import exif_orientation, image_files
-from data_io.images.exif_orientation import upright_box
+from data_io.images.exif_orientation import swaps_sides, upright_box
 from data_io.images.image_files import StoredImage
 
 Size = tuple[float, float]  # Width and height.
@@ -35,11 +35,6 @@ class BadBox(BadExample):
         self.where = box.where
 
 
-def swaps_sides(orientation: int) -> bool:
-    """Returns whether an EXIF orientation turns an image on its side."""
-    return orientation > 4
-
-
 def in_upright_fractions(
     item: Item,
     image: StoredImage,
@@ -47,12 +42,6 @@ def in_upright_fractions(
     hints: Hints = Hints(),  # noqa: B008
 ) -> tuple[list[Box], collections.Counter[str]]:
     """Converts an item's boxes to fractions of the upright image, and clips them to it.
-
-    Args:
-        item: The image's annotations.
-        image: The image itself.
-        in_fractions: Whether the boxes are already fractions, rather than pixels.
-        hints: What is known about how to read the data.
 
     Returns:
         The boxes that have any area, and how often each of `NOTES` applied.
@@ -177,11 +166,7 @@ def _overrunning_in_pixels(item: Item) -> list[Box]:
         image = image_files.open_header(image_files.read_image_file(item.path))
     except BadExample:  # Packing the image reports the fault.
         return []
-    size = (
-        (image.height, image.width)
-        if swaps_sides(exif_orientation.orientation_of(image))
-        else image.size
-    )
+    size = exif_orientation.upright_size(image)
     return [box for box in suspects if not _fits(box, size)]
 
 

@@ -55,6 +55,7 @@ def _reconcile_labelled_tables(tree: Tree, listing: Listing, tables: Sequence[Ta
             table_listing = lists.read(tree, tables, Faults(skip=True))
     except UserError:
         raise disagreement from None
+    layouts.train_on_items_without_split(tree, "table", table_listing)
 
     folder_items = {item.path: item for item in listing.items}
     shared = [

@@ -124,7 +124,7 @@ def read_layout(tree: Tree, layout: Layout, paths: Sequence[str], faults: Faults
         good_count = 0  # Images without objects do not show that the format was understood.
     faults.add_all(bad_examples, good_count, TITLES[layout])
 
-    _train_on_items_without_split(tree, layout, listing)
+    train_on_items_without_split(tree, layout, listing)
     if listing.has_boxes:
         _check_box_units(tree, layout, listing)
         if not tree.hints.is_settled:
@@ -156,7 +156,7 @@ def _run_reader(tree: Tree, layout: Layout, paths: Sequence[str], faults: Faults
     raise ValueError(f"{layout} is not a layout of loose images.")
 
 
-def _train_on_items_without_split(tree: Tree, layout: Layout, listing: Listing) -> None:
+def train_on_items_without_split(tree: Tree, layout: Layout, listing: Listing) -> None:
     """Gives training the items whose split is empty. Beside a named training split, it asks."""
     unnamed = [item for item in listing.items if not item.split]
     if unnamed and any(item.split == TRAIN for item in listing.items):
@@ -164,7 +164,7 @@ def _train_on_items_without_split(tree: Tree, layout: Layout, listing: Listing) 
         tree.hints.refuse_unless_settled(
             f"{where}: no name gives the split of this image ({len(unnamed):,} are like it), and "
             "it would join those that are named for training",
-            "Put train, val or test into the name of its annotation file or its folder",
+            "Put train, val or test into the name of its list, its annotation file or its folder",
             layout,
         )
     listing.items = [item if item.split else item._replace(split=TRAIN) for item in listing.items]

@@ -25,16 +25,13 @@ def swaps_sides(orientation: int) -> bool:
     return orientation > 4
 
 
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    """Returns the width and the height of an image as it is shown."""
+    return (image.height, image.width) if swaps_sides(orientation_of(image)) else image.size
+
+
 def upright_box(edges: Sequence[Any], orientation: int) -> tuple[Any, Any, Any, Any]:
-    """Moves a box from an image that is stored on its side to the upright image.
-
-    Args:
-        edges: (xmin, ymin, xmax, ymax), as fractions of the stored image.
-        orientation: From 5 to 8.
-
-    Returns:
-        (xmin, ymin, xmax, ymax), as fractions of the upright image.
-    """
+    """Moves (xmin, ymin, xmax, ymax), in fractions, from an image on its side to the upright."""
     ymin, xmin, ymax, xmax = edges  # Unpacking in this order transposes the box.
     if orientation in (6, 7):
         xmin, xmax = _mirrored(xmin, xmax)

@@ -13,7 +13,7 @@ from data_io.base.errors import BadExample
 from data_io.base.limits import MAX_PIXELS, MAX_RECORD_BYTES, MAX_SIDE
 from data_io.hints import PixelRange
 from data_io.images import depth
-from data_io.images.exif_orientation import EXIF_SEARCH_BYTES, UPRIGHT, orientation_of, swaps_sides
+from data_io.images.exif_orientation import EXIF_SEARCH_BYTES, UPRIGHT, orientation_of, upright_size
 from data_io.images.perceptual_hash import hash_image
 from data_io.storage import files
 
@@ -195,7 +195,7 @@ def to_stored_image(
     """
     image = load_image(content)
     orientation = orientation_of(image)
-    width, height = image.size[::-1] if swaps_sides(orientation) else image.size
+    width, height = upright_size(image)
     scale = min(1.0, max_side / max(width, height)) if max_side else 1.0
     is_jpeg = image.format in _JPEG_FORMATS
     can_keep = (is_jpeg or image.format == "PNG") and graph_can_decode(image, content)

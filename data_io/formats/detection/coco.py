@@ -21,6 +21,7 @@ from data_io.formats.listing import (
 from data_io.formats.merging import merge_items, split_of_file
 from data_io.formats.segmentation.mask_palettes import palette_of_outlines
 from data_io.formats.tree import Tree
+from data_io.formats.unread_files import names_images
 from data_io.sources.tfrecord.classes.class_names import refuse_shifted_ids
 from data_io.storage.text_files import read_json, read_start
 
@@ -35,10 +36,19 @@ def find_annotation_files(tree: Tree) -> list[str]:
     paths = tree.files_ending(".json")
     # COCO's own download has captions and keypoints beside the instances.
     if instances := [path for path in paths if os.path.basename(path).startswith("instances")]:
-        return instances
+        return instances + _files_of_other_splits(tree, paths, instances)
     if not any(_is_coco(path) for path in paths[:_FILES_TO_TRY]):
         return []
     return [path for path in paths if _is_coco(path)]
+
+
+def _files_of_other_splits(tree: Tree, paths: Sequence[str], chosen: Sequence[str]) -> list[str]:
+    """Returns the COCO files for splits that `chosen` lack. `--layout` leaves them unused."""
+    if tree.hints.is_settled:
+        return []
+    taken = {None, *(split_of_file(tree, path) for path in chosen)}
+    others = (path for path in paths if split_of_file(tree, path) not in taken)
+    return [path for path in others if names_images(tree, path) and _is_coco(path)]
 
 
 def _is_coco(path: str) -> bool:

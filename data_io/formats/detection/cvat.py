@@ -6,8 +6,9 @@ from xml.etree.ElementTree import Element
 from data_io.base.errors import BadExample, Faults, UserError
 from data_io.base.numbers import parse_number
 from data_io.base.splits import split_named
-from data_io.base.text import clean_name
+from data_io.base.text import clean_name, normalize_header
 from data_io.formats.boxes import name_unused_classes
+from data_io.formats.image_lists.columns import CROWD_HEADERS
 from data_io.formats.listing import (
     Box,
     Item,
@@ -99,4 +100,10 @@ def _read_box(shape: Element, where: str) -> Box:
         edges = enclosing_edges([float(value) for value in point.split(",")] for point in points)
     else:
         raise BadExample(f"it has a <{shape.tag}>, and only boxes and polygons are read")
-    return Box(clean_name(shape.get("label", "")), edges, where)
+    flags = {
+        normalize_header(attribute.get("name", ""))
+        for attribute in shape.findall("attribute")
+        if clean_name(attribute.text or "").lower() in ("1", "true", "yes")
+    }
+    is_crowd = not flags.isdisjoint(CROWD_HEADERS)
+    return Box(clean_name(shape.get("label", "")), edges, where, is_crowd, "difficult" in flags)

@@ -42,7 +42,7 @@ _BOX_SIZE = _HeaderPair(
 )
 _IMAGE_SIZE = _HeaderPair(("imagewidth", "imgwidth"), ("imageheight", "imgheight"))
 _BOX_OR_IMAGE_SIZE = _HeaderPair(("width",), ("height",))
-_CROWD_HEADERS = ("iscrowd", "crowd", "isgroupof")
+CROWD_HEADERS = ("iscrowd", "crowd", "isgroupof")
 _DIFFICULT_HEADERS = ("difficult",)
 
 _LIKE_A_LABEL_HEADER = re.compile(r"label|class|categ|diagnos|^dx$|target|species|breed|defect")
@@ -118,7 +118,7 @@ def find_box_columns(table: Table) -> BoxColumns | None:
         coordinates,
         form,
         image_size,
-        crowd=table.column(_CROWD_HEADERS),
+        crowd=table.column(CROWD_HEADERS),
         difficult=table.column(_DIFFICULT_HEADERS),
     )
     if coordinates[:2] == _find_pair(table, _CORNER_OR_CENTRE):

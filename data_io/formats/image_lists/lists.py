@@ -175,7 +175,8 @@ def image_rows(
 ) -> Iterator[tuple[Row, Item]]:
     """Yields each row whose image exists, with an item that has its split, group and mask.
 
-    `table_count` is the number of tables that are read together.
+    `table_count` is the number of tables that are read together. If one of several names no
+    split, that of its items is empty.
     """
     table_split = _split_of_table(tree, table, table_count)
     path_column = table.path_column() or 0
@@ -183,6 +184,7 @@ def image_rows(
     mask_column = _mask_column(tree, table)
     group_column = _group_column(tree, table)
     folder = tree.folder_of(table.path)
+    names_no_split = table_count > 1 and split_column is None and not table_split
 
     def make_item(row: Row) -> Item:
         cells = row.cells
@@ -202,6 +204,8 @@ def image_rows(
         split = split_named(written_split)
         if split is None:
             raise BadExample(f"its split is '{written_split}', not train, validation or test")
+        if names_no_split and tree.split_of(path) != TRAIN:
+            split = ""
         return Item(path, tree.relative(path), split, mask=mask or (), group=group)
 
     for row in table.rows:

@@ -33,7 +33,7 @@ def pair_images(paths: Sequence[str]) -> dict[str, str]:
 def classes_of(mask_paths: Sequence[str]) -> tuple[list[str], NameByValues]:
     """Returns the class names and their values, or none if these are not masks of Cityscapes.
 
-    Every class counts in the mean score, so the background is a class that no pixel has.
+    Class 0 must be the background, so an empty one is added.
     """
     kinds = {path.rpartition("_")[2] for path in mask_paths if ANNOTATION.search(path)}
     names = [BACKGROUND, *_NAMES]

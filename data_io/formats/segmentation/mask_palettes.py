@@ -39,6 +39,9 @@ from data_io.storage.text_files import read_start
 
 FOREGROUND = "foreground"
 _NAMES_FILE = re.compile(r"_?(class(es|_?names|_?dict)|labels|label_?(map|colou?rs))\.(txt|csv)")
+_LIKE_NO_MARK = re.compile(
+    r"^(void|ignored?|none|other|unknown|good|ok|normal|sound|non?[-_ ].*)$", re.I
+)
 _NOISE_LEVEL = 32  # A level of grey below this is a class index, or the noise of a JPEG.
 _MIN_SOLID_PIXELS = 100  # A smaller patch of one grey may be part of a blended edge.
 _SMALL_INDEXES = range(1, 10)
@@ -202,9 +205,21 @@ def _match_names(
     if stated:
         value = next(value for value in values if not covers(stated, [value]))
         raise masks.error(f"{masks.first_with(value)} has {format_value(value)}, of no class")
-    if numbering := mask_names.number_in_order(names, values):
-        return numbering
-    raise masks.error(f"It is not clear which values stand for {abridged(names, 6)}")
+    numbering = mask_names.number_in_order(names, values)
+    if not numbering:
+        raise masks.error(f"It is not clear which values stand for {abridged(names, 6)}")
+    may_omit_background = background not in names and not _LIKE_NO_MARK.search(names[0])
+    if may_omit_background and numbering.get(zero) == names[0] and _is_mostly_zero(masks.counts):
+        raise masks.error(
+            f"Most pixels are 0, which could be '{names[0]}' or an unlisted background"
+        )
+    return numbering
+
+
+def _is_mostly_zero(counts: ValueCounts) -> bool:
+    """Returns whether most masks have 0 in most of their pixels."""
+    zeros = np.bincount(counts.mask, counts.pixels * (counts.value == 0))
+    return bool(np.mean(2 * zeros > np.bincount(counts.mask, counts.pixels)) > 0.5)
 
 
 def _name_by_number(masks: _Masks, values: Sequence[int], are_indexes: bool) -> NameByValues:

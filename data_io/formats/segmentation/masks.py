@@ -6,10 +6,10 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from data_io.base.errors import BadExample, abridged
-from data_io.formats.boxes import swaps_sides
 from data_io.formats.listing import Item, Outline
 from data_io.hints import MaskPalette
-from data_io.images import exif_orientation, image_files
+from data_io.images import image_files
+from data_io.images.exif_orientation import swaps_sides, upright_size
 from data_io.schema import IGNORED_PIXEL
 
 WHITE = 255
@@ -101,7 +101,7 @@ def make_class_mask(
             raise BadExample(f"its mask is {item.mask}, and {cause}") from None
     else:
         width, height = map(int, item.declared_size or size)
-        indexes = _draw_outlines(item.mask, palette, width or image.width, height or image.height)
+        indexes = draw_outlines(item.mask, palette, width or image.width, height or image.height)
     mask = Image.fromarray(indexes)
     if mask.size != size and swaps_sides(image.orientation):
         # The mask was made for the pixels as they are stored, and not as they are shown.
@@ -115,12 +115,7 @@ def make_class_mask(
 
 def encode_mask(mask: Image.Image, stored_image: bytes) -> bytes:
     """Returns the mask as a PNG of the size of `stored_image`, which may have been shrunk."""
-    image = image_files.open_header(stored_image)
-    size = (
-        (image.height, image.width)
-        if swaps_sides(exif_orientation.orientation_of(image))
-        else image.size
-    )
+    size = upright_size(image_files.open_header(stored_image))
     return image_files.encode_image(mask.resize(size, Image.Resampling.NEAREST), "PNG")
 
 
@@ -135,7 +130,7 @@ def _class_indexes(values: np.ndarray, palette: MaskPalette) -> np.ndarray:
     return np.array(indexes, np.uint8)[np.searchsorted(distinct, values)]
 
 
-def _draw_outlines(
+def draw_outlines(
     outlines: Sequence[Outline], palette: MaskPalette, width: int, height: int
 ) -> np.ndarray:
     """Returns the class index of each pixel. Where two outlines overlap, the smaller is on top."""

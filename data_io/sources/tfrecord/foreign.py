@@ -15,9 +15,19 @@ from data_io.base.console import progress, say
 from data_io.base.errors import BadExample, Faults, UserError, abridged
 from data_io.base.parallel import ordered_map
 from data_io.base.splits import TEST, TRAIN, split_of_path, splits_of_folders
-from data_io.hints import Hints, MaskPalette
+from data_io.hints import Hints, MaskPalette, refuse_ambiguity
 from data_io.images import depth
-from data_io.schema import BOX_FLAGS, BOX_LABEL, ID, IMAGE, LABEL, MASK, Field, Schema
+from data_io.schema import (
+    BOX_FLAGS,
+    BOX_LABEL,
+    ID,
+    IGNORED_PIXEL,
+    IMAGE,
+    LABEL,
+    MASK,
+    Field,
+    Schema,
+)
 from data_io.sources.tfrecord import box_cleaning, examples, forms, framing, schemas, shard_sets
 from data_io.sources.tfrecord.classes import class_files, class_names
 from data_io.sources.tfrecord.index import INDEX_VERSION, Index, Shard, merge_shapes, scan_file
@@ -102,6 +112,11 @@ def open_records(
         schema = Schema(fields | extra_fields, tuple(names.values()), tuple(names), pixel_range)
         if not names:
             schema = _with_mask_classes(schema, mapping, metadata_files)
+        if MASK in schema.fields and hints.mask_ignore not in (None, IGNORED_PIXEL):
+            refuse_ambiguity(
+                f"DataOptions.mask_ignore does not apply to the masks in {split_paths[0]}",
+                f"Write them with {IGNORED_PIXEL} in place of {hints.mask_ignore}, and unset it",
+            )
         source = TFRecordSource(shards, schema)
         _explain_other_box_keys(source, hints)
         if pixel_range and any(shard.index.extremes for shard in shards):
@@ -260,20 +275,22 @@ def _explain_other_box_keys(source: TFRecordSource, hints: Hints) -> None:
         say(f"{source.shards[0].path}: boxes are read without {abridged(unread)}.")
     if fields[BOX_LABEL].dtype == "string":  # The names stand in for the numbers.
         unread = [key for key in unread if not key.endswith("/label")]
-    for key in filter(_MEANINGFUL_BOX_KEY.search, unread):
-        # Some writers store a key twice, as class/label and bbox/label.
-        twins = [other for other in used if key.endswith(os.path.basename(other))]
-        for index, record in itertools.islice(source.records(), _MAX_RECORDS_COMPARED):
-            values, _ = examples.deserialize(record.payload)
+    meaningful = list(filter(_MEANINGFUL_BOX_KEY.search, unread))
+    for index, record in itertools.islice(
+        source.records(), _MAX_RECORDS_COMPARED if meaningful else 0
+    ):
+        values, _ = examples.deserialize(record.payload)
+        for key in meaningful:
             items = list(values.get(key, ()))
-            is_neutral = set(items) <= {1 if "weight" in key else 0}
-            if not is_neutral and all(items != list(values.get(other, ())) for other in twins):
+            # Some writers store a key twice, as class/label and bbox/label.
+            twins = [list(values.get(x, ())) for x in used if key.endswith(os.path.basename(x))]
+            if set(items) - {1 if "weight" in key else 0} and items not in twins:
                 hints.refuse_unless_settled(
                     f"{source.where(index)}: '{key}' is {items[:8]}, and it is not read",
                     "If it marks boxes that do not count, store it as image/object/is_crowd",
                     "tfrecords",
                 )
-                break
+                return
 
 
 def _cached_index(path: str, fields: Mapping[str, Field], *, decode_images: bool) -> Index:

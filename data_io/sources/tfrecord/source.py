@@ -13,7 +13,7 @@ import tensorflow as tf
 from data_io.base import json_values
 from data_io.base.errors import BadExample, UserError
 from data_io.base.limits import MAX_RECORDS
-from data_io.images import decode
+from data_io.images import decode, image_files
 from data_io.order import RUN_BYTES, Order
 from data_io.schema import BOX_EDGES, ID, IMAGE, LABEL, Example, Field, Schema
 from data_io.sources import digests, sizes
@@ -233,7 +233,9 @@ class TFRecordSource(Source, ReadSizes, Storage, Packable, ClassCounts):
             try:
                 checked = check_record(record, self.checked_fields(), decode_images=True)
                 if digests.has_image(self.schema.fields):
-                    decode.decode_bytes(checked.values[self.schema.fields[IMAGE].key][0])
+                    content = checked.values[self.schema.fields[IMAGE].key][0]
+                    image_files.require_one_picture(content)
+                    decode.decode_bytes(content)
             except BadExample as fault:
                 yield f"{self.where(index)}: {fault}"
 

@@ -136,3 +136,28 @@ def test_a_coco_region_to_ignore_is_not_an_object(tmp_path):
 def test_the_list_of_images_that_fiftyone_writes_is_read(tmp_path):
     build(tmp_path, "data/a.png", {"data/a.txt": A, "obj.names": "ant", "images.txt": "data/a.png"})
     assert meaning(opened(tmp_path)) == {"train": [ANT]}
+
+
+def test_cvat_marks_crowds_and_difficult_objects_with_attributes(tmp_path):
+    flags = '<attribute name="iscrowd">true</attribute><attribute name="difficult">0</attribute>'
+    build(tmp_path, "a.png", {"annotations.xml": CVAT.replace('"16"/>', f'"16">{flags}</box>')})
+    (example,) = opened(tmp_path)["train"].examples()
+    assert (example["box_crowd"].tolist(), example["box_difficult"].tolist()) == ([1], [0])
+
+
+def test_coco_files_of_two_splits_need_not_be_named_alike(tmp_path):
+    files = {"instances_train.json": coco("a.png"), "val.json": coco("b.png")}
+    assert meaning(opened(build(tmp_path, "a.png b.png", files))) == {
+        "train": [ANT],
+        "validation": [ANT],
+    }
+
+
+@pytest.mark.parametrize("images", ["a.png b.png", "ant/a.png bee/b.png"])
+def test_a_list_of_no_split_does_not_join_a_named_training_split(tmp_path, images):
+    lists = {"train.csv": "image,label\na.png,ant", "holdout.csv": "image,label\nb.png,bee"}
+    with pytest.raises(UserError, match=r"b\.png: no name gives the split.*--layout=table"):
+        opened(build(tmp_path, images, lists))
+    assert len(opened(tmp_path, layout="table")["train"]) == 2
+    (tmp_path / "train.csv").rename(tmp_path / "val.csv")
+    assert meaning(opened(tmp_path)) == {"train": ["bee"], "validation": ["ant"]}

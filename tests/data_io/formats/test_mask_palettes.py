@@ -59,12 +59,15 @@ def with_palette(mask):
 ONE_HOT = stripes((1, 0, 0), (0, 1, 0), (0, 0, 1))
 OBJECTS = [stripes(*range(count)) for count in (4, 6, 9)]
 THREE = stripes(0, 1, 2)
+EVEN = stripes(2, 1, 0)
 
 
 @pytest.mark.parametrize(
     ("mask", "classes", "names", "expected"),
     [
-        (THREE, "soil\ncrop\nweed", "soil crop weed", THREE),
+        (EVEN, "soil\ncrop\nweed", "soil crop weed", EVEN),
+        (THREE, "normal\ncrack\nrust", "normal crack rust", THREE),
+        (THREE, "0 soil\n1 crop\n2 weed", "soil crop weed", THREE),
         (THREE, "background\na\nb\nc", "background a b c", THREE),
         (stripes(0, 1, 3), "a\nb\nc", "background a b c", stripes(0, 1, 3)),
         (stripes(0, 40, 80), "background\na\nb", "background a b", THREE),
@@ -107,6 +110,8 @@ def test_declared_classes_get_their_values(mask, classes, names, expected, tmp_p
         (OBJECTS, None, "Each object seems to have a value of its own"),
         ([stripes(0, n, n + 1) for n in (1, 3, 5)], None, "Each object seems"),
         (OBJECTS, "cell", "which values stand for cell"),
+        ([THREE], "crack\nrust\ndent", "could be 'crack' or an unlisted background"),
+        ([stripes(0, 40, 80)], "crack\nrust\ndent", "could be 'crack' or an unlisted"),
         ([THREE], "a\nb\nc\nd", "which values stand for"),
         ([stripes(0, 255)], "background\na\nb", "which values stand for"),
         ([stripes(0, 40, 80)], "1 a\n2 b", "0.png has 40, of no class"),
@@ -279,3 +284,28 @@ def test_other_columns_beside_run_lengths_are_kept(tmp_path):
     table = with_runs(tmp_path, "ImageId,EncodedPixels,camera\na.jpg,1 5,left\n")
     _, account = dataset.open_with_account(str(table), dataset.DataOptions())
     assert account.contents.unused_columns == {"camera": {"train_images/a.jpg": "left"}}
+
+
+@pytest.mark.parametrize("order", "FC")
+def test_square_images_show_which_way_their_runs_go(order, tmp_path, capsys):
+    rows = ["ImageId,EncodedPixels"]
+    for nth in range(4):
+        marked = np.zeros((24, 24), bool)
+        marked[nth : nth + 6, 12:20] = True
+        pixels = (PHOTO[:, :24, 0] // 4 + 99 * marked).astype(np.uint8)
+        write(tmp_path / f"{nth}.png", encode(Image.fromarray(pixels), "PNG"))
+        rows.append(f"{nth}.png,{runs_of(marked, order)}")
+    write(tmp_path / "train.csv", "\n".join(rows))
+    if order == "C":
+        with pytest.raises(UserError, match=r"along the rows.*--layout=table"):
+            opened(tmp_path)
+    assert len(opened(tmp_path, layout="table" if order == "C" else None)["train"]) == 4
+    assert "are read down each column" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["", "train.csv"])
+@pytest.mark.parametrize("wants_masks", [True, None])
+def test_an_image_and_its_class_in_one_cell_are_refused(name, wants_masks, tmp_path):
+    with_runs(tmp_path, "ImageId_ClassId,EncodedPixels\na.jpg_1,1 5\na.jpg_2,\n")
+    with pytest.raises(UserError, match=r"line 2 .* 'a\.jpg_1'. Split that column"):
+        opened(tmp_path / name, masks=wants_masks)

@@ -217,3 +217,20 @@ def test_pack_shrinks_the_masks_of_records_with_their_images(tmp_path, lockstep)
 def test_a_label_does_not_get_the_names_of_another_key(tmp_path, files, label):
     rows = [row | {"species": row["label"]} for row in samples.image_rows([0, 1])]
     assert train_of(tmp_path, rows, files, label=label).schema.classes == ("0", "1")
+
+
+def test_another_value_to_ignore_is_refused_for_masks_in_records(tmp_path):
+    build(tmp_path, files={"train.tfrecord": masked(of_pixels(MASK))})
+    assert len(opened(tmp_path, mask_ignore=255)["train"]) == 4
+    with pytest.raises(UserError, match="255 in place of 2"):
+        opened(tmp_path, mask_ignore=2)
+
+
+def test_further_frames_in_records_are_refused_where_images_are_decoded(tmp_path, lockstep):
+    frames = samples.encode(
+        samples.picture(0), "GIF", save_all=True, append_images=[samples.picture(1)]
+    )
+    data = build(tmp_path / "data", files={"train.tfrecord": [{"image": [frames], "label": [0]}]})
+    cause = "record 1: the GIF has several pages or frames"
+    assert cause in next(opened(data)["train"].faults())
+    assert cause in lockstep("pack", input=data, output=tmp_path / "out", holdout=0, status=2).err
