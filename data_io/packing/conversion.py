@@ -110,6 +110,7 @@ def _store_images(values: Values, schema: Schema, options: ImageOptions) -> Valu
     replaced = {}
     if digests.has_image(schema.fields):
         key = schema.fields[IMAGE].key
+        image_files.require_one_picture(values[key][0])
         image = image_files.to_stored_image(
             values[key][0], options.max_side, options.decoded, schema.pixel_range
         )
