@@ -168,6 +168,11 @@ def refuse_ambiguity(problem: str, fix: str) -> None:
     say(f"{problem}.")
 
 
+def is_accepting_ambiguity() -> bool:
+    """Returns whether `refuse_ambiguity` would only print."""
+    return _ambiguity_is_accepted.get()
+
+
 @contextlib.contextmanager
 def accepting_ambiguity() -> Iterator[None]:
     """Makes `refuse_ambiguity` print instead of raise, for data whose reading is not in question.
