@@ -19,6 +19,7 @@ from data_io.tabular.parts import PARQUET_EXTENSIONS
 
 _TABLE_EXTENSIONS = (*PARQUET_EXTENSIONS, *DELIMITED_EXTENSIONS)
 _LOG_FILE = re.compile(r"/_delta_log/|\.metadata\.json$")  # Of Delta Lake and Iceberg.
+_MAX_HEADER_CELLS = 1000
 _UNSUPPORTED = (".xlsx", ".xls", ".ods", ".feather", ".pkl", ".csv.zip", ".csv.bz2", ".orc")
 
 
@@ -79,10 +80,10 @@ def _lists_images(path: str, tree: Tree) -> bool:
     if path.lower().endswith(PARQUET_EXTENSIONS):
         return False
     cells = re.findall(r"""[^\n\t,;|"']+""", read_start(path))
-    if any(has_image_name(word) for cell in cells for word in cell.split()):
+    if any(map(has_image_name, set(" ".join(cells).split()))):
         return True
     # The images' names may lack extensions. The folder is searched only if a header suggests so.
-    path_headers = {normalize_header(cell) for cell in cells}.intersection(ALL_PATH_HEADERS)
+    path_headers = set(map(normalize_header, cells[:_MAX_HEADER_CELLS])) & set(ALL_PATH_HEADERS)
     if not path_headers or not files.is_local(path):
         return False
     return unread_files.names_images(tree, path) or ("image" in path_headers and bool(tree.images))
