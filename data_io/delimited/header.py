@@ -119,7 +119,7 @@ def _drop_preamble(path: str, rows: list[StartRow]) -> list[StartRow]:
     for index, row in enumerate(rows[1:_MAX_PREAMBLE_ROWS], 1):
         above, below = rows[:index], rows[index + 1 :]
         are_comments = all(re.match("#[# ]", other.cells[0]) for other in above)
-        are_pairs = len(row.cells) == max(len(other.cells) for other in above) == 2
+        are_pairs = len(row.cells) == max(len(set(other.cells) - {""}) for other in above) == 2
         are_names = all(re.match(r"[^\W\d]", cell) for cell in row.cells)
         is_new = len(set(row.cells)) == len(row.cells) and row.cells != rows[0].cells
         if not (are_names and is_new and (are_comments or are_pairs)):
@@ -135,7 +135,7 @@ def _drop_preamble(path: str, rows: list[StartRow]) -> list[StartRow]:
         if is_set_off and (has_numbers or all(are_unlike)):
             say(f"{path}: the header is line {row.line}, and the lines above it are skipped.")
             return rows[index:]
-        if has_numbers and all(are_unlike) and sum(len(other.cells) == 2 for other in above) > 1:
+        if has_numbers and all(are_unlike):
             refuse_ambiguity(
                 f"{path}: line {row.line} seems to name the columns, and other rows precede it",
                 "If it is the header, delete the lines above it. If not, correct or delete it",
@@ -232,7 +232,8 @@ def _is_unlike(name: str, cells: Sequence[str]) -> bool:
     ]
     if name not in counts and len(cells) >= _MIN_CELLS_FOR_CATEGORIES:
         shares.append(sum(count for count in counts.values() if count > 1))
-    return _is_word(name) and max(shares, default=0) > 0.9 * len(cells)
+    is_sentence = name.count(" ") > 1
+    return _is_word(name) and not is_sentence and max(shares, default=0) > 0.9 * len(cells)
 
 
 def _is_word(cell: str) -> bool:

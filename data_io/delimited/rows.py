@@ -18,7 +18,8 @@ from data_io.delimited.quotes import standard_blocks
 BadRowHandler = Callable[[str, str], None]  # Takes the row's place and the cause.
 
 _UNIT = re.compile(
-    r"-*|[(\[]?(px|pixels?|[cmµ]?m|%|text|name|string|str|int|float|units?)[)\]]?|[(\[]\D*[)\]]",
+    r"-*|[(\[]\D*[)\]]|[$€£¥%]|px|pixels?|[cmµk]?m|[km]?g|°[CF]"
+    r"|text|name|string|str|int|float|units?",
     re.I,
 )
 _PADDING = " \t\xa0\u200b\ufeff\x1a"
