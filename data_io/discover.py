@@ -49,16 +49,9 @@ def discover(
 
 
 def open_path(path: str, record_fields: RecordFields, faults: Faults, hints: Hints) -> Account:
-    """Detects the layout of the data at `path`, reads it, and prints one line on how it was read.
+    """Detects the layout of some data, and reads it. Prints and returns an account of how.
 
-    Args:
-        path: A folder, a file, a glob, or a source in the user's own Python file.
-        record_fields: Which keys of a TFRecord's examples hold which fields.
-        faults: Receives the bad examples.
-        hints: What is known about how to read the data.
-
-    Returns:
-        The sources or the listing, with an account of what became of each file.
+    `path` is a folder, a file, a glob, or a source in the user's own Python file.
 
     Raises:
         UserError: If the data is missing, damaged, ambiguous or in no known layout.

@@ -49,8 +49,8 @@ def find_image_layouts(tree: Tree) -> FilesByLayout:
         "voc": voc.find_annotation_files(tree),
         "yolo": _find_yolo_files(tree),
         "kitti": list(kitti.find_label_files(tree).values()),
-        "cvat": cvat.find_annotation_files(tree),
-        "labelme": labelme.find_annotation_files(tree),
+        "cvat": tree.files_of_kind(".xml", cvat.is_cvat),
+        "labelme": tree.files_of_kind(".json", labelme.is_labelme),
     }
     annotation_files = {path for paths in candidates.values() for path in paths}
     candidates["table"] = _find_image_tables(tree, annotation_files)
@@ -103,11 +103,8 @@ def several_layouts_error(tree: Tree, candidates: FilesByLayout) -> UserError:
 def read_layout(tree: Tree, layout: Layout, paths: Sequence[str], faults: Faults) -> Listing:
     """Reads loose images in a known layout.
 
-    Args:
-        tree: The folder that holds the data.
-        layout: Which reader to use.
-        paths: The files that match the layout. Some readers find their own.
-        faults: Receives the bad examples all at once, so that it can give advice that works.
+    Some readers find their own `paths`. `faults` gets the bad examples all at once, so that its
+    advice works.
 
     Raises:
         UserError: If the data is damaged or ambiguous, or has more bad examples than allowed.

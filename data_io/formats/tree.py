@@ -4,7 +4,7 @@ import collections
 import functools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from data_io.base.errors import BadExample, UserError, abridged
@@ -20,6 +20,7 @@ _IMAGE_SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM.{4}\0{4}", re.S
 )
 _SIGNATURE_BYTES = 12
+_FILES_TO_TRY = 20
 
 # Part of the message for an image that is missing, by which `layouts` recognises that fault.
 IS_NOT_BELOW = "is not below"
@@ -143,6 +144,12 @@ class Tree:
     def files_ending(self, *endings: str) -> list[str]:
         """Returns the files, other than images, whose lower-case paths have one of `endings`."""
         return [path for path in self.non_images if path.lower().endswith(endings)]
+
+    def files_of_kind(self, ending: str, is_of_kind: Callable[[str], bool]) -> list[str]:
+        """Returns the files with that ending that pass a test, unless all the first few fail it."""
+        paths = self.files_ending(ending)
+        has_any = any(map(is_of_kind, paths[:_FILES_TO_TRY]))
+        return list(filter(is_of_kind, paths)) if has_any else []
 
     def relative(self, path: str) -> str:
         """Returns `path` as printable text, relative to whichever of the two roots holds it."""

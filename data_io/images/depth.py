@@ -91,12 +91,7 @@ def range_of_array(lowest: float, highest: float, is_float: bool) -> PixelRange 
 
 
 def choose_range(file_extremes: Sequence[int], hints: Hints) -> PixelRange | None:
-    """Returns the pixel range for a dataset, or None if its files need no scaling.
-
-    Args:
-        file_extremes: The `extremes` of all its files, in one list.
-        hints: May hold the range that the user gave.
-    """
+    """Returns the pixel range for the `extremes` of all files, or None if they need no scaling."""
     stored = None if hints.checks_all_pixels else hints.stored_schema
     if not len(file_extremes) or (stored and not stored.pixel_range):
         return None
@@ -109,11 +104,7 @@ def choose_range(file_extremes: Sequence[int], hints: Hints) -> PixelRange | Non
 
 
 def typical_range(file_extremes: np.ndarray) -> PixelRange | None:
-    """Returns the median image's range, if that of the brightest would leave it nearly black.
-
-    Args:
-        file_extremes: The `extremes` of all of a dataset's files, in one vector.
-    """
+    """Returns the median image's range, if that of the brightest would leave it nearly black."""
     maximums = file_extremes[1::2]
     typical_low, typical_high = smallest_range(file_extremes.min(), np.median(maximums))
     low, high = smallest_range(file_extremes.min(), file_extremes.max())

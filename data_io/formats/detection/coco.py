@@ -27,7 +27,6 @@ from data_io.storage.text_files import read_json, read_start
 
 JsonObject = dict[str, Any]
 
-_FILES_TO_TRY = 20
 _ID_WIDTH = 24  # Ids are padded to this width, so that numbers sort by value.
 
 
@@ -37,9 +36,7 @@ def find_annotation_files(tree: Tree) -> list[str]:
     # COCO's own download has captions and keypoints beside the instances.
     if instances := [path for path in paths if os.path.basename(path).startswith("instances")]:
         return instances + _files_of_other_splits(tree, paths, instances)
-    if not any(_is_coco(path) for path in paths[:_FILES_TO_TRY]):
-        return []
-    return [path for path in paths if _is_coco(path)]
+    return tree.files_of_kind(".json", _is_coco)
 
 
 def _files_of_other_splits(tree: Tree, paths: Sequence[str], chosen: Sequence[str]) -> list[str]:

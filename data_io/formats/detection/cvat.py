@@ -23,13 +23,6 @@ from data_io.formats.merging import merge_items, split_of_file
 from data_io.formats.tree import Tree
 from data_io.storage.text_files import read_start
 
-_FILES_TO_TRY = 20
-
-
-def find_annotation_files(tree: Tree) -> list[str]:
-    """Returns the CVAT files among the tree's first XML files."""
-    return [path for path in tree.files_ending(".xml")[:_FILES_TO_TRY] if is_cvat(path)]
-
 
 def is_cvat(path: str) -> bool:
     """Returns whether an XML file starts as CVAT's do."""

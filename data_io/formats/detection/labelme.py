@@ -18,16 +18,6 @@ from data_io.formats.listing import (
 from data_io.formats.tree import Tree, stem_of
 from data_io.storage.text_files import read_json, read_start
 
-_FILES_TO_TRY = 20
-
-
-def find_annotation_files(tree: Tree) -> list[str]:
-    """Returns the tree's LabelMe files."""
-    paths = tree.files_ending(".json")
-    if not any(is_labelme(path) for path in paths[:_FILES_TO_TRY]):
-        return []
-    return [path for path in paths if is_labelme(path)]
-
 
 def is_labelme(path: str) -> bool:
     """Returns whether a JSON file starts as LabelMe's do."""

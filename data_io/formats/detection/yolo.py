@@ -46,13 +46,8 @@ def find_label_files(tree: Tree) -> dict[str, str]:
 def read(tree: Tree, faults: Faults, config_path: str | None = None) -> Listing:
     """Lists the images with their boxes.
 
-    Class names and splits come from a YAML or .data file if there is one, and otherwise from the
-    lists and folders in the tree.
-
-    Args:
-        tree: The folder that holds the data or its config.
-        faults: Receives the bad examples.
-        config_path: The config to use. By default it is the only one in the tree.
+    Class names and splits come from `config_path` or the tree's only YAML or .data file, and
+    otherwise from its lists and folders.
 
     Raises:
         UserError: If the config, the lists of names and the label files contradict each other.

@@ -75,10 +75,7 @@ class Table:
         return self.load_rows()
 
     def column(self, *choices: Sequence[str]) -> int | None:
-        """Returns the index of a column by its name, or None if the table has no such column.
-
-        Args:
-            *choices: Groups of synonyms, in order of preference.
+        """Returns the index of the column named in the first of these groups of synonyms, if any.
 
         Raises:
             UserError: If two columns have names from the same group.
@@ -108,11 +105,7 @@ class Table:
 
 
 def read_table(path: str, least_columns: int = 2) -> Table:
-    """Reads a delimited or JSON file that has a column of images.
-
-    Args:
-        path: The file.
-        least_columns: A row with fewer cells is not taken for the header.
+    """Reads a delimited or JSON file whose header has `least_columns`, with one for images.
 
     Raises:
         UserError: If the file has no column of images.
@@ -133,14 +126,10 @@ def find_table(path: str, known_headers: Collection[str], least_columns: int = 2
     """Opens a delimited file whose header has one of `known_headers`, or that needs no header."""
     delimiter, rows = split_start(read_start(path, START_SIZE))
     above_images = list(itertools.takewhile(lambda row: not _lists_an_image(row.cells), rows))
-    # A title such as "File, labels.csv" may look like a header, so the last that differs wins.
-    index_by_header: dict[tuple[str, ...], int] = {}
-    for index, row in enumerate(above_images):
-        names = tuple(map(normalize_header, row.cells))
-        if len(names) >= least_columns and any(name in known_headers for name in names):
-            index_by_header.setdefault(names, index)
-    if index_by_header:
-        index = max(index_by_header.values())
+    names = [[normalize_header(cell) for cell in row.cells] for row in above_images]
+    known = [row for row in names if len(row) >= least_columns and set(row) & set(known_headers)]
+    if known:
+        index = names.index(known[-1])  # A title such as "File, labels.csv" may look like a header.
         header = header_at(delimiter, rows[index], rows[index + 1 :])
         header = header._replace(names=trim_cells(header.names))
         return _table(path, header.names, lambda: _read_rows(path, header))
