@@ -1,6 +1,7 @@
 import gc
 import os
 
+import gin
 import hypothesis
 import pytest
 
@@ -49,7 +50,8 @@ def lockstep(capsys):
         assert found == status, printed.err
         return printed
 
-    return run
+    yield run
+    gin.clear_config()  # Or later tests would get this command's bindings.
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,12 @@
 """Chooses the kind of an output that the user has only named, from the table's content."""
 
+import itertools
 import re
 from collections.abc import Iterable
 
 import numpy as np
 
+from data_io.base.splits import words_of
 from data_io.schema import Field
 from data_io.tabular import profile
 
@@ -19,6 +21,8 @@ _QUANTITY_WORDS = re.compile(
     r"(count|total|amount|price|cost|score|rating|point|star|year|month|week|day|hour|minute)s?"
     r"|cnt|quantity|qty|age|size|length|duration|quality|children|anzahl"
 )
+_PLURAL = re.compile(r"\w*[^isu]s")  # As `rooms` is, and `prognosis` or `illness` is not.
+_PREPOSITIONS = ("at", "in", "of", "per", "since", "to")
 _COUNT_PREFIXES = ("n", "nb", "num", "number", "count")
 # These say only that the column is the one to predict.
 _TARGET_WORDS = ("target", "targets", "label", "labels", "y")
@@ -62,7 +66,8 @@ def _kind_of_whole_numbers(
 ) -> str | None:
     """Tells numbered classes from a quantity: by the name, the inputs and the values, in turn."""
     distinct, indexes, counts = np.unique(values, return_inverse=True, return_counts=True)
-    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    # What follows a preposition does not say what the column is, as in `days_in_state`.
+    words = list(itertools.takewhile(lambda word: word not in _PREPOSITIONS, words_of(name)))
     named_kind = _kind_by_name(words)
     if named_kind and len(distinct) <= len(values) / 2:
         return named_kind
@@ -82,13 +87,13 @@ def _kind_of_whole_numbers(
         return _REGRESSION
     if any(word in _TARGET_WORDS for word in words):
         return _CLASSIFICATION
-    is_plural = bool(words) and words[-1].endswith("s")  # As in `rooms` or `visits`.
+    is_plural = bool(words) and _PLURAL.fullmatch(words[-1])
     return _REGRESSION if is_plural else None
 
 
 def _kind_by_name(words: list[str]) -> str | None:
     """Goes by the last word that is known: `class_size` is a quantity, and `size_class` is not."""
-    if len(words) > 1 and words[0] in _COUNT_PREFIXES:
+    if words and words[0] in _COUNT_PREFIXES:
         return _REGRESSION
     for word in reversed(words):
         if _CLASS_WORDS.fullmatch(word):

@@ -2,7 +2,6 @@
 
 import shlex
 
-import gin
 import numpy as np
 import pandas as pd
 import pytest
@@ -95,7 +94,6 @@ def test_a_named_input_and_a_stored_runs_input_are_kept(capsys):
 def test_both_bindings_of_the_refusal_train_and_the_report_names_the_choice(
     tmp_path, lockstep, request
 ):
-    request.addfinalizer(gin.clear_config)  # Or later tests would get its INPUTS.
     frame = LEAKS["other words"].rename(columns={"leak": "it's paid"})
     frame.to_csv(data := tmp_path / "t.csv", index=False)
 

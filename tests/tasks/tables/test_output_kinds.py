@@ -38,6 +38,8 @@ SHUFFLED = np.array([3, 0, 4, 1, 2])[LEVEL]
         ("y", (2 * X + 3).round(), "regression"),
         ("class", LEVEL / 4, "regression"),
         ("grade", LEVEL + 1, None),
+        ("prognosis", LEVEL, None),
+        ("days_in_state", LEVEL, "regression"),
     ],
 )
 def test_whole_numbers_get_the_kind_that_the_table_supports(name, values, kind):
