@@ -30,7 +30,8 @@ def hash_thumbnails(thumbnails: np.ndarray) -> np.ndarray:
 def hash_image(image: Image.Image) -> np.ndarray:
     """Returns the hash of one image."""
     size = (THUMBNAIL_SIDE, THUMBNAIL_SIDE)
-    thumbnail = image.convert("L").resize(size, Image.Resampling.BOX)
+    grey = image.getchannel("L") if image.mode == "LAB" else image.convert("L")
+    thumbnail = grey.resize(size, Image.Resampling.BOX)
     return hash_thumbnails(np.asarray(thumbnail)[None])[0]
 
 
@@ -45,7 +46,7 @@ def close_pairs(hashes: np.ndarray, max_distance: int) -> np.ndarray:
         in_order = hashes[order]
         distances = np.full((_NEIGHBOURS_COMPARED, len(order)), max_distance + 1, np.int16)
         for offset, row in enumerate(distances, 1):
-            row[:-offset] = _count_bits(in_order[offset:] ^ in_order[:-offset])
+            row[:-offset] = count_bits(in_order[offset:] ^ in_order[:-offset])
         # One partner for each hash in each pass keeps clusters connected, and bounds the memory.
         least = distances.min(axis=0)
         close = np.flatnonzero(least <= max_distance)
@@ -55,7 +56,7 @@ def close_pairs(hashes: np.ndarray, max_distance: int) -> np.ndarray:
 
 
 def _sorted_orders(hashes: np.ndarray) -> Iterator[np.ndarray]:
-    informative = np.flatnonzero(_count_bits(hashes) >= _MIN_BITS_SET)
+    informative = np.flatnonzero(count_bits(hashes) >= _MIN_BITS_SET)
     hash_bytes = hashes[informative].view(np.uint8)
     byte_count = hash_bytes.shape[1]
     for first in range(byte_count):
@@ -63,6 +64,7 @@ def _sorted_orders(hashes: np.ndarray) -> Iterator[np.ndarray]:
         yield informative[np.argsort(key_bytes.view(">u8")[:, 0], kind="stable")]
 
 
-def _count_bits(hashes: np.ndarray) -> np.ndarray:
+def count_bits(hashes: np.ndarray) -> np.ndarray:
+    """Returns how many bits are set in each hash."""
     # For such short rows, einsum is much faster than `sum`.
     return np.einsum("ij->i", _BITS_IN_UINT16.take(hashes.view(np.uint16)), dtype=np.int16)

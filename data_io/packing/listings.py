@@ -2,10 +2,12 @@
 
 import collections
 import contextlib
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from data_io.base.console import say
 from data_io.base.errors import BadExample, Faults, UserError
@@ -35,6 +37,8 @@ from data_io.sources.tfrecord.examples import Values
 from data_io.splitting import near_duplicates
 from data_io.splitting.inputs import HoldoutInputs
 from data_io.storage import files
+
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def in_packing_order(listing: Listing) -> dict[str, list[Item]]:
@@ -227,11 +231,15 @@ def choose_pixel_range(listing: Listing, extremes: np.ndarray) -> PixelRange | N
 
 def metadata(listing: Listing, items: Sequence[Item], hashes: np.ndarray) -> dict[str, np.ndarray]:
     """Returns the items' perceptual hashes and unused columns, as `protocols.metadata` does."""
-    columns = {
-        title: np.array([cells.get(item.name, "").encode() for item in items], object)
-        for title, cells in listing.unused_columns.items()
-    }
-    return columns | {protocols.IMAGE_HASHES: hashes}
+    columns = {protocols.IMAGE_HASHES: hashes}
+    for title, cells in listing.unused_columns.items():
+        texts = [cells.get(item.name, "") for item in items]
+        if all(not text or _ISO_DATE.match(text) for text in cells.values()):
+            dates = pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce")
+            columns[title] = (dates - pd.Timestamp(0, tz="UTC")).total_seconds().to_numpy()
+        else:
+            columns[title] = np.array([text.encode() for text in texts], object)
+    return columns
 
 
 def file_digests(items: Sequence[Item]) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shlex
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -18,6 +19,7 @@ from data_io.sources.source import Source
 from data_io.sources.tfrecord import packed
 from data_io.sources.tfrecord.examples import Values
 from data_io.splitting import choosing, plan
+from data_io.splitting.columns import is_named_for_groups
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +90,13 @@ def _input_splits(
             name: split_from_source(source, image_options, faults) for name, source in data.items()
         }
     items_by_split = listings.in_packing_order(data)
+    is_held_out_later = not (options.holdout or data.has_groups or VALIDATION in items_by_split)
+    column = next(filter(is_named_for_groups, data.unused_columns), None)
+    if column and is_held_out_later and options.holdout_by == plan.AUTO:
+        raise UserError(
+            f"'{column}' seems to name groups, which a later holdout could not keep together. Pass "
+            f"--group={shlex.quote(column)} to pack it too, or --holdout_by=random."
+        )
     pixel_range = listings.choose_pixel_range(data, listings.pixel_extremes(data.items))
     return {
         name: listings.split_from_listing(data, items, pixel_range, image_options, faults)

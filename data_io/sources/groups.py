@@ -14,11 +14,10 @@ import pandas as pd
 from scipy.sparse import coo_array, csgraph
 
 from data_io.base import grouping
-from data_io.base.console import say
 from data_io.base.errors import UserError
 from data_io.hints import Hints
 from data_io.schema import GROUP, Schema
-from data_io.sources import digests, holdout
+from data_io.sources import digests
 from data_io.sources.protocols import Indexes, group_numbers
 from data_io.sources.source import Source
 from data_io.storage import cache
@@ -117,26 +116,6 @@ def shares_group_with(source: Source, others: Iterable[Source | None]) -> np.nda
         return np.zeros(len(source), bool)
     known = [numbers for numbers in groups_of_others if numbers is not None]
     return np.isin(groups, np.concatenate([np.zeros(0, np.uint64), *known]))
-
-
-def without_groups_of(source: Source, scored: Iterable[Source | None], name: str) -> Source:
-    """Returns the source without the groups that must not be trained on.
-
-    Args:
-        source: Data to train on.
-        scored: The sources that are kept for scoring.
-        name: What messages call `source`.
-
-    Raises:
-        UserError: If no example is left.
-    """
-    is_shared = shares_group_with(source, scored)
-    if not is_shared.any():
-        return source
-    if is_shared.all():
-        raise UserError(f"Every group of {name} is one that is kept for scoring. Drop it.")
-    say(f"Left out of {name}: {is_shared.sum():,} examples of groups that are kept for scoring.")
-    return holdout.subset(source, np.flatnonzero(~is_shared))
 
 
 def _attach_groups(source: Source, hints: Hints) -> Source:

@@ -96,7 +96,7 @@ class Grouped:
     def metadata(self) -> Mapping[str, np.ndarray]:
         """Returns values for each example that are not fields, and in which groups may be found.
 
-        They are the unused columns of a list of images, as bytes, and `IMAGE_HASHES`.
+        They are `IMAGE_HASHES`, and a list's unused columns: dates in seconds, and others as bytes.
         """
         return with_defaults(self, Grouped).known_metadata or {}
 

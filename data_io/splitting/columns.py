@@ -102,7 +102,8 @@ class ColumnSample:
         def names_groups(name: str) -> bool:
             column = self._columns[name]
             has_repeats = column.level_count < np.sum(column.levels >= 0)
-            is_plainly_an_id = is_named_for_groups(name) and _words(name)[-1] in _ID_WORDS
+            has_id_word = _words(name)[-1] in _ID_WORDS
+            is_plainly_an_id = is_named_for_groups(name) and (has_id_word or has_other_inputs)
             least_levels = _MIN_LEVELS_OF_AN_ID if is_plainly_an_id else _MIN_LEVELS
             if column.level_count < least_levels or not has_repeats:
                 return False

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from data_io.schema import ID, IMAGE, LABEL, MASK, Example, Field
-from data_io.sources import protocols
+from data_io.sources import groups, protocols
 from data_io.sources.source import Source
 from data_io.splitting import choosing
 
@@ -45,8 +45,10 @@ class HoldoutInputs:
     def columns(self) -> dict[str, Field]:
         """The fields and the metadata that hold a text or a few numbers, by name."""
         columns = {name: field for name, field in self._fields.items() if _is_column(name, field)}
-        texts = self.metadata.keys() - {protocols.IMAGE_HASHES}
-        return columns | dict.fromkeys(sorted(texts), Field("string"))
+        for name in sorted(self.metadata.keys() - {protocols.IMAGE_HASHES}):
+            is_text = self.metadata[name].dtype == object
+            columns[name] = Field("string") if is_text else Field("float64", kind="date")
+        return columns
 
     @property
     def has_other_inputs(self) -> bool:
@@ -81,6 +83,12 @@ class HoldoutInputs:
             chunks = [chunk for _, chunk in self.source.select(fields).scan(indexes)]
             values |= {name: np.concatenate([chunk[name] for chunk in chunks]) for name in fields}
         return values
+
+    def group_keys(self, column: str) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a uint64 for each example's cell in a column, and whether that is missing."""
+        values = self.read([column])[column]
+        is_missing = values == b"" if values.dtype == object else np.isnan(values)
+        return groups.number_cells(values), is_missing
 
     def sample(self) -> Example:
         """Returns the columns of some distinct examples, which are chosen by their content."""

@@ -1,11 +1,11 @@
 """Finding images that show the same thing without being equal, as two photos of one part do."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 
 import numpy as np
-import tensorflow as tf
 
 from data_io.base.console import progress
 from data_io.base.errors import BadExample
@@ -20,7 +20,7 @@ from data_io.storage import cache
 
 # Hamming distances, of 256 bits. Unrelated images are about 128 apart.
 SAME_SCENE = 60
-_STRICTER_DISTANCES = (48, 36, 24, 12, 4, -1)
+_DISTANCES = (SAME_SCENE, 48, 36, 24, 12, 4, -1)
 _PHOTOS_OF_ONE_THING = 20
 _INTACT_SHARE = 0.9
 # A sample of this many times sqrt(n) images has a few pairs if a twentieth of all have a partner.
@@ -30,21 +30,28 @@ _SAMPLE_FACTOR = 10
 def find_clusters(hashes: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
     """Returns a number for each image, which its near-duplicates share.
 
-    Look-alikes, such as all the trousers of a catalogue, also link up into large clusters. So a
-    cluster is split at a stricter distance if it is over half of a class, or if it is large and
-    falls apart at that distance, which the frames of one video do not.
+    Look-alikes, such as all the trousers of a catalogue, also link up into clusters. So a cluster
+    is split at a stricter distance if it is over half of a class, or if it is large and loose. A
+    burst of photos is not loose, since all are close to any one of them. Nor are the frames of a
+    video, since they still link up at the stricter distance.
     """
     count = len(hashes)
     class_sizes = count if labels is None else np.bincount(labels)[labels]
     first, second, distances = perceptual_hash.close_pairs(hashes, SAME_SCENE).T
     clusters = connected_components(count, first, second)
-    for stricter in _STRICTER_DISTANCES:
+    is_split = np.ones(count, bool)
+    for distance, stricter in itertools.pairwise(_DISTANCES):
         is_close = distances <= stricter
         pieces = connected_components(count, first[is_close], second[is_close])
         sizes = np.bincount(clusters)[clusters]
-        largest_piece = _greatest_in_cluster(np.bincount(pieces)[pieces], clusters)
-        falls_apart = (sizes > _PHOTOS_OF_ONE_THING) & (largest_piece < _INTACT_SHARE * sizes)
-        is_split = falls_apart | (2 * sizes > _greatest_in_cluster(class_sizes, clusters))
+        any_member = _greatest_in_cluster(np.arange(count), clusters)
+        is_near_it = perceptual_hash.count_bits(hashes ^ hashes[any_member]) <= distance
+        is_burst = 2 * np.bincount(clusters, is_near_it)[clusters] > sizes
+        is_video = (
+            _greatest_in_cluster(np.bincount(pieces)[pieces], clusters) >= _INTACT_SHARE * sizes
+        )
+        is_loose = (sizes > _PHOTOS_OF_ONE_THING) & ~is_burst & ~is_video
+        is_split &= is_loose | (2 * sizes > _greatest_in_cluster(class_sizes, clusters))
         clusters = np.unique(np.where(is_split, count + pieces, clusters), return_inverse=True)[1]
     return clusters
 
@@ -111,9 +118,15 @@ def _decode_and_hash(images: Source) -> Iterator[np.ndarray]:
 def _thumbnails(pixels: np.ndarray) -> np.ndarray:
     """Returns grey thumbnails from 0 to 255, of images of any range whose channels may be first."""
     if pixels.ndim == 4:
-        pixels = pixels.mean(axis=1 + int(np.argmin(pixels.shape[1:])), dtype=np.float32)
-    with tf.device("CPU:0"):
-        size = (THUMBNAIL_SIDE, THUMBNAIL_SIDE)
-        small = tf.image.resize(pixels[..., None].astype(np.float32), size, "area").numpy()[..., 0]
+        pixels = pixels.sum(axis=1 + int(np.argmin(pixels.shape[1:])), dtype=np.float64)
+    _, height, width = pixels.shape
+    small = _pooling_weights(height) @ (pixels @ _pooling_weights(width).T)
     small -= small.min(axis=(1, 2), keepdims=True)
     return np.round(255 * small / np.maximum(small.max(axis=(1, 2), keepdims=True), 1e-30))
+
+
+def _pooling_weights(side: int) -> np.ndarray:
+    """Returns how much each pixel along a side overlaps each pixel of a thumbnail."""
+    cell_edges = side * np.arange(THUMBNAIL_SIDE + 1.0)[:, None]
+    pixel_starts = THUMBNAIL_SIDE * np.arange(side)
+    return np.diff(np.clip(cell_edges - pixel_starts, 0, THUMBNAIL_SIDE), axis=0)

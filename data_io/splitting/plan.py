@@ -156,10 +156,8 @@ def _near_duplicate_clusters(inputs: HoldoutInputs) -> np.ndarray | None:
 
 
 def _group_keys(inputs: HoldoutInputs, column: str) -> np.ndarray:
-    """Returns a uint64 for each example's cell. A row without one is a group of its own."""
-    values = inputs.read([column])[column]
-    is_missing = values == b"" if values.dtype == object else pd.isna(values)
-    return np.where(is_missing, inputs.digests, groups.number_cells(values))
+    keys, is_missing = inputs.group_keys(column)
+    return np.where(is_missing, inputs.digests, keys)  # A row without one is a group of its own.
 
 
 def _leaves_enough_groups(numbers: np.ndarray, classes: np.ndarray | None) -> bool:

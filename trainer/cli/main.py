@@ -221,5 +221,5 @@ def _flag_help(flag: Flag) -> str:
     if flag.default not in (None, False, []):
         text += f" Default: {flag.default}."
     return textwrap.fill(
-        text, width=100, initial_indent=f"  --{flag.name:<16}", subsequent_indent=" " * 20
+        text, width=100, initial_indent=f"  --{flag.name:<15} ", subsequent_indent=" " * 20
     )

@@ -88,7 +88,7 @@ def test_a_newer_format_is_refused(flat, tmp_path, lockstep):
     lockstep("pack", input=flat, output=tmp_path / "p")
     manifest = tmp_path / "p" / "manifest.json"
     assert json.loads(manifest.read_text())["version"] == packed.PACKED_VERSION
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 99}))
     assert "Upgrade Lockstep" in lockstep("inspect", data=tmp_path / "p", status=2).err
 
 

@@ -165,6 +165,16 @@ def test_a_time_that_cannot_divide_the_rows_or_the_groups_is_refused():
         divide(table, holdout_by="day", holdout=0)
 
 
+def test_customers_that_are_held_out_are_not_mixed_in_and_a_given_split_is_remarked(
+    tmp_path, capsys
+):
+    table = customers()
+    table.assign(basket=table.basket + 1).to_csv(tmp_path / "more.csv", index=False)
+    assert len(divide(table, mix={str(tmp_path / "more.csv"): 0.5}).train) == 2 * 1440
+    divide(table.assign(split=["train", "val"] * 800))
+    assert "validation examples share their 'customer_id' with training" in capsys.readouterr().err
+
+
 def test_flags_take_the_place_of_the_search():
     table = customers().assign(day=np.arange(1600))
     train, held = sides(table, divide(table, holdout_by="random"))
@@ -256,6 +266,36 @@ def test_images_that_all_look_alike_are_not_one_group():
     clusters = near_duplicates.find_clusters(perceptual_hash.hash_thumbnails(thumbnails), None)
     assert np.bincount(clusters).max() <= 40
     assert clusters[0] == clusters[1]
+
+
+@pytest.mark.parametrize("as_video", [False, True])
+def test_many_photos_of_one_part_are_one_group(as_video):
+    rng = np.random.default_rng(0)
+    changes = rng.normal(0, 10 if as_video else 25, (8, 60, 16, 16))
+    thumbnails = rng.uniform(0, 255, (8, 1, 16, 16)) + (changes.cumsum(1) if as_video else changes)
+    hashes = perceptual_hash.hash_thumbnails(thumbnails.reshape(-1, 16, 16).round())
+    clusters = near_duplicates.find_clusters(hashes, None).reshape(8, 60)
+    assert (len(np.unique(clusters)), np.ptp(clusters, axis=1).max()) == (8, 0)
+
+
+def test_an_image_of_any_colour_space_has_a_hash():
+    grey = Image.fromarray(photo(0))
+    lab = Image.merge("LAB", [grey] * 3)
+    assert perceptual_hash.hash_image(lab).tolist() == perceptual_hash.hash_image(grey).tolist()
+
+
+def test_a_list_of_images_is_held_out_by_its_dates_and_keeps_its_parts_when_packed(
+    tmp_path, lockstep
+):
+    lines = ["image,label,taken,part"]
+    for n in range(100):
+        samples.write(tmp_path / f"{n}_.jpg", samples.encode(Image.fromarray(photo(n))))
+        lines.append(f"{n}_.jpg,{'ab'[n % 2]},{np.datetime64('2024-01-01') + n},{n // 5}")
+    path = samples.write(tmp_path / "list.csv", "\n".join(lines))
+    latest = divide(path, ImageClassification(), holdout_by="taken").validation
+    assert parts_in(latest) == set(map(str, range(90, 100)))
+    refusal = lockstep("pack", input=path, output=tmp_path / "packed", holdout=0, status=2).err
+    assert "--group=part" in refusal
 
 
 def test_sorting_finds_nearly_all_of_the_pairs_that_comparing_each_would():

@@ -15,7 +15,7 @@ from data_io.dataset import Data, DataOptions
 from data_io.hints import Hints
 from data_io.sources import groups, holdout, protocols, sizes
 from data_io.sources.source import Source
-from data_io.splitting import choosing, copies, plan
+from data_io.splitting import choosing, overlap, plan
 from data_io.storage import files, spill
 from tasks.adapter import Adapter
 from tasks.base import Task
@@ -50,11 +50,11 @@ class Sources:
         targets = with_defaults(task, DataPreferences).target_fields()
         with naming_bad_examples(train):
             resaved = [
-                copies.digests_of_resaved_images(train, each) for each in self.untrained_splits
+                overlap.digests_of_resaved_images(train, each) for each in self.untrained_splits
             ]
             trained = spill.distinct(train.digests(), *resaved)
             return RunExamples(
-                trained, self.held_out, copies.are_duplicates_expected(train, targets)
+                trained, self.held_out, overlap.are_duplicates_expected(train, targets)
             )
 
     def without_trained(self, examples: RunExamples) -> "Sources":
@@ -180,6 +180,8 @@ def from_splits(
     held_out = HeldOut()
     if validation is not None:
         train = with_task_fields(task, source, options)
+        if stored_run is None:
+            _mention_shared_groups(source, validation)
     elif rules.holds_out_by_content and options.holdout:
         train, held_out = choose_held_out(task, source, options, rules, stored)
         train, validation = holdout.split(train, held_out.indexes)
@@ -188,7 +190,8 @@ def from_splits(
         indexes = choosing.choose_by_position(len(train), options.holdout, train.labels())
         train, validation = holdout.split(train, indexes, by_position=True)
 
-    train = mix_in_other_data(task, train, validation, splits, options)
+    found_groups = holdout.subset(source, held_out.indexes) if len(held_out.groups) else None
+    train = mix_in_other_data(task, train, validation, splits, options, found_groups)
     if validation is not None:
         validation = dataset.conform_to_schema(validation, train.schema)
     return Sources(train, validation, held_out, _untrained(splits, options))
@@ -202,10 +205,21 @@ def _with_eval_data(
     hints = dataset.hints_for_other_data(hints, train.schema)
     validation = dataset.pick_split(open_splits(task, eval_data, options, hints), None)
     groups.require_apart({"--data": with_all_fields, "--eval_data": validation}, hints)
+    _mention_shared_groups(with_all_fields, validation)
 
     train = mix_in_other_data(task, train, validation, splits, options)
     validation = dataset.conform_to_schema(validation, train.schema)
     return Sources(train, validation, untrained_splits=[validation, *_untrained(splits, options)])
+
+
+def _mention_shared_groups(train: Source, validation: Source) -> None:
+    """The user's own splits stay as they are, since they may be meant to score known customers."""
+    for column, is_shared in overlap.in_named_groups_of(validation, train).items():
+        if is_shared.any():
+            say(
+                f"{is_shared.sum():,} of the {len(validation):,} validation examples share their "
+                f"'{column}' with training, so they do not show how the model does on a new one."
+            )
 
 
 def _untrained(splits: Mapping[str, Source], options: DataOptions) -> list[Source]:

@@ -3,14 +3,18 @@
 import dataclasses
 from collections.abc import Mapping
 
+import numpy as np
+
 from data_io import dataset
+from data_io.base.console import say
 from data_io.base.errors import UserError
 from data_io.base.optional import with_defaults
 from data_io.base.splits import TRAIN, split_named
 from data_io.dataset import Data, DataOptions
 from data_io.hints import Hints
-from data_io.sources import groups, protocols
+from data_io.sources import groups, holdout, protocols
 from data_io.sources.source import Source
+from data_io.splitting import overlap
 from tasks.adapter import Adapter
 from tasks.base import Task
 from tasks.protocols import DataPreferences
@@ -46,11 +50,13 @@ def mix_in_other_data(
     validation: Source | None,
     splits: Mapping[str, Source],
     options: DataOptions,
+    found_groups: Source | None = None,
 ) -> Source:
     """Joins `train` with the training splits of the data that `--mix` names, if any.
 
     That data is kept apart from the groups of `validation`, and of the other `splits` that the run
-    does not train on.
+    does not train on. `found_groups` is `validation` with all of its fields, if its groups were
+    found and not given.
     """
     if not options.mix:
         return train
@@ -62,5 +68,17 @@ def mix_in_other_data(
     other_data = {}
     for path in options.mix:
         source = dataset.pick_split(open_splits(task, path, options, hints), TRAIN)
-        other_data[path] = groups.without_groups_of(source, kept_unseen, path)
+        is_shared = groups.shares_group_with(source, kept_unseen)
+        if found_groups is not None:
+            is_shared |= overlap.is_tied_to(source, found_groups)
+        other_data[path] = _without(source, is_shared, path)
     return dataset.mix_sources(train, other_data, options.mix)
+
+
+def _without(source: Source, is_shared: np.ndarray, path: str) -> Source:
+    if not is_shared.any():
+        return source
+    if is_shared.all():
+        raise UserError(f"Every group of {path} is one that is kept for scoring. Drop it.")
+    say(f"Left out of {path}: {is_shared.sum():,} examples of groups that are kept for scoring.")
+    return holdout.subset(source, np.flatnonzero(~is_shared))

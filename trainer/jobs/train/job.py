@@ -4,14 +4,21 @@ import contextlib
 import dataclasses
 
 from data_io.base.errors import UserError
-from data_io.dataset import Data
+from data_io.base.json_values import json_round_trip
+from data_io.dataset import Data, DataOptions
 from data_io.hints import accepting_ambiguity
 from data_io.storage import remote
 from tasks.base import Task
 from trainer.cluster import workers
 from trainer.cluster.coordination import Cluster
 from trainer.jobs.setup.reachability import require_reachable
-from trainer.jobs.setup.sources import Sources, leaves_out_trained, open_sources, with_default_data
+from trainer.jobs.setup.sources import (
+    Sources,
+    data_identity,
+    leaves_out_trained,
+    open_sources,
+    with_default_data,
+)
 from trainer.jobs.setup.task_setup import with_adapter_optimization
 from trainer.jobs.train import initial_weights
 from trainer.jobs.train.configuration import Configuration
@@ -59,13 +66,17 @@ def open_job(
 
     stored_run = load_resumable_run(folder)
     settings = with_adapter_optimization(task, settings, stored_run)
+    if stored_run:
+        settings = _with_holdout_of(stored_run, settings)
     data, eval_data = with_default_data(task, data, eval_data)
     examples = RunExamples.load(folder) if stored_run else None
     with workers.sharing_the_cache(cluster):
         with accepting_ambiguity() if stored_run else contextlib.nullcontext():
             sources = open_sources(task, data, eval_data, settings, stored_run, examples)
         examples = examples or _list_examples(task, sources, settings, stored_run)
-        if examples and leaves_out_trained(settings.data, stored_run):
+        # Other data than the run's is refused later, together with any other differences.
+        is_other_data = stored_run is not None and not _has_data(stored_run, sources)
+        if examples and leaves_out_trained(settings.data, stored_run) and not is_other_data:
             sources = sources.without_trained(examples)
 
     job = TrainingJob(
@@ -81,6 +92,23 @@ def open_job(
     )
     _require_all_reachable(job)
     return job
+
+
+def _has_data(run: RunRecord, sources: Sources) -> bool:
+    return json_round_trip(data_identity(sources.train))["data"] == run.identity["data"]
+
+
+def _with_holdout_of(run: RunRecord, settings: Settings) -> Settings:
+    """Fills in how the run chose its validation examples, where this start does not say."""
+    stored = run.stored_settings().data
+    kept = {
+        name: getattr(stored, name)
+        for name in ("group", "holdout_by", "score_trained_examples")
+        if getattr(settings.data, name) == getattr(DataOptions, name) != getattr(stored, name)
+    }
+    if not kept:
+        return settings
+    return dataclasses.replace(settings, data=dataclasses.replace(settings.data, **kept))
 
 
 def _list_examples(

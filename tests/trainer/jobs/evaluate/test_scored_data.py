@@ -116,6 +116,12 @@ def test_groups_that_were_found_hold_through_a_resume_and_a_move(tmp_path, locks
     assert (results["examples"], results["groups"]) == (16, 4)
 
 
+def test_a_resume_keeps_the_holdout_without_its_flag(table, tmp_path, lockstep):
+    lockstep("train", holdout_by="day", **tiny_run("arrays.gin", table, tmp_path, **ORDERS))
+    line = tiny_run("arrays.gin", table, tmp_path, **ORDERS | {"TRAIN_STEPS": 4})
+    assert "Validating on the latest rows by 'day'" in lockstep("train", **line).err
+
+
 def test_tasks_with_other_inputs_hold_out_the_same_rows(arrays):
     def held(inputs):
         parsed = config.parse(["arrays.gin"], [f"INPUTS={inputs}"])

@@ -1,4 +1,4 @@
-"""Finding the examples that are to be scored, and are copies of training examples."""
+"""Finding what two sets of examples have in common: copies, near-duplicates and groups."""
 
 from collections.abc import Collection
 
@@ -9,6 +9,8 @@ from data_io.sources import holdout, protocols
 from data_io.sources.groups import connected_components
 from data_io.sources.source import Source
 from data_io.splitting import near_duplicates
+from data_io.splitting.columns import is_named_for_groups
+from data_io.splitting.inputs import HoldoutInputs
 
 _SAMPLE_ROWS = 1000
 _LARGEST_ROW_BYTES = 1024
@@ -44,11 +46,10 @@ def digests_of_resaved_images(train: Source, scored: Source) -> np.ndarray:
 
     Only loose images are compared, since others would have to be decoded for it.
     """
-    sources = (train, scored)
-    if not all(protocols.IMAGE_HASHES in protocols.metadata(source) for source in sources):
+    hashes = _known_hashes(train, scored)
+    if hashes is None:
         return np.zeros(0, np.uint64)
-    hashes = np.concatenate([protocols.metadata(each)[protocols.IMAGE_HASHES] for each in sources])
-    classes = np.concatenate([_class_names(source) for source in sources])
+    classes = np.concatenate([_class_names(train), _class_names(scored)])
     first, second, distances = close_pairs(hashes, near_duplicates.SAME_SCENE).T
     # Where many images look alike, as under a fixed camera, a close one need not be a copy.
     scenes = connected_components(len(hashes), first, second)
@@ -56,6 +57,35 @@ def digests_of_resaved_images(train: Source, scored: Source) -> np.ndarray:
     is_copy = is_distinctive & (distances <= _SAME_PHOTO) & (classes[first] == classes[second])
     photos = connected_components(len(hashes), first[is_copy], second[is_copy])
     return scored.digests()[np.isin(photos[len(train) :], photos[: len(train)])]
+
+
+def in_named_groups_of(source: Source, other: Source) -> dict[str, np.ndarray]:
+    """For each column of both that is named for groups, says which examples' group `other` has."""
+    inputs, other_inputs = (
+        HoldoutInputs(np.zeros(0), None, protocols.metadata(each), each) for each in (source, other)
+    )
+    masks = {}
+    for name in filter(is_named_for_groups, inputs.columns):
+        if name in other_inputs.columns and not inputs.columns[name].shape:
+            keys, is_missing = inputs.group_keys(name)
+            masks[name] = np.isin(keys, other_inputs.group_keys(name)[0]) & ~is_missing
+    return masks
+
+
+def is_tied_to(source: Source, other: Source) -> np.ndarray:
+    """Says which examples share a named group with one of `other`, or are its near-duplicates."""
+    masks = [np.zeros(len(source), bool), *in_named_groups_of(source, other).values()]
+    hashes = _known_hashes(source, other)
+    if hashes is not None:
+        clusters = near_duplicates.find_clusters(hashes, None)
+        masks.append(np.isin(clusters[: len(source)], clusters[len(source) :]))
+    return np.any(masks, axis=0)
+
+
+def _known_hashes(*sources: Source) -> np.ndarray | None:
+    hashes = [protocols.metadata(source).get(protocols.IMAGE_HASHES) for source in sources]
+    known = [each for each in hashes if each is not None]
+    return np.concatenate(known) if len(known) == len(sources) else None
 
 
 def _class_names(source: Source) -> np.ndarray:
