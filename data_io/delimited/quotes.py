@@ -28,26 +28,26 @@ def standard_blocks(path: str, header: Header) -> Iterator[tuple[int, str]]:
     Raises:
         UserError: If the file is not text, or its quotes are wrong.
     """
-    line = header.first_row_line
     quoting = _STANDARD
     rest_sizes: list[int] = []
     rest = ""  # The start of a row that a quoted line break carries into the next block.
-    for index, block in enumerate(_blocks_below(path, header)):
+    for index, (line, block) in enumerate(_blocks_below(path, header)):
         if '"' in block and not rest_sizes:
             quoting, rest_sizes = _choose_quoting(path, header)
+        line -= rest.count("\n")
         text = rest + block
         end = len(text) - (rest_sizes[index] if rest_sizes else 0)
         rows, rest = text[:end], text[end:]
         if rows:
             yield line, _standardize(rows, quoting, header.delimiter)
-        line += rows.count("\n")
 
 
-def _blocks_below(path: str, header: Header) -> Iterator[str]:
+def _blocks_below(path: str, header: Header) -> Iterator[tuple[int, str]]:
     for line, block in text_files.read_blocks(path, _BLOCK_SIZE):
         if not block.endswith("\n"):
             block += "\n"
-        yield block.split("\n", max(0, header.first_row_line - line))[-1]
+        first_line = max(line, header.first_row_line)
+        yield first_line, block.split("\n", first_line - line)[-1]
 
 
 def _choose_quoting(path: str, header: Header) -> tuple[str, list[int]]:
@@ -60,7 +60,7 @@ def _choose_quoting(path: str, header: Header) -> tuple[str, list[int]]:
         rest = ""
         rest_sizes = []
         line = header.first_row_line
-        for block in _blocks_below(path, header):
+        for _, block in _blocks_below(path, header):
             rest = _after_whole_rows(rest + block, quoting, header)
             rest_sizes.append(len(rest))
             line += block.count("\n")
