@@ -13,6 +13,7 @@ _SUM_WORD = re.compile(
     r"((grand )?totals?|subtotal|sum(me)?|gesamt\w*|count|итого|合计|合計):?", re.I
 )
 _MEAN_WORD = re.compile(r"(average|mean):?", re.I)
+_NUMBER_START = re.compile(r"\W*\d")
 _LIKE_A_NOTE = re.compile(r"^[*#©]|[^\W\d]: |(\S+ ){3}")  # A mark, a label, or a sentence.
 _MAX_ROWS = 5
 _MIN_COLUMNS_FOR_NOTES = 3  # In a narrower table, a row with one value is not unusual.
@@ -34,7 +35,8 @@ def find_footer(
         cells = [column[row].as_py().strip() for column in last_block]
         first, *others = list(filter(None, cells)) or [""]
         is_summary = _SUM_WORD.fullmatch(first) or _MEAN_WORD.fullmatch(first)
-        if not is_summary and (others or not has_notes):
+        lacks_its_word = others and not cells[0] and _NUMBER_START.match(first)
+        if not (is_summary or lacks_its_word) and (others or not has_notes):
             break
         suspects = {row: cells} | suspects
 
@@ -57,8 +59,12 @@ def _is_note(text: str, values_above: pa.ChunkedArray) -> bool:
 
 
 def _sums_up(cells: Sequence[str], blocks_above: Iterable[pa.Table]) -> bool:
-    """Returns whether some cell is its column's sum, or all are its means, as the first says."""
-    word_column, *columns = [column for column, cell in enumerate(cells) if cell]
+    """Returns whether some cell is its column's sum, or all are its means, as the first says.
+
+    In a row without such a word, all cells must be sums.
+    """
+    columns = [column for column, cell in enumerate(cells) if cell]
+    word = "" if _NUMBER_START.match(cells[columns[0]]) else cells[columns.pop(0)]
     sums = np.zeros((len(columns), 2))  # With a decimal point, and with a decimal comma.
     counts = np.zeros_like(sums)
     row_count = 0
@@ -75,7 +81,9 @@ def _sums_up(cells: Sequence[str], blocks_above: Iterable[pa.Table]) -> bool:
     def equal(figures: np.ndarray | int) -> np.ndarray:
         return np.isclose(stated, figures, rtol=1e-3, atol=0.5 / 10.0 ** decimals[:, None])
 
-    if _MEAN_WORD.fullmatch(cells[word_column]):
+    if not word:
+        return row_count > 2 and bool((equal(sums) & (stated != 0)).any(axis=1).all())
+    if _MEAN_WORD.fullmatch(word):
         return row_count > 1 and bool(equal(sums / np.maximum(counts, 1)).any(axis=1).all())
     is_total = equal(sums) | equal(sums / 2) | equal(row_count)  # Subtotals double the sums.
     return bool((is_total & (stated != 0)).any())

@@ -60,7 +60,7 @@ def choose_by_group(groups: np.ndarray, fraction: float, labels: np.ndarray | No
     held_out = choose_by_content(groups, fraction, labels)
     if not len(held_out):
         raise UserError(
-            f"With --group there are {len(np.unique(groups)):,} groups, and no class has two, so "
+            f"With --group there are {len(np.unique(groups)):,} groups, which are too few, so "
             "none can be held out. Check that it tells the parts apart, or pass --holdout=0."
         )
     return held_out

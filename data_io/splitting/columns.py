@@ -18,11 +18,12 @@ from data_io.schema import Example
 
 # The last word of a column's name, apart from any of `_ID_WORDS`, if it names a group.
 _GROUP_NAME = re.compile(
-    "(account|animal|author|batch|client|cust|customer|device|employee|engine|family|group"
-    "|household|individual|lot|machine|member|part|participant|patient|person|player|respondent"
-    "|serial|session|speaker|specimen|student|subj|subject|user|vehicle|video|wafer)(id)?"
+    "(account|animal|author|batch|board|client|cust|customer|device|email|employee|engine|family"
+    "|group|household|individual|lot|machine|member|part|participant|patient|person|player"
+    "|respondent|serial|session|speaker|specimen|student|subj|subject|unit|user|vehicle|video"
+    "|wafer)(id|nr|no)?"
 )
-_ID_WORDS = ("id", "uid", "uuid", "key", "no", "nr", "num", "number", "name", "code")
+_ID_WORDS = ("id", "uid", "uuid", "key", "no", "nr", "nbr", "num", "number", "name", "code")
 # The whole name of a column of numbers, if it is the time. A day or a month must not start again.
 _TIME_NAMES = ("date", "period", "t", "time", "timestamp", "ts", "year")
 _CYCLE_LENGTHS = {"day": 31, "week": 53, "month": 12}

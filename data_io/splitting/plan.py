@@ -57,7 +57,7 @@ def plan_holdout(
         return _search(inputs, fraction)
     plan = HoldoutPlan()
     if given_groups is not None:
-        numbers = groups.merged(given_groups, inputs.digests)
+        numbers = _joined_by_copies(given_groups, inputs)
         indexes = choosing.choose_by_group(numbers, fraction, inputs.labels)
         plan = HoldoutPlan("whole groups of --group", indexes, numbers)
     if holdout_by in (AUTO, RANDOM):
@@ -140,12 +140,15 @@ def _whole_groups(inputs: HoldoutInputs, fraction: float, columns: Sequence[str]
     if numbers is None:
         remark = remark or ", in which no groups and no drift over time were found"
         return HoldoutPlan(_AT_RANDOM + remark)
-    with_copies = groups.merged(numbers, inputs.digests)
-    if _leaves_enough_groups(with_copies, inputs.classes):
-        numbers = with_copies
+    numbers = _joined_by_copies(numbers, inputs)
     description = f"whole groups of {' and of '.join(kept_together)}{remark}"
     indexes = choosing.choose_found_groups(numbers, fraction, inputs.classes)
     return HoldoutPlan(description, indexes, numbers, used_columns)
+
+
+def _joined_by_copies(numbers: np.ndarray, inputs: HoldoutInputs) -> np.ndarray:
+    """Joins groups that hold the same image. Equal rows prove nothing: all idle machines log 0."""
+    return groups.merged(numbers, inputs.digests) if inputs.has_other_inputs else numbers
 
 
 def _near_duplicate_clusters(inputs: HoldoutInputs) -> np.ndarray | None:

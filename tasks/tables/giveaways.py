@@ -66,6 +66,9 @@ def check(
         for target in columns[output][:max_targets]:
             rows = _rows_to_compare(target, groups)
             compared = {name: [values[rows] for values in columns[name]] for name in inputs}
+            for name in inputs:
+                if source.schema.fields[name].family == "date":
+                    compared[name] = [_telling_part_of_dates(compared[name][0], target[rows])]
             findings += _judge_inputs(compared, target[rows]).items()
         if findings:
             suspects[output] = sorted({name for name, _ in findings})
@@ -138,6 +141,16 @@ def _rows_to_compare(target: np.ndarray, groups: np.ndarray | None) -> np.ndarra
     _, first_rows, group_of_row = np.unique(groups[rows], return_index=True, return_inverse=True)
     is_shared = np.array_equal(target[rows], target[rows[first_rows]][group_of_row])
     return np.sort(rows[first_rows]) if is_shared else rows
+
+
+def _telling_part_of_dates(dates: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Returns only whether each date is missing, unless the classes came one after another.
+
+    A state that lasts, such as an occupied room, is told by the exact time and is no giveaway.
+    """
+    in_time_order = target[np.argsort(dates)]
+    change_count = np.count_nonzero(in_time_order[1:] != in_time_order[:-1])
+    return dates if change_count < len(np.unique(target)) else np.isnan(dates).astype(float)
 
 
 def _telling_rows(values: np.ndarray, target: np.ndarray) -> np.ndarray | None:

@@ -96,6 +96,7 @@ def test_quotes_are_read_as_spark_and_people_write_them(tmp_path, row, cells):
         ("Site,Ulm\nBy,Ann\ntime,heat\n1,2.5\n2,3.5\n", "line 3 seems to name the columns"),
         ("a,b,c\nx,1,2\ny,2,4\nAverage,1.5,3\n", "line 4: it is a row of totals"),
         ("a;b;c\nx;1,5;0,2\ny;2,25;0,4\nSumme;3,75;0,3\n", "line 4: it is a row of totals"),
+        ("a,b,c\nx,1,2\ny,2,4\nz,1,1\n,4,7\n", "line 5: it is a row of totals"),
         ("a,b,c\nx,1,2\ny,2,4\nTotal,3,6\nSource: a survey,,\n", "line 4: it is a row of totals"),
         ("a,b,c\nx,1,2\ny,2,4\nSource: a survey,,\n", "line 4: it is a note"),
     ],

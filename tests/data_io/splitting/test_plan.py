@@ -175,6 +175,14 @@ def test_customers_that_are_held_out_are_not_mixed_in_and_a_given_split_is_remar
     assert "validation examples share their 'customer_id' with training" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("options", [{}, {"group": "unit_number"}])
+def test_equal_rows_of_idle_machines_do_not_join_them(options):
+    rng = np.random.default_rng(0)
+    load = rng.normal(size=800) * (np.arange(800) % 20 > 3)
+    table = pd.DataFrame({"unit_number": np.arange(800) // 20, "load": load, "y": 2 * load})
+    assert sides(table, divide(table, **options))[1].unit_number.value_counts().tolist() == [20] * 4
+
+
 def test_flags_take_the_place_of_the_search():
     table = customers().assign(day=np.arange(1600))
     train, held = sides(table, divide(table, holdout_by="random"))

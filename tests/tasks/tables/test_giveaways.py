@@ -19,6 +19,7 @@ X, Z, NOISE = RANDOM.normal(size=(3, ROWS))
 DIGIT = RANDOM.integers(6, size=ROWS)
 CHURN = X + NOISE > 0
 PRICE = (200 + 20 * X + 20 * NOISE).round(2)
+DAYS = pd.date_range("2024-01-01", periods=ROWS)
 IS_FRAUD = np.arange(ROWS) % 60 == 0
 
 
@@ -47,6 +48,8 @@ LEAKS = {
     "logarithm": table(y=PRICE, leak=np.log(PRICE)),
     "bands": table(y=PRICE, leak=pd.qcut(PRICE, 10).astype(str)),
     "partly filled": table(y=PRICE, leak=np.where(DIGIT, -PRICE, np.nan)),
+    "date of leaving": table(y=CHURN, leak=pd.Series(DAYS).where(CHURN)),
+    "classes in turn": table(y=np.arange(ROWS) < 150, leak=DAYS, w=Z + (np.arange(ROWS) < 150)),
     "array": {"x": X, "leak": np.stack([Z, PRICE / 3], axis=1), "y": PRICE},
 }
 
@@ -68,6 +71,7 @@ def honest_tables():
         "a rule": table(flag=CHURN, y=np.where(CHURN, "a", np.where(Z > 0, "b", "c"))),
         "two trends": table(a=time + X.cumsum(), b=time + 99 * Z, y=time + NOISE.cumsum()),
         "iris": iris,
+        "a state that lasts": table(when=DAYS, y=time // 100 % 2 == 0, light=X + time // 100 % 2),
         "setosa": iris.assign(y=iris["y"] == 0),
     }
 

@@ -124,7 +124,7 @@ def _unseen_part(
     task: Task, run: RunRecord, folder: str, data: Data | None, source: Source
 ) -> Source:
     """Leaves out the examples that were trained on, if the run does so and any others are left."""
-    if not leaves_out_trained(run.stored_settings().data, run):
+    if not leaves_out_trained(run.stored_settings().data, run.rules):
         return source
     examples = _run_examples(task, run, folder, data)
     source.check()

@@ -78,9 +78,8 @@ class Sources:
         return dataclasses.replace(self, validation=unseen, left_out_count=left_out_count)
 
 
-def leaves_out_trained(options: DataOptions, stored_run: RunRecord | None) -> bool:
+def leaves_out_trained(options: DataOptions, rules: Rules) -> bool:
     """Returns whether a run scores only the examples that it has not trained on."""
-    rules = stored_run.rules if stored_run else Rules()
     return rules.leaves_out_trained_examples and not options.score_trained_examples
 
 

@@ -19,7 +19,7 @@ from trainer.jobs.setup.sources import (
     open_sources,
     with_default_data,
 )
-from trainer.jobs.setup.task_setup import with_adapter_optimization
+from trainer.jobs.setup.task_setup import rules_of, with_adapter_optimization
 from trainer.jobs.train import initial_weights
 from trainer.jobs.train.configuration import Configuration
 from trainer.settings import Settings
@@ -76,7 +76,11 @@ def open_job(
         examples = examples or _list_examples(task, sources, settings, stored_run)
         # Other data than the run's is refused later, together with any other differences.
         is_other_data = stored_run is not None and not _has_data(stored_run, sources)
-        if examples and leaves_out_trained(settings.data, stored_run) and not is_other_data:
+        if (
+            examples
+            and leaves_out_trained(settings.data, rules_of(stored_run))
+            and not is_other_data
+        ):
             sources = sources.without_trained(examples)
 
     job = TrainingJob(
