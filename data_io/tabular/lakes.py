@@ -3,12 +3,14 @@
 import os
 import re
 from collections.abc import Sequence
+from urllib.parse import unquote
 
 from data_io.hints import refuse_ambiguity
 from data_io.storage import files
 
 # Spark passes over folders such as `_temporary`, unless they are partitions.
 _HIDDEN_FOLDER = re.compile(r"/_[^/=]*/")
+_DELTA_CHANGE = re.compile(r'"(remove|deletionVector)": *\{|columnMapping\.mode|checkpoint\.')
 
 
 def current_files(root: str, paths: Sequence[str]) -> list[str]:
@@ -27,9 +29,11 @@ def current_files(root: str, paths: Sequence[str]) -> list[str]:
             folders.add(folder)
             folder = os.path.dirname(folder)
     for folder in filter(_has_log, sorted(folders)):
+        if _only_adds(folder, current):
+            continue
         refuse_ambiguity(
-            f"{folder} is a Delta Lake, Hudi or Iceberg table. Its log is not read, and its files "
-            "may hold rows that were changed or deleted",
+            f"{folder} is a Delta Lake, Hudi or Iceberg table. Its log is not followed, and its "
+            "files may hold rows that were changed or deleted",
             "Save its present rows as plain Parquet, as with Spark's `write.parquet`",
         )
     return current
@@ -40,6 +44,16 @@ def _is_left_over(root: str, path: str) -> bool:
     if is_empty_part and files.exists(f"{os.path.dirname(path)}/_SUCCESS"):
         return True
     return bool(_HIDDEN_FOLDER.search(path.removeprefix(root)))
+
+
+def _only_adds(folder: str, paths: Sequence[str]) -> bool:
+    """Returns whether a Delta Lake log adds all of `paths`, and changes nothing."""
+    log = f"{folder}/_delta_log"
+    names = files.list_names(log) if files.is_folder(log) else []
+    commits = [files.read_bytes(f"{log}/{name}") for name in names if name.endswith(".json")]
+    text = b"".join(commits).decode(errors="replace") + " ".join(names)
+    added = {f"{folder}/{unquote(path)}" for path in re.findall(r'"path": *"(.*?)"', text)}
+    return set(paths) <= added and all(map(files.exists, added)) and not _DELTA_CHANGE.search(text)
 
 
 def _has_log(folder: str) -> bool:

@@ -50,3 +50,28 @@ def test_the_last_day_of_int96_does_not_wrap(tmp_path):
     )
     (row,) = opened(tmp_path / "t.parquet")["train"].examples()
     assert row["end"] == end.timestamp()
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {},
+        {"_delta_log/2.json": '{"remove":{"path":"a%20b.parquet"}}'},
+        {"_delta_log/2.json": '{"add":{"path":"lost.parquet"}}'},
+        {"_delta_log/1.json": '{"add":{"path":"c.parquet","deletionVector":{}}}'},
+        {"_delta_log/1.json": "{}"},
+        {"_delta_log/1.checkpoint.parquet": ""},
+    ],
+)
+def test_a_delta_table_is_read_only_if_its_log_just_adds_its_files(tmp_path, files):
+    write_prices(tmp_path / "a b.parquet", 1.5)
+    write_prices(tmp_path / "c.parquet", 2.5)
+    write(tmp_path / "_delta_log/0.json", '{"add":{"path":"a%20b.parquet"}}')
+    write(tmp_path / "_delta_log/1.json", '{"add":{"path":"c.parquet","deletionVector":null}}')
+    for name, text in files.items():
+        write(tmp_path / name, text)
+    if files:
+        with pytest.raises(UserError, match="is a Delta Lake"):
+            prices(tmp_path)
+    else:
+        assert prices(tmp_path) == [1.5, 2.5]
