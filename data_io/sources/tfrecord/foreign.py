@@ -16,7 +16,7 @@ from data_io.base.errors import BadExample, Faults, UserError, abridged
 from data_io.base.parallel import ordered_map
 from data_io.base.splits import TEST, TRAIN, split_of_path, splits_of_folders
 from data_io.hints import Hints, MaskPalette, refuse_ambiguity
-from data_io.images import depth
+from data_io.images import depth, image_files
 from data_io.schema import (
     BOX_FLAGS,
     BOX_LABEL,
@@ -39,6 +39,7 @@ _RECORD_FILE_NAME = re.compile(r"\.(tfrecords?|tfrec|records?)\b|-\d+-of-\d+$", 
 _TFDS_NAMES = re.compile(r"/(label\.labels\.txt|features\.json)$")
 _MAX_SAMPLE_RECORDS = 100
 _MAX_SAMPLE_BYTES = 64 << 20
+_MAX_SAMPLE_MASKS = 40
 _QUOTED_BYTES = 12
 # Keys that could make a box something else than an ordinary object of its class.
 _MEANINGFUL_BOX_KEY = re.compile(
@@ -101,6 +102,7 @@ def open_records(
     drops_boxes = any(index.empty_boxes for index in indexes.values())
 
     sources = {}
+    legend = None
     for split, split_paths in paths_by_split.items():
         shards = [
             _shard_of_known_labels(path, indexes[path], names, faults) for path in split_paths
@@ -110,8 +112,11 @@ def open_records(
         if labelled_fields and split == TEST:  # A placeholder must not pass for a label.
             extra_fields.pop(LABEL, None)
         schema = Schema(fields | extra_fields, tuple(names.values()), tuple(names), pixel_range)
-        if not names:
-            schema = _with_mask_classes(schema, mapping, metadata_files)
+        if MASK in schema.fields and schema.fields[MASK].dtype == "string" and not names:
+            legend = legend or _name_mask_classes(
+                schema.fields[MASK], indexes, mapping, metadata_files
+            )
+            schema = dataclasses.replace(schema, legend=legend)
         if MASK in schema.fields and hints.mask_ignore not in (None, IGNORED_PIXEL):
             refuse_ambiguity(
                 f"DataOptions.mask_ignore does not apply to the masks in {split_paths[0]}",
@@ -252,14 +257,21 @@ def _as_the_run_did(fields: dict[str, Field], hints: Hints) -> dict[str, Field]:
     return {name: field for name, field in fields.items() if field.key not in own_names} | pinned
 
 
-def _with_mask_classes(
-    schema: Schema, mapping: RecordFields, metadata_files: Sequence[str]
-) -> Schema:
-    """Names the class indexes of any encoded masks, if the user or a file gives names."""
-    if MASK not in schema.fields or schema.fields[MASK].dtype != "string":
-        return schema
-    names = tuple(map(str, mapping.classes or class_files.read_names_by_index(metadata_files)))
-    return dataclasses.replace(schema, legend=MaskPalette(names) if names else None)
+def _name_mask_classes(
+    field: Field, indexes: Mapping[str, Index], mapping: RecordFields, metadata_files: Sequence[str]
+) -> MaskPalette | None:
+    """Names the class indexes of encoded masks, if the user or a file gives names."""
+
+    def sample_masks() -> Iterator[np.ndarray]:
+        for path in list(indexes)[:: 1 + len(indexes) // _MAX_SAMPLE_MASKS]:
+            records = framing.scan(path, indexes[path].compression)
+            for record in itertools.islice(records, 1 + _MAX_SAMPLE_MASKS // len(indexes)):
+                with contextlib.suppress(BadExample, LookupError):  # It is reported when used.
+                    values, _ = examples.deserialize(record.payload)
+                    yield np.asarray(image_files.load_image(values[field.key][0]))
+
+    names = mapping.classes or class_files.read_names_by_index(metadata_files, sample_masks())
+    return MaskPalette(tuple(map(str, names))) if names else None
 
 
 def _explain_other_box_keys(source: TFRecordSource, hints: Hints) -> None:

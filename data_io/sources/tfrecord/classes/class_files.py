@@ -3,8 +3,10 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from data_io.base.errors import UserError, abridged
 from data_io.hints import refuse_ambiguity
@@ -15,6 +17,12 @@ from data_io.storage.text_files import read_json, read_names
 
 # A file gives class names either by label, or only in order.
 DeclaredNames: TypeAlias = dict[int | str, str] | list[str]
+
+# A first class of such a name may well be the background of masks.
+LIKE_NO_MARK = re.compile(
+    r"^(void|ignored?|none|other|unknown|good|ok|normal|sound|non?[-_ ].*)$", re.I
+)
+LIKE_BACKGROUND = re.compile("background|^bg$|unlabell?ed", re.I)
 
 _DATASET_INFO = "dataset_info.json"
 _METADATA_NAMES = ("labels.txt", "classes.txt", "label.labels.txt", "features.json", _DATASET_INFO)
@@ -70,10 +78,26 @@ def read_class_file(metadata_files: Sequence[str]) -> ClassFile | None:
     return next(iter(class_files), None)
 
 
-def read_names_by_index(metadata_files: Sequence[str]) -> list[str]:
-    """Returns a name for each class index of masks. There are none if no file gives any."""
-    _, names = read_class_file(metadata_files) or ("", [])
+def read_names_by_index(
+    metadata_files: Sequence[str], sample_masks: Iterable[np.ndarray]
+) -> list[str]:
+    """Returns a name for each class index of masks. There are none if no file gives any.
+
+    Raises:
+        UserError: If bare names may or may not begin with the background.
+    """
+    path, names = read_class_file(metadata_files) or ("", [])
     if isinstance(names, list):
+        masks = list(sample_masks) if names and not any(map(LIKE_BACKGROUND.search, names)) else []
+        if len(names) < IGNORED_PIXEL and any(len(names) in mask for mask in masks):
+            return ["background", *names]
+        are_mostly_zero = 2 * sum(np.mean(mask == 0) > 0.5 for mask in masks) > len(masks)
+        if are_mostly_zero and not LIKE_NO_MARK.search(names[0]):
+            refuse_ambiguity(
+                f"Most pixels of the masks are 0, which could be '{names[0]}' or a background "
+                f"that {path} does not list",
+                f"Add a first line 'background', or number the lines, as in '0:{names[0]}'",
+            )
         return names
     names = {0: "background"} | names
     return [

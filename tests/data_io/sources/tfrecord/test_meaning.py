@@ -234,3 +234,15 @@ def test_further_frames_in_records_are_refused_where_images_are_decoded(tmp_path
     cause = "record 1: the GIF has several pages or frames"
     assert cause in next(opened(data)["train"].faults())
     assert cause in lockstep("pack", input=data, output=tmp_path / "out", holdout=0, status=2).err
+
+
+def test_bare_names_of_masks_are_not_shifted_by_an_unlisted_background(tmp_path):
+    rows = masked(of_pixels(np.pad(MASK[:15, :10], ((0, 5), (0, 30)))))
+
+    def names(text):
+        return train_of(tmp_path, rows, {"labels.txt": text}).schema.legend.names
+
+    assert names("crack\nrust") == ("background", "crack", "rust")
+    with pytest.raises(UserError, match="could be 'soil' or a background"):
+        names("soil\ncrop\nweed")
+    assert names("0:soil\n1:crop\n2:weed") == ("soil", "crop", "weed")
