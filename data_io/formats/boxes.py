@@ -1,6 +1,7 @@
 """Converts annotated boxes to fractions of the upright image, and checks that they fit it."""
 
 import collections
+import re
 from collections.abc import Iterable, Sequence
 
 from data_io.base.console import say
@@ -13,6 +14,8 @@ from data_io.images.exif_orientation import swaps_sides, upright_box
 from data_io.images.image_files import StoredImage
 
 Size = tuple[float, float]  # Width and height.
+
+ANGLE_KEYS = ("angle", "rotation", "theta")  # Tools differ in their unit and their pivot.
 
 _OTHER_SIZE = "images differ in size from their annotation, whose boxes were taken as written"
 _SCALED = "images were resized after they were annotated, and their boxes were scaled with them"
@@ -134,6 +137,15 @@ def leave_out_lost_labels(tree: Tree, listing: Listing, paths: list[str], layout
     if len(paths) >= max(_MIN_LOST_IMAGES, len(listing.items) / 10):
         problem = f"{len(paths):,} label files have no image, such as {paths[0]}"
         tree.hints.refuse_unless_settled(problem, "Restore or rename the images", layout)
+
+
+def refuse_angles(tree: Tree, angles: Iterable[tuple[str, object]], layout: Layout) -> None:
+    """Refuses boxes that have an angle which is not read. Each comes after its box's place."""
+    for where, angle in angles:
+        if re.search("[1-9]", str(angle)):
+            problem = f"{where} has an angle or rotation of {angle}, and its box would not turn"
+            tree.hints.refuse_unless_settled(problem, "Export upright boxes or polygons", layout)
+            return
 
 
 def name_unused_classes(path: str, declared: Iterable[str], listing: Listing) -> None:

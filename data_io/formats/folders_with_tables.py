@@ -1,5 +1,6 @@
-"""Checks class folders against tables that list the same images, and takes splits from those."""
+"""Checks class folders against tables that list the same images, and adds what those know."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,10 +10,13 @@ from data_io.base.errors import Faults, UserError
 from data_io.base.splits import TRAIN
 from data_io.formats import layouts
 from data_io.formats.image_lists import columns, lists
-from data_io.formats.image_lists.table import Row, Table, read_table
+from data_io.formats.image_lists.image_column import with_image_column
+from data_io.formats.image_lists.table import Table, read_table
 from data_io.formats.listing import Item, Listing
 from data_io.formats.tree import Tree
 from data_io.hints import accepting_ambiguity
+
+_MAX_UNNAMED_CLASSES = 10  # More values in a column of another name are parts, dates or the like.
 
 
 class _SameImage(NamedTuple):
@@ -29,20 +33,55 @@ def reconcile(tree: Tree, listing: Listing, table_paths: Sequence[str]) -> None:
         UserError: If the folders and the tables disagree, so that the user must choose.
     """
     listing.hints = tree.hints
-    labelled_tables = []
-    for path in table_paths:
-        table = read_table(path)
-        if columns.may_have_labels(table):
-            labelled_tables.append(table)
-        else:
-            rows = list(lists.image_rows(tree, table, 1, Faults(skip=True)))
-            if table.column(columns.SPLIT_HEADERS) is not None:
-                _require_same_splits(tree, listing, rows)
-            lists.note_unused_columns(tree, listing, table, rows)
-            say(f"{table.path} has no column of labels. The folders are the classes.")
-    listing.described_by += table_paths
+    tables = [with_image_column(tree, read_table(path)) for path in table_paths]
+    labelled_tables = [table for table in tables if _may_rival_folders(tree, table, listing)]
     if labelled_tables:
         _reconcile_labelled_tables(tree, listing, labelled_tables)
+    for table in tables:
+        if table in labelled_tables:
+            continue
+        if table.column(columns.SPLIT_HEADERS) is not None:
+            _require_same_splits(tree, listing, table)
+        say(f"{table.path} has no column of labels. The folders are the classes.")
+    listing.described_by += table_paths
+
+
+def add_columns(tree: Tree, listing: Listing, table_paths: Sequence[str]) -> None:
+    """Gives a listing of class folders the tables' other columns, and the groups in one of them.
+
+    Raises:
+        UserError: If `--group` names a column, and that has no value for some image.
+    """
+    group_by_path: dict[str, str] = {}
+    for path in table_paths:
+        with contextlib.suppress(UserError):  # `--layout=folders` passes over a faulty table.
+            table = with_image_column(tree, read_table(path))
+            table = _with_folder_names_as_labels(table, listing)
+            rows = list(lists.image_rows(tree, table, 1, Faults(skip=True)))
+            label_column = table.column(*columns.LABEL_HEADERS)
+            lists.note_unused_columns(tree, listing, table, rows, [label_column])
+            group_by_path |= {item.path: item.group for _, item in rows if item.group}
+            listing.described_by.append(path)
+    if not group_by_path:
+        return
+    for item in listing.items:
+        if item.path not in group_by_path and not tree.hints.is_other_data:
+            raise UserError(f"{table_paths[0]} gives {item.name} no {tree.hints.group}. Add it.")
+    listing.items = [
+        item._replace(group=group_by_path.get(item.path, item.name)) for item in listing.items
+    ]
+
+
+def _may_rival_folders(tree: Tree, table: Table, listing: Listing) -> bool:
+    """Returns whether a table may have labels. A lone column of groups or ids holds none."""
+    remaining = columns.remaining_columns(table)
+    if len(remaining) != 1 or columns.has_header_like_labels(table) or "bbox" in table.header:
+        return columns.may_have_labels(table)
+    (column,) = remaining
+    if table.header[column].endswith("id") or column == table.column_titled(tree.hints.group or ""):
+        return False
+    values = {row.cells[column] for row in table.rows}
+    return len(values) <= max(_MAX_UNNAMED_CLASSES, len(listing.classes))
 
 
 def _reconcile_labelled_tables(tree: Tree, listing: Listing, tables: Sequence[Table]) -> None:
@@ -65,7 +104,6 @@ def _reconcile_labelled_tables(tree: Tree, listing: Listing, tables: Sequence[Ta
     ]
     if table_listing.has_boxes or not _labels_agree(shared, listing.classes):
         raise disagreement
-    listing.unused_columns |= table_listing.unused_columns
 
     if all(image.by_table.split == TRAIN for image in shared):
         return  # The tables give no splits.
@@ -91,13 +129,13 @@ def _labels_agree(shared: Sequence[_SameImage], folder_classes: Sequence[str]) -
     return is_one_to_one and not names_another_folder
 
 
-def _require_same_splits(tree: Tree, listing: Listing, rows: Sequence[tuple[Row, Item]]) -> None:
+def _require_same_splits(tree: Tree, listing: Listing, table: Table) -> None:
     """Refuses a table without labels whose splits differ from the folders'.
 
     Such a table is not read, so the images that it marks for testing would be trained on.
     """
     folder_splits = {item.path: item.split for item in listing.items}
-    for row, item in rows:
+    for row, item in lists.image_rows(tree, table, 1, Faults(skip=True)):
         if folder_splits.get(item.path, item.split) != item.split:
             tree.hints.refuse_unless_settled(
                 f"{row.where} puts {item.name} in {item.split}, and its folder puts it in "

@@ -5,6 +5,7 @@ unless the user has settled the question by naming the layout.
 """
 
 import os
+import re
 from collections.abc import Sequence
 
 from data_io.base.errors import Faults, UserError, abridged
@@ -16,6 +17,12 @@ from data_io.formats.listing import Item, Listing
 from data_io.formats.segmentation import cityscapes, mask_files
 from data_io.formats.tree import Tree
 from data_io.hints import Layout
+
+# What the downloads of COCO and KITTI have beside their boxes, for other tasks.
+_FOR_OTHER_TASKS = {
+    "coco": r"/(captions|person_keypoints|stuff|panoptic)_[^/]+\.json$",
+    "kitti": r"/(calib|planes|oxts)/[^/]+$",
+}
 
 
 def read_image_folder(
@@ -32,6 +39,8 @@ def read_image_folder(
 
     layout, listing = _read_only_layout(tree, candidates, faults)
     _use_remaining_files(tree, layout, listing, faults)
+    if layout == "folders":
+        folders_with_tables.add_columns(tree, listing, candidates.get("table", []))
     if not tree.hints.is_settled:
         _refuse_unread_labels(tree, layout, listing)
         _refuse_misleading_folders(tree, layout, listing, candidates)
@@ -88,6 +97,8 @@ def _read_or_explain(
             raise
         if unread := unread_files.find_annotations(tree, tree.non_images):
             raise _unknown_format_error(tree, unread) from None
+        if pair := mask_files.find_mask_and_image(tree):
+            raise UserError(". ".join(mask_files.explain_pair(tree, *pair)) + ".") from None
         raise
 
 
@@ -122,6 +133,8 @@ def _unlisted_test_images(tree: Tree, listing: Listing) -> list[Item]:
 
 def _refuse_unread_labels(tree: Tree, layout: Layout, listing: Listing) -> None:
     unread = _unread_paths(tree, listing)
+    if pattern := _FOR_OTHER_TASKS.get(layout):
+        unread = [path for path in unread if not re.search(pattern, path)]
     if empty := unread_files.find_empty_annotation(tree, unread):
         raise UserError(f"{empty} is empty, as a failed export leaves it. Restore or remove it.")
     if annotations := unread_files.find_annotations(tree, unread):
@@ -132,6 +145,8 @@ def _refuse_misleading_folders(
     tree: Tree, layout: Layout, listing: Listing, candidates: FilesByLayout
 ) -> None:
     """Refuses class folders that do not look like classes, and boxes that contradict folders."""
+    if layout == "folders" and (pair := mask_files.find_mask_and_image(tree)):
+        tree.hints.refuse_unless_settled(*mask_files.explain_pair(tree, *pair), layout)
     reason = folders.why_not_classes(listing) if layout == "folders" else None
     if reason and mask_files.find_unpaired_masks(tree):
         raise mask_files.no_masks_error(tree)

@@ -10,6 +10,7 @@ from data_io.base.splits import TRAIN
 from data_io.formats import boxes, folders, unread_files
 from data_io.formats.detection import coco, cvat, kitti, labelme, voc, yolo, yolo_config
 from data_io.formats.image_lists import columns, json_rows, lists
+from data_io.formats.image_lists.image_column import with_image_column
 from data_io.formats.image_lists.table import read_table
 from data_io.formats.listing import Listing
 from data_io.formats.segmentation import run_lengths
@@ -136,7 +137,8 @@ def _run_reader(tree: Tree, layout: Layout, paths: Sequence[str], faults: Faults
         case "table":
             if tables := run_lengths.find_tables(tree, paths):
                 return run_lengths.read(tree, tables, faults)
-            return lists.read(tree, [read_table(path) for path in paths], faults)
+            tables = [with_image_column(tree, read_table(path)) for path in paths]
+            return lists.read(tree, tables, faults)
         case "yolo":
             config_path = next((path for path in paths if not path.endswith(".txt")), None)
             return yolo.read(tree, faults, config_path)

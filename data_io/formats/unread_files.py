@@ -40,6 +40,7 @@ _DOCUMENT_NAME = re.compile(
 )
 _WORD = re.compile(r"""[^\s,;|"'<>]+""")
 _WORD_WITH_SPACES = re.compile(r"""[^\n\t,;|"'<>]+""")
+_SPACE_AFTER_FILE = re.compile(r"(\.\w{3,4}) (?=[^.\n]*$)", re.M)
 _CELL_SEPARATOR = re.compile(r"""[\t,;|"]+| +""")
 _JSON_WORD = re.compile(r"[^][{}\s,:\"]+")
 _FILES_TO_TRY = 20  # Of each kind.
@@ -61,7 +62,7 @@ def names_images(tree: Tree, path: str) -> bool:
     if is_document(path):
         return False
     text = read_start(path).replace("\\/", "/")
-    words = _WORD.findall(text) + _WORD_WITH_SPACES.findall(text)
+    words = _WORD.findall(text) + _WORD_WITH_SPACES.findall(_SPACE_AFTER_FILE.sub(r"\1\n", text))
     if any(has_image_name(word) and tree.has_image_called(word) for word in words):
         return True
 

@@ -9,8 +9,10 @@ from typing import Any
 from data_io.base.errors import BadExample, Faults, UserError
 from data_io.base.numbers import parse_number
 from data_io.base.splits import TEST
+from data_io.formats.boxes import ANGLE_KEYS, refuse_angles
 from data_io.formats.listing import (
     Box,
+    Edges,
     Item,
     Listing,
     Outline,
@@ -100,7 +102,7 @@ def _read_categories(path: str, document: JsonObject) -> dict[str, str]:
 
 
 def _check_annotations(tree: Tree, path: str, document: JsonObject) -> None:
-    """Refuses category ids that are off by one, and regions to ignore that would be objects."""
+    """Refuses category ids that are off by one, and facts about boxes that would be lost."""
 
     def numbers(entries: str, key: str) -> set[int]:
         ids = {_normalize_id(entry[key]).strip() for entry in document[entries]}
@@ -111,6 +113,9 @@ def _check_annotations(tree: Tree, path: str, document: JsonObject) -> None:
     if any(box.get("ignore") == 1 and not box.get("iscrowd") for box in document["annotations"]):
         problem = f"{path} marks annotations with `ignore`, which would be read as objects"
         tree.hints.refuse_unless_settled(problem, "Give them `iscrowd: 1` too", "coco")
+    for key in ANGLE_KEYS:
+        angles = ((path, box[key]) for box in document["annotations"] if key in box)
+        refuse_angles(tree, angles, "coco")
 
 
 def _read_items(
@@ -171,8 +176,8 @@ def _read_box(annotation: JsonObject, name_by_category: dict[str, str], where: s
     bbox = annotation.get("bbox") or ()
     polygons = annotation.get("segmentation")
     if len(bbox) == 4:
-        x, y, width, height = (parse_number(str(value)) for value in bbox)
-        edges = rotated_edges((x, y, x + width, y + height), _rotation_in_degrees(annotation))
+        corners = _corners(bbox, str(annotation.get("bbox_mode", 1)))
+        edges = rotated_edges(corners, _rotation_in_degrees(annotation))
     elif not bbox and polygons and isinstance(polygons, list):
         values = [parse_number(str(value)) for polygon in polygons for value in polygon]
         edges = enclosing_edges(zip(values[::2], values[1::2], strict=True))
@@ -180,6 +185,16 @@ def _read_box(annotation: JsonObject, name_by_category: dict[str, str], where: s
         raise ValueError("its bbox is not [x, y, width, height]")
     is_crowd = str(annotation.get("iscrowd")).lower() in ("1", "1.0", "true")
     return Box(label, edges, where, crowd=is_crowd)
+
+
+def _corners(bbox: Sequence[object], mode: str) -> Edges:
+    """Returns the edges of a `bbox`. `mode` is the number or the name of Detectron2's BoxMode."""
+    x, y, third, fourth = (parse_number(str(value)) for value in bbox)
+    if mode == "1" or mode.endswith("XYWH_ABS"):
+        return x, y, x + third, y + fourth
+    if mode == "0" or mode.endswith("XYXY_ABS"):
+        return x, y, third, fourth
+    raise ValueError(f"its bbox_mode is {mode}, and not 0 (XYXY_ABS) or 1 (XYWH_ABS)")
 
 
 def _rotation_in_degrees(annotation: JsonObject) -> float:

@@ -21,7 +21,13 @@ _DONT_CARE = "dontcare"  # A region that counts neither for nor against any clas
 
 def find_label_files(tree: Tree) -> dict[str, str]:
     """Returns each image's KITTI file, or nothing if the tree's text files are not KITTI's."""
-    return pairing.find_label_files(tree, _BOX_LINE)
+    label_by_image = pairing.find_label_files(tree, _BOX_LINE)
+    # The boxes in label_2 do not fit the other camera's images.
+    return {
+        image: path
+        for image, path in label_by_image.items()
+        if not ("/image_3/" in image and "/label_2/" in path)
+    }
 
 
 def read(tree: Tree, faults: Faults) -> Listing:

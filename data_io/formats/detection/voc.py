@@ -7,15 +7,25 @@ from xml.etree.ElementTree import Element
 from data_io.base.errors import BadExample, Faults, UserError
 from data_io.base.numbers import parse_number
 from data_io.base.splits import TEST, TRAIN, split_mentioned_in, split_named
-from data_io.base.text import clean_name
-from data_io.formats.boxes import name_unused_classes
-from data_io.formats.listing import Box, Item, Listing, box_labels, enclosing_edges, sorted_classes
+from data_io.base.text import clean_name, normalize_header
+from data_io.formats.boxes import ANGLE_KEYS, name_unused_classes, refuse_angles
+from data_io.formats.image_lists.columns import CROWD_HEADERS
+from data_io.formats.listing import (
+    Box,
+    Item,
+    Listing,
+    box_labels,
+    enclosing_edges,
+    rotated_edges,
+    sorted_classes,
+)
 from data_io.formats.markup import child_text, parse_xml
 from data_io.formats.tree import Tree, stem_of
 from data_io.storage.text_files import read_names, read_start
 
 _FILES_TO_TRY = 20
 _EDGE_TAGS = ("xmin", "ymin", "xmax", "ymax")
+_TRUE = ("1", "1.0", "true")
 
 
 def find_annotation_files(tree: Tree) -> list[str]:
@@ -52,6 +62,7 @@ def read(tree: Tree, faults: Faults) -> Listing:
     listing = Listing(has_boxes=True, described_by=[*paths, *list_paths])
 
     misnamed = []
+    angles = []
     for path in paths:
         stem = _clean_stem(path)
         if split_by_stem and stem not in split_by_stem:
@@ -66,6 +77,8 @@ def read(tree: Tree, faults: Faults) -> Listing:
         listing.items.append(item)
         if _names_another_image(tree, root, item):
             misnamed.append(path)
+        angles += [(path, tag.text) for tag in root.iterfind("object//*") if tag.tag in ANGLE_KEYS]
+    refuse_angles(tree, angles, "voc")
     if misnamed:
         tree.hints.refuse_unless_settled(
             f"{len(misnamed):,} XML files, such as {tree.relative(misnamed[0])}, have another "
@@ -141,8 +154,14 @@ def _read_box(element: Element, path: str, position: int) -> Box:
     else:
         missing_tag = _EDGE_TAGS[edge_texts.index("")]
         raise BadExample(f"object {position} has no <bndbox/{missing_tag}>")
-    difficult = child_text(element, "difficult").lower() in ("1", "1.0", "true")
-    return Box(label, (xmin, ymin, xmax, ymax), f"{path}, object {position}", difficult=difficult)
+    attributes = {  # CVAT writes these.
+        normalize_header(child_text(attribute, "name")): child_text(attribute, "value")
+        for attribute in element.findall("attributes/attribute")
+    }
+    edges = rotated_edges((xmin, ymin, xmax, ymax), parse_number(attributes.get("rotation") or "0"))
+    is_crowd = any(attributes.get(name, "").lower() in _TRUE for name in CROWD_HEADERS)
+    is_difficult = child_text(element, "difficult").lower() in _TRUE
+    return Box(label, edges, f"{path}, object {position}", is_crowd, is_difficult)
 
 
 def _read_image_sets(paths: Sequence[str]) -> dict[str, str]:

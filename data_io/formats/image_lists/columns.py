@@ -206,11 +206,12 @@ def has_label_column(table: Table) -> bool:
 
 def may_have_labels(table: Table) -> bool:
     """Returns whether a table seems to annotate its images, rather than only list them."""
-    return (
-        table.column(MASK_HEADERS) is not None
-        or any(_LIKE_A_LABEL_HEADER.search(name) for name in table.header)
-        or has_readable_labels(table)
-    )
+    return has_header_like_labels(table) or has_readable_labels(table)
+
+
+def has_header_like_labels(table: Table) -> bool:
+    """Returns whether a column is named for masks, or somewhat as labels are."""
+    return any(name in MASK_HEADERS or _LIKE_A_LABEL_HEADER.search(name) for name in table.header)
 
 
 def has_readable_labels(table: Table) -> bool:

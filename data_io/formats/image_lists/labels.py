@@ -11,6 +11,7 @@ from data_io.base.numbers import parse_number
 from data_io.formats.image_lists.columns import is_true
 from data_io.formats.image_lists.table import Row, Table
 from data_io.formats.listing import sorted_classes
+from data_io.formats.tree import has_image_name
 from data_io.hints import Hints
 from data_io.schema import MISSING_VALUE_WORDS
 
@@ -120,6 +121,9 @@ def find_classes(
             index_by_label[label] = index
 
     names = sorted(row_by_label.keys() - index_by_label.keys())
+    if names and all(map(has_image_name, names)):
+        problem = f"{row_by_label[names[0]].where}: the label '{names[0]}' names an image file"
+        hints.refuse_unless_settled(problem, "For masks, use the header 'image,mask'", "table")
     if names:
         _refuse_mistyped_numbers(names, row_by_label, hints)
     if names or not row_by_label:

@@ -10,6 +10,7 @@ from data_io.base.errors import BadExample, Faults, UserError
 from data_io.base.numbers import parse_number
 from data_io.base.splits import TEST, TRAIN, split_mentioned_in, split_named
 from data_io.delimited.header import EXTENSIONS as EXTENSIONS
+from data_io.formats.boxes import ANGLE_KEYS, refuse_angles
 from data_io.formats.image_lists import columns, labels
 from data_io.formats.image_lists.columns import MASK_HEADERS, SPLIT_HEADERS, BoxColumns
 from data_io.formats.image_lists.labels import RowByLabel
@@ -79,6 +80,8 @@ def read(tree: Tree, tables: Sequence[Table], faults: Faults) -> Listing:
                 rows, box_columns, read_label, row_by_label, faults
             )
             box_table = table
+            if (angle := table.column(*([key] for key in ANGLE_KEYS))) is not None:
+                refuse_angles(tree, ((row.where, row.cells[angle]) for row in table.rows), "table")
         else:
             used_columns = columns.find_label_columns(table)
             read_label = functools.partial(labels.read_label, table, used_columns, tree.hints)
@@ -102,7 +105,11 @@ def read(tree: Tree, tables: Sequence[Table], faults: Faults) -> Listing:
 
 
 def note_unused_columns(
-    tree: Tree, listing: Listing, table: Table, rows: _ImageRows, label_columns: Sequence[int] = ()
+    tree: Tree,
+    listing: Listing,
+    table: Table,
+    rows: _ImageRows,
+    label_columns: Sequence[int | None],
 ) -> None:
     """Adds to the listing the cells of the columns that give no image, label, split or group."""
     used = {table.path_column(), table.column(SPLIT_HEADERS), *label_columns}

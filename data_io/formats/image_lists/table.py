@@ -22,6 +22,7 @@ from data_io.formats.image_lists import json_rows
 from data_io.formats.tree import has_image_name
 from data_io.storage.text_files import read_start, read_text
 
+ID_HEADERS = ("id", "idcode")
 # The headers of a column of images, the most exact first. Spaces, case and punctuation are ignored.
 PATH_HEADERS = (
     ("path", "filepath", "imagepath", "imgpath"),
@@ -40,7 +41,7 @@ PATH_HEADERS = (
         "imgname",
     ),
     ("imageid", "imgid"),
-    ("id", "idcode"),
+    ID_HEADERS,
 )
 ALL_PATH_HEADERS = tuple(name for names in PATH_HEADERS for name in names)
 _CAFFE_ROW = re.compile(r"(.+?\.\w{3,4}) +(.+)")  # A path, a space and a label.

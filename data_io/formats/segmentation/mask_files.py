@@ -12,21 +12,31 @@ from data_io.base.splits import TEST, TRAIN, distinctive_words, words_of
 from data_io.formats import split_lists
 from data_io.formats.listing import Item, Listing
 from data_io.formats.segmentation import cityscapes, masks
-from data_io.formats.tree import Tree
+from data_io.formats.tree import Tree, stem_of
 from data_io.hints import refuse_ambiguity
 
 UNUSED_MASKS = "are masks"  # Why they are left out, when the task wants none.
 
-_MASK_WORD = r"(masks?|labels?|gt|ground_?truths?|seg(mentations?)?|annotations?|ann|trimaps?)"
+_MASK_WORD = (
+    r"(masks?|labels?|gt|ground_?truths?|seg(mentations?)?|annotations?|ann|trimaps?"
+    r"|(train|val|test)?annot)"
+)
 _MASK_AFFIX = re.compile(rf"[-_. ]{_MASK_WORD}$|^{_MASK_WORD}[-_ ]", re.I)
 _IMAGE_AFFIX = re.compile(r"[-_]im(a?ge?)$|^im(a?ge?)[-_]", re.I)
 _GENERIC_FOLDER_WORD = re.compile(rf"{_MASK_WORD}|truth|ground|segmentation|class|dir|img", re.I)
 _DEFECT_FREE = re.compile(r"good|ok|free|normal|sound|negative|no.?defects?|non.?defective", re.I)
 _PHOTO_EXTENSIONS = (".jpg", ".JPG", ".jpeg", ".bmp", ".tif", ".tiff")
 _COPY_NUMBER = re.compile(r"[-_ ]?\(?\d+\)?(?=\.\w+$)")
+_LAST_WORD = re.compile(r"[-_. ][^\W\d_]+$")
 _COMBINE = "Give each image one mask file, with a different value for each class"
+_HOW_TO_PAIR = (
+    "Rename them as images/NAME.jpg and masks/NAME.png, or pair them in a table with the columns "
+    "image and mask. If an image has a file for each class or object, combine those into one mask"
+)
 _NAMES_TO_TRY = 200
 _MASKS_TO_TRY = 8
+_PAIRS_TO_TRY = 3
+_PHOTO_ROUGHNESS = 0.2  # Even a scan on a black ground has more, and five times a mask's.
 
 
 def set_masks_aside(tree: Tree) -> dict[str, str]:
@@ -86,20 +96,49 @@ def find_unpaired_masks(tree: Tree) -> list[str]:
     return paths if _look_like_masks(paths) else []
 
 
+def find_mask_and_image(tree: Tree) -> tuple[str, str] | None:
+    """Returns a mask and its image, if most files pair up by name and the pairs look like those."""
+    paths_by_name = collections.defaultdict(list)
+    for path in tree.images:
+        paths_by_name[_LAST_WORD.sub("", stem_of(path))].append(path)
+    names = [name for name, paths in paths_by_name.items() if len(paths) > 1]
+    if 2 * len(names) <= len(paths_by_name):
+        return None
+    pairs = []
+    sample = _sample(names, _PAIRS_TO_TRY)
+    for name in sample:
+        roughness = {path: _roughness(path) for path in _sample(paths_by_name[name], 3)}
+        mask, *_, image = sorted(roughness, key=roughness.__getitem__)
+        if roughness[image] > max(_PHOTO_ROUGHNESS, roughness[mask] / _PHOTO_ROUGHNESS):
+            pairs.append((mask, image))
+    return pairs[0] if 2 * len(pairs) > len(sample) else None
+
+
+def explain_pair(tree: Tree, mask: str, image: str) -> tuple[str, str]:
+    """Returns the problem and its fix, for a mask that only looks as if it belongs to an image."""
+    return (
+        f"In {tree.root}, {tree.relative(mask)} looks like the mask of {tree.relative(image)}, "
+        "and their names do not say so",
+        _HOW_TO_PAIR,
+    )
+
+
 def no_masks_error(tree: Tree) -> UserError:
     """Returns the error for a folder in which no image has a mask."""
+    if pair := find_mask_and_image(tree):
+        return UserError(". ".join(explain_pair(tree, *pair)) + ".")
     if unpaired := find_unpaired_masks(tree):
         return UserError(
             f"{tree.root} has masks, such as {abridged(map(tree.relative, _sample(unpaired, 3)))}, "
-            "whose folders and names match those of no image. If there is a folder or a file for "
-            f"each class or object, combine them. {_COMBINE}, as masks/NAME.png for "
-            "images/NAME.jpg. Or pair them in a table with the columns image and mask."
+            f"whose folders and names match those of no image. {_HOW_TO_PAIR}."
         )
+    others = f", nor any in {abridged(map(tree.relative, tree.non_images), 3)}"
     return UserError(
-        f"{tree.root} has no masks for its images, such as {tree.relative(tree.images[0])}. Put "
-        "each beside its image as NAME_mask.png, or in a folder masks/ under the image's name. If "
-        "the images' alpha channels are the masks, copy the images there. Or give COCO polygons, "
-        "or a table with the columns image and mask."
+        f"{tree.root} has no masks for its images, such as {tree.relative(tree.images[0])}"
+        f"{others if tree.non_images else ''}. Put each beside its image as "
+        "NAME_mask.png, or in a folder masks/ under the image's name. If the images' alpha "
+        "channels are the masks, copy the images there. Or give COCO polygons, or a table with "
+        "the columns image and mask, or ImageId and EncodedPixels."
     )
 
 
@@ -207,13 +246,13 @@ def _pairing_key(tree: Tree, path: str) -> tuple[str, ...]:
 
 def _look_like_masks(paths: Sequence[str]) -> bool:
     sample = _sample(paths, _MASKS_TO_TRY)
-    return 2 * sum(map(_looks_like_mask, sample)) > len(sample)
+    return 2 * sum(_roughness(path) < 0.5 for path in sample) > len(sample)
 
 
-def _looks_like_mask(path: str) -> bool:
-    """Returns whether most pixels equal their neighbours, which is not so in a photograph."""
+def _roughness(path: str) -> float:
+    """Returns the share of pixels that differ from their neighbours, as most do in a photograph."""
     try:
         is_flat = masks.is_flat(masks.pixel_values(masks.load_mask(path)))
-    except BadExample:  # Packing the mask reports the fault.
-        return True
-    return 2 * is_flat.sum() > is_flat.size
+    except BadExample:  # Packing the file reports the fault.
+        return 0.0
+    return 1 - int(is_flat.sum()) / max(is_flat.size, 1)

@@ -11,6 +11,7 @@ from data_io.formats.image_lists.table import find_table
 from data_io.formats.listing import require_class_name
 from data_io.formats.segmentation.mask_statistics import ValueCounts
 from data_io.formats.segmentation.masks import COLOUR_OFFSET
+from data_io.sources.tfrecord.classes.class_files import LIKE_BACKGROUND
 from data_io.storage.text_files import read_names
 
 NameByValues = dict[range, str]
@@ -24,7 +25,6 @@ _INDEX_HEADERS = (("pixelvalue", "value"), ("index", "id", "classid", "labelid")
 _CELL_SEPARATOR = re.compile(r"[,;:=\t|]|(?<=\d) +| +(?=-?\d+\b)")
 _HEX_COLOUR = re.compile(r"#([0-9a-f]{6})\b", re.I)
 _RANGE = re.compile(r"(\d+)-(\d+)")
-_BACKGROUND_NAME = re.compile("background|^bg$|unlabell?ed", re.I)
 _MAX_CHANNEL = 255
 
 
@@ -82,7 +82,7 @@ def covers(name_by_values: NameByValues, values: Iterable[int]) -> bool:
 
 def is_background(name: str) -> bool:
     """Returns whether a class is named like a background."""
-    return bool(_BACKGROUND_NAME.search(name))
+    return bool(LIKE_BACKGROUND.search(name))
 
 
 def number_in_order(names: Sequence[str], values: Sequence[int]) -> NameByValues:

@@ -16,7 +16,7 @@ from data_io.base.console import say
 from data_io.base.errors import UserError, abridged
 from data_io.base.splits import TEST
 from data_io.formats.listing import Listing
-from data_io.formats.segmentation import cityscapes, mask_names
+from data_io.formats.segmentation import cityscapes, mask_names, soft_edges
 from data_io.formats.segmentation.mask_names import (
     BACKGROUND,
     IGNORED_NAMES,
@@ -26,24 +26,19 @@ from data_io.formats.segmentation.mask_names import (
 )
 from data_io.formats.segmentation.mask_statistics import ValueCounts, count_values
 from data_io.formats.segmentation.masks import (
-    COLOUR_OFFSET,
     SOFT_THRESHOLD,
     WHITE,
     class_of,
     format_value,
 )
 from data_io.formats.tree import Tree, has_image_name
-from data_io.hints import MaskPalette, refuse_ambiguity
+from data_io.hints import MaskPalette
 from data_io.schema import IGNORED_PIXEL
+from data_io.sources.tfrecord.classes.class_files import LIKE_NO_MARK
 from data_io.storage.text_files import read_start
 
 FOREGROUND = "foreground"
 _NAMES_FILE = re.compile(r"_?(class(es|_?names|_?dict)|labels|label_?(map|colou?rs))\.(txt|csv)")
-_LIKE_NO_MARK = re.compile(
-    r"^(void|ignored?|none|other|unknown|good|ok|normal|sound|non?[-_ ].*)$", re.I
-)
-_NOISE_LEVEL = 32  # A level of grey below this is a class index, or the noise of a JPEG.
-_MIN_SOLID_PIXELS = 100  # A smaller patch of one grey may be part of a blended edge.
 _SMALL_INDEXES = range(1, 10)
 _MIN_OBJECTS = 5  # Fewer values may well be nested classes, such as an organ and its tumour.
 
@@ -164,14 +159,14 @@ def _infer_palette(masks: _Masks) -> MaskPalette:
     ignored = masks.tree.hints.mask_ignore
     values = masks.values
     marks = [value for value in values if value not in (0, WHITE)]
-    are_indexes = bool(marks) and marks[-1] < max(_NOISE_LEVEL, 4 * len(marks))
+    are_indexes = bool(marks) and marks[-1] < max(soft_edges.NOISE_LEVEL, 4 * len(marks))
     names, stated = cityscapes.classes_of(masks.paths)
     if masks.names_file:
         names, stated = mask_names.read_classes(masks.names_file, masks.counts, are_indexes)
 
-    is_soft = _is_soft(masks, stated)
+    counts = masks.counts.select(np.isin(masks.counts.value, values))
+    is_soft = soft_edges.need_threshold(masks.paths, counts, stated)
     if is_soft:
-        _require_black_and_white(masks)
         values = [0, WHITE]
     elif not covers(stated, filter(None, values)):
         _require_one_convention(masks, marks if are_indexes else _SMALL_INDEXES)
@@ -208,7 +203,7 @@ def _match_names(
     numbering = mask_names.number_in_order(names, values)
     if not numbering:
         raise masks.error(f"It is not clear which values stand for {abridged(names, 6)}")
-    may_omit_background = background not in names and not _LIKE_NO_MARK.search(names[0])
+    may_omit_background = background not in names and not LIKE_NO_MARK.search(names[0])
     if may_omit_background and numbering.get(zero) == names[0] and _is_mostly_zero(masks.counts):
         raise masks.error(
             f"Most pixels are 0, which could be '{names[0]}' or an unlisted background"
@@ -261,38 +256,6 @@ def _make_palette(masks: _Masks, name_by_values: NameByValues, ignored: int | No
         if len(values) > 1 or first_values.get(name) != values[0]
     )
     return MaskPalette(names, tuple(first_values.values()), ignored, ranges=ranges)
-
-
-def _is_soft(masks: _Masks, stated: NameByValues) -> bool:
-    """Returns whether the masks are JPEGs or have blended edges, and no list explains the blend."""
-    if any(path.lower().endswith((".jpg", ".jpeg")) for path in masks.paths):
-        return not covers(stated, range(WHITE + 1))
-    if len(masks.values) <= 2 or covers(stated, filter(None, masks.values)):
-        return False
-    greys = [value for value in masks.values if value >= _NOISE_LEVEL and value != WHITE]
-    counts = masks.counts.select(np.isin(masks.counts.value, greys))
-    return bool(2 * counts.flat_pixels.sum() < counts.pixels.sum())
-
-
-def _require_black_and_white(masks: _Masks) -> None:
-    """Refuses soft masks with a third class, or with marks that the threshold would erase."""
-    counts = masks.counts.select(np.isin(masks.counts.value, masks.values))
-    value = counts.value
-    channels = np.array([(value >> shift) & 0xFF for shift in (0, 8, 16)])
-    is_colour = (value >= COLOUR_OFFSET) & (np.ptp(channels, axis=0) > _NOISE_LEVEL)
-    is_grey = (value >= _NOISE_LEVEL) & (value <= WHITE - _NOISE_LEVEL)
-    is_solid = counts.flat_pixels > np.maximum(counts.pixels / 2, _MIN_SOLID_PIXELS)
-    brightness = channels.max(axis=0)
-    is_erased = (brightness > 0) & ~np.isin(counts.mask, counts.mask[brightness > SOFT_THRESHOLD])
-    offenders = np.flatnonzero(is_colour | is_erased | (is_grey & is_solid))
-    if len(offenders):
-        first = offenders[0]
-        refuse_ambiguity(
-            f"{masks.paths[counts.mask[first]]} marks pixels with {format_value(value[first])}, "
-            "but the masks are JPEGs or have smoothed edges, so they can only be white on black",
-            "Make them all so, or export them again as PNG without smoothing. Or give each level "
-            "of grey a class in classes.txt, as in '0-99 background' and '100-255 crack'",
-        )
 
 
 def _require_one_convention(masks: _Masks, indexes: Sequence[int]) -> None:

@@ -1,5 +1,6 @@
 """Counts the pixel values in a data set's mask files. The counts are cached."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,8 @@ from data_io.formats.segmentation import masks
 from data_io.storage import cache, files
 
 _MAX_VALUES_PER_MASK = 300  # Only the lowest and the highest half of so many are counted.
-_COLUMN_COUNT = 5  # The fields of ValueCounts.
+_COLUMN_COUNT = 7  # The fields of ValueCounts.
+_JPEG_NOISE = 8  # Neighbours in a region of one grey differ by no more than this.
 
 
 class ValueCounts(NamedTuple):
@@ -26,6 +28,8 @@ class ValueCounts(NamedTuple):
         value: The pixel value, as `masks.pixel_values` gives it.
         pixels: How many of the mask's pixels have the value.
         flat_pixels: How many of those equal their neighbours above and to the left.
+        edge_pixels: How many of its pixels lie on a slope, from a lower neighbour to a higher one.
+        plateau_pixels: How many lie on no slope, and are about as bright as all four neighbours.
         colour: The 0xRRGGBB that the file's own palette gives the value, or -1 without one.
     """
 
@@ -33,6 +37,8 @@ class ValueCounts(NamedTuple):
     value: np.ndarray
     pixels: np.ndarray
     flat_pixels: np.ndarray
+    edge_pixels: np.ndarray
+    plateau_pixels: np.ndarray
     colour: np.ndarray
 
     def select(self, condition: np.ndarray) -> "ValueCounts":
@@ -54,7 +60,7 @@ def count_values(paths: Sequence[str]) -> ValueCounts:
     stamps = [files.exists(path) and files.stamp(path) for path in paths]
     matrix = cache.cached_array(
         "digests",
-        ["mask values", cache.READERS_VERSION, json_values.json_digest(stamps)],
+        ["mask values", _COLUMN_COUNT, cache.READERS_VERSION, json_values.json_digest(stamps)],
         count_all,
     )
     return ValueCounts(*matrix.T)
@@ -67,16 +73,40 @@ def _count_mask(index: int, path: str) -> np.ndarray:
     except BadExample:  # Packing the mask reports the fault.
         return _no_counts()
     distinct, pixels = np.unique(values, return_counts=True)
-    flat_values = values[1:, 1:][masks.is_flat(values)]
+    is_edge, is_plateau = _find_edges_and_plateaus(values)
+
+    def count(chosen: np.ndarray) -> np.ndarray:
+        return np.bincount(np.searchsorted(distinct, chosen), minlength=len(distinct))
+
     counts = ValueCounts(
         mask=np.full(len(distinct), index),
         value=distinct,
         pixels=pixels,
-        flat_pixels=np.bincount(np.searchsorted(distinct, flat_values), minlength=len(distinct)),
+        flat_pixels=count(values[1:, 1:][masks.is_flat(values)]),
+        edge_pixels=count(values[is_edge]),
+        plateau_pixels=count(values[is_plateau]),
         colour=masks.palette_colours(image, distinct),
     )
     half = _MAX_VALUES_PER_MASK // 2
     return np.delete(np.column_stack(counts), slice(half, -half), axis=0)
+
+
+def _find_edges_and_plateaus(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns whether each pixel counts among `edge_pixels`, and among `plateau_pixels`."""
+    is_colour = values >= masks.COLOUR_OFFSET
+    levels = np.where(is_colour, sum((values >> shift) & 0xFF for shift in (0, 8, 16)) // 3, values)
+    padded = np.pad(levels, 2, "edge")
+    is_edge = np.zeros(padded.shape, bool)
+    is_plateau = np.ones(padded.shape, bool)
+    # A blend of small indexes is rounded, so that one step of it may be two pixels wide.
+    for axis, distance in itertools.product((0, 1), (1, 2)):
+        before, after = np.roll(padded, distance, axis), np.roll(padded, -distance, axis)
+        low, high = np.minimum(before, after), np.maximum(before, after)
+        is_on_slope = (low < padded) & (padded < high)
+        is_edge |= is_on_slope
+        if distance == 1:
+            is_plateau &= ~is_on_slope & (np.maximum(padded - low, high - padded) <= _JPEG_NOISE)
+    return is_edge[2:-2, 2:-2], is_plateau[2:-2, 2:-2]
 
 
 def _no_counts() -> np.ndarray:

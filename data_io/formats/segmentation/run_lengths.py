@@ -11,6 +11,7 @@ from data_io.base.errors import BadExample, Faults, UserError
 from data_io.base.splits import TRAIN
 from data_io.formats import unread_files
 from data_io.formats.image_lists import columns, labels, lists
+from data_io.formats.image_lists.image_column import with_image_column
 from data_io.formats.image_lists.table import Table, read_table
 from data_io.formats.listing import Item, Listing, Outline, sorted_classes
 from data_io.formats.segmentation import masks
@@ -59,6 +60,7 @@ def read(tree: Tree, tables: Sequence[Table], faults: Faults) -> Listing:
         UserError: If a row has no class, or its runs are not pairs of whole numbers.
     """
     listing = Listing(described_by=[table.path for table in tables], has_masks=True)
+    tables = [with_image_column(tree, table) for table in tables]
     items: dict[str, Item] = {}
     for table in tables:
         runs_column = table.column(*_HEADERS) or 0

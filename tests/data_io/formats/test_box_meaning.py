@@ -161,3 +161,46 @@ def test_a_list_of_no_split_does_not_join_a_named_training_split(tmp_path, image
     assert len(opened(tmp_path, layout="table")["train"]) == 2
     (tmp_path / "train.csv").rename(tmp_path / "val.csv")
     assert meaning(opened(tmp_path)) == {"train": ["bee"], "validation": ["ant"]}
+
+
+def voc_with(tags, box=BOX):
+    return voc(box).replace("</object>", f"{tags}</object>")
+
+
+QUARTER_TURN = "<attribute><name>rotation</name><value>90.0</value></attribute>"
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.xml": voc_with(f"<attributes>{QUARTER_TURN}</attributes>", (6, 2, 18, 18))},
+        {"a.xml": voc_with("<angle>0.0</angle>")},
+        {"boxes.json": coco("a.png", bbox=BOX, bbox_mode=0)},
+        {"boxes.json": coco("a.png", bbox_mode="BoxMode.XYWH_ABS")},
+        {"instances_train.json": coco("a.png"), "captions_train.json": {"images": ["a.png"]}},
+        {"label/a.txt": "ant 0 0 0 4 4 20 16" + " 0" * 7, "calib/a.txt": "P0: 7 0 6 0 0 7"},
+    ],
+    ids=["rotation", "no angle", "corners", "sizes", "captions", "calibration"],
+)
+def test_boxes_are_read_as_their_annotations_say(tmp_path, files):
+    assert meaning(opened(build(tmp_path, "a.png", files))) == {"train": [ANT]}
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"a.xml": voc_with("<angle>0.5</angle>")}, "rotation of 0.5.*--layout=voc"),
+        ({"b.json": coco("a.png", rotation=30)}, "rotation of 30.*--layout=coco"),
+        ({"b.csv": "path,x,y,w,h,label,angle\na.png,4,4,9,9,ant,30"}, "line 2 has an angle"),
+        ({"b.json": coco("a.png", bbox_mode=2)}, "its bbox_mode is 2"),
+    ],
+)
+def test_facts_about_boxes_that_are_not_read_are_refused(tmp_path, files, cause):
+    with pytest.raises(UserError, match=cause):
+        opened(build(tmp_path, "a.png", files))
+
+
+def test_kitti_boxes_are_not_given_to_the_other_camera(tmp_path):
+    files = {"label_2/a.txt": "ant 0 0 0 4 4 20 16" + " 0" * 7}
+    build(tmp_path, "image_2/a.png image_3/a.png", files)
+    assert meaning(opened(tmp_path)) == {"train": [ANT]}

@@ -190,3 +190,50 @@ def test_a_flag_in_the_first_column_is_not_taken_for_the_label(folder, flag):
         "0,img/b.jpg,1,1,5,5,dog",
     ]
     assert list(read(folder, "\n".join(rows)).classes) == ["cat", "dog"]
+
+
+def listed(root, **hints):
+    return discover(root, RecordFields(), Faults(), Hints(**hints))
+
+
+@pytest.mark.parametrize("header", ["id,photo,label", "ID,Bild,Klasse"])
+def test_names_of_files_beat_the_numbers_of_rows(tmp_path, header):
+    write_images(tmp_path, "img/1.jpg", "img/2.jpg")
+    table = write(tmp_path / "labels.csv", f"{header}\n1,2.jpg,cat\n2,1.jpg,dog\n")
+    expected = [("img/1.jpg", "dog", "train"), ("img/2.jpg", "cat", "train")]
+    assert sorted(meaning(listed(tmp_path))) == sorted(meaning(listed(table))) == expected
+
+
+@pytest.mark.parametrize("cells", ["1.jpg,2.jpg", "1,2.jpg"])
+def test_columns_that_name_different_images_are_asked_about(tmp_path, cells):
+    write_images(tmp_path, "img/1.jpg", "img/2.jpg")
+    write(tmp_path / "labels.csv", f"image,crop,label\n{cells},cat\n")
+    with pytest.raises(UserError, match=r"'image' and 'crop' name different.*--layout=table"):
+        listed(tmp_path)
+    assert meaning(listed(tmp_path, layout="table")) == [("img/1.jpg", "cat", "train")]
+    write(tmp_path / "labels.csv", "image,crop,label\n1.jpg,img/1.jpg,cat\n")
+    assert meaning(listed(tmp_path)) == [("img/1.jpg", "cat", "train")]
+
+
+def test_a_list_without_a_header_may_have_spaces_in_its_paths(tmp_path):
+    write_images(tmp_path, "images/my pic 1.jpg", "images/my pic 2.jpg")
+    write(tmp_path / "train.txt", "images/my pic 1.jpg 1\nimages/my pic 2.jpg 0\n")
+    assert [item.label for item in listed(tmp_path).items] == ["1", "0"]
+
+
+@pytest.mark.parametrize(("column", "layout"), [("patient_id", None), ("site", "folders")])
+def test_class_folders_take_groups_from_a_table(tmp_path, column, layout):
+    write_images(tmp_path, "cat/1.jpg", "cat/2.jpg", "dog/3.jpg")
+    write(tmp_path / "metadata.csv", f"filename,{column}\n1.jpg,p\n2.jpg,q\n3.jpg,q\n")
+    listing = listed(tmp_path, layout=layout)
+    assert listing.classes == ["cat", "dog"]
+    assert list(listing.unused_columns[column].values()) == ["p", "q", "q"]
+    assert [item.group for item in listed(tmp_path, group=column).items] == ["p", "q", "q"]
+    write_images(tmp_path, "dog/4.jpg")
+    with pytest.raises(UserError, match=f"gives dog/4.jpg no {column}"):
+        listed(tmp_path, group=column)
+
+
+def test_names_of_mask_files_are_no_classes(folder):
+    with pytest.raises(UserError, match=r"'masks/a\.png' names an image file"):
+        read(folder, "img/a.jpg,masks/a.png\nimg/b.jpg,masks/b.png\n")

@@ -309,3 +309,84 @@ def test_an_image_and_its_class_in_one_cell_are_refused(name, wants_masks, tmp_p
     with_runs(tmp_path, "ImageId_ClassId,EncodedPixels\na.jpg_1,1 5\na.jpg_2,\n")
     with pytest.raises(UserError, match=r"line 2 .* 'a\.jpg_1'. Split that column"):
         opened(tmp_path / name, masks=wants_masks)
+
+
+def discs(*values):
+    rows, columns = np.mgrid[:96, :160]
+    inside = [np.hypot(rows - 48, columns - 30 - 50 * nth) < 20 for nth in range(len(values))]
+    return Image.fromarray(np.select(inside, values).astype(np.uint8))
+
+
+def shrunk(mask):
+    return mask.resize((40, 24), Image.Resampling.BILINEAR)
+
+
+@pytest.mark.parametrize(
+    ("mask", "extension", "classes", "cause"),
+    [
+        (shrunk(discs(85, 170, 255)), "png", None, "smoothed edges"),
+        (shrunk(discs(85, 170, 255)), "png", "85 crack\n170 rust\n255 dent", "smoothed edges"),
+        (discs(2).filter(ImageFilter.BoxBlur(1)), "png", None, "1 lies only between"),
+        (discs(1, 2, 255).filter(ImageFilter.BoxBlur(1)), "png", None, "smoothed edges"),
+        (discs(100, 255), "jpg", None, "are JPEGs"),
+    ],
+)
+def test_soft_masks_of_several_classes_are_refused(mask, extension, classes, cause, tmp_path):
+    with pytest.raises(UserError, match=f"{cause}.*nearest neighbour"):
+        opened(lay_out(tmp_path, [mask], classes, extension))
+
+
+@pytest.mark.parametrize("extension", ["png", "jpg"])
+@pytest.mark.parametrize("radius", [0, 1, 3, 6])
+def test_soft_masks_of_two_plateaus_are_thresholded(radius, extension, tmp_path):
+    mask = discs(255, 255).filter(ImageFilter.GaussianBlur(radius))
+    lay_out(tmp_path, [mask], extension=extension)
+    write(tmp_path / "images/0.png", encode(samples.picture(0, mask.size), "PNG"))
+    (read,) = masks_of(opened(tmp_path)["train"])
+    assert np.mean(read == (np.asarray(mask) > 127)) > 0.995
+
+
+def test_a_thin_line_is_a_class(tmp_path):
+    lines = stripes(0, 255)
+    lines[:, 10:30:4] = 128
+    np.testing.assert_array_equal(
+        masks_of(opened(lay_out(tmp_path, [lines]))["train"]), [(lines + 1.0) // 128]
+    )
+
+
+def test_ranges_are_advised_only_where_they_work(tmp_path):
+    with pytest.raises(UserError) as refusal:
+        opened(lay_out(tmp_path / "a", [smoothed(stripes((0, 0, 0), (255, 0, 0), (0, 255, 0)))]))
+    assert "classes.txt" not in refusal.value.message
+    with pytest.raises(UserError, match="'0-45 background' and '46-255 crack'"):
+        opened(lay_out(tmp_path / "b", [smoothed(stripes(0, 90))]))
+    write(tmp_path / "b/classes.txt", "0-45 background\n46-255 crack")
+    np.testing.assert_array_equal(masks_of(opened(tmp_path / "b")["train"]), [stripes(0, 1)])
+
+
+def write_pairs(root, image, mask):
+    for nth in range(3):
+        write(root / image.format(nth), encode(Image.fromarray(PHOTO + nth), "PNG"))
+        write(root / mask.format(nth), encode(Image.fromarray(THREE), "PNG"))
+    return root
+
+
+@pytest.mark.parametrize("wants_masks", [True, None])
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("Task1_Input/{}.png", "Task1_GroundTruth/{}_segmentation.png"),
+        ("train/{}.png", "train_labels/{}_L.png"),
+        ("train/{}_sat.png", "train/{}_mask.png"),
+        ("bilder/{}.png", "masken/{}.png"),
+    ],
+)
+def test_masks_of_other_names_are_no_class(image, mask, wants_masks, tmp_path):
+    message = f"{mask.format('.')} looks like the mask of {image.format('.')}"
+    with pytest.raises(UserError, match=message):
+        opened(write_pairs(tmp_path, image, mask), masks=wants_masks)
+
+
+def test_camvid_has_masks(tmp_path):
+    splits = opened(write_pairs(tmp_path, "train/{}.png", "trainannot/{}.png"), masks=None)
+    np.testing.assert_array_equal(masks_of(splits["train"]), [THREE] * 3)
