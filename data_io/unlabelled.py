@@ -13,6 +13,7 @@ from data_io import dataset, discover
 from data_io.base.console import say
 from data_io.base.errors import BadExample, Faults, UserError
 from data_io.base.parallel import ordered_map
+from data_io.formats.image_lists.image_column import with_image_column
 from data_io.formats.image_lists.table import read_table
 from data_io.formats.listing import Listing
 from data_io.formats.segmentation import mask_files
@@ -121,8 +122,8 @@ def _loose_images(path: str, faults: Faults, hints: Hints) -> list[str]:
 
 
 def _images_in_table(path: str, faults: Faults, hints: Hints) -> list[str]:
-    table = read_table(path, least_columns=1)
     tree = Tree(os.path.dirname(path) or ".", hints)
+    table = with_image_column(tree, read_table(path, least_columns=1))
     column = table.path_column() or 0
     image_paths = []
     for row in table.rows:
