@@ -31,7 +31,7 @@ from data_io.schema import (
     Field,
     Schema,
 )
-from data_io.sources import digests, groups, holdout, protocols
+from data_io.sources import digests, groups, protocols, subsets
 from data_io.sources.tfrecord import schemas
 from data_io.sources.tfrecord.examples import Values
 from data_io.splitting import near_duplicates
@@ -47,7 +47,7 @@ def in_packing_order(listing: Listing) -> dict[str, list[Item]]:
     for item in sorted(listing.items, key=lambda item: (item.split, item.name)):
         items_by_split[item.split].append(item)
     return {
-        split: [items[index] for index in holdout.shuffled_indexes(len(items), len(items))]
+        split: [items[index] for index in subsets.shuffled_indexes(len(items), len(items))]
         for split, items in items_by_split.items()
     }
 

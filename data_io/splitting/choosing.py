@@ -8,7 +8,7 @@ import pandas as pd
 
 from data_io.base.errors import UserError
 from data_io.sources.digests import isin_sorted
-from data_io.sources.holdout import shuffled_indexes
+from data_io.sources.subsets import shuffled_indexes
 from data_io.storage import spill
 
 DEFAULT_FRACTION = 0.1

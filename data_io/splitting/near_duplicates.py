@@ -13,7 +13,7 @@ from data_io.base.parallel import ordered_map
 from data_io.images import image_files, perceptual_hash
 from data_io.images.perceptual_hash import THUMBNAIL_SIDE, WORDS
 from data_io.schema import Field
-from data_io.sources import digests, holdout, protocols
+from data_io.sources import digests, protocols, subsets
 from data_io.sources.groups import connected_components
 from data_io.sources.source import Source
 from data_io.storage import cache
@@ -84,7 +84,7 @@ def hashes_worth_comparing(source: Source) -> np.ndarray | None:
     Loose images need no decoding, since they were hashed as they were packed.
     """
     if protocols.IMAGE_HASHES not in protocols.metadata(source):
-        hashes = image_hashes(holdout.sample(source, _SAMPLE_FACTOR * math.isqrt(len(source))))
+        hashes = image_hashes(subsets.sample(source, _SAMPLE_FACTOR * math.isqrt(len(source))))
         if hashes is None or not len(perceptual_hash.close_pairs(hashes, SAME_SCENE)):
             return None
     return image_hashes(source)

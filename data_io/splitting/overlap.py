@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from data_io.images.perceptual_hash import close_pairs
-from data_io.sources import holdout, protocols
+from data_io.sources import protocols, subsets
 from data_io.sources.groups import connected_components
 from data_io.sources.source import Source
 from data_io.splitting import near_duplicates
@@ -29,7 +29,7 @@ def are_duplicates_expected(train: Source, targets: Collection[str]) -> bool:
     fields = inputs.schema.fields.values()
     if any(None in field.shape for field in fields) or inputs.example_bytes > _LARGEST_ROW_BYTES:
         return False
-    chunks = [chunk for _, chunk in holdout.sample(inputs, _SAMPLE_ROWS).scan()]
+    chunks = [chunk for _, chunk in subsets.sample(inputs, _SAMPLE_ROWS).scan()]
     expected_equals = float(len(train))  # For one new example, if the columns are independent.
     for name in inputs.schema.fields:
         values = np.concatenate([chunk[name] for chunk in chunks])

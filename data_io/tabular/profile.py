@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from data_io.base.errors import abridged
 from data_io.schema import Example, Field
-from data_io.sources import holdout
+from data_io.sources import subsets
 from data_io.sources.source import Source
 
 _MIN_SAMPLE_ROWS = 1000
@@ -32,7 +32,7 @@ def sample_rows(source: Source) -> Example:
     """Returns all rows by column or, of a large table, a fixed sample from all over it."""
     rows_that_fit = _MAX_SAMPLE_BYTES // max(1.0, source.example_bytes)
     count = int(np.clip(rows_that_fit, _MIN_SAMPLE_ROWS, _MAX_SAMPLE_ROWS))
-    chunks = [chunk for _, chunk in holdout.sample(source, count).scan()]
+    chunks = [chunk for _, chunk in subsets.sample(source, count).scan()]
     return {
         name: np.concatenate([chunk[name] for chunk in chunks]) for name in source.schema.fields
     }

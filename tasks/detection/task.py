@@ -17,7 +17,7 @@ from data_io.base.typed import NonNegativeFloat, PositiveInt, Proportion, check_
 from data_io.images import decode, drawing
 from data_io.images.rendering import Look, render
 from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL, IMAGE, Example, Schema
-from data_io.sources import holdout
+from data_io.sources import subsets
 from data_io.sources.source import Source
 from tasks import confusion, sizing, transforms
 from tasks.base import Task, without_the_model
@@ -148,7 +148,7 @@ class Detection(Task, DataPreferences, Reporting, Exporting):
     def fit(self, source: Source) -> Mapping[str, Any]:
         """Fits anchors to the boxes of a sample, as fractions of an image's longer side."""
         sample = np.sort(
-            holdout.shuffled_indexes(len(source), min(len(source), _IMAGES_FOR_ANCHORS))
+            subsets.shuffled_indexes(len(source), min(len(source), _IMAGES_FOR_ANCHORS))
         )
         box_sizes = []
         for example in source.examples(sample.tolist()):

@@ -15,7 +15,7 @@ import numpy as np
 from data_io.base.console import say
 from data_io.base.errors import abridged
 from data_io.hints import refuse_ambiguity
-from data_io.sources import holdout, protocols, sizes
+from data_io.sources import protocols, sizes, subsets
 from data_io.sources.source import Source
 from data_io.tabular import profile
 from tasks.exhibits import Table
@@ -126,7 +126,7 @@ def _sample_columns(source: Source, names: Sequence[str]) -> tuple[_Columns, np.
     if not comparable:
         return columns, None
     source = source.select(comparable)
-    source = holdout.sample(source, min(_MAX_ROWS, sizes.examples_in(source, _MAX_BYTES)))
+    source = subsets.sample(source, min(_MAX_ROWS, sizes.examples_in(source, _MAX_BYTES)))
     for name, values in profile.sample_rows(source).items():
         by_element = values.reshape(len(values), -1).T
         columns[name] = list(by_element if values.dtype == object else by_element.astype(float))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_io.sources import digests, holdout
+from data_io.sources import digests, subsets
 from data_io.sources.source import Source
 from data_io.storage import files, spill
 
@@ -54,7 +54,7 @@ class RunExamples:
         is_trained = digests.isin_sorted(source.digests(), self.trained)
         if self.expects_duplicates or not is_trained.any():
             return source
-        return None if is_trained.all() else holdout.subset(source, np.flatnonzero(~is_trained))
+        return None if is_trained.all() else subsets.subset(source, np.flatnonzero(~is_trained))
 
     def with_those_of(self, origin: "RunExamples | None") -> "RunExamples":
         """Adds the training examples of the run whose weights this one starts from."""

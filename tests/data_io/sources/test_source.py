@@ -6,7 +6,7 @@ import pytest
 from data_io.base.errors import UserError
 from data_io.base.optional import with_defaults
 from data_io.schema import Field, Schema
-from data_io.sources import groups, holdout, protocols, sizes
+from data_io.sources import groups, protocols, sizes, subsets
 from data_io.sources.options import InputOptions
 from data_io.sources.source import Source
 
@@ -62,4 +62,4 @@ def test_overrides_are_found_by_name_and_may_call_super():
 
 def test_groups_that_are_attached_to_any_source_show_through_a_view():
     grouped = groups.with_group_numbers(Numbers(), np.array([7, 7, 8, 8, 9], np.uint64))
-    assert protocols.group_numbers(holdout.subset(grouped, np.array([1, 4]))).tolist() == [7, 9]
+    assert protocols.group_numbers(subsets.subset(grouped, np.array([1, 4]))).tolist() == [7, 9]

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_io.sources import digests, holdout
+from data_io.sources import digests, subsets
 from data_io.sources.arrays.source import ArraySource
 from data_io.splitting import choosing
 from tests import samples
@@ -73,7 +73,7 @@ def test_a_rows_digest_never_changes():
 
 def test_holding_out_by_position_parts_the_examples_and_keeps_the_classes_in_proportion():
     held_out = choosing.choose_by_position(1003, 0.1, None)
-    train, validation = holdout.split(ArraySource.from_memory({"n": np.arange(1003)}), held_out)
+    train, validation = subsets.split(ArraySource.from_memory({"n": np.arange(1003)}), held_out)
     parts = [[int(e["n"]) for e in part.examples()] for part in (train, validation)]
     assert len(parts[1]) == 100
     assert sorted(parts[0] + parts[1]) == list(range(1003))

@@ -11,7 +11,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from data_io.schema import BOX_EDGES
-from data_io.sources import holdout
+from data_io.sources import subsets
 from tasks.detection import network, scoring, suppression
 from tasks.detection.anchors import BACKGROUND, IGNORED, Slots
 from tasks.detection.task import Detection
@@ -223,7 +223,7 @@ def test_counting_an_image_twice_gives_the_precision_of_a_set_that_has_it_twice(
     }
     chosen = np.array([0, 0, 0, 2, 3, 3, 6])
     twice = {name: values[chosen] for name, values in observed.items()}
-    expected = scoring.average_precision(twice, holdout.subset(source, chosen), ["blue", "red"])
+    expected = scoring.average_precision(twice, subsets.subset(source, chosen), ["blue", "red"])
     found = scoring.resummarizer(observed, source, ["blue", "red"])(np.bincount(chosen))
     assert found == pytest.approx({name: expected[name] for name in found})
 

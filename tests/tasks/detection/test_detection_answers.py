@@ -93,7 +93,8 @@ def test_a_users_detector_trains_on_records_and_its_numbered_labels_are_written(
     rows = [boxed(1, "ant"), boxed(2, "bee"), boxed(1, "ant", (0.5, 0.2, 0.5, 0.8))] * 2
     build(tmp_path, "photos/a.png", {"data/train.record": rows, "data/val.record": rows})
     run, export = tmp_path / "run", tmp_path / "export"
-    settings = trainer.Settings(train_steps=2, global_batch_size=6)
+    data_options = trainer.DataOptions(score_trained_examples=True)
+    settings = trainer.Settings(train_steps=2, global_batch_size=6, data=data_options)
     trainer.train(OwnDetector(), tmp_path / "data", run, settings)
     assert np.isfinite(samples.losses(run)[2])
     trainer.export(OwnDetector(), run, export)

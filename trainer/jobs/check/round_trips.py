@@ -10,7 +10,7 @@ import tensorflow as tf
 from data_io import unlabelled
 from data_io.base.errors import Faults, abridged
 from data_io.pipeline import PADDING, Plan
-from data_io.sources import holdout
+from data_io.sources import subsets
 from data_io.sources.source import Source
 from trainer.engine.input.feeding import on_one_host
 from trainer.engine.input.task_input import has_preprocess, inspect_input
@@ -51,8 +51,8 @@ def _sample(rehearsal: Rehearsal) -> Source | None:
     source = sources.train if sources.validation is None else sources.validation
     if source is None:
         return None
-    indexes = np.sort(holdout.shuffled_indexes(len(source), min(len(source), _SAMPLE_SIZE)))
-    _, sample = holdout.split(source, indexes)
+    indexes = np.sort(subsets.shuffled_indexes(len(source), min(len(source), _SAMPLE_SIZE)))
+    _, sample = subsets.split(source, indexes)
     return sample
 
 

@@ -16,7 +16,7 @@ from data_io.images import image_files
 from data_io.order import Order
 from data_io.packing.pack import PackOptions, pack
 from data_io.schema import IMAGE
-from data_io.sources import holdout, protocols, sizes
+from data_io.sources import protocols, sizes, subsets
 from data_io.sources.source import Source
 from data_io.sources.tfrecord import examples, packed
 from trainer.engine.input.feeding import distribute, on_one_host
@@ -127,7 +127,7 @@ class Bench:
 def _write_sample(source: Source, folder: str) -> None:
     """Writes a few random examples as packed records, with their images as they are stored."""
     count = min(len(source), _MAX_SAMPLE_EXAMPLES, sizes.examples_in(source, _MAX_SAMPLE_BYTES))
-    chosen = source.examples(np.sort(holdout.shuffled_indexes(len(source), count)))
+    chosen = source.examples(np.sort(subsets.shuffled_indexes(len(source), count)))
     schema = protocols.stored_schema(source)
     records = (packed.to_record(examples.to_values(example, schema)) for example in chosen)
     with packed.packing_into(folder) as manifest:

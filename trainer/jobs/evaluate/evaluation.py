@@ -14,7 +14,7 @@ from data_io.base.optional import with_defaults
 from data_io.base.splits import VALIDATION, split_named
 from data_io.dataset import Data
 from data_io.pipeline import Plan
-from data_io.sources import holdout
+from data_io.sources import subsets
 from data_io.sources.options import InputOptions
 from data_io.sources.source import Source
 from tasks.base import Task, has_own_input
@@ -172,7 +172,7 @@ class Scorer:
         limit = _MAX_EXAMPLES_SEARCHED_FOR_WRONG_LABELS
         if len(train) > limit:
             say(f"Looking for wrong labels among {limit:,} of the training examples.")
-            train = holdout.sample(train, limit)
+            train = subsets.sample(train, limit)
         self._task.check(train)
         observed = self.score(checkpoint, train).observed
         return with_defaults(self._task, Reporting).suspect_exhibits(observed, train)

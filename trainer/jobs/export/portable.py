@@ -23,7 +23,7 @@ from data_io.base.internals import with_autograph
 from data_io.base.optional import with_defaults
 from data_io.dataset import Data
 from data_io.pipeline import ONLY_HOST, Batch, Plan
-from data_io.sources import holdout
+from data_io.sources import subsets
 from data_io.sources.options import InputOptions
 from data_io.sources.source import Source
 from data_io.storage import files, ownership
@@ -187,7 +187,7 @@ class Converter:
                 f"The run in {self.folder} has no validation data to try it on. Pass --data."
             )
         if max_examples and len(source) > max_examples:
-            source = holdout.sample(source, max_examples)
+            source = subsets.sample(source, max_examples)
         self.task.check(source)
         return source, source_name
 
@@ -217,7 +217,7 @@ class Converter:
         chances = None if weights is None else weights / weights.sum()
         count = min(_CALIBRATION_EXAMPLES, len(train))
         indexes = np.random.default_rng(0).choice(len(train), count, replace=False, p=chances)
-        return holdout.subset(train, indexes)
+        return subsets.subset(train, indexes)
 
     def _batches_of_one(self, source: Source) -> Iterator[Batch]:
         plan = Plan.for_evaluation(source, 1, InputOptions(), augmentation=IN_EVALUATION)

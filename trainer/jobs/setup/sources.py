@@ -13,7 +13,7 @@ from data_io.base.optional import with_defaults
 from data_io.base.splits import TRAIN, VALIDATION, split_named
 from data_io.dataset import Data, DataOptions
 from data_io.hints import Hints
-from data_io.sources import groups, holdout, protocols, sizes
+from data_io.sources import groups, protocols, sizes, subsets
 from data_io.sources.source import Source
 from data_io.splitting import choosing, overlap, plan
 from data_io.storage import files, spill
@@ -39,6 +39,7 @@ class Sources:
     # The splits that the data came with and that are not trained on, such as validation and test.
     untrained_splits: Sequence[Source] = ()
     left_out_count: int = 0  # The validation examples that were left out, as they are trained on.
+    expects_duplicates: bool = False  # As in `RunExamples`.
     # A user's datasets, by split. They take the place of both sources.
     datasets: Mapping[str, tf.data.Dataset] = dataclasses.field(default_factory=dict)
 
@@ -57,8 +58,12 @@ class Sources:
                 trained, self.held_out, overlap.are_duplicates_expected(train, targets)
             )
 
-    def without_trained(self, examples: RunExamples) -> "Sources":
+    def without_trained(self, examples: RunExamples, may_score_training: bool = False) -> "Sources":
         """Leaves the examples that are trained on out of the validation data.
+
+        Args:
+            examples: What the run trains on.
+            may_score_training: Whether validation data that is all trained on was meant to be so.
 
         Raises:
             UserError: If none would be left.
@@ -68,6 +73,8 @@ class Sources:
         self.validation.check()
         with naming_bad_examples(self.validation):
             unseen = examples.unseen_part_of(self.validation)
+        if unseen is None and may_score_training:
+            return self
         if unseen is None:
             raise UserError(
                 f"All {len(self.validation):,} validation examples are trained on too, such as "
@@ -75,7 +82,12 @@ class Sources:
                 "Validate on other examples, or pass --score_trained_examples."
             )
         left_out_count = len(self.validation) - len(unseen)
-        return dataclasses.replace(self, validation=unseen, left_out_count=left_out_count)
+        return dataclasses.replace(
+            self,
+            validation=unseen,
+            left_out_count=left_out_count,
+            expects_duplicates=examples.expects_duplicates,
+        )
 
 
 def leaves_out_trained(options: DataOptions, rules: Rules) -> bool:
@@ -183,13 +195,13 @@ def from_splits(
             _mention_shared_groups(source, validation)
     elif rules.holds_out_by_content and options.holdout:
         train, held_out = choose_held_out(task, source, options, rules, stored)
-        train, validation = holdout.split(train, held_out.indexes)
+        train, validation = subsets.split(train, held_out.indexes)
     else:
         train = with_task_fields(task, source, options)
         indexes = choosing.choose_by_position(len(train), options.holdout, train.labels())
-        train, validation = holdout.split(train, indexes, by_position=True)
+        train, validation = subsets.split(train, indexes, by_position=True)
 
-    found_groups = holdout.subset(source, held_out.indexes) if len(held_out.groups) else None
+    found_groups = subsets.subset(source, held_out.indexes) if len(held_out.groups) else None
     train = mix_in_other_data(task, train, validation, splits, options, found_groups)
     if validation is not None:
         validation = dataset.conform_to_schema(validation, train.schema)

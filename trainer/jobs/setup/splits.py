@@ -12,7 +12,7 @@ from data_io.base.optional import with_defaults
 from data_io.base.splits import TRAIN, split_named
 from data_io.dataset import Data, DataOptions
 from data_io.hints import Hints
-from data_io.sources import groups, holdout, protocols
+from data_io.sources import groups, protocols, subsets
 from data_io.sources.source import Source
 from data_io.splitting import overlap
 from tasks.adapter import Adapter
@@ -81,4 +81,4 @@ def _without(source: Source, is_shared: np.ndarray, path: str) -> Source:
     if is_shared.all():
         raise UserError(f"Every group of {path} is one that is kept for scoring. Drop it.")
     say(f"Left out of {path}: {is_shared.sum():,} examples of groups that are kept for scoring.")
-    return holdout.subset(source, np.flatnonzero(~is_shared))
+    return subsets.subset(source, np.flatnonzero(~is_shared))

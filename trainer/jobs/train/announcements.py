@@ -7,7 +7,6 @@ from trainer.engine.evaluation import intervals
 from trainer.engine.hooks import describe_rate_adjustments
 from trainer.engine.loop import Loop
 from trainer.jobs.setup.assembly import Assembly
-from trainer.jobs.setup.sources import leaves_out_trained
 from trainer.store.progress import Progress
 
 
@@ -35,7 +34,7 @@ def describe_start(assembly: Assembly, loop: Loop, trained_on: int | None) -> It
     if left_out_count := assembly.sources.left_out_count:
         yield f"{left_out_count:,} more validation examples are trained on too, and are not scored."
     if validation is not None and trained_on:
-        is_by_chance = leaves_out_trained(assembly.settings.data, assembly.network.rules)
+        is_by_chance = assembly.sources.expects_duplicates
         meaning = (
             "as new ones with so few values would be" if is_by_chance else "which flatters them"
         )

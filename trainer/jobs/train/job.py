@@ -15,6 +15,7 @@ from trainer.jobs.setup.reachability import require_reachable
 from trainer.jobs.setup.sources import (
     Sources,
     data_identity,
+    data_path,
     leaves_out_trained,
     open_sources,
     with_default_data,
@@ -81,7 +82,9 @@ def open_job(
             and leaves_out_trained(settings.data, rules_of(stored_run))
             and not is_other_data
         ):
-            sources = sources.without_trained(examples)
+            # A program that hands over training examples, or names one path twice, means just that.
+            is_meant = eval_data is not None and data_path(eval_data) in (None, data_path(data))
+            sources = sources.without_trained(examples, may_score_training=is_meant)
 
     job = TrainingJob(
         task=task,

@@ -1,4 +1,4 @@
-"""Cutting a validation split, or any other subset, from a source."""
+"""Views of some of the examples of a source: a sample, or either side of a holdout."""
 
 import numpy as np
 import tensorflow as tf
