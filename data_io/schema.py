@@ -29,6 +29,8 @@ PADDING_ADVICE = (
 
 # How tables spell these values, in lower case. An export knows the words too.
 MISSING_VALUE_WORDS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n")
+# Where a number, a date or a boolean is expected, more words mean that there is none.
+NO_NUMBER_WORDS = (*MISSING_VALUE_WORDS, "none", "nat", "-", "--", "\u2013", "\u2014", "?", ".")
 FALSE_WORDS = ("false", "no", "n", "f", "0", "0.0", "falsch", "nein", "faux", "non", "falso")
 TRUE_WORDS = (
     *("true", "yes", "y", "t", "1", "1.0"),
@@ -65,7 +67,9 @@ class Field:
         raw: Whether a tf.train.Example holds the field as little-endian bytes.
         kind: For a table's column, how it was read. Its missing values are NaN, or empty text.
         words: For a boolean column, how it spells false and true.
-        missing: The texts that mean a missing value in a column, if not the usual ones of its kind.
+        missing: The texts that mean a missing value in a column. () stands for the usual ones of
+            its kind. Any other value starts with "", so ("",) is only the empty cell. Among
+            categories they replace the usual ones, and in other columns they add to them.
     """
 
     dtype: str

@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 
 from data_io.base.text import loose_spelling
 from data_io.schema import MISSING_VALUE_WORDS, Field
-from data_io.tabular.column_statistics import MAX_LOCATED_TEXTS, ColumnStatistics
+from data_io.tabular.column_statistics import ColumnStatistics
 from data_io.tabular.doubts import Doubt, flag, missing_flags
 
-_MARKERS = {"#n/a", "<na>", "\\n", "NaN"}  # Programs write these, and no category is called so.
+MAX_FEW_CATEGORIES = 200  # Among more names, some are nearly alike by chance.
 
 
 def make_field(kind: str, statistics: ColumnStatistics, missing: Sequence[str]) -> Field:
@@ -28,38 +28,47 @@ def make_field(kind: str, statistics: ColumnStatistics, missing: Sequence[str]) 
     return Field("string", kind=kind, missing=missing)
 
 
-def case_doubt(name: str, statistics: ColumnStatistics, missing: Sequence[str]) -> Doubt | None:
-    """Returns a doubt if two of a column's few categories differ only in letter case."""
-    cell_by_text = statistics.cell_by_missing_word | statistics.cell_by_text
-    texts = pa.array([text for text in cell_by_text if text not in missing], pa.string())
-    alike, is_word = texts_alike_but_for_case(texts)
-    if not alike:
-        return None
+def decide_case(
+    name: str, statistics: ColumnStatistics, missing: Sequence[str]
+) -> tuple[str, Doubt | None]:
+    """Returns "category" or "code", and a doubt if two categories differ only in letter case."""
+    words = [word for word in statistics.cell_by_missing_word if word not in missing]
+    texts = pa.concat_arrays([pa.array(words, pa.string()), statistics.distinct.texts])
+    if len(pc.utf8_lower(texts).unique()) == len(texts):
+        return "category", None
+    spellings = collections.defaultdict(list)
+    for text in texts.to_pylist():
+        spellings[text.lower()].append(text)
+    alike = [each for each in spellings.values() if len(each) > 1]
+    codes = [each for each in alike if not _is_one_word(each)]
+    first, second, *_ = (codes or alike)[0]
+    cell = statistics.cell_by_missing_word.get(second) or statistics.distinct.locate(second)
     as_codes = f"{flag('column', name, 'code')} {missing_flags(name, missing)}".strip()
     message = (
-        f"{cell_by_text[alike[1]].quote(name)}, and elsewhere {alike[0]!r}. Pass "
-        f"{flag('column', name, 'category')} if letter case means nothing here, or {as_codes} if "
-        "they differ."
+        f"{cell.quote(name)}, and elsewhere {first!r}. Pass {flag('column', name, 'category')} if "
+        f"letter case means nothing here, or {as_codes} if they differ."
     )
-    return Doubt(message, spares_inputs=is_word)
+    if codes and len(statistics.distinct.texts) > MAX_FEW_CATEGORIES:
+        return "code", Doubt(message, blocks_inputs=False)
+    return "category", Doubt(message, blocks_inputs=bool(codes))
 
 
 def misspelling_fault(name: str, statistics: ColumnStatistics) -> str | None:
     """Returns a fault if two categories differ only by what looks like a slip in typing."""
-    if len(statistics.cell_by_text) > MAX_LOCATED_TEXTS:
-        return None  # Among very many names, some are nearly alike by chance.
+    if len(statistics.distinct.texts) > MAX_FEW_CATEGORIES:
+        return None
     first_spellings: dict[str, str] = {}
-    for text, cell in statistics.cell_by_text.items():
+    for text in statistics.distinct.texts.to_pylist():
         first = first_spellings.setdefault(loose_spelling(text), text)
         if first.lower() != text.lower():
             return (
-                f"{cell.quote(name)}, and elsewhere {first!r}. Spell them alike, or pass "
-                f"{flag('column', name, 'category')} if they differ."
+                f"{statistics.distinct.locate(text).quote(name)}, and elsewhere {first!r}. Spell "
+                f"them alike, or pass {flag('column', name, 'category')} if they differ."
             )
     return None
 
 
-def missing_categories(
+def decide_missing(
     name: str, statistics: ColumnStatistics, missing_elsewhere: Collection[str]
 ) -> tuple[list[str], Doubt | None]:
     """Returns which of a column's words such as NA are missing values, and any doubt about others.
@@ -67,16 +76,20 @@ def missing_categories(
     Such a word is missing if the table's numbers are missing by the same word. It is a category
     if it looks like the others, as NA does beside EU. If both or neither hold, it is in doubt.
     """
-    has_short_codes = any(re.fullmatch("[A-Z]{2}", text) for text in statistics.cell_by_text)
+    texts = statistics.distinct.texts[:MAX_FEW_CATEGORIES].to_pylist()
+    has_short_codes = any(re.fullmatch("[A-Z]{2}", text) for text in texts)
+    has_short_codes &= not statistics.fitting_kinds("boolean")  # NO beside YES is not Norway.
+    are_acronyms = len(texts) > 1 and all(re.fullmatch("[A-Z]{3,5}", text) for text in texts)
+    are_acronyms &= not statistics.fitting_kinds("boolean")
     missing = []
     doubted = []
     for word, cell in statistics.cell_by_missing_word.items():
         if not word or word.lower() not in MISSING_VALUE_WORDS:
             continue
         is_like_others = word == "NA" and has_short_codes
-        if _MARKERS.intersection([word, word.lower()]):
+        if word == "NaN" or not word[0].isalpha():  # Only programs write that, #N/A or <NA>.
             missing.append(word)
-        elif (word in missing_elsewhere) == is_like_others:
+        elif (word in missing_elsewhere) == is_like_others or (word == "NA" and are_acronyms):
             doubted.append(cell)
         elif not is_like_others:
             missing.append(word)
@@ -88,24 +101,11 @@ def missing_categories(
         f"{doubted[0].quote(name)}, which could be a category or a missing value. Pass "
         f"{if_missing} if it is missing, or {if_category} if it is a category."
     )
-    return missing, Doubt(message, spares_inputs=True)
+    return missing, Doubt(message, blocks_inputs=False)
 
 
-def texts_alike_but_for_case(texts: pa.Array) -> tuple[list[str], bool]:
-    """Returns some texts that differ only in letter case, if any, and whether they are one word.
-
-    Male and MALE are one word. In short or mixed codes, such as Aa and aa, case may count.
-    """
-    if len(pc.utf8_lower(texts).unique()) == len(texts):
-        return [], True
-    spellings = collections.defaultdict(list)
-    for text in texts.to_pylist():
-        spellings[text.lower()].append(text)
-    first_word: list[str] = []
-    for lower, alike in spellings.items():
-        if len(alike) > 1:
-            usual_cases = {lower, lower.upper(), lower.title(), lower.capitalize()}
-            if len(lower) <= 3 or len(set(lower)) <= 2 or not usual_cases.issuperset(alike):
-                return alike, False
-            first_word = first_word or alike
-    return first_word, True
+def _is_one_word(spellings: Sequence[str]) -> bool:
+    """Returns True for Male and MALE, and False for short or mixed codes such as Aa and aa."""
+    lower = spellings[0].lower()
+    usual_cases = {lower, lower.upper(), lower.title(), lower.capitalize()}
+    return len(lower) > 3 and len(set(lower)) > 2 and usual_cases.issuperset(spellings)

@@ -11,20 +11,19 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from data_io.base.limits import MAX_VALUE
-from data_io.schema import MISSING_VALUE_WORDS, Field, family_of
+from data_io.schema import NO_NUMBER_WORDS, Field, family_of
 from data_io.tabular import dates, parsers
 from data_io.tabular.arrow_arrays import offsets_and_bytes, to_seconds
 
 UNREADABLE = "unreadable"  # The family of Arrow types that a model cannot learn from.
 MIN_LONG_INTEGER = 1e15  # A float64 may lose the last digits of a larger one.
-# Among categories these may be real values, as "None" is for a kind of garage.
-_NO_NUMBER_WORDS = (*MISSING_VALUE_WORDS, "none", "nat", "-", "--", "\u2013", "\u2014", "?", ".")
 _PADDING = " \t\n\u200b\ufeff\x1a"
 _CELLS_TO_PEEK = 50
+_CELLS_TO_SAMPLE = 1000
 
 
 class EncodedTexts(NamedTuple):
-    """Dictionary-encoded text: the text of row `i` is `values[codes[i]]`."""
+    """Dictionary-encoded text: the text of row `i` is `values[codes[i]]`. Values may repeat."""
 
     codes: np.ndarray
     values: pa.Array
@@ -63,9 +62,12 @@ class Cells:
         elif self.family:
             self.is_missing = array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
         else:
-            self.is_missing = _is_any_of(self.texts.values, _NO_NUMBER_WORDS).take(self.texts.codes)
+            is_word = is_any_of(self.texts.values, NO_NUMBER_WORDS)
+            self.is_missing = np.zeros(len(array), bool)
+            if is_word.any():
+                self.is_missing = is_word.take(self.texts.codes)
 
-    def without(self, missing: Sequence[str]) -> "Cells":
+    def with_missing(self, missing: Sequence[str]) -> "Cells":
         """Returns the cells with nulls for the texts `missing`. -999 also stands for -999.0."""
         if not any(missing):
             return self
@@ -84,9 +86,8 @@ class Cells:
             array = self.array
             if self.family in ("list", "image", UNREADABLE):
                 array = pc.if_else(array.is_valid(), f"({array.type})", "")
-            encoded = _as_strings(array).dictionary_encode()
-            codes = encoded.indices.to_numpy().astype(np.intp)
-            self._texts = EncodedTexts(codes, _clean(encoded.dictionary))
+            codes, values = _encode(_as_strings(array))
+            self._texts = EncodedTexts(codes, _clean(values))
         return self._texts
 
     def text(self, row: int) -> str:
@@ -129,8 +130,8 @@ class Cells:
         """Returns the texts, with missing values empty. The kind "code" is left as written."""
         codes, values = self.texts
         if field.kind == "code":
-            return self.without(field.missing).texts
-        is_missing = _is_any_of(values, [word.lower() for word in field.missing_words])
+            return self.with_missing(field.missing).texts
+        is_missing = is_any_of(values, [word.lower() for word in field.missing_words])
         # pandas writes whole numbers as 12.0 once their column has a missing value.
         if pc.any(pc.ends_with(values, ".0")).as_py():
             values = pc.replace_substring_regex(values, r"^(-?\d+)\.0$", r"\1")
@@ -141,7 +142,7 @@ class Cells:
     def _parse(self, kind: str) -> np.ndarray:
         codes, texts = self.texts
         values = np.full(len(texts), np.nan)
-        is_filled = ~_is_any_of(texts, _NO_NUMBER_WORDS)
+        is_filled = ~is_any_of(texts, NO_NUMBER_WORDS)
         if is_filled.any():
             values[is_filled] = parsers.PARSERS[kind](texts.filter(is_filled))
         return values.take(codes)
@@ -165,7 +166,7 @@ def _convert_plain_values(texts: pa.Array) -> PlainValues | None:
     Returns None if any cell needs a closer look, as $5, 007 and 2024-02-30 do.
     """
     first_texts = texts[:_CELLS_TO_PEEK].to_pylist()
-    first = next((text for text in first_texts if text.lower() not in _NO_NUMBER_WORDS), "0")
+    first = next((text for text in first_texts if text.lower() not in NO_NUMBER_WORDS), "0")
     is_date = re.fullmatch(r"\d{4}-\d\d-\d\d[ T\d:.]*", first)
     if not is_date and not re.fullmatch(r"-?[\d.]+([eE][-+]?\d+)?", first):
         return None
@@ -182,7 +183,7 @@ def _convert_plain_values(texts: pa.Array) -> PlainValues | None:
     last_bytes = content.take(offsets[1:] - 1)
     is_filled = (last_bytes >= ord("0")) & (last_bytes <= ord("9")) & (lengths > 0)
     if not is_filled.all():
-        if not _is_any_of(texts.filter(~is_filled).unique(), _NO_NUMBER_WORDS).all():
+        if not is_any_of(texts.filter(~is_filled).unique(), NO_NUMBER_WORDS).all():
             return None
         texts = texts.filter(is_filled)
     try:
@@ -204,10 +205,20 @@ def _as_strings(array: pa.Array) -> pa.Array:
     return strings.fill_null("") if strings.null_count else strings
 
 
+def _encode(texts: pa.Array) -> EncodedTexts:
+    """Lists each text once, unless a sample shows that they hardly repeat, as ids do."""
+    if len(texts) > _CELLS_TO_SAMPLE and len(texts[:_CELLS_TO_PEEK].unique()) == _CELLS_TO_PEEK:
+        rows = np.random.default_rng(0).choice(len(texts), _CELLS_TO_SAMPLE, replace=False)
+        if len(texts.take(rows).unique()) == len(rows):
+            return EncodedTexts(np.arange(len(texts)), texts)
+    encoded = texts.dictionary_encode()
+    return EncodedTexts(encoded.indices.to_numpy().astype(np.intp), encoded.dictionary)
+
+
 def _clean(texts: pa.Array) -> pa.Array:
     """Composes accents, and removes spaces at the ends. Before version 27, Arrow cannot compose."""
-    needs_composing = pc.invert(pc.string_is_ascii(texts))
-    if needs_composing.true_count:
+    if offsets_and_bytes(texts)[1].max(initial=0) > 127:
+        needs_composing = pc.invert(pc.string_is_ascii(texts))
         composed = [
             unicodedata.normalize("NFC", text).replace("\xa0", " ")
             for text in texts.filter(needs_composing).to_pylist()
@@ -216,7 +227,11 @@ def _clean(texts: pa.Array) -> pa.Array:
     return pc.utf8_trim(texts, _PADDING)
 
 
-def _is_any_of(texts: pa.Array, lower_case_words: Sequence[str]) -> np.ndarray:
+def is_any_of(texts: pa.Array, lower_case_words: Sequence[str]) -> np.ndarray:
+    """Returns whether each text is one of the words, in any letter case."""
+    longest = max(len(word.encode()) for word in lower_case_words)
+    if np.diff(offsets_and_bytes(texts)[0]).min(initial=longest + 1) > longest:
+        return np.zeros(len(texts), bool)
     words = pa.array(lower_case_words, pa.string())
     return pc.is_in(pc.ascii_lower(texts), words).to_numpy(zero_copy_only=False)
 

@@ -16,7 +16,6 @@ from data_io.tabular import categories, doubts, parsers
 from data_io.tabular.cells import UNREADABLE
 from data_io.tabular.column_statistics import (
     FEW,
-    MAX_LOCATED_TEXTS,
     SAMPLE_SIZE,
     ColumnStatistics,
     LocatedCell,
@@ -33,7 +32,6 @@ _NUMBER_WITH_UNIT = r"^[-+]?(\d+[.,]\d+ ?|\d+ |\d+°)[\pL°]\S{0,7}$"
 _NEARLY_ALL = 0.9
 _MIN_ROWS_FOR_IDS = 20  # In fewer rows, values may all differ by chance.
 _MAX_CATEGORIES_WITH_UNITS = 30  # A few values such as "16 GB" are plausible categories.
-_DATE_ORDERS = {"day_first", "month_first", "year_first"}
 _FAMILY_NOUNS = {
     "number": "a number",
     "boolean": "yes or no",
@@ -51,7 +49,8 @@ class ColumnHint:
         kind: The kind to read it as, or None to infer that.
         is_from_user: Whether `kind` was given with `--column`, rather than taken from training.
         trained: The column's field in the training table, when other data is read.
-        missing: The texts that mean a missing value, if the user or the training table tells.
+        missing: The texts that mean a missing value, in the form of `Field.missing`. It is () if
+            neither the user nor the training table tells, and the column's values then decide.
         is_group: Whether it is the column of `--group`, whose spelling decides the holdout.
     """
 
@@ -191,9 +190,9 @@ class _Column:
     @functools.cached_property
     def _distinct_texts(self) -> pa.Array:
         """The column's texts or, if they are many, those of its sample."""
-        texts = list(self.statistics.cell_by_text)
-        are_all = 0 < len(texts) <= MAX_LOCATED_TEXTS and self._whole_numbers is None
-        return pa.array(texts) if are_all else self.statistics.sample_texts().unique()
+        texts = self.statistics.distinct.texts
+        are_few = 0 < len(texts) <= categories.MAX_FEW_CATEGORIES and self._whole_numbers is None
+        return texts if are_few else self.statistics.sample_texts().unique()
 
     def _is_nearly_unique(self) -> bool:
         sample_size = min(self.statistics.filled_count, SAMPLE_SIZE)
@@ -219,6 +218,8 @@ class _Column:
         parses = bool(kind) and not results.failure_count
         is_whole = self._whole_numbers is not None
         words = words_of(self.name)
+        if parses and family_of(kind) == "date" and self.hint.kind != "id":
+            return None  # A saved index of dates is the time of each row.
         if not (self.hint.kind == "id" or _SAVED_INDEX.fullmatch(self.name)):
             if is_whole and _CODE_NAME.search(" ".join(words)):
                 return self._decide_for_text()
@@ -246,6 +247,9 @@ class _Column:
             if any(self.table.delimiters) and not self.hint.missing:
                 words = (words & {"None", "none"}) - set(self.table.missing_words)
             spellings = [cell.text for cell in results.extremes.values()]
+            letters = {text.lower() for text in self._distinct_texts.to_pylist()}
+            if {"n", "f"} <= letters or {"y", "t"} <= letters:  # These are one-letter codes.
+                return False
             return not (results.failure_count or words) and len("".join(spellings)) > 1
         if kind == "year_month":  # Seasons such as 2012-13 are no mistakes.
             return not results.failure_count
@@ -255,7 +259,7 @@ class _Column:
 
     def _decide_for_text(self) -> ColumnDecision:
         statistics = self.statistics
-        texts = self._distinct_texts[:MAX_LOCATED_TEXTS]
+        texts = self._distinct_texts[: categories.MAX_FEW_CATEGORIES]
         has_many = len(texts) > _MAX_CATEGORIES_WITH_UNITS
         if has_many and parsers.matches(texts, _NUMBER_WITH_UNIT).mean() >= _NEARLY_ALL:
             assert statistics.first_cell
@@ -283,13 +287,10 @@ class _Column:
             return ColumnDecision(Field("string", kind=kind))
         if any(self.table.delimiters) and not missing and kind != "code":
             elsewhere = self.table.missing_words
-            missing, doubt = categories.missing_categories(self.name, statistics, elsewhere)
-        if not hinted and len(statistics.cell_by_text) > MAX_LOCATED_TEXTS:
-            # Among very many names some are alike by chance, so nothing is asked.
-            _, is_word = categories.texts_alike_but_for_case(self._distinct_texts)
-            kind = kind if is_word else "code"
-        elif not hinted:
-            doubt = categories.case_doubt(self.name, statistics, missing) or doubt
+            missing, doubt = categories.decide_missing(self.name, statistics, elsewhere)
+        if not hinted:
+            kind, case_doubt = categories.decide_case(self.name, statistics, missing)
+            doubt = case_doubt or doubt
         return ColumnDecision(categories.make_field(kind, statistics, missing), doubt=doubt)
 
     def _decide_by_parser(self) -> ColumnDecision:
@@ -304,7 +305,7 @@ class _Column:
         if len(rivals) > 1 and ambiguous_cell:
             chosen = self._choose_among(rivals, ambiguous_cell)
             if not chosen:
-                fault = self._ambiguity_fault(rivals, ambiguous_cell)
+                fault = doubts.ambiguity_fault(self.name, rivals, ambiguous_cell)
                 return ColumnDecision(self._make_field(kind, results), fault=fault)
             kind, results = chosen, statistics.results[chosen]
         is_inferred_number = kind == "number" and not self.hint.kind
@@ -317,14 +318,24 @@ class _Column:
             return ColumnDecision(field, fault=fault, has_bad_cells=True)
         if is_inferred_number and self._counts_rows():
             return ColumnDecision(field, is_id=True)
+        if field.family == "date":
+            fault = doubts.date_fault(self.name, statistics, kind, self.hint.kind or "")
+        elif not self.hint.is_from_user:
+            fault = doubts.mixed_units_fault(self.name, statistics)
+        return ColumnDecision(field, fault=fault, doubt=self._find_doubt(kind, results))
+
+    def _find_doubt(self, kind: str, results: ParserResults) -> doubts.Doubt | None:
+        if kind == "boolean" and not (self.hint.kind or self.hint.missing):
+            _, doubt = categories.decide_missing(
+                self.name, self.statistics, self.table.missing_words
+            )
+            return doubt
         doubt = None
-        if is_inferred_number and statistics.first_cell:
-            doubt = doubts.number_doubt(self.name, results, statistics.first_cell)
-        if field.family == "number" and not (doubt or self.hint.missing or self.hint.trained):
+        if kind == "number" and not self.hint.kind and self.statistics.first_cell:
+            doubt = doubts.number_doubt(self.name, results, self.statistics.first_cell)
+        if family_of(kind) == "number" and not (doubt or self.hint.missing or self.hint.trained):
             doubt = doubts.sentinel_doubt(self.name, results)
-        return ColumnDecision(
-            field, fault=self._mixed_units_fault() or self._date_fault(kind), doubt=doubt
-        )
+        return doubt
 
     def _decide_with_failures(self, kind: str, results: ParserResults) -> ColumnDecision:
         field = self._make_field(kind, results)
@@ -364,14 +375,6 @@ class _Column:
         has_plain_point = "," not in ambiguous_cell.text and not has_semicolons
         return usual if has_plain_point or usual == hinted else None
 
-    def _ambiguity_fault(self, rivals: list[str], cell: LocatedCell) -> str:
-        if "number" in rivals:
-            question = "whether that mark is for decimals or for thousands"
-        else:
-            question = "which of its parts is the day"
-        flags = " or ".join(self._flag(kind) for kind in rivals)
-        return f"{self._quote(cell)}, and nothing in the column tells {question}. Pass {flags}."
-
     def _ragged_list_fault(self, field: Field, results: ParserResults) -> str | None:
         for length, cell in results.extremes.items():
             if (length,) != field.shape:
@@ -380,36 +383,6 @@ class _Column:
                     f"{field.shape[0]} numbers, as the others do. Pad the lists to one length, or "
                     "leave it out of INPUTS."
                 )
-        return None
-
-    def _mixed_units_fault(self) -> str | None:
-        cell_by_symbol = dict(self.statistics.cell_by_symbol)
-        # A bare amount is plainly in the others' currency, but 10 beside 5% is ambiguous.
-        if "%" not in cell_by_symbol:
-            cell_by_symbol.pop("", None)
-        if len(cell_by_symbol) < 2 or self.hint.is_from_user:
-            return None
-        first, second, *_ = cell_by_symbol.values()
-        return (
-            f"{self._quote(second)}, and elsewhere {first.text!r}. Give them one unit, or pass "
-            f"{self._flag('number')} if they have."
-        )
-
-    def _date_fault(self, kind: str) -> str | None:
-        hinted = self.hint.kind or ""
-        has_other_order = kind != hinted and {kind, hinted} <= _DATE_ORDERS
-        cell = self.statistics.first_failures.get(hinted)
-        if has_other_order and cell:
-            return (
-                f"{self._quote(cell)}, and was to be read as {hinted}. Correct it, or pass "
-                f"{self._flag(kind)}."
-            )
-        cell = self.statistics.date_without_century
-        if family_of(kind) == "date" and cell:
-            return (
-                f"{self._quote(cell)}, which does not tell its century. Save the years with four "
-                "digits."
-            )
         return None
 
     def _make_field(self, kind: str, results: ParserResults) -> Field:
@@ -425,9 +398,6 @@ class _Column:
             words = (spellings.get(0, FALSE_WORDS[0]), spellings.get(1, TRUE_WORDS[0]))
             return Field("float64", kind=kind, words=words, missing=missing)
         return Field("float64", kind=kind, missing=missing)
-
-    def _quote(self, cell: LocatedCell) -> str:
-        return cell.quote(self.name)
 
     def _flag(self, kind: str) -> str:
         """Returns the flag that makes this column be read as `kind`."""

@@ -9,15 +9,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_io.schema import family_of
+from data_io.schema import NO_NUMBER_WORDS, family_of
 from data_io.tabular import parsers
-from data_io.tabular.cells import MIN_LONG_INTEGER, Cells
+from data_io.tabular.cells import MIN_LONG_INTEGER, Cells, is_any_of
 from data_io.tabular.parts import RowBlock
 
 FEW = 5  # Examples are kept until there are enough to tell "a few" from "more than that".
-MAX_LOCATED_TEXTS = 200
+_MAX_MISSING_WORDS = 200
 SAMPLE_SIZE = 50_000
 _TRIAL_ROWS = 500
+_MAX_FAILURES = 100  # A kind that fails more often than this, and than it fits, is ruled out.
 # A float64 would lose leading zeros, or the last digits of a long integer.
 _LOSES_DIGITS = r"^(0\d+|-?\d{16,})$"
 _HAS_DIGITS = r"^[^#]*[1-9]"  # A spreadsheet's error, such as #DIV/0!, does not count.
@@ -49,15 +50,45 @@ class _LocatedCells(NamedTuple):
     def note_texts(self, found: dict[str, LocatedCell], rows: np.ndarray, limit: int) -> None:
         """Adds the first of `rows` with each text to `found`, until that has over `limit`."""
         if len(found) <= limit and len(rows):
-            # Codes are quicker to compare than texts, but plain values have none.
-            keys = (
-                self.cells.array.take(rows)
-                if self.cells.plain
-                else pa.array(self.cells.texts.codes[rows])
-            )
-            for key in keys.unique()[: limit + 1]:
-                cell = self.at(rows[pc.index(keys, key).as_py()])
-                found.setdefault(cell.text, cell)
+            if self.cells.plain:
+                texts = self.cells.array.take(rows)
+            else:
+                texts = self.cells.texts.values.take(self.cells.texts.codes[rows])
+            for text in texts.unique()[: limit + 1].to_pylist():
+                if text not in found:
+                    found[text] = self.at(rows[pc.index(texts, text).as_py()])
+
+
+class DistinctTexts:
+    """The texts of a column's filled cells, each with its first place, up to about SAMPLE_SIZE."""
+
+    def __init__(self) -> None:
+        self.texts = pa.array([], pa.string())
+        self._origins: list[str] = []
+        self._places = np.zeros(0, int)
+
+    def add(self, cells: Cells, block: RowBlock) -> bool:
+        """Takes in a block, and returns whether it may have had a new text."""
+        if len(self.texts) > SAMPLE_SIZE:
+            return True
+        codes, texts = cells.texts
+        is_new = ~pc.is_in(texts, self.texts).to_numpy(zero_copy_only=False)
+        is_new &= ~is_any_of(texts, NO_NUMBER_WORDS)
+        if not is_new.any():
+            return False
+        first_rows = np.full(len(texts), len(codes))
+        np.minimum.at(first_rows, codes, np.arange(len(codes)))
+        new_texts = texts.filter(is_new).unique()
+        first_rows = first_rows[pc.index_in(new_texts, texts).to_numpy()]
+        self.texts = pa.concat_arrays([self.texts, new_texts])
+        self._origins += [block.origin] * len(new_texts)
+        self._places = np.append(self._places, block.places[first_rows])
+        return True
+
+    def locate(self, text: str) -> LocatedCell:
+        """Returns the first cell with one of the texts."""
+        index = pc.index(self.texts, text).as_py()
+        return LocatedCell(f"{self._origins[index]} {self._places[index]}", text)
 
 
 @dataclasses.dataclass
@@ -114,7 +145,7 @@ class ColumnStatistics:
         ambiguous_cell: A cell that two parsers of one family read differently.
         date_without_century: A date whose two-digit year may well be in the wrong century.
         cell_by_symbol: The first number with each currency sign, with "%", or with neither ("").
-        cell_by_text: The first cell with each text, until there are over MAX_LOCATED_TEXTS.
+        distinct: Its texts, but for blocks that have only plain numbers or dates.
         cell_by_missing_word: The first cell with each text that may mean a missing value.
         stored_family: What the column's Arrow type says that it is, or None for text.
         is_declared_category: Whether the column was stored as categorical.
@@ -133,7 +164,7 @@ class ColumnStatistics:
         self.ambiguous_cell: LocatedCell | None = None
         self.date_without_century: LocatedCell | None = None
         self.cell_by_symbol: dict[str, LocatedCell] = {}
-        self.cell_by_text: dict[str, LocatedCell] = {}
+        self.distinct = DistinctTexts()
         self.cell_by_missing_word: dict[str, LocatedCell] = {}
         self.stored_family: str | None = None
         self.is_declared_category = False
@@ -164,7 +195,7 @@ class ColumnStatistics:
         located = _LocatedCells(cells, block)
         missing_rows = np.flatnonzero(cells.is_missing)
         if not cells.family:
-            located.note_texts(self.cell_by_missing_word, missing_rows, MAX_LOCATED_TEXTS)
+            located.note_texts(self.cell_by_missing_word, missing_rows, _MAX_MISSING_WORDS)
         if len(missing_rows) == len(cells.array):
             return
         if self.filled_count < SAMPLE_SIZE:
@@ -193,10 +224,13 @@ class ColumnStatistics:
             possible = (*cells.plain.kinds, "decimal_comma", "numeric_date")
             kinds = [kind for kind in kinds if kind in possible]
         if len(cells.array) > _TRIAL_ROWS:
-            trial = ColumnStatistics(kinds, is_family_fixed=False)
             filled_rows = np.flatnonzero(~cells.is_missing)
-            stride = len(filled_rows) // _TRIAL_ROWS + 1
-            trial.add(Cells(cells.array.take(filled_rows[::stride])), block)
+            some = Cells(cells.array.take(filled_rows[:: len(filled_rows) // _TRIAL_ROWS + 1]))
+            if len(some.array) > _MAX_FAILURES and not some.family:
+                parsing = [kind for kind in kinds if np.isfinite(some.as_numbers(kind)).any()]
+                kinds = [kind for kind in kinds if kind == "number" or kind in parsing]
+            trial = ColumnStatistics(kinds, is_family_fixed=False)
+            trial.add(some, block)
             kinds = list(trial.results)
         self.results = {kind: self.results[kind] for kind in kinds}
 
@@ -214,12 +248,9 @@ class ColumnStatistics:
     def _note_texts(self, located: _LocatedCells) -> bool:
         """Notes the block's distinct texts, and returns whether parsing them can tell anything."""
         texts = located.cells.texts.values
-        known = self.cell_by_text.keys() | self.cell_by_missing_word.keys()
-        if len(texts) <= len(known) and known.issuperset(texts.to_pylist()):
+        if not self.distinct.add(*located):
             is_names = all(each.failure_count > each.parsed_count for each in self.results.values())
             return self._is_family_fixed or not is_names
-        filled_rows = np.flatnonzero(~located.cells.is_missing)
-        located.note_texts(self.cell_by_text, filled_rows, MAX_LOCATED_TEXTS)
         if "number" in self.results and not self.would_lose_digits:
             self.would_lose_digits = bool(parsers.matches(texts, _LOSES_DIGITS).any())
         return True
@@ -235,7 +266,8 @@ class ColumnStatistics:
                 # Numbers may yet follow, if a table is sorted by a column that is often "unknown".
                 has_a_chance = results.parsed_count or kind == "number"
                 may_follow = has_a_chance and len(results.failures) <= FEW
-                if results.failure_count > max(results.parsed_count, 100) and not may_follow:
+                mostly_fails = results.failure_count > max(results.parsed_count, _MAX_FAILURES)
+                if mostly_fails and not may_follow:
                     del self.results[kind]
 
     def _note_symbols(self, located: _LocatedCells, rows: np.ndarray) -> None:

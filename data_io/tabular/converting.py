@@ -36,14 +36,8 @@ def convert_table(
     """Writes the files of every split into `folder`, and returns their manifest.
 
     The table is stored as its first block suggests, while all of it is studied. Only if the whole
-    table then calls for another plan is it read again.
-
-    Args:
-        parts_by_split: The table's files.
-        tree: Has the hints, and the images that the table names.
-        folder: Where to write.
-        skip_bad: Whether bad rows are left out. The manifest lists them.
-        use_split_column: Whether a column may give the splits, since the files' names do not.
+    table then calls for another plan is it read again. `use_split_column` lets a column give the
+    splits, where the files' names do not.
 
     Raises:
         UserError: If a flag names a column that the table lacks, or a file is damaged.
@@ -84,8 +78,8 @@ class _TableWriter:
                 for split, rows in rows_by_split.items():
                     if split not in self._writers:
                         prefix = os.path.join(folder, split)
-                        float32_columns = self._plan.float32_columns
-                        self._writers[split] = SplitWriter(stack, prefix, schema, float32_columns)
+                        narrow_columns = self._plan.narrow_columns
+                        self._writers[split] = SplitWriter(stack, prefix, schema, narrow_columns)
                     self._writers[split].write_rows(block.rows, columns, rows, is_good)
 
     def manifest(self, plan: TablePlan, bad_lines: list[str]) -> dict[str, Any]:
@@ -137,7 +131,7 @@ class _TableWriter:
             cells = block.cells[name]
             if field.family == "category":
                 codes, values = cells.as_categories(field)
-                columns[name] = texts.write(values).take(codes)
+                columns[name] = StoredTexts(texts.count, codes, texts.write(values))
             elif field.family == "image":
                 columns[name] = self._write_images(name, block, texts, bad_rows)
             else:
@@ -178,7 +172,9 @@ class _TableWriter:
             except BadExample as cause:
                 return cause
 
-        stored = []
+        first_number = texts.count
+        digests = []
+        sizes: list[int] = []
         for start in range(0, len(values), _IMAGES_AT_ONCE):
             batch = values[start : start + _IMAGES_AT_ONCE].to_pylist()
             results = list(ordered_map(load, batch))
@@ -187,8 +183,9 @@ class _TableWriter:
                     rows = np.flatnonzero(codes == code).tolist()
                     self._report_bad_image(name, result, block.rows, rows, bad_rows)
             contents = [result if isinstance(result, bytes) else b"" for result in results]
-            stored.append(texts.write(pa.array(contents, pa.large_binary()), are_images=True))
-        return StoredTexts.concatenate(stored).take(codes)
+            digests.append(texts.write(pa.array(contents, pa.large_binary())))
+            sizes += map(len, contents)
+        return StoredTexts(first_number, codes, np.concatenate(digests), np.array(sizes))
 
     def _report_bad_image(
         self, name: str, cause: BadExample, block: RowBlock, rows: list[int], bad_rows: _CauseByRow

@@ -1,8 +1,8 @@
-"""Questions about values that can be read in two ways, and the search for such numbers."""
+"""Questions about numbers and dates that can be read in two ways, each with its answers."""
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ _DATE_NAME = re.compile(
     r"(?<!up)(?<!candi)(?<! to )date\b|datetime|timestamp|datum|fecha|^(dob|day|month|period)$"
 )
 _TIME_NAME = re.compile(r"time|\b(ts|dt|at|on|epoch|unix|utc|created|updated|modified)\b")
+_DATE_ORDERS = {"day_first", "month_first", "year_first"}
 _YEAR = 365.25 * 86_400
 
 
@@ -31,12 +32,12 @@ class Doubt(NamedTuple):
 
     Attributes:
         message: What was found, and the flags that answer the question.
-        spares_inputs: Whether a model learns from the column as well under either answer. The
-            question then stops only a job that is to predict the column.
+        blocks_inputs: Whether it also stops a job that only learns from the column. Any doubt
+            stops a job that is to predict the column.
     """
 
     message: str
-    spares_inputs: bool
+    blocks_inputs: bool
 
 
 def flag(name: str, column: str, value: str) -> str:
@@ -70,11 +71,11 @@ def sentinel_doubt(name: str, results: ParserResults) -> Doubt | None:
             is_price = others[0] % 10 == 9  # As 999 is, beside 799.
             is_doubted = is_far or (repeats and distance > _APART and not is_price)
             is_rare_code = value >= 999 and _MIN_REPEATS <= count < results.parsed_count / 2
-            stops_inputs = is_far and (value <= -99 or is_rare_code)
+            blocks_inputs = is_far and (value <= -99 or is_rare_code)
         else:
             is_spike = repeats and count > 2 * np.sum(results.sample == others[0])
             is_doubted = is_far and is_spike and is_measured and value.is_integer()
-            stops_inputs = False
+            blocks_inputs = False
         if is_doubted:
             cell = results.extremes[value]
             texts = [cell.text, *(f"{code:.15g}" for code in codes[1:])]
@@ -84,7 +85,7 @@ def sentinel_doubt(name: str, results: ParserResults) -> Doubt | None:
                 f"{missing_flags(name, texts)} if it means a missing value, or "
                 f"{missing_flags(name, [''])} if it is a number like the others."
             )
-            return Doubt(message, spares_inputs=not stops_inputs)
+            return Doubt(message, blocks_inputs)
     return None
 
 
@@ -135,4 +136,44 @@ def number_doubt(name: str, results: ParserResults, first_cell: LocatedCell) -> 
         f"{first_cell.quote(name)}. Pass {flag('column', name, kind)} if these are {meaning}, or "
         f"{flag('column', name, 'number')} if they are numbers."
     )
-    return Doubt(message, spares_inputs=kind == "category")
+    return Doubt(message, blocks_inputs=kind != "category")
+
+
+def ambiguity_fault(name: str, rivals: Sequence[str], cell: LocatedCell) -> str:
+    """Returns the fault of a column that several kinds fit, though they read `cell` differently."""
+    if "number" in rivals:
+        question = "whether that mark is for decimals or for thousands"
+    else:
+        question = "which of its parts is the day"
+    flags = " or ".join(flag("column", name, kind) for kind in rivals)
+    return f"{cell.quote(name)}, and nothing in the column tells {question}. Pass {flags}."
+
+
+def mixed_units_fault(name: str, statistics: ColumnStatistics) -> str | None:
+    """Returns a fault if a column has several currencies, or only some percentages."""
+    cell_by_symbol = dict(statistics.cell_by_symbol)
+    # A bare amount is plainly in the others' currency, but 10 beside 5% is ambiguous.
+    if "%" not in cell_by_symbol:
+        cell_by_symbol.pop("", None)
+    if len(cell_by_symbol) < 2:
+        return None
+    first, second, *_ = cell_by_symbol.values()
+    return (
+        f"{second.quote(name)}, and elsewhere {first.text!r}. Give them one unit, or pass "
+        f"{flag('column', name, 'number')} if they have."
+    )
+
+
+def date_fault(name: str, statistics: ColumnStatistics, kind: str, hinted: str) -> str | None:
+    """Returns a fault if dates are not in the `hinted` order, or do not tell their century."""
+    cell = statistics.first_failures.get(hinted)
+    if cell and kind != hinted and {kind, hinted} <= _DATE_ORDERS:
+        return (
+            f"{cell.quote(name)}, and was to be read as {hinted}. Correct it, or pass "
+            f"{flag('column', name, kind)}."
+        )
+    if cell := statistics.date_without_century:
+        return (
+            f"{cell.quote(name)}, which does not tell its century. Save the years with four digits."
+        )
+    return None

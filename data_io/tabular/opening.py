@@ -13,7 +13,7 @@ from data_io.base.errors import Faults, UserError, abridged
 from data_io.base.splits import TRAIN, split_of_path
 from data_io.base.text import normalize_header
 from data_io.formats.tree import Tree
-from data_io.hints import Hints
+from data_io.hints import Hints, is_accepting_ambiguity
 from data_io.schema import Schema
 from data_io.sources.source import Source
 from data_io.sources.table import TableSource
@@ -27,14 +27,8 @@ def open_files(
 ) -> tuple[dict[str, Source], list[str]]:
     """Opens CSV or Parquet files as one table, converting them into the cache if need be.
 
-    Args:
-        root: A folder that holds all the files. Names below it may give splits.
-        paths: The files.
-        faults: Receives the bad rows.
-        hints: What is known about how to read the table.
-
     Returns:
-        A source for each split, and the files that were used.
+        A source for each split, and the files that were used. Names below `root` may give splits.
 
     Raises:
         UserError: If a file is damaged or empty, or the files do not form one table.
@@ -50,14 +44,15 @@ def open_files(
         used = [part.label for split_parts in parts_by_split.values() for part in split_parts]
         tree = Tree(root, hints)
         manifest = convert_table(parts_by_split, tree, folder, faults.skip, not split_by_part)
-        return manifest | {"used": used}
+        return manifest | {"used": used, "accepted_ambiguity": is_accepting_ambiguity()}
 
     def cache_entry(hints: Hints) -> AbstractContextManager[tuple[str, Any]]:
         schemas = [each and each.to_json() for each in (hints.training_schema, hints.stored_schema)]
         options = [hints.columns, hints.missing_values, hints.group, hints.encoding, hints.images]
-        key = [cache.READERS_VERSION, root, stamps, options, schemas, faults.skip]
+        checks = [faults.skip, hints.checks_all_pixels, hints.is_other_data]
+        key = [cache.READERS_VERSION, root, stamps, options, schemas, checks]
         make = functools.partial(convert, hints)
-        return cache.folder_entry("tables", key, make, _images_are_unchanged)
+        return cache.folder_entry("tables", key, make, _is_current)
 
     # A stored run shares the conversion of its first start, if that still reads the table alike.
     with cache_entry(dataclasses.replace(hints, stored_schema=None)) as (folder, manifest):
@@ -88,10 +83,10 @@ def _has_fields_of(stored: Schema, manifest: Mapping[str, Any]) -> bool:
     )
 
 
-def _images_are_unchanged(manifest: Mapping[str, Any]) -> bool:
-    """Returns False if an image has changed, or was bad and may have been mended."""
+def _is_current(manifest: Mapping[str, Any]) -> bool:
+    """Returns False if a refusal may have been passed over, or an image was bad or has changed."""
     stamps = manifest["images"]
-    if stamps is None:
+    if stamps is None or (manifest["accepted_ambiguity"] and not is_accepting_ambiguity()):
         return False
     try:
         return all(list(files.stamp(path)) == stamp for path, stamp in stamps.items())
@@ -105,11 +100,11 @@ def _open_sources(
     column_faults = dict(manifest["faults"])
     notices = list(manifest["notices"])
     if not (hints.stored_schema or hints.training_schema):  # Training has settled every doubt.
-        for name, (message, spares_inputs) in manifest["doubts"].items():
-            if spares_inputs and name not in hints.targets:
-                notices.append(message)
-            else:
+        for name, (message, blocks_inputs) in manifest["doubts"].items():
+            if blocks_inputs or name in hints.targets:
                 column_faults.setdefault(name, message)
+            else:
+                notices.append(message)
     sources: dict[str, Source] = {}
     for split, entry in manifest["splits"].items():
         source = TableSource(os.path.join(folder, split), entry | {"faults": column_faults})

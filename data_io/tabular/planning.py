@@ -2,9 +2,9 @@
 
 import contextvars
 import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 from data_io.base.console import progress
 from data_io.base.errors import UserError, suggest
@@ -17,6 +17,9 @@ from data_io.schema import Schema
 from data_io.tabular.cells import Cells
 from data_io.tabular.column_kinds import ColumnDecision, ColumnHint, decide_kinds
 from data_io.tabular.parts import UNNAMED_PREFIX, BadRowHandler, RowBlock, TablePart
+
+T = TypeVar("T")
+_MAX_NARROW_TEXTS = 1 << 32
 
 
 class CellBlock(NamedTuple):
@@ -35,12 +38,12 @@ class TablePlan:
     Attributes:
         decisions: How to read each column that is stored, by its name.
         split_column: The column that gives each row's split, if there is one.
-        float32_columns: Columns that can be stored as float32 without loss.
+        narrow_columns: Columns whose values, or whose texts' numbers, fit in 32 bits.
     """
 
     decisions: Mapping[str, ColumnDecision]
     split_column: str | None
-    float32_columns: set[str]
+    narrow_columns: set[str]
 
     def schema_of(self, columns: Iterable[str]) -> Schema:
         """Returns the schema of a split that has these columns."""
@@ -54,7 +57,7 @@ class TablePlan:
             name: (dataclasses.replace(decision.field, words=()), decision.has_bad_cells)
             for name, decision in self.decisions.items()
         }
-        return readings, self.split_column, self.float32_columns
+        return readings, self.split_column, self.narrow_columns
 
 
 class TablePlanner:
@@ -65,6 +68,7 @@ class TablePlanner:
         self._parts = [(split, part) for split, parts in parts_by_split.items() for part in parts]
         self._hints = _column_hints([part for _, part in self._parts], hints)
         self._statistics = {name: hint.empty_statistics() for name, hint in self._hints.items()}
+        self._row_count = 0
 
     def read(self, on_bad_row: BadRowHandler) -> Iterator[CellBlock]:
         """Yields every block of the table. One thread reads ahead, and another converts cells."""
@@ -72,7 +76,7 @@ class TablePlanner:
         def with_cells(item: tuple[str, TablePart, RowBlock]) -> CellBlock:
             split, part, rows = item
             cells = {
-                name: Cells(array).without(self._hints[name].missing)
+                name: Cells(array).with_missing(self._hints[name].missing)
                 for name, array in rows.columns.items()
             }
             return CellBlock(split, part, rows, cells)
@@ -82,12 +86,11 @@ class TablePlanner:
             for split, part in self._parts
             for rows in progress(part.blocks(on_bad_row), f"Reading {part.label}", None, "blocks")
         )
-        context = contextvars.copy_context()  # It says how text is decoded.
-        read_ahead = ordered_map(lambda _: context.run(next, blocks, None), itertools.count(), 1)
-        return ordered_map(with_cells, iter(read_ahead.__next__, None), 1)
+        return ordered_map(with_cells, _read_ahead(blocks), 1)
 
     def study(self, block: CellBlock) -> CellBlock:
         """Adds a block to the statistics, and returns it."""
+        self._row_count += len(block.rows.places)
         for name, cells in block.cells.items():
             self._statistics[name].add(cells, block.rows)
         return block
@@ -97,15 +100,18 @@ class TablePlanner:
         delimiters = {part.delimiter for _, part in self._parts}
         decisions = decide_kinds(self._statistics, self._hints, delimiters)
         split_column = self._find_split_column() if use_split_column else None
-        float32_columns = set()
+        text_columns = {name for name, each in decisions.items() if each.field.dtype == "string"}
+        # All columns share the numbers of texts, and each cell takes at most one.
+        has_few_texts = self._row_count * len(text_columns) <= _MAX_NARROW_TEXTS
+        narrow_columns = set(text_columns if has_few_texts else ())
         for name, column in self._statistics.items():
             if name == split_column or (
                 name.startswith(UNNAMED_PREFIX) and not column.filled_count
             ):
                 del decisions[name]
-            elif column.is_float32:
-                float32_columns.add(name)
-        return TablePlan(decisions, split_column, float32_columns)
+            elif column.is_float32 and name not in text_columns:
+                narrow_columns.add(name)
+        return TablePlan(decisions, split_column, narrow_columns)
 
     def _find_split_column(self) -> str | None:
         """Returns the first column that is named for splits, and whose cells mostly name one."""
@@ -117,6 +123,20 @@ class TablePlanner:
                 if 2 * named > len(texts):
                     return name
         return None
+
+
+def _read_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Yields the items, while a thread fetches the next one. No item may be None."""
+    context = contextvars.copy_context()  # It says how text is decoded.
+
+    def fetch() -> T | None:
+        return context.run(lambda: next(items, None))
+
+    with ThreadPoolExecutor(1) as pool:
+        following = pool.submit(fetch)
+        while (item := following.result()) is not None:
+            following = pool.submit(fetch)
+            yield item
 
 
 def _column_hints(parts: Sequence[TablePart], hints: Hints) -> dict[str, ColumnHint]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
 import google_crc32c
@@ -21,26 +21,19 @@ _BYTES_PER_TEXT = 16
 
 
 class StoredTexts(NamedTuple):
-    """Texts or images that have been written, as parallel arrays.
+    """A block's column of texts or images, once they have been written.
 
     Attributes:
-        numbers: The index of each in the table's file of texts. Rows store this.
-        digests: A hash of each, which goes into the column's checksum.
-        sizes: The bytes that each adds to the size of an example.
+        first_number: The index of the first of them in the table's file of texts.
+        codes: For each row, which of them it has.
+        digests: A hash of each of them, which goes into the column's checksum.
+        image_sizes: The bytes of each of them, if they are images.
     """
 
-    numbers: np.ndarray
+    first_number: int
+    codes: np.ndarray
     digests: np.ndarray
-    sizes: np.ndarray
-
-    def take(self, indexes: np.ndarray) -> "StoredTexts":
-        """Returns the texts at `indexes`."""
-        return StoredTexts(*(array.take(indexes) for array in self))
-
-    @staticmethod
-    def concatenate(batches: Sequence["StoredTexts"]) -> "StoredTexts":
-        """Returns the texts of all `batches`, in order."""
-        return StoredTexts(*(np.concatenate(arrays) for arrays in zip(*batches, strict=True)))
+    image_sizes: np.ndarray | None = None
 
 
 class TextWriter:
@@ -51,22 +44,20 @@ class TextWriter:
         self._texts_file = stack.enter_context(_staged_file(os.path.join(folder, table.TEXTS)))
         self._ends_file = stack.enter_context(_staged_file(os.path.join(folder, table.ENDS)))
         self._ends_file.write(bytes(8))  # The first text starts at offset 0.
-        self._count = 0
+        self.count = 0
 
-    def write(self, texts: pa.Array, are_images: bool = False) -> StoredTexts:
-        """Appends texts or encoded images, and returns what rows need to refer to them."""
+    def write(self, texts: pa.Array) -> np.ndarray:
+        """Appends texts or encoded images, and returns a hash of each."""
         offsets, content = offsets_and_bytes(texts)
         lengths = np.diff(offsets)
         self._ends_file.write((offsets[1:].astype("<i8") + self._texts_file.tell()).data)
         self._texts_file.write(content.data)
+        self.count += len(texts)
         with tf.device("CPU:0"):
             tensor = tf.strings.substr(
                 *map(tf.constant, (content.tobytes(), offsets[:-1], lengths))
             )
-            digests = tf.fingerprint(tensor).numpy().view("<u8")[:, 0]
-        numbers = np.arange(self._count, self._count + len(texts))
-        self._count += len(texts)
-        return StoredTexts(numbers, digests, _BYTES_PER_TEXT + lengths * are_images)
+            return tf.fingerprint(tensor).numpy().view("<u8")[:, 0]
 
 
 class SplitWriter:
@@ -77,20 +68,13 @@ class SplitWriter:
         stack: contextlib.ExitStack,
         prefix: str,
         schema: Schema,
-        float32_columns: Collection[str],
+        narrow_columns: Collection[str],
     ) -> None:
-        """Opens the file.
-
-        Args:
-            stack: The file appears, atomically, when it closes.
-            prefix: The path of the file, without its extension.
-            schema: The columns to store.
-            float32_columns: The numeric columns that float32 holds without loss.
-        """
+        """Opens the file at `prefix`. It appears, atomically, when `stack` closes."""
         self.schema = schema
         self._rows_file = stack.enter_context(_staged_file(f"{prefix}.{table.ROWS}"))
         self._column_types = {
-            name: (_stored_dtype(field, name in float32_columns), field.shape)
+            name: (_stored_dtype(field, name in narrow_columns), field.shape)
             for name, field in schema.fields.items()
         }
         self._row_type = table.row_type(self._column_types)  # type: ignore[arg-type]
@@ -114,9 +98,12 @@ class SplitWriter:
         for position, name in enumerate(self.schema.fields):
             column = columns[name]
             if isinstance(column, StoredTexts):
-                texts = column if has_all else column.take(kept)
-                rows[str(position)] = texts.numbers
-                self._count(name, texts.digests, int(texts.sizes.sum()))
+                codes = column.codes if has_all else column.codes[kept]
+                rows[str(position)] = column.first_number + codes
+                size = _BYTES_PER_TEXT * len(codes)
+                if column.image_sizes is not None:
+                    size += int(column.image_sizes[codes].sum())
+                self._count(name, column.digests.take(codes), size)
             else:
                 values = column if has_all else column[kept]
                 rows[str(position)] = values
@@ -154,7 +141,7 @@ def _staged_file(path: str) -> Iterator[IO[bytes]]:
         files.rename(scratch, path)
 
 
-def _stored_dtype(field: Field, fits_float32: bool) -> str:
+def _stored_dtype(field: Field, is_narrow: bool) -> str:
     if field.dtype == "string":
-        return "<i8"  # The text's number.
-    return "<f4" if fits_float32 else "<f8"
+        return "<u4" if is_narrow else "<i8"  # The text's number.
+    return "<f4" if is_narrow else "<f8"

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from data_io.schema import FALSE_WORDS, MISSING_VALUE_WORDS, TRUE_WORDS, Field
+from data_io.schema import FALSE_WORDS, NO_NUMBER_WORDS, TRUE_WORDS, Field
 from data_io.sources.source import Source
 from data_io.tabular.parsers import PARSERS
 
@@ -95,7 +95,7 @@ def as_numbers(values: tf.Tensor, name: str, field: Field) -> tf.Tensor:
         is_sentinel = tf.reduce_any(values[..., None] == sentinels, axis=-1)
         return tf.where(is_sentinel, np.float64("nan"), values)
     texts = normalize(values, field)
-    missing_words = [*MISSING_VALUE_WORDS, "none", "nat", *map(str.lower, field.missing)]
+    missing_words = [*NO_NUMBER_WORDS, *map(str.lower, field.missing)]
     is_missing = look_up(texts, missing_words) != NOT_FOUND
     if field.family == "boolean":
         indexes = look_up(texts, [*FALSE_WORDS, *TRUE_WORDS])

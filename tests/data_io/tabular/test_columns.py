@@ -13,11 +13,13 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from data_io.base.errors import UserError
 from data_io.base.numbers import parse_number
 from data_io.dataset import DataOptions, open_splits
-from data_io.tabular import parsers, parts
+from data_io.hints import Hints, accepting_ambiguity
+from data_io.tabular import parsers, parts, planning
 from data_io.tabular.cells import Cells
 from tests import samples
 from tests.samples import opened, write
@@ -281,6 +283,50 @@ def test_dates_are_read_as_python_reads_them(times, kind_and_day, clock):
 def test_days_and_times_that_do_not_exist_are_no_dates():
     texts = ["29/02/2023", "01/13/2023", "1 Foo 2023", "01/01/2023 24:30", "01/01/2023 13:00 PM"]
     assert np.isnan(parsers.PARSERS["day_first"](pa.array(texts))).all()
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("20240113T020507", 7507),
+        ("20240113T020507.25Z", 7507.25),
+        ("2024-01-13T0205+0100", 3900),
+        ("2024-01-13T02", 7200),
+        ("2024-01-12 23:59:60", 0),
+    ],
+)
+def test_basic_iso_times_and_leap_seconds_are_dates(tmp_path, text, seconds):
+    found = values(column(tmp_path, [text, "13 Jan 2024"]))["x"]
+    assert found.tolist() == [JANUARY_13 + seconds, JANUARY_13]
+
+
+def test_texts_that_hardly_repeat_are_stored_as_any_others(monkeypatch):
+    texts = [*(f" name {number}" for number in range(3000)), "", "name 7"]
+    whole = open_splits(pa.table({"x": texts}), DataOptions())["train"]
+    monkeypatch.setattr(parts, "_MAX_BLOCK_ROWS", 600)
+    monkeypatch.setattr(planning, "_MAX_NARROW_TEXTS", 1000)
+    in_blocks = open_splits(pa.table({"x": texts}), DataOptions())["train"]
+    assert values(whole)["x"] == values(in_blocks)["x"] == [text.strip() for text in texts]
+    assert whole.fingerprint() == in_blocks.fingerprint()
+
+
+def test_a_new_run_is_refused_what_a_stored_run_was_allowed(tmp_path):
+    headless = write(tmp_path / "t.csv", "5.1,3.5,x\n4.9,3,y\n")
+    with accepting_ambiguity():
+        opened(headless)
+    with pytest.raises(UserError, match="line 1 holds values"):
+        opened(headless)
+
+    first, second = (Image.new("L", (8, 8), shade) for shade in (0, 200))
+    first.save(tmp_path / "a.tif", save_all=True, append_images=[second])
+    path = write(tmp_path / "images.csv", "photo,y\na.tif,1.5\n")
+    stored, new = (
+        open_splits(path, DataOptions(), hints=Hints(tabular=True, checks_all_pixels=checks))
+        for checks in (False, True)
+    )
+    stored["train"].check()
+    with pytest.raises(UserError, match="pages"):
+        new["train"].check()
 
 
 def test_accents_are_composed(tmp_path):

@@ -11,9 +11,11 @@ import tensorflow as tf
 
 from data_io.base.errors import UserError
 from data_io.dataset import DataOptions, hints_for_other_data, open_splits
+from data_io.hints import Hints
 from data_io.schema import Field, Schema
 from tasks.tables import text_columns
 from tests.data_io.tabular.test_columns import values
+from tests.samples import opened, write
 
 MEASURED = np.random.default_rng(0).uniform(0.5, 6, 60).round(2)
 DAYS = pd.date_range("2023-05-26", periods=60, freq="5D")
@@ -86,6 +88,29 @@ def test_a_doubted_word_is_kept_in_an_input_and_asked_about_in_a_target(read, co
     assert f"--missing=x:{word}" in capsys.readouterr().err
     flags = answers(read(columns, targets=["x"]))
     assert [values(read(columns, each, targets=["x"]))["x"][0] for each in flags] == ["", word]
+
+
+@pytest.mark.parametrize("cells", [("N/A", "Yes", "No"), ("NA", "YES", "NO")])
+def test_na_beside_yes_and_no_is_asked_about_in_a_target(read, cells):
+    columns = {"x": cycle(*cells)}
+    np.testing.assert_equal(values(read(columns))["x"][:3], [np.nan, 1, 0])
+    as_missing, as_class = (
+        values(read(columns, flags, targets=["x"]))["x"][:3]
+        for flags in answers(read(columns, targets=["x"]))
+    )
+    np.testing.assert_equal((as_missing, as_class), ([np.nan, 1, 0], cells))
+    read(columns | {"mass": marked(cells[0])}, targets=["x"]).check()
+
+
+@pytest.mark.parametrize(("last", "kind"), [("TOWN 7", "category"), ("tOwN 7", "code")])
+def test_letter_case_is_asked_about_in_a_target_of_many_classes(tmp_path, last, kind):
+    towns = [f"town {number % 300}" for number in range(60_000)]
+    path = write(tmp_path / "t.csv", "\n".join(["x", *towns, last]))
+    as_input = opened(path)["train"]
+    as_input.check()
+    assert as_input.schema.fields["x"].kind == kind
+    with pytest.raises(UserError, match=f"line 60002: 'x' is '{last}', and elsewhere 'town 7'"):
+        open_splits(path, DataOptions(), hints=Hints(targets=["x"]))["train"].check()
 
 
 def test_typed_text_is_never_missing(tmp_path):
@@ -250,3 +275,15 @@ def test_an_export_reads_text_and_numbers_as_its_fields_say():
     np.testing.assert_equal(months.numpy(), [31 * 86400, np.nan])
     region = Field("string", kind="category", missing=("",))
     assert text_columns.vocabulary(["NA", "EU"], region) == ["", "na", "eu"]
+
+
+def test_na_beside_acronyms_is_asked_about_even_if_numbers_are_missing_by_it(read):
+    columns = {"x": marked("NA"), "region": cycle("NA", "EMEA", "APAC")}
+    _, as_category = answers(read(columns, targets=["region"]))
+    assert values(read(columns, as_category))["region"][0] == "NA"
+
+
+def test_one_letter_codes_are_no_booleans_and_a_saved_index_of_dates_is_a_date(read):
+    schema = read({"odor": cycle("n", "y", "f"), "Unnamed: 0": DAYS}).schema
+    families = [schema.fields[name].family for name in ("odor", "Unnamed: 0")]
+    assert (families, schema.ids) == (["category", "date"], ())
