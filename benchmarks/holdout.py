@@ -19,6 +19,7 @@ from data_io.base.console import silenced
 from data_io.images import image_files
 from data_io.splitting import plan
 from tasks.arrays import Arrays
+from tasks.base import Task
 from tasks.classification import ImageClassification
 from trainer.jobs.setup.sources import open_sources
 
@@ -51,7 +52,7 @@ def search_for_ties(workspace: Workspace) -> None:
         )
 
 
-def _seconds_of_search(task: trainer.Task, data: Path) -> float:
+def _seconds_of_search(task: Task, data: Path) -> float:
     """Adds up the search itself, and the hashing of images on all of the threads that pack them."""
     seconds = []
 
