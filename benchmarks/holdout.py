@@ -3,7 +3,6 @@
 import os
 import shutil
 import time
-from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +16,7 @@ from benchmarks.starts import seconds_to_first_step
 from benchmarks.workspace import Workspace
 from data_io.base.console import silenced
 from data_io.images import image_files
+from data_io.images.perceptual_hash import WORDS
 from data_io.splitting import plan
 from tasks.arrays import Arrays
 from tasks.base import Task
@@ -42,9 +42,10 @@ def search_for_ties(workspace: Workspace) -> None:
         for _ in range(workspace.rounds):
             shutil.rmtree(os.environ["LOCKSTEP_CACHE"], ignore_errors=True)
             start = seconds_to_first_step(recipe, data, workspace.empty_path("run"), *bindings)
-            shutil.rmtree(os.environ["LOCKSTEP_CACHE"])
             task = Arrays(outputs=["churn"]) if is_table else ImageClassification()
-            searches.append(_seconds_of_search(task, data))
+            with mock.patch.object(image_files, "hash_image", lambda _: np.zeros(WORDS, np.uint64)):
+                without_search = _seconds_to_open(task, data, plan.RANDOM)
+            searches.append(_seconds_to_open(task, data, plan.AUTO) - without_search)
             shares.append(searches[-1] / (start - searches[-1]))
         print(
             f"{data.name}: {format_spread(searches, '.2f')}, {format_spread(shares, '.1%')}",
@@ -52,28 +53,13 @@ def search_for_ties(workspace: Workspace) -> None:
         )
 
 
-def _seconds_of_search(task: Task, data: Path) -> float:
-    """Adds up the search itself, and the hashing of images on all of the threads that pack them."""
-    seconds = []
-
-    def timed(function: Callable[..., object], clock: Callable[[], float]) -> Callable[..., object]:
-        def call(*arguments: object) -> object:
-            started = clock()
-            result = function(*arguments)
-            seconds.append(clock() - started)
-            return result
-
-        return call
-
-    with (
-        mock.patch.object(plan, "plan_holdout", timed(plan.plan_holdout, time.perf_counter)),
-        mock.patch.object(
-            image_files, "hash_image", timed(image_files.hash_image, time.thread_time)
-        ),
-        silenced(),
-    ):
-        open_sources(task, data, None, trainer.Settings())
-    return sum(seconds)
+def _seconds_to_open(task: Task, data: Path, holdout_by: str) -> float:
+    shutil.rmtree(os.environ["LOCKSTEP_CACHE"])
+    settings = trainer.Settings(data=trainer.DataOptions(holdout_by=holdout_by))
+    started = time.perf_counter()
+    with silenced():
+        open_sources(task, data, None, settings)
+    return time.perf_counter() - started
 
 
 def _write_customers(path: Path, rows: int) -> Path:

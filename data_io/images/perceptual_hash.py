@@ -31,7 +31,7 @@ def hash_image(image: Image.Image) -> np.ndarray:
     """Returns the hash of one image."""
     size = (THUMBNAIL_SIDE, THUMBNAIL_SIDE)
     grey = image.getchannel("L") if image.mode == "LAB" else image.convert("L")
-    thumbnail = grey.resize(size, Image.Resampling.BOX)
+    thumbnail = grey.resize(size, Image.Resampling.BOX, reducing_gap=3)
     return hash_thumbnails(np.asarray(thumbnail)[None])[0]
 
 

@@ -65,7 +65,7 @@ def number_groups(names: Iterable[str]) -> np.ndarray:
     return np.fromiter((digests.digest_bytes(name.encode()) for name in names), np.uint64)
 
 
-def number_cells(cells: np.ndarray) -> np.ndarray:
+def _number_cells(cells: np.ndarray) -> np.ndarray:
     """Does as `number_groups` for a column of a table, whatever the letter case of its cells."""
     places, distinct = pd.factorize(cells, use_na_sentinel=False)
     names = (_as_text(cell).removesuffix(".0") for cell in distinct.tolist())
@@ -145,7 +145,7 @@ def _cached_group_numbers(source: Source, hints: Hints) -> np.ndarray:
 
 
 def _table_group_numbers(source: Source, column: str) -> np.ndarray:
-    return np.concatenate([number_cells(chunk[column]) for _, chunk in source.scan()])
+    return np.concatenate([_number_cells(chunk[column]) for _, chunk in source.scan()])
 
 
 def _group_column(source: Source, rule: str | None) -> str | None:

@@ -80,6 +80,12 @@ class TableSource(Source, Columnar):
     def row_numbers(self, indexes: np.ndarray) -> np.ndarray:
         return self._rows.view(self._row_type)[NUMBER][indexes]
 
+    def column(self, name: str) -> pa.Array:
+        """Returns a whole column of texts or of single numbers, far faster than `scan` would."""
+        cells = np.ascontiguousarray(self._rows.view(self._row_type)[self._cell_names[name]])
+        is_text = self.schema.fields[name].dtype == "string"
+        return self._texts.take(cells) if is_text else pa.array(cells.astype(np.float64))
+
     def check(self) -> None:
         faults = list(self.faults())
         if len(faults) > 1:

@@ -56,7 +56,7 @@ def choose_by_group(groups: np.ndarray, fraction: float, labels: np.ndarray | No
         UserError: If no group can be held out.
     """
     if labels is not None:
-        labels = _rarity_ranks(groups, labels)[1]
+        labels = _rarity_ranks(pd.factorize(groups)[0], labels)[1]
     held_out = choose_by_content(groups, fraction, labels)
     if not len(held_out):
         raise UserError(
@@ -79,15 +79,17 @@ def choose_found_groups(
     ranks = (groups >> np.uint64(1)) | (is_large.astype(np.uint64) << np.uint64(63))
     if labels is None:
         return choose_by_content(groups, fraction, None, ranks)
-    rarest = np.flatnonzero(np.equal(*_rarity_ranks(groups, labels)))
+    rarest = np.flatnonzero(np.equal(*_rarity_ranks(places, labels)))
     chosen = rarest[choose_by_content(groups[rarest], fraction, labels[rarest], ranks[rarest])]
     return np.flatnonzero(np.isin(places, places[chosen]))
 
 
-def _rarity_ranks(groups: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _rarity_ranks(places: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns the rank of each example's class, from the rarest, and the least in its group."""
     ranks = np.argsort(np.argsort(np.bincount(labels), kind="stable"))[labels]
-    return ranks, pd.Series(ranks).groupby(groups).transform("min").to_numpy()
+    least = np.full(places.max() + 1, ranks.max())
+    np.minimum.at(least, places, ranks)
+    return ranks, least[places]
 
 
 def choose_latest(times: np.ndarray, fraction: float, labels: np.ndarray | None) -> np.ndarray:

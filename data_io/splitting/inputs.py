@@ -6,11 +6,15 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import tensorflow as tf
 
+from data_io.base.grouping import normalize_group
 from data_io.schema import ID, IMAGE, LABEL, MASK, Example, Field
-from data_io.sources import groups, protocols
+from data_io.sources import protocols
 from data_io.sources.source import Source
+from data_io.sources.table import TableSource
 from data_io.splitting import choosing
 
 _MAX_ELEMENTS = 1024  # A field with more is not read as a column.
@@ -69,8 +73,10 @@ class HoldoutInputs:
             return self.labels
         for name in self.targets:
             if self.columns[name].family in ("category", "boolean"):
-                classes, names = pd.factorize(self.read([name])[name], True, use_na_sentinel=False)
-                return classes if len(names) <= _MAX_CLASSES else None
+                encoded = self.column(name).dictionary_encode()
+                if len(encoded.dictionary) > _MAX_CLASSES:
+                    return None
+                return pc.rank(encoded.dictionary).to_numpy().astype(int)[encoded.indices] - 1
         return None
 
     def read(self, names: Sequence[str], indexes: np.ndarray | None = None) -> Example:
@@ -84,11 +90,24 @@ class HoldoutInputs:
             values |= {name: np.concatenate([chunk[name] for chunk in chunks]) for name in fields}
         return values
 
+    def column(self, name: str) -> pa.Array:
+        """Returns one whole column of texts or of single numbers."""
+        if isinstance(self.source, TableSource):
+            return self.source.column(name)
+        return pa.array(self.read([name])[name])
+
     def group_keys(self, column: str) -> tuple[np.ndarray, np.ndarray]:
-        """Returns a uint64 for each example's cell in a column, and whether that is missing."""
-        values = self.read([column])[column]
-        is_missing = values == b"" if values.dtype == object else np.isnan(values)
-        return groups.number_cells(values), is_missing
+        """Returns a uint64 for each cell, whatever its letter case, and whether it is missing."""
+        encoded = self.column(column).dictionary_encode()
+        names = pc.ascii_lower(encoded.dictionary.cast(pa.large_string(), safe=False))
+        texts = names.cast(pa.large_binary()).to_numpy(zero_copy_only=False)
+        for index in np.flatnonzero(pc.invert(pc.string_is_ascii(names))):
+            texts[index] = normalize_group(texts[index].decode(errors="replace")).encode()
+        with tf.device("CPU:0"):
+            keys = tf.fingerprint(tf.constant(texts, tf.string)).numpy().view("<u8")[:, 0]
+        is_missing = np.asarray(pc.is_in(names, pa.array(["", "nan"], names.type)))
+        places = encoded.indices.to_numpy()
+        return keys[places], is_missing[places]
 
     def sample(self) -> Example:
         """Returns the columns of some distinct examples, which are chosen by their content."""

@@ -167,7 +167,7 @@ def _leaves_enough_groups(numbers: np.ndarray, classes: np.ndarray | None) -> bo
     """Returns False if most examples are in a group that holds most of their class."""
     if classes is None:
         classes = np.zeros(len(numbers), np.int64)
-    cells = pd.factorize(pd.factorize(numbers)[0] * (classes.max() + 1) + classes)[0]
+    cells = pd.factorize(numbers + classes.astype(np.uint64))[0]  # One for each group and class.
     return bool(np.mean(2 * np.bincount(cells)[cells] > np.bincount(classes)[classes]) < 0.5)
 
 
@@ -175,7 +175,7 @@ def _latest(
     inputs: HoldoutInputs, fraction: float, column: str, grouped: HoldoutPlan
 ) -> HoldoutPlan | None:
     """Plans to hold out the latest rows, or the groups that begin last. None if there are none."""
-    times = np.nan_to_num(inputs.read([column])[column].astype(np.float64), nan=-np.inf)
+    times = np.nan_to_num(np.asarray(inputs.column(column), np.float64), nan=-np.inf)
     description = f"the latest rows by '{column}'"
     classes = inputs.classes
     if grouped.groups is not None:
