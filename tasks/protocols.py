@@ -149,7 +149,7 @@ class DataPreferences:
     reads_columns: bool | None = None
 
     def target_fields(self) -> Sequence[str]:
-        """Names the fields to be predicted. `lockstep inspect` looks for others that leak them."""
+        """Names the fields to be predicted, by which groups, drift and leaks are found."""
         return ()
 
     def weigh_examples(self, source: Source) -> np.ndarray | None:

@@ -40,6 +40,7 @@ _SIGNIFICANCE = 1e-4
 _TARGET_SHARE_BY_GROUP = 0.1
 _INPUT_SHARE_BY_GROUP = 0.5
 _TARGET_SHARE_BY_TIME = 0.02
+_TARGET_SHARE_BY_SIZE = 0.2
 _FIXED_TARGET_SHARE = 0.9
 _MIN_SHARE_IN_ORDER = 0.8
 _LONG_PERIODS = 3
@@ -99,29 +100,20 @@ class ColumnSample:
         recommender. Any other column must have many values, whose rows are alike both in their
         targets and in another input, by which a model would recognise them.
         """
-
-        def names_groups(name: str) -> bool:
+        named = []
+        unnamed = []
+        for name in candidates:
             column = self._columns[name]
-            has_repeats = column.level_count < np.sum(column.levels >= 0)
-            has_id_word = _words(name)[-1] in _ID_WORDS
-            is_plainly_an_id = is_named_for_groups(name) and (has_id_word or has_other_inputs)
-            least_levels = _MIN_LEVELS_OF_AN_ID if is_plainly_an_id else _MIN_LEVELS
-            if column.level_count < least_levels or not has_repeats:
-                return False
-            if is_named_for_groups(name):
-                if column.is_fractional:  # Such as the litres of an `engine`.
-                    return False
-                return not is_named_input(name) or has_other_inputs or self._ties_an_input(name)
-            if not self._has_many_groups(name) and _words(name)[-1] != "id":
-                return False
-            if not self._targets:  # As with boxes and masks.
-                return has_other_inputs and _words(name)[-1] == "id" and not is_named_input(name)
-            ties_a_target = max(map(column.explains, self._targets)) >= _TARGET_SHARE_BY_GROUP
-            return ties_a_target and (has_other_inputs or self._ties_an_input(name))
-
-        return sorted(
-            filter(names_groups, candidates), key=lambda name: not is_named_for_groups(name)
-        )
+            if column.level_count == np.sum(column.levels >= 0):  # No value repeats.
+                continue
+            if not is_named_for_groups(name):
+                if self._shows_groups(name, is_named_input, has_other_inputs):
+                    unnamed.append(name)
+            elif self._fits_its_name(name, has_other_inputs) and (
+                has_other_inputs or not is_named_input(name) or self._ties_an_input(name)
+            ):
+                named.append(name)
+        return named + unnamed
 
     def fixes_a_target(self, name: str) -> bool:
         """Returns whether a target is all but the same in the rows that share a column's value."""
@@ -138,6 +130,31 @@ class ColumnSample:
         }
         best = max(shares, key=shares.__getitem__, default=None)
         return best if best and shares[best] >= _TARGET_SHARE_BY_TIME else None
+
+    def _fits_its_name(self, name: str, has_other_inputs: bool) -> bool:
+        """Returns False for a few categories, and for a measurement such as an `engine`'s size."""
+        column = self._columns[name]
+        has_id_word = _words(name)[-1] in _ID_WORDS
+        least_levels = _MIN_LEVELS_OF_AN_ID if has_id_word or has_other_inputs else _MIN_LEVELS
+        if column.level_count < least_levels or column.is_fractional:
+            return False
+        if has_id_word or not (column.is_ordered and self._targets) or self.fixes_a_target(name):
+            return True
+        thirds = column.levels * _LONG_PERIODS // column.level_count
+        trends = (_share_explained(each, thirds, np.zeros_like(thirds)) for each in self._targets)
+        return max(trends) < _TARGET_SHARE_BY_SIZE
+
+    def _shows_groups(
+        self, name: str, is_named_input: Callable[[str], bool], has_other_inputs: bool
+    ) -> bool:
+        column = self._columns[name]
+        is_an_id = _words(name)[-1] == "id" and column.level_count >= _MIN_LEVELS
+        if not self._targets:  # As with boxes and masks.
+            return is_an_id and has_other_inputs and not is_named_input(name)
+        if not (is_an_id or self._has_many_groups(name)):
+            return False
+        ties_a_target = max(map(column.explains, self._targets)) >= _TARGET_SHARE_BY_GROUP
+        return ties_a_target and (has_other_inputs or self._ties_an_input(name))
 
     def _has_many_groups(self, name: str) -> bool:
         """Tells such a column from a category, and from a measurement that repeats now and then."""

@@ -146,6 +146,8 @@ def test_a_few_large_groups_count_if_they_fix_the_target():
 def test_a_measurement_with_a_groups_name_stays_an_input():
     table = drifting().drop(columns="when").assign(engine=np.arange(1000) % 25 / 10 + 1)
     assert "engine" in divide(table).train.schema.fields
+    in_whole_numbers = table.assign(engine=(1000 * table.engine).round(), y=table.x + table.engine)
+    assert "engine" in divide(in_whole_numbers).train.schema.fields
 
 
 def test_classes_that_were_collected_in_turn_are_all_trained_on_and_scored():
