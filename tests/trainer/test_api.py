@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import keras
 import numpy as np
@@ -123,6 +124,7 @@ def test_the_manuals_custom_task_runs_as_written(tmp_path, lockstep, monkeypatch
     samples.write(tmp_path / "my_task.py", source)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "my_task", raising=False)  # Another test's.
     namespace = {}
     exec(script, namespace)
     assert namespace["outcome"].metrics["accuracy"] > 0.9
