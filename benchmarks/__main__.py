@@ -20,6 +20,7 @@ _BENCHMARKS_BY_MODULE = {
     "inputs": ("storage", "arrays", "seek", "mixing"),
     "training": ("mlp", "cnn", "limit"),
     "footprint": ("large_arrays", "long_run", "scale", "microbatches"),
+    "virtual_batches": ("virtual_batches",),
     "custom": ("embedding", "contrastive"),
     "starts": ("start", "saves"),
     "holdout": ("search_for_ties",),

@@ -5,7 +5,8 @@
 2. `read` hands those requests to the `Source`, which fetches the examples.
 3. `batches` gives each example to the task's `preprocess`, with a seed made from its position, and
    batches the results. This is what `Task.input_fn` returns by default.
-4. `finish` gives what `input_fn` returned a static shape, declares it infinite, and prefetches it.
+4. `as_batches` gives what `input_fn` returned a static shape. `finish` declares it infinite, and
+   prefetches it.
 
 Of n hosts, each takes every n-th position. Together they hold the same global batch whatever n is,
 and whatever the batch size.
@@ -40,6 +41,7 @@ from data_io.sources import sizes
 from data_io.sources.options import InputOptions
 from data_io.sources.protocols import Storage
 from data_io.sources.source import Source
+from data_io.virtual_batches import BatchLayout, rearrange
 
 # From an example and its seed, which is None in evaluation, to (features, targets).
 Preprocess = Callable[[Example, tf.Tensor | None], tuple[Any, Any]]
@@ -88,7 +90,8 @@ class Plan:
 
     Attributes:
         source: The examples, or None if the task or `dataset` brings them.
-        batch_size: The rows in each batch, which is one replica's microbatch.
+        batch_size: The rows in each batch. If `input_fn` works on whole batches in training, this
+            is the size of a virtual batch.
         training: Whether the batches are to be trained on.
         seed: The run's seed. It is 0 in evaluation, unless the task reads its own data.
         start: How many examples the run has trained on, over all hosts.
@@ -100,8 +103,9 @@ class Plan:
         batch_seeding_scope: Seeds the random ops of work on a whole batch, in `map_batches`.
         is_remote: Whether other machines will run the input, as the hosts of a TPU pod do.
         split: 'train', 'validation', or the name that `evaluate --split` asks for.
-        skips_to_start: Whether `finish` must skip to `start`, because `input_fn` does not.
-        shards_between_hosts: Whether `finish` must divide the examples between the hosts, because
+        layout: Which replica holds which example. None if any replica may hold any.
+        skips_to_start: Whether Lockstep must skip to `start`, because `input_fn` does not.
+        shards_between_hosts: Whether Lockstep must divide the examples between the hosts, because
             `input_fn` does not.
     """
 
@@ -118,6 +122,7 @@ class Plan:
     batch_seeding_scope: SeedingScope = contextlib.nullcontext
     is_remote: bool = False
     split: str = VALIDATION
+    layout: BatchLayout | None = None
     skips_to_start: bool = False
     shards_between_hosts: bool = False
 
@@ -240,17 +245,20 @@ def training_requests(
 
 
 def evaluation_requests(
-    context: tf.distribute.InputContext, size: int, chunk: int
+    context: tf.distribute.InputContext, size: int, chunk: int, batch_size: int = 1
 ) -> tf.data.Dataset:
     """Lists what this host evaluates: its contiguous part of `size` examples, which may be empty.
+
+    The parts are whole batches, so that each batch has the same examples for any number of hosts.
 
     Returns:
         A dataset of (tags, indexes), with up to `chunk` in each. An example's tag is its index.
     """
     host = context.input_pipeline_id
     hosts = context.num_input_pipelines
-    first = size * host // hosts
-    end = size * (host + 1) // hosts
+    batch_count = -(-size // batch_size)
+    first = batch_count * host // hosts * batch_size
+    end = min(size, batch_count * (host + 1) // hosts * batch_size)
 
     def request(start: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         indexes = tf.range(start, tf.minimum(start + chunk, end))
@@ -283,15 +291,13 @@ def read(context: tf.distribute.InputContext, plan: Plan) -> tf.data.Dataset:
 def _requests(context: tf.distribute.InputContext, plan: Plan, source: Source) -> tf.data.Dataset:
     chunk = plan.examples_per_request(context.num_input_pipelines)
     if plan.order is None:
-        return evaluation_requests(context, len(source), chunk)
+        return evaluation_requests(context, len(source), chunk, plan.batch_size)
     # Requests are capped, unless the storage fetches whole blocks, which pieces would fetch twice.
     max_examples = None
     if not sizes.block_bytes(source, plan.options):
         max_examples = int(_MAX_REQUEST_BYTES // max(1.0, source.example_bytes))
     requests = training_requests(context, plan.order, plan.start, chunk, max_examples)
-    if plan.stop is None or plan.options.service:  # A service may lose examples on the way.
-        return requests
-    return _stop_at(requests, plan.stop)
+    return requests if plan.stop is None else _stop_at(requests, plan.stop)
 
 
 def _stop_at(requests: tf.data.Dataset, stop: int) -> tf.data.Dataset:
@@ -315,6 +321,18 @@ def batches(
         A dataset of `Batch`. In training all batches are full, and go on until `plan.stop`. In
         evaluation they make one pass, and the last may be short.
     """
+    layout = plan.layout
+    if layout is None or not layout.sorts_standard_input:
+        return _in_order_of_position(context, plan, preprocess, vectorized)
+    offsets = layout.offsets_of_shard(context)
+    whole_steps = dataclasses.replace(plan, batch_size=len(offsets))
+    steps = _in_order_of_position(context, whole_steps, preprocess, vectorized)
+    return rearrange(steps, offsets, layout.sorted_by_virtual_batch(offsets), plan.batch_size)
+
+
+def _in_order_of_position(
+    context: tf.distribute.InputContext, plan: Plan, preprocess: Preprocess, vectorized: bool
+) -> tf.data.Dataset:
     preprocess = internals.with_autograph(preprocess)
     kernel_options = plan.native_kernel_options
     augmentation = plan.augmentation
@@ -356,34 +374,40 @@ def map_batches(
     return dataset.map(change_batch, tf.data.AUTOTUNE, deterministic=True)
 
 
-def finish(
+def as_batches(
     dataset: tf.data.Dataset, context: tf.distribute.InputContext, plan: Plan
 ) -> tf.data.Dataset:
-    """Makes what `input_fn` returned fit for the device.
+    """Turns what `input_fn` returned into this host's `Batch`es of `plan.batch_size` rows.
 
-    That is a dataset of `Batch`, or a task's own (features, targets) batches of any size.
-
-    Returns:
-        A prefetched dataset of `Batch`, each with `plan.batch_size` rows. It is declared infinite,
-        though in training it may end at `plan.stop`. In evaluation, it is padded for ever.
+    That is a dataset of `Batch`, or a task's own (features, targets) batches of any size. In
+    evaluation, the last batch may be short.
     """
     if not isinstance(dataset.element_spec, Batch):
         dataset = _tag_own_batches(dataset, context, plan)
     elif plan.training and dataset.element_spec.tags.shape != [plan.batch_size]:
-        # The task has wrapped the standard input, and dropped some rows.
         dataset = dataset.rebatch(plan.batch_size, drop_remainder=True)
-    if not plan.training:
-        dataset = _pad_for_ever(dataset, plan.batch_size)
-    elif plan.options.service:
-        service = tf.data.experimental.service
-        dataset = dataset.apply(
-            service.distribute(service.ShardingPolicy.DYNAMIC, plan.options.service)
-        )
     if plan.skips_to_start:
         dataset = dataset.skip(plan.start // context.num_input_pipelines // plan.batch_size)
+    return dataset
+
+
+def finish(dataset: tf.data.Dataset, plan: Plan) -> tf.data.Dataset:
+    """Makes a dataset of `Batch` fit for the device.
+
+    Returns:
+        A prefetched dataset that is declared infinite, though in training it may end at
+        `plan.stop`. In evaluation, it is padded for ever.
+    """
+    if not plan.training:
+        dataset = _pad_for_ever(dataset, plan.batch_size)
     # Unless it knows that the data never ends, tf.distribute has the workers vote at every step.
     dataset = dataset.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
     return _prefetch(dataset, int(plan.options.prefetch_bytes))
+
+
+def bytes_per_element(dataset: tf.data.Dataset) -> int:
+    specs = tf.nest.flatten(dataset.element_spec)
+    return max(1, sum(spec.dtype.size * (spec.shape.num_elements() or 0) for spec in specs))
 
 
 def blank_batch(spec: Batch, size: int) -> Batch:
@@ -399,21 +423,21 @@ def _tag_own_batches(
     host = context.input_pipeline_id
     hosts = context.num_input_pipelines
     first_position = 0 if plan.skips_to_start else plan.start
-    if plan.training:
-        dataset = dataset.repeat()
-    if plan.shards_between_hosts and hosts > 1:
-        dataset = dataset.unbatch().shard(hosts, host)
-        dataset = dataset.batch(plan.batch_size, drop_remainder=plan.training)
-    else:
-        dataset = dataset.rebatch(plan.batch_size, drop_remainder=plan.training)
 
     def tag(batch_number: tf.Tensor, pair: tuple[Any, Any]) -> Batch:
         row_count = tf.shape(tf.nest.flatten(pair)[0], tf.int64)[0]
-        numbers_on_host = batch_number * plan.batch_size + tf.range(row_count)
-        tags = first_position + numbers_on_host * hosts + host
-        tags = tf.ensure_shape(tags, [plan.batch_size if plan.training else None])
+        tags = batch_number * plan.batch_size + tf.range(row_count)
+        if plan.training:
+            tags = tf.ensure_shape(first_position + tags * hosts + host, [plan.batch_size])
         return Batch(*pair, tags, example_seeds(plan.seed, tags))
 
+    if not plan.training:  # Hosts take whole batches, which are then the same for any number.
+        return dataset.rebatch(plan.batch_size).enumerate().shard(hosts, host).map(tag)
+    dataset = dataset.repeat()
+    if plan.shards_between_hosts and hosts > 1:
+        dataset = dataset.unbatch().shard(hosts, host).batch(plan.batch_size, drop_remainder=True)
+    else:
+        dataset = dataset.rebatch(plan.batch_size, drop_remainder=True)
     return dataset.enumerate().map(tag)
 
 
@@ -433,9 +457,7 @@ def _pad_for_ever(dataset: tf.data.Dataset, size: int) -> tf.data.Dataset:
 
 def _prefetch(dataset: tf.data.Dataset, budget_bytes: int) -> tf.data.Dataset:
     """Prefetches as many batches as the budget holds, and sets the whole pipeline's options."""
-    specs = tf.nest.flatten(dataset.element_spec)
-    batch_bytes = sum(spec.dtype.size * (spec.shape.num_elements() or 0) for spec in specs)
-    depth = max(1, min(_MAX_PREFETCHED_BATCHES, budget_bytes // max(1, batch_bytes)))
+    depth = max(1, min(_MAX_PREFETCHED_BATCHES, budget_bytes // bytes_per_element(dataset)))
     options = tf.data.Options()
     options.deterministic = True
     options.autotune.ram_budget = 4 * budget_bytes

@@ -34,7 +34,7 @@ from tasks.tables import giveaways
 from tasks.tables.encoder import AUTO, HOW_TO_NAME_FIELDS, ArrayEncoder, Encoder, FieldRoles
 from tasks.tables.table_encoder import TableEncoder
 
-_SMALL_NET = functools.partial(backbones.small_net, norm="group")  # The same on every topology.
+_SMALL_NET = functools.partial(backbones.small_net, norm="group")
 
 
 @gin.configurable

@@ -302,3 +302,41 @@ def test_another_librarys_gradient_is_scaled_however_it_is_asked_for(gradient):
         with tf.GradientTape() as tape:
             loss = tf.cast(tf.cast(weight, tf.float16), tf.float32) * 2.0**-30
         assert gradient(tape, loss, weight) == 2.0**-30  # Unscaled, float16 rounds it to 0.
+
+
+def test_a_conditional_and_a_loop_show_their_graphs():
+    @tf.function(autograph=False)
+    def function(x):
+        x = tf.cond(x > 0, lambda: tf.sin(x), lambda: tf.cos(x))
+        return tf.while_loop(lambda x: x < 9, lambda x: [tf.exp(x)], [x])
+
+    ops = function.get_concrete_function(tf.TensorSpec([])).graph.get_operations()
+    called = [graph for op in ops for graph in tf_tracing.called_graphs(op)]
+    marks = {"Sin", "Cos", "Exp", "Less"}
+    found = [marks & {op.type for op in graph.get_operations()} for graph in called]
+    assert found == [{"Sin"}, {"Cos"}, {"Exp"}, {"Less"}]
+
+
+def test_a_tape_can_be_made_to_sum_gradients_without_add_n():
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.sin(x) + tf.cos(x) + tf.exp(x)
+        return tape.gradient(y, x)
+
+    def op_types():
+        return graphs.op_types(tf.function(gradient).get_concrete_function(tf.TensorSpec([])))
+
+    with tf_tracing.adding_in_order():
+        assert "AddN" not in op_types()
+    assert "AddN" in op_types()
+
+
+def test_grapplers_options_and_op_determinism_are_restored():
+    before = tf.config.optimizer.get_experimental_options()
+    with tf_runtime.graph_optimizer_options(arithmetic_optimization=False):
+        assert tf.config.optimizer.get_experimental_options()["arithmetic_optimization"] is False
+        with tf_runtime.op_determinism():
+            assert tf_runtime.config.is_op_determinism_enabled()
+    assert tf.config.optimizer.get_experimental_options() == before
+    assert not tf_runtime.config.is_op_determinism_enabled() and tf_runtime.has_started()

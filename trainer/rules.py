@@ -18,7 +18,8 @@ class Rules:
     hint_overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     # The model.
-    synchronizes_batch_norm: bool = True  # In layers that the task marks as 'auto'.
+    has_virtual_batches: bool = True  # If not, the model sees one replica's microbatch.
+    synchronizes_batch_norm: bool = True  # Without those, in layers that the task marks as 'auto'.
     seeds_every_random_op: bool = True  # If not, only plain Dropout layers follow the example.
     tracks_unlisted_variables: bool = True  # Those that the step reads and the model does not list.
     wraps_keras_3_layers: bool = True  # Within a functional model of tf_keras.

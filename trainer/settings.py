@@ -157,6 +157,9 @@ class Settings:
             the task's `usual_settings` does.
         epochs: The run's length in passes over the training data.
         global_batch_size: The examples in one update, over all replicas.
+        virtual_batch_size: The examples that the model sees together, as in BatchNorm or MixUp.
+            None is the run's own, or for a new run about an eighth of the global batch, from 8
+            to 32.
         microbatch_size: The examples that a replica holds at once. None is all of its part of the
             global batch, and 'auto' is the most that fit in memory.
         memory_budget: The bytes that 'auto' may use on each replica.
@@ -173,6 +176,8 @@ class Settings:
         precision: That of the model's computation. 'auto' is bfloat16 on a TPU, and else float32.
         recompute: Whether to recompute activations in the backward pass, to save memory.
         xla: Whether to compile the forward and backward pass. It is for GPUs: a TPU always does.
+        bitwise: Whether to give the same bits on any replicas, workers, microbatches and core
+            counts of one kind of processor.
         init_from: A run, or a checkpoint, whose weights a new run starts from.
         profile_steps: The first and the last step for the profiler to trace.
         run_bytes: The size of one read of neighbouring records. It is fixed with the run's order.
@@ -210,6 +215,8 @@ class Settings:
     objectives: Mapping[
         str, Annotated[Optimization, HasAttribute("schedule", "an Optimization")]
     ] = dataclasses.field(default_factory=dict)
+    virtual_batch_size: PositiveInt | None = None
+    bitwise: bool = False
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -6,6 +6,7 @@ Import it before any TensorFlow op runs. It splits the CPU in two, so that there
 import contextlib
 import copy
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -147,6 +148,9 @@ def assert_same_on_any_topology(
     Raises:
         AssertionError: If a weight differs or is not finite. The message names the variable.
     """
+    if settings.virtual_batch_size is None:  # One that each of the microbatches can hold.
+        sizes = [settings.global_batch_size // math.prod(topology) for topology in topologies]
+        settings = dataclasses.replace(settings, virtual_batch_size=math.gcd(*sizes) or None)
     expected = weights_after(task, data, settings, steps=steps)
     for replicas, microbatches in topologies:
         actual = weights_after(

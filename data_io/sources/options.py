@@ -8,7 +8,7 @@ from data_io.order import FULL_SHUFFLE_BYTES
 
 @dataclasses.dataclass(frozen=True)
 class InputOptions:
-    """How fast and in how much memory input runs. Only `service` changes the order of examples.
+    """How fast and in how much memory input runs. None of it changes the examples or their order.
 
     Attributes:
         read_parallelism: How many storage requests are in flight at once.

@@ -118,7 +118,8 @@ class EvaluationStep:
 
         A padded batch is run one example at a time, so that its padding is in no mean.
         """
-        if batch.tags.shape[0] == 1:
+        tags = tf.get_static_value(batch.tags)
+        if batch.tags.shape[0] == 1 or (tags is not None and PADDING not in tags):
             rows = self._record_rows(step, batch, metrics)
         else:
             rows = self._record_whole_or_singly(step, batch, metrics)

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
+from data_io import pipeline
 from data_io.base.console import say
 from data_io.base.errors import UserError, abridged, suggest
 from data_io.base.typed import (
@@ -30,7 +31,7 @@ from data_io.sources import statistics
 from data_io.sources.source import Source
 from tasks import confusion, sizing, transforms
 from tasks.base import Task, without_the_model
-from tasks.classification import alarms, auto_settings, galleries, inputs, portable
+from tasks.classification import alarms, augmentation, auto_settings, galleries, inputs, portable
 from tasks.exhibits import Exhibit, Table
 from tasks.models import backbones, pooling, pretrained
 from tasks.models.layers import Backbone, normalize_pixels
@@ -49,6 +50,7 @@ from tasks.protocols import (
 # The length of a run that sets none. See `sizing.examples_to_train_on`.
 _MAX_EPOCHS = 16
 _USUAL_EXAMPLES = 4800
+_DEFAULT_MAGNITUDE = 10
 
 
 @gin.configurable
@@ -85,6 +87,9 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
         pooling: How feature maps become logits: see `tasks.models.pooling`.
         even_exposure: Whether the model standardises each image.
         normal_class: The class that raises no alarm. None takes the commonest.
+        mixup: The alpha of MixUp, such as 0.2, which blends the images of a virtual batch in pairs.
+        cutmix: The alpha of CutMix, such as 1.0. With both, each virtual batch gets one of them.
+        rand_augment: The magnitude of RandAugment, such as 9. True is Model Garden's default of 10.
     """
 
     image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
@@ -109,6 +114,9 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
     pooling: Literal["auto", "mean", "strongest"] = "mean"
     even_exposure: Literal["auto"] | bool = False
     normal_class: str | int | None = None
+    mixup: NonNegativeFloat = 0.0
+    cutmix: NonNegativeFloat = 0.0
+    rand_augment: bool | NonNegativeFloat = 0.0
 
     reads_columns = False
     monitor = "accuracy"
@@ -200,7 +208,31 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
             look = Look(self.size, self._evaluation_window, rounds=True)
         else:
             look = self._training_look(seed)
-        return self._render(image, look), target
+        pixels = self._render(image, look)
+        if seed is not None and self.rand_augment:
+            magnitude = _DEFAULT_MAGNITUDE if self.rand_augment is True else self.rand_augment
+            pixels = augmentation.rand_augment(pixels, magnitude)
+        return pixels, target
+
+    @property
+    def has_own_input(self) -> bool:
+        """Whether `input_fn` does more than pass the standard batches on."""
+        is_overridden = type(self).input_fn is not ImageClassification.input_fn
+        return bool(self.mixup or self.cutmix or is_overridden)
+
+    def input_fn(self, context: tf.distribute.InputContext, plan: pipeline.Plan) -> Any:
+        batches = super().input_fn(context, plan)
+        if not (plan.training and (self.mixup or self.cutmix)):
+            return batches
+
+        def mix(images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            return augmentation.mix(images, self._probabilities(labels), self.mixup, self.cutmix)
+
+        return pipeline.map_batches(batches, plan, mix)
+
+    def _probabilities(self, targets: tf.Tensor) -> tf.Tensor:
+        """Targets are classes, or after MixUp or CutMix the probability of each class."""
+        return targets if targets.dtype.is_floating else tf.one_hot(targets, len(self.classes))
 
     def _evaluation_window(self, size: tf.Tensor) -> tf.Tensor:
         if self.eval_crop is None:
@@ -262,13 +294,13 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
             pretrained.load(model, self.pretrained, with_head=self.pretrained_head)
 
     def losses(self, targets: tf.Tensor, outputs: tf.Tensor) -> PerExample:
-        class_count = len(self.classes)
-        one_hot = tf.one_hot(targets, class_count)
-        smoothed = one_hot * (1 - self.label_smoothing) + self.label_smoothing / class_count
+        probabilities = self._probabilities(targets)
+        smoothing = self.label_smoothing
+        smoothed = probabilities * (1 - smoothing) + smoothing / len(self.classes)
         loss = tf.nn.softmax_cross_entropy_with_logits(smoothed, outputs)
         weights = self._loss_weights()
         if weights is not None:
-            loss *= tf.gather(weights, targets)
+            loss *= tf.reduce_sum(probabilities * weights, axis=1)
         return {"cross_entropy": loss}
 
     def _loss_weights(self) -> np.ndarray | None:
@@ -290,6 +322,7 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
     # Evaluation and the report.
 
     def metrics(self, targets: tf.Tensor, outputs: tf.Tensor) -> PerExample:
+        targets = _main_classes(targets)
         metrics = {"accuracy": tf.argmax(outputs, axis=1, output_type=tf.int32) == targets}
         if 1 < self.top_k < len(self.classes):
             # Not `in_top_k`, which counts ties as hits: a dead model would score 100%.
@@ -298,6 +331,7 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
         return metrics
 
     def observe(self, targets: tf.Tensor, outputs: tf.Tensor) -> PerExample:
+        targets = _main_classes(targets)
         probabilities = tf.nn.softmax(outputs)
         return {
             "true": targets,
@@ -341,7 +375,7 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
         return decode.decode(inputs.to_8_bits(example[image_field], self.fitted)).numpy()
 
     def preview(self, features: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, str]:
-        return features, self.classes[targets]
+        return features, self.classes[int(_main_classes(tf.constant(targets)))]
 
     def cheaper_variants(self) -> Sequence[Variant]:
         return sizing.smaller_input_variants(self)
@@ -407,3 +441,8 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
 
     def portable_model(self, model: Callable[[Any], Any]) -> Portable:
         return portable.build(model, self.shape, self.eval_crop, self._alarm_outputs)
+
+
+def _main_classes(targets: tf.Tensor) -> tf.Tensor:
+    """For a mixed example, the class that has the larger share."""
+    return tf.argmax(targets, -1, tf.int32) if targets.dtype.is_floating else targets

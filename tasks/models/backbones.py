@@ -73,7 +73,7 @@ def resnet(
     Args:
         images: A batch of normalised images.
         depth: The number of layers, such as 18 or 50.
-        norm: "batch", or "sync" for statistics over all replicas.
+        norm: "batch" or "sync": see `tasks.models.layers.make_norm`.
         activation: The name of an activation that Model Garden knows.
 
     Raises:

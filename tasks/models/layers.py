@@ -45,9 +45,9 @@ def make_norm(kind: str, channels: int, name: str) -> layers.Layer:
     """Makes a normalisation layer.
 
     Args:
-        kind: "group" for GroupNorm. The others are BatchNorm: "batch" takes statistics on each
-            replica, "sync" over all replicas, and "auto" over all replicas where that is possible.
-            "frozen" keeps the statistics and weights that it has.
+        kind: "group" for GroupNorm, "batch" for BatchNorm over each virtual batch, or "frozen" for
+            BatchNorm that keeps the statistics and weights that it has. "sync" and "auto" differ
+            from "batch" only in a stored run that has no virtual batches.
         channels: The number of channels to normalise.
         name: The layer's name.
 

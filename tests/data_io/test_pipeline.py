@@ -112,6 +112,10 @@ def test_prefetching_is_bounded_in_bytes():
     def depth(side):
         plan = pipeline.Plan(None, 4, True, options=InputOptions(prefetch_bytes=1 << 20))
         own = tf.data.Dataset.from_tensors((tf.zeros([4, side, side], tf.uint8), tf.zeros([4])))
-        return int(pipeline.finish(own, pipeline.ONLY_HOST, plan)._input_dataset._buffer_size)
+        return int(
+            pipeline.finish(
+                pipeline.as_batches(own, pipeline.ONLY_HOST, plan), plan
+            )._input_dataset._buffer_size
+        )
 
     assert [depth(side) for side in (128, 256, 2048)] == [15, 3, 1]

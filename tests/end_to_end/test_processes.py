@@ -179,28 +179,23 @@ def test_continuous_evaluation_follows_a_trainer_to_its_end(arrays, tmp_path, lo
     )
 
 
-def test_a_run_learns_through_the_data_service(arrays, tmp_path, lockstep, start):
+def test_the_data_service_gives_the_run_that_local_input_does(arrays, tmp_path, lockstep, start):
     service = start("data_service", workers=1, port=0)
     lockstep("pack", input=arrays, output=tmp_path / "packed")
     (address,) = service.finds(r"--data_service=(\S+)")
     service.finds("Ready")
-    brisk = {"TRAIN_STEPS": 200, "STEPS_PER_LOOP": 100, "CHECKPOINT_EVERY": 200}
-    line = tiny_run(
-        "arrays.gin", tmp_path / "packed", tmp_path / "run", LEARNING_RATE=0.02, **brisk
-    )
-    assert "no fixed order" in lockstep("train", data_service=address, **line).err
-    (scored,) = samples.logged(tmp_path / "run", "validation")
-    assert scored["examples"] == 60
-    assert scored["y2/accuracy"] > 0.7
+    brisk = {"TRAIN_STEPS": 100, "STEPS_PER_LOOP": 10, "CHECKPOINT_EVERY": 100}
+    line = tiny_run("arrays.gin", tmp_path / "packed", tmp_path / "run", **brisk)
+    lockstep("train", data_service=address, **line)
+    lockstep("train", **line | {"model_dir": tmp_path / "local"})
+    samples.assert_same_bits(tmp_path / "run", tmp_path / "local")
     service.process.terminate()
     service.ends_with(143)
     assert gone(service.pid_of("worker 0"))
 
 
 @pytest.mark.long
-def test_training_through_the_data_service_survives_a_lost_worker(
-    arrays, tmp_path, lockstep, start
-):
+def test_a_lost_worker_of_the_data_service_changes_no_loss(arrays, tmp_path, lockstep, start):
     service = start("data_service", workers=2, port=0)
     (address,) = service.finds(r"--data_service=(\S+)")
     service.until(lambda: service.log.read_text().count("Ready") == 2)
@@ -216,8 +211,9 @@ def test_training_through_the_data_service_survives_a_lost_worker(
     job.until(Checkpoints(str(tmp_path / "run")).steps)
     os.kill(service.pid_of("worker 0"), signal.SIGKILL)
     assert max(losses(tmp_path / "run")) < 1500
-    assert "no fixed order" in job.ends_with(0)
-    assert samples.logged(tmp_path / "run", "validation")[-1]["y2/accuracy"] > 0.85
+    job.ends_with(0)
+    lockstep("train", **line | {"data": tmp_path / "packed", "model_dir": tmp_path / "local"})
+    assert losses(tmp_path / "run") == losses(tmp_path / "local")
     service.process.terminate()
     service.ends_with(143)
     assert gone(service.pid_of("worker 1"))

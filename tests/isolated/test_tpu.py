@@ -56,6 +56,7 @@ def test_each_runner_reaches_a_tpu_program_that_the_bridge_accepts(
     data, bindings = RECIPES[recipe]
     bindings = bindings | {
         "GLOBAL_BATCH_SIZE": 8,
+        "VIRTUAL_BATCH_SIZE": 2,
         "MICROBATCH_SIZE": microbatch,
         "Optimization.ema_decay": decay,
     }
@@ -67,8 +68,7 @@ def test_each_runner_reaches_a_tpu_program_that_the_bridge_accepts(
     assert any(layer.compute_dtype == "bfloat16" for layer in parts.state.network.layers)
 
     training = tpu.first_program(lambda: parts.trainer().train(tf.constant(2)))
-    merges_statistics = parts.state.network.uses_microbatch_statistics
-    assert bridge.tpu_programs(training) >= 1 + bool(microbatch) + merges_statistics
+    assert bridge.tpu_programs(training) >= 1 + bool(microbatch)
     if decay:
         assert bridge.tpu_programs(tpu.first_program(parts.evaluator().run)) == 1  # The swap.
         parts.state.averages.variables.clear()
@@ -83,11 +83,31 @@ def with_batch_norm(cluster, **settings):
     return assemble(task, sources.Sources(source, source), chosen, cluster)
 
 
-def test_what_lies_around_the_tpu_programs_gives_the_results_of_other_replicas():
+# Within a replica, across the replicas, and summed as integers.
+VIRTUAL_BATCHES = [
+    {"virtual_batch_size": 2},
+    {"virtual_batch_size": 4},
+    {"virtual_batch_size": 2, "bitwise": True},
+]
+
+
+@pytest.mark.parametrize(
+    "settings", samples.only_quick(VIRTUAL_BATCHES, VIRTUAL_BATCHES[-1]), ids=str
+)
+def test_the_bridge_accepts_virtual_batches(settings):
+    parts = with_batch_norm(tpu.local_cluster(), microbatch_size=2, **settings)
+    training = tpu.first_program(lambda: parts.trainer().train(tf.constant(2)))
+    assert bridge.tpu_programs(training) >= 2
+
+
+@pytest.mark.parametrize(
+    "settings", samples.only_quick(VIRTUAL_BATCHES, VIRTUAL_BATCHES[-1]), ids=str
+)
+def test_what_lies_around_the_tpu_programs_gives_the_results_of_other_replicas(settings):
     """The missing kernel is reported before ops are placed, which hides faults of placement."""
 
     def outcome(cluster):
-        parts = with_batch_norm(cluster, microbatch_size=2)
+        parts = with_batch_norm(cluster, microbatch_size=2, **settings)
         loss = parts.trainer().train(tf.constant(5))["loss"]
         scored = parts.evaluator().run().metrics
         values = [variable.numpy() for variable in parts.state.variables().values()]

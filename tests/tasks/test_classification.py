@@ -12,7 +12,7 @@ import tf_keras
 
 from data_io.base.errors import UserError
 from tasks import confusion, transforms
-from tasks.classification import ImageClassification
+from tasks.classification import ImageClassification, augmentation
 from tasks.models import backbones, pooling, pretrained
 from tests import samples
 from tests.fixtures import pytorch_logits
@@ -228,3 +228,28 @@ def test_the_small_recipes_default_norm_gives_the_same_run_on_two_replicas(
     assert any("moving_variance" in name for name in one)
     for name in (name for name in one if name.startswith("model/")):
         np.testing.assert_allclose(one[name], two[name], atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("alphas", [(0.4, 0), (0, 1.0), (0.4, 1.0)])
+def test_mixed_labels_give_each_class_its_share_of_the_pixels(alphas):
+    labels = np.arange(64) % 2
+    images = np.broadcast_to(255 * labels[:, None, None, None], (64, 12, 20, 3)).astype(np.uint8)
+    mixed, shares = augmentation.mix(tf.constant(images), tf.one_hot(labels, 2), *alphas)
+    np.testing.assert_allclose(np.mean(mixed, axis=(1, 2, 3)) / 255, shares[:, 1], atol=0.5 / 255)
+    np.testing.assert_allclose(np.sum(shares, axis=1), 1, atol=1e-6)
+    assert np.sum((shares[:, 1] > 0.05) & (shares[:, 1] < 0.95)) > 16
+
+
+@pytest.mark.long
+def test_mixup_cutmix_and_rand_augment_give_one_run_on_any_replicas(shapes, tmp_path, lockstep):
+    names = ("mixup", "cutmix", "rand_augment")
+    mixing = {f"ImageClassification.{name}": 1.0 for name in names} | {"VIRTUAL_BATCH_SIZE": 4}
+    runs = {"plain": ({}, 1), "one": (mixing, 1), "two": (mixing | {"MICROBATCH_SIZE": 2}, 2)}
+    for name, (bindings, replicas) in runs.items():
+        line = samples.tiny_run("classify_small.gin", shapes, tmp_path / name, **bindings)
+        lockstep("train", cpu_replicas=replicas, **line)
+    plain, one, two = (list(samples.losses(tmp_path / name).values()) for name in runs)
+    assert one == pytest.approx(two, rel=1e-4) and one != pytest.approx(plain, rel=1e-3)
+    lockstep("evaluate", model_dir=tmp_path / "two")
+    lockstep("export", model_dir=tmp_path / "two", output=tmp_path / "model")
+    lockstep("inspect", model_dir=tmp_path / "two", step=3, contact_sheet=tmp_path / "sheet.png")

@@ -6,13 +6,32 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 T = TypeVar("T")
+_SHIFTS = (0, 16, 32, 48)
 
 
 def all_reduce_sum(values: T) -> T:
     """Sums a nest of tensors over all replicas."""
     if not tf.nest.flatten(values):
         return values
-    return tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, values)
+    context = tf.distribute.get_replica_context()
+    if not isinstance(context.strategy, tf.distribute.TPUStrategy):
+        return context.all_reduce(tf.distribute.ReduceOp.SUM, values)
+
+    # A TPU sums no int64, so that travels as four int32 of 16 bits each.
+    def split(tensor: tf.Tensor) -> tf.Tensor:
+        if tensor.dtype != tf.int64:
+            return tensor
+        parts = [tf.bitwise.right_shift(tensor, shift) & 0xFFFF for shift in _SHIFTS]
+        return tf.cast(tf.stack(parts), tf.int32)
+
+    def join(tensor: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+        if tensor.dtype != tf.int64:
+            return total
+        parts = zip(tf.unstack(tf.cast(total, tf.int64), len(_SHIFTS)), _SHIFTS, strict=True)
+        return sum(tf.bitwise.left_shift(part, shift) for part, shift in parts)
+
+    totals = context.all_reduce(tf.distribute.ReduceOp.SUM, tf.nest.map_structure(split, values))
+    return tf.nest.map_structure(join, values, totals)
 
 
 def can_all_reduce(gradient: tf.Tensor | tf.IndexedSlices) -> bool:

@@ -7,13 +7,14 @@ gradients and metrics of the global batch.
 """
 
 import abc
+import contextlib
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
 from data_io.pipeline import Batch
+from data_io.virtual_batches import BatchLayout
 from tasks.base import Task
 from trainer.engine.loss_reduction import (
     GlobalBatchValues,
@@ -22,17 +23,12 @@ from trainer.engine.loss_reduction import (
     WholeBatchReduction,
 )
 from trainer.engine.optim.loss_scale import LossScale, scaled
+from trainer.engine.summation import Contribution, FixedPointSummation, Summation
 from trainer.model import variables
+from trainer.model.layers import batch_norm
 from trainer.model.network import Network
 from trainer.model.objectives import ResolvedObjective
-from trainer.model.scores import Score, score_batch
-
-
-class Contribution(NamedTuple):
-    """A microbatch's contribution to the global batch's gradients and metrics."""
-
-    gradients: dict[str, tf.Tensor]  # By the variable's name. Multiplied by the loss scale.
-    metrics: dict[str, Score]  # With the structure of `ModelInfo.training_metrics`.
+from trainer.model.scores import score_batch
 
 
 @dataclasses.dataclass
@@ -44,6 +40,8 @@ class GradientMethod(abc.ABC):
     global_batch_size: int
     loss_scale: LossScale
     reduction: LossReduction
+    summation: Summation
+    layout: BatchLayout | None
 
     @abc.abstractmethod
     def compute_gradients(
@@ -61,6 +59,18 @@ class GradientMethod(abc.ABC):
                 the replicas' microbatches together are the whole global batch.
         """
 
+    @contextlib.contextmanager
+    def training_on(self, batch: Batch) -> Iterator[None]:
+        """Within it, random ops follow the batch's examples, and BatchNorm its virtual batches."""
+        with (
+            self.network.seeding(batch, training=True, global_batch_size=self.global_batch_size),
+            batch_norm.virtual_batch_scope(batch.tags.shape[0], self.layout),
+        ):
+            yield
+
+    def _statistics(self, batch_fraction: float) -> list[tf.Tensor]:
+        return [variable.read_value() * batch_fraction for variable in self.summation.statistics]
+
 
 class TapeGradients(GradientMethod):
     """Calls the model and the task's `losses` under a `tf.GradientTape`."""
@@ -76,7 +86,7 @@ class TapeGradients(GradientMethod):
         loss_scale = self.loss_scale.factor()
         batch_fraction = batch.tags.shape[0] / self.global_batch_size
 
-        with network.seeding(batch, training=True, global_batch_size=self.global_batch_size):
+        with self.training_on(batch):
             with tf.GradientTape(persistent=len(objectives) > 1) as tape:
                 # Forward.
                 outputs = network(batch.features, training=True)
@@ -103,13 +113,15 @@ class TapeGradients(GradientMethod):
                 computed = tape.gradient(loss, weights, unconnected_gradients="zero")
                 gradients.update(zip(objective.variables, computed, strict=True))
 
-        return Contribution(gradients, {**scores.logged(), "loss": sum(terms.values(), model_loss)})
+        metrics = {**scores.logged(), "loss": sum(terms.values(), model_loss)}
+        return Contribution(gradients, metrics, self._statistics(batch_fraction))
 
 
 class AdapterGradients(GradientMethod):
     """Takes the gradients from another library's step, whose loss includes the model's own.
 
-    That loss is a plain mean over the microbatch, so it needs no `global_values`.
+    That loss is a mean over the microbatch, or else the microbatch is one virtual batch. So it
+    needs no `global_values`.
     """
 
     def compute_gradients(
@@ -122,7 +134,7 @@ class AdapterGradients(GradientMethod):
         loss_scale = self.loss_scale.factor()
         batch_fraction = batch.tags.shape[0] / self.global_batch_size
 
-        with network.seeding(batch, training=True, global_batch_size=self.global_batch_size):
+        with self.training_on(batch):
             stepped = network.run_adapter_step(batch, training=True, loss_scale=loss_scale)
             per_example = score_batch(self.task, batch, stepped)
             scores = self.reduction.contribution(per_example, GlobalBatchValues(), batch_fraction)
@@ -136,19 +148,34 @@ class AdapterGradients(GradientMethod):
         factor = batch_fraction * loss_scale
         if tf.is_tensor(factor) or factor != 1:
             gradients = {name: scaled(gradient, factor) for name, gradient in gradients.items()}
-        return Contribution(gradients, scores.logged() | scores.terms)
+        metrics = scores.logged() | scores.terms
+        return Contribution(gradients, metrics, self._statistics(batch_fraction))
 
 
 def choose_gradient_method(
-    task: Task, network: Network, global_batch_size: int, loss_scale: LossScale | None = None
+    task: Task,
+    network: Network,
+    global_batch_size: int,
+    loss_scale: LossScale | None = None,
+    layout: BatchLayout | None = None,
+    microbatch_count: int = 1,
 ) -> GradientMethod:
-    """Returns the method that suits the task. Without `loss_scale`, the loss is not scaled."""
+    """Returns the method that suits the task.
+
+    Without `loss_scale` the loss is not scaled, and without `layout` the model sees a microbatch
+    as one batch.
+    """
+    loss_scale = loss_scale or LossScale()
+    summation: Summation
+    if layout is None:
+        summation = Summation(network, is_single_microbatch=True)
+    elif network.is_bitwise:
+        summation = FixedPointSummation(network, loss_scale, layout)
+    else:
+        is_single_microbatch = layout.replicas == microbatch_count == 1
+        summation = Summation(network, layout.copies, is_single_microbatch)
+
     method = AdapterGradients if network.adapter else TapeGradients
-    reduction = WholeBatchReduction if network.has_whole_batch_loss else PerExampleReduction
-    return method(
-        task,
-        network,
-        global_batch_size,
-        loss_scale or LossScale(),
-        reduction(task, network, global_batch_size),
-    )
+    reduction_class = WholeBatchReduction if network.has_whole_batch_loss else PerExampleReduction
+    reduction = reduction_class(task, network, global_batch_size, summation)
+    return method(task, network, global_batch_size, loss_scale, reduction, summation, layout)

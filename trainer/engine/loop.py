@@ -25,6 +25,7 @@ from trainer.engine.profiling import Profiler
 from trainer.engine.run_log import RunLog
 from trainer.engine.runners import Evaluator, LoopSummary, Trainer
 from trainer.engine.saving import Saver, Snapshot
+from trainer.engine.summation import MAX_BITWISE_GRADIENT
 from trainer.errors import Diverged, Stopped
 from trainer.monitor import Monitor
 from trainer.store.progress import Progress
@@ -120,6 +121,8 @@ class Loop:
         # A gradient that is not finite spoils the next step's loss, so the earlier is the cause.
         if gradient_step and (not loss_step or gradient_step < loss_step):
             cause = f"The gradient is not finite at step {gradient_step}"
+            if self.saver.state.network.is_bitwise:
+                cause += f", or is beyond the {MAX_BITWISE_GRADIENT:.0g} that bitwise sums can hold"
             raise self.saver.diverged(cause, gradient_step)
         if loss_step:
             raise self.saver.diverged(f"The loss is not finite at step {loss_step}", loss_step)

@@ -18,6 +18,7 @@ import tensorflow as tf
 from data_io.pipeline import Batch
 from tasks.base import Task
 from trainer.cluster import replicas
+from trainer.engine.summation import Summation
 from trainer.model import graphs
 from trainer.model.network import Network
 from trainer.model.randomness import seeded_ops
@@ -42,6 +43,7 @@ class LossReduction(abc.ABC):
     task: Task
     network: Network
     global_batch_size: int
+    summation: Summation
 
     @abc.abstractmethod
     def per_example(self, task: Task, batch: Batch, outputs: Any) -> Any:
@@ -81,8 +83,7 @@ class PerExampleReduction(LossReduction):
         return values
 
     def exchange(self, batch: Batch, values: dict[str, WeightedSum]) -> GlobalBatchValues:
-        replica_sums = tf.nest.map_structure(tf.reduce_sum, values)
-        return GlobalBatchValues(shared=replicas.all_reduce_sum(replica_sums))
+        return GlobalBatchValues(shared=self.summation.sum_over_examples(values))
 
     def contribution(
         self, per_example: Scores, global_values: GlobalBatchValues, batch_fraction: float

@@ -1,7 +1,7 @@
 """Gradient accumulation: a replica's examples go through the model a microbatch at a time.
 
-The loops over microbatches are outside `strategy.run`, because synchronised BatchNorm cannot
-exchange its statistics from a loop within it.
+The loops over microbatches are outside `strategy.run`, because BatchNorm cannot exchange its
+statistics between replicas from a loop within it.
 """
 
 import functools
@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from data_io.pipeline import Batch
 from trainer.cluster import replicas
-from trainer.engine.gradients import Contribution, GradientMethod
+from trainer.engine.gradients import GradientMethod
 from trainer.engine.loss_reduction import GlobalBatchValues
-from trainer.model import scores
+from trainer.engine.summation import Summands
 from trainer.model.objectives import ResolvedObjective
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ T = TypeVar("T")
 class ReplicaCall(NamedTuple):
     """A function to call within `strategy.run`, and the per-replica arguments to run it with."""
 
-    function: Callable[..., Contribution]
+    function: Callable[..., Summands]
     args: tuple[Any, ...]
 
 
@@ -31,24 +31,28 @@ class Microbatches:
     """Runs a `GradientMethod` over all of a replica's examples of one step."""
 
     def __init__(
-        self, method: GradientMethod, strategy: tf.distribute.Strategy, count: int, xla: bool
+        self,
+        method: GradientMethod,
+        strategy: tf.distribute.Strategy,
+        count: int,
+        xla: bool,
+        at_once: int = 1,
     ) -> None:
+        """Of the `count` microbatches, `at_once` may run side by side, which must divide it."""
+        self._at_once = at_once
         self._method = method
         self._network = method.network
         self._strategy = strategy
         self._count = count
-        self._size = method.global_batch_size // count // strategy.num_replicas_in_sync
+        copies = method.layout.copies if method.layout else 1
+        self._size = method.global_batch_size * copies // count // strategy.num_replicas_in_sync
         self._xla = xla
         # Replicas cannot exchange values within what XLA compiles, so that takes a separate pass.
         self._accumulates = count > 1 or (xla and self._network.loss_needs_global_batch)
         if self._accumulates:
+            zeros = method.summation.zeros(self._network.trainable)
             with strategy.scope():
-                self._gradient_sums = {
-                    name: _replica_local_zeros(weight.shape, weight.dtype)
-                    for name, weight in self._network.trainable.items()
-                }
-                metric_count = len(tf.nest.flatten(self._network.info.training_metrics))
-                self._metric_sums = _replica_local_zeros([metric_count], tf.float32)
+                self._sums = tf.nest.map_structure(_replica_local_variable, zeros)
 
     def prepare_gradient_call(
         self, objectives: Sequence[ResolvedObjective], next_batch: Callable[[], Batch]
@@ -63,15 +67,16 @@ class Microbatches:
             next_batch: Gives each replica its next microbatch. If the network `reuses_batches`, it
                 gives all of the replica's examples of this step, each time.
         """
-        compute_gradients = self._compiled(
-            functools.partial(self._method.compute_gradients, objectives)
-        )
+        method = self._method
+
+        @self._compiled
+        def compute_gradients(batch: Batch, values: GlobalBatchValues | None = None) -> Summands:
+            return method.summation.encode(method.compute_gradients(objectives, batch, values))
+
         if not self._accumulates:
             return ReplicaCall(compute_gradients, (next_batch(),))
 
-        # A variable that each call of the model advances, as in spectral normalisation, must
-        # advance only as often as it would without microbatches.
-        rewind = self._restorer_of(self._network.advanced_by_each_call)
+        rewind = self._restorer_of(self._network.rewound_variables)
         global_values = GlobalBatchValues()
         if self._network.loss_needs_global_batch:
             global_values = self._exchange_global_values(next_batch(), rewind)
@@ -82,35 +87,34 @@ class Microbatches:
             )
             return self._add(compute_gradients(self._microbatch(batch, index), values))
 
-        def accumulate_microbatch(index: tf.Tensor) -> list[tf.Tensor]:
-            rewind()
-            self._strategy.run(accumulate, (next_batch(), global_values, index))
-            return [index + 1]
+        def accumulate_next(index: tf.Tensor) -> list[tf.Tensor]:
+            for _ in range(self._at_once):
+                rewind()
+                self._strategy.run(accumulate, (next_batch(), global_values, index))
+                index += 1
+            return [index]
 
-        tf.while_loop(lambda index: index < self._count, accumulate_microbatch, [tf.constant(0)])
+        tf.while_loop(lambda index: index < self._count, accumulate_next, [tf.constant(0)])
         return ReplicaCall(functools.partial(self._take_sums, objectives), ())
 
-    def _add(self, contribution: Contribution) -> tf.Tensor:
+    def _add(self, summands: Summands) -> tf.Tensor:
         """Adds to this replica's own sums, without talking to the other replicas."""
-        packed_metrics = scores.pack(contribution.metrics)
         additions = [
-            self._gradient_sums[name].assign_add(tf.convert_to_tensor(gradient))
-            for name, gradient in contribution.gradients.items()
+            self._sums.gradients[name].assign_add(tf.convert_to_tensor(gradient))
+            for name, gradient in summands.gradients.items()
         ]
-        additions.append(self._metric_sums.assign_add(packed_metrics))
+        additions.append(self._sums.others.assign_add(summands.others))
         with tf.control_dependencies(additions):  # A TPU program needs a result.
-            return tf.identity(packed_metrics)
+            return tf.identity(summands.others)
 
-    def _take_sums(self, objectives: Sequence[ResolvedObjective]) -> Contribution:
+    def _take_sums(self, objectives: Sequence[ResolvedObjective]) -> Summands:
         """Returns this replica's sums, and sets them to zero for the next step."""
         gradients = {
-            name: _read_and_reset(self._gradient_sums[name])
+            name: _read_and_reset(self._sums.gradients[name])
             for objective in objectives
             for name in objective.variables
         }
-        packed_metrics = _read_and_reset(self._metric_sums)
-        metrics = scores.unpack(packed_metrics, self._network.info.training_metrics)
-        return Contribution(gradients, metrics)
+        return Summands(gradients, _read_and_reset(self._sums.others))
 
     def _exchange_global_values(
         self, replica_batch: Batch, rewind: Callable[[], None]
@@ -128,7 +132,7 @@ class Microbatches:
 
         def forward(replica_batch: Batch, index: tf.Tensor) -> Any:
             batch = self._microbatch(replica_batch, index)
-            with network.seeding(batch, True, self._method.global_batch_size):
+            with self._method.training_on(batch):
                 outputs = network(batch.features, training=True)
                 per_example = reduction.per_example(self._method.task, batch, outputs)
                 return reduction.values_to_exchange(per_example)
@@ -196,9 +200,9 @@ class Microbatches:
         return functools.partial(tf.function(function, jit_compile=True))
 
 
-def _replica_local_zeros(shape: Sequence[int], dtype: tf.DType) -> tf.Variable:
+def _replica_local_variable(initial_value: tf.Tensor) -> tf.Variable:
     return tf.Variable(
-        tf.zeros(shape, dtype),
+        initial_value,
         trainable=False,
         synchronization=tf.VariableSynchronization.ON_READ,
         aggregation=tf.VariableAggregation.SUM,

@@ -12,9 +12,12 @@ from data_io import pipeline
 from data_io.base.internals import with_autograph
 from data_io.base.parallel import core_count
 from data_io.pipeline import PADDING, Batch
+from data_io.virtual_batches import BatchLayout
 from tasks.base import Task, is_without_the_model
 from trainer.cluster.placement import gather_from_replicas, loop_device, on_devices
 from trainer.engine import steps
+from trainer.engine.determinism import deterministic
+from trainer.engine.evaluation import batching
 from trainer.engine.evaluation.aggregation import Aggregator, Evaluation
 from trainer.engine.evaluation.eval_step import EvalOutput, eval_step
 from trainer.engine.gradients import choose_gradient_method
@@ -62,6 +65,8 @@ class Trainer(orbit.StandardTrainer):
         global_batch_size: int,
         microbatch_count: int,
         xla: bool = False,
+        layout: BatchLayout | None = None,
+        microbatches_at_once: int = 1,
     ) -> None:
         """Makes the loop's own variables. Nothing is traced until the first call of `train`.
 
@@ -72,12 +77,19 @@ class Trainer(orbit.StandardTrainer):
             global_batch_size: The number of examples in one update.
             microbatch_count: Into how many parts each replica splits its examples.
             xla: Whether to compile forward, loss and backward with XLA.
+            layout: How `dataset` deals out the virtual batches. None if that makes no difference.
+            microbatches_at_once: How many may run side by side, where memory allows.
         """
         super().__init__(dataset)
         self._state = state
         self._strategy = state.strategy
-        method = choose_gradient_method(task, state.network, global_batch_size, state.loss_scale)
-        self._microbatches = Microbatches(method, state.strategy, microbatch_count, xla)
+        method = choose_gradient_method(
+            task, state.network, global_batch_size, state.loss_scale, layout, microbatch_count
+        )
+        self._summation = method.summation
+        self._microbatches = Microbatches(
+            method, state.strategy, microbatch_count, xla, microbatches_at_once
+        )
 
         trainer_metrics = dict.fromkeys(steps.trainer_metric_names(state), 0.0)
         self._summed_structure = (state.network.info.training_metrics, trainer_metrics)
@@ -111,7 +123,7 @@ class Trainer(orbit.StandardTrainer):
     ) -> Callable[..., steps.StepResult]:
         def replica_step(*args: Any) -> steps.StepResult:
             forward_and_backward = functools.partial(gradient_call.function, *args)
-            return steps.train_step(self._state, objectives, forward_and_backward)
+            return steps.train_step(self._state, objectives, forward_and_backward, self._summation)
 
         return replica_step
 
@@ -168,7 +180,8 @@ class Trainer(orbit.StandardTrainer):
             # returns nothing, and the last bits of a run would then differ.
             return packed_summary
 
-        return on_devices(self._strategy, train_loop, autograph=False)
+        loop = on_devices(self._strategy, train_loop, autograph=False)
+        return deterministic(self._state.network.is_bitwise)(loop)
 
     def _pack_summary(self, step_count: tf.Tensor) -> tf.Tensor:
         metrics, trainer_metrics = scores.unpack(self._sums.read_value(), self._summed_structure)
@@ -242,11 +255,13 @@ class Evaluator(orbit.AbstractEvaluator):
         self._steps_per_loop = min(steps_per_loop, _MAX_EVAL_STEPS_PER_LOOP)
         self._dataset = None
         self.feed = inspect_input(task, plan)
-        self._plan = self.feed.plan if self.feed else plan
+        self._batching = batching.Batching(plan)
+        if self.feed:
+            self._batching = batching.choose_batching(self.feed, network, strategy)
         self.source = self.feed.source if self.feed else None
         self._aggregator = Aggregator(task, network, self.source, global_batch_size)
         self._step = tf.function(self._gathered_step)
-        self._loop = on_devices(strategy, self._eval_loop)
+        self._loop = deterministic(network.is_bitwise)(on_devices(strategy, self._eval_loop))
 
     def evaluate(self, num_steps: tf.Tensor | int = -1) -> dict[str, float]:
         """Makes one whole pass, and returns the metrics that are numbers, as Orbit expects."""
@@ -259,7 +274,8 @@ class Evaluator(orbit.AbstractEvaluator):
 
     def trace(self) -> None:
         """Traces the step now, so that a fault in it comes to light before any training."""
-        self._step.get_concrete_function(self._new_iterator())
+        with deterministic(self._network.is_bitwise):
+            self._step.get_concrete_function(self._new_iterator())
 
     def loops(self) -> Generator[EvalOutput, None, None]:
         """Makes one pass, and yields each device loop's results. It may be closed between two."""
@@ -286,7 +302,7 @@ class Evaluator(orbit.AbstractEvaluator):
 
     def _new_iterator(self) -> Any:
         if self._dataset is None:
-            self._dataset = distribute(self._strategy, self._task, self._plan)
+            self._dataset = distribute(self._strategy, self._task, self._batching.plan)
         return iter(self._dataset)
 
     def _eval_loop(self, iterator: Any, remaining: tf.Tensor) -> tuple[EvalOutput, tf.Tensor]:
@@ -316,7 +332,8 @@ class Evaluator(orbit.AbstractEvaluator):
                 self._task, self._network, batch, self._global_batch_size, metric_names
             )
 
-        per_replica = self._strategy.run(replica_step, (next(iterator),))
+        step = batching.with_short_batch(replica_step, self._batching.short_size)
+        per_replica = self._strategy.run(step, (next(iterator),))
         return tf.nest.map_structure(
             lambda values: gather_from_replicas(self._strategy, values), per_replica
         )

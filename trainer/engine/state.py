@@ -114,8 +114,11 @@ class TrainState:
     def synchronize_statistics(self) -> None:
         """Sets each per-replica variable, such as BatchNorm's statistics, to the replicas' mean.
 
-        Then evaluation, the checkpoint and the run after a resume all see the same ones.
+        Then evaluation, the checkpoint and the run after a resume all see the same ones. Only a run
+        without virtual batches needs that, since any other keeps them equal at each step.
         """
+        if self.network.virtual_batch_size:
+            return
         on_read = list(filter(_is_synchronized_on_read, self.network.distributed_variables))
         # Keras 3 writes to each replica's copy of an ordinary mirrored variable.
         mirrored = [

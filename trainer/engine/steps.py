@@ -9,8 +9,8 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from trainer.cluster import replicas
-from trainer.engine.gradients import Contribution
 from trainer.engine.state import TrainState
+from trainer.engine.summation import Summands, Summation
 from trainer.model import scores
 from trainer.model.objectives import ResolvedObjective
 
@@ -31,7 +31,8 @@ def trainer_metric_names(state: TrainState) -> list[str]:
 def train_step(
     state: TrainState,
     objectives: Sequence[ResolvedObjective],
-    forward_and_backward: Callable[[], Contribution],
+    forward_and_backward: Callable[[], Summands],
+    summation: Summation,
 ) -> StepResult:
     """Trains the variables of `objectives` on one global batch.
 
@@ -40,25 +41,28 @@ def train_step(
         objectives: One of the network's `update_groups`. Most tasks have a single objective, and so
             one call for each step. A GAN whose objectives are updated in turn has two.
         forward_and_backward: Gives this replica's contribution to the gradients and the metrics.
-            It is a `GradientMethod`'s `compute_gradients`, or the sum of that over microbatches.
+            It is a `GradientMethod`'s `compute_gradients`, summed over any microbatches.
+        summation: What has encoded that contribution.
     """
     updaters = [state.updaters[objective.name] for objective in objectives]
 
     # Forward, loss and backward.
-    contribution = forward_and_backward()
+    gradients, others = forward_and_backward()
 
     # All-reduce. Each contribution is already divided by the global batch size, so this is a sum.
-    gradients_by_updater = [updater.select(contribution.gradients) for updater in updaters]
-    gradients_by_updater, packed_metrics = replicas.all_reduce_sum(
-        (gradients_by_updater, scores.pack(contribution.metrics))
-    )
+    for updater in updaters:
+        gradients = gradients | updater.prepare_for_all_reduce(gradients)
+    total = summation.decode(replicas.all_reduce_sum(Summands(gradients, others)))
+
+    # Statistics such as BatchNorm's become the mean of those that the virtual batches gave.
+    replicas.assign(summation.statistics, total.statistics)
 
     # Undo the float16 loss scale. After the sum, all replicas see an overflow on any of them.
-    gradients_by_updater, is_finite = state.loss_scale.unscale(gradients_by_updater)
+    gradients, is_finite = state.loss_scale.unscale(total.gradients)
 
     # Clip and update.
     trainer_metrics = {}
-    for updater, gradients in zip(updaters, gradients_by_updater, strict=True):
+    for updater in updaters:
         clipped_gradients, norm = updater.clip(gradients, is_finite)
         updater.apply(clipped_gradients, is_finite)
         trainer_metrics[updater.objective.qualify("gradient_norm")] = norm
@@ -68,8 +72,6 @@ def train_step(
         state.advance()  # Updates the moving averages, and counts the step.
 
     # Without this dependency, the MLIR bridge may place the read within an earlier TPU program.
-    with tf.control_dependencies([packed_metrics, *trainer_metrics.values()]):
+    with tf.control_dependencies(tf.nest.flatten((total.metrics, trainer_metrics))):
         steps_done = tf.identity(state.step.read_value())
-    return StepResult(
-        scores.unpack(packed_metrics, contribution.metrics), trainer_metrics, steps_done
-    )
+    return StepResult(total.metrics, trainer_metrics, steps_done)

@@ -1,11 +1,13 @@
 """Private names of TensorFlow's devices and clusters, and of Orbit's runners."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute import mirrored_strategy
 from tensorflow.python.eager import context
+from tensorflow.python.framework import config
 
 from trainer.internals.patching import patched
 
@@ -39,3 +41,33 @@ def drop_iterator(trainer: Any) -> None:
     """Makes Orbit's trainer start its dataset again."""
     del trainer._train_iter  # A tf.Module would keep tracking an attribute that is only reset.
     trainer._train_iter = None
+
+
+def has_started() -> bool:
+    """Whether TensorFlow has set up its devices and their threads."""
+    return context.context()._initialized
+
+
+@contextlib.contextmanager
+def op_determinism() -> Iterator[None]:
+    """Turns op determinism on for the length of the block. The public call cannot be undone."""
+    was_enabled = config.is_op_determinism_enabled()
+    tf.config.experimental.enable_op_determinism()
+    try:
+        yield
+    finally:
+        if not was_enabled:
+            config.disable_op_determinism()
+
+
+@contextlib.contextmanager
+def graph_optimizer_options(**options: bool) -> Iterator[None]:
+    """Sets Grappler's options for the length of the block. The public call cannot unset one."""
+    eager_context = context.context()
+    before = dict(eager_context._optimizer_experimental_options)
+    tf.config.optimizer.set_experimental_options(options)
+    try:
+        yield
+    finally:
+        eager_context._optimizer_experimental_options = before
+        tf.config.optimizer.set_experimental_options({})

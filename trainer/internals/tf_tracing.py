@@ -13,12 +13,22 @@ from keras.src.random import seed_generator
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import def_function
 from tensorflow.python.framework import op_callbacks
+from tensorflow.python.ops import gen_math_ops
 
 from trainer.internals.patching import patched
 
 # get_seed(generator, get_initial_seed) returns the next seed, or None to let the generator draw it.
 SeedSource = Callable[[object, Callable[[], Hashable]], tf.Tensor | None]
 _adapter_step = threading.local()  # Each replica is traced in a thread of its own.
+_recorded = threading.local()
+_isolation = threading.local()
+_FUNCTION_ATTRIBUTES = {
+    "PartitionedCall": ["f"],
+    "StatefulPartitionedCall": ["f"],
+    "If": ["then_branch", "else_branch"],
+    "Case": ["branches"],
+    "While": ["body", "cond"],
+}
 
 
 def handles(variable: Any) -> list[tf.Tensor]:
@@ -63,6 +73,40 @@ def read_only_inputs(op: tf.Operation) -> list[int] | None:
         with contextlib.suppress(ValueError):
             return op.get_attr("_read_only_resource_inputs")
     return None
+
+
+def called_graphs(op: tf.Operation) -> list[Any]:
+    """The graph of a call, those of a conditional's branches, or a loop's body and condition."""
+    attributes = _FUNCTION_ATTRIBUTES.get(op.type.removeprefix("Stateless"), ())
+    functions = tf.nest.flatten([op.get_attr(name) for name in attributes])
+    return [op.graph._get_function(function.name).graph for function in functions]
+
+
+@contextlib.contextmanager
+def recording_weight_gradients() -> Iterator[list[tuple[Any, Any]]]:
+    """Yields a list of the (target, gradients) of each `tape.gradient` for variables."""
+    _recorded.gradients = []
+    try:
+        with patched(tf.GradientTape, "gradient", _gradient):
+            yield _recorded.gradients
+    finally:
+        del _recorded.gradients
+
+
+@contextlib.contextmanager
+def adding_in_order() -> Iterator[None]:
+    """Traces each AddN as a chain of additions, also where a tape sums a tensor's gradients.
+
+    AddN starts with whichever input it can overwrite, and that depends on the threads' timing.
+    """
+
+    def add_n(original: Any, inputs: Sequence[tf.Tensor], name: str | None = None) -> tf.Tensor:
+        if len(inputs) < 3 or inputs[0].dtype == tf.variant:
+            return original(inputs, name)
+        return functools.reduce(tf.add, inputs)
+
+    with patched(gen_math_ops, "add_n", add_n):
+        yield
 
 
 @contextlib.contextmanager
@@ -147,7 +191,7 @@ def as_the_only_replica(loss_scale: tf.Tensor | None = None) -> Iterator[None]:
     try:
         with (
             patched(distribute_lib.StrategyBase, "num_replicas_in_sync", _replica_count),
-            patched(tf.GradientTape, "gradient", _gradient_with_loss_scale),
+            patched(tf.GradientTape, "gradient", _gradient),
         ):
             yield
     finally:
@@ -156,7 +200,55 @@ def as_the_only_replica(loss_scale: tf.Tensor | None = None) -> Iterator[None]:
 
 
 def _replica_count(original: property, strategy: tf.distribute.Strategy) -> int:
-    return 1 if getattr(_adapter_step, "is_active", False) else original.__get__(strategy)
+    is_alone = getattr(_adapter_step, "is_active", False) or _is_isolated()
+    return 1 if is_alone else original.__get__(strategy)
+
+
+@contextlib.contextmanager
+def isolating_replica(is_isolated: bool) -> Iterator[None]:
+    """Sets whether this thread's replica acts as if it were the only one, in collectives too."""
+
+    def all_reduce(original: Any, context: Any, reduce_op: Any, value: Any, **options: Any) -> Any:
+        return value if _is_isolated() else original(context, reduce_op, value, **options)
+
+    def all_gather(original: Any, context: Any, value: Any, axis: int, **options: Any) -> Any:
+        return value if _is_isolated() else original(context, value, axis, **options)
+
+    def replica_id(original: property, context: Any) -> tf.Tensor:
+        return tf.constant(0) if _is_isolated() else original.__get__(context)
+
+    replica_context = tf.distribute.get_replica_context()
+    if replica_context is None or not tf.distribute.has_strategy():
+        yield
+        return
+    context_class = type(replica_context)
+    was_isolated = _is_isolated()
+    _isolation.is_isolated = is_isolated
+    try:
+        with (
+            patched(context_class, "all_reduce", all_reduce),
+            patched(context_class, "all_gather", all_gather),
+            patched(context_class, "replica_id_in_sync_group", replica_id),
+            patched(distribute_lib.StrategyBase, "num_replicas_in_sync", _replica_count),
+        ):
+            yield
+    finally:
+        _isolation.is_isolated = was_isolated
+
+
+def _is_isolated() -> bool:
+    return getattr(_isolation, "is_isolated", False)
+
+
+def _gradient(
+    original: Any, tape: tf.GradientTape, target: Any, sources: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Stands in for `GradientTape.gradient`, and so has the same names for its parameters."""
+    gradients = _gradient_with_loss_scale(original, tape, target, sources, *args, **kwargs)
+    is_for_weights = not any(isinstance(source, tf.Tensor) for source in tf.nest.flatten(sources))
+    if is_for_weights and hasattr(_recorded, "gradients"):
+        _recorded.gradients.append((target, gradients))
+    return gradients
 
 
 def _gradient_with_loss_scale(
@@ -168,7 +260,6 @@ def _gradient_with_loss_scale(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Stands in for `GradientTape.gradient`, and so has the same names for its parameters."""
     scale = getattr(_adapter_step, "loss_scale", None)
     if scale is None or output_gradients is not None:
         return original(tape, target, sources, output_gradients, *args, **kwargs)

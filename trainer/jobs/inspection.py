@@ -47,7 +47,8 @@ def step_examples(
     batch_size = settings.global_batch_size
     feed = inspect_training_input(task, source, settings, batch_size, run.order)
     order = feed.plan.order
-    if source is None or order is None or not feed.keeps_order or settings.input.service:
+    had_unordered_service = settings.input.service and not run.rules.has_virtual_batches
+    if source is None or order is None or not feed.keeps_order or had_unordered_service:
         raise UserError(
             f"The order of {folder} came from its input_fn or a service, and is unknown."
         )

@@ -39,6 +39,8 @@ class BuiltModel:
     seed: int
     precision: str
     recomputes: bool  # Whether blocks are recomputed for their gradients, to save memory.
+    virtual_batch_size: int | None  # None in a run that began without virtual batches.
+    is_bitwise: bool
     rules: Rules
     adapter: Adapter | None  # The task, if another library's steps call the model.
 
@@ -47,7 +49,8 @@ class BuiltModel:
         if self.adapter:
             outputs = self.adapter.infer(self.model, features)
         else:
-            outputs = with_autograph(self.model.__call__)(features, training=training)
+            with self._apart_from_other_replicas():
+                outputs = with_autograph(self.model.__call__)(features, training=training)
         return tf.nest.map_structure(_half_to_float32, outputs)
 
     def outputs_for_losses(self, batch: Batch, training: bool) -> Any:
@@ -63,8 +66,12 @@ class BuiltModel:
         assert self.adapter
         step = self.adapter.train_step if training else self.adapter.test_step
         scale = loss_scale * self._loss_scale_ratio() if tf.is_tensor(loss_scale) else None
-        with tf_tracing.as_the_only_replica(scale):
+        with tf_tracing.as_the_only_replica(scale), self._apart_from_other_replicas():
             return step(self.model, batch)
+
+    def _apart_from_other_replicas(self) -> contextlib.AbstractContextManager[None]:
+        """A layer that pools over the replicas itself would see other virtual batches."""
+        return tf_tracing.isolating_replica(is_isolated=bool(self.virtual_batch_size))
 
     def _loss_scale_ratio(self) -> float:
         """A compiled LossScaleOptimizer's initial scale, over the usual one.
@@ -91,6 +98,8 @@ class BuiltModel:
 
         def step_seeds() -> tf.Tensor:
             step = batch.tags[0] // global_batch_size if training else tf.constant(0, tf.int64)
+            if training and self.virtual_batch_size:  # Tags run ahead if `input_fn` drops examples.
+                step = self.step.read_value()
             return tf.stack([tf.cast(step, tf.uint32), tf.constant(self.seed, tf.uint32)])[None]
 
         context = SeedContext(
@@ -138,6 +147,8 @@ def build_model(
     seed: int = 0,
     precision: str = "float32",
     recomputes: bool = False,
+    virtual_batch_size: int | None = None,
+    is_bitwise: bool = False,
     synchronizes_batch_norm: bool = False,
     rules: Rules = Rules(),  # noqa: B008
 ) -> BuiltModel:
@@ -162,7 +173,9 @@ def build_model(
 
     layers = mixed_keras.layers_within(model)
     dropout.seed_dropout_layers(layers)
-    if synchronizes_batch_norm:
+    if virtual_batch_size:
+        batch_norm.follow_virtual_batches(layers)
+    elif synchronizes_batch_norm:
         batch_norm.synchronize_marked(layers, strategy.num_replicas_in_sync)
     unsaved = variables.identities(adapted_layers.working_variables(layers))
     saved = [weight for weight in model.variables if variables.identity(weight) not in unsaved]
@@ -175,6 +188,8 @@ def build_model(
         seed=seed,
         precision=precision_policy.narrowest(layers, precision),
         recomputes=recomputes,
+        virtual_batch_size=virtual_batch_size,
+        is_bitwise=is_bitwise,
         rules=rules,
         adapter=task if isinstance(task, Adapter) else None,
     )

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -14,7 +14,6 @@ _RANDOM_OPS = re.compile(
     r"Random(?!IndexShuffle)|TruncatedNormal|Multinomial|SampleDistorted|CandidateSampler"
     r"|StatelessShuffle"
 )
-_SHAPE_ONLY_OPS = ("Shape", "Size", "Rank", "OnesLike", "ZerosLike")
 _WRITING_OPS = re.compile(
     r"Assign\w*VariableOp|Resource(Scatter|StridedSliceAssign)|RngReadAndSkip"
 )
@@ -55,8 +54,8 @@ def _used_op_types(nodes: Sequence[Any], results: Iterable[str]) -> set[str]:
     return {node.op for node in nodes if node.name in used_nodes}
 
 
-def ancestors(tensors: Iterable[tf.Tensor], stop_at: Container[str] = ()) -> set[tf.Operation]:
-    """The ops that compute `tensors` within their own graph, up to ops of the types `stop_at`."""
+def ancestors(tensors: Iterable[tf.Tensor]) -> set[tf.Operation]:
+    """The ops that compute `tensors` within their own graph."""
     visited = set()
     pending = [tensor.op for tensor in tensors if tf.is_symbolic_tensor(tensor)]
     while pending:
@@ -64,8 +63,7 @@ def ancestors(tensors: Iterable[tf.Tensor], stop_at: Container[str] = ()) -> set
         if op in visited:
             continue
         visited.add(op)
-        if op.type not in stop_at:
-            pending += [tensor.op for tensor in op.inputs]
+        pending += [tensor.op for tensor in op.inputs]
     return visited
 
 
@@ -81,29 +79,34 @@ def inputs_of(tensor: tf.Tensor) -> Iterator[tf.Tensor]:
             yield from inputs_of(outer)
 
 
-def divides_by_a_sum_of(result: tf.Tensor, inputs: Sequence[tf.Tensor]) -> bool:
-    """Whether `result` is divided by a scalar that depends on the values of `inputs`."""
-    divisors = [op.inputs[1] for op in ancestors([result]) if op.type in ("RealDiv", "DivNoNan")]
-    scalars = [divisor for divisor in divisors if divisor.shape.rank == 0]
-    ops_behind_scalars = ancestors(scalars, stop_at=_SHAPE_ONLY_OPS)
-    return any(tensor.op in ops_behind_scalars for tensor in inputs)
-
-
 def reads_variables(*tensors: tf.Tensor) -> bool:
     """Whether any of the tensors is computed from a variable or another resource."""
     return any(source.dtype == tf.resource for op in ancestors(tensors) for source in op.inputs)
 
 
+def writes_in_part(op: tf.Operation) -> bool:
+    """Whether the op changes only some entries of a variable."""
+    return op.type.startswith(("ResourceScatter", "ResourceStridedSliceAssign"))
+
+
 def writes(ops: Iterable[tf.Operation]) -> Iterator[tuple[tf.Operation, tf.Tensor]]:
     """Each op that changes a variable, itself or in a branch or a loop, and that one's handle."""
     for op in ops:
-        read_only_indexes = [] if _WRITING_OPS.match(op.type) else tf_tracing.read_only_inputs(op)
-        if read_only_indexes is None:  # It neither writes nor calls a function.
-            continue
-        for index, tensor in enumerate(op.inputs):
-            if tensor.dtype == tf.resource and index not in read_only_indexes:
-                for handle in _eager_sources(tensor):
-                    yield op, handle
+        for tensor in written_handles(op):
+            for handle in _eager_sources(tensor):
+                yield op, handle
+
+
+def written_handles(op: tf.Operation) -> list[tf.Tensor]:
+    """Those of the op's inputs that stand for variables that it changes."""
+    read_only_indexes = [] if _WRITING_OPS.match(op.type) else tf_tracing.read_only_inputs(op)
+    if read_only_indexes is None:  # It neither writes nor calls a function.
+        return []
+    return [
+        tensor
+        for index, tensor in enumerate(op.inputs)
+        if tensor.dtype == tf.resource and index not in read_only_indexes
+    ]
 
 
 def _eager_sources(tensor: tf.Tensor) -> Iterator[tf.Tensor]:

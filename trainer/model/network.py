@@ -73,25 +73,27 @@ class Network(BuiltModel):
         ]
 
     @property
-    def advanced_by_each_call(self) -> list[tf.Variable]:
-        """The variables that a call changes whatever its examples, as in spectral normalisation."""
-        if self.training_facts.assigns_from_examples:
-            return []
-        return [self.variables[name] for name in self.training_facts.assigned_names]
-
-    @property
-    def custom_statistics(self) -> Sequence[str]:
-        """The names of the variables, BatchNorm's apart, that a call sets from its examples."""
+    def statistics(self) -> Sequence[tf.Variable]:
+        """The variables that a step sets to the mean of what its virtual batches leave in them."""
         facts = self.training_facts
-        return facts.assigned_names if facts.assigns_from_examples else ()
+        return facts.statistics if self.virtual_batch_size and facts.can_average_statistics else ()
 
     @property
-    def uses_microbatch_statistics(self) -> bool:
-        return bool(self.batch_norms())
+    def rewound_variables(self) -> Sequence[tf.Variable]:
+        """The variables that each microbatch must find as they were when the step began.
+
+        One that each call advances, as in spectral normalisation, then advances once a step.
+        """
+        facts = self.training_facts
+        if self.virtual_batch_size:
+            return facts.assigned_variables
+        assigned = [self.variables[name] for name in facts.assigned_names]
+        has_statistics = variables.identities(assigned) & variables.identities(facts.statistics)
+        return [] if has_statistics else assigned
 
     @property
-    def uses_replica_statistics(self) -> bool:
-        return not all(getattr(norm, "synchronized", False) for norm in self.batch_norms())
+    def looks_across_examples(self) -> bool:
+        return self.training_facts.has_batch_norm or bool(self.training_facts.mixing_op)
 
     def _facts(self, training: bool) -> TraceFacts:
         return self.training_facts if training else self.inference_facts
@@ -165,7 +167,7 @@ def trace_network(
         name: accounted.by_name[name] for name in trainable_names if name not in averaged_names
     }
     losses = with_defaults(task, CustomLosses)
-    _require_trainable(task, trainable, losses.whole_batch and trace.facts.mixes_examples)
+    _require_trainable(task, trainable, losses.whole_batch and trace.facts.outputs_mix_examples)
 
     return Network(
         **{field.name: getattr(built, field.name) for field in dataclasses.fields(BuiltModel)},

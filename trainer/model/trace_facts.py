@@ -6,15 +6,20 @@ axis of a tensor stands out.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
+from data_io.base.optional import with_defaults
 from data_io.pipeline import Batch, blank_batch
 from tasks.base import Task
+from tasks.protocols import CustomLosses
 from trainer.internals import tf_tracing
 from trainer.model import graphs, tracing, variables
 from trainer.model.building import BuiltModel
+from trainer.model.example_mixing import ExampleMixing, Kind
+from trainer.model.layers import batch_norm
 from trainer.model.randomness.seeded_ops import RandomOp
 from trainer.model.scores import Scores, score_batch
 
@@ -32,16 +37,21 @@ class TraceFacts:
 
     # The outputs, flattened.
     shared_outputs: Sequence[int] = ()  # Indexes of those that have no row for each example.
-    mixes_examples: bool = False  # Whether one is neither a row for each example nor a constant.
+    outputs_mix_examples: bool = False  # Whether one is neither such rows nor a constant.
+
+    # What looks across the examples of a batch.
+    has_batch_norm: bool = False  # Of the kind that `layers.batch_norm` supports.
+    mixing_op: str | None = None  # Names any other op that does, or a variable that it sets.
 
     # The variables that a call of the model assigns.
     assigned_variables: Sequence[tf.Variable] = ()  # All, whether or not the model lists them.
     assigned_names: Sequence[str] = ()  # The listed ones, apart from BatchNorm's.
-    assigns_from_examples: bool = False  # Whether the values of those depend on the examples.
+    # Those of all, BatchNorm's included, whose new values depend on the examples.
+    statistics: Sequence[tf.Variable] = ()
+    can_average_statistics: bool = True  # Not integers, nor a queue that is written in part.
 
     # Only for another library's step.
     has_sparse_gradients: bool = False
-    divides_loss_by_batch_sum: bool = False  # As by a count of tokens.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,21 +75,40 @@ def trace_forward(
     by_replica: list[dict[str, Any]] = []
 
     def forward() -> None:
-        batch = blank_batch(spec, size)
-        with built.seeding(batch, training) as seed_context:
+        batch = blank_batch(spec, size)._replace(tags=tf.constant(np.arange(size)))
+        with (
+            built.seeding(batch, training) as seed_context,
+            batch_norm.virtual_batch_scope(size, layout=None) as norm_calls,
+            tf_tracing.recording_weight_gradients() as weight_gradients,
+        ):
             outputs = built.outputs_for_losses(batch, training)
             model_losses = [tf.convert_to_tensor(loss) for loss in built.model.losses]
             scores = score_batch(task, batch, outputs)
             task_loss = tf.add_n(tf.nest.flatten(scores.terms))
 
-        facts = _about_model_losses(batch, model_losses) | _about_assignments(built, batch)
+        if by_replica:  # The first replica stands for all.
+            return
+        results = _results_to_follow(task, built, outputs, scores, model_losses, size)
+        mixing = _follow_examples(batch, norm_calls, weight_gradients)
+        facts = _about_model_losses(batch, model_losses) | _about_assignments(built, mixing)
         if built.adapter:
-            facts |= _about_adapter_step(batch, outputs.gradients, task_loss)
+            is_sparse = (isinstance(each, tf.IndexedSlices) for each, _ in outputs.gradients)
+            facts["has_sparse_gradients"] = any(is_sparse)
         else:
             facts |= _about_outputs(batch, outputs)
+        mixing_op = (
+            mixing.mixing_op(results.per_example, allowed=Kind.PER_EXAMPLE)
+            or mixing.mixing_op(results.means, allowed=Kind.MEAN)
+            or _first_custom_statistic(facts["statistics"], norm_calls)
+        )
         by_replica.append(
             {
-                "facts": TraceFacts(random_ops=seed_context.random_ops, **facts),
+                "facts": TraceFacts(
+                    random_ops=seed_context.random_ops,
+                    has_batch_norm=bool(norm_calls),
+                    mixing_op=mixing_op,
+                    **facts,
+                ),
                 "outputs": outputs,
                 "scores": scores,
                 "model_losses": model_losses,
@@ -119,37 +148,91 @@ def _about_outputs(batch: Batch, outputs: Any) -> dict[str, Any]:
         tensor.shape.rank and size in tensor.shape[1:] for tensor in tensors
     )
     pools_examples = _depends_on_features([tensors[i] for i in shared], batch)
-    return {"shared_outputs": shared, "mixes_examples": has_second_batch_axis or pools_examples}
-
-
-def _about_adapter_step(
-    batch: Batch, gradients: Sequence[tuple[Any, Any]], loss: tf.Tensor
-) -> dict[str, Any]:
-    inputs = tf.nest.flatten((batch.features, batch.targets))
-    is_sparse = (isinstance(gradient, tf.IndexedSlices) for gradient, _ in gradients)
     return {
-        "has_sparse_gradients": any(is_sparse),
-        "divides_loss_by_batch_sum": graphs.divides_by_a_sum_of(loss, inputs),
+        "shared_outputs": shared,
+        "outputs_mix_examples": has_second_batch_axis or pools_examples,
     }
 
 
-def _about_assignments(built: BuiltModel, batch: Batch) -> dict[str, Any]:
+class _Results(NamedTuple):
+    """What a step gives, by what it must be if batches may be cut up freely."""
+
+    per_example: list[tf.Tensor]
+    means: list[tf.Tensor]
+
+
+def _results_to_follow(
+    task: Task,
+    built: BuiltModel,
+    outputs: Any,
+    scores: Scores,
+    model_losses: Sequence[tf.Tensor],
+    size: int,
+) -> _Results:
+    if built.adapter:
+        gradients = [_values_of(gradient) for gradient, _ in outputs.gradients]
+        # Training's metrics are only logged, and are not worth a slower step.
+        others = gradients or [dict(outputs.metrics), dict(outputs.metric_inputs)]
+        return _Results([], tf.nest.flatten([scores.terms, others]))
+    # A whole-batch loss gets the global batch, so only the model's own mixing matters.
+    rows = outputs if with_defaults(task, CustomLosses).whole_batch else scores
+    loss_rows = [loss for loss in model_losses if loss.shape[:1] == [size]]
+    batch_losses = [tf.reduce_sum(loss) for loss in model_losses if loss.shape[:1] != [size]]
+    return _Results(tf.nest.flatten([rows, loss_rows]), batch_losses)
+
+
+def _follow_examples(
+    batch: Batch,
+    norm_calls: Sequence[batch_norm.NormCall],
+    weight_gradients: Sequence[tuple[Any, Any]],
+) -> ExampleMixing:
+    """BatchNorm has a path of its own, and the gradient of a mean over examples is such a mean."""
+    overrides = {call.outputs.ref(): [call.inputs] for call in norm_calls}
+    for target, gradients in weight_gradients:
+        losses = tf.nest.flatten(target)
+        if all(loss.shape.rank == 0 for loss in losses):
+            for gradient in filter(tf.is_tensor, tf.nest.flatten(gradients)):
+                overrides[_values_of(gradient).ref()] = losses
+    rows = tf.nest.flatten((batch.seeds, batch.features, batch.targets))
+    return ExampleMixing.from_batch(rows, overrides)
+
+
+def _values_of(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
+    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
+def _first_custom_statistic(
+    statistics: Sequence[tf.Variable], norm_calls: Sequence[batch_norm.NormCall]
+) -> str | None:
+    of_norms = variables.identities(each for call in norm_calls for each in call.layer.variables)
+    others = (each.name for each in statistics if variables.identity(each) not in of_norms)
+    return next(others, None)
+
+
+def _about_assignments(built: BuiltModel, mixing: ExampleMixing) -> dict[str, Any]:
     """Goes by all ops that have been traced so far."""
     assignments = list(graphs.writes(tf.compat.v1.get_default_graph().get_operations()))
-    assigned_handles = {id(handle) for _, handle in assignments}
-    assigned_variables = [
-        variable
-        for variable in built.created_variables
-        if not assigned_handles.isdisjoint(map(id, tf_tracing.handles(variable)))
+    from_examples = [
+        (op, handle) for op, handle in assignments if mixing.of(*op.inputs).kind > Kind.CONSTANT
     ]
 
+    def variables_of(assignments: Sequence[tuple[tf.Operation, tf.Tensor]]) -> list[tf.Variable]:
+        handles = {id(handle) for _, handle in assignments}
+        return [
+            variable
+            for variable in built.created_variables
+            if not handles.isdisjoint(map(id, tf_tracing.handles(variable)))
+        ]
+
+    statistics = variables_of(from_examples)
     name_of_handle = _names_of_rewindable_handles(built)
-    named = [(op, handle) for op, handle in assignments if id(handle) in name_of_handle]
-    assigned_values = [tensor for op, _ in named for tensor in op.inputs]
+    names = {name_of_handle.get(id(handle)) for _, handle in assignments}
     return {
-        "assigned_variables": assigned_variables,
-        "assigned_names": sorted({name_of_handle[id(handle)] for _, handle in named}),
-        "assigns_from_examples": _depends_on_features(assigned_values, batch),
+        "assigned_variables": variables_of(assignments),
+        "assigned_names": sorted(name for name in names if name),
+        "statistics": statistics,
+        "can_average_statistics": all(variable.dtype.is_floating for variable in statistics)
+        and not any(graphs.writes_in_part(op) for op, _ in from_examples),
     }
 
 

@@ -18,7 +18,8 @@ from trainer.model import graphs
 from trainer.model.graphs import Traced
 from trainer.model.randomness import seeded_ops
 
-_PRIMES = (43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97)
+# Smaller ones are often the side of a feature map.
+_PRIMES = (211, 233, 239, 241, 251, 263, 269, 271, 277, 281, 283, 293)
 
 
 def trace(function: Callable[..., Any], *specs: Any) -> Traced:

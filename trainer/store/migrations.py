@@ -13,6 +13,7 @@ from data_io.hints import SIXTEEN_BITS
 Stored = dict[str, Any]
 
 # The `Rules` that differ from a new run's, for a run that began at that version or earlier.
+_RULES_UP_TO_VERSION_5 = {"has_virtual_batches": False}
 _RULES_UP_TO_VERSION_4: Stored = {
     "settings_kept_from_recipes": ["flip_horizontal", "flip_vertical", "lighting", "even_exposure"],
     "searches_for_ties": False,
@@ -47,7 +48,7 @@ _RULES_OF_VERSION_1 = {
 
 def migrate_run_record(record: Stored, version: int) -> None:
     """Brings the content of run.json up to date."""
-    _migrate(record, version, [_run_from_1, _run_from_2, _run_from_3, _run_from_4])
+    _migrate(record, version, [_run_from_1, _run_from_2, _run_from_3, _run_from_4, _run_from_5])
 
 
 def migrate_progress(progress: Stored, version: int) -> None:
@@ -85,6 +86,13 @@ def _run_from_4(record: Stored) -> None:
     rules = record["rules"]
     rules |= _RULES_UP_TO_VERSION_4
     rules["hint_overrides"] = _HINTS_UP_TO_VERSION_4 | rules.get("hint_overrides", {})
+
+
+def _run_from_5(record: Stored) -> None:
+    rules = record["rules"]
+    rules |= _RULES_UP_TO_VERSION_5
+    kept = rules.get("settings_kept_from_recipes", [])
+    rules["settings_kept_from_recipes"] = [*kept, "norm", "head_norm"]
 
 
 def _progress_from_1(progress: Stored) -> None:

@@ -9,9 +9,11 @@ import tensorflow as tf
 from data_io import pipeline
 from data_io.base.errors import UserError
 from data_io.pipeline import ONLY_HOST, Batch, Plan
+from data_io.virtual_batches import rearrange
 from tasks.base import Task, has_own_input
 from trainer.cluster.placement import has_remote_input
 from trainer.engine.input import input_seeding
+from trainer.engine.input.ordered_service import from_service
 
 
 def distribute(strategy: tf.distribute.Strategy, task: Task, plan: Plan) -> Any:
@@ -22,16 +24,40 @@ def distribute(strategy: tf.distribute.Strategy, task: Task, plan: Plan) -> Any:
 
 def for_host(task: Task, context: tf.distribute.InputContext, plan: Plan) -> tf.data.Dataset:
     """One host's batches, ready for its devices."""
-    # Where Lockstep shards or skips, the task is asked for all of its input, from the beginning.
-    task_context = ONLY_HOST if plan.shards_between_hosts else context
-    task_plan = dataclasses.replace(plan, start=0) if plan.skips_to_start else plan
-    dataset = call_input_fn(task, task_context, task_plan, task_context.input_pipeline_id)
-    return pipeline.finish(dataset, context, plan)
+    layout = plan.layout
+    if layout is None:
+        return pipeline.finish(_read_shard(task, context, plan), plan)
+
+    # A whole step is read at a time, and then dealt to the replicas.
+    host = context.input_pipeline_id
+    shard = layout.reading_context(host)
+    offsets = layout.offsets_of_shard(shard)
+    steps = _read_shard(task, shard, dataclasses.replace(plan, batch_size=len(offsets)))
+    if layout.sorts_standard_input:
+        offsets = layout.sorted_by_virtual_batch(offsets)
+    wanted = layout.offsets_of_host(host, plan.batch_size)
+    return pipeline.finish(rearrange(steps, offsets, wanted, plan.batch_size), plan)
 
 
 def on_one_host(task: Task, plan: Plan) -> tf.data.Dataset:
-    """The batches of a job that has a single host."""
-    return for_host(task, ONLY_HOST, plan)
+    """The batches of a job that has a single replica."""
+    layout = plan.layout and plan.layout.on_one_replica()
+    return for_host(task, ONLY_HOST, dataclasses.replace(plan, layout=layout))
+
+
+def _read_shard(task: Task, context: tf.distribute.InputContext, plan: Plan) -> tf.data.Dataset:
+    def make_batches(plan: Plan) -> tf.data.Dataset:
+        # Where Lockstep shards or skips, the task is asked for all its input, from the beginning.
+        task_context = ONLY_HOST if plan.shards_between_hosts else context
+        task_plan = dataclasses.replace(plan, start=0) if plan.skips_to_start else plan
+        if plan.layout and plan.layout.input_works_on_batches:
+            task_plan = dataclasses.replace(task_plan, batch_size=plan.layout.virtual_batch_size)
+        dataset = call_input_fn(task, task_context, task_plan, task_context.input_pipeline_id)
+        return pipeline.as_batches(dataset, context, plan)
+
+    if plan.training and plan.options.service:
+        return from_service(make_batches, plan, context.num_input_pipelines)
+    return make_batches(plan)
 
 
 def call_input_fn(
@@ -42,7 +68,7 @@ def call_input_fn(
     Raises:
         UserError: If the task's own `input_fn` cannot find its files.
     """
-    if not has_own_input(task) or (plan.training and plan.options.service):
+    if not has_own_input(task):
         return task.input_fn(context, plan)
     try:
         with input_seeding.seeded(plan, host) as transformations:

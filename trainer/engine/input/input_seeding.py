@@ -153,7 +153,7 @@ class SeededTransformations:
             return None
         contexts: list[seeded_ops.SeedContext] = []
 
-        def call(element: Any, seed: tf.Tensor) -> Any:
+        def call(element: Any, seed: tf.Tensor | None = None) -> Any:
             if isinstance(element, Batch):  # Its own seeds follow its place in the run.
                 seeds = tf.reshape(element.seeds, [-1, 2])[:1]
                 salt = seeded_ops.WHOLE_BATCH
@@ -173,8 +173,9 @@ class SeededTransformations:
 
         outer = seeded_ops.current()
         op_count_before = len(outer.random_ops) if outer else 0
-        pairs = tf.data.Dataset.zip((dataset, self._element_seeds()))
-        result = original(**{**arguments, "self": pairs, parameter: call})
+        if not isinstance(dataset.element_spec, Batch):
+            dataset = tf.data.Dataset.zip((dataset, self._element_seeds()))
+        result = original(**{**arguments, "self": dataset, parameter: call})
         if any(context.random_ops or context.seed_tensors for context in contexts):
             return result
         if outer:  # The seed that was drawn for the pairs is not needed after all.
@@ -195,7 +196,7 @@ def _is_left_to_tf_data(cycle_length: Any) -> bool:
     return cycle_length is None or (isinstance(cycle_length, int) and cycle_length < 0)
 
 
-def _without_seed(element: Any, seed: tf.Tensor) -> Any:
+def _without_seed(element: Any, seed: tf.Tensor | None = None) -> Any:
     return element
 
 

@@ -25,7 +25,8 @@ def with_seeking_and_sharding(
     """Returns a training input whose plan has Lockstep seek and shard, where the task does not.
 
     Raises:
-        UserError: If Lockstep must find its place in an input that does not repeat.
+        UserError: If Lockstep must find its place in an input that does not repeat, or the tf.data
+            service is to run one that cannot start at any position.
     """
     # Augmentation may make some arrays differ. If none repeats, the order itself does not.
     if task_input.plan.dataset is not None and hosts > 1 and not any(task_input.is_deterministic):
@@ -38,6 +39,12 @@ def with_seeking_and_sharding(
     must_skip = task_input.reorders or (
         task_input.has_own_dataset and not _seeks(task_input, global_batch_size)
     )
+    if task_input.plan.options.service and (task_input.has_own_dataset or task_input.reorders):
+        raise UserError(
+            f"{type(task_input.task).__name__}.input_fn reads its own data or moves examples, so "
+            "the tf.data service could not keep their order. Drop --data_service, or use --data "
+            "with `preprocess`, and only `map` over super().input_fn."
+        )
     must_shard = task_input.has_own_dataset and hosts > 1 and hosts_overlap(task_input, hosts)
     # A wrapper is at fault only if the `preprocess` within it repeats.
     is_wrapper_of_repeatable = not task_input.has_own_dataset and not task_input.unseeded_ops

@@ -77,7 +77,7 @@ class ResumableIterator:
         self._pipeline_digest = json_values.json_digest(
             [
                 cluster.workers,
-                plan.batch_size,
+                (plan.batch_size, repr(plan.layout)) if plan.layout else plan.batch_size,
                 _transformations(dataset),
                 hashlib.sha256(examples).hexdigest(),
                 self._task_input.file_stamps,  # The state holds places within them.

@@ -21,7 +21,7 @@ from data_io.base import internals
 from data_io.base.errors import UserError, abridged
 from data_io.base.graphs import without_autotuning
 from data_io.images import rendering
-from data_io.pipeline import ONLY_HOST, Batch, Plan
+from data_io.pipeline import ONLY_HOST, Augmentation, Batch, Plan
 from data_io.sources.source import Source
 from tasks.base import Task, has_own_input
 from trainer.engine.input.feeding import call_input_fn, on_one_host
@@ -33,7 +33,13 @@ _ORDER_PRESERVING_TRANSFORMATIONS = {
     *("Map", "ParallelMap", "Prefetch", "Options"),
     *("Batch", "ParallelBatch", "Unbatch", "Rebatch"),
 }
+_BATCHING = {"Batch", "ParallelBatch", "PaddedBatch", "Rebatch"}
+_PASSING_ON = {"Prefetch", "Options", "Repeat", "Model"}
 _IMAGE_DECODING_OPS = re.compile("Decode(AndCrop)?(Image|Jpeg|Png)")
+_INEXACT_OPS = re.compile(
+    r"Exp(m1)?|Log(1p|Softmax)?|Pow|R?[sS]qrt|A?(sin|cos|tan|Sin|Cos|Tan)[h2]?|Erf.*|Sigmoid|Soft.*"
+    r"|Sum|Mean|Prod|.*MatMul.*|Einsum|.*Conv.*|.*FFT.*"
+)
 _SAMPLE_EXAMPLES = 32
 _SAMPLE_BATCH_SIZE = 8
 _LARGE_SAMPLE_EXAMPLES = 2048
@@ -51,6 +57,7 @@ class TaskInput:
     element_spec: Any = None  # None if the batches are known to be just those of `preprocess`.
     preprocess_trace: augmentation.PreprocessTrace | None = None  # Only in training.
     reorders: bool = False  # Whether a wrapper of the standard input may drop or move examples.
+    works_on_batches: bool = False  # Whether `input_fn` changes batches, and so may mix examples.
 
     @functools.cached_property
     def spec(self) -> Batch:
@@ -102,6 +109,28 @@ class TaskInput:
         """An array for each of the features and targets of the first few examples."""
         return read_first_examples(self.task, self.plan)
 
+    def plan_for_equal_bits(self) -> Plan:
+        """The plan, changed so that no example's bits depend on those that are read with it.
+
+        Some kernels round otherwise at the end of a vector, or sum by the shape of their input.
+        """
+        plan = self.plan
+        if not (self.task.vectorized and plan.has_fields and has_preprocess(self.task)):
+            return plan
+        trace = self.preprocess_trace or augmentation.trace_randomness(self.task, training=False)
+        if not any(map(_INEXACT_OPS.fullmatch, graphs.op_types(trace.function))):
+            return plan
+        scope = plan.augmentation.seeding_scope if plan.augmentation else contextlib.nullcontext
+        return dataclasses.replace(plan, augmentation=Augmentation(scope, one_at_a_time=True))
+
+    def count_examples(self) -> int:
+        """The examples of an evaluation. A dataset that is not Lockstep's is read for that."""
+        if self.source is not None:
+            return len(self.source)
+        dataset = call_input_fn(self.task, ONLY_HOST, self.plan)
+        batches = pipeline.as_batches(dataset, ONLY_HOST, self.plan)
+        return int(batches.reduce(0, lambda count, batch: count + tf.size(batch.tags)))
+
     def large_sample(self, context: tf.distribute.InputContext = ONLY_HOST) -> list[np.ndarray]:
         """Like `first_examples`, but of as many examples as are quick to read."""
         example_bytes = sum(values[0].nbytes for values in self.first_examples)
@@ -133,7 +162,7 @@ class TaskInput:
         if self.element_spec is None:
             return False
         plan = _without_cache_or_service(self.plan)
-        standard = pipeline.finish(Task.input_fn(self.task, ONLY_HOST, plan), ONLY_HOST, plan)
+        standard = pipeline.finish(Task.input_fn(self.task, ONLY_HOST, plan), plan)
         wrapped = on_one_host(self.task, plan)
         return not are_equal(next(iter(wrapped)).features, next(iter(standard)).features)
 
@@ -158,7 +187,9 @@ def inspect_input(task: Task, plan: Plan) -> TaskInput | None:
 
     spec = getattr(dataset, "element_spec", None)
     if isinstance(spec, Batch):
-        return TaskInput(task, plan, plan.source, spec, preprocess_trace, _may_reorder(dataset))
+        reorders = _may_reorder(dataset)
+        is_changed = reorders or _works_on_batches(dataset)
+        return TaskInput(task, plan, plan.source, spec, preprocess_trace, reorders, is_changed)
     if not isinstance(spec, tuple) or len(spec) != 2:
         raise UserError(
             f"{type(task).__name__}.input_fn must give (features, targets) batches, or wrap those "
@@ -168,7 +199,9 @@ def inspect_input(task: Task, plan: Plan) -> TaskInput | None:
         user_datasets.require_an_end(dataset)
     # Lockstep shards evaluation, as the task's own shards could overlap or lose their last batches.
     plan = dataclasses.replace(plan, shards_between_hosts=not plan.training)
-    return TaskInput(task, plan, None, spec, preprocess_trace)
+    return TaskInput(
+        task, plan, None, spec, preprocess_trace, works_on_batches=_works_on_batches(dataset)
+    )
 
 
 def has_preprocess(task: Task) -> bool:
@@ -234,14 +267,24 @@ def _without_cache_or_service(plan: Plan) -> Plan:
 
 
 def _may_reorder(dataset: tf.data.Dataset) -> bool:
-    """Whether any transformation after the standard input could drop or move examples."""
+    """Whether any transformation after the standard input is more than a function of each batch."""
     inputs = list(filter(_comes_from_standard_input, internals.inputs_of(dataset)))
     if not inputs:
         return False
     transformation = internals.transformation_of(dataset)
-    if transformation == "Zip":  # Zipping with seeds or counts keeps the order.
-        return len(inputs) > 1 or _may_reorder(inputs[0])
     return transformation not in _ORDER_PRESERVING_TRANSFORMATIONS or _may_reorder(inputs[0])
+
+
+def _works_on_batches(dataset: tf.data.Dataset) -> bool:
+    """Whether more happens after the examples are first batched than to pass the batches on."""
+    is_wrapper = isinstance(dataset.element_spec, Batch)
+    transformations = [
+        internals.transformation_of(ancestor)
+        for ancestor in user_datasets.with_ancestors(dataset)
+        if isinstance(ancestor.element_spec, Batch) or not is_wrapper
+    ]
+    last, *earlier = (name for name in transformations if name not in _PASSING_ON)
+    return last not in _BATCHING or not _BATCHING.isdisjoint(earlier)
 
 
 def _comes_from_standard_input(dataset: tf.data.Dataset) -> bool:

@@ -72,14 +72,14 @@ class WeightAverages:
         names = self._statistic_names
         if not names:
             return
-        sums = replicas.all_reduce_sum(
-            [self._network.variables[name].read_value() for name in names]
-        )
+        means = [self._network.variables[name].read_value() for name in names]
+        if not self._network.virtual_batch_size:  # Otherwise the replicas agree already.
+            replica_count = self._strategy.num_replicas_in_sync
+            means = [total / replica_count for total in replicas.all_reduce_sum(means)]
         fractions = self._fractions_to_move()
         new_values = []
-        for name, total in zip(names, sums, strict=True):
+        for name, mean in zip(names, means, strict=True):
             average = self.variables[name].read_value()
-            mean = total / self._strategy.num_replicas_in_sync
             new_values.append(average - fractions[name] * (average - mean))
         replicas.assign([self.variables[name] for name in names], new_values)
 

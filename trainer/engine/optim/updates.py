@@ -80,8 +80,8 @@ class Updater:
 
     # The step calls these three, in this order.
 
-    def select(self, gradients: Mapping[str, tf.Tensor]) -> Gradients:
-        """This objective's gradients, ready to all-reduce. Only large embeddings' stay sparse."""
+    def prepare_for_all_reduce(self, gradients: Mapping[str, tf.Tensor]) -> Gradients:
+        """This objective's gradients, of which only large embeddings' stay sparse."""
         is_compiled = tf_tracing.is_being_compiled()
         selected = {}
         for name, weight in self.weights.items():
@@ -98,10 +98,11 @@ class Updater:
     def clip(
         self, gradients: Gradients, is_finite: tf.Tensor | bool
     ) -> tuple[Gradients, tf.Tensor]:
-        """Returns the gradients clipped by their global norm, and that norm from before.
+        """Returns this objective's gradients clipped by their norm, and that norm from before.
 
         The norm of an update that the loss scale skips is given as 0.
         """
+        gradients = {name: gradients[name] for name in self.weights}
         deduplicated = {name: _sum_duplicate_rows(gradients[name]) for name in self.weights}
         norm = self._global_norm(deduplicated)
         if not self._passes_slices_unchanged:

@@ -7,9 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from data_io.pipeline import Batch
+from data_io.virtual_batches import rows_of
 from trainer.cluster import replicas
-from trainer.engine.gradients import Contribution, choose_gradient_method
 from trainer.engine.microbatches import Microbatches
+from trainer.engine.summation import Contribution
 from trainer.jobs.setup.assembly import Assembly
 from trainer.model import scores
 
@@ -23,32 +24,37 @@ GradientFunction = Callable[[Batch], BatchGradients]
 
 
 def gradient_function(assembly: Assembly) -> GradientFunction:
-    """Returns a function of a global batch that uses the assembly's replicas and microbatches."""
+    """Returns a function that uses the assembly's replicas and microbatches.
+
+    It takes a global batch, in the order in which a single replica would get it.
+    """
     strategy = assembly.cluster.strategy
     state = assembly.state
-    settings = assembly.settings
-    method = choose_gradient_method(
-        assembly.task, state.network, settings.global_batch_size, state.loss_scale
-    )
-    microbatches = Microbatches(method, strategy, assembly.microbatch_count, settings.xla)
+    method = assembly.gradient_method()
+    microbatches = Microbatches(method, strategy, assembly.microbatch_count, assembly.settings.xla)
 
     @tf.function
     def summed_output(replica_batches: Batch) -> Contribution:
         call = microbatches.prepare_gradient_call(state.network.objectives, lambda: replica_batches)
 
         def replica_step(*args: Any) -> Contribution:
-            output = tf.nest.map_structure(tf.convert_to_tensor, call.function(*args))
-            gradients, metrics = replicas.all_reduce_sum(output)
+            summands = tf.nest.map_structure(tf.convert_to_tensor, call.function(*args))
+            total = method.summation.decode(replicas.all_reduce_sum(summands))
             loss_scale = state.loss_scale.factor()
-            unscaled = {name: gradient / loss_scale for name, gradient in gradients.items()}
-            return Contribution(unscaled, metrics)
+            unscaled = {name: gradient / loss_scale for name, gradient in total.gradients.items()}
+            return total._replace(gradients=unscaled)
 
         return strategy.experimental_local_results(strategy.run(replica_step, call.args))[0]
 
     def compute(batch: Batch) -> BatchGradients:
         def replica_batch(context: Any) -> Batch:
             replica = context.replica_id_in_sync_group
-            return replicas.nth_piece(batch, replica, assembly.cluster.replicas)
+            layout = assembly.layout
+            if layout is None:
+                return replicas.nth_piece(batch, replica, assembly.cluster.replicas)
+            in_batch = layout.on_one_replica().offsets_of_replica(0)
+            rows = rows_of(layout.offsets_of_replica(replica), in_batch)
+            return tf.nest.map_structure(lambda values: tf.gather(values, rows), batch)
 
         output = summed_output(strategy.experimental_distribute_values_from_function(replica_batch))
         gradients = {name: gradient.numpy() for name, gradient in output.gradients.items()}

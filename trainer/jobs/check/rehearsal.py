@@ -21,7 +21,6 @@ from trainer.cluster.coordination import Cluster
 from trainer.engine.input.feeding import on_one_host
 from trainer.jobs.setup import sampling
 from trainer.jobs.setup.assembly import Assembly, assemble
-from trainer.jobs.setup.model_setup import Initializer
 from trainer.jobs.setup.sources import open_sources
 from trainer.jobs.setup.task_setup import with_adapter_optimization
 from trainer.jobs.train import initial_weights, run_description
@@ -30,6 +29,7 @@ from trainer.store.progress import Progress
 from trainer.store.record import RunRecord
 
 BATCH_SIZE = 8
+VIRTUAL_BATCH_SIZE = 4
 _TIME_LIMIT_SECONDS = 5
 
 
@@ -67,7 +67,9 @@ class Rehearsal:
             with_adapter_optimization(self.task, settings),
             train_steps=sampling.total_steps(self.task, self.sources.train, settings),
             global_batch_size=BATCH_SIZE,
+            virtual_batch_size=VIRTUAL_BATCH_SIZE,
             microbatch_size=None,
+            bitwise=False,
             precision="float32",
             xla=False,
             input=dataclasses.replace(settings.input, cache_bytes=0, service=None),
@@ -90,20 +92,19 @@ class Rehearsal:
         )
         self.record = run_description.new_record(self.assembly, identity, [period])
 
-    def build_copy(
-        self,
-        cluster: Cluster | None = None,
-        initialize: Initializer | None = None,
-        **changed_settings: Any,
-    ) -> Assembly:
+    def build_copy(self, cluster: Cluster | None = None, **changed_settings: Any) -> Assembly:
         """Builds the model again with a new task, as a resume would before restoring weights."""
         settings = dataclasses.replace(self.settings, **changed_settings)
         cluster = cluster or strategy.single_replica()
-        return assemble(self.new_task(), self.sources, settings, cluster, self.record, initialize)
+        # The copy is to have whichever virtual batch the check asks for.
+        stored_settings = self.record.settings | {"virtual_batch_size": settings.virtual_batch_size}
+        record = dataclasses.replace(self.record, settings=stored_settings)
+        return assemble(self.new_task(), self.sources, settings, cluster, record)
 
     def dataset(self, step: int = 0) -> tf.data.Dataset:
         """The training batches that follow `step`."""
-        return on_one_host(self.task, self.assembly.plan(step))
+        plan = dataclasses.replace(self.assembly.plan(step), batch_size=BATCH_SIZE)
+        return on_one_host(self.task, plan)
 
     def batches(self, count: int, step: int = 0) -> Iterator[Batch]:
         return itertools.islice(self.dataset(step), count)

@@ -1,6 +1,5 @@
 """Checking that the job could run on a TPU pod, as far as that can be told without one."""
 
-import functools
 import importlib.metadata
 import importlib.util
 import json
@@ -23,8 +22,8 @@ from trainer.engine.gradients import choose_gradient_method
 from trainer.jobs import extras
 from trainer.jobs.check.rehearsal import BATCH_SIZE, CheckFailed, Rehearsal
 from trainer.jobs.setup.assembly import Assembly
+from trainer.jobs.setup.virtual_batches import default_size
 from trainer.model import graphs
-from trainer.settings import divisors
 
 StepFunction = Callable[[Batch], object]
 
@@ -32,7 +31,7 @@ StepFunction = Callable[[Batch], object]
 class Chip(NamedTuple):
     """A kind of TPU chip, by the names that the compiler knows it by."""
 
-    topology: str
+    planner: str
     accelerator: str
     memory_bytes: int
 
@@ -102,11 +101,12 @@ def step_functions(assembly: Assembly) -> dict[str, StepFunction]:
     network = assembly.network
     global_batch_size = assembly.settings.global_batch_size
     method = choose_gradient_method(task, network, global_batch_size)
+    summation = method.summation
 
     def training(batch: Batch) -> steps.StepResult:
         for objectives in network.update_groups:
-            forward_and_backward = functools.partial(method.compute_gradients, objectives, batch)
-            result = steps.train_step(assembly.state, objectives, forward_and_backward)
+            summands = summation.encode(method.compute_gradients(objectives, batch))
+            result = steps.train_step(assembly.state, objectives, lambda: summands, summation)  # noqa: B023
         return result
 
     def evaluation(batch: Batch) -> object:
@@ -147,13 +147,15 @@ def check_memory(rehearsal: Rehearsal, tpu_type: str) -> str:
     settings = rehearsal.real_settings
     batch_size = settings.global_batch_size
     assembly = rehearsal.build_copy(
-        precision=settings.precision_on("TPU"), global_batch_size=batch_size
+        precision=settings.precision_on("TPU"),
+        global_batch_size=batch_size,
+        virtual_batch_size=settings.virtual_batch_size or default_size(batch_size),
     )
     fit = _largest_fit(assembly, tpu_type)
 
     chip = f"a {tpu_type} chip, which has {CHIPS[tpu_type].memory_bytes / 1e6:,.0f} MB"
     if fit is None:
-        raise CheckFailed(f"Not one example fits on {chip}. Try Settings.recompute = True.")
+        raise CheckFailed(f"No microbatch fits on {chip}. Try Settings.recompute = True.")
     size = fit.microbatch_size
     finding = f"A microbatch of {size} needs {fit.needed_bytes / 1e6:,.0f} MB on {chip}."
     if isinstance(settings.microbatch_size, int) and settings.microbatch_size > size:
@@ -167,7 +169,7 @@ def check_memory(rehearsal: Rehearsal, tpu_type: str) -> str:
 
 
 def _largest_fit(assembly: Assembly, tpu_type: str) -> _Fit | None:
-    """Tries the whole batch first, and then bisects its divisors."""
+    """Tries the largest microbatch first, and then bisects the other possible ones."""
     batch_size = assembly.settings.global_batch_size
     step = step_functions(assembly)["training"]
     # Microbatches add their gradients up in a further copy of the weights.
@@ -177,8 +179,8 @@ def _largest_fit(assembly: Assembly, tpu_type: str) -> _Fit | None:
     )
 
     best = None
-    candidates = divisors(batch_size)
-    size = batch_size
+    candidates = list(assembly.microbatch_planner.options())
+    size = candidates[-1]
     while True:
         bytes_by_purpose = compiled_sizes(step, assembly, size, tpu_type)
         needed_bytes = sum((bytes_by_purpose or {}).values())
@@ -218,7 +220,7 @@ def compiled_sizes(
     """
     chip = CHIPS[tpu_type]
     script = str(pathlib.Path(__file__).with_name("tpu_compiler.py"))
-    command = [str(python), "-P", script, chip.topology, chip.accelerator]
+    command = [str(python), "-P", script, chip.planner, chip.accelerator]
     isolation_test = subprocess.run(["env", *_WITHOUT_A_NETWORK, "true"], capture_output=True)
     if isolation_test.returncode == 0:
         command = [*_WITHOUT_A_NETWORK, *command]

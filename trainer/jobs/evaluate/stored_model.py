@@ -61,7 +61,15 @@ def rebuild_model(
     prepare_task(task, Sources(), run)
     record.require_same(folder, run.identity, model_info.task_identity(task))
     spec = _batch_spec(task, run)
-    built = build_model(task, spec, strategy, seed=run.settings["seed"], rules=run.rules)
+    built = build_model(
+        task,
+        spec,
+        strategy,
+        seed=run.settings["seed"],
+        virtual_batch_size=run.settings["virtual_batch_size"],
+        is_bitwise=run.settings["bitwise"],
+        rules=run.rules,
+    )
     restore_model_setup(built, run)
     network = trace_network(task, built, spec, strategy)
     record.require_same(folder, run.identity, network.info.identity)

@@ -28,6 +28,7 @@ _SETTINGS_WITH_MACROS = {
     "train_steps",
     "epochs",
     "global_batch_size",
+    "virtual_batch_size",
     "microbatch_size",
     "seed",
     "steps_per_loop",

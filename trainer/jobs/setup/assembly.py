@@ -11,8 +11,10 @@ from data_io.base.splits import TRAIN, VALIDATION
 from data_io.order import Order
 from data_io.pipeline import Batch, Plan
 from data_io.storage import files
+from data_io.virtual_batches import BatchLayout
 from tasks.base import Task
 from trainer.cluster.coordination import Cluster
+from trainer.engine.gradients import GradientMethod, choose_gradient_method
 from trainer.engine.input import own_input
 from trainer.engine.input.feeding import distribute
 from trainer.engine.input.task_input import TaskInput, inspect_input, require_repeatable_evaluation
@@ -21,6 +23,7 @@ from trainer.engine.state import TrainState
 from trainer.jobs.setup import memory, notices, pods, refusals, sampling, task_setup
 from trainer.jobs.setup.model_setup import Initializer, build_training_model
 from trainer.jobs.setup.sources import Sources
+from trainer.jobs.setup.virtual_batches import MicrobatchPlanner, with_virtual_batch_size
 from trainer.model.layers import adapted_layers
 from trainer.model.network import Network
 from trainer.model.reference_outputs import ModelProbe
@@ -40,6 +43,7 @@ class Assembly:
     sources: Sources
     training_input: TaskInput
     microbatch_size: int
+    layout: BatchLayout | None  # None if any replica may hold any example.
     total_steps: int
     state: TrainState
     # These two are as a run's record has them.
@@ -63,13 +67,29 @@ class Assembly:
         return self.state.network
 
     @property
+    def microbatch_planner(self) -> MicrobatchPlanner:
+        return MicrobatchPlanner(self.network, self.training_input, self.settings, self.cluster)
+
+    @property
     def microbatch_count(self) -> int:
         """How many microbatches each replica runs in a step."""
-        return self.settings.replica_batch(self.cluster.replicas) // self.microbatch_size
+        copies = self.layout.copies if self.layout else 1
+        return self.settings.replica_batch(self.cluster.replicas) * copies // self.microbatch_size
 
     @property
     def trainable_weight_count(self) -> int:
         return sum(variable.shape.num_elements() for variable in self.network.trainable.values())
+
+    def gradient_method(self) -> GradientMethod:
+        """The method that `trainer` uses."""
+        return choose_gradient_method(
+            self.task,
+            self.network,
+            self.settings.global_batch_size,
+            self.state.loss_scale,
+            self.layout,
+            self.microbatch_count,
+        )
 
     @functools.cached_property
     def probe(self) -> ModelProbe:
@@ -84,6 +104,7 @@ class Assembly:
         return dataclasses.replace(
             self.training_input.plan,
             batch_size=batch_size,
+            layout=self.layout,
             start=step * global_batch_size,
             stop=None if last_step is None else last_step * global_batch_size,
         )
@@ -99,6 +120,8 @@ class Assembly:
                 # A wrapper may drop examples, and then needs some from beyond the run's end.
                 last_step = None
             dataset = distribute(self.cluster.strategy, self.task, self.plan(step, last_step))
+        # One small virtual batch does not keep a CPU's cores busy.
+        has_room = self.cluster.device == "CPU" and self.settings.microbatch_size is None
         return Trainer(
             task=self.task,
             state=self.state,
@@ -106,6 +129,8 @@ class Assembly:
             global_batch_size=self.settings.global_batch_size,
             microbatch_count=self.microbatch_count,
             xla=self.settings.xla,
+            layout=self.layout,
+            microbatches_at_once=2 if has_room and self.microbatch_count % 2 == 0 else 1,
         )
 
     def evaluator(self) -> Evaluator | None:
@@ -154,6 +179,7 @@ def assemble(
     """
     # The settings.
     typed.check_fields(task)
+    is_size_given = settings.virtual_batch_size is not None
     settings = _complete_settings(task, sources, settings, stored_run)
     requested_run_bytes = settings.run_bytes
     if cluster.remote_input:
@@ -176,11 +202,15 @@ def assemble(
     )
     spec = training_input.spec  # This refuses input that cannot be batched, before any is read.
     training_input = _checked_and_sharded(training_input, settings, cluster, stored_run)
+    if settings.bitwise:
+        training_input.plan = training_input.plan_for_equal_bits()
     total_steps = sampling.total_steps(task, sources.train, settings)
 
     # The model and the optimizers.
-    microbatch_size = memory.choose_microbatch_size(task, spec, settings, cluster, stored_run)
+    microbatch_limit = memory.microbatch_limit(training_input, settings, cluster, stored_run)
     model = build_training_model(task, spec, settings, cluster, stored_run, initialize)
+    planner = MicrobatchPlanner(model.network, training_input, settings, cluster)
+    option = planner.choose(microbatch_limit, is_size_given, is_resume=stored_run is not None)
     state = TrainState(
         model.network,
         cluster.strategy,
@@ -191,8 +221,9 @@ def assemble(
 
     if cluster.is_chief:
         for notice in (
-            *notices.about_the_model(model.network, settings, cluster, microbatch_size),
-            *notices.about_the_input(training_input, settings, cluster),
+            *notices.about_the_model(model.network, settings, cluster, option.microbatch_size),
+            *notices.about_virtual_batches(planner, option),
+            *notices.about_the_input(training_input, cluster),
             *notices.about_the_storage(training_input, settings, requested_run_bytes),
         ):
             say(notice)
@@ -201,7 +232,8 @@ def assemble(
         cluster=cluster,
         sources=sources,
         training_input=training_input,
-        microbatch_size=microbatch_size,
+        microbatch_size=option.microbatch_size,
+        layout=option.layout,
         total_steps=total_steps,
         state=state,
         frozen=model.frozen,
@@ -215,6 +247,7 @@ def _complete_settings(
     """Fills in the settings that the user left to the task or to the stored run."""
     settings = task_setup.with_adapter_optimization(task, settings, stored_run)
     settings = sampling.resolve_auto_settings(task, sources.train, settings)
+    settings = with_virtual_batch_size(settings, stored_run)
     refusals.require_used_optimization(settings, stored_run)
     if settings.keep_checkpoints is None:
         keep = stored_run.settings["keep_checkpoints"] if stored_run else _DEFAULT_CHECKPOINTS_KEPT

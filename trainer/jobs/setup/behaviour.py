@@ -217,7 +217,7 @@ def fingerprint_input(task_input: TaskInput) -> Trials:
     """Fingerprints the first examples of a task's own `input_fn`, or of a user's dataset."""
     plan = task_input.plan
     is_standard_input = task_input.element_spec is None and plan.dataset is None
-    if is_standard_input or plan.options.service:
+    if is_standard_input:
         return {}
 
     tensors = task_input.first_examples

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import tensorflow as tf
@@ -14,9 +14,12 @@ from data_io.pipeline import Batch, blank_batch
 from tasks.base import Task
 from trainer.cluster.coordination import Cluster
 from trainer.cluster.placement import on_devices
-from trainer.engine.gradients import Contribution, choose_gradient_method
+from trainer.engine.gradients import choose_gradient_method
+from trainer.engine.input.task_input import TaskInput
+from trainer.engine.summation import Contribution
+from trainer.jobs.setup.virtual_batches import MicrobatchPlanner
 from trainer.model.building import build_model
-from trainer.model.network import trace_network
+from trainer.model.network import Network, trace_network
 from trainer.settings import Settings, divisors
 from trainer.store.record import RunRecord
 
@@ -29,18 +32,23 @@ _COPIES_OF_WEIGHTS = 3  # The gradients' accumulators, and two slots of the opti
 PeakMeter = Callable[[int], int | None]
 
 
-def choose_microbatch_size(
-    task: Task, spec: Batch, settings: Settings, cluster: Cluster, stored_run: RunRecord | None
-) -> int:
+class StepMeter(NamedTuple):
+    network: Network  # A throwaway copy of the model.
+    measure: PeakMeter
+
+
+def microbatch_limit(
+    training_input: TaskInput, settings: Settings, cluster: Cluster, stored_run: RunRecord | None
+) -> int | None:
     """Returns the size that is set, or for 'auto' the largest that fits on every worker.
 
     Sizes are tried on a throwaway copy of the model, so that the run's own state is not touched.
 
     Raises:
-        UserError: If not even one example fits, or if memory cannot be measured.
+        UserError: If not even one virtual batch fits, or if memory cannot be measured.
     """
     if settings.microbatch_size != "auto":
-        return int(settings.microbatch_size or settings.replica_batch(cluster.replicas))
+        return settings.microbatch_size
     if stored_run and stored_run.microbatch["reason"] == microbatch_conditions(settings, cluster):
         return stored_run.microbatch["size"]
 
@@ -49,12 +57,17 @@ def choose_microbatch_size(
         # A CPU does not refuse memory: the kernel kills the process instead.
         free_bytes = psutil.virtual_memory().available
         budget = int(free_bytes * _FRACTION_OF_FREE_MEMORY / cluster.replicas)
-    sizes = divisors(settings.replica_batch(cluster.replicas))
+    task, spec = training_input.task, training_input.spec
     precision = settings.precision_on(cluster.device)
-    with step_meter(task, spec, settings, cluster.device, precision, cluster.strategy) as measure:
-        peaks = largest_that_fits(sizes, measure, budget)
+    with step_meter(task, spec, settings, cluster.device, precision, cluster.strategy) as meter:
+        planner = MicrobatchPlanner(meter.network, training_input, settings, cluster)
+        sizes = list(planner.options())
+        # Smaller ones are tried too, to tell which virtual batch would fit.
+        peaks = largest_that_fits([*divisors(sizes[0])[:-1], *sizes], meter.measure, budget)
 
     size = int(cluster.exchange([max(peaks, default=0)]).min())
+    if 0 < size < sizes[0]:
+        raise planner.too_large_error(f"Only {size} examples fit", size, bool(stored_run))
     if not size:
         raise UserError(
             f"Not even one example fits in {_megabytes(budget) if budget else 'the device'}. "
@@ -113,7 +126,7 @@ def step_meter(
     device: str,
     precision: str,
     strategy: tf.distribute.Strategy | None = None,
-) -> Iterator[PeakMeter]:
+) -> Iterator[StepMeter]:
     """Builds a copy of the model, and yields a function that measures the peak memory of its step.
 
     The peak is 0 where it cannot be measured, as on a pod: there a size fits unless it is refused.
@@ -125,12 +138,20 @@ def step_meter(
 
     with tf.device(device_name):
         built = build_model(
-            task, spec, default_strategy, precision=precision, recomputes=settings.recompute
+            task,
+            spec,
+            default_strategy,
+            precision=precision,
+            recomputes=settings.recompute,
+            virtual_batch_size=settings.virtual_batch_size,
+            is_bitwise=settings.bitwise,
         )
         network = trace_network(task, built, spec, default_strategy)
         copies = _COPIES_OF_WEIGHTS
         if settings.optimization.ema_decay:
             copies += 1
+        if settings.bitwise:  # The accumulators and each gradient are also held in 64 bits.
+            copies += 3
         # These take up the room that the rest of the training state would.
         ballast = [
             tf.ones_like(variable) for variable in network.trainable.values() for _ in range(copies)
@@ -160,7 +181,7 @@ def step_meter(
             return 0
         return int(tf.config.experimental.get_memory_info(device_name)["peak"] - bytes_before)
 
-    yield measure
+    yield StepMeter(network, measure)
     ballast.clear()
 
 
@@ -187,7 +208,8 @@ def explaining_out_of_memory(microbatch_size: int) -> Iterator[None]:
     except tf.errors.ResourceExhaustedError as error:
         raise UserError(
             f"Out of memory with microbatches of {microbatch_size}. Set MICROBATCH_SIZE = 'auto' "
-            "or a smaller number: the global batch stays the same. Settings.recompute = True and "
+            "or a smaller number: the global batch stays the same. A model with BatchNorm may need "
+            "a VIRTUAL_BATCH_SIZE as small. Settings.recompute = True and "
             "Settings.precision = 'bfloat16' save more."
         ) from error
 

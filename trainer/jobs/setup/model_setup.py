@@ -43,6 +43,8 @@ def build_training_model(
         seed=settings.seed,
         precision=settings.precision_on(cluster.device),
         recomputes=settings.recompute,
+        virtual_batch_size=settings.virtual_batch_size,
+        is_bitwise=settings.bitwise,
         synchronizes_batch_norm=can_synchronize and rules.synchronizes_batch_norm,
         rules=rules,
     )

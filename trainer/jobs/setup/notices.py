@@ -8,15 +8,12 @@ from data_io.sources import sizes
 from tasks.adapter import Adapter
 from trainer.cluster.coordination import Cluster
 from trainer.engine.input.task_input import TaskInput
+from trainer.jobs.setup.virtual_batches import MicrobatchOption, MicrobatchPlanner
 from trainer.model.network import Network
 from trainer.model.randomness.seeded_ops import SeededBy
 from trainer.settings import Settings
 
 _TOLERABLE_WASTE = 4  # Bytes fetched for each that is used.
-_EFFECT_OF_SEEDING = {
-    SeededBy.STEP: "They follow the step, and are the same for its whole batch.",
-    SeededBy.MICROBATCH: "A resume is exact, but they differ with the replicas and microbatches.",
-}
 
 
 def about_the_model(
@@ -31,27 +28,53 @@ def about_the_model(
     else:
         yield from _about_unused_training_code(network.model)
 
-    if has_microbatches and network.uses_microbatch_statistics:
-        yield (
-            f"BatchNorm sees microbatches of {microbatch_size}, not the whole batch, so "
-            "results depend on that size. With norm = 'group' or 'frozen' they do not."
-        )
-    elif cluster.replicas > 1 and network.uses_replica_statistics:
-        yield (
-            "BatchNorm sees one replica's share of each batch, so results depend on the number of "
-            "replicas. See docs/guarantees.md."
-        )
-    if has_microbatches and network.custom_statistics:
-        yield (
-            f"The model updates {abridged(network.custom_statistics, 3)} from each microbatch of "
-            f"{microbatch_size}, so results depend on that size."
-        )
-
     yield from _about_random_ops(network)
     if names := list(network.info.untracked_variables):
         yield (
             f"This run was begun without the variables {abridged(names, 5)}, which are neither "
             "trained nor saved. A new run would train them."
+        )
+
+
+def about_virtual_batches(planner: MicrobatchPlanner, option: MicrobatchOption) -> Iterator[str]:
+    """Yields what the virtual batch decides, and what it costs on this hardware."""
+    network = planner.network
+    settings = planner.settings
+    size = settings.virtual_batch_size
+    layout = option.layout
+    is_divided = option.microbatch_size < settings.global_batch_size
+    if size is None and is_divided and network.looks_across_examples:
+        yield (
+            "This run began without virtual batches, so the model sees one microbatch at a time, "
+            "and results depend on the replicas and the microbatch size. A new run's would not."
+        )
+    if layout is None:
+        return
+
+    parts = []  # What sees examples together.
+    if network.batch_norms():
+        parts.append("BatchNorm")
+    elif network.training_facts.mixing_op:
+        parts.append(f"the step (at {network.training_facts.mixing_op})")
+    if layout.input_works_on_batches:
+        parts.append("input_fn")
+    if parts and layout.count > 1:
+        yield (
+            f"Virtual batches of {size} examples go through {' and '.join(parts)} together. "
+            f"With VIRTUAL_BATCH_SIZE = {layout.global_batch_size} it is all of them, as in fit."
+        )
+    limit = settings.microbatch_size
+    if isinstance(limit, int) and option.microbatch_size > limit:
+        yield (
+            f"A replica holds {option.microbatch_size} examples at once, and not {limit}, since "
+            f"the model sees them together. To hold fewer, start a run with VIRTUAL_BATCH_SIZE = "
+            f"{planner.largest_virtual_batch_within(limit)}."
+        )
+    elif layout.copies > 1:
+        yield (
+            f"A virtual batch of {size} must be whole on a replica, so {layout.copies} replicas "
+            "repeat each other's work. To avoid that, start a run with VIRTUAL_BATCH_SIZE = "
+            f"{planner.largest_virtual_batch_within(layout.virtual_batch_size)}."
         )
 
 
@@ -76,11 +99,6 @@ def _about_the_adapters_step(network: Network, has_microbatches: bool) -> Iterat
             "Microbatches make an embedding's gradient dense. An optimizer that clips it "
             "slice by slice then gives slightly other weights than without MICROBATCH_SIZE."
         )
-    if network.training_facts.divides_loss_by_batch_sum:
-        yield (
-            "The loss is divided by a sum over the examples that one replica holds at once, so "
-            "results depend on the topology: on the number of replicas, and on MICROBATCH_SIZE."
-        )
 
 
 def _about_unused_training_code(model: Any) -> Iterator[str]:
@@ -104,15 +122,15 @@ def _about_random_ops(network: Network) -> Iterator[str]:
             f"The model draws random numbers ({', '.join(unseeded)}) that no checkpoint holds, so "
             "a resumed run will not match an unbroken one exactly."
         )
-    random_ops = [op for op in network.training_facts.random_ops if not op.is_seed]
-    for seeded_by, effect in _EFFECT_OF_SEEDING.items():
-        if names := [op.name for op in random_ops if op.seeded_by is seeded_by]:
-            yield f"Some random numbers ({abridged(names, 3)}) belong to no example. {effect}"
+    random_ops = network.training_facts.random_ops
+    if names := [op.name for op in random_ops if op.seeded_by is SeededBy.STEP and not op.is_seed]:
+        yield (
+            f"Some random numbers ({abridged(names, 3)}) belong to no example. They follow the "
+            "step, and are the same for its whole batch."
+        )
 
 
-def about_the_input(
-    training_input: TaskInput, settings: Settings, cluster: Cluster
-) -> Iterator[str]:
+def about_the_input(training_input: TaskInput, cluster: Cluster) -> Iterator[str]:
     """Yields what keeps the input from repeating exactly, and how images are decoded."""
     task_name = type(training_input.task).__name__
     if unseeded := training_input.unseeded_ops:
@@ -131,11 +149,6 @@ def about_the_input(
         yield (
             f"{task_name}.input_fn gives every worker the same examples, so Lockstep shares them "
             "out."
-        )
-    if settings.input.service:
-        yield (
-            "With the tf.data service, batches arrive in no fixed order, and a lost service worker "
-            "or a resume can skip or repeat some examples. See docs/distribution.md."
         )
     if decoder := training_input.describe_image_decoding(cluster.remote_input):
         yield f"Images are prepared by {decoder}."

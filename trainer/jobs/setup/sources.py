@@ -138,8 +138,6 @@ def open_sources(
             f"--holdout_by is '{options.holdout_by}', but nothing is held out, since there is "
             "other validation data or --holdout is 0. Drop it."
         )
-    if options.mix and settings.input.service:
-        raise UserError("The tf.data service cannot keep the shares of --mix. Drop one of the two.")
     train = sources.train
     if (
         train

@@ -14,6 +14,7 @@ from trainer.cluster import workers
 from trainer.cluster.coordination import Cluster
 from trainer.cluster.signals import StopRequest
 from trainer.cluster.strategy import Hardware, connect
+from trainer.engine import determinism
 from trainer.engine.evaluation import intervals
 from trainer.engine.evaluation.aggregation import Evaluation
 from trainer.engine.hooks import Hook, HookRunner, name_hooks
@@ -103,7 +104,11 @@ def train(
     """
     folder = record.resolve_model_dir(model_dir)
     named_hooks = name_hooks(hooks)
+    if settings.bitwise:
+        determinism.fix_thread_count()
     cluster = connect(hardware)
+    if settings.bitwise and cluster.device == "CPU":
+        determinism.require_fixed_thread_count()
     say(announcements.describe_hardware(cluster))
 
     with contextlib.ExitStack() as stack:

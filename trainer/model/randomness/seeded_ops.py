@@ -36,7 +36,7 @@ class SeededBy(enum.Enum):
 
     EXAMPLE = enum.auto()
     STEP = enum.auto()  # It has no batch axis, and is the same on every replica and microbatch.
-    MICROBATCH = enum.auto()  # The run then depends on the replicas and the microbatch size.
+    MICROBATCH = enum.auto()  # The step then looks across examples, and gets virtual batches.
 
 
 @dataclasses.dataclass

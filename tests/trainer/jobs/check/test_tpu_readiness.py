@@ -71,7 +71,7 @@ def test_input_runs_in_another_process_and_the_step_compiles_in_bfloat16(
         pipeline.Plan(assembly.sources.validation, 4, training=False),
     ):
         plan = dataclasses.replace(plan, is_remote=True)
-        dataset = pipeline.finish(task.input_fn(pipeline.ONLY_HOST, plan), pipeline.ONLY_HOST, plan)
+        dataset = pipeline.finish(task.input_fn(pipeline.ONLY_HOST, plan), plan)
         assert all(spec.shape.is_fully_defined() for spec in tf.nest.flatten(dataset.element_spec))
         graph, batch = dataset._as_serialized_graph().numpy(), next(iter(dataset))
         assert b"PyFunc" not in graph

@@ -1,0 +1,104 @@
+"""Every recipe, and Model Garden's ResNet and RetinaNet, with BatchNorm live."""
+
+import dataclasses
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import trainer
+from tests import gardens, samples, two_workers
+from tests.isolated.test_tpu import RECIPES
+from tests.virtual_batches import by_the_definition
+from trainer import testing
+from trainer.cli import config
+from trainer.store.checkpoints import WEIGHTS
+
+pytestmark = pytest.mark.long
+
+RATE = 1e-4
+SGD = trainer.Optimization("sgd", RATE, "constant", warmup=0, momentum=0.0, weight_decay=0.0)
+ADAMW = trainer.Optimization("adamw", 1e-3, weight_decay=0.01, clip_norm=1.0, ema_decay=0.9)
+EXPERIMENTS = ["resnet_imagenet", "retinanet_resnetfpn_coco"]
+MIXING = {f"ImageClassification.{name}": 1.0 for name in ("mixup", "cutmix", "rand_augment")}
+JOBS = {
+    **{
+        name: (name.split()[0], data, bindings | {"PRETRAINED": None})
+        for name, (data, bindings) in RECIPES.items()
+    },
+    **{
+        name: ("garden.gin", None, {"EXPERIMENT": name, "OVERRIDES": gardens.small(name)})
+        for name in EXPERIMENTS
+    },
+}
+
+
+def parsed(name, **changes):
+    recipe, _, bindings = JOBS[name]
+    if changes.get("bitwise") and name == "classify_small.gin":
+        bindings = bindings | MIXING
+    job = config.parse([recipe], [f"{key}={value!r}" for key, value in bindings.items()])
+    common = {"global_batch_size": 16, "virtual_batch_size": 8, "eval_every": None}
+    return job.task(), dataclasses.replace(job.settings(), **common | changes)
+
+
+def train(folder, name, data, changes, replicas=None, stop_at=None):
+    def stop(event):
+        if event.kind == "loop" and event.step == stop_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    task, settings = parsed(name, **changes)
+    trainer.train(task, data, folder, settings, hardware=trainer.Hardware(replicas), hooks=[stop])
+
+
+def train_as_a_worker(index, folder, *arguments):
+    train(folder, *arguments)
+
+
+def data_of(name, request, tmp_path):
+    _, fixture, _ = JOBS[name]
+    return str(request.getfixturevalue(fixture) if fixture else gardens.write_data(name, tmp_path))
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_ten_steps_equal_a_plain_loop_over_virtual_batches(name, request, tmp_path, lockstep):
+    data = data_of(name, request, tmp_path)
+    changes = {"train_steps": 10, "optimization": SGD}
+    task, settings = parsed(name, **changes)
+    parts = testing._assemble_copy(task, data, settings)
+    initial = testing._weights_of(parts)
+    expected = by_the_definition(parts, steps=10, rate=RATE)
+    assert max(np.abs(initial[key] - expected[key]).max() for key in initial) > 2e-4
+
+    train(tmp_path / "one", name, data, changes)
+    train(tmp_path / "microbatches", name, data, changes | {"microbatch_size": 8})
+    train(tmp_path / "two", name, data, changes, replicas=2)
+    assert two_workers.run_alone(train, str(tmp_path / "four"), name, data, changes, 4) == 0
+    statuses, logs = two_workers.run(train_as_a_worker, tmp_path / "workers", name, data, changes)
+    assert statuses == [0, 0], logs
+    for run in ("one", "microbatches", "two", "four", "workers"):
+        saved = samples.saved(tmp_path / run)
+        for key, values in expected.items():
+            actual = saved[WEIGHTS + key]
+            np.testing.assert_allclose(actual, values, 1e-4, 1e-4, err_msg=f"{run}: {key}")
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_bitwise_runs_are_equal_through_a_resume_on_other_hardware(name, request, tmp_path):
+    data = data_of(name, request, tmp_path)
+    changes = {
+        "train_steps": 200,
+        "global_batch_size": 8,
+        "virtual_batch_size": 2,
+        "steps_per_loop": 20,
+        "checkpoint_every": 40,
+        "optimization": ADAMW,
+        "bitwise": True,
+    }
+    whole, broken = str(tmp_path / "whole"), str(tmp_path / "broken")
+    assert two_workers.run_alone(train, whole, name, data, changes) == 0
+    assert two_workers.run_alone(train, broken, name, data, changes, 4, 140) == -signal.SIGKILL
+    statuses, logs = two_workers.run(train_as_a_worker, broken, name, data, changes)
+    assert statuses == [0, 0] and "Resuming" in logs[0], logs
+    samples.assert_same_bits(whole, broken)
