@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from data_io.sources.options import InputOptions
     from data_io.sources.tfrecord.schemas import RecordFields
     from trainer.cluster.strategy import Hardware, connect
-    from trainer.engine.hooks import After, Event
-    from trainer.engine.plateau import ReduceOnPlateau
+    from trainer.engine.hooks.calls import After, Event
+    from trainer.engine.hooks.plateau import ReduceOnPlateau
     from trainer.jobs.check.checks import check
     from trainer.jobs.evaluate.evaluation import evaluate
     from trainer.jobs.evaluate.loading import load
@@ -53,15 +53,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    "After": "trainer.engine.hooks",
+    "After": "trainer.engine.hooks.calls",
     "DataOptions": "data_io.dataset",
-    "Event": "trainer.engine.hooks",
+    "Event": "trainer.engine.hooks.calls",
     "Group": "trainer.settings",
     "Hardware": "trainer.cluster.strategy",
     "InputOptions": "data_io.sources.options",
     "Optimization": "trainer.settings",
     "Outcome": "trainer.jobs.train.training",
-    "ReduceOnPlateau": "trainer.engine.plateau",
+    "ReduceOnPlateau": "trainer.engine.hooks.plateau",
     "RecordFields": "data_io.sources.tfrecord.schemas",
     "Settings": "trainer.settings",
     "StorageError": "data_io.base.errors",

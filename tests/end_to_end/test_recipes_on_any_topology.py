@@ -22,9 +22,10 @@ SGD = trainer.Optimization("sgd", RATE, "constant", warmup=0, momentum=0.0, weig
 ADAMW = trainer.Optimization("adamw", 1e-3, weight_decay=0.01, clip_norm=1.0, ema_decay=0.9)
 EXPERIMENTS = ["resnet_imagenet", "retinanet_resnetfpn_coco"]
 MIXING = {f"ImageClassification.{name}": 1.0 for name in ("mixup", "cutmix", "rand_augment")}
+WITHOUT_DOWNLOADS = {name: {"PRETRAINED": None} for name in RECIPES if name.startswith("finetune")}
 JOBS = {
     **{
-        name: (name.split()[0], data, bindings | {"PRETRAINED": None})
+        name: (name.split()[0], data, bindings | WITHOUT_DOWNLOADS.get(name, {}))
         for name, (data, bindings) in RECIPES.items()
     },
     **{

@@ -17,8 +17,8 @@ from data_io.sources.options import InputOptions
 from data_io.sources.tfrecord.schemas import RecordFields
 from tasks.base import Task
 from trainer.cli.gin_files import Binding, Script
-from trainer.engine.hooks import After, Hook
-from trainer.engine.plateau import ReduceOnPlateau
+from trainer.engine.hooks.calls import After, Hook
+from trainer.engine.hooks.plateau import ReduceOnPlateau
 from trainer.internals import gin_registry
 from trainer.settings import Group, Optimization, Settings
 

@@ -23,12 +23,12 @@ from trainer.engine.loss_reduction import (
     WholeBatchReduction,
 )
 from trainer.engine.optim.loss_scale import LossScale, scaled
-from trainer.engine.summation import Contribution, FixedPointSummation, Summation
+from trainer.engine.summation import Contribution, FixedPointSummation, Summands, Summation
 from trainer.model import variables
 from trainer.model.layers import batch_norm
 from trainer.model.network import Network
 from trainer.model.objectives import ResolvedObjective
-from trainer.model.scores import score_batch
+from trainer.model.scores import Score, score_batch
 
 
 @dataclasses.dataclass
@@ -49,8 +49,8 @@ class GradientMethod(abc.ABC):
         objectives: Sequence[ResolvedObjective],
         batch: Batch,
         global_values: GlobalBatchValues | None = None,
-    ) -> Contribution:
-        """Returns the contribution of `batch`. Call it within `strategy.run`.
+    ) -> Summands:
+        """Returns the contribution of `batch`, ready to be added. Call it within `strategy.run`.
 
         Args:
             objectives: Those whose variables get a gradient.
@@ -68,8 +68,11 @@ class GradientMethod(abc.ABC):
         ):
             yield
 
-    def _statistics(self, batch_fraction: float) -> list[tf.Tensor]:
-        return [variable.read_value() * batch_fraction for variable in self.summation.statistics]
+    def _contribution(
+        self, gradients: dict[str, tf.Tensor], metrics: dict[str, Score], batch_fraction: float
+    ) -> Summands:
+        statistics = [each.read_value() * batch_fraction for each in self.summation.statistics]
+        return self.summation.encode(Contribution(gradients, metrics, statistics))
 
 
 class TapeGradients(GradientMethod):
@@ -80,7 +83,7 @@ class TapeGradients(GradientMethod):
         objectives: Sequence[ResolvedObjective],
         batch: Batch,
         global_values: GlobalBatchValues | None = None,
-    ) -> Contribution:
+    ) -> Summands:
         network = self.network
         reduction = self.reduction
         loss_scale = self.loss_scale.factor()
@@ -114,7 +117,7 @@ class TapeGradients(GradientMethod):
                 gradients.update(zip(objective.variables, computed, strict=True))
 
         metrics = {**scores.logged(), "loss": sum(terms.values(), model_loss)}
-        return Contribution(gradients, metrics, self._statistics(batch_fraction))
+        return self._contribution(gradients, metrics, batch_fraction)
 
 
 class AdapterGradients(GradientMethod):
@@ -129,7 +132,7 @@ class AdapterGradients(GradientMethod):
         objectives: Sequence[ResolvedObjective],
         batch: Batch,
         global_values: GlobalBatchValues | None = None,
-    ) -> Contribution:
+    ) -> Summands:
         network = self.network
         loss_scale = self.loss_scale.factor()
         batch_fraction = batch.tags.shape[0] / self.global_batch_size
@@ -149,7 +152,7 @@ class AdapterGradients(GradientMethod):
         if tf.is_tensor(factor) or factor != 1:
             gradients = {name: scaled(gradient, factor) for name, gradient in gradients.items()}
         metrics = scores.logged() | scores.terms
-        return Contribution(gradients, metrics, self._statistics(batch_fraction))
+        return self._contribution(gradients, metrics, batch_fraction)
 
 
 def choose_gradient_method(

@@ -19,7 +19,7 @@ from trainer.cluster.signals import StopRequest
 from trainer.engine import background
 from trainer.engine.evaluation.aggregation import Evaluation
 from trainer.engine.evaluation.eval_step import EvalOutput
-from trainer.engine.hooks import END, EVALUATION, LOOP, SAVE, HookRunner
+from trainer.engine.hooks.calls import END, EVALUATION, LOOP, SAVE, HookRunner
 from trainer.engine.loop_schedule import LoopSchedule
 from trainer.engine.profiling import Profiler
 from trainer.engine.run_log import RunLog

@@ -67,12 +67,9 @@ class Microbatches:
             next_batch: Gives each replica its next microbatch. If the network `reuses_batches`, it
                 gives all of the replica's examples of this step, each time.
         """
-        method = self._method
-
-        @self._compiled
-        def compute_gradients(batch: Batch, values: GlobalBatchValues | None = None) -> Summands:
-            return method.summation.encode(method.compute_gradients(objectives, batch, values))
-
+        compute_gradients = self._compiled(
+            functools.partial(self._method.compute_gradients, objectives)
+        )
         if not self._accumulates:
             return ReplicaCall(compute_gradients, (next_batch(),))
 

@@ -255,11 +255,12 @@ class Evaluator(orbit.AbstractEvaluator):
         self._steps_per_loop = min(steps_per_loop, _MAX_EVAL_STEPS_PER_LOOP)
         self._dataset = None
         self.feed = inspect_input(task, plan)
+        self.source = self.feed.source if self.feed else None
+        # This makes the host's metrics, so it must come before any trace within the strategy.
+        self._aggregator = Aggregator(task, network, self.source, global_batch_size)
         self._batching = batching.Batching(plan)
         if self.feed:
             self._batching = batching.choose_batching(self.feed, network, strategy)
-        self.source = self.feed.source if self.feed else None
-        self._aggregator = Aggregator(task, network, self.source, global_batch_size)
         self._step = tf.function(self._gathered_step)
         self._loop = deterministic(network.is_bitwise)(on_devices(strategy, self._eval_loop))
 

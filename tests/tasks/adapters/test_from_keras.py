@@ -176,17 +176,18 @@ def tagger(library):
 
 
 @pytest.mark.parametrize("library", [keras, pytest.param(tf_keras, marks=pytest.mark.long)])
-def test_masks_reach_the_metrics_and_a_loss_by_token_is_said_to_depend_on_topology(
+def test_masks_reach_the_metrics_and_a_loss_by_token_is_taken_over_virtual_batches(
     library, tmp_path, capsys
 ):
     words = RNG.integers(1, 9, (24, 5)) * (np.arange(5) < RNG.integers(1, 6, (24, 1)))
     data, some = {"x": words, "y": words % 3}, {"x": words[:11], "y": words[:11] % 3}
+    settings = dataclasses.replace(SETTINGS, virtual_batch_size=4)
     outcome = trainer.train(
-        tasks.from_keras(lambda: tagger(library)), data, tmp_path, SETTINGS, eval_data=some
+        tasks.from_keras(lambda: tagger(library)), data, tmp_path, settings, eval_data=some
     )
     right = np.argmax(outcome.model(some["x"]), -1) == some["y"]
     assert outcome.metrics["accuracy"] == pytest.approx(right[some["x"] > 0].mean())
-    assert "depend on the topology" in capsys.readouterr().err
+    assert "go through the step" in capsys.readouterr().err
 
 
 def test_float16_gradients_are_scaled_while_they_are_taken():

@@ -247,15 +247,17 @@ def test_a_counter_in_a_layer_counts_steps_and_not_microbatches():
     assert testing.weights_after(task, line_data(), microbatches=4)["cooling/calls"] == 3
 
 
-def test_a_run_names_statistics_and_methods_that_it_cannot_honour(tmp_path, capsys):
+def test_a_run_names_what_sees_examples_together_and_methods_that_it_does_not_call(
+    tmp_path, capsys
+):
     class Own(tf_keras.Sequential):
         def train_step(self, data):
             raise AssertionError
 
     task = Regress(lambda: Own([tf_keras.Input([3]), Centred(name="c"), tf_keras.layers.Dense(1)]))
-    trainer.train(task, line_data(), tmp_path, Settings(1, global_batch_size=8, microbatch_size=4))
+    trainer.train(task, line_data(), tmp_path, Settings(1, global_batch_size=16))
     printed = capsys.readouterr().err
-    assert "updates c/centre from each microbatch of 4" in printed
+    assert "Virtual batches of 8 examples go through the step" in printed
     assert "own `train_step` will not be called" in printed
 
 

@@ -105,7 +105,7 @@ def step_functions(assembly: Assembly) -> dict[str, StepFunction]:
 
     def training(batch: Batch) -> steps.StepResult:
         for objectives in network.update_groups:
-            summands = summation.encode(method.compute_gradients(objectives, batch))
+            summands = method.compute_gradients(objectives, batch)
             result = steps.train_step(assembly.state, objectives, lambda: summands, summation)  # noqa: B023
         return result
 

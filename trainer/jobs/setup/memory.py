@@ -16,7 +16,7 @@ from trainer.cluster.coordination import Cluster
 from trainer.cluster.placement import on_devices
 from trainer.engine.gradients import choose_gradient_method
 from trainer.engine.input.task_input import TaskInput
-from trainer.engine.summation import Contribution
+from trainer.engine.summation import Summands
 from trainer.jobs.setup.virtual_batches import MicrobatchPlanner
 from trainer.model.building import build_model
 from trainer.model.network import Network, trace_network
@@ -163,7 +163,7 @@ def step_meter(
         jit_compile=settings.xla or device == "TPU",
     )
 
-    def on_first_device(batch: Batch) -> Contribution:
+    def on_first_device(batch: Batch) -> Summands:
         with tf.device(device_name):
             return step(batch)
 
@@ -173,8 +173,7 @@ def step_meter(
         if bytes_before is not None:
             tf.config.experimental.reset_memory_stats(device_name)
         try:
-            # Reading the loss waits for the device.
-            float(run_step(blank_batch(spec, size)).metrics["loss"])  # type: ignore[arg-type]
+            run_step(blank_batch(spec, size)).others.numpy()  # Reading waits for the device.
         except tf.errors.ResourceExhaustedError:
             return None
         if bytes_before is None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from trainer.cluster.coordination import Cluster
 from trainer.engine.evaluation import intervals
-from trainer.engine.hooks import describe_rate_adjustments
+from trainer.engine.hooks.calls import describe_rate_adjustments
 from trainer.engine.loop import Loop
 from trainer.jobs.setup.assembly import Assembly
 from trainer.store.progress import Progress

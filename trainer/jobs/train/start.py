@@ -8,8 +8,8 @@ from data_io.base.optional import with_defaults
 from data_io.base.splits import VALIDATION
 from tasks.base import Task
 from tasks.protocols import KerasMetrics
-from trainer.engine.hook_states import match_states_to_hooks
-from trainer.engine.hooks import Hook, refuse_evaluation_hooks
+from trainer.engine.hooks.calls import Hook, refuse_evaluation_hooks
+from trainer.engine.hooks.states import match_states_to_hooks
 from trainer.engine.input import own_input
 from trainer.engine.runners import Evaluator
 from trainer.jobs.setup import agreement, memory

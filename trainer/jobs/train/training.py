@@ -17,7 +17,7 @@ from trainer.cluster.strategy import Hardware, connect
 from trainer.engine import determinism
 from trainer.engine.evaluation import intervals
 from trainer.engine.evaluation.aggregation import Evaluation
-from trainer.engine.hooks import Hook, HookRunner, name_hooks
+from trainer.engine.hooks.calls import Hook, HookRunner, name_hooks
 from trainer.engine.input import file_caches
 from trainer.engine.input.resumable_iterator import ResumableIterator
 from trainer.engine.loop import Loop

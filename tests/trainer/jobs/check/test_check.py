@@ -53,14 +53,13 @@ def planted(*middle, **members):
     return task
 
 
-def token_mean(targets, outputs):
-    tokens = 1 + 5 * tf.cast(targets > 3, tf.float32)
-    return {"per_token": tokens * (outputs[:, 0] - targets) ** 2 / tf.reduce_mean(tokens)}
+@tf.custom_gradient
+def with_centred_gradient(x):
+    return tf.identity(x), lambda gradient: gradient - tf.reduce_mean(gradient, 0)
 
 
-def contrastive(targets, outputs):
-    logits = outputs @ tf.transpose(outputs[:, ::-1])
-    return {"nce": tf.nn.sparse_softmax_cross_entropy_with_logits(tf.range(len(logits)), logits)}
+def over_the_size(targets, outputs):
+    return {"error": (outputs[:, 0] - targets) ** 2 / outputs.shape[0]}
 
 
 def in_python(example, seed):
@@ -77,12 +76,11 @@ class SeeksTooFar(Regress):
 
 UNEVEN = {"microbatches", "replicas"}
 FAULTS = {
-    "token mean": (lambda: planted(losses=token_mean), UNEVEN, "The loss term 'per_token' depends"),
-    "contrastive": (lambda: planted(losses=contrastive), UNEVEN, "The loss term 'nce' depends"),
+    "size": (lambda: planted(losses=over_the_size), UNEVEN, "a use of the batch's size"),
     "centring": (
-        lambda: planted(lambda: layers.Lambda(lambda x: x - tf.reduce_mean(x, 0), name="centre")),
+        lambda: planted(lambda: layers.Lambda(with_centred_gradient)),
         UNEVEN,
-        "The layer 'centre' (Lambda) depends",
+        "a custom gradient that mixes examples",
     ),
     "rounding": (
         lambda: planted(lambda: layers.Lambda(tf.round)),
@@ -109,7 +107,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", samples.only_quick(FAULTS, "contrastive"))
+@pytest.mark.parametrize("name", samples.only_quick(FAULTS, "size"))
 def test_a_planted_fault_fails_its_checks_with_its_cause(name):
     make, expected, cause = FAULTS[name]
     found = trainer.check(make, None if name == "own input" else DATA, trainer.Settings(100))
@@ -138,7 +136,7 @@ def test_rounding_at_a_minimum_is_no_fault():
         (0.1, None, "A microbatch of 48 needs 5,154 MB.* That is the whole batch"),
         (1.2, None, "A microbatch of 12 needs .* use it or 4 chips"),
         (1.2, 16, "MICROBATCH_SIZE 16 does not fit"),
-        (17, None, "Not one example fits"),
+        (17, None, "No microbatch fits"),
     ],
 )
 def test_the_largest_microbatch_that_a_compiler_fits_on_a_chip_is_found(

@@ -86,9 +86,8 @@ def test_input_runs_in_another_process_and_the_step_compiles_in_bfloat16(
     def replica_steps(batch):
         scored = eval_step(task, network, batch)
         method, objectives = choose_gradient_method(task, network, 4), network.objectives
-        result = steps.train_step(
-            assembly.state, objectives, lambda: method.compute_gradients(objectives, batch)
-        )
+        summands = method.compute_gradients(objectives, batch)
+        result = steps.train_step(assembly.state, objectives, lambda: summands, method.summation)
         return tf.nest.flatten(result), scored
 
     before = [weight.numpy() for weight in network.trainable.values()]

@@ -42,7 +42,7 @@ def test_auto_stays_in_its_budget_and_trains_as_that_size_would(shapes, tmp_path
     size, peak = map(int, re.search(r"chose (\d+), which peaks at (\d+) MB", printed).groups())
     assert 1 < size < 32
     assert peak <= 16
-    assert printed.count("BatchNorm sees microbatches") == 1
+    assert printed.count("go through BatchNorm together") == 1
     run("fixed", MICROBATCH_SIZE=size)
     samples.assert_same_bits(tmp_path / "auto", tmp_path / "fixed")
 

@@ -1,0 +1,1 @@
+"""Users' functions that the loop calls, their saved state, and the hooks that come with it."""
