@@ -27,33 +27,41 @@ def by_the_definition(parts, steps, rate=RATE):
     others = [v for name, v in network.variables.items() if name not in network.trainable]
 
     @tf.function
-    def gradients_of(batch):
+    def run(batch):
+        """Gives an adapter's gradients, or else the loss terms of each example."""
         with network.seeding(batch, training=True, global_batch_size=size):  # For dropout's masks.
             if network.adapter:
                 pairs = network.run_adapter_step(batch, training=True).gradients
                 gradients = {identity(variable): gradient for gradient, variable in pairs}
                 return [tf.convert_to_tensor(gradients[identity(weight)]) for weight in weights]
-            with tf.GradientTape() as tape:
-                outputs = network(batch.features, training=True)
-                terms = score_batch(parts.task, batch, outputs).terms.values()
-                assert not any(isinstance(term, WeightedSum) for term in terms)
-                loss = sum(map(tf.reduce_mean, [*terms, *network.model.losses]))
-            return tape.gradient(loss, weights, unconnected_gradients="zero")
+            outputs = network(batch.features, training=True)
+            return [*score_batch(parts.task, batch, outputs).terms.values(), *network.model.losses]
+
+    def mean_of(*terms):
+        if isinstance(terms[0], WeightedSum):
+            totals, term_weights = zip(*terms, strict=True)
+            return tf.math.divide_no_nan(tf.reduce_sum(totals), tf.reduce_sum(term_weights))
+        return tf.reduce_mean(terms)
 
     in_order_of_position = dataclasses.replace(parts.plan(), batch_size=size, layout=None)
     for batch in on_one_host(parts.task, in_order_of_position).take(steps):
         before = [variable.numpy() for variable in others]
-        gradients, after = [], []
-        for nth in range(count):
-            for variable, value in zip(others, before, strict=True):
-                variable.assign(value)
-            virtual_batch = tf.nest.map_structure(lambda rows, nth=nth: rows[nth::count], batch)
-            gradients.append(gradients_of(virtual_batch))
-            after.append([variable.numpy() for variable in others])
+        results, after = [], []
+        with tf.GradientTape(watch_accessed_variables=not network.adapter) as tape:
+            for nth in range(count):
+                for variable, value in zip(others, before, strict=True):
+                    variable.assign(value)
+                results.append(run(tf.nest.map_structure(lambda x, n=nth: x[n::count], batch)))
+                after.append([variable.numpy() for variable in others])
+            means = list(map(mean_of, *results))
+        if network.adapter:
+            gradients = [np.mean(each, axis=0) for each in zip(*results, strict=True)]
+        else:
+            gradients = tape.gradient(means, weights, unconnected_gradients="zero")
         for variable, *values in zip(others, *after, strict=True):
             variable.assign(np.mean(values, axis=0).astype(values[0].dtype))
-        for weight, *values in zip(weights, *gradients, strict=True):
-            weight.assign_sub(rate * np.mean(values, axis=0))
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.assign_sub(rate * tf.convert_to_tensor(gradient))
         network.step.assign_add(1)
     return {name: variable.numpy() for name, variable in network.variables.items()}
 

@@ -1,7 +1,5 @@
 """Every recipe, and Model Garden's ResNet and RetinaNet, with BatchNorm live."""
 
-import dataclasses
-import os
 import signal
 
 import numpy as np
@@ -9,52 +7,16 @@ import pytest
 
 import trainer
 from tests import gardens, samples, two_workers
-from tests.isolated.test_tpu import RECIPES
+from tests.recipes import JOBS, parsed, train, train_as_a_worker
 from tests.virtual_batches import by_the_definition
 from trainer import testing
-from trainer.cli import config
 from trainer.store.checkpoints import WEIGHTS
 
 pytestmark = pytest.mark.long
 
-RATE = 1e-4
+RATE = 1e-3
 SGD = trainer.Optimization("sgd", RATE, "constant", warmup=0, momentum=0.0, weight_decay=0.0)
 ADAMW = trainer.Optimization("adamw", 1e-3, weight_decay=0.01, clip_norm=1.0, ema_decay=0.9)
-EXPERIMENTS = ["resnet_imagenet", "retinanet_resnetfpn_coco"]
-MIXING = {f"ImageClassification.{name}": 1.0 for name in ("mixup", "cutmix", "rand_augment")}
-WITHOUT_DOWNLOADS = {name: {"PRETRAINED": None} for name in RECIPES if name.startswith("finetune")}
-JOBS = {
-    **{
-        name: (name.split()[0], data, bindings | WITHOUT_DOWNLOADS.get(name, {}))
-        for name, (data, bindings) in RECIPES.items()
-    },
-    **{
-        name: ("garden.gin", None, {"EXPERIMENT": name, "OVERRIDES": gardens.small(name)})
-        for name in EXPERIMENTS
-    },
-}
-
-
-def parsed(name, **changes):
-    recipe, _, bindings = JOBS[name]
-    if changes.get("bitwise") and name == "classify_small.gin":
-        bindings = bindings | MIXING
-    job = config.parse([recipe], [f"{key}={value!r}" for key, value in bindings.items()])
-    common = {"global_batch_size": 16, "virtual_batch_size": 8, "eval_every": None}
-    return job.task(), dataclasses.replace(job.settings(), **common | changes)
-
-
-def train(folder, name, data, changes, replicas=None, stop_at=None):
-    def stop(event):
-        if event.kind == "loop" and event.step == stop_at:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    task, settings = parsed(name, **changes)
-    trainer.train(task, data, folder, settings, hardware=trainer.Hardware(replicas), hooks=[stop])
-
-
-def train_as_a_worker(index, folder, *arguments):
-    train(folder, *arguments)
 
 
 def data_of(name, request, tmp_path):
@@ -70,7 +32,7 @@ def test_ten_steps_equal_a_plain_loop_over_virtual_batches(name, request, tmp_pa
     parts = testing._assemble_copy(task, data, settings)
     initial = testing._weights_of(parts)
     expected = by_the_definition(parts, steps=10, rate=RATE)
-    assert max(np.abs(initial[key] - expected[key]).max() for key in initial) > 2e-4
+    assert max(np.abs(initial[key] - expected[key]).max() for key in initial) > 1e-3
 
     train(tmp_path / "one", name, data, changes)
     train(tmp_path / "microbatches", name, data, changes | {"microbatch_size": 8})

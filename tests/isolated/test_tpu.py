@@ -1,5 +1,7 @@
 """The real runners under a real TPUStrategy."""
 
+import dataclasses
+
 import keras
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from tf_keras import layers
 
 from data_io.sources.arrays.source import ArraySource
 from tests import samples
+from tests.recipes import RECIPES
 from tests.stand_ins import bridge, tpu
 from tests.trainer.engine import test_losses
 from tests.trainer.model.test_any_model import spectral
@@ -17,17 +20,6 @@ from trainer.cluster.strategy import connect
 from trainer.jobs.setup import sources
 from trainer.jobs.setup.assembly import assemble
 
-# Smaller than shipped, with the same kinds of layer and the same optimizers.
-RECIPES = {
-    "arrays.gin": ("arrays", {}),
-    "arrays.gin on a table": ("table", {}),
-    "classify_small.gin": ("shapes", {"small_net.stages": 2}),
-    "classify_resnet50.gin": ("shapes", {"IMAGE_SIZE": 32, "resnet.depth": 10}),
-    "finetune_resnet18.gin": ("shapes", {"IMAGE_SIZE": 32}),
-    "detect.gin": ("voc", {"IMAGE_SIZE": 64, "small_net.depth": 1}),
-    "finetune_detector.gin": ("voc", {"IMAGE_SIZE": 64}),
-    "segment.gin": ("marked", {"IMAGE_SIZE": 32}),
-}
 # Microbatches and averages wrap any model alike, so one recipe has each without the other.
 CASES = [
     ("arrays.gin", 2, 0.9),
@@ -160,7 +152,8 @@ def test_a_customised_step_suits_the_bridge_and_gives_the_results_of_other_repli
         assert outcome(parts(tpu.local_cluster())) == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_tpu_program_merges_batch_statistics_across_its_cores():
+def test_a_tpu_program_of_a_run_without_virtual_batches_merges_statistics_across_its_cores():
     state = with_batch_norm(tpu.local_cluster()).state
+    state.network = dataclasses.replace(state.network, virtual_batch_size=None)
     program = tpu.first_program(tf.function(state.synchronize_statistics))
     assert [op.type for op in program.graph.get_operations()].count("CrossReplicaSum") == 2

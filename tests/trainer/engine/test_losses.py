@@ -259,7 +259,7 @@ def test_a_mistake_in_a_tasks_losses_is_named(task, message):
 
 
 def test_the_helpers_fail_for_a_task_that_breaks_a_promise():
-    by_count = with_losses(lambda y, out: {"x": tf.reduce_sum(out**2, 1) / out.shape[0]})
+    by_count = with_losses(lambda y, out: {"x": tf.reduce_sum(out**2, 1) / out.shape[0] ** 0.5})
     with pytest.raises(
         AssertionError, match="On 1 replicas x 4 microbatches, dense/kernel differs"
     ):

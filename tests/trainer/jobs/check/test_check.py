@@ -59,7 +59,7 @@ def with_centred_gradient(x):
 
 
 def over_the_size(targets, outputs):
-    return {"error": (outputs[:, 0] - targets) ** 2 / outputs.shape[0]}
+    return {"error": (outputs[:, 0] - targets) ** 2 / outputs.shape[0] ** 0.5}
 
 
 def in_python(example, seed):
