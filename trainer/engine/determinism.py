@@ -39,8 +39,10 @@ def deterministic(is_bitwise: bool) -> Generator[None, None, None]:
     with contextlib.ExitStack() as stack:
         if is_bitwise:
             stack.enter_context(tf_tracing.adding_in_order())
-            # This optimizer regroups sums, in ways that depend on the graph around them.
-            stack.enter_context(tf_runtime.graph_optimizer_options(arithmetic_optimization=False))
+            # These regroup sums and fuse ops, in ways that depend on the graph around them.
+            stack.enter_context(
+                tf_runtime.graph_optimizer_options(arithmetic_optimization=False, remapping=False)
+            )
             if tf.config.get_visible_devices("GPU"):
                 stack.enter_context(tf_runtime.op_determinism())
         yield

@@ -38,6 +38,7 @@ class TrainState:
         optimization: Optimization,
         total_steps: int,
         optimization_by_objective: Mapping[str, Optimization] | None = None,
+        passes_slices_unchanged: bool = False,
     ) -> None:
         """Creates the optimizers' variables, and starts the averages at the network's weights.
 
@@ -50,7 +51,13 @@ class TrainState:
         options = _options_by_objective(network, optimization, optimization_by_objective or {})
         with strategy.scope():
             self.updaters = {
-                objective.name: Updater(objective, network, options[objective.name], total_steps)
+                objective.name: Updater(
+                    objective,
+                    network,
+                    options[objective.name],
+                    total_steps,
+                    passes_slices_unchanged,
+                )
                 for objective in network.objectives
             }
             self.loss_scale = LossScale()

@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 from keras.src.random import seed_generator
 from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager import def_function
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops import gen_math_ops
@@ -116,11 +117,15 @@ def watching_ops(replace: Callable[[tf.Operation], Sequence[tf.Tensor] | None]) 
     def callback(op_type: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
         return replace(outputs[0].op) if outputs and tf.is_symbolic_tensor(outputs[0]) else None
 
+    # Replicas' threads start with one and the same list, and each callback undoes the one before.
+    thread_state = eager_context.context()._thread_local_data
+    shared_callbacks = thread_state.op_callbacks
+    thread_state.op_callbacks = list(shared_callbacks)
     op_callbacks.add_op_callback(callback)
     try:
         yield
     finally:
-        op_callbacks.remove_op_callback(callback)
+        thread_state.op_callbacks = shared_callbacks
 
 
 def calling_functions_through(

@@ -71,6 +71,10 @@ TASKS = {
     "a compiled model": lambda: compiled(keras, "mse"),
     "a compiled RMSE": lambda: compiled(tf_keras, rmse),
     "a layer of one's own": lambda: small(Centered, lambda: tf_keras.layers.Dense(1)),
+    "noise around BatchNorm": lambda: small(
+        *[lambda: tf_keras.layers.GaussianNoise(1.0), tf_keras.layers.BatchNormalization] * 2,
+        lambda: tf_keras.layers.Dense(1),
+    ),
     "renorm": lambda: small(
         lambda: tf_keras.layers.BatchNormalization(renorm=True), lambda: tf_keras.layers.Dense(1)
     ),
@@ -93,12 +97,14 @@ CASES = [  # The task, the virtual batch, the replicas and the microbatches.
     (name, *topology)
     for name in TASKS
     for topology in [(4, 1, 1), (4, 2, 2), (4, 1, 2), (8, 2, 2), (16, 2, 1)]
-    if topology[0] <= 4 or name in ("tf_keras", "Keras 3", "a compiled model")
+    if topology[0] <= 4
+    or name in ("tf_keras", "Keras 3", "a compiled model", "noise around BatchNorm")
 ]
 QUICK = [
     ("tf_keras", 4, 1, 1),
     ("Keras 3", 8, 2, 2),
-    ("a compiled model", 4, 1, 2),
+    ("a compiled model", 16, 2, 1),
+    ("noise around BatchNorm", 16, 2, 1),
     ("a compiled RMSE", 4, 2, 2),
     ("a layer of one's own", 4, 2, 2),
 ]
@@ -126,6 +132,25 @@ def test_replicas_that_repeat_each_others_work_count_it_once(option):
     assert parts.layout.copies == 2
     parts.trainer().train(tf.constant(10))
     assert_close(testing._weights_of(parts), defined_weights(name, 16))
+
+
+def test_an_embedding_that_is_clipped_slice_by_slice_is_the_same_in_microbatches():
+    def build():
+        layers = [
+            tf_keras.layers.Embedding(5, 2),
+            tf_keras.layers.Flatten(),
+            tf_keras.layers.Dense(1),
+        ]
+        model = tf_keras.Sequential([tf_keras.Input([3], dtype="int64"), *layers])
+        model.compile(tf_keras.optimizers.SGD(1.0, clipnorm=0.01), "mse")
+        return model
+
+    data, settings = DATA | {"x": (DATA["x"] > 0).astype(int)}, Settings(3, global_batch_size=16)
+    whole, divided = (
+        testing.weights_after(tasks.from_keras(build), data, settings, microbatches=count)
+        for count in (1, 2)
+    )
+    assert_close(whole, divided)
 
 
 def test_a_model_that_never_looks_across_examples_is_not_divided():

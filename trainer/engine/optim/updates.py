@@ -44,8 +44,11 @@ class Updater:
         network: Network,
         options: Optimization,
         total_steps: int,
+        passes_slices_unchanged: bool = False,
     ) -> None:
         """Creates the optimizer and its variables.
+
+        With `passes_slices_unchanged`, it gets the slices of an embedding's gradient as they came.
 
         Raises:
             UserError: If the optimizer cannot decay weights as the options say.
@@ -54,8 +57,7 @@ class Updater:
         self.options = options
         self.weights = {name: network.trainable[name] for name in objective.variables}
         self._step = network.step
-        # An adapter's own trainer would hand the optimizer an embedding's slices as they came.
-        self._passes_slices_unchanged = network.adapter is not None
+        self._passes_slices_unchanged = passes_slices_unchanged
         self._groups = ParameterGroups(options.groups, total_steps, network.step)
         self._applies_weight_decay = options.optimizer in (*_COUPLED_DECAY, *_DECOUPLED_DECAY)
         self._require_decay_by_group_is_possible()

@@ -217,6 +217,7 @@ def assemble(
         settings.optimization,
         total_steps,
         optimization_by_objective=settings.objectives,
+        passes_slices_unchanged=planner.passes_slices_unchanged,
     )
 
     if cluster.is_chief:

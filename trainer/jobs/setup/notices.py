@@ -55,14 +55,16 @@ def about_virtual_batches(planner: MicrobatchPlanner, option: MicrobatchOption) 
     if network.batch_norms():
         parts.append("BatchNorm")
     elif network.training_facts.mixing_op:
-        parts.append(f"the step (at {network.training_facts.mixing_op})")
+        parts.append("the step")
     if layout.input_works_on_batches:
-        parts.append("input_fn")
+        parts.append("the input's batch operations")
     if parts and layout.count > 1:
         yield (
             f"Virtual batches of {size} examples go through {' and '.join(parts)} together. "
-            f"With VIRTUAL_BATCH_SIZE = {layout.global_batch_size} it is all of them, as in fit."
+            f"For the result of Keras's fit, set VIRTUAL_BATCH_SIZE = {layout.global_batch_size}."
         )
+    if (mixing_op := network.training_facts.mixing_op) and layout.count > 1:
+        yield f"They run one after the other, since {mixing_op} looks across examples."
     limit = settings.microbatch_size
     if isinstance(limit, int) and option.microbatch_size > limit:
         yield (
@@ -73,8 +75,9 @@ def about_virtual_batches(planner: MicrobatchPlanner, option: MicrobatchOption) 
     elif layout.copies > 1:
         yield (
             f"A virtual batch of {size} must be whole on a replica, so {layout.copies} replicas "
-            "repeat each other's work. To avoid that, start a run with VIRTUAL_BATCH_SIZE = "
-            f"{planner.largest_virtual_batch_within(layout.virtual_batch_size)}."
+            "repeat each other's work. A run with VIRTUAL_BATCH_SIZE = "
+            f"{planner.largest_virtual_batch_within(layout.virtual_batch_size)} would use them "
+            "all, and give another result."
         )
 
 
@@ -94,7 +97,8 @@ def _about_overruled_settings(adapter: Adapter, settings: Settings) -> Iterator[
 
 
 def _about_the_adapters_step(network: Network, has_microbatches: bool) -> Iterator[str]:
-    if has_microbatches and network.training_facts.has_sparse_gradients:
+    is_affected = network.training_facts.has_sparse_gradients and not network.virtual_batch_size
+    if has_microbatches and is_affected:
         yield (
             "Microbatches make an embedding's gradient dense. An optimizer that clips it "
             "slice by slice then gives slightly other weights than without MICROBATCH_SIZE."

@@ -73,6 +73,16 @@ class MicrobatchPlanner:
     settings: Settings
     cluster: Cluster
 
+    @property
+    def passes_slices_unchanged(self) -> bool:
+        """Whether an adapter's optimizer gets sparse gradients just as its own trainer gives them.
+
+        Some optimizers clip those otherwise than the dense ones that microbatches add up to. So it
+        is done only for a run that asks for `fit`'s result, and that run has no microbatches.
+        """
+        is_one_batch = self.settings.virtual_batch_size in (None, self.settings.global_batch_size)
+        return is_one_batch and self.network.training_facts.has_sparse_gradients
+
     def options(self) -> dict[int, MicrobatchOption]:
         """By microbatch size, from the smallest up. There is at least one."""
         network = self.network
@@ -101,6 +111,8 @@ class MicrobatchPlanner:
         if virtual_batch_size and self.training_input.works_on_batches:
             input_layout = self._layouts(virtual_batch_size, spans_replicas=True)[-1]
         sizes = divisors(self.settings.replica_batch(self.cluster.replicas))
+        if virtual_batch_size and self.passes_slices_unchanged:
+            sizes = sizes[-1:]
         return {size: MicrobatchOption(size, input_layout) for size in sizes}
 
     def choose(self, limit: int | None, is_size_given: bool, is_resume: bool) -> MicrobatchOption:
@@ -136,7 +148,7 @@ class MicrobatchPlanner:
         smallest = min(self.options())
         is_settable = self.settings.replica_batch(self.cluster.replicas) % smallest == 0
         binding = f"--gin_bindings=VIRTUAL_BATCH_SIZE={self.largest_virtual_batch_within(limit)}"
-        fix = f"or pass {binding}"
+        fix = f"or give it smaller ones, which changes the result: {binding}"
         if is_resume:
             fix = f"or start a new run from this one with Settings.init_from and {binding}"
         return UserError(

@@ -183,17 +183,27 @@ def _pooled_over_replica_group(
     They are exchanged by a sum in which each replica has a row, since that has a gradient on any
     device. Summing squares in their place would lose a small variance around a large mean.
     """
-    context = tf.distribute.get_replica_context()
     with tf_tracing.isolating_replica(is_isolated=False):
-        replica = context.replica_id_in_sync_group
-        own_row = tf.one_hot(replica, layout.replicas, dtype=means.dtype)[:, None, None, None]
-        by_replica = context.all_reduce("sum", own_row * tf.stack([means, variances]))
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+    own_row = tf.one_hot(replica, layout.replicas, dtype=means.dtype)[:, None, None, None]
+    by_replica = _sum_over_replicas(own_row * tf.stack([means, variances]))
 
     groups = np.array([layout.group_of(replica) for replica in range(layout.replicas)])
     members = tf.gather([np.flatnonzero(groups == group).tolist() for group in groups], replica)
     piece_means, piece_variances = tf.unstack(tf.gather(by_replica, members), 2, axis=1)
     mean, variance_of_means = tf.nn.moments(piece_means, [0])
     return mean, tf.reduce_mean(piece_variances, 0) + variance_of_means
+
+
+@tf.custom_gradient
+def _sum_over_replicas(values: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+    """An adapter's step isolates its replica during the backward pass too, so both lift that."""
+
+    def all_reduce(values: tf.Tensor) -> tf.Tensor:
+        with tf_tracing.isolating_replica(is_isolated=False):
+            return tf.distribute.get_replica_context().all_reduce("sum", values)
+
+    return all_reduce(values), all_reduce
 
 
 def _move_average(layer: Any, variable: Any, value: tf.Tensor) -> None:
