@@ -7,6 +7,7 @@ import signal
 import trainer
 from tests import gardens
 from trainer.cli import config
+from trainer.engine import determinism
 
 # Smaller than shipped, with the same kinds of layer and the same optimizers.
 RECIPES = {
@@ -48,8 +49,11 @@ def train(folder, name, data, changes, replicas=None, stop_at=None):
         if event.kind == "loop" and event.step == stop_at:
             os.kill(os.getpid(), signal.SIGKILL)
 
+    if changes.get("bitwise"):
+        determinism.fix_thread_count()
+    trainer.connect(hardware := trainer.Hardware(replicas))  # Making an experiment runs ops.
     task, settings = parsed(name, **changes)
-    trainer.train(task, data, folder, settings, hardware=trainer.Hardware(replicas), hooks=[stop])
+    trainer.train(task, data, folder, settings, hardware=hardware, hooks=[stop])
 
 
 def train_as_a_worker(index, folder, *arguments):

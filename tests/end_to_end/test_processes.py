@@ -258,3 +258,9 @@ def test_slurm_tasks_that_do_not_share_their_folder_stop_before_training(arrays,
     for job in jobs:
         assert "Not every worker sees the chief's files" in job.ends_with(2)
     assert not (tmp_path / "run0" / "run.json").exists()
+
+
+def test_the_command_fixes_the_threads_of_a_bitwise_run_before_it_connects(arrays, tmp_path, start):
+    run = samples.tiny_run("arrays.gin", arrays, tmp_path, **{"Settings.bitwise": True})
+    as_on_five_cores = {"TF_NUM_INTRAOP_THREADS": "5"}
+    start("train", environment=as_on_five_cores, cpu_replicas=2, **run).ends_with(0)

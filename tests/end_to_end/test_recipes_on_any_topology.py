@@ -14,8 +14,8 @@ from trainer.store.checkpoints import WEIGHTS
 
 pytestmark = pytest.mark.long
 
-RATE = 1e-3
-SGD = trainer.Optimization("sgd", RATE, "constant", warmup=0, momentum=0.0, weight_decay=0.0)
+# Without its pretrained weights, that detector's activations are huge, and so is their rounding.
+RATES = {"segment.gin": 1e-2, "finetune_detector.gin": 1e-4}
 ADAMW = trainer.Optimization("adamw", 1e-3, weight_decay=0.01, clip_norm=1.0, ema_decay=0.9)
 
 
@@ -27,11 +27,13 @@ def data_of(name, request, tmp_path):
 @pytest.mark.parametrize("name", JOBS)
 def test_ten_steps_equal_a_plain_loop_over_virtual_batches(name, request, tmp_path, lockstep):
     data = data_of(name, request, tmp_path)
-    changes = {"train_steps": 10, "optimization": SGD}
+    rate = RATES.get(name, 1e-3)
+    sgd = trainer.Optimization("sgd", rate, "constant", warmup=0, momentum=0.0, weight_decay=0.0)
+    changes = {"train_steps": 10, "optimization": sgd}
     task, settings = parsed(name, **changes)
     parts = testing._assemble_copy(task, data, settings)
     initial = testing._weights_of(parts)
-    expected = by_the_definition(parts, steps=10, rate=RATE)
+    expected = by_the_definition(parts, steps=10, rate=rate)
     assert max(np.abs(initial[key] - expected[key]).max() for key in initial) > 1e-3
 
     train(tmp_path / "one", name, data, changes)

@@ -63,7 +63,7 @@ def unpacked(fixture, tmp_path):
     stored(
         "*/*/losses.json",
         *("v1/arrays", "v1/custom", "run-v2/arrays", "run-v3/custom"),
-        *("run-v5/table", "order-v2/segment", "packed-v2/table"),
+        *("run-v6/default_norm", "run-v5/table", "order-v2/segment", "packed-v2/table"),
     ),
 )
 def test_a_run_on_packed_data_scores_the_same_and_resumes_as_it_would_have(

@@ -15,7 +15,7 @@ from data_io.sources.options import InputOptions
 from data_io.sources.tfrecord.schemas import RecordFields
 from tasks.base import Task
 from trainer.cli import configurables, gin_checks, gin_loading, recipes, stored_config
-from trainer.cli.gin_files import Binding, IncludeOptions, Script
+from trainer.cli.gin_files import Binding, IncludeOptions, Macro, Script
 from trainer.cli.task_files import script_for_task_file
 from trainer.engine.hooks.calls import Hook
 from trainer.internals import gin_registry
@@ -177,6 +177,20 @@ def parse(
         scripts += [Script(line, None) for line in kept]
         say(f"The run keeps what it had, whatever the recipe now says: {', '.join(kept)}.")
     return _apply_and_check([Script.from_file(recipes.BASE), *scripts], folders)
+
+
+def asks_for_bitwise(gin_files: Sequence[str], bindings: Sequence[str]) -> bool:
+    """Whether `parse` would set `Settings.bitwise`. It imports nothing, so no op can run."""
+    try:
+        paths = [recipes.locate(name) for name in gin_files]
+        includes = IncludeOptions([*map(os.path.dirname, paths), os.getcwd()])
+        scripts = [Script.from_file(path, includes) for path in paths]
+        scripts += [Script(line, None, includes) for line in bindings]
+    except UserError:  # `parse` reports it, once the other workers can be told.
+        return False
+    values = {binding.name: binding.value for script in scripts for binding in script.bindings}
+    value = next((values[name] for name in values if name.endswith("Settings.bitwise")), False)
+    return (values.get(value.name) if isinstance(value, Macro) else value) is True
 
 
 def _trusted_folders(

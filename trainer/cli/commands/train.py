@@ -40,11 +40,14 @@ def run(flags: FlagValues) -> None:
     if flags.holdout and flags.eval_data:
         from_flags.refuse_unused(flags, ["holdout"], "with --eval_data")
 
-    from trainer.cli.config import parse
+    from trainer.cli.config import asks_for_bitwise, parse
     from trainer.cluster import service
     from trainer.cluster.strategy import connect
+    from trainer.engine import determinism
     from trainer.jobs.train import training
 
+    if asks_for_bitwise(flags.gin_file, flags.gin_bindings):
+        determinism.fix_thread_count()  # Connecting starts the threads.
     hardware = from_flags.connect_hardware(flags)
     with connect(hardware).watching_peers():  # A worker may fail on its own gin file or task.
         config = parse(
