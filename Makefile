@@ -9,7 +9,7 @@ C_FILES := $(NATIVE) $(wildcard benchmarks/*.c tests/fuzzing/*.c)
 C_FLAGS := -std=gnu11 -Wall -Wextra -Werror -Idata_io/images/native
 PYTEST := $(BIN)/pytest -q --numprocesses=2 --dist=worksteal
 
-.PHONY: install demo test test-long fuzz lint format pins api-reference
+.PHONY: install demo test test-long test-accelerator test-oldest fuzz lint format pins api-reference
 
 install: $(READY)
 
@@ -30,6 +30,20 @@ test-long: WHICH := long
 test test-long: $(READY)
 	$(PYTEST) -m "$(WHICH)" --ignore=tests/isolated
 	$(BIN)/python -m tests.stand_ins.network $(PYTEST) -m "$(WHICH)" tests/isolated
+
+# For a pod, add TPU=NAME.
+test-accelerator: $(READY)
+	$(BIN)/python -m tests.accelerator
+
+# The tests, with the oldest version of each library that pyproject.toml allows.
+OLDEST := .venv/oldest
+TESTS ?= tests
+test-oldest: $(READY)
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(OLDEST)
+	grep -oE '"[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' > $(OLDEST)/oldest.txt
+	$(BIN)/uv pip install --quiet --python $(OLDEST)/bin/python --compile-bytecode \
+		--constraint $(OLDEST)/oldest.txt -e '.[dev,onnx,s3,tflite]'
+	$(subst $(BIN),$(OLDEST)/bin,$(PYTEST)) -m "not long" --ignore=tests/isolated $(TESTS)
 
 # It needs clang, with libFuzzer and the sanitizers.
 FUZZ_SECONDS ?= 1200
@@ -53,5 +67,5 @@ api-reference: $(READY)
 	$(BIN)/python docs/make_api_reference.py
 
 pins: $(READY)
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --extra dev --extra onnx --extra tflite --no-header \
-		--no-annotate pyproject.toml -o requirements.txt
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --extra dev --extra onnx --extra s3 --extra tflite \
+		--no-header --no-annotate pyproject.toml -o requirements.txt

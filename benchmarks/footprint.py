@@ -123,7 +123,7 @@ def microbatches(workspace: Workspace) -> None:
         job = assemble_recipe("detect.gin", data, "GLOBAL_BATCH_SIZE = 64", *bindings)
         sizes = [job.microbatch_size, 10, 11] if name == "plain" else [job.microbatch_size]
         precision = job.settings.precision_on("CPU")
-        with memory.step_meter(job.task, job.spec, job.settings, "CPU", precision) as meter:
+        with memory.step_meter(job.training_input, job.settings, "CPU", precision) as meter:
             peaks = [f"{meter.measure(size) / 1e6:,.0f} MB for {size} images" for size in sizes]
         rate = trainer_contender(job.trainer(), workspace.rounds, 64)()
         print(f"{name}: {rate:.0f} examples/s; {', '.join(peaks)}", flush=True)

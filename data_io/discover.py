@@ -92,7 +92,7 @@ def matching_files(path: str) -> list[str]:
     """
     if files.exists(path):
         return [path]
-    matches = _local_glob(path) if files.is_local(path) else remote.glob(path)
+    matches = _local_glob(path) if files.is_local(path) else remote.client(path).glob(path)
     paths = sorted(match for match in matches if not files.is_folder(match))
     if not paths:
         problem = "matches no file" if re.search(r"[*?]", path) else "does not exist"
@@ -268,13 +268,13 @@ def _find_candidate_layouts(tree: Tree) -> FilesByLayout:
         path for path in tree.non_images if path not in text_files and foreign.is_record_file(path)
     ]
     candidates: FilesByLayout = {"tfrecords": records}
+    candidates["arrays"] = tree.files_ending(*arrays.EXTENSIONS)
     if files.is_local(tree.root):
-        candidates["arrays"] = tree.files_ending(*arrays.EXTENSIONS)
         candidates |= layouts.find_image_layouts(tree)
-        if not tree.images or tree.hints.layout == "text":
-            candidates["text"] = tree.files_ending(*lines.JSON_EXTENSIONS) or tree.files_ending(
-                *lines.PLAIN_EXTENSIONS
-            )
+    if not tree.images or tree.hints.layout == "text":
+        candidates["text"] = tree.files_ending(*lines.JSON_EXTENSIONS) or tree.files_ending(
+            *lines.PLAIN_EXTENSIONS
+        )
     return {layout: paths for layout, paths in candidates.items() if paths}
 
 
@@ -304,7 +304,8 @@ def _drop_incidental_layouts(tree: Tree, candidates: FilesByLayout) -> FilesByLa
 def _no_data_error(tree: Tree) -> UserError:
     if not files.is_local(tree.root):
         return UserError(
-            f"{tree.root} holds no TFRecords. Run `lockstep pack` on a local copy first."
+            f"{tree.root} holds no TFRecords, arrays, tables or text. For loose images, run "
+            "`lockstep pack` on a local copy first."
         )
     message = (
         f"{tree.root} holds no images, TFRecords, arrays, tables or text. Point at a folder with a "

@@ -400,9 +400,12 @@ def finish(dataset: tf.data.Dataset, plan: Plan) -> tf.data.Dataset:
     """
     if not plan.training:
         dataset = _pad_for_ever(dataset, plan.batch_size)
-    # Unless it knows that the data never ends, tf.distribute has the workers vote at every step.
-    dataset = dataset.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
-    return _prefetch(dataset, int(plan.options.prefetch_bytes))
+    return _prefetch(as_endless(dataset), int(plan.options.prefetch_bytes))
+
+
+def as_endless(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Unless it knows that the data never ends, tf.distribute has workers vote at every step."""
+    return dataset.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
 
 
 def bytes_per_element(dataset: tf.data.Dataset) -> int:
@@ -450,9 +453,16 @@ def _pad_for_ever(dataset: tf.data.Dataset, size: int) -> tf.data.Dataset:
         full = tf.nest.map_structure(lambda values: tf.gather(values, rows), batch)
         return full._replace(tags=tf.where(tf.range(size) < count, full.tags, PADDING))
 
+    def repeat_last_real(last: Batch, batch: Batch) -> tuple[Batch, Batch]:
+        """Padding copies real examples, since some ops refuse zeros, as cuDNN does a mask."""
+        is_blank = batch.tags[0] == PADDING
+        batch = tf.cond(is_blank, lambda: last._replace(tags=batch.tags), lambda: batch)
+        return batch, batch
+
     dataset = dataset.map(fill)
-    padding = tf.data.Dataset.from_tensors(blank_batch(dataset.element_spec, size))
-    return dataset.concatenate(padding.repeat())
+    blank = blank_batch(dataset.element_spec, size)
+    padded = dataset.concatenate(tf.data.Dataset.from_tensors(blank).repeat())
+    return padded.scan(blank, repeat_last_real)
 
 
 def _prefetch(dataset: tf.data.Dataset, budget_bytes: int) -> tf.data.Dataset:

@@ -23,6 +23,7 @@ hypothesis.settings.load_profile("seeded")
 if network.is_isolated():
     tpu.split_cpu()
 else:
+    trainer.cluster.strategy.split_cpu(3)  # `check` wants a host beside two GPUs.
     trainer.cluster.strategy.connect(trainer.cluster.strategy.Hardware(cpu_replicas=2))
 
 

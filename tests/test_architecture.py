@@ -29,7 +29,7 @@ LAYERS = {
         "export inspection",
         "evaluate",
         "setup",
-        "__init__ extras",
+        "__init__",
     ],
     "tasks": [
         "__init__ adapters arrays classification detection garden segmentation",

@@ -4,7 +4,9 @@ import re
 import runpy
 import shlex
 
+import kubernetes_validate
 import pytest
+import yaml
 
 import tasks
 import trainer
@@ -12,6 +14,7 @@ from docs import make_api_reference
 from tasks.protocols import PROTOCOLS
 from tests import samples
 from tests.samples import ROOT
+from trainer.cluster import roles
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -86,3 +89,19 @@ def test_the_documented_input_fn_learns_its_sums(tmp_path, monkeypatch, lockstep
     for command in code_blocks("docs/custom-input.md", "sh")[0].splitlines():
         lockstep(*shlex.split(command)[1:])
     assert samples.logged(tmp_path / "sums_run", "validation")[-1]["loss"] < 1e-6
+
+
+def test_the_kubernetes_manifest_follows_its_schema_and_each_pod_knows_its_role(monkeypatch):
+    (manifest,) = code_blocks("docs/kubernetes.md", "yaml")
+    found_roles = []
+    for resource in yaml.safe_load_all(manifest):
+        kubernetes_validate.validate(resource, "1.33", strict=True)
+        if resource["kind"] == "Job":
+            (container,) = resource["spec"]["template"]["spec"]["containers"]
+            assert container["args"][0] == "train"
+            for index in range(resource["spec"].get("completions", 1)):
+                config = container["env"][-1]["value"].replace("$(INDEX)", str(index))
+                monkeypatch.setenv("TF_CONFIG", config)
+                workers = roles.workers_from_tf_config()
+                found_roles.append("evaluator" if roles.is_evaluator() else workers.role)
+    assert found_roles == ["worker 0", "worker 1", "evaluator"]

@@ -1,10 +1,13 @@
 """Jobs on two real workers. They are forked from a process that has only imported TensorFlow."""
 
 import dataclasses
+import itertools
 import json
 import multiprocessing
 import os
+import pathlib
 import signal
+import time
 import traceback
 
 import keras
@@ -27,26 +30,46 @@ SETTINGS = trainer.Settings(12, global_batch_size=8, steps_per_loop=2, optimizat
 
 def run(scenario, folder, *arguments):
     """Calls `scenario(index, folder, ...)` on each. Returns their statuses and their logs."""
-    cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(2)]}
-    logs = [f"{folder}.{index}.log" for index in range(2)]
-    workers = [
-        _FORKS.Process(target=_work, args=(scenario, cluster, index, log, str(folder), *arguments))
-        for index, log in enumerate(logs)
-    ]
+    cluster = cluster_of(worker=2)
+    return finish([Member(cluster, "worker", n, scenario, folder, *arguments) for n in range(2)])
+
+
+def cluster_of(**counts):
+    addresses = (f"127.0.0.1:{port}" for port in free_ports(sum(counts.values())))
+    return {task_type: list(itertools.islice(addresses, n)) for task_type, n in counts.items()}
+
+
+class Member:
+    """One task of a cluster, which starts at once to call `scenario(index, folder, ...)`."""
+
+    def __init__(self, cluster, task_type, index, scenario, folder, *arguments):
+        self._log = pathlib.Path(f"{folder}.{task_type}.{index}.log")
+        self._log.write_text("")
+        config = {"cluster": cluster, "task": {"type": task_type, "index": index}}
+        arguments = (scenario, config, self._log, index, str(folder), *arguments)
+        self.process = _FORKS.Process(target=_work, args=arguments)
+        self.process.start()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_for(self, text):
+        while text not in self.log:
+            assert self.process.is_alive() or text in self.log, self.log
+            time.sleep(0.05)
+
+
+def finish(members):
+    """Returns their statuses and their logs."""
     try:
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join(200)
+        for member in members:
+            member.process.join(200)
     finally:
-        for worker in workers:
-            worker.kill()
-            worker.join()
-    texts = []
-    for log in logs:
-        with open(log) as file:
-            texts.append(file.read())
-    return [worker.exitcode for worker in workers], texts
+        for member in members:
+            member.process.kill()
+            member.process.join()
+    return [member.process.exitcode for member in members], [member.log for member in members]
 
 
 def run_alone(scenario, *arguments):
@@ -61,13 +84,13 @@ def run_alone(scenario, *arguments):
     return process.exitcode
 
 
-def _work(scenario, cluster, index, log, *arguments):
-    task = {"type": "worker", "index": index}
-    os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
-    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+def _work(scenario, config, log, *arguments):
+    os.environ["TF_CONFIG"] = json.dumps(config)
+    os.dup2(os.open(log, os.O_WRONLY), 2)
+    os.dup2(2, 1)
     status = 0
     try:
-        scenario(index, *arguments)
+        scenario(*arguments)
     except (trainer.UserError, RunFailed) as error:
         os.write(2, error.message.encode())
         status = 2 if isinstance(error, trainer.UserError) else 1

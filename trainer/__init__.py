@@ -10,6 +10,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 # It leaves oneDNN off on some processors, where convolutions are then far slower.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+# It would take nearly all of each GPU's memory, and leave none for `evaluate --continuous`.
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 # Its bucket client fetches 64 MiB or more to read any record, unless told to fetch what is asked.
 # Lockstep fits its own reads to this variable, so it must not be set once it can have no effect.
 if "tensorflow" not in sys.modules:
@@ -27,7 +29,8 @@ if TYPE_CHECKING:
     from trainer.jobs.evaluate.evaluation import evaluate
     from trainer.jobs.evaluate.loading import load
     from trainer.jobs.export.exporting import export
-    from trainer.jobs.train.training import Outcome, train
+    from trainer.jobs.train.outcome import Outcome
+    from trainer.jobs.train.training import train
     from trainer.settings import Group, Optimization, Settings
 
 __all__ = [
@@ -60,7 +63,7 @@ _HOMES = {
     "Hardware": "trainer.cluster.strategy",
     "InputOptions": "data_io.sources.options",
     "Optimization": "trainer.settings",
-    "Outcome": "trainer.jobs.train.training",
+    "Outcome": "trainer.jobs.train.outcome",
     "ReduceOnPlateau": "trainer.engine.hooks.plateau",
     "RecordFields": "data_io.sources.tfrecord.schemas",
     "Settings": "trainer.settings",

@@ -175,7 +175,8 @@ class Settings:
         patience: Stops after this many evaluations without a new best.
         precision: That of the model's computation. 'auto' is bfloat16 on a TPU, and else float32.
         recompute: Whether to recompute activations in the backward pass, to save memory.
-        xla: Whether to compile the forward and backward pass. It is for GPUs: a TPU always does.
+        xla: Whether to compile the forward and backward pass. 'auto' does so on one GPU, if the
+            model allows it. A TPU always does.
         bitwise: Whether to give the same bits on any replicas, workers, microbatches and core
             counts of one kind of processor.
         init_from: A run, or a checkpoint, whose weights a new run starts from.
@@ -205,7 +206,7 @@ class Settings:
     patience: PositiveInt | None = None
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     recompute: bool = False
-    xla: bool = False
+    xla: bool | Literal["auto"] = "auto"
     init_from: str | None = None
     profile_steps: tuple[NonNegativeInt, NonNegativeInt] | None = None
     run_bytes: PositiveInt = RUN_BYTES

@@ -21,7 +21,7 @@ from data_io.storage import cache_folder, files, locks, spill
 # What each kind of entry holds. The kinds are the names of the cache's subfolders.
 KINDS = {
     "images": "loose images, packed",
-    "arrays": "compressed arrays, unpacked",
+    "arrays": "arrays, unpacked or downloaded",
     "tables": "tables, with their columns read",
     "indexes": "indexes of TFRecords",
     "surveys": "checksums of arrays",

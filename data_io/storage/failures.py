@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from data_io.base.errors import StorageError
+from data_io.base.errors import StorageError, UserError
 
 ABSENT_ERRNOS = {errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP}
 _FORBIDDEN_ERRNOS = {errno.EACCES, errno.EPERM, errno.EROFS, errno.EEXIST, errno.EISDIR}
@@ -22,10 +22,12 @@ _FAILURE_ERRNOS = errno.errorcode.keys() - _WRONG_PATH_ERRNOS
 _DISK_FULL_CAUSES = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
 _WRITE_CAUSES = (*_DISK_FULL_CAUSES, *map(os.strerror, (errno.EFBIG, errno.EIO, errno.ESTALE)))
 _ANY_FAILURE = "|".join(re.escape(os.strerror(number)) for number in _FAILURE_ERRNOS)
+_NO_CLIENT = "File system scheme 's3' not implemented"
 
 # How TensorFlow's ops name a file that they could not read or write, and the cause.
 _FAILED_BUCKET_PATH = re.compile(r"when [a-z ]+ (gs://.*?)(?: \[|$)", re.MULTILINE)
 _FAILED_LOCAL_PATH = re.compile(rf"(?:^|\s)(/[^;\n]*); (?:{_ANY_FAILURE})")
+_FAILED_IN_PYTHON = re.compile(r"Storage failed at (\S.*?): (.*)\. What was saved")
 _KNOWN_CAUSE = re.compile(
     rf"HTTP response code \d+|libcurl code \d+ meaning '[^']*'|(?<=; )({_ANY_FAILURE})"
 )
@@ -44,7 +46,7 @@ def os_storage_errors(path: str) -> Iterator[None]:
     except OSError as error:
         if error.errno in _WRONG_PATH_ERRNOS:
             raise
-        raise _storage_error(path, error.strerror or str(error)) from error
+        raise storage_error(path, error.strerror or str(error)) from error
 
 
 @contextlib.contextmanager
@@ -61,7 +63,7 @@ def tf_storage_errors(path: str) -> Iterator[None]:
     except tf.errors.NotFoundError as error:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path) from error
     except tf.errors.OpError as error:
-        raise _storage_error(path, _cause_of(error)) from error
+        raise storage_error(path, _cause_of(error)) from error
 
 
 @contextlib.contextmanager
@@ -74,10 +76,17 @@ def naming_failed_files() -> Iterator[None]:
     try:
         yield
     except tf.errors.OpError as error:
+        if failure := _FAILED_IN_PYTHON.search(error.message):
+            raise storage_error(*failure.groups()) from error
+        if _NO_CLIENT in error.message:
+            raise UserError(
+                "TensorFlow's own readers cannot open s3:// paths. Pass the path as --data, for "
+                "Lockstep to read, or mount the bucket as a folder."
+            ) from error
         path = _FAILED_BUCKET_PATH.search(error.message) or _FAILED_LOCAL_PATH.search(error.message)
         if not path or isinstance(error, tf.errors.NotFoundError):
             raise
-        raise _storage_error(path[1], _cause_of(error)) from error
+        raise storage_error(path[1], _cause_of(error)) from error
 
 
 def storage_failure_behind(error: BaseException | None, path: str) -> StorageError | None:
@@ -87,7 +96,7 @@ def storage_failure_behind(error: BaseException | None, path: str) -> StorageErr
             return error
         for cause in _WRITE_CAUSES:
             if cause in str(error):
-                return _storage_error(path, cause)
+                return storage_error(path, cause)
         error = error.__cause__ or error.__context__
     return None
 
@@ -99,7 +108,8 @@ def _cause_of(error: tf.errors.OpError) -> str:
     return re.sub(r"\{\{.*?\}\} |\[Op:.*", "", first_line).strip()  # Drops the names of ops.
 
 
-def _storage_error(path: str, cause: str) -> StorageError:
+def storage_error(path: str, cause: str) -> StorageError:
+    """Returns the error, with the fix that suits its cause."""
     if cause in _DISK_FULL_CAUSES:
         fix = "Make room on the disk. Then"
     elif cause == os.strerror(errno.EFBIG):

@@ -1,4 +1,4 @@
-"""Reading and atomically writing files, on a local disk or any file system of TensorFlow's.
+"""Reading and atomically writing files, on a local disk, in S3 or on TensorFlow's file systems.
 
 Every function here raises StorageError when the storage fails. None takes a failure to mean that a
 file is absent.
@@ -69,7 +69,7 @@ def list_names(folder: AnyPath) -> list[str]:
     """Returns the sorted names in a folder, or none if there is no such folder."""
     folder = as_string(folder)
     with _ignoring_absence(), os_storage_errors(folder):
-        names = os.listdir(folder) if is_local(folder) else remote.list_names(folder)
+        names = os.listdir(folder) if is_local(folder) else remote.client(folder).list_names(folder)
         return sorted(set(names))
     return []
 
@@ -78,8 +78,8 @@ def stamp(path: AnyPath) -> FileStamp:
     """Returns a file's path, size and time of change, by which a cache can tell if it is stale."""
     path = as_string(path)
     if not is_local(path):
-        remote_status = remote.stat(path)
-        return FileStamp(path, remote_status.length, remote_status.mtime_nsec)
+        remote_status = remote.client(path).stat(path)
+        return FileStamp(path, remote_status.length, remote_status.changed_ns)
     with os_storage_errors(path):
         status = os.stat(path)
     # Copying tools restore the modification time, but nothing restores the change time.
@@ -95,7 +95,7 @@ def open_binary(path: AnyPath, mode: str = "rb") -> Iterator[IO[bytes]]:
         with os_storage_errors(path), open(path, mode) as file:
             yield file
     elif mode == "rb":
-        yield io.BufferedReader(remote.RemoteReader(path, _REQUEST_BYTES))
+        yield io.BufferedReader(remote.client(path).Reader(path, _REQUEST_BYTES))
     else:
         with staged(path) as scratch, open_binary(scratch, "wb") as file:
             if mode == "ab" and exists(path):
@@ -112,7 +112,7 @@ def read_bytes(path: AnyPath) -> bytes:
 def read_range(path: AnyPath, offset: int, length: int) -> bytes:
     """Returns up to `length` bytes from `offset`, and fetches no more than that from a bucket."""
     path = as_string(path)
-    opened = open_binary(path) if is_local(path) else remote.RemoteReader(path, length)
+    opened = open_binary(path) if is_local(path) else remote.client(path).Reader(path, length)
     with opened as file:
         file.seek(offset)
         return file.read(length)
@@ -147,7 +147,7 @@ def make_folder(path: AnyPath) -> None:
             if is_local(path):
                 os.makedirs(path, exist_ok=True)
             else:
-                remote.make_folder(path)
+                remote.client(path).make_folder(path)
     except OSError as error:
         raise UserError(f"Cannot make the folder {path}: {error}. Choose another path.") from error
 
@@ -160,7 +160,7 @@ def rename(path: AnyPath, target: AnyPath) -> None:
         if is_local(path):
             os.replace(path, target)
         else:
-            remote.rename(path, target)
+            remote.client(path).rename(path, target)
 
 
 def remove(path: AnyPath) -> None:
@@ -174,7 +174,7 @@ def remove(path: AnyPath) -> None:
             if is_folder(path):
                 for name in reversed(list_names(path)):
                     remove(os.path.join(path, name))
-            remote.remove(path)
+            remote.client(path).remove(path)
         elif is_folder(path) and not os.path.islink(path):
             shutil.rmtree(path)
         else:
@@ -282,10 +282,10 @@ def publish(scratch: AnyPath, path: AnyPath) -> None:
         for name in list_names(scratch):
             publish(os.path.join(scratch, name), os.path.join(path, name))
     elif remote.is_bucket(path):
-        remote.upload(scratch, path)
+        remote.client(path).upload(scratch, path)
     else:
         partial_path = os.path.join(os.path.dirname(path), _new_partial_name())
-        remote.upload(scratch, partial_path)
+        remote.client(path).upload(scratch, partial_path)
         rename(partial_path, path)
     remove(scratch)
 
@@ -300,7 +300,7 @@ def _file_type(path: AnyPath) -> int | None:
     with _ignoring_absence(), os_storage_errors(path):
         if is_local(path):
             return stat.S_IFMT(os.stat(path).st_mode)
-        return stat.S_IFDIR if remote.stat(path).is_directory else stat.S_IFREG
+        return stat.S_IFDIR if remote.client(path).stat(path).is_directory else stat.S_IFREG
     return None
 
 

@@ -71,6 +71,7 @@ def losses(
 
     An image's terms are divided by its own count of positive slots, and never by the batch's.
     """
+    true_classes = tf.cast(true_classes, tf.int64)  # A GPU leaves int32 to the host.
     positive = tf.cast(true_classes >= 0, tf.float32)
     counted = tf.cast(true_classes != IGNORED, tf.float32)
     iou, generalized_iou = overlap(boxes, true_boxes)

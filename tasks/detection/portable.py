@@ -25,7 +25,7 @@ def build(
         with tf.name_scope(UNQUANTIZED):
             boxes = tf.nn.relu(slots.decode(raw[..., :BOX_OUTPUTS]))
             boxes = tf.minimum(boxes, sizes_as_box_scales(_size_without_padding(pixels))) / side
-            detections = suppression.suppress_portably(boxes, raw[..., BOX_OUTPUTS:], limits)
+            detections = suppression.suppress(boxes, raw[..., BOX_OUTPUTS:], limits, tf.int32)
             return detections | {"boxes": detections["boxes"] * side}
 
     def detections_from_file(run: RunPortable, features: Any) -> Observed:

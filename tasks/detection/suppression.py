@@ -1,8 +1,7 @@
 """Non-maximum suppression: keeping the best boxes of each class that overlap no better one.
 
-Both functions take [batch, slots, 4] boxes as fractions of the image, and the logits of objectness
-and of each class. They return `boxes`, `scores` and `classes`, padded with zeros, and the `count`
-of real detections in each image.
+`tf.image.non_max_suppression_padded` would keep going from a GPU to the host, and neither TFLite
+nor ONNX has its ops. So this is one loop of plain ops with static shapes, which all of them run.
 """
 
 from typing import NamedTuple
@@ -24,42 +23,26 @@ class Limits(NamedTuple):
     max_overlap: float
 
 
-def suppress(boxes: tf.Tensor, logits: tf.Tensor, limits: Limits) -> dict[str, tf.Tensor]:
-    """Suppresses with TensorFlow's own op. Shapes are static, so this runs on a TPU."""
-    class_count = logits.shape[2] - 1
-    scores, picks = _top_candidates(logits, limits)
-    boxes = tf.gather(boxes, picks // class_count, batch_dims=1)
-    labels = picks % class_count
-    shifted = boxes + tf.cast(_CLASS_OFFSET * labels[..., None], tf.float32)
-    padded_count = min(limits.max_detections, scores.shape[1])
-    kept, count = tf.image.non_max_suppression_padded(
-        shifted,
-        scores,
-        padded_count,
-        limits.max_overlap,
-        limits.min_score,
-        pad_to_max_output_size=True,
-        sorted_input=True,
-        canonicalized_coordinates=True,
-        tile_size=256,
-    )
-    kept = tf.ensure_shape(kept, [None, padded_count])
-    is_real = tf.sequence_mask(count, padded_count)
-    return {
-        "boxes": tf.where(is_real[..., None], tf.gather(boxes, kept, batch_dims=1), 0.0),
-        "scores": tf.where(is_real, tf.gather(scores, kept, batch_dims=1), 0.0),
-        "classes": tf.where(is_real, tf.gather(labels, kept, batch_dims=1), 0),
-        "count": count,
-    }
+def suppress(
+    boxes: tf.Tensor, logits: tf.Tensor, limits: Limits, index_dtype: tf.DType = tf.int64
+) -> dict[str, tf.Tensor]:
+    """Keeps the best box and drops those that it overlaps, again and again.
 
+    Args:
+        boxes: [batch, slots, 4], as fractions of the image.
+        logits: For each slot, that of objectness and then those of the classes.
+        limits: Which detections to keep.
+        index_dtype: A GPU leaves int32 to the host, and TFLite cannot divide int64.
 
-def suppress_portably(boxes: tf.Tensor, logits: tf.Tensor, limits: Limits) -> dict[str, tf.Tensor]:
-    """Suppresses one box at a time, in the few ops that TFLite and ONNX both have."""
+    Returns:
+        `boxes`, `scores` and `classes`, padded with zeros, and each image's `count` of real ones.
+    """
     slot_count = logits.shape[1]
     class_count = logits.shape[2] - 1
     scores, picks = _top_candidates(logits, limits)
+    picks = tf.cast(picks, index_dtype)
     slot = picks // class_count
-    image = tf.range(tf.shape(boxes)[0])[:, None]
+    image = tf.cast(tf.range(tf.shape(boxes)[0]), index_dtype)[:, None]
     boxes = tf.gather(tf.reshape(boxes, [-1, 4]), image * slot_count + slot)
     labels = tf.cast(picks - slot * class_count, tf.float32)[..., None]
     candidates = tf.concat([boxes, labels, scores[..., None]], 2)
@@ -70,11 +53,14 @@ def suppress_portably(boxes: tf.Tensor, logits: tf.Tensor, limits: Limits) -> di
     def keep_best(index: tf.Tensor, remaining: tf.Tensor, kept: tf.Tensor) -> tuple[tf.Tensor, ...]:
         """Copies the best candidate to row `index`, and zeroes its score and those it overlaps."""
         best_mask = tf.one_hot(tf.argmax(remaining, 1, output_type=tf.int32), scores.shape[1])
-        best_mask = (best_mask * tf.cast(remaining > 0, tf.float32))[:, None]
-        iou, _ = overlap(shifted, best_mask @ shifted)
-        remaining *= (1 - tf.cast(iou >= limits.max_overlap, tf.float32)) * (1 - best_mask[:, 0])
+        best_mask *= tf.cast(remaining > 0, tf.float32)
+        # Not a matrix product, which an accelerator would round.
+        best = tf.reduce_sum(best_mask[..., None] * candidates, axis=1, keepdims=True)
+        best_box = best[..., :4] + _CLASS_OFFSET * best[..., label_column:score_column]
+        iou, _ = overlap(shifted, best_box)
+        remaining *= (1 - tf.cast(iou >= limits.max_overlap, tf.float32)) * (1 - best_mask)
         next_index = index + 1
-        kept += tf.one_hot(index, limits.max_detections)[:, None] * (best_mask @ candidates)
+        kept += tf.one_hot(index, limits.max_detections)[:, None] * best
         return next_index, remaining, kept
 
     remaining = scores * tf.cast(scores > limits.min_score, tf.float32)
@@ -84,7 +70,7 @@ def suppress_portably(boxes: tf.Tensor, logits: tf.Tensor, limits: Limits) -> di
         "boxes": kept[..., :4],
         "scores": kept[..., score_column],
         "classes": tf.cast(kept[..., label_column], tf.int32),
-        "count": tf.reduce_sum(tf.cast(kept[..., score_column] > 0, tf.int32), axis=1),
+        "count": tf.cast(tf.reduce_sum(tf.sign(kept[..., score_column]), axis=1), tf.int32),
     }
 
 

@@ -58,7 +58,7 @@ class Tiled(tf_keras.Model):
         def tile_logits(index: tf.Tensor) -> tf.Tensor:
             return tf.cond(
                 index < tf.reduce_max(features["count"]),  # The other tiles are padding.
-                lambda: self.of_one(tf.gather(tiles, index, axis=1), training=training),
+                lambda: self.of_one(tiles[:, index], training=training),
                 lambda: tf.zeros(shape, dtype),
             )
 
@@ -101,11 +101,13 @@ def pixel_counts(mask: tf.Tensor, predicted: tf.Tensor, class_count: int) -> dic
         [batch, classes] counts of the pixels that are labelled with a class (`true`), that are
         predicted to have it (`claimed`), and that are both (`right`).
     """
-    mask = tf.cast(mask, tf.int32)
-    predicted = tf.where(mask == IGNORED_PIXEL, IGNORED_PIXEL, predicted)
-    correct = tf.where(mask == predicted, mask, IGNORED_PIXEL)
+    mask = tf.cast(mask, tf.int64)  # A GPU leaves int32 to the host.
+    ignored = tf.constant(IGNORED_PIXEL, tf.int64)
+    predicted = tf.where(mask == ignored, ignored, tf.cast(predicted, tf.int64))
+    correct = tf.where(mask == predicted, mask, ignored)
 
     def count(classes: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(tf.one_hot(classes, class_count, dtype=tf.int32), _PIXEL_AXES)
+        one_hot = tf.one_hot(classes, class_count, dtype=tf.int64)
+        return tf.cast(tf.reduce_sum(one_hot, _PIXEL_AXES), tf.int32)
 
     return {"true": count(mask), "claimed": count(predicted), "right": count(correct)}

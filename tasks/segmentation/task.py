@@ -258,7 +258,7 @@ class Segmentation(Task, DataPreferences, Starting, Reporting, Exporting):
     # Evaluation and the report.
 
     def observe(self, targets: PerExample, outputs: tf.Tensor) -> PerExample:
-        predicted = tf.argmax(outputs, axis=-1, output_type=tf.int32)
+        predicted = tf.argmax(outputs, axis=-1)
         sizes = tf.maximum(targets["size"], 1)
         thumbnails = self._tiling.join(predicted, sizes, self._thumbnail_side)
         counts = network.pixel_counts(targets["mask"], predicted, len(self.classes))

@@ -17,7 +17,7 @@ from tensorflow.python.distribute.values import DistributedVariable
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 
 from tests.stand_ins import network
-from trainer.cluster.rehearsal import StandInResolver
+from trainer.jobs.check.stand_in_tpu import StandInResolver
 
 CORES_A_HOST = 2
 

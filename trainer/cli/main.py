@@ -17,7 +17,7 @@ from absl.flags import Flag, FlagValues
 
 from data_io.base.console import PrintableStream, say
 from data_io.base.errors import UserError, suggest
-from trainer.cluster import processes
+from trainer.cluster import processes, signals
 from trainer.errors import RunFailed, Stopped
 
 # The modules of `trainer.cli.commands`, in the order in which help lists them.
@@ -48,6 +48,7 @@ _INTERRUPTED = 130
 
 def console() -> NoReturn:
     """The entry point of the `lockstep` program. It sets up the process, and ends it."""
+    signals.exit_on_sigterm()
     _restart_in_utf8_mode()
     processes.exit_with_parent()
     if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":

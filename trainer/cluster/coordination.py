@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from data_io.base.errors import RunFailed
-from trainer.cluster import failures
+from data_io.storage.failures import naming_failed_files
+from trainer.cluster import failures, watchdog
 from trainer.internals import tf_runtime
 
 WORD_BYTES = 8  # Workers exchange int64 words.
@@ -66,7 +67,10 @@ class Cluster:
         return int(first_local_id) * self.workers // self.replicas
 
     def exchange(
-        self, values: Sequence[int] | np.ndarray, width: int = _EXCHANGE_WORDS
+        self,
+        values: Sequence[int] | np.ndarray,
+        width: int = _EXCHANGE_WORDS,
+        has_deadline: bool = True,
     ) -> np.ndarray:
         """Shares whole numbers among the workers, all of which wait here for one another.
 
@@ -74,6 +78,7 @@ class Cluster:
             values: This worker's numbers. Every worker must pass as many.
             width: The numbers travel in pieces of this length. One shape means one collective key,
                 which still matches after the workers have traced different models.
+            has_deadline: False if a worker may rightly take hours to arrive.
 
         Returns:
             An array with a row for each worker, the chief's first.
@@ -81,13 +86,18 @@ class Cluster:
         if self.workers == 1:
             return np.array([values])
         padded = np.pad(np.asarray(values, np.int64), (0, -len(values) % width))
-        gathered_pieces = [
-            self._gather_rows(tf.constant(piece[None])).numpy()
-            for piece in padded.reshape(-1, width)
-        ]
+        with watchdog.watching(lambda: watchdog.Waiting(watchdog.PEERS), has_deadline):
+            gathered_pieces = [
+                self._gather_rows(tf.constant(piece[None])).numpy()
+                for piece in padded.reshape(-1, width)
+            ]
         row_of_each_replica = np.hstack(gathered_pieces)[:, : len(values)]
         replicas_per_worker = self.replicas // self.workers
         return row_of_each_replica[::replicas_per_worker]
+
+    def barrier(self) -> None:
+        """Waits for all workers, one of which may rightly take hours. A death is still noticed."""
+        self.exchange([0], has_deadline=False)
 
     def broadcast(self, content: bytes) -> bytes:
         """Returns the chief's `content` on every worker. All must pass the same number of bytes."""
@@ -101,7 +111,7 @@ class Cluster:
 
     @contextlib.contextmanager
     def in_turn(self, chief_first: bool) -> Iterator[None]:
-        """Makes the workers wait for one another once, around a block.
+        """Makes the workers wait for one another once, around a block that may take hours.
 
         Args:
             chief_first: If true, the others start the block only when the chief has finished it.
@@ -109,10 +119,10 @@ class Cluster:
         """
         waits_for_chief = chief_first and not self.is_chief
         if waits_for_chief:
-            self._barrier()
+            self.barrier()
         yield
         if not waits_for_chief:
-            self._barrier()
+            self.barrier()
 
     def on_this_machine(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context whose ops run in this process, except within `placement.on_devices`.
@@ -132,6 +142,7 @@ class Cluster:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.on_this_machine())
             stack.enter_context(self.watching_peers())
+            stack.enter_context(naming_failed_files())
             if self.workers > 1:
                 stack.enter_context(tf_runtime.without_broadcast_of_initial_values(self.strategy))
             yield
@@ -142,13 +153,19 @@ class Cluster:
         try:
             yield
         except Exception as error:
+            if nccl_failure := failures.explain_nccl_failure(error):
+                self._report_to_peers(nccl_failure)
+                raise nccl_failure from error
             if cause := self._failure_elsewhere(error):
                 self._peers_know_of_failure = True
                 raise cause from error
-            if self.workers > 1 and not self._peers_know_of_failure:
-                self._peers_know_of_failure = True
-                failures.report_to_peers(self.role, error)
+            self._report_to_peers(error)
             raise
+
+    def _report_to_peers(self, error: Exception) -> None:
+        if self.workers > 1 and not self._peers_know_of_failure:
+            self._peers_know_of_failure = True
+            failures.report_to_peers(self.role, error)
 
     def _failure_elsewhere(self, error: Exception) -> Exception | None:
         """Returns what to raise in place of `error`, if another worker or host caused it."""
@@ -162,9 +179,6 @@ class Cluster:
                 f"command, to carry on from the last checkpoint. ({type(error).__name__})"
             )
         return None
-
-    def _barrier(self) -> None:
-        self.exchange([0])
 
     @functools.cached_property
     def _gather_rows(self) -> tf.types.experimental.GenericFunction:

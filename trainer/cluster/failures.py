@@ -32,6 +32,22 @@ def report_to_peers(role: str, error: Exception) -> None:
     time.sleep(_SECONDS_TO_ARRIVE)
 
 
+def explain_nccl_failure(error: Exception) -> RunFailed | None:
+    """Returns what to raise in place of `error`, if it comes from the library that links GPUs."""
+    if not isinstance(error, tf.errors.OpError):
+        return None
+    # The text around it is TensorFlow's stack trace, and other lines may name an op "Nccl...".
+    cause = re.search(r"NCCL\b.*", error.message)
+    if cause is None or _REPORT.search(error.message):
+        return None
+    return RunFailed(
+        f"The GPUs could not exchange values ({textwrap.shorten(cause[0], 400)}). Unless another "
+        "worker has died, run the command again with NCCL_DEBUG=INFO, and NCCL prints the cause. "
+        "The usual ones are a small /dev/shm, and a network interface that NCCL_SOCKET_IFNAME "
+        "must name."
+    )
+
+
 def explain_peer_failure(error: tf.errors.OpError) -> UserError | RunFailed | None:
     """Returns what to raise in place of `error`, or None if this worker itself caused it."""
     if reported := _REPORT.search(error.message):

@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from trainer.cluster import gpus
+from trainer.cluster.gpus import allocation
 from trainer.cluster.processes import ChildProcess, Phase
 from trainer.cluster.signals import STOP_SIGNALS, StopRequest, exit_status_for
 
@@ -33,9 +33,11 @@ def launch(command: Sequence[str], workers: int, max_restarts: int) -> int:
     Raises:
         UserError: If the machine has GPUs, but fewer than `workers`.
     """
-    fix = f"Use fewer workers, or set {gpus.VISIBLE_DEVICES}= (to nothing) to train on the CPU."
+    fix = (
+        f"Use fewer workers, or set {allocation.VISIBLE_DEVICES}= (to nothing) to train on the CPU."
+    )
     on_cpus = any(argument.startswith("--cpu_replicas") for argument in command)
-    gpus_of_workers = gpus.divide([] if on_cpus else gpus.visible(), workers, fix)
+    gpus_of_workers = allocation.divide([] if on_cpus else allocation.visible(), workers, fix)
     with StopRequest() as stop:
         for attempt in range(1, max_restarts + 2):
             status = _run_workers(command, gpus_of_workers, stop)
@@ -71,7 +73,7 @@ def _run_workers(
             config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
             environment = {
                 "TF_CONFIG": json.dumps(config),
-                gpus.VISIBLE_DEVICES: ",".join(worker_gpus),
+                allocation.VISIBLE_DEVICES: ",".join(worker_gpus),
             }
             child = ChildProcess(f"worker {index}", command, environment)
             stack.callback(child.end)

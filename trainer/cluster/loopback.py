@@ -13,7 +13,6 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from data_io.base.errors import UserError
-from trainer.cluster import internals
 
 ALLOW_OPEN_PORTS = "LOCKSTEP_ALLOW_OPEN_PORTS"
 _POLL_SECONDS = 0.0005
@@ -45,7 +44,7 @@ def confining(address: str) -> Iterator[None]:
             has_started.wait(_POLL_SECONDS_ONCE_FOUND if is_listening else _POLL_SECONDS)
         confine(address, earlier_ports)
 
-    with internals.joining_without_the_gil(), ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool:
         watcher = pool.submit(watch)
         try:
             yield

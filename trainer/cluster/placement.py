@@ -44,14 +44,15 @@ def _on_loop_device(strategy: tf.distribute.Strategy) -> Generator[None, None, N
         yield
 
 
+def widened(strategy: tf.distribute.Strategy, tensor: tf.Tensor) -> tf.Tensor:
+    """Casts a replica's result to a type that `gather_from_replicas` and a loop can hold."""
+    if isinstance(strategy, tf.distribute.TPUStrategy):  # Its host does both, with any type.
+        return tensor
+    return tf.cast(tensor, replicas.transport_dtype(tensor.dtype))
+
+
 def gather_from_replicas(strategy: tf.distribute.Strategy, values: Any) -> tf.Tensor:
     """Concatenates per-replica values along their first axis, on every worker."""
-    first_value = strategy.experimental_local_results(values)[0]
     if strategy.num_replicas_in_sync == 1:
-        return first_value
-    transport_dtype = replicas.transport_dtype(first_value.dtype)
-    is_multi_worker = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
-    if transport_dtype == first_value.dtype or not is_multi_worker:
-        return strategy.gather(values, axis=0)
-    widened = strategy.run(lambda value: tf.cast(value, transport_dtype), (values,))
-    return tf.cast(strategy.gather(widened, axis=0), first_value.dtype)
+        return strategy.experimental_local_results(values)[0]
+    return strategy.gather(values, axis=0)

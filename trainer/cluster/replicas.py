@@ -5,19 +5,41 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from trainer.internals import tf_runtime
+
 T = TypeVar("T")
 _SHIFTS = (0, 16, 32, 48)
+# Gradients travel in packs, so that the first are exchanged while the last are being computed.
+_PACKS = 8
+_MIN_PACK_BYTES = 1 << 20  # Below this, a collective's time is all latency.
+_MAX_PACK_BYTES = 32 << 20
 
 
 def all_reduce_sum(values: T) -> T:
-    """Sums a nest of tensors over all replicas."""
-    if not tf.nest.flatten(values):
-        return values
+    """Sums a nest of tensors over all replicas. Give gradients as a list, first layer first."""
     context = tf.distribute.get_replica_context()
-    if not isinstance(context.strategy, tf.distribute.TPUStrategy):
-        return context.all_reduce(tf.distribute.ReduceOp.SUM, values)
+    tensors = tf.nest.flatten(values)
+    if tensors and isinstance(context.strategy, tf.distribute.TPUStrategy):
+        return _all_reduce_on_tpu(values)
 
-    # A TPU sums no int64, so that travels as four int32 of 16 bits each.
+    totals: dict[int, tf.Tensor] = {}
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):  # A pack holds one type.
+        alike = {place: tensor for place, tensor in enumerate(tensors) if tensor.dtype == dtype}
+        total_bytes = dtype.size * sum(map(_dense_size, alike.values()))
+        pack_bytes = min(max(total_bytes // _PACKS, _MIN_PACK_BYTES), _MAX_PACK_BYTES)
+        options = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=pack_bytes)
+        totals |= context.all_reduce(tf.distribute.ReduceOp.SUM, alike, options=options)
+    return tf.nest.pack_sequence_as(values, [totals[place] for place in range(len(tensors))])
+
+
+def _dense_size(tensor: tf.Tensor | tf.IndexedSlices) -> int:
+    return 0 if isinstance(tensor, tf.IndexedSlices) else tensor.shape.num_elements() or 0
+
+
+def _all_reduce_on_tpu(values: T) -> T:
+    """A TPU sums no int64, so that travels as four int32 of 16 bits each."""
+    context = tf.distribute.get_replica_context()
+
     def split(tensor: tf.Tensor) -> tf.Tensor:
         if tensor.dtype != tf.int64:
             return tensor
@@ -41,10 +63,7 @@ def can_all_reduce(gradient: tf.Tensor | tf.IndexedSlices) -> bool:
     """
     if not isinstance(gradient, tf.IndexedSlices) or gradient.indices.shape.is_fully_defined():
         return True
-    strategy = tf.distribute.get_strategy()
-    if isinstance(strategy, tf.distribute.MirroredStrategy):  # On CPUs it uses no collectives.
-        return all("CPU" in device for device in strategy.extended.worker_devices)
-    return strategy.num_replicas_in_sync == 1
+    return not tf_runtime.uses_collectives(tf.distribute.get_strategy())
 
 
 def all_gather(rows: T) -> T:
@@ -83,11 +102,9 @@ def nth_piece(rows: T, nth: tf.Tensor | int, count: int) -> T:
 
 def transport_dtype(dtype: tf.DType) -> tf.DType:
     """Returns a type that holds every value of `dtype`, and that collectives take on any device."""
-    if dtype.is_integer or dtype.is_bool:
-        return tf.int64
-    if dtype.is_floating and dtype.size < tf.float32.size:
+    if dtype != tf.string and dtype.size < tf.float32.size:
         return tf.float32
-    return dtype
+    return tf.int64 if dtype.is_integer else dtype
 
 
 def assign(variables: Sequence[tf.Variable], values: Sequence[tf.Tensor]) -> None:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from data_io.base.console import say
 from data_io.base.errors import UserError
-from trainer.cluster import loopback
+from trainer.cluster import joining, loopback
 from trainer.cluster.processes import ChildProcess
 from trainer.cluster.signals import StopRequest, exit_status_for
 
@@ -27,6 +27,7 @@ def checked_url(address: str) -> str:
         UserError: If nothing responds. TensorFlow would retry in silence for an hour.
     """
     address = address.removeprefix("grpc://")
+    joining.bypass_proxy([address])
     host, _, port = address.rpartition(":")
     try:
         endpoint = (host.strip("[]"), int(port))

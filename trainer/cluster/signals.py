@@ -3,6 +3,7 @@
 TensorFlow's PreemptionCheckpointHandler is no use here: it always calls a cloud metadata server.
 """
 
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -18,6 +19,22 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 def exit_status_for(signal_number: int) -> int:
     """Returns the status by which shells know that a signal ended a process."""
     return 128 + signal_number
+
+
+def exit_on_sigterm() -> None:
+    """Makes SIGTERM end the process at once, until there is something to save.
+
+    The kernel keeps it from the first process of a container, unless that has a handler. Any other
+    process is better off without one, since a handler must wait for TensorFlow's present call.
+    """
+    if os.getpid() == 1:
+        signal.signal(signal.SIGTERM, lambda number, frame: os._exit(exit_status_for(number)))
+
+
+def restore_sigterm_handler() -> None:
+    """Puts Python's handler back. A worker's server installs one that only takes a note."""
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
 
 
 class _Interrupted(BaseException):

@@ -11,7 +11,7 @@ import re
 from typing import NamedTuple
 
 from data_io.base.errors import UserError
-from trainer.cluster import gpus
+from trainer.cluster.gpus import allocation
 
 # Jobs and steps that share a node must not share ports, so each takes a block by its ids.
 _FIRST_PORT = 20000
@@ -75,11 +75,11 @@ def _first_port_of_step() -> int:
 
 
 def _task_gpus(local_id: int, tasks_on_node: int) -> list[str]:
-    visible = gpus.visible()
+    visible = allocation.visible()
     if _slurm_has_divided_gpus(len(visible)):
         return visible
-    fix = "Ask for --gpus-per-task=1, or start fewer tasks on each node."
-    return gpus.divide(visible, tasks_on_node, fix)[local_id]
+    fix = "Ask for more with --gpus-per-node, or start fewer tasks on each node."
+    return allocation.divide(visible, tasks_on_node, fix)[local_id]
 
 
 def _slurm_has_divided_gpus(visible_count: int) -> bool:

@@ -2,18 +2,16 @@
 
 import dataclasses
 import functools
-import json
 import os
-from typing import TypeAlias
 
 import tensorflow as tf
 
 from data_io.base.errors import UserError
-from trainer.cluster import gpus, loopback, processes, slurm
+from trainer.cluster import joining, roles, slurm, watchdog
 from trainer.cluster.coordination import Cluster
+from trainer.cluster.gpus import allocation, readiness
 from trainer.internals import tf_runtime
 
-_Resolver: TypeAlias = tf.distribute.cluster_resolver.ClusterResolver
 _CONNECT_FIRST = (
     "Call `train`, or else `trainer.connect(hardware)`, before any other TensorFlow op. Making an "
     "optimizer is one."
@@ -34,8 +32,9 @@ class Hardware:
 
 
 def single_replica() -> Cluster:
-    """Returns a cluster of this process alone, with TensorFlow's default strategy."""
-    return Cluster(tf.distribute.get_strategy(), "1 CPU replica")
+    """Returns a cluster of this process alone, with TensorFlow's default strategy and device."""
+    device_type = "GPU" if tf.config.list_logical_devices("GPU") else "CPU"
+    return Cluster(tf.distribute.get_strategy(), f"1 {device_type} replica", device_type)
 
 
 @functools.cache  # A second strategy in one process can clash with the first on collective keys.
@@ -50,29 +49,49 @@ def connect(hardware: Hardware) -> Cluster:
     Raises:
         UserError: If the hardware cannot be used, or TensorFlow has already set up its devices.
     """
+    watchdog.deadline_seconds()  # This refuses a bad value.
     if hardware.tpu is not None:
         return _connect_tpu(hardware.tpu)
-    devices = _split_cpu(hardware.cpu_replicas) if hardware.cpu_replicas else []
-    resolver = _find_workers(use_gpus=not devices)  # This may choose the GPUs, so it comes first.
-    if not devices:
-        devices = [f"GPU:{index}" for index in range(len(tf.config.get_visible_devices("GPU")))]
-    device_type = "GPU" if devices and not hardware.cpu_replicas else "CPU"
+    # This may choose the GPUs, so it comes before TensorFlow looks for any.
+    workers = _find_workers(use_gpus=not hardware.cpu_replicas)
+    if hardware.cpu_replicas:
+        return _connect_cpus(hardware.cpu_replicas, workers)
 
-    if resolver is not None:
-        return _connect_workers(resolver, device_type, len(devices))
-    if len(devices) > 1:
-        reduction = tf.distribute.ReductionToOneDevice() if device_type == "CPU" else None
-        strategy = tf.distribute.MirroredStrategy(devices, reduction)
-        description = f"{len(devices)} {device_type} replicas (MirroredStrategy)"
-        return Cluster(strategy, description, device_type)
-    if device_type == "GPU":
-        return Cluster(tf.distribute.OneDeviceStrategy("GPU:0"), "1 GPU replica", device_type)
-    return single_replica()
+    readiness.require_found()
+    gpu_count = len(tf.config.get_visible_devices("GPU"))
+    cluster = _connect_workers(workers, gpu_count) if workers else _connect_gpus(gpu_count)
+    with cluster.watching_peers():
+        readiness.require_working(gpu_count)
+    return cluster
 
 
-def _split_cpu(count: int) -> list[str]:
-    """Splits the CPU into `count` logical devices, hides the GPUs, and returns the devices."""
+def _connect_gpus(count: int) -> Cluster:
+    if count == 0:
+        return single_replica()
+    if count == 1:
+        return Cluster(tf.distribute.OneDeviceStrategy("GPU:0"), "1 GPU replica", "GPU")
+    strategy = tf.distribute.MirroredStrategy([f"GPU:{index}" for index in range(count)])
+    return Cluster(strategy, f"{count} GPU replicas (MirroredStrategy)", "GPU")
+
+
+def _connect_cpus(count: int, workers: roles.Workers | None) -> Cluster:
+    if workers and count > 1:
+        raise UserError("A worker of a cluster has one CPU replica. Drop --cpu_replicas.")
+    split_cpu(count)
+    if workers:
+        return _connect_workers(workers, gpu_count=0)
+    if count == 1:
+        return single_replica()
+    devices = [f"CPU:{index}" for index in range(count)]
+    strategy = tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
+    return Cluster(strategy, f"{count} CPU replicas (MirroredStrategy)")
+
+
+def split_cpu(count: int) -> None:
+    """Splits the CPU into at least `count` logical devices, and hides the GPUs."""
     cpu = tf.config.list_physical_devices("CPU")[0]
+    if len(tf.config.get_logical_device_configuration(cpu) or ()) >= count:
+        return
     try:
         tf.config.set_visible_devices([], "GPU")
         tf.config.set_logical_device_configuration(
@@ -85,86 +104,47 @@ def _split_cpu(count: int) -> list[str]:
         elif existing < count:
             raise UserError(
                 f"The CPU is already split into {existing} devices, so it cannot be split into "
-                f"{count} replicas. {_CONNECT_FIRST}"
+                f"{count}. {_CONNECT_FIRST}"
             ) from error
-    return [f"CPU:{index}" for index in range(count)]
 
 
-def _find_workers(use_gpus: bool = True) -> _Resolver | None:
-    """Returns a resolver for the job's workers, or None if this process works alone."""
-    if tf_config := os.environ.get("TF_CONFIG"):
-        return _tf_config_resolver(tf_config)
-    if step := slurm.current_step(use_gpus):
-        return _slurm_resolver(step)
-    return None
-
-
-def _tf_config_resolver(tf_config: str) -> _Resolver | None:
-    try:
-        config = json.loads(tf_config)
-        if not config or not config["cluster"]:
-            return None
-        task = config["task"]
-        _ = config["cluster"][task["type"]][int(task["index"])]  # This worker must have an address.
-    except (ValueError, LookupError, TypeError) as error:
-        raise UserError(
-            f"TF_CONFIG does not name this worker in a cluster ({error!r}). It should read: "
-            '{"cluster": {"worker": ["HOST:PORT", ...]}, '
-            '"task": {"type": "worker", "index": 0}}'
-        ) from error
-    if task["type"] == "evaluator":
+def _find_workers(use_gpus: bool = True) -> roles.Workers | None:
+    """Returns the job's workers, or None if this process works alone."""
+    if roles.has_tf_config():
+        return roles.workers_from_tf_config()
+    step = slurm.current_step(use_gpus)
+    if step is None:
         return None
-    return tf.distribute.cluster_resolver.TFConfigClusterResolver()
-
-
-def _slurm_resolver(step: slurm.JobStep) -> _Resolver:
     if step.gpus:
-        os.environ[gpus.VISIBLE_DEVICES] = ",".join(step.gpus)
+        os.environ[allocation.VISIBLE_DEVICES] = ",".join(step.gpus)
         if len(tf.config.list_physical_devices("GPU")) > len(step.gpus):
             raise UserError(
                 "TensorFlow has already found this node's GPUs, so they cannot be shared out. "
-                "Call `train` before any other use of TensorFlow, or ask for --gpus-per-task."
+                "Call `train` before any other use of TensorFlow, or start one task on each node."
             )
-    return tf.distribute.cluster_resolver.SimpleClusterResolver(
-        tf.train.ClusterSpec({"worker": step.addresses}),
-        task_type="worker",
-        task_id=step.index,
-        rpc_layer="grpc",
-        num_accelerators={"GPU": len(tf.config.get_visible_devices("GPU"))},
-    )
+    return roles.Workers({roles.WORKER: step.addresses}, roles.WORKER, step.index)
 
 
-def _connect_workers(resolver: _Resolver, device_type: str, local_devices: int) -> Cluster:
-    if device_type == "CPU" and local_devices > 1:
-        raise UserError("A worker of a cluster has one CPU replica. Drop --cpu_replicas.")
-    addresses = resolver.cluster_spec().as_dict()
-    workers = len(addresses.get("chief", ())) + len(addresses.get("worker", ()))
-    implementations = tf.distribute.experimental.CommunicationImplementation
-    # Unless asked, TensorFlow sends GPUs' gradients through the hosts' memory and not by NCCL.
-    options = tf.distribute.experimental.CommunicationOptions(
-        implementation=implementations.NCCL if device_type == "GPU" else implementations.AUTO
-    )
-    processes.report_phase(processes.Phase.WAITING)
+def _connect_workers(workers: roles.Workers, gpu_count: int) -> Cluster:
     try:
-        with loopback.confining(addresses[resolver.task_type][int(resolver.task_id)]):
-            # This blocks until all the workers have joined.
-            strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
+        strategy = joining.join(workers, gpu_count)
     except RuntimeError as error:
         raise UserError(
             f"This worker cannot join the others ({error}). {_CONNECT_FIRST}"
         ) from error
-    processes.report_phase(processes.Phase.JOINED)
+    device_type = "GPU" if gpu_count else "CPU"
+    worker_count = len(workers.address_by_role)
     description = (
-        f"{strategy.num_replicas_in_sync} {device_type} replicas on {workers} workers "
+        f"{strategy.num_replicas_in_sync} {device_type} replicas on {worker_count} workers "
         "(MultiWorkerMirroredStrategy)"
     )
     return Cluster(
         strategy,
         description,
         device_type,
-        workers,
+        worker_count,
         is_chief=strategy.extended.should_checkpoint,
-        role=f"{resolver.task_type} {resolver.task_id}",
+        role=workers.role,
     )
 
 

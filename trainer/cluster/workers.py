@@ -5,13 +5,18 @@ import json
 import math
 import os
 import secrets
+import time
 from typing import Any
 
 import numpy as np
 
+from data_io.base.console import say
 from data_io.base.errors import UserError
 from data_io.storage import cache_folder, files
 from trainer.cluster.coordination import WORD_BYTES, Cluster
+
+# An NFS client remembers for up to a minute that a file or a folder was absent.
+_SECONDS_TO_APPEAR = 90
 
 
 def sharing_the_cache(cluster: Cluster) -> contextlib.AbstractContextManager[None]:
@@ -31,7 +36,7 @@ def require_shared(cluster: Cluster, folder: str) -> None:
         token = secrets.randbits(62)
         files.write_atomically(_token_path(folder, token), "")
     chiefs_path = _token_path(folder, cluster.exchange([token]).max())
-    is_visible = cluster.exchange([files.exists(chiefs_path)])
+    is_visible = cluster.exchange([_appears(chiefs_path)])
     if cluster.is_chief:
         files.remove(chiefs_path)
     if not is_visible.all():
@@ -39,6 +44,18 @@ def require_shared(cluster: Cluster, folder: str) -> None:
             f"Not every worker sees the chief's files in {folder}. Give all the same model_dir, on "
             "a shared file system or in a bucket."
         )
+
+
+def _appears(path: str) -> bool:
+    if files.exists(path):
+        return True
+    say(f"Waiting up to {_SECONDS_TO_APPEAR} s for the chief's files in {os.path.dirname(path)}")
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while not files.exists(path):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(1)
+    return True
 
 
 def _token_path(folder: str, token: int) -> str:

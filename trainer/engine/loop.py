@@ -104,9 +104,10 @@ class Loop:
     def _train(self) -> TrainedSteps:
         steps_done = self.progress.step
         last_step = self.schedule.next_pause(steps_done)
-        with self.profiler.around(steps_done + 1, last_step):
+        step_count = last_step - steps_done
+        with self.profiler.around(steps_done + 1, last_step), self.trainer.running(step_count):
             started_at = time.monotonic()
-            metrics = self.trainer.train(tf.constant(last_step - steps_done))
+            metrics = self.trainer.train(tf.constant(step_count))
             seconds = time.monotonic() - started_at
         return TrainedSteps(last_step, metrics, self.trainer.summary, seconds)
 
@@ -246,7 +247,7 @@ class Loop:
 
     def _wait_for_the_chief_to_save(self) -> None:
         self.saver.wait()
-        self.cluster.exchange([0])  # A barrier.
+        self.cluster.barrier()
 
     def _on_any_worker(self, condition: bool) -> bool:
         return bool(self.cluster.exchange([condition]).any())

@@ -1,6 +1,7 @@
 """A profiler trace of some steps, taken on the machines that run them."""
 
 import contextlib
+import os
 import shlex
 import time
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import tensorflow as tf
 
 from data_io.base.console import say
+from data_io.base.errors import StorageError
+from data_io.storage import files
 from trainer.cluster.coordination import Cluster
 
 _MIN_POD_TRACE_SECONDS = 2.0
@@ -27,6 +30,8 @@ class Profiler:
         self._first_step = first_step
         self._last_step = last_step
         self._is_tracing = False
+        self._scratch = contextlib.ExitStack()
+        self._local_folder = ""
         self._seconds_per_step = 0.0
         self._pod_trace: Future[None] | None = None
 
@@ -45,7 +50,9 @@ class Profiler:
     def _start(self) -> None:
         self._is_tracing = True
         if not self._cluster.remote_input:
-            tf.profiler.experimental.start(self._folder)
+            # TensorFlow cannot write to S3, so the trace is written here and then moved.
+            self._local_folder = self._scratch.enter_context(files.scratch_folder())
+            tf.profiler.experimental.start(self._local_folder)
             return
         # A pod's hosts can only be asked for a length of time, and they write the trace themselves.
         hosts = self._cluster.strategy.cluster_resolver.cluster_spec().job_tasks("worker")
@@ -56,6 +63,13 @@ class Profiler:
             tf.profiler.experimental.client.trace, addresses, self._folder, round(1000 * seconds)
         )
 
+    def _publish(self) -> None:
+        for folder, _, names in os.walk(self._local_folder):
+            for name in names:
+                path = os.path.join(folder, name)
+                relative_path = os.path.relpath(path, self._local_folder)
+                files.write_atomically(f"{self._folder}/{relative_path}", files.read_bytes(path))
+
     def _stop(self) -> None:
         self._is_tracing = False
         try:
@@ -63,9 +77,11 @@ class Profiler:
                 self._pod_trace.result()
                 traced = f"a few seconds from step {self._first_step} on each host of the pod"
             else:
-                tf.profiler.experimental.stop()
+                with self._scratch:
+                    tf.profiler.experimental.stop()
+                    self._publish()
                 traced = f"steps {self._first_step} to {self._last_step}"
-        except tf.errors.OpError as error:  # That is no reason to end the run.
+        except (tf.errors.OpError, StorageError) as error:  # That is no reason to end the run.
             say(f"The profiler wrote no trace: {error.message.splitlines()[0]}")
             return
         say(f"Traced {traced}. View with: xprof {shlex.quote(self._folder)}")

@@ -5,16 +5,16 @@ import functools
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import orbit
 import tensorflow as tf
 
 from data_io import pipeline
 from data_io.base.internals import with_autograph
-from data_io.base.parallel import core_count
 from data_io.pipeline import PADDING, Batch
 from data_io.virtual_batches import BatchLayout
 from tasks.base import Task, is_without_the_model
-from trainer.cluster.placement import gather_from_replicas, loop_device, on_devices
+from trainer.cluster.placement import gather_from_replicas, loop_device, on_devices, widened
 from trainer.engine import steps
 from trainer.engine.determinism import deterministic
 from trainer.engine.evaluation import batching
@@ -22,6 +22,8 @@ from trainer.engine.evaluation.aggregation import Aggregator, Evaluation
 from trainer.engine.evaluation.eval_step import EvalOutput, eval_step
 from trainer.engine.gradients import choose_gradient_method
 from trainer.engine.input.feeding import distribute
+from trainer.engine.input.input_clock import InputClock
+from trainer.engine.input.resumable_iterator import ResumableIterator
 from trainer.engine.input.task_input import inspect_input
 from trainer.engine.microbatches import Microbatches, ReplicaCall
 from trainer.engine.state import TrainState
@@ -91,6 +93,7 @@ class Trainer(orbit.StandardTrainer):
             method, state.strategy, microbatch_count, xla, microbatches_at_once
         )
 
+        self._clock = InputClock(state.strategy)
         trainer_metrics = dict.fromkeys(steps.trainer_metric_names(state), 0.0)
         self._summed_structure = (state.network.info.training_metrics, trainer_metrics)
         summed_count = len(tf.nest.flatten(self._summed_structure))
@@ -98,17 +101,26 @@ class Trainer(orbit.StandardTrainer):
             self._sums = tf.Variable(tf.zeros([summed_count], tf.float64))
             self._last_step = tf.Variable(0, dtype=tf.int64)
             self._first_nonfinite_steps = tf.Variable([0, 0], dtype=tf.int64)
-            self._input_wait = tf.Variable(0, dtype=tf.float64)
             # Holds a whole `LoopSummary`, so that the host reads from a pod once a loop.
             self._packed_summary = tf.Variable([], shape=[None], dtype=tf.float64)
+
+    @contextlib.contextmanager
+    def running(self, step_count: int) -> Generator[None, None, None]:
+        """Wraps a call of `train`, to give it a deadline. A task's own input needs it on GPUs."""
+        may_skip_for_hours = False
+        if isinstance(self.train_dataset, ResumableIterator):
+            may_skip_for_hours = self.train_dataset.may_have_to_skip
+            self.train_dataset.allow_steps(step_count)
+        with self._clock.watched(has_deadline=not may_skip_for_hours):
+            yield
 
     def train_step(self, iterator: Any) -> None:
         """Trains on one global batch. `steps.train_step` is what each replica does."""
         network = self._state.network
-        reused_batch = self._next_batch(iterator) if network.reuses_batches else None
+        reused_batch = self._clock.next_batch(iterator) if network.reuses_batches else None
 
         def next_batch() -> Batch:
-            return reused_batch or self._next_batch(iterator)
+            return reused_batch or self._clock.next_batch(iterator)
 
         results = []
         for objectives in network.update_groups:
@@ -143,28 +155,13 @@ class Trainer(orbit.StandardTrainer):
         is_first = is_nonfinite & (self._first_nonfinite_steps == 0)
         self._first_nonfinite_steps.assign(tf.where(is_first, step, self._first_nonfinite_steps))
 
-    def _next_batch(self, iterator: Any) -> Batch:
-        """Returns the next batch, and adds the time that it took to the input wait."""
-        # A step starts when the one before has ended, so the devices are idle by now. The MLIR
-        # bridge would reject a timestamp that waits for a TPU program of the same step.
-        requested_at = tf.timestamp()
-        with tf.control_dependencies([requested_at]):
-            batch = next(iterator)
-        with tf.control_dependencies(self._strategy.experimental_local_results(batch.tags)):
-            arrived_at = tf.timestamp()
-            self._input_wait.assign_add(tf.maximum(arrived_at - requested_at, 0))
-        if not isinstance(batch.tags, tf.Tensor) or core_count() > 1:
-            return batch
-        # A single thread would otherwise run the step first, and read the clock afterwards.
-        with tf.control_dependencies([arrived_at]):
-            return tf.nest.map_structure(tf.identity, batch, expand_composites=True)
-
     def create_train_loop_fn(self) -> Callable[[Any, tf.Tensor], Any]:
         """Like Orbit's own loop, but without AutoGraph, which would slow every start down."""
         train_step = with_autograph(self.train_step)  # A subclass may need it.
 
         def train_loop(iterator: Any, step_count: tf.Tensor) -> tf.Tensor:
-            for total in (self._sums, self._input_wait, self._first_nonfinite_steps):
+            self._clock.reset()
+            for total in (self._sums, self._first_nonfinite_steps):
                 total.assign(tf.zeros_like(total))
 
             def loop_body(index: tf.Tensor) -> list[tf.Tensor]:
@@ -191,7 +188,7 @@ class Trainer(orbit.StandardTrainer):
             trainer_metrics=trainer_metrics,
             step_count=step_count,
             last_step=self._last_step,
-            input_wait_seconds=self._input_wait,
+            input_wait_seconds=self._clock.seconds_waited(),
             first_nonfinite_loss_step=loss_step,
             first_nonfinite_gradient_step=gradient_step,
         )
@@ -254,6 +251,7 @@ class Evaluator(orbit.AbstractEvaluator):
         self._global_batch_size = global_batch_size
         self._steps_per_loop = min(steps_per_loop, _MAX_EVAL_STEPS_PER_LOOP)
         self._dataset = None
+        self._output_dtypes: Any = None  # Those of an `EvalOutput`. Tracing the step sets them.
         self.feed = inspect_input(task, plan)
         self.source = self.feed.source if self.feed else None
         # This makes the host's metrics, so it must come before any trace within the strategy.
@@ -261,6 +259,7 @@ class Evaluator(orbit.AbstractEvaluator):
         self._batching = batching.Batching(plan)
         if self.feed:
             self._batching = batching.choose_batching(self.feed, network, strategy)
+        self._clock = InputClock(strategy)
         self._step = tf.function(self._gathered_step)
         self._loop = deterministic(network.is_bitwise)(on_devices(strategy, self._eval_loop))
 
@@ -286,7 +285,9 @@ class Evaluator(orbit.AbstractEvaluator):
         self._aggregator.reset()
         with self._weights():
             while remaining > 0:
-                output, remaining = self._loop(iterator, remaining)
+                with self._clock.watched():
+                    output, remaining = self._loop(iterator, remaining)
+                    output = tf.nest.map_structure(_as_array, output, self._output_dtypes)
                 yield self._aggregator.consume(output)
 
     @property
@@ -334,7 +335,17 @@ class Evaluator(orbit.AbstractEvaluator):
             )
 
         step = batching.with_short_batch(replica_step, self._batching.short_size)
-        per_replica = self._strategy.run(step, (next(iterator),))
+
+        def step_with_wide_types(batch: Batch) -> EvalOutput:
+            output = step(batch)
+            self._output_dtypes = tf.nest.map_structure(lambda rows: rows.dtype, output)
+            return tf.nest.map_structure(functools.partial(widened, self._strategy), output)
+
+        per_replica = self._strategy.run(step_with_wide_types, (self._clock.next_batch(iterator),))
         return tf.nest.map_structure(
             lambda values: gather_from_replicas(self._strategy, values), per_replica
         )
+
+
+def _as_array(rows: tf.Tensor, dtype: tf.DType) -> np.ndarray:
+    return rows.numpy().astype(dtype.as_numpy_dtype, copy=False)

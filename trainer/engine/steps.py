@@ -52,7 +52,9 @@ def train_step(
     # All-reduce. Each contribution is already divided by the global batch size, so this is a sum.
     for updater in updaters:
         gradients = gradients | updater.prepare_for_all_reduce(gradients)
-    total = summation.decode(replicas.all_reduce_sum(Summands(gradients, others)))
+    # A list keeps the layers' order for packing, where a dict would be sorted by name.
+    *sums, others = replicas.all_reduce_sum([*gradients.values(), others])
+    total = summation.decode(Summands(dict(zip(gradients, sums, strict=True)), others))
 
     # Statistics such as BatchNorm's become the mean of those that the virtual batches gave.
     replicas.assign(summation.statistics, total.statistics)

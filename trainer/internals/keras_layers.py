@@ -1,8 +1,9 @@
 """Private names of the layers, and of the global state, of both Keras libraries."""
 
 import contextlib
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import keras
@@ -12,6 +13,8 @@ from keras.src.layers.layer import CallContext
 from tensorflow.python.eager import context
 from tf_keras.src import backend
 from tf_keras.src.engine import base_layer_utils, keras_tensor
+
+from trainer.internals.patching import patched
 
 _KERAS_3_CALL_CONTEXT = "current_call_ctx"
 
@@ -95,3 +98,26 @@ def keeping_global_state() -> Iterator[None]:
         backend._SEED_GENERATOR.generator = layer_seed_generator
         backend.PER_GRAPH_OBJECT_NAME_UIDS.update(layer_numbers)
         backend.OBSERVED_NAMES.update(layer_names)
+
+
+@contextlib.contextmanager
+def as_if_without_gpus() -> Generator[None, None, None]:
+    """Runs ops on the CPU, and hides the GPUs from Keras, though TensorFlow may be using them."""
+
+    def without_gpus(original: Any, device_type: str | None = None) -> list[Any]:
+        return [device for device in original(device_type) if device.device_type != "GPU"]
+
+    def forget_the_devices() -> None:
+        """In some versions, Keras's convolutions remember whether there are any but CPUs."""
+        for name in ("nn", "ops.nn"):
+            module = sys.modules.get(f"keras.src.backend.tensorflow.{name}")
+            if module and hasattr(module, "_cpu_only"):
+                module._cpu_only.cache_clear()
+
+    with contextlib.ExitStack() as stack:
+        if tf.config.list_logical_devices("GPU"):
+            stack.enter_context(tf.device("CPU:0"))
+            stack.enter_context(patched(tf.config, "list_logical_devices", without_gpus))
+            forget_the_devices()
+            stack.callback(forget_the_devices)
+        yield

@@ -1,10 +1,13 @@
 """Private names of TensorFlow's devices and clusters, and of Orbit's runners."""
 
 import contextlib
-from collections.abc import Iterator
+import ctypes
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python import _pywrap_tfe, pywrap_tfe
 from tensorflow.python.distribute import mirrored_strategy
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config
@@ -20,6 +23,60 @@ def split_cpu_after_start(count: int) -> None:
 def report_to_cluster(error_code: int, message: str) -> None:
     """Makes every other worker's collectives fail with this message."""
     context.context().report_error_to_cluster(error_code, message)
+
+
+def share_value(key: str, value: str) -> None:
+    """Sets a value in the store that the chief keeps for all workers. That is no collective."""
+    context.context().delete_config_key_value(key)
+    context.context().set_config_key_value(key, value)
+
+
+def shared_value(key: str) -> str:
+    """Returns what any worker has shared under `key`. It waits until one has."""
+    return context.context().get_config_key_value(key)
+
+
+def wait_at_barrier(name: str, seconds: int) -> None:
+    """Waits for the other workers, without a collective. A name can be used only once."""
+    context.context().wait_at_barrier(name, 1000 * seconds)
+
+
+def joining_in_a_thread(meanwhile: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """Lets Python run while a worker waits for its peers, and calls `meanwhile` again and again.
+
+    One C function opens the worker's port and waits. TensorFlow's binding holds the GIL throughout,
+    and ctypes releases it.
+    """
+
+    def enable_collective_ops(original: Any, context_capsule: object, server_def: bytes) -> None:
+        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        pointer_in_capsule = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
+        eager_context = ctypes.c_void_p(pointer_in_capsule(context_capsule, None))
+        c_api = ctypes.CDLL(_pywrap_tfe.__file__)
+        c_api.TF_NewStatus.restype = ctypes.c_void_p
+        c_api.TF_Message.restype = ctypes.c_char_p
+        status = ctypes.c_void_p(c_api.TF_NewStatus())
+        arguments = (eager_context, server_def, ctypes.c_size_t(len(server_def)), status)
+        thread = threading.Thread(target=c_api.TFE_EnableCollectiveOps, args=arguments, daemon=True)
+        thread.start()
+        while thread.is_alive():
+            thread.join(timeout=0.005)
+            meanwhile()
+        code = c_api.TF_GetCode(status)
+        message = c_api.TF_Message(status).decode(errors="replace")
+        c_api.TF_DeleteStatus(status)
+        if code != tf.errors.OK:
+            error_type = tf.compat.v1.errors.exception_type_from_error_code(code)
+            raise error_type(node_def=None, op=None, message=message)
+
+    return patched(pywrap_tfe, "TFE_EnableCollectiveOps", enable_collective_ops)
+
+
+def uses_collectives(strategy: tf.distribute.Strategy) -> bool:
+    """Whether its replicas exchange values by collective ops, as GPUs and workers do."""
+    reduction = getattr(strategy.extended, "_cross_device_ops", None)
+    is_on_one_device = isinstance(reduction, tf.distribute.ReductionToOneDevice)
+    return strategy.num_replicas_in_sync > 1 and not is_on_one_device
 
 
 def without_broadcast_of_initial_values(

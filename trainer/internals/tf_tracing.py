@@ -13,6 +13,7 @@ from keras.src.random import seed_generator
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager import def_function
+from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops import gen_math_ops
 
@@ -126,6 +127,20 @@ def watching_ops(replace: Callable[[tf.Operation], Sequence[tf.Tensor] | None]) 
         yield
     finally:
         thread_state.op_callbacks = shared_callbacks
+
+
+@contextlib.contextmanager
+def recording_calls() -> Iterator[list[Any]]:
+    """Yields a list that gains each concrete function as it is first run."""
+    functions: list[Any] = []
+
+    def call(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        if tf.executing_eagerly() and function not in functions:
+            functions.append(function)
+        return original(function, *args, **kwargs)
+
+    with patched(concrete_function.ConcreteFunction, "_call_flat", call):
+        yield functions
 
 
 def calling_functions_through(

@@ -67,6 +67,18 @@ def ancestors(tensors: Iterable[tf.Tensor]) -> set[tf.Operation]:
     return visited
 
 
+def needed_ops(graph: Any) -> list[tf.Operation]:
+    """The ops of a function's graph that its results and its effects need, in their order."""
+    needed = set()
+    pending = [*(tensor.op for tensor in graph.outputs), *graph.control_outputs]
+    while pending:
+        op = pending.pop()
+        if op not in needed:
+            needed.add(op)
+            pending += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+    return [op for op in graph.get_operations() if op in needed]
+
+
 def inputs_of(tensor: tf.Tensor) -> Iterator[tf.Tensor]:
     """The tensor and all that it is computed from, also in the graphs around its own."""
     if not tf.is_symbolic_tensor(tensor):

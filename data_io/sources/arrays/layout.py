@@ -11,7 +11,7 @@ from data_io.base.splits import TRAIN, split_named
 from data_io.sources.arrays import npy
 from data_io.sources.arrays.column import Column, Part
 from data_io.sources.arrays.source import ArraySource
-from data_io.storage import files
+from data_io.storage import cache, files
 from data_io.storage.text_files import read_names
 
 EXTENSIONS = (".npy", ".npz")
@@ -64,12 +64,29 @@ def _arrays_in_file(root: str, path: str) -> Iterator[tuple[_ArrayName, Part]]:
     other_folders = [folder for folder in folders if not split_named(folder)]
     if path.lower().endswith(".npz"):
         split = split or _parse_plain_name(stem).split or split_named(stem)
-        arrays = npy.map_npz(path)
+        arrays = npy.map_npz(_on_this_machine(path))
         parts = {key: Part(f"{path}:{key}", values, path) for key, values in arrays.items()}
     else:
-        parts = {_name_of_npy(stem, other_folders): Part(path, npy.map_npy(path), path)}
+        parts = {
+            _name_of_npy(stem, other_folders): Part(path, npy.map_npy(_on_this_machine(path)), path)
+        }
     for name, part in parts.items():
         yield _ArrayName(split, name) if split else _parse_plain_name(name), part
+
+
+def _on_this_machine(path: str) -> str:
+    """Arrays are mapped into memory, so a file in a bucket is copied to the cache, once."""
+    if files.is_local(path):
+        return path
+    name = os.path.basename(path)
+
+    def download(folder: str) -> None:
+        with files.staged(os.path.join(folder, name)) as scratch:
+            files.fetch(path, scratch)
+        cache.note_origin(folder, path)
+
+    with cache.folder_entry("arrays", ["copy", files.stamp(path)], download) as (folder, _):
+        return os.path.join(folder, name)
 
 
 def _name_of_npy(stem: str, folders: Sequence[str]) -> str:

@@ -79,9 +79,14 @@ def scan(path: str, compression: str) -> Iterator[Record]:
 
 def record_at(path: str, offset: int, length: int) -> Record:
     """Reads one record of an uncompressed file. `length` includes the framing."""
-    content = io.BytesIO(files.read_range(path, offset, length))
-    records = _read_records(_ByteStream(content, compression=""))
+    records = records_in(path, offset, length)
     return next(records, Record(1, offset, b"", "the file ends before this record"))
+
+
+def records_in(path: str, offset: int, length: int) -> Iterator[Record]:
+    """Reads a range of an uncompressed file in one request. Offsets count from its start."""
+    content = io.BytesIO(files.read_range(path, offset, length))
+    return _read_records(_ByteStream(content, compression=""))
 
 
 class _ByteStream:

@@ -13,8 +13,8 @@ from data_io.sources.tfrecord.index import Shard
 # From sorted indexes to a dataset whose one element is a vector of those records.
 Fetch = Callable[[tf.Tensor], tf.data.Dataset]
 
-_MAX_READ_BYTES = 4 << 20
-_MAX_BUFFER_BYTES = 2 * _MAX_READ_BYTES
+MAX_READ_BYTES = 4 << 20
+_MAX_BUFFER_BYTES = 2 * MAX_READ_BYTES
 _BLOCKS_PER_READ = 8  # Most of the last block of a read is fetched for nothing.
 _MAX_BYTES_IN_FLIGHT = 1 << 30  # Each read in flight holds a block.
 
@@ -101,7 +101,7 @@ def make_fetcher(shards: Sequence[Shard], parallelism: int, block_bytes: int) ->
     locations = RecordLocations.from_shards(shards)
     compressions = tf.constant([shard.index.compression for shard in shards])
     skips_records = block_bytes > 0 or any(shard.index.compression for shard in shards)
-    max_read_bytes = max(_MAX_READ_BYTES, _BLOCKS_PER_READ * block_bytes)
+    max_read_bytes = max(MAX_READ_BYTES, _BLOCKS_PER_READ * block_bytes)
     parallelism = max(1, min(parallelism, _MAX_BYTES_IN_FLIGHT // max(1, block_bytes)))
 
     def fetch(wanted: tf.Tensor) -> tf.data.Dataset:

@@ -1,4 +1,4 @@
-"""Indexed TFRecord files as a source, which is read with no Python."""
+"""Indexed TFRecord files as a source, which is read with no Python unless it is in S3."""
 
 import collections
 import dataclasses
@@ -21,10 +21,17 @@ from data_io.sources.options import InputOptions
 from data_io.sources.protocols import ClassCounts, Indexes, Packable, Storage
 from data_io.sources.sizes import ReadSizes
 from data_io.sources.source import Source
-from data_io.sources.tfrecord import box_cleaning, examples, exif_boxes, framing, reading
+from data_io.sources.tfrecord import (
+    box_cleaning,
+    examples,
+    exif_boxes,
+    framing,
+    python_reading,
+    reading,
+)
 from data_io.sources.tfrecord.index import Shard, check_record
 from data_io.sources.tfrecord.native_reading import NativeReader
-from data_io.storage import files, remote
+from data_io.storage import files, remote, s3
 
 SHARD_BYTES = (100_000_000, 200_000_000)  # The smallest and the largest that a shard should be.
 _PARSE_BYTES = 4 << 20  # Records are parsed in pieces of about this size.
@@ -40,6 +47,7 @@ class TFRecordSource(Source, ReadSizes, Storage, Packable, ClassCounts):
         self.shards = list(shards)
         self.schema = schema
         self.compressed = any(shard.index.compression for shard in shards)
+        self.needs_python = any(s3.is_s3(shard.path) for shard in shards)
         self.needs_packing = _reason_to_pack(shards)
         self._starts = np.cumsum([0, *(len(shard.index.offsets) for shard in shards)])
         self._total_bytes = sum(int(shard.index.lengths.sum()) for shard in shards)
@@ -177,6 +185,8 @@ class TFRecordSource(Source, ReadSizes, Storage, Packable, ClassCounts):
         fetch: reading.Fetch
         if native:
             fetch = native.fetch_as_dataset
+        elif self.needs_python:
+            fetch = python_reading.make_fetcher(self.shards, options.read_parallelism)
         else:
             fetch = reading.make_fetcher(self.shards, options.read_parallelism, block_bytes)
         if fits_in_memory:

@@ -341,7 +341,7 @@ REFUSED = {
         {
             "train.record": framing.frame(
                 tf.train.SequenceExample(
-                    feature_lists={"feature_list": {"frames": {}}}
+                    feature_lists={"feature_list": {"frames": tf.train.FeatureList()}}
                 ).SerializeToString()
             )
         },

@@ -50,13 +50,25 @@ def test_the_loss_equals_one_worked_out_by_hand():
     )
 
 
-@pytest.mark.parametrize("suppress", [suppression.suppress, suppression.suppress_portably])
-def test_suppression_works_within_a_class_and_not_across_classes(suppress):
+@pytest.mark.parametrize("index_dtype", [tf.int32, tf.int64])
+def test_suppression_works_within_a_class_and_not_across_classes(index_dtype):
     boxes = tf.constant([[[0.1, 0.1, 0.5, 0.5], [0.12, 0.1, 0.5, 0.5], [0.1, 0.1, 0.5, 0.5]]])
     logits = tf.constant([[[1.0, 9, -9], [2, 9, -9], [0, -9, 9]]])
-    found = suppress(boxes, logits, suppression.Limits(5, 0.1, 0.5))
+    found = suppression.suppress(boxes, logits, suppression.Limits(5, 0.1, 0.5), index_dtype)
     assert (int(found["count"][0]), found["classes"][0, :2].numpy().tolist()) == (2, [0, 1])
     assert float(found["boxes"][0, 0, 0]) == pytest.approx(0.12)
+
+
+def test_suppression_keeps_the_boxes_that_tensorflows_own_op_does():
+    rng = np.random.default_rng(0)
+    corners = rng.uniform(0, 0.6, (3, 400, 2))
+    boxes = np.concatenate([corners, corners + rng.uniform(0.05, 0.4, (3, 400, 2))], 2).astype("f")
+    logits = rng.normal(size=(3, 400, 2)).astype("f")
+    found = suppression.suppress(tf.constant(boxes), logits, suppression.Limits(100, 0.3, 0.4))
+    scores = tf.reduce_prod(tf.sigmoid(logits), axis=2)
+    for image, count in enumerate(found["count"]):
+        kept = tf.image.non_max_suppression(boxes[image], scores[image], 100, 0.4, 0.3)
+        np.testing.assert_array_equal(found["boxes"][image, :count], boxes[image][kept])
 
 
 def test_augmentation_moves_boxes_with_the_pixels():

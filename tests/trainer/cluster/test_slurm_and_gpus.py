@@ -1,14 +1,30 @@
 """Slurm's layouts and the sharing of GPUs, without either."""
 
 import os
+import re
 
 import pytest
 import tensorflow as tf
 
 from trainer import UserError
-from trainer.cluster import gpus, slurm, strategy
+from trainer.cluster import slurm, strategy
+from trainer.cluster.gpus import allocation, readiness
+from trainer.errors import RunFailed
 
 TWO_ON_A_NODE = {"STEP_NUM_TASKS": 2, "STEP_NODELIST": "a", "STEP_TASKS_PER_NODE": 2}
+TWO_GPUS = "GPU 0: A100 (UUID: GPU-a)\nGPU 1: A100 (UUID: GPU-b)"
+
+
+@pytest.fixture
+def driver(tmp_path, monkeypatch):
+    def install(listing):
+        program = tmp_path / "nvidia-smi"
+        program.write_text(f"#!/bin/sh\necho '{listing}'\n")
+        program.chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path))
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    return install
 
 
 @pytest.fixture
@@ -43,7 +59,7 @@ def test_a_task_takes_its_share_of_what_slurm_allocated(task, visible, variables
 
 def test_tasks_that_would_share_a_gpu_are_refused_unless_they_ask_for_the_cpu(task):
     task(1, "2", GPUS_ON_NODE=1)
-    with pytest.raises(UserError, match="--gpus-per-task=1"):
+    with pytest.raises(UserError, match="--gpus-per-node"):
         slurm.current_step()
     assert slurm.current_step(use_gpus=False).gpus == []
 
@@ -51,9 +67,9 @@ def test_tasks_that_would_share_a_gpu_are_refused_unless_they_ask_for_the_cpu(ta
 def test_hosts_keep_slurms_order(task):
     layout = {"STEP_NUM_TASKS": 3, "STEP_NODELIST": "n[9-10]", "STEP_TASKS_PER_NODE": "2,1"}
     task(0, "", JOB_ID=7, **layout)
-    resolver = strategy._find_workers()
-    assert resolver.cluster_spec().as_dict() == {"worker": ["n9:20112", "n9:20113", "n10:20112"]}
-    assert (resolver.task_type, resolver.task_id) == ("worker", 0)
+    workers = strategy._find_workers()
+    assert workers.addresses == {"worker": ["n9:20112", "n9:20113", "n10:20112"]}
+    assert workers.role == "worker 0"
 
 
 def test_cyclic_ranks_each_get_an_address_on_their_own_node(task):
@@ -93,13 +109,48 @@ def test_gpus_are_counted_once_chosen_and_their_workers_use_nccl(task, monkeypat
     assert (asked.value.args, found("GPU")) == (({"GPU": 1}, "NCCL"), ["3"])
 
 
-def test_without_the_variable_the_driver_lists_the_gpus(tmp_path, monkeypatch):
-    program = tmp_path / "nvidia-smi"
-    program.write_text("#!/bin/sh\necho 'GPU 0: A100 (UUID: GPU-a)'; echo 'GPU 1: A100 (GPU-b)'\n")
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert gpus.visible() == ["0", "1"]
+def test_without_the_variable_the_driver_lists_the_gpus(driver, monkeypatch):
+    driver(TWO_GPUS)
+    assert allocation.visible() == ["0", "1"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,MIG-c")
+    assert allocation.visible_uuids() == ["GPU-b", "MIG-c"]
+
+
+def test_a_gpu_that_tensorflow_cannot_use_stops_a_run_with_the_reason(driver, monkeypatch):
+    driver(TWO_GPUS)
+    with pytest.raises(UserError, match=r"GPU \(A100\) that TensorFlow cannot use") as refusal:
+        strategy.connect.__wrapped__(strategy.Hardware())
+    assert re.search(r"cannot load libcu.*nvidia-cudnn-cu12==|has no CUDA", str(refusal.value))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert strategy.connect.__wrapped__(strategy.Hardware()).device == "CPU"
+
+
+def test_a_broken_driver_stops_a_run_and_a_machine_without_gpus_does_not(driver):
+    driver("NVIDIA-SMI has failed because it could not communicate with the NVIDIA driver.")
+    readiness.require_found()
+    driver("Failed to initialize NVML: Driver/library version mismatch")
+    with pytest.raises(UserError, match="driver does not work"):
+        readiness.require_found()
+
+
+def test_a_gpu_that_has_no_kernels_stops_a_run(monkeypatch):
+    def conv2d(*args, **kwargs):
+        raise tf.errors.InternalError(None, None, "CUDA_ERROR_INVALID_PTX")
+
+    readiness.require_working(1)
+    monkeypatch.setattr(tf.nn, "conv2d", conv2d)
+    with pytest.raises(UserError, match=r"cannot compute on GPU 0 \(CUDA_ERROR_INVALID_PTX"):
+        readiness.require_working(1)
+
+
+@pytest.mark.parametrize("kind", [tf.errors.InternalError, tf.errors.UnavailableError])
+def test_a_fault_of_nccl_is_not_taken_for_a_dead_worker(kind):
+    error = kind(None, None, "Graph execution error:\nNCCL: invalid device ordinal\n[[node]]")
+    with (
+        pytest.raises(RunFailed, match=r"\(NCCL: invalid device ordinal\).*NCCL_DEBUG=INFO"),
+        strategy.single_replica().watching_peers(),
+    ):
+        raise error
 
 
 def test_launch_refuses_more_workers_than_gpus(lockstep, monkeypatch):

@@ -1,7 +1,7 @@
 """Rehearse a job on this machine, before renting hardware for it.
 
 Example:
-  lockstep check --gin_file=classify_small.gin --data=photos --tpu_type=v5e
+  lockstep check --gin_file=classify_small.gin --data=photos --gpus=2 --tpu_type=v5e
 """
 
 import dataclasses
@@ -24,6 +24,7 @@ def define_flags(flags: FlagValues) -> None:
     define.config_flags(flags)
     define.string(flags, "data", define.DATA_HELP)
     define.string(flags, "tpu_type", "Also compile the step for this TPU. Only v5e is supported.")
+    define.integer(flags, "gpus", "Also rehearse the job as this many GPUs would run it.")
     define.switch(flags, "json", "Print JSON.")
     define.holdout_flag(flags)
     define.skipping_flags(flags)
@@ -32,8 +33,7 @@ def define_flags(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues) -> None:
-    from trainer.cluster.strategy import Hardware, connect
-    from trainer.jobs.check.checks import check
+    from trainer.jobs.check.checks import check, prepare_devices
 
     def print_result(name: str, result: "Check") -> None:
         if not flags.json:
@@ -41,11 +41,16 @@ def run(flags: FlagValues) -> None:
             text = textwrap.fill(label + result.detail, width=100, subsequent_indent=" " * 23)
             print(text, flush=True)
 
-    connect(Hardware(cpu_replicas=2))  # This must come before the user's modules can run an op.
+    prepare_devices(flags.gpus)  # This must come before the user's modules can run an op.
     config = from_flags.parse_config(flags)
     settings = from_flags.settings(flags, config)
     report = check(
-        config.task, flags.data, settings, tpu_type=flags.tpu_type, on_check=print_result
+        config.task,
+        flags.data,
+        settings,
+        tpu_type=flags.tpu_type,
+        gpus=flags.gpus,
+        on_check=print_result,
     )
     if flags.json:
         print(json.dumps({"ok": report.ok, **dataclasses.asdict(report)}))

@@ -42,20 +42,20 @@ def run(flags: FlagValues) -> None:
     from trainer.store import record
     from trainer.store.checkpoints import Checkpoints
 
-    hardware = from_flags.connect_hardware(flags)
+    cluster = strategy.connect(from_flags.connect_hardware(flags))
     folder = record.resolve_model_dir(flags.model_dir)
     if flags.continuous:
         new_checkpoints.wait_for_first_checkpoint(folder, flags.timeout)
     task = from_flags.stored_task(flags, folder)
     # This refuses a run without such a checkpoint, before any time is spent on the model.
     chosen = Checkpoints(folder).choose("latest" if flags.continuous else flags.checkpoint)
-    scorer = evaluation.Scorer(task, folder, flags.data, flags.split, hardware, flags.encoding)
+    scorer = evaluation.Scorer(task, folder, flags.data, flags.split, cluster, flags.encoding)
     checkpoints: Iterable[Any] = [chosen]
     if flags.continuous:
         checkpoints = new_checkpoints.follow_checkpoints(folder, flags.timeout)
     for checkpoint in checkpoints:
         results = scorer.results(checkpoint)
-        if strategy.connect(hardware).is_chief:
+        if cluster.is_chief:
             print(json.dumps(results) if flags.json else _format_results(task, results), flush=True)
 
 

@@ -42,7 +42,7 @@ def _write_comparison(flags: FlagValues) -> str:
 
 def _write_report(flags: FlagValues) -> str:
     """Writes one run's report, from its best checkpoint, and returns its path."""
-    from trainer.cluster.strategy import Hardware
+    from trainer.cluster.strategy import single_replica
     from trainer.jobs.evaluate import evaluation, scored_data
     from trainer.reporting import report
     from trainer.store import record, run_folder
@@ -58,7 +58,7 @@ def _write_report(flags: FlagValues) -> str:
         best = Checkpoints(folder).choose("best", "Run the training command again.")
         task = from_flags.stored_task(flags, folder)
         step = best.progress.step
-        scorer = evaluation.Scorer(task, folder, flags.data, None, Hardware())
+        scorer = evaluation.Scorer(task, folder, flags.data, None, single_replica())
         if scorer.scored != scored_data.OWN_VALIDATION:
             raise UserError(f"{flags.data} is not the run's validation data.")
         sections = list(scorer.report_sections(best))

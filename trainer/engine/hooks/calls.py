@@ -289,7 +289,8 @@ class HookRunner:
                 failure is not None,
                 progress.stopped_at_length or 0,
                 *rate_bits,
-            ]
+            ],
+            has_deadline=False,  # A hook may take any time.
         )
         if self.cluster.is_chief:
             return progress, failure

@@ -2,6 +2,7 @@
 
 import dataclasses
 import textwrap
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -15,11 +16,22 @@ from trainer.cluster.placement import has_remote_input
 from trainer.engine.input import input_seeding
 from trainer.engine.input.ordered_service import from_service
 
+_BATCHES_ON_A_DEVICE = 2
+
 
 def distribute(strategy: tf.distribute.Strategy, task: Task, plan: Plan) -> Any:
     """The distributed dataset that a runner reads."""
     plan = dataclasses.replace(plan, is_remote=has_remote_input(strategy))
-    return strategy.distribute_datasets_from_function(lambda context: for_host(task, context, plan))
+    return on_the_devices(strategy, lambda context: for_host(task, context, plan))
+
+
+def on_the_devices(
+    strategy: tf.distribute.Strategy,
+    make_dataset: Callable[[tf.distribute.InputContext], tf.data.Dataset],
+) -> Any:
+    """Deals each host's batches to its replicas, and copies them there ahead of their step."""
+    options = tf.distribute.InputOptions(experimental_per_replica_buffer_size=_BATCHES_ON_A_DEVICE)
+    return strategy.distribute_datasets_from_function(make_dataset, options)
 
 
 def for_host(task: Task, context: tf.distribute.InputContext, plan: Plan) -> tf.data.Dataset:

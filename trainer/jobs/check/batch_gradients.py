@@ -31,7 +31,7 @@ def gradient_function(assembly: Assembly) -> GradientFunction:
     strategy = assembly.cluster.strategy
     state = assembly.state
     method = assembly.gradient_method()
-    microbatches = Microbatches(method, strategy, assembly.microbatch_count, assembly.settings.xla)
+    microbatches = Microbatches(method, strategy, assembly.microbatch_count, xla=False)
 
     @tf.function
     def summed_output(replica_batches: Batch) -> Contribution:

@@ -10,8 +10,8 @@ from data_io.base.console import silenced
 from data_io.base.errors import RunFailed, UserError
 from data_io.dataset import Data
 from tasks.base import Task
-from trainer.cluster.strategy import Hardware, connect
-from trainer.jobs.check import gradient_flow, round_trips, tpu
+from trainer.cluster.strategy import Hardware, connect, split_cpu
+from trainer.jobs.check import gpu, gradient_flow, round_trips, tpu
 from trainer.jobs.check.rehearsal import CheckFailed, CheckNotRun, Rehearsal
 from trainer.jobs.check.topology import TopologyChecks
 from trainer.jobs.setup.bad_examples import naming_bad_examples
@@ -49,6 +49,7 @@ def check(
     settings: Settings,
     *,
     tpu_type: str | None = None,
+    gpus: int | None = None,
     on_check: Callable[[str, Check], None] = lambda name, result: None,
 ) -> Checks:
     """Rehearses a job on the CPU, with a small batch, and leaves no run behind.
@@ -64,6 +65,7 @@ def check(
         settings: The settings of the real run.
         tpu_type: A kind of chip, such as "v5e". The TPU compiler then finds the largest microbatch
             that fits on it. This needs the extra `tpu-compiler`, and no TPU.
+        gpus: Also rehearses the job as this many GPUs would run it. This needs no GPU.
         on_check: It is called with the name and the result of each check, as that check ends.
 
     Returns:
@@ -74,15 +76,23 @@ def check(
     """
     if tpu_type:
         tpu.require_compiler(tpu_type)
-    with contextlib.suppress(UserError):  # The check of replicas then says why it is not run.
-        connect(Hardware(cpu_replicas=2))
+    prepare_devices(gpus)
 
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for name, result in _run_checks(task, data, settings, tpu_type, scratch):
+        for name, result in _run_checks(task, data, settings, tpu_type, gpus, scratch):
             results[name] = result
             on_check(name, result)
     return Checks(results)
+
+
+def prepare_devices(gpus: int | None) -> None:
+    """Splits the CPU into two replicas, or into a host and stand-ins for the GPUs."""
+    if gpus is not None:
+        gpu.require_count(gpus)
+    with contextlib.suppress(UserError):  # A check that needs them then says why it is not run.
+        split_cpu(1 + (gpus or 1))
+        connect(Hardware(cpu_replicas=2))
 
 
 def _run_checks(
@@ -90,6 +100,7 @@ def _run_checks(
     data: Data | None,
     settings: Settings,
     tpu_type: str | None,
+    gpus: int | None,
     scratch: str,
 ) -> Iterator[tuple[str, Check]]:
     """Yields each check's name and result. All later checks need the data and the model."""
@@ -109,7 +120,7 @@ def _run_checks(
         return
     yield "model", Check(ok=True, detail=detail)
 
-    for name, run_check in _checks_of_the_model(rehearsal, tpu_type).items():
+    for name, run_check in _checks_of_the_model(rehearsal, tpu_type, gpus).items():
         yield name, _attempt(run_check, rehearsal)
 
 
@@ -124,7 +135,7 @@ def _check_data(sources: Sources) -> str:
 
 
 def _checks_of_the_model(
-    rehearsal: Rehearsal, tpu_type: str | None
+    rehearsal: Rehearsal, tpu_type: str | None, gpus: int | None
 ) -> dict[str, Callable[[], str]]:
     topology = TopologyChecks(rehearsal)
     checks: dict[str, Callable[[], str]] = {
@@ -139,6 +150,8 @@ def _checks_of_the_model(
     }
     if tpu_type:
         checks["tpu_memory"] = functools.partial(tpu.check_memory, rehearsal, tpu_type)
+    if gpus:
+        checks["gpus"] = functools.partial(gpu.check_gpus, rehearsal, gpus)
     return checks
 
 

@@ -13,14 +13,14 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from data_io import pipeline
+from data_io.base import extras
 from data_io.base.errors import UserError, abridged, require_choice
 from data_io.pipeline import ONLY_HOST, Batch, blank_batch
-from trainer.cluster.rehearsal import stand_in_tpu
 from trainer.engine import steps
 from trainer.engine.evaluation.eval_step import eval_step
 from trainer.engine.gradients import choose_gradient_method
-from trainer.jobs import extras
 from trainer.jobs.check.rehearsal import BATCH_SIZE, CheckFailed, Rehearsal
+from trainer.jobs.check.stand_in_tpu import stand_in_tpu
 from trainer.jobs.setup.assembly import Assembly
 from trainer.jobs.setup.virtual_batches import default_size
 from trainer.model import graphs

@@ -21,6 +21,7 @@ from tasks.base import Task, has_own_input
 from tasks.exhibits import Exhibit
 from tasks.protocols import Reporting
 from trainer.cluster import workers
+from trainer.cluster.coordination import Cluster
 from trainer.cluster.strategy import Hardware, connect
 from trainer.engine.evaluation import intervals
 from trainer.engine.evaluation.aggregation import Evaluation
@@ -79,7 +80,7 @@ def evaluate(
     """
     folder = record.resolve_model_dir(model_dir)
     chosen_checkpoint = Checkpoints(folder).choose(checkpoint)
-    return Scorer(task, folder, data, split, hardware, encoding).results(chosen_checkpoint)
+    return Scorer(task, folder, data, split, connect(hardware), encoding).results(chosen_checkpoint)
 
 
 class Scorer:
@@ -97,7 +98,7 @@ class Scorer:
         folder: str,
         data: Data | None,
         split: str | None,
-        hardware: Hardware,
+        cluster: Cluster,
         encoding: str | None = None,
     ) -> None:
         """Builds the model and opens the examples. The arguments are as for `evaluate`.
@@ -108,12 +109,10 @@ class Scorer:
         self._task = task
         self._folder = folder
         self._encoding = encoding
-        self._cluster = cluster = connect(hardware)
+        self._cluster = cluster
         with cluster.coordinating():
             self._run = run = RunRecord.load(folder)
-            self._model = stored_model.rebuild_model(
-                task, folder, run, cluster.strategy, cluster.device
-            )
+            self._model = stored_model.rebuild_model(task, folder, run, cluster)
 
             split_name = split_named(split or VALIDATION) or str(split)
             self.source, self.scored = self._find_examples(data, split, split_name)
@@ -128,6 +127,11 @@ class Scorer:
                 examples = {VALIDATION_INPUT: behaviour.fingerprint_input(self._input)}
                 agreement.require_same_evaluation(cluster, data_identity(self.source), examples)
         self._evaluator = self._make_evaluator(self.source)
+
+    @property
+    def model(self) -> Any:
+        """The Keras model, with the weights that were scored last."""
+        return self._model.network.model
 
     def score(self, checkpoint: Checkpoint, other_source: Source | None = None) -> Evaluation:
         """Evaluates a checkpoint on this scorer's examples, or on `other_source`.

@@ -5,9 +5,8 @@ import functools
 import os
 from typing import Any
 
-import tensorflow as tf
-
 from tasks.base import Task
+from trainer.cluster.strategy import single_replica
 from trainer.engine.state import TrainState
 from trainer.jobs.evaluate.stored_model import rebuild_model
 from trainer.model.building import preserving_global_state
@@ -32,7 +31,7 @@ def load(task: Task, model_dir: str | os.PathLike[str], *, checkpoint: str | int
     folder = record.resolve_model_dir(model_dir)
     run = RunRecord.load(folder)
     chosen_checkpoint = Checkpoints(folder).choose(checkpoint)
-    stored_model = rebuild_model(task, folder, run, tf.distribute.get_strategy())
+    stored_model = rebuild_model(task, folder, run, single_replica())
     stored_model.load(chosen_checkpoint)
     return stored_model.network.model
 
@@ -63,5 +62,4 @@ class ModelCopy:
     def _network(self) -> Network:
         with preserving_global_state():
             task = copy.copy(self._task)  # A task may keep parts of the model that it builds.
-            strategy = tf.distribute.get_strategy()
-            return rebuild_model(task, self._folder, self._run, strategy).network
+            return rebuild_model(task, self._folder, self._run, single_replica()).network

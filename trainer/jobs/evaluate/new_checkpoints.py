@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 
 from trainer.store.checkpoints import Checkpoint, Checkpoints, DamagedCheckpoint
+from trainer.store.progress import Progress
 from trainer.store.record import RunRecord
 
 _POLL_SECONDS = 1.0
@@ -30,13 +31,24 @@ def follow_checkpoints(folder: str, timeout_seconds: float) -> Iterator[Checkpoi
             checkpoint = store.read(newest_step) if newest_step != last_step else None
         except DamagedCheckpoint:  # The trainer may have just replaced it. A later one will come.
             checkpoint = None
+        if checkpoint is not None:
+            yield checkpoint
+            last_step = newest_step
+            deadline = time.monotonic() + timeout_seconds
+        if last_step and final_progress(folder, last_step):
+            return
         if checkpoint is None:
             time.sleep(_POLL_SECONDS)
-            continue
 
-        yield checkpoint
-        last_step = newest_step
-        deadline = time.monotonic() + timeout_seconds
-        run = RunRecord.load(folder)
-        if checkpoint.progress.is_final(run.total_steps, run.settings["patience"]):
-            return
+
+def final_progress(folder: str, step: int) -> Progress | None:
+    """Returns the run's progress if it ends with this checkpoint.
+
+    That can become so after the save, as when a hook then stops the run.
+    """
+    try:
+        progress = Checkpoints(folder).read(step, only_progress=True).progress
+    except DamagedCheckpoint:
+        return None
+    run = RunRecord.load(folder)
+    return progress if progress.is_final(run.total_steps, run.settings["patience"]) else None

@@ -2,11 +2,10 @@
 
 import dataclasses
 
-import tensorflow as tf
-
 from data_io.pipeline import Batch
 from data_io.sources.source import Source
 from tasks.base import Task, has_own_input
+from trainer.cluster.coordination import Cluster
 from trainer.jobs.setup.behaviour import fingerprint_task
 from trainer.jobs.setup.model_setup import restore_model_setup
 from trainer.jobs.setup.sources import Sources
@@ -43,21 +42,19 @@ class StoredModel:
         return fingerprint_task(self.task, self.network, self.spec, self.probe, validation)
 
 
-def rebuild_model(
-    task: Task, folder: str, run: RunRecord, strategy: tf.distribute.Strategy, device: str = "CPU"
-) -> StoredModel:
+def rebuild_model(task: Task, folder: str, run: RunRecord, cluster: Cluster) -> StoredModel:
     """Builds a run's model with new weights. It needs none of the run's data.
 
     Args:
         task: It gets the run's schema and fitted values here.
         folder: The run's folder, for messages.
         run: The run's record.
-        strategy: The model is built under it.
-        device: The kind of device that `strategy` runs on.
+        cluster: The model is built under its strategy.
 
     Raises:
         UserError: If the task or its model is not the one that the run was trained with.
     """
+    strategy = cluster.strategy
     prepare_task(task, Sources(), run)
     record.require_same(folder, run.identity, model_info.task_identity(task))
     spec = _batch_spec(task, run)
@@ -73,7 +70,9 @@ def rebuild_model(
     restore_model_setup(built, run)
     network = trace_network(task, built, spec, strategy)
     record.require_same(folder, run.identity, network.info.identity)
-    return StoredModel(task, run, network, spec, ModelProbe(network, spec, strategy, device))
+    return StoredModel(
+        task, run, network, spec, ModelProbe(network, spec, strategy, cluster.device)
+    )
 
 
 def _batch_spec(task: Task, run: RunRecord) -> Batch:

@@ -2,8 +2,6 @@
 
 import os
 
-import tensorflow as tf
-
 from data_io.base.errors import UserError, require_choice
 from data_io.base.optional import with_defaults
 from data_io.dataset import Data
@@ -11,7 +9,8 @@ from data_io.storage import ownership
 from tasks import serving
 from tasks.base import Task
 from tasks.protocols import Exporting, Observed
-from trainer.cluster.strategy import Hardware
+from trainer.cluster.strategy import single_replica
+from trainer.internals import keras_layers
 from trainer.jobs.evaluate import scored_data, task_changes
 from trainer.jobs.evaluate.evaluation import Scorer
 from trainer.jobs.evaluate.stored_model import rebuild_model
@@ -27,6 +26,7 @@ FORMATS = ("savedmodel", "checkpoint", *RUNTIMES)
 
 
 @preserving_global_state()
+@keras_layers.as_if_without_gpus()  # Keras would choose ops, such as cuDNN's, that no CPU can run.
 def export(
     task: Task,
     model_dir: str | os.PathLike[str],
@@ -80,10 +80,10 @@ def export(
     else:
         exports.require_free(target)
     if recall is not None:
-        scorer = Scorer(task, folder, data, None, Hardware())
+        scorer = Scorer(task, folder, data, None, single_replica())
         scored_data.require_no_test(scorer.scored)
 
-    stored = rebuild_model(task, folder, run, tf.distribute.get_strategy())
+    stored = rebuild_model(task, folder, run, single_replica())
     stored.load(chosen)
     behaviour = stored.behaviour(task_changes.validation_if_readable(task, run, folder))
     task_changes.require_unchanged(task, run, step, behaviour)

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from data_io.base import extras
 from data_io.base.errors import UserError
 from data_io.base.parallel import core_count
 from tasks.protocols import UNQUANTIZED, RunPortable
-from trainer.jobs import extras
 
 METADATA_NAME = "lockstep.json"  # Either kind of file holds its metadata under this name.
 _ONNX_OPSET = 17

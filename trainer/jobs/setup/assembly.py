@@ -14,6 +14,7 @@ from data_io.storage import files
 from data_io.virtual_batches import BatchLayout
 from tasks.base import Task
 from trainer.cluster.coordination import Cluster
+from trainer.engine import xla
 from trainer.engine.gradients import GradientMethod, choose_gradient_method
 from trainer.engine.input import own_input
 from trainer.engine.input.feeding import distribute
@@ -128,7 +129,7 @@ class Assembly:
             dataset=dataset,
             global_batch_size=self.settings.global_batch_size,
             microbatch_count=self.microbatch_count,
-            xla=self.settings.xla,
+            xla=self.settings.xla is True,
             layout=self.layout,
             microbatches_at_once=2 if has_room and self.microbatch_count % 2 == 0 else 1,
         )
@@ -181,6 +182,7 @@ def assemble(
     typed.check_fields(task)
     is_size_given = settings.virtual_batch_size is not None
     settings = _complete_settings(task, sources, settings, stored_run)
+    settings = xla.resolve_auto_for_hardware(settings, cluster, stored_run)
     requested_run_bytes = settings.run_bytes
     if cluster.remote_input:
         settings = pods.fit_settings(settings, sources.train)
@@ -209,6 +211,7 @@ def assemble(
     # The model and the optimizers.
     microbatch_limit = memory.microbatch_limit(training_input, settings, cluster, stored_run)
     model = build_training_model(task, spec, settings, cluster, stored_run, initialize)
+    settings = xla.resolve_for_model(settings, task, model.network, spec)
     planner = MicrobatchPlanner(model.network, training_input, settings, cluster)
     option = planner.choose(microbatch_limit, is_size_given, is_resume=stored_run is not None)
     state = TrainState(

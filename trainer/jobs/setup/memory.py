@@ -1,6 +1,7 @@
 """Finding the largest microbatch that fits, and advising when one does not."""
 
 import contextlib
+import dataclasses
 import gc
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -8,13 +9,14 @@ from typing import Any, NamedTuple
 import psutil
 import tensorflow as tf
 
-from data_io.base.console import say
+from data_io.base.console import say, silenced
 from data_io.base.errors import UserError
-from data_io.pipeline import Batch, blank_batch
-from tasks.base import Task
+from data_io.pipeline import Batch
 from trainer.cluster.coordination import Cluster
 from trainer.cluster.placement import on_devices
+from trainer.engine import xla
 from trainer.engine.gradients import choose_gradient_method
+from trainer.engine.input.feeding import on_one_host
 from trainer.engine.input.task_input import TaskInput
 from trainer.engine.summation import Summands
 from trainer.jobs.setup.virtual_batches import MicrobatchPlanner
@@ -57,9 +59,8 @@ def microbatch_limit(
         # A CPU does not refuse memory: the kernel kills the process instead.
         free_bytes = psutil.virtual_memory().available
         budget = int(free_bytes * _FRACTION_OF_FREE_MEMORY / cluster.replicas)
-    task, spec = training_input.task, training_input.spec
     precision = settings.precision_on(cluster.device)
-    with step_meter(task, spec, settings, cluster.device, precision, cluster.strategy) as meter:
+    with step_meter(training_input, settings, cluster.device, precision, cluster.strategy) as meter:
         planner = MicrobatchPlanner(meter.network, training_input, settings, cluster)
         sizes = list(planner.options())
         # Smaller ones are tried too, to tell which virtual batch would fit.
@@ -120,8 +121,7 @@ def _predicted_peak(size: int, peaks: Mapping[int, int]) -> float:
 
 @contextlib.contextmanager
 def step_meter(
-    task: Task,
-    spec: Batch,
+    training_input: TaskInput,
     settings: Settings,
     device: str,
     precision: str,
@@ -131,6 +131,11 @@ def step_meter(
 
     The peak is 0 where it cannot be measured, as on a pod: there a size fits unless it is refused.
     """
+    task, spec = training_input.task, training_input.spec
+    # Some ops refuse zeros, as cuDNN does a sequence that is masked throughout.
+    options = dataclasses.replace(settings.input, cache_bytes=0, prefetch_bytes=0, service=None)
+    plan = dataclasses.replace(training_input.plan, batch_size=1, options=options)
+    example = next(iter(on_one_host(task, plan)))
     default_strategy = tf.distribute.get_strategy()
     strategy = strategy or default_strategy
     device_name = strategy.extended.worker_devices[0] if device == "TPU" else f"{device}:0"
@@ -158,9 +163,11 @@ def step_meter(
         ]
 
     method = choose_gradient_method(task, network, settings.global_batch_size)
+    with silenced():  # The run's own model says why it cannot be compiled.
+        compiles = device == "TPU" or xla.resolve_for_model(settings, task, network, spec).xla
     step = tf.function(
         lambda batch: method.compute_gradients(network.objectives, batch),
-        jit_compile=settings.xla or device == "TPU",
+        jit_compile=compiles,
     )
 
     def on_first_device(batch: Batch) -> Summands:
@@ -173,7 +180,8 @@ def step_meter(
         if bytes_before is not None:
             tf.config.experimental.reset_memory_stats(device_name)
         try:
-            run_step(blank_batch(spec, size)).others.numpy()  # Reading waits for the device.
+            batch = tf.nest.map_structure(lambda row: tf.repeat(row, size, axis=0), example)
+            run_step(batch).others.numpy()  # Reading waits for the device.
         except tf.errors.ResourceExhaustedError:
             return None
         if bytes_before is None:

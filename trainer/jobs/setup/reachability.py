@@ -5,7 +5,7 @@ import shlex
 from data_io.base.errors import UserError
 from data_io.dataset import Data
 from data_io.sources.source import Source
-from data_io.storage import remote
+from data_io.storage import gfile, s3
 from trainer.jobs.setup.sources import data_path
 from trainer.settings import Settings
 
@@ -23,6 +23,12 @@ def require_reachable(
         data: What `source` was opened from, for the command that the refusal suggests.
         remote_hosts: Whether the input runs on a pod's hosts.
     """
+    is_in_s3 = any(map(s3.is_s3, [source.where(0), *settings.data.mix]))
+    if is_in_s3 and (remote_hosts or settings.input.service):
+        raise UserError(
+            "Data in S3 is read by Python, which a TPU pod or the tf.data service cannot run. Copy "
+            "it to gs://, or for the service mount the bucket as a folder on every machine."
+        )
     if source.needs_python and (remote_hosts or settings.input.service):
         output = _PACKED_IN_A_BUCKET if remote_hosts else "PACKED"
         raise UserError(
@@ -30,7 +36,7 @@ def require_reachable(
             "service cannot run. Pack them first: "
             f"lockstep pack --input={shlex.quote(data_path(data) or 'ARRAYS')} --output={output}"
         )
-    if remote_hosts and not all(map(remote.is_bucket, [source.where(0), *settings.data.mix])):
+    if remote_hosts and not all(map(gfile.is_in_gcs, [source.where(0), *settings.data.mix])):
         path = str(data_path(data))
         raise UserError(
             f"A pod's hosts cannot read {path} on this machine. Put it in a bucket: "

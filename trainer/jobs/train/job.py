@@ -7,7 +7,7 @@ from data_io.base.errors import UserError
 from data_io.base.json_values import json_round_trip
 from data_io.dataset import Data, DataOptions
 from data_io.hints import accepting_ambiguity
-from data_io.storage import remote
+from data_io.storage import gfile
 from tasks.base import Task
 from trainer.cluster import workers
 from trainer.cluster.coordination import Cluster
@@ -152,7 +152,7 @@ def _require_all_reachable(job: TrainingJob) -> None:
     if sources.validation is not None:
         data = job.data if job.eval_data is None else job.eval_data
         require_reachable(sources.validation, job.settings, data, remote_hosts=True)
-    if job.settings.profile_steps and not remote.is_bucket(job.folder):
+    if job.settings.profile_steps and not gfile.is_in_gcs(job.folder):
         raise UserError(
             f"A pod's hosts write their own traces, and cannot reach {job.folder} on this machine. "
             "Put model_dir in a bucket, or drop --profile."

@@ -1,16 +1,14 @@
 """`train`, which starts or resumes a run in its folder."""
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from data_io.base.console import say
 from data_io.dataset import Data
 from data_io.storage import files, locks
 from tasks.base import Task
-from trainer.cluster import workers
+from trainer.cluster import roles, workers
 from trainer.cluster.coordination import Cluster
 from trainer.cluster.signals import StopRequest
 from trainer.cluster.strategy import Hardware, connect
@@ -30,9 +28,10 @@ from trainer.jobs.evaluate.loading import ModelCopy
 from trainer.jobs.setup import memory
 from trainer.jobs.setup.assembly import Assembly, assemble
 from trainer.jobs.setup.bad_examples import naming_bad_examples
-from trainer.jobs.train import announcements, initial_weights, resume
+from trainer.jobs.train import announcements, evaluator_role, initial_weights, resume
 from trainer.jobs.train.configuration import Configuration
 from trainer.jobs.train.job import TrainingJob, open_job
+from trainer.jobs.train.outcome import Outcome
 from trainer.jobs.train.start import Start, checked_identity, prepare_start, read_folder
 from trainer.model.building import preserving_global_state
 from trainer.reporting import report
@@ -42,23 +41,6 @@ from trainer.store import record, run_folder
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.iterator_states import IteratorStates
 from trainer.store.record import RunRecord
-
-
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """What `train` returns.
-
-    Attributes:
-        model: The Keras model, with the best checkpoint's weights. `export` writes the same ones.
-        step: The last step that was trained.
-        best_step: The step of the best checkpoint, or None if none was evaluated.
-        metrics: The best checkpoint's validation metrics. It is empty without validation data.
-    """
-
-    model: Any
-    step: int
-    best_step: int | None
-    metrics: dict[str, Any]
 
 
 @preserving_global_state()
@@ -76,7 +58,8 @@ def train(
     """Trains a task, evaluates it as it goes, and writes a report. Call it again to resume.
 
     Until all checks have passed, `model_dir` gets nothing but a lock. A run that is already
-    finished trains no further, and gives the same outcome again.
+    finished trains no further, and gives the same outcome again. If TF_CONFIG makes this process an
+    evaluator, it trains nothing, and prints the scores of each checkpoint until the run ends.
 
     Args:
         task: What to train: the model, the preprocessing, the losses and the metrics.
@@ -110,6 +93,8 @@ def train(
     if settings.bitwise and cluster.device == "CPU":
         determinism.require_fixed_thread_count()
     say(announcements.describe_hardware(cluster))
+    if roles.is_evaluator():
+        return evaluator_role.follow_run(task, data, eval_data, folder, cluster)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(cluster.coordinating())
@@ -214,7 +199,9 @@ def _resumable_iterator(
         return None
     step = start.progress.step
     saved_state = IteratorStates(job.folder).load(step, job.cluster.index)
-    return ResumableIterator(training_input, assembly.plan(step), job.cluster, saved_state)
+    batches_per_step = 1 if assembly.network.reuses_batches else assembly.microbatch_count
+    plan = assembly.plan(step)
+    return ResumableIterator(training_input, plan, job.cluster, saved_state, batches_per_step)
 
 
 def _announce_start(assembly: Assembly, loop: Loop, run: RunRecord) -> None:
@@ -249,7 +236,7 @@ def _conclude(folder: str, assembly: Assembly, loop: Loop, run: RunRecord) -> Ou
     cluster = assembly.cluster
     store = Checkpoints(folder)
     loop.log.flush()
-    cluster.exchange([0])  # A barrier: after it, the chief has saved.
+    cluster.barrier()  # After it, the chief has saved.
 
     progress = resume.with_sound_best(folder, loop.progress, run.history)
     best = store.choose(progress.best_step or "latest")

@@ -41,4 +41,4 @@ def _seeded_dropout(
         keys = context.keys(random_op.seeded_by, salt + _SALT_STRIDE * earlier_calls % 2**32)
         batch_axis = random_op.batch_axis
     is_kept = noise.uniform(noise.bits(keys, tf.shape(inputs), batch_axis)) >= rate
-    return inputs * tf.cast(tf.ensure_shape(is_kept, inputs.shape), inputs.dtype) / (1 - rate)
+    return inputs * tf.ensure_shape(tf.cast(is_kept, inputs.dtype), inputs.shape) / (1 - rate)

@@ -1,7 +1,9 @@
 """Reading and writing weights as `tf.train.Checkpoint` stores them, which Model Garden uses."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from data_io.base.errors import UserError, abridged
-from data_io.storage import files, ownership
+from data_io.storage import files, ownership, s3
 from data_io.storage.failures import tf_storage_errors
 from trainer.model import variables
 from trainer.store.outputs import output_folders, staged_uploads
@@ -28,8 +30,34 @@ def find(origin: str) -> str | None:
     if files.exists(f"{prefix}.index"):
         return prefix
     if files.is_folder(prefix) and not files.exists(os.path.join(prefix, RECORD)):
-        return tf.train.latest_checkpoint(prefix)
+        return _newest_in(prefix)
     return None
+
+
+def _newest_in(folder: str) -> str | None:
+    if not s3.is_s3(folder):
+        return tf.train.latest_checkpoint(folder)
+    if _STATE_FILE not in files.list_names(folder):
+        return None
+    with files.scratch_folder() as scratch:
+        files.fetch(os.path.join(folder, _STATE_FILE), os.path.join(scratch, _STATE_FILE))
+        state = tf.train.get_checkpoint_state(scratch)
+    if state is None:
+        return None
+    return os.path.join(folder, os.path.basename(state.model_checkpoint_path))
+
+
+@contextlib.contextmanager
+def _where_tensorflow_can_read(prefix: str) -> Iterator[str]:
+    if not s3.is_s3(prefix):
+        yield prefix
+        return
+    folder, name = os.path.split(prefix)
+    with files.scratch_folder() as scratch:
+        for file_name in files.list_names(folder):
+            if file_name.startswith(f"{name}."):
+                files.fetch(os.path.join(folder, file_name), os.path.join(scratch, file_name))
+        yield os.path.join(scratch, name)
 
 
 def read(prefix: str, model: Any) -> dict[int, np.ndarray]:
@@ -46,15 +74,16 @@ def read(prefix: str, model: Any) -> dict[int, np.ndarray]:
         UserError: If the checkpoint is damaged, or does not hold a model.
     """
     try:
-        reader = tf.train.load_checkpoint(prefix)
-        nodes = TrackableObjectGraph.FromString(reader.get_tensor(OBJECT_GRAPH_KEY)).nodes
-        root = _make_root(model)
-        top_level_names = [child.local_name for child in nodes[0].children]
-        values = {}
-        for node_id, matched in tf.train.CheckpointView(prefix).match(root).items():
-            if isinstance(matched, tf.Variable) and nodes[node_id].attributes:
-                key = nodes[node_id].attributes[0].checkpoint_key
-                values[variables.identity(matched)] = reader.get_tensor(key)
+        with _where_tensorflow_can_read(prefix) as path:
+            reader = tf.train.load_checkpoint(path)
+            nodes = TrackableObjectGraph.FromString(reader.get_tensor(OBJECT_GRAPH_KEY)).nodes
+            root = _make_root(model)
+            top_level_names = [child.local_name for child in nodes[0].children]
+            values = {}
+            for node_id, matched in tf.train.CheckpointView(path).match(root).items():
+                if isinstance(matched, tf.Variable) and nodes[node_id].attributes:
+                    key = nodes[node_id].attributes[0].checkpoint_key
+                    values[variables.identity(matched)] = reader.get_tensor(key)
     except (tf.errors.NotFoundError, tf.errors.DataLossError, IndexError) as error:
         raise UserError(
             f"{prefix} is damaged, or was not written by tf.train.Checkpoint "

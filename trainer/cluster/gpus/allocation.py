@@ -19,10 +19,21 @@ def visible() -> list[str]:
         # CUDA stops at the first name that is no GPU's, such as -1 or Slurm's NoDevFiles.
         names = (name.strip() for name in os.environ[VISIBLE_DEVICES].split(","))
         return list(itertools.takewhile(_GPU_NAME.match, names))
+    return re.findall(r"^GPU (\d+)", driver_listing(), re.MULTILINE)
+
+
+def visible_uuids() -> list[str]:
+    """Names those GPUs as every process and every machine would, as far as the driver tells."""
+    uuid_by_index = dict(re.findall(r"^GPU (\d+):.*UUID: (.*)\)", driver_listing(), re.MULTILINE))
+    names = (uuid_by_index.get(name, name) for name in visible())
+    return [name for name in names if not name.isdecimal()]
+
+
+def driver_listing() -> str:
+    """Returns NVIDIA's list of this machine's GPUs, or its complaint. It is empty without one."""
     if not shutil.which("nvidia-smi"):
-        return []
-    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
-    return re.findall(r"^GPU (\d+)", listing, re.MULTILINE)
+        return ""
+    return subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
 
 
 def divide(gpus: list[str], workers: int, fix: str) -> list[list[str]]:
@@ -30,7 +41,7 @@ def divide(gpus: list[str], workers: int, fix: str) -> list[list[str]]:
 
     Raises:
         UserError: If there are GPUs, but fewer than workers. Two workers cannot share one, since
-            each would take all of its memory. The message ends with `fix`.
+            NCCL refuses that. The message ends with `fix`.
     """
     per_worker, idle = divmod(len(gpus), workers)
     if gpus and not per_worker:

@@ -14,6 +14,21 @@ REQUIREMENTS = {
     "tflite": ["ai-edge-litert>=1.4"],
     "onnx": ["onnxruntime>=1.20", "tf2onnx>=1.17"],
     "tpu-compiler": ["jax[tpu]==0.10.2"],
+    "s3": ["boto3>=1.34"],
+    "cuda": [
+        "nvidia-cublas-cu12==12.5.3.2",
+        "nvidia-cuda-cupti-cu12==12.5.82",
+        "nvidia-cuda-nvcc-cu12==12.5.82",
+        "nvidia-cuda-nvrtc-cu12==12.5.82",
+        "nvidia-cuda-runtime-cu12==12.5.82",
+        "nvidia-cudnn-cu12==9.3.0.75",
+        "nvidia-cufft-cu12==11.2.3.61",
+        "nvidia-curand-cu12==10.3.6.82",
+        "nvidia-cusolver-cu12==11.6.3.83",
+        "nvidia-cusparse-cu12==12.5.1.3",
+        "nvidia-nccl-cu12==2.25.1",
+        "nvidia-nvjitlink-cu12==12.5.82",
+    ],
 }
 
 
