@@ -34,7 +34,7 @@ from data_io.base.graphs import without_autotuning
 from data_io.base.optional import with_defaults
 from data_io.base.parallel import core_count
 from data_io.base.splits import TRAIN, VALIDATION
-from data_io.images.native.availability import KernelOptions, use_native_kernel
+from data_io.images.native.availability import KernelOptions, use_native_kernel, with_kernel
 from data_io.order import FULL_SHUFFLE_BYTES, Order, example_seeds
 from data_io.schema import Example
 from data_io.sources import sizes
@@ -333,13 +333,12 @@ def batches(
 def _in_order_of_position(
     context: tf.distribute.InputContext, plan: Plan, preprocess: Preprocess, vectorized: bool
 ) -> tf.data.Dataset:
-    preprocess = internals.with_autograph(preprocess)
-    kernel_options = plan.native_kernel_options
+    preprocess = with_kernel(internals.with_autograph(preprocess), plan.native_kernel_options)
     augmentation = plan.augmentation
 
     def prepare(tags: tf.Tensor, seeds: tf.Tensor, example: Example) -> Batch:
         seeding = augmentation.seeding_scope(seeds) if augmentation else contextlib.nullcontext()
-        with seeding, use_native_kernel(kernel_options):
+        with seeding:
             features, targets = preprocess(example, seeds if plan.training else None)
         return Batch(features, targets, tags, seeds)
 

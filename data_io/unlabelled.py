@@ -1,10 +1,10 @@
 """Inputs to predict on. Anything that `--data` takes will do, and it need have no labels."""
 
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -20,6 +20,7 @@ from data_io.formats.segmentation import mask_files
 from data_io.formats.tree import Tree, is_image, printable_path
 from data_io.hints import Hints, PixelRange, accepting_ambiguity
 from data_io.images import depth, image_files, pixel_arrays
+from data_io.input_batches import InputBatch, InputPart, numbered_ids
 from data_io.schema import IMAGE, Field
 from data_io.sources import user_file
 from data_io.sources.checks import UNUSABLE, is_usable
@@ -27,17 +28,10 @@ from data_io.sources.source import Source
 from data_io.storage import files, text_files
 
 _OUTPUT_PICTURE_NAME = r"/\d{5,}-[^/]*\.(jpg|png)"  # As `predict` names those that it writes.
+_FILES_PER_BATCH = 32
 
 
-class Input(NamedTuple):
-    """One example to predict on."""
-
-    id: str | int  # Its file's name, or its row's number.
-    fields: Mapping[str, Any]  # A value for each of the model's inputs.
-    id_columns: Mapping[str, Any] | None = None  # A table's ids, which take the place of `id`.
-
-
-def read_inputs(
+def open_inputs(
     path: str,
     split: str | None,
     specs: Mapping[str, tf.TensorSpec],
@@ -46,7 +40,7 @@ def read_inputs(
     leave_out: str | None = None,
     pixel_range: PixelRange | None = None,
     masks: str | None = None,
-) -> tuple[Iterator[Input], int]:
+) -> list[InputPart]:
     """Opens the data that a model is to predict on.
 
     Args:
@@ -58,9 +52,6 @@ def read_inputs(
         leave_out: A folder for pictures of the predictions, which are not taken for inputs.
         pixel_range: The range from which the model's training images were scaled to 8 bits.
         masks: A folder for predicted masks, which are not taken for inputs either.
-
-    Returns:
-        The inputs, and about how many there are.
 
     Raises:
         UserError: If the data does not have what the model takes.
@@ -76,7 +67,10 @@ def read_inputs(
         with accepting_ambiguity():
             content = discover.discover(path, options.fields, indexing_faults, hints)
         if not isinstance(content, Listing):
-            return _inputs_from_splits(content, split, specs, faults, pixel_range)
+            return [
+                source_part(source, specs, faults, pixel_range, id_prefix)
+                for id_prefix, source in sources_by_id_prefix(content, split).items()
+            ]
         if not takes_images:
             raise UserError(f"{path} holds images, but the model takes {', '.join(specs)}.")
         image_paths = _listed_images(content, split)
@@ -84,17 +78,21 @@ def read_inputs(
         if folder:
             image_paths = _without_output_pictures(image_paths, folder)
     (input_name,) = specs
-    return _inputs_from_images(image_paths, input_name, faults, pixel_range), len(image_paths)
+    read = functools.partial(_read_images, image_paths, input_name, faults, pixel_range)
+    return [InputPart(len(image_paths), read)]
 
 
-def inputs_from_source(
+def source_part(
     source: Source,
     specs: Mapping[str, tf.TensorSpec],
     faults: Faults,
     pixel_range: PixelRange | None = None,
-) -> Iterator[Input]:
-    """Returns a source's examples as inputs. The arguments are as for `read_inputs`."""
-    return _read_source(_select_model_fields(source, specs), specs, "", faults, pixel_range)
+    id_prefix: str = "",
+) -> InputPart:
+    """Returns a source's examples as inputs. The arguments are as for `open_inputs`."""
+    source = _select_model_fields(source, specs)
+    read = functools.partial(_read_source, source, specs, id_prefix, faults, pixel_range)
+    return InputPart(len(source), read)
 
 
 def sources_by_id_prefix(splits: Mapping[str, Source], split: str | None) -> dict[str, Source]:
@@ -147,45 +145,38 @@ def _without_output_pictures(paths: Sequence[str], folder: str) -> list[str]:
     return [path for path in paths if not output_picture.fullmatch(os.path.realpath(path))]
 
 
-def _inputs_from_images(
-    paths: Sequence[str], input_name: str, faults: Faults, pixel_range: PixelRange | None
-) -> Iterator[Input]:
+def _read_images(
+    paths: Sequence[str],
+    input_name: str,
+    faults: Faults,
+    pixel_range: PixelRange | None,
+    wanted: range,
+) -> Iterator[InputBatch]:
     # A range that ends at 1 or below is that of arrays of floats, and does not apply to files.
     file_range = pixel_range if pixel_range and pixel_range[1] > 1 else None
 
     def load(path: str) -> bytes | BadExample:
         try:
             content = image_files.read_image_file(path)
+            if image_files.is_whole_plain_jpeg(content) and not file_range:
+                return content
             if file_range:
                 depth.require_within(content, file_range)
             return image_files.to_stored_image(content, pixel_range=file_range).content
         except BadExample as cause:
             return cause
 
-    for path, content in zip(paths, ordered_map(load, paths), strict=True):
-        if isinstance(content, BadExample):
-            faults.add(path, content)
-        else:
-            yield Input(printable_path(path), {input_name: content})
+    def load_batch(start: int) -> dict[int, bytes | BadExample]:
+        stop = min(start + _FILES_PER_BATCH, wanted.stop)
+        return {index: load(paths[index]) for index in range(start, stop)}
 
-
-def _inputs_from_splits(
-    splits: Mapping[str, Source],
-    split: str | None,
-    specs: Mapping[str, tf.TensorSpec],
-    faults: Faults,
-    pixel_range: PixelRange | None,
-) -> tuple[Iterator[Input], int]:
-    sources = {
-        prefix: _select_model_fields(source, specs)
-        for prefix, source in sources_by_id_prefix(splits, split).items()
-    }
-
-    def read_all() -> Iterator[Input]:
-        for prefix, source in sources.items():
-            yield from _read_source(source, specs, prefix, faults, pixel_range)
-
-    return read_all(), sum(map(len, sources.values()))
+    for loaded in ordered_map(load_batch, wanted[::_FILES_PER_BATCH], ahead_per_core=1):
+        for index, content in list(loaded.items()):
+            if isinstance(content, BadExample):
+                faults.add(paths[index], loaded.pop(index))
+        ids = np.array([printable_path(paths[index]) for index in loaded], object)
+        contents = np.array(list(loaded.values()), object)
+        yield InputBatch(np.array(list(loaded), np.int64), ids, {input_name: contents})
 
 
 def _select_model_fields(source: Source, specs: Mapping[str, tf.TensorSpec]) -> Source:
@@ -228,37 +219,38 @@ def _read_source(
     id_prefix: str,
     faults: Faults,
     pixel_range: PixelRange | None,
-) -> Iterator[Input]:
-    """Yields the examples of a source whose fields are the model's inputs, in the same order."""
+    wanted: range,
+) -> Iterator[InputBatch]:
+    """Reads a source whose fields are the model's inputs, in the same order."""
     fields = source.schema.fields
     # Rows of arrays, packed or not, have no names of their own, and so go by their numbers.
     are_numbered = all(field.raw or not field.key for field in fields.values())
-    for indexes, chunk in source.scan():
-        numbers = indexes.tolist()
-        if are_numbered:
-            ids = [f"{id_prefix}{number}" if id_prefix else number for number in numbers]
-        else:
-            ids = source.names(numbers)
-        is_good = np.ones(len(numbers), bool)
+    for indexes, chunk in source.scan(wanted):
+        is_good = np.ones(len(indexes), bool)
         for values in chunk.values():
             if values.dtype.kind == "f":
-                is_good &= is_usable(values).reshape(len(numbers), -1).all(axis=1)
-        for row, example_id in enumerate(ids):
-            if not is_good[row]:
-                faults.add_described(f"{source.where(indexes[row])} {UNUSABLE}")
-                continue
-            model_inputs = {
-                input_name: _as_model_input(chunk[field_name][row], spec, pixel_range)
-                for (input_name, spec), field_name in zip(specs.items(), fields, strict=True)
-            }
-            yield Input(example_id, model_inputs)
+                is_good &= is_usable(values).reshape(len(indexes), -1).all(axis=1)
+        for index in indexes[~is_good]:
+            faults.add_described(f"{source.where(index)} {UNUSABLE}")
+        if not is_good.all():
+            indexes = indexes[is_good]
+            chunk = {name: values[is_good] for name, values in chunk.items()}
+
+        if are_numbered:
+            ids = numbered_ids(id_prefix, indexes)
+        else:
+            ids = np.array(source.names(indexes.tolist()), object)
+        model_inputs = {}
+        for (input_name, spec), (name, field) in zip(specs.items(), fields.items(), strict=True):
+            values = chunk[name]
+            if spec.dtype == tf.string and field.dtype != "string":
+                values = np.array([_encode_png(pixels, pixel_range) for pixels in values], object)
+            model_inputs[input_name] = values
+        yield InputBatch(indexes, ids, model_inputs)
 
 
-def _as_model_input(value: Any, spec: tf.TensorSpec, pixel_range: PixelRange | None) -> Any:
-    """Encodes an array of pixels as a PNG, if the model takes encoded images."""
-    is_array = isinstance(value, np.ndarray) and value.dtype != object
-    if spec.dtype != tf.string or not is_array:
-        return value
+def _encode_png(value: np.ndarray, pixel_range: PixelRange | None) -> bytes:
+    """Encodes an array of pixels, for a model that takes image files."""
     if value.dtype != np.uint8:
         if pixel_range is None:
             raise UserError(

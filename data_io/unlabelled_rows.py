@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,10 +10,11 @@ from data_io import dataset, discover
 from data_io.base.errors import Faults, UserError, abridged
 from data_io.base.optional import with_defaults
 from data_io.formats.listing import Listing
+from data_io.input_batches import InputBatch, InputPart, numbered_ids
 from data_io.schema import Field, Schema
 from data_io.sources.protocols import Columnar
 from data_io.sources.source import Source
-from data_io.unlabelled import Input, sources_by_id_prefix
+from data_io.unlabelled import sources_by_id_prefix
 
 
 def open_table(
@@ -61,23 +61,24 @@ def open_table(
     return sources
 
 
-def read_rows(
+def table_part(
     source: Source, specs: Mapping[str, tf.TensorSpec], id_prefix: str, trained: Schema
-) -> Iterator[Input]:
-    """Yields the rows of one of the splits that `open_table` returned."""
+) -> InputPart:
+    """Returns the rows of one of the splits that `open_table` returned."""
     fields = source.schema.fields
     known_ids = (*source.schema.ids, *trained.ids)
     id_columns = [name for name, field in fields.items() if name in known_ids and not field.shape]
-    for indexes, chunk in source.select(dict.fromkeys([*specs, *id_columns])).scan():
-        inputs = {name: _as_model_input(chunk[name], fields[name], specs[name]) for name in specs}
-        ids = {name: _as_ids(chunk[name], fields[name]) for name in id_columns}
-        row_numbers = with_defaults(source, Columnar).row_numbers(indexes)
-        for row, number in enumerate(row_numbers.tolist()):
-            yield Input(
-                id=f"{id_prefix}{number}" if id_prefix else number,
-                fields={name: values[row] for name, values in inputs.items()},
-                id_columns={name: values[row] for name, values in ids.items()},
+
+    def read(wanted: range) -> Iterator[InputBatch]:
+        for indexes, chunk in source.select(dict.fromkeys([*specs, *id_columns])).scan(wanted):
+            yield InputBatch(
+                indexes,
+                numbered_ids(id_prefix, with_defaults(source, Columnar).row_numbers(indexes)),
+                {name: _as_model_input(chunk[name], fields[name], specs[name]) for name in specs},
+                {name: chunk[name] for name in id_columns},
             )
+
+    return InputPart(len(source), read)
 
 
 def _as_model_input(values: np.ndarray, field: Field, spec: tf.TensorSpec) -> np.ndarray:
@@ -90,16 +91,3 @@ def _as_model_input(values: np.ndarray, field: Field, spec: tf.TensorSpec) -> np
     else:
         texts = np.where(values == 1, "true", "false")
     return np.where(np.isnan(values), "", texts).astype(bytes).astype(object)
-
-
-def _as_ids(values: np.ndarray, field: Field) -> list[Any]:
-    """Returns an id column's values as they are to be written beside the predictions."""
-    if field.dtype == "string":
-        return [content.decode(errors="replace") for content in values]
-    return [_number_as_id(number) for number in values.tolist()]
-
-
-def _number_as_id(number: float) -> int | float | None:
-    if np.isnan(number):
-        return None
-    return int(number) if number.is_integer() else number

@@ -63,7 +63,7 @@ SECTIONS = {
     },
     "Images": {
         "data_io.images.decode": "decode decode_bytes",
-        "data_io.images.rendering": "render Look",
+        "data_io.images.rendering": "render render_with_mask Look",
         "tasks.transforms": "whole",
     },
     "Errors": {

@@ -1,5 +1,6 @@
 """How a task shows its results: sections of the run's report, and its export's predictions."""
 
+import collections
 import dataclasses
 import importlib
 import inspect
@@ -12,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from data_io.base.errors import UserError
+from data_io.input_batches import Input, InputBatch
 from data_io.sources.source import Source
-from data_io.unlabelled import Input
 
 # One example's prediction, as plain numbers, text and lists.
 Row = dict[str, Any]
@@ -99,15 +100,39 @@ class Answers:
         return ()
 
     def watched(self, inputs: Iterator[Input]) -> Iterator[Input]:
-        """Passes the inputs on to the model. Override it to remark on any that look odd.
+        """Sees the inputs on their way to the model. Override it to remark on any that look odd.
 
         Args:
             inputs: All that is to be predicted. Each has an `id` and its raw `fields`.
 
         Returns:
-            The same inputs, in the same order.
+            The same inputs, in the same order. It cannot change or drop any.
         """
         return inputs
+
+    def watched_batches(self, batches: Iterator[InputBatch]) -> Iterator[InputBatch]:
+        """Is like `watched`, but is far faster for many small inputs.
+
+        Args:
+            batches: All that is to be predicted. Each has an array for each of the raw `fields`.
+
+        Yields:
+            The same batches, in the same order.
+        """
+        if type(self).watched is Answers.watched:
+            yield from batches
+            return
+        begun: collections.deque[InputBatch] = collections.deque()
+
+        def examples() -> Iterator[Input]:
+            for batch in batches:
+                begun.append(batch)
+                yield from batch.examples()
+
+        for _ in self.watched(examples()):
+            while len(begun) > 1:
+                yield begun.popleft()
+        yield from begun
 
     def row(self, outputs: Row) -> Row:
         """Chooses what to write for one example.
@@ -132,8 +157,19 @@ class Answers:
         """
         line: Row = {}
         for name, value in row.items():
-            line.update(_flatten(name, value))
+            line.update(_flatten(name, value, self.item_names(name)))
         yield line
+
+    def item_names(self, output: str) -> Sequence[str] | None:
+        """Names the columns that the items of a list get in a CSV or Parquet file.
+
+        Args:
+            output: The name of the list, with which each column's name starts.
+
+        Returns:
+            A name for each item. The default, None, numbers them.
+        """
+        return None
 
     def draw(self, inputs: Mapping[str, Any], row: Row) -> np.ndarray:
         """Draws one example's prediction, for `lockstep predict --draw`.
@@ -201,10 +237,12 @@ class Answers:
         return answers_class
 
 
-def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _flatten(
+    name: str, value: Any, item_names: Sequence[str] | None = None
+) -> Iterator[tuple[str, Any]]:
     """Yields each scalar of a nested list, under a name such as `spot_0_1`."""
     if not isinstance(value, list):
         yield name, value
         return
-    for index, item in enumerate(value):
-        yield from _flatten(f"{name}_{index}", item)
+    for item_name, item in zip(item_names or range(len(value)), value, strict=True):
+        yield from _flatten(f"{name}_{item_name}", item)

@@ -6,6 +6,7 @@ import pathlib
 
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 import tensorflow as tf
 import tf_keras
@@ -265,3 +266,15 @@ def line_data(rows=16):
     rng = np.random.default_rng(1)
     x = rng.normal(size=(rows, 3)).astype(np.float32)
     return {"x": x, "y": (x @ [1.0, -2.0, 0.5] + 3).astype(np.float32)}
+
+
+def write_predictions(path, rows, answers=None, rows_per_table=1):
+    """Writes the rows as `predict` does those of an `Answers.row`."""
+    from data_io.storage.ownership import OutputFile
+    from tasks.exhibits import Answers
+    from trainer.jobs.predict import prediction_files, prediction_tables
+
+    texts = pyarrow.table({prediction_tables.JSON_COLUMN: list(map(json.dumps, rows))})
+    tables = [texts.slice(start, rows_per_table) for start in range(0, len(rows), rows_per_table)]
+    prediction_files.write(OutputFile(str(path)), tables, answers or Answers([]))
+    return path

@@ -4,12 +4,9 @@ import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import tensorflow as tf
 
-from data_io.base.errors import Faults
 from data_io.storage import versioned
-from data_io.unlabelled import Input
 from trainer.jobs.predict.predictor import Predictor
 from trainer.model import tracing
 from trainer.store.outputs import exports
@@ -54,8 +51,7 @@ def export(made, target):
 
 
 def answer_of(model):
-    ((_, row),) = model.predict([Input(0, {"x": np.float32(1)})], Faults())
-    return row["y"]
+    return model.predict({"x": tf.ones(1)})["y"].item()
 
 
 def by_predict(folder):

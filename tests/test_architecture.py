@@ -47,7 +47,7 @@ LAYERS = {
         "formats",
         "pipeline splitting",
         "sources",
-        "delimited images order permutation user_datasets virtual_batches",
+        "delimited images input_batches order permutation user_datasets virtual_batches",
         "storage",
         "hints schema",
         "base",

@@ -340,3 +340,41 @@ def test_grapplers_options_and_op_determinism_are_restored():
             assert tf_runtime.config.is_op_determinism_enabled()
     assert tf.config.optimizer.get_experimental_options() == before
     assert not tf_runtime.config.is_op_determinism_enabled() and tf_runtime.has_started()
+
+
+def test_a_keras_embedding_gathers_from_its_variable_without_reading_it_whole():
+    embedding = keras.layers.Embedding(5, 2)
+    expected = embedding(ids := tf.constant([[0, -1, 3]]))
+    with keras_layers.gathering_from_variables():
+        traced = tf.function(embedding.call).get_concrete_function(ids)
+    assert "ReadVariableOp" not in graphs.op_types(traced)
+    np.testing.assert_array_equal(traced(ids), expected)
+
+
+@pytest.mark.parametrize("kind", [keras.optimizers.Adam, keras.optimizers.AdamW])
+def test_the_fused_kernel_gives_the_weights_and_the_state_of_keras(kind):
+    def after_three_steps(is_fused):
+        weight, optimizer = keras.Variable([1.0, -2.0, 0.0]), kind(0.1, beta_1=0.8, epsilon=0.01)
+        optimizer.build([weight])
+        if is_fused:
+            keras_optimizers.use_fused_kernel(optimizer)
+        step = tf.function(lambda: optimizer.apply([weight**2 - 1], [weight]))
+        assert ("ResourceApplyAdam" in graphs.op_types(step.get_concrete_function())) == is_fused
+        for _ in range(3):
+            step()
+        return np.hstack([each.numpy() for each in (weight, *optimizer.variables)])
+
+    # The kernel takes 1 - beta_2 in float32, which is off by 1.3e-5 of itself.
+    np.testing.assert_allclose(after_three_steps(True), after_three_steps(False), rtol=3e-5)
+
+
+def test_the_mlir_graph_optimizer_is_off_only_within_the_block():
+    def is_off():
+        traced = tf.function(lambda: tf.function(lambda: tf.ones(1))()).get_concrete_function()
+        (call,) = (op for op in traced.graph.get_operations() if op.type == "PartitionedCall")
+        config = tf.compat.v1.ConfigProto.FromString(call.get_attr("config_proto"))
+        return config.graph_options.rewrite_options.disable_tfg_optimizer
+
+    with tf_runtime.without_mlir_graph_optimizer():
+        assert is_off()
+    assert not is_off()

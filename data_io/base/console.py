@@ -8,7 +8,7 @@ import io
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TextIO, TypeVar
 
 import tqdm
@@ -54,18 +54,29 @@ def silenced() -> contextlib.AbstractContextManager[object]:
     return contextlib.redirect_stderr(io.StringIO())
 
 
-def progress(items: Iterable[T], title: str, total: int | None, unit: str) -> Iterator[T]:
+def progress(
+    items: Iterable[T],
+    title: str,
+    total: int | None,
+    unit: str,
+    size_of: Callable[[T], int] = lambda _: 1,
+) -> Iterator[T]:
     """Yields `items` while showing a progress bar, or an occasional line if not on a terminal.
 
     `title` is what is being done, such as "Reading train", and `unit` is a plural.
     """
     if sys.stderr.isatty():
-        yield from tqdm.tqdm(items, title, total, leave=False, unit=f" {unit}", delay=1)
+        with tqdm.tqdm(desc=title, total=total, leave=False, unit=f" {unit}", delay=1) as bar:
+            for item in items:
+                yield item
+                bar.update(size_of(item))
         return
     of_total = f" of {total:,}" if total else ""
     last_line_time = time.monotonic()
-    for done, item in enumerate(items, 1):
+    done = 0
+    for item in items:
         yield item
+        done += size_of(item)
         if time.monotonic() - last_line_time > _SECONDS_BETWEEN_LINES:
             last_line_time = time.monotonic()
             say(f"{title}: {done:,}{of_total} {unit}")

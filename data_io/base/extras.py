@@ -11,7 +11,7 @@ import sys
 
 # As in pyproject.toml.
 REQUIREMENTS = {
-    "tflite": ["ai-edge-litert>=1.4"],
+    "tflite": ["ai-edge-litert>=2.1"],
     "onnx": ["onnxruntime>=1.20", "tf2onnx>=1.17"],
     "tpu-compiler": ["jax[tpu]==0.10.2"],
     "s3": ["boto3>=1.34"],

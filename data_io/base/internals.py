@@ -30,6 +30,14 @@ def with_autograph(function: F) -> F:
     return autograph.tf_convert(function, autograph.control_status_ctx())
 
 
+def reroute(old: tf.Tensor, new: tf.Tensor) -> None:
+    """Makes each op that reads `old` read `new`, in a graph that is still being traced."""
+    for op in old.consumers():
+        for index, tensor in enumerate(op.inputs):
+            if tensor is old:
+                op._update_input(index, new)
+
+
 def open_stream(path: str, request_bytes: int) -> Any:
     """Opens a file with `read`, `seek` and `tell`, which fetches `request_bytes` at a time.
 

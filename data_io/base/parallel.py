@@ -11,7 +11,6 @@ from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
-_PENDING_PER_CORE = 4
 
 
 def core_count() -> int:
@@ -21,14 +20,16 @@ def core_count() -> int:
     return os.cpu_count() or 1
 
 
-def ordered_map(function: Callable[[T], R], items: Iterable[T], cores: int = 0) -> Iterator[R]:
+def ordered_map(
+    function: Callable[[T], R], items: Iterable[T], cores: int = 0, ahead_per_core: int = 4
+) -> Iterator[R]:
     """Maps in threads and in order, only a few items ahead of the consumer to keep memory flat."""
     pending: collections.deque[Future[R]] = collections.deque()
     cores = cores or core_count()
     with ThreadPoolExecutor(cores) as pool:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) >= _PENDING_PER_CORE * cores:
+            if len(pending) > ahead_per_core * cores:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -16,6 +16,9 @@ from data_io.images.pixel_arrays import has_channels_first
 # From an image's int32 (height, width) to the int32 (top, left, height, width) to keep.
 ChooseCrop = Callable[[tf.Tensor], tf.Tensor]
 
+# `decode` ends in an op of this name, by which `native.fusing` finds the pixels and their file.
+DECODED_OP_NAME = "upright_pixels"
+
 # Captures an orientation from 2 to 8, in either byte order. It is tag 0x0112 among the 12-byte
 # entries of EXIF's first table. RE2's \C is any byte.
 _EXIF_ORIENTATION = (
@@ -54,7 +57,8 @@ def decode(image: tf.Tensor) -> tf.Tensor:
         return _as_rgb(image if image.shape.rank == 3 else image[..., None])
     pixels = tf.io.decode_image(image, expand_animations=False)
     pixels = _as_rgb(tf.ensure_shape(pixels, [None, None, None]))
-    return tf.cond(_needs_turning(image), lambda: _turn_upright(pixels, image), lambda: pixels)
+    pixels = tf.cond(_needs_turning(image), lambda: _turn_upright(pixels, image), lambda: pixels)
+    return tf.identity_n([pixels, image], DECODED_OP_NAME)[0]
 
 
 def decode_crop(
@@ -133,9 +137,14 @@ def crop_opened(
     return tf.ensure_shape(crop, [None, None, 3])
 
 
-def _crop_pixels(pixels: tf.Tensor, window: tf.Tensor, at_least: int | None) -> tf.Tensor:
+def slice_window(values: tf.Tensor, window: tf.Tensor) -> tf.Tensor:
+    """Cuts (top, left, height, width) out of [height, width, channels]."""
     begin = tf.pad(window[:2], [[0, 1]])
-    crop = tf.slice(pixels, begin, tf.concat([window[2:], [3]], 0))
+    return tf.slice(values, begin, tf.concat([window[2:], [values.shape[2]]], 0))
+
+
+def _crop_pixels(pixels: tf.Tensor, window: tf.Tensor, at_least: int | None) -> tf.Tensor:
+    crop = slice_window(pixels, window)
     if at_least is None:
         return crop
     ratio = tf.gather(_JPEG_RATIOS, _count_halvings(window, at_least))

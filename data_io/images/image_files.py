@@ -3,11 +3,13 @@
 import dataclasses
 import io
 import itertools
+import re
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, ImageSequence
+from PIL.JpegImagePlugin import JpegImageFile
 
 from data_io.base.errors import BadExample
 from data_io.base.limits import MAX_PIXELS, MAX_RECORD_BYTES, MAX_SIDE
@@ -26,6 +28,8 @@ LIGHT_INK = 384
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 _JPEG_FORMATS = ("JPEG", "MPO")  # Phones write MPO: a JPEG with further pictures after it.
 _JPEG_QUALITY = 92
+_JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")  # Any but those that belong within a scan.
+_JPEG_END = b"\xff\xd9"
 _EXIF_MARKER = b"Exif\0\0"
 # EXIF headers, big- and little-endian, that are followed directly by their first table of tags.
 _USUAL_EXIF_HEADERS = (b"MM\0*\0\0\0\x08", b"II*\0\x08\0\0\0")
@@ -174,6 +178,25 @@ def graph_can_decode(image: Image.Image, content: bytes) -> bool:
         return image.format != "TIFF"
     start = content.find(_EXIF_MARKER, 0, EXIF_SEARCH_BYTES // 2) + len(_EXIF_MARKER)
     return image.format in _JPEG_FORMATS and content[start : start + 8] in _USUAL_EXIF_HEADERS
+
+
+def is_whole_plain_jpeg(content: bytes) -> bool:
+    """Returns whether the graph can take a file as it is, which this tells without decoding it.
+
+    Raises:
+        BadExample: If the content is not an image of a known format, or the image is too large.
+    """
+    image = open_header(content)
+    if (
+        not isinstance(image, JpegImageFile)
+        or image.format != "JPEG"
+        or image.mode not in ("L", "RGB")
+    ):
+        return False
+    scan_start = image.fp.tell() if image.fp else 0  # Pillow has read the header, and no more.
+    marker_after_scan = _JPEG_MARKER.search(content, scan_start)
+    is_whole = bool(marker_after_scan and marker_after_scan[0] == _JPEG_END)
+    return is_whole and graph_can_decode(image, content)
 
 
 def to_stored_image(

@@ -1,10 +1,14 @@
 """What a task calls to turn an image into its model's input: `render`, with a `Look`."""
 
+import dataclasses
+from typing import Any
+
 import tensorflow as tf
 
-from data_io.images import graph_rendering
+from data_io.base.errors import UserError
+from data_io.images import graph_masks, graph_rendering
 from data_io.images.graph_rendering import Look
-from data_io.images.native import loading
+from data_io.images.native import fusing, loading
 from data_io.images.native.availability import KernelOptions, active_kernel
 
 GRAPH_RENDERER = "TensorFlow's own ops"
@@ -21,7 +25,7 @@ def render(image: tf.Tensor, look: Look) -> tuple[tf.Tensor, tf.Tensor]:
         look: What to do to the image.
 
     Returns:
-        The uint8 [side, side, 3] pixels, and the whole image's (height, width).
+        The uint8 [height, width, 3] pixels, and the whole image's (height, width).
     """
     with tf.name_scope(_NAME_SCOPE):
         if kernel := active_kernel():
@@ -29,9 +33,42 @@ def render(image: tf.Tensor, look: Look) -> tuple[tf.Tensor, tf.Tensor]:
         return graph_rendering.render(image, look)
 
 
-def is_used_in(graph: tf.Graph) -> bool:
-    """Returns whether `render` was called while a graph was traced."""
-    return any(_NAME_SCOPE in op.name for op in graph.get_operations())
+def render_with_mask(image: tf.Tensor, mask: tf.Tensor, look: Look) -> tuple[tf.Tensor, tf.Tensor]:
+    """Renders an image, and gives its mask the same crop and flips, by nearest neighbours.
+
+    Args:
+        image: As for `render`.
+        mask: uint8 [height, width, 1] class indexes, as large as the image.
+        look: What to do. It must have no `frame`.
+
+    Returns:
+        The pixels and the mask.
+    """
+    if look.frame:
+        raise UserError("render_with_mask cannot place a mask in a frame. Leave Look.frame out.")
+    window = look.window(tf.shape(mask)[:2])  # It may be random, so it is chosen once.
+    look = dataclasses.replace(look, window=lambda _: window)
+    pixels, _ = render(image, look)
+    return pixels, (active_kernel() or graph_masks).render_mask(mask, look)
+
+
+def pick_marked_pixel(mask: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
+    """Picks one of a mask's classes other than the background, and then one of its pixels.
+
+    Args:
+        mask: uint8 [height, width, 1] class indexes.
+        draws: Two uniform random numbers from 0 to 1.
+
+    Returns:
+        The pixel's int32 offset, counted row by row, or -1 if no pixel is marked.
+    """
+    return (active_kernel() or graph_masks).pick_marked_pixel(mask, draws)
+
+
+def can_use_kernel(graph: Any) -> bool:
+    """Returns whether a traced `preprocess` calls `render`, or has ops that `fusing` replaces."""
+    calls_render = any(_NAME_SCOPE in op.name for op in graph.get_operations())
+    return calls_render or bool(fusing.find_chains(graph, graph.outputs))
 
 
 def describe_renderer(options: KernelOptions | None) -> str:

@@ -184,12 +184,17 @@ class Source(abc.ABC):
         return min(_MAX_EXAMPLES_READ_AT_ONCE, sizes.examples_in(self, _QUICK_TO_READ_BYTES))
 
     def _scan_requests(self, indexes: Indexes | None, options: InputOptions) -> tf.data.Dataset:
-        if indexes is None:
-            numbers = tf.data.Dataset.range(len(self))
-        else:
-            numbers = tf.data.Dataset.from_tensor_slices(np.asarray(indexes, np.int64))
         request_size = sizes.examples_per_request(self, options, _SCAN_CHUNK_BYTES)
-        batches = numbers.batch(min(request_size, max(1, len(self))))
+        request_size = min(request_size, max(1, len(self)))
+        wanted = range(len(self)) if indexes is None else indexes
+        if isinstance(wanted, range) and wanted.step == 1:
+            starts = tf.data.Dataset.range(wanted.start, wanted.stop, request_size)
+            batches = starts.map(
+                lambda start: tf.range(start, tf.minimum(start + request_size, wanted.stop))
+            )
+        else:
+            numbers = tf.data.Dataset.from_tensor_slices(np.asarray(wanted, np.int64))
+            batches = numbers.batch(request_size)
         return batches.map(lambda batch: (batch, batch))
 
     def _to_numpy(self, chunk: Example) -> Example:

@@ -113,9 +113,24 @@ class TableSource(Source, Columnar):
                 for name, values in zip(fields, tf.nest.flatten(columns), strict=True)
             }
 
+        return requests.rebatch(self._piece_rows).map(gather)
+
+    def scan(self, indexes: Indexes | None = None) -> Iterator[tuple[np.ndarray, Example]]:
+        """The rows are gathered by NumPy, so this spares them the way through tf.data."""
+        wanted = range(len(self)) if indexes is None else indexes
+        for start in range(0, len(wanted), self._piece_rows):
+            piece = wanted[start : start + self._piece_rows]
+            piece = (
+                np.arange(piece.start, piece.stop, piece.step)
+                if isinstance(piece, range)
+                else np.asarray(piece, np.int64)
+            )
+            yield piece, dict(zip(self.schema.fields, self._gather_columns(piece), strict=True))
+
+    @property
+    def _piece_rows(self) -> int:
         row_bytes = max(self._row_type.itemsize, self.example_bytes)
-        piece_rows = int(np.clip(_PIECE_BYTES // row_bytes, _MIN_PIECE_ROWS, _MAX_PIECE_ROWS))
-        return requests.rebatch(piece_rows).map(gather)
+        return int(np.clip(_PIECE_BYTES // row_bytes, _MIN_PIECE_ROWS, _MAX_PIECE_ROWS))
 
     def _gather_columns(self, indexes: np.ndarray) -> list[np.ndarray]:
         rows = self._rows.take(indexes).view(self._row_type)

@@ -28,11 +28,12 @@ _MIN_UNUSUAL_TARGETS = 5  # With fewer mistakes to avoid, avoiding them all prov
 _LEAK_THRESHOLD = 0.975  # The fraction of the error that a leaking column removes.
 
 
-def sample_rows(source: Source) -> Example:
+def sample_rows(source: Source, max_rows: int = _MAX_SAMPLE_ROWS) -> Example:
     """Returns all rows by column or, of a large table, a fixed sample from all over it."""
     rows_that_fit = _MAX_SAMPLE_BYTES // max(1.0, source.example_bytes)
-    count = int(np.clip(rows_that_fit, _MIN_SAMPLE_ROWS, _MAX_SAMPLE_ROWS))
-    chunks = [chunk for _, chunk in subsets.sample(source, count).scan()]
+    count = int(np.clip(rows_that_fit, _MIN_SAMPLE_ROWS, max_rows))
+    indexes = np.sort(subsets.shuffled_indexes(len(source), min(count, len(source))))
+    chunks = [chunk for _, chunk in source.scan(indexes)]
     return {
         name: np.concatenate([chunk[name] for chunk in chunks]) for name in source.schema.fields
     }

@@ -205,7 +205,7 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
         image = inputs.to_8_bits(example[image_field], self.fitted)
         target = tf.cast(tf.reshape(label, []), tf.int32)
         if seed is None:
-            look = Look(self.size, self._evaluation_window, rounds=True)
+            look = Look(self.shape, self._evaluation_window, rounds=True)
         else:
             look = self._training_look(seed)
         pixels = self._render(image, look)
@@ -256,7 +256,7 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
             for_flips, vertical=self._setting("flip_vertical"), horizontal=self.flip_horizontal
         )
         return Look(
-            self.size, random_window, lighting=self.lighting, light_draws=for_lighting, flips=flips
+            self.shape, random_window, lighting=self.lighting, light_draws=for_lighting, flips=flips
         )
 
     def _render(self, image: tf.Tensor, look: Look) -> tf.Tensor:
@@ -265,10 +265,6 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
             crop, _ = decode.decode_crop(image, look.window)
             pixels = tf.image.resize(crop, self.shape, "bicubic", antialias=True)
             return graph_rendering.relight_and_flip(tf.clip_by_value(pixels, 0, 255), look)
-        height, width = self.shape
-        if height != width:  # The native kernel makes only squares.
-            crop, _ = decode.decode_crop(image, look.window, max(height, width))
-            return graph_rendering.relight_and_flip(graph_rendering.resize(crop, self.shape), look)
         pixels, _ = render(image, look)
         return pixels
 

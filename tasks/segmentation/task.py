@@ -21,7 +21,7 @@ from data_io.base.typed import (
     check_fields,
 )
 from data_io.hints import refuse_ambiguity
-from data_io.images import decode, drawing, graph_rendering
+from data_io.images import decode, drawing, rendering
 from data_io.images.pixel_arrays import is_image_field
 from data_io.schema import IGNORED_PIXEL, IMAGE, MASK, Example, Schema
 from data_io.sources.source import Source
@@ -198,14 +198,18 @@ class Segmentation(Task, DataPreferences, Starting, Reporting, Exporting):
         if mask.dtype == tf.string:
             mask = tf.io.decode_png(mask, channels=1)
         mask = tf.cast(mask if mask.shape.rank == 3 else mask[..., None], tf.uint8)
-        if seed is None:
-            pixels = decode.decode(example[IMAGE])
-            tile_count = self._max_tiles
-        else:
-            pixels, mask = self._random_crop(example[IMAGE], mask, seed)
-            tile_count = 1
         tiling = self._tiling
-        tiles = tiling.cut_image(pixels)
+        if seed is not None:
+            pixels, mask = self._random_crop(example[IMAGE], mask, seed)
+            one_tile = [1, tiling.side, tiling.side]
+            tile = tf.reshape(tiling.pad_image(pixels), [*one_tile, 3])
+            tile_mask = tf.reshape(tiling.pad_mask(mask), one_tile)
+            return {"tiles": tile, "count": tf.constant(1)}, {
+                "mask": tile_mask,
+                "size": tf.shape(mask)[:2],
+            }
+        tile_count = self._max_tiles
+        tiles = tiling.cut_image(decode.decode(example[IMAGE]))
         shape = [tile_count, tiling.side, tiling.side]
         padding = [[0, tile_count - tf.shape(tiles)[0]], [0, 0], [0, 0]]
         padded_masks = tf.pad(tiling.cut_mask(mask), padding, constant_values=IGNORED_PIXEL)
@@ -224,15 +228,17 @@ class Segmentation(Task, DataPreferences, Starting, Reporting, Exporting):
         crop_side = tf.cast(tile_side * (1 + self.zoom * (2 * for_zoom - 1)) + 0.5, tf.int32)
         window = crops.window(mask, tf.maximum(crop_side, 1), for_crop, self.marked_crops)
         size = tf.maximum(window[2:] * tile_side // tf.maximum(crop_side, 1), 1)
-
-        pixels, _ = decode.decode_crop(image, lambda _: window)
-        pixels = graph_rendering.resize(pixels, size)
-        pixels = graph_rendering.relight(pixels, for_lighting, self.lighting)
-        pixels = tf.cast(pixels + 0.5, tf.uint8)
-        mask = tf.slice(mask, tf.pad(window[:2], [[0, 1]]), tf.concat([window[2:], [1]], 0))
-        mask = tf.ensure_shape(tf.image.resize(mask, size, "nearest"), [None, None, 1])
         flips = transforms.choose_flips(for_flips, self.flip_vertical, self.flip_horizontal)
-        return graph_rendering.flip(pixels, flips), graph_rendering.flip(mask, flips)
+        look = rendering.Look(
+            size,
+            lambda _: window,
+            lighting=self.lighting,
+            light_draws=for_lighting,
+            rounds=True,
+            flips=flips,
+            accurate=True,  # A mark may be only a few pixels wide.
+        )
+        return rendering.render_with_mask(image, mask, look)
 
     # The model and its loss.
 

@@ -5,6 +5,7 @@ whose centre is nearest, so that it counts once.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -27,10 +28,17 @@ class Tiling:
         excess = (excess + abs(excess)) // 2  # max(excess, 0), for TensorFlow and NumPy alike.
         return 1 + (excess + step - 1) // step
 
+    def pad_image(self, pixels: tf.Tensor) -> tf.Tensor:
+        """Pads an image that is smaller than a tile with its mean."""
+        return self._pad_to_a_tile(pixels, lambda: tf.reduce_mean(tf.cast(pixels, tf.float32)))
+
+    def pad_mask(self, mask: tf.Tensor) -> tf.Tensor:
+        """Pads a mask that is smaller than a tile with pixels that are ignored."""
+        return self._pad_to_a_tile(mask, lambda: IGNORED_PIXEL)
+
     def cut_image(self, pixels: tf.Tensor) -> tf.Tensor:
-        """Returns [tiles, side, side, 3]. An image smaller than a tile is padded with its mean."""
-        mean = tf.reduce_mean(tf.cast(pixels, tf.float32))
-        return self._cut(self._pad_to_a_tile(pixels, mean), tf.shape(pixels))
+        """Returns [tiles, side, side, 3]."""
+        return self._cut(self.pad_image(pixels), tf.shape(pixels))
 
     def cut_mask(self, mask: tf.Tensor) -> tf.Tensor:
         """Returns [tiles, side, side], in which each pixel is `IGNORED` except in its owner."""
@@ -41,7 +49,7 @@ class Tiling:
         owns_column = self._is_owned(width)
         is_owned = owns_row[:, None, :, None] & owns_column[:, None]
         is_owned = tf.reshape(is_owned, [-1, self.side, self.side])
-        tiles = self._cut(self._pad_to_a_tile(mask, IGNORED_PIXEL), size)[..., 0]
+        tiles = self._cut(self.pad_mask(mask), size)[..., 0]
         return tf.where(is_owned, tiles, tf.cast(IGNORED_PIXEL, tiles.dtype))
 
     def join(
@@ -61,12 +69,19 @@ class Tiling:
         index = (tile * self.side + row_in_tile[:, :, None]) * self.side + column_in_tile[:, None]
         return tf.gather(tf.reshape(tiles, [tf.shape(sizes)[0], -1]), index, batch_dims=1)
 
-    def _pad_to_a_tile(self, values: tf.Tensor, fill: Any) -> tf.Tensor:
+    def _pad_to_a_tile(self, values: tf.Tensor, fill: Callable[[], Any]) -> tf.Tensor:
         """Pads [height, width, channels] below and to the right, if it is smaller than a tile."""
         missing = tf.maximum(self.side - tf.shape(values)[:2], 0)
-        margins = [[0, missing[0]], [0, missing[1]], [0, 0]]
-        padded = tf.pad(values, margins, constant_values=tf.cast(fill, values.dtype))
-        return tf.ensure_shape(padded, [None, None, values.shape[-1]])
+        channels = values.shape[-1]
+
+        def pad() -> tf.Tensor:
+            rows = tf.reshape(values, [tf.shape(values)[0], -1])  # Two axes pad far faster.
+            margins = [[0, missing[0]], [0, missing[1] * channels]]
+            padded = tf.pad(rows, margins, constant_values=tf.cast(fill(), values.dtype))
+            return tf.reshape(padded, [tf.shape(padded)[0], -1, channels])
+
+        padded = tf.cond(tf.reduce_any(missing > 0), pad, lambda: values)
+        return tf.ensure_shape(padded, [None, None, channels])
 
     def _cut(self, padded: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
         rows = tf.gather(padded, self._covered(size[0]))

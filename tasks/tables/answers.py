@@ -4,40 +4,47 @@ import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from data_io.base.console import say
+from data_io.input_batches import InputBatch
 from data_io.sources.source import Source
 from data_io.tabular import profile
-from data_io.unlabelled import Input
-from tasks.exhibits import Answers, Row
+from tasks.exhibits import Answers
 from tasks.tables import unfamiliar
+
+_ROWS_COMPARED = 10_000  # They show well enough what most rows are like.
+_Finder = Callable[[np.ndarray], np.ndarray]  # Returns those of a column's values that are odd.
 
 
 class ByColumn(Answers):
     """Writes a column for each class's probability, and warns of inputs unlike training's."""
 
     def differences_from_training(self, table: Source) -> Sequence[str]:
-        return list(unfamiliar.describe_differences(profile.sample_rows(table), self.facts))
+        sample = profile.sample_rows(table, _ROWS_COMPARED)
+        return list(unfamiliar.describe_differences(sample, self.facts))
 
-    def watched(self, inputs: Iterator[Input]) -> Iterator[Input]:
-        """Yields the inputs, and then says which columns had unfamiliar values.
+    def watched_batches(self, batches: Iterator[InputBatch]) -> Iterator[InputBatch]:
+        """Yields the batches, and then says which columns had unfamiliar values.
 
         Another spelling or another unit would otherwise worsen the predictions unnoticed.
         """
-        is_unfamiliar = {
-            name: unfamiliar.new_category_test(kind, values)
+        find_unfamiliar = {
+            name: _finder_of_new_categories(kind, values)
             for name, (kind, values) in self.facts["categories"].items()
         }
         for name, (low, high) in self.facts["ranges"].items():
-            is_unfamiliar[name] = _test_for_outlier(low, high)
+            find_unfamiliar[name] = _finder_of_outliers(low, high)
 
         counts = collections.Counter[str]()
         first_values: dict[str, Any] = {}
-        for example in inputs:
-            for name, value in example.fields.items():
-                if name in is_unfamiliar and is_unfamiliar[name](value):
-                    counts[name] += 1
-                    first_values.setdefault(name, value)
-            yield example
+        for batch in super().watched_batches(batches):
+            for name, values in batch.fields.items():
+                if name in find_unfamiliar and len(found := find_unfamiliar[name](values)):
+                    counts[name] += len(found)
+                    first_values.setdefault(name, found[0])
+            yield batch
         for name, count in counts.items():
             problem = self._describe_unfamiliar(name, first_values[name])
             say(f"{count:,} rows have a '{name}' {problem}. Their answers are less sure.")
@@ -48,23 +55,23 @@ class ByColumn(Answers):
             return f"far beyond training's {low:.6g} to {high:.6g}, such as {value:.6g}"
         return f"that training lacks, or has only once, such as {value.decode(errors='replace')!r}"
 
-    def lines(self, row: Row) -> Iterator[Row]:
-        """Yields one line, in which each probability's column is named after its class."""
-        line: Row = {}
-        for name, value in row.items():
-            classes = None
-            if name.endswith("_probabilities"):
-                classes = self.facts["classes"].get(name.removesuffix("_probabilities"))
-            if classes:
-                for class_name, probability in zip(classes, value, strict=True):
-                    line[f"{name}_{class_name}"] = probability
-            else:
-                line |= next(super().lines({name: value}))
-        yield line
+    def item_names(self, output: str) -> Sequence[str] | None:
+        """Names each probability's column after its class."""
+        if not output.endswith("_probabilities"):
+            return None
+        return self.facts["classes"].get(output.removesuffix("_probabilities"))
 
 
-def _test_for_outlier(low: float, high: float) -> Callable[[Any], bool]:
+def _finder_of_new_categories(kind: str, categories: list[str]) -> _Finder:
+    is_new = unfamiliar.new_category_test(kind, categories)
+
+    def find(values: np.ndarray) -> np.ndarray:
+        new_values = list(filter(is_new, set(values.tolist())))
+        return values[pd.Index(values).isin(new_values)] if new_values else values[:0]
+
+    return find
+
+
+def _finder_of_outliers(low: float, high: float) -> _Finder:
     """An outlier lies beyond training's range by more than that range's width."""
-    lower_limit = 2 * low - high
-    upper_limit = 2 * high - low
-    return lambda value: value < lower_limit or value > upper_limit
+    return lambda values: values[(values < 2 * low - high) | (values > 2 * high - low)]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from data_io.base.errors import abridged
 from data_io.schema import Example, Field
@@ -99,7 +100,8 @@ def _expects_new_categories(categories: Sequence[str], row_counts: Mapping[str, 
 
 
 def _describe_new_categories(values: np.ndarray, kind: str, categories: list[str]) -> str | None:
-    distinct, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
+    codes, distinct = pd.factorize(values, sort=True)
+    counts = np.bincount(codes)
     is_new = np.array(list(map(new_category_test(kind, categories), distinct)), bool)
     rows = _count_if_most(is_new[codes])
     if not rows:

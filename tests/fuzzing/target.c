@@ -61,13 +61,15 @@ static Box window_in(int32_t height, int32_t width, const uint8_t *choice) {
 
 // Returns the rendered bytes, or NULL if the kernel declines.
 static uint8_t *render(Bytes content, Box window, const uint8_t *choice, size_t cache_bytes) {
-  int32_t side = 1 + choice[4] % 64;
+  int32_t side = 1 + choice[4] % 64, height = 1 + choice[11] / 4;
+  Method method = (Method)(choice[11] % 3);
   Box frame = {(int8_t)choice[5] / 4, (int8_t)choice[6] / 4, choice[7], choice[8]};
-  size_t count = (size_t)side * values_in(side);
-  Canvas floats = {.side = side, .floats = malloc(count * sizeof(float))};
-  Canvas bytes = {side, NULL, malloc(count), 0.5F, choice[9] & 1, choice[9] & 2};
+  size_t count = (size_t)height * values_in(side);
+  Canvas floats = {.height = height, .width = side, .floats = malloc(count * sizeof(float))};
+  Canvas bytes = {height, side, NULL, malloc(count), 0.5F, choice[9] & 1, choice[9] & 2};
   Pixels crop = {0};
-  bool is_done = image_window(content, (Pixels){0}, window, side, cache_bytes, &crop) &&
+  bool is_done = image_window(content, (Pixels){0}, window, method, method == FAST ? side : 0,
+                              cache_bytes, &crop) &&
                  resize_to_canvas(crop, frame, 114, choice[9] & 4 ? &floats : &bytes) &&
                  (!(choice[9] & 4) || relight_to_canvas(floats.floats, 1.3F, -20, &bytes));
   free(crop.owned);
@@ -88,8 +90,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     cache_hold();
     uint8_t *uncached = render(content, window, choice, 0);
     uint8_t *cached = render(content, window, choice, CACHE_BYTES);
-    size_t side = 1 + choice[4] % 64;
-    if (uncached && (!cached || memcmp(uncached, cached, side * side * CHANNELS) != 0)) abort();
+    size_t count = (size_t)(1 + choice[4] % 64) * (size_t)(1 + choice[11] / 4) * CHANNELS;
+    if (uncached && (!cached || memcmp(uncached, cached, count) != 0)) abort();
     cache_release();
     free(uncached);
     free(cached);
@@ -97,7 +99,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     int halvings = choice[10] % (MAX_HALVINGS + 1);
     Pixels ours;
     window = window_in(max32(1, height >> halvings), max32(1, width >> halvings), choice);
-    if (jpeg_window(content, halvings, &window, &ours)) {
+    if (jpeg_window(content, FAST, halvings, &window, &ours)) {
       if (!libjpeg_agrees(content, halvings, window, ours)) abort();
       free(ours.owned);
     }

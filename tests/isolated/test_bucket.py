@@ -87,5 +87,5 @@ def test_a_runs_examples_and_earlier_answers_are_known_again_in_a_bucket(bucket)
     found = RunExamples.load(bucket.url)
     assert (found.trained.tolist(), found.held_out.indexes.tolist()) == ([0, 1, 2, 3, 4], [2])
     for name in ("a.csv", "a.parquet"):
-        prediction_files.write_rows(path := f"{bucket.url}/{name}", [{"id": 0, "score": 0.5}])
+        samples.write_predictions(path := f"{bucket.url}/{name}", [{"id": 0, "score": 0.5}])
         assert prediction_files.looks_like_predictions(path, ["score"])

@@ -132,6 +132,10 @@ def holdout_flag(flags: FlagValues) -> None:
     )
 
 
-def hardware_flags(flags: FlagValues) -> None:
+def cpu_replicas_flag(flags: FlagValues) -> None:
     integer(flags, "cpu_replicas", "Split the CPU into this many replicas, and use no GPU.")
+
+
+def hardware_flags(flags: FlagValues) -> None:
+    cpu_replicas_flag(flags)
     string(flags, "tpu", "The TPU to use: 'local' on a TPU VM, or the name of a pod.")

@@ -37,6 +37,16 @@ COMMANDS = (
     "launch",
     "data_service",
 )
+# What the commands that need TensorFlow spend their first seconds importing.
+_JOB_MODULES = {
+    "train": "trainer.jobs.train.training",
+    "check": "trainer.jobs.check.checks",
+    "evaluate": "trainer.jobs.evaluate.evaluation",
+    "export": "trainer.jobs.export.exporting",
+    "predict": "trainer.jobs.predict.prediction_job",
+    "pack": "data_io.dataset",
+    "inspect": "data_io.dataset",
+}
 _HELP_FLAGS = {"-h", "--help", "-help"}
 _HELP_WORDS = {*_HELP_FLAGS, "help"}
 
@@ -54,8 +64,8 @@ def console() -> NoReturn:
     if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
         for library in ("tensorflow", "absl", "huggingface_hub"):
             logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)
-    if sys.argv[1:2] == ["train"] and _HELP_WORDS.isdisjoint(sys.argv):
-        _import_without_gc("trainer.jobs.train.training")
+    if sys.argv[1:2] and sys.argv[1] in _JOB_MODULES and _HELP_WORDS.isdisjoint(sys.argv):
+        _import_without_gc(_JOB_MODULES[sys.argv[1]])
     try:
         status = main(sys.argv[1:])
         sys.stdout.flush()
@@ -82,6 +92,7 @@ def _import_without_gc(module: str) -> None:
     gc.disable()
     importlib.import_module(module)
     gc.freeze()
+    gc.set_threshold(50_000)  # Tracing makes many more, which also stay alive.
     gc.enable()
 
 

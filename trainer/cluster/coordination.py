@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import io
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -46,6 +47,12 @@ class Cluster:
     def replicas(self) -> int:
         """The number of replicas on all workers together."""
         return int(self.strategy.num_replicas_in_sync)
+
+    @property
+    def devices(self) -> Sequence[str]:
+        """The devices of this worker's replicas. The default strategy leaves that to TensorFlow."""
+        is_default = self.replicas == 1 and self.device == "CPU"
+        return [""] if is_default else self.strategy.extended.worker_devices
 
     @property
     def hosts(self) -> int:
@@ -99,15 +106,28 @@ class Cluster:
         """Waits for all workers, one of which may rightly take hours. A death is still noticed."""
         self.exchange([0], has_deadline=False)
 
-    def broadcast(self, content: bytes) -> bytes:
-        """Returns the chief's `content` on every worker. All must pass the same number of bytes."""
+    def broadcast(self, content: bytes, sender: int = 0) -> bytes:
+        """Returns one worker's `content` on all. All must pass the same number of bytes."""
         padding = bytes(-len(content) % WORD_BYTES)
         words = np.frombuffer(content + padding, np.int64)
         pieces = []
         for start in range(0, len(words), _BROADCAST_WORDS):
             rows = self.exchange(words[start : start + _BROADCAST_WORDS], _BROADCAST_WORDS)
-            pieces.append(rows[0].tobytes())
+            pieces.append(rows[sender].tobytes())
         return b"".join(pieces)[: len(content)]
+
+    def send_to_chief(self, messages: Iterable[bytes]) -> Iterator[bytes]:
+        """Yields on the chief the other workers' messages, in order. All must run it to its end."""
+        for sender in range(1, self.workers):
+            bundles = _bundles(messages) if sender == self.index else iter(())
+            while True:
+                bundle = next(bundles, b"")
+                size = self.exchange([len(bundle)])[sender, 0]
+                if not size:
+                    break
+                received = self.broadcast(bundle.ljust(size), sender)  # The others pass padding.
+                if self.is_chief:
+                    yield from _messages_in(received)
 
     @contextlib.contextmanager
     def in_turn(self, chief_first: bool) -> Iterator[None]:
@@ -143,6 +163,8 @@ class Cluster:
             stack.enter_context(self.on_this_machine())
             stack.enter_context(self.watching_peers())
             stack.enter_context(naming_failed_files())
+            if self.device != "TPU":
+                stack.enter_context(tf_runtime.without_mlir_graph_optimizer())
             if self.workers > 1:
                 stack.enter_context(tf_runtime.without_broadcast_of_initial_values(self.strategy))
             yield
@@ -184,3 +206,20 @@ class Cluster:
     def _gather_rows(self) -> tf.types.experimental.GenericFunction:
         strategy = self.strategy
         return tf.function(lambda row: strategy.gather(strategy.run(tf.identity, (row,)), axis=0))
+
+
+def _bundles(messages: Iterable[bytes]) -> Iterator[bytes]:
+    """Joins messages, each after its length, since a small broadcast costs what a full one does."""
+    bundle = bytearray()
+    for message in messages:
+        bundle += len(message).to_bytes(WORD_BYTES, "little") + message
+        if len(bundle) >= _BROADCAST_WORDS * WORD_BYTES // 2:
+            yield bytes(bundle)
+            bundle.clear()
+    yield bytes(bundle)
+
+
+def _messages_in(bundle: bytes) -> Iterator[bytes]:
+    stream = io.BytesIO(bundle)
+    while header := stream.read(WORD_BYTES):
+        yield stream.read(int.from_bytes(header, "little"))

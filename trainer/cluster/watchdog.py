@@ -127,7 +127,7 @@ class _Watchdog:
         """Names the workers that hold this one up, if it is they that do."""
         if reason not in (DEVICES, PEERS):
             return reason
-        reasons = _try(self._reasons_of_peers, default={})
+        reasons: dict[str, str] = _try(self._reasons_of_peers, default={})
         if reading := [peer for peer in reasons if reasons[peer] == INPUT]:
             return f"{abridged(reading)}, whose input has stalled"
         if busy := [peer for peer in reasons if reasons[peer] != reason]:

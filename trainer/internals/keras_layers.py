@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
+from keras.src.layers.core import embedding
 from keras.src.layers.layer import CallContext
 from tensorflow.python.eager import context
 from tf_keras.src import backend
@@ -47,6 +48,21 @@ def in_inference() -> Iterator[None]:
             yield
     finally:
         global_state.set_global_attribute(_KERAS_3_CALL_CONTEXT, context_before)
+
+
+def gathering_from_variables() -> contextlib.AbstractContextManager[None]:
+    """Makes a Keras 3 embedding read only its rows, and not first its whole table.
+
+    Once a variable has had a sparse update, TensorFlow copies it for each such read.
+    """
+
+    def take(original: Any, table: Any, indices: Any, axis: int | None = None) -> Any:
+        variable = table.value if isinstance(table, keras.Variable) else None
+        if axis != 0 or not (isinstance(variable, tf.Variable) and isinstance(indices, tf.Tensor)):
+            return original(table, indices, axis)
+        return tf.gather(variable, tf.where(indices < 0, indices + variable.shape[0], indices))
+
+    return patched(embedding.ops, "take", take)
 
 
 def is_symbolic_in_tf_keras(value: Any) -> bool:

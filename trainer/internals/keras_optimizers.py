@@ -73,6 +73,44 @@ def excludes_other_variables(optimizer: Any, variables: Sequence[Any]) -> bool:
     return bool(excluded) and not excluded <= set(map(optimizer._var_key, variables))
 
 
+def use_fused_kernel(optimizer: Any) -> None:
+    """Has Keras 3's own Adam or AdamW update each variable in one pass, and not in a dozen ops."""
+    if type(optimizer) not in (keras.optimizers.Adam, keras.optimizers.AdamW) or optimizer.amsgrad:
+        return
+    update_op_by_op = optimizer.update_step
+
+    def update_step(gradient: Any, variable: Any, learning_rate: tf.Tensor) -> None:
+        if isinstance(gradient, tf.IndexedSlices) or not isinstance(variable, tf.Variable):
+            update_op_by_op(gradient, variable, learning_rate)
+            return
+        index = optimizer._get_variable_index(variable)
+        step, rate, beta_1, beta_2, epsilon, gradient = (
+            tf.cast(value, variable.dtype)
+            for value in (
+                optimizer.iterations + 1,
+                learning_rate,
+                optimizer.beta_1,
+                optimizer.beta_2,
+                optimizer.epsilon,
+                gradient,
+            )
+        )
+        tf.raw_ops.ResourceApplyAdam(
+            var=variable.handle,
+            m=optimizer._momentums[index].value.handle,
+            v=optimizer._velocities[index].value.handle,
+            beta1_power=beta_1**step,
+            beta2_power=beta_2**step,
+            lr=rate,
+            beta1=beta_1,
+            beta2=beta_2,
+            epsilon=epsilon,
+            grad=gradient,
+        )
+
+    optimizer.update_step = update_step
+
+
 def stop_summing_gradients(optimizer: Any) -> None:
     """Turns off its all-reduce. Only some have an argument for that, and some then do not clip."""
     for name in ("_all_reduce_sum_gradients", "aggregate_gradients", "gradient_aggregator"):

@@ -118,6 +118,23 @@ def op_determinism() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def without_mlir_graph_optimizer() -> Iterator[None]:
+    """Skips Grappler's round trip through MLIR, whose time grows faster than the graph."""
+    eager_context = context.context()
+    before = eager_context._config
+    eager_context._config = tf.compat.v1.ConfigProto()
+    if before is not None:
+        eager_context._config.CopyFrom(before)
+    eager_context._config.graph_options.rewrite_options.disable_tfg_optimizer = True
+    eager_context.function_call_options = None  # They are made again from the config.
+    try:
+        yield
+    finally:
+        eager_context._config = before
+        eager_context.function_call_options = None
+
+
+@contextlib.contextmanager
 def graph_optimizer_options(**options: bool) -> Iterator[None]:
     """Sets Grappler's options for the length of the block. The public call cannot unset one."""
     eager_context = context.context()

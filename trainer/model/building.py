@@ -110,7 +110,11 @@ class BuiltModel:
             only_dropout=not self.rules.seeds_every_random_op,
             recomputes=training,
         )
-        with at_step(self.step), seeded_ops.seeding(context):
+        with (
+            at_step(self.step),
+            seeded_ops.seeding(context),
+            keras_layers.gathering_from_variables(),
+        ):
             yield context
 
     def refresh_constants(self) -> None:

@@ -6,9 +6,12 @@ So an export, or any graph that is sent to another machine, holds nothing but Te
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from data_io.images.native import loading
+import tensorflow as tf
+
+from data_io.images.native import fusing, loading
 from data_io.images.native.ops import Kernel
 
 
@@ -16,9 +19,7 @@ from data_io.images.native.ops import Kernel
 class KernelOptions:
     """How an input pipeline uses the native kernel."""
 
-    decoded_cache_bytes: int = (
-        0  # The memory that the kernel may spend on its cache of decoded images.
-    )
+    decoded_cache_bytes: int = 0  # The memory that it may spend on keeping images decoded.
 
 
 _current_options = contextvars.ContextVar[KernelOptions | None]("kernel_options", default=None)
@@ -43,3 +44,16 @@ def active_kernel() -> Kernel | None:
     if not isinstance(kernel, Kernel):
         return None
     return dataclasses.replace(kernel, decoded_cache_bytes=options.decoded_cache_bytes)
+
+
+def with_kernel(preprocess: Callable[..., Any], options: KernelOptions | None) -> Any:
+    """Returns `preprocess` so that it uses the kernel for `render`, and for what `fusing` finds."""
+
+    def preprocess_with_kernel(*arguments: Any) -> Any:
+        with use_native_kernel(options):
+            results = preprocess(*arguments)
+            chains = fusing.find_chains(tf.compat.v1.get_default_graph(), results)
+            kernel = active_kernel() if chains else None  # Loading it takes a moment.
+        return fusing.fuse(chains, kernel, results) if kernel else results
+
+    return preprocess_with_kernel

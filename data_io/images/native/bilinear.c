@@ -34,8 +34,9 @@ typedef struct {
   size_t part_bytes, taken;
 } Scratch;
 
-static Scratch new_scratch(int32_t side, size_t parts) {
-  size_t part_bytes = ((values_in(side) + ROW_PADDING) * sizeof(float) / ALIGNMENT + 1) * ALIGNMENT;
+static Scratch new_scratch(int32_t width, size_t parts) {
+  size_t part_bytes =
+      ((values_in(width) + ROW_PADDING) * sizeof(float) / ALIGNMENT + 1) * ALIGNMENT;
   uint8_t *memory = aligned_alloc(ALIGNMENT, parts * part_bytes);
   return (Scratch){memory ? memset(memory, 0, parts * part_bytes) : NULL, part_bytes, 0};
 }
@@ -108,22 +109,22 @@ static void blend(const float *above, const float *below, float weight, size_t c
 // Blends two rows into row `y` of the canvas, with the canvas's flips.
 static void write_row(const float *above, const float *below, float weight, int32_t y,
                       const Canvas *canvas, uint8_t *unmirrored) {
-  size_t count = values_in(canvas->side);
+  size_t count = values_in(canvas->width);
   if (canvas->floats) {
     blend(above, below, weight, count, canvas->floats + (size_t)y * count);
     return;
   }
-  uint8_t *to = canvas->bytes + (size_t)(canvas->upside_down ? canvas->side - 1 - y : y) * count;
+  uint8_t *to = canvas->bytes + (size_t)(canvas->upside_down ? canvas->height - 1 - y : y) * count;
   row_loops()->blend_to_bytes(above, below, weight, canvas->bias, count,
                               canvas->mirrored ? unmirrored : to);
-  if (canvas->mirrored) row_loops()->mirror(unmirrored, canvas->side, to);
+  if (canvas->mirrored) row_loops()->mirror(unmirrored, canvas->width, to);
 }
 
 bool resize_to_canvas(Pixels from, Box frame, float fill, const Canvas *canvas) {
-  const int32_t side = canvas->side, left = max32(frame.left, 0);
-  const int32_t width = min32(frame.left + frame.width, side) - left;
+  const int32_t left = max32(frame.left, 0);
+  const int32_t width = min32(frame.left + frame.width, canvas->width) - left;
   if (width < 1 || frame.height < 1) return false;
-  Scratch scratch = new_scratch(side, 10);
+  Scratch scratch = new_scratch(canvas->width, 10);
   if (!scratch.memory) return false;
   Stretcher self = {
       .from = from, .left = left, .width = width, .fill = fill, .row_numbers = {-1, -1}};
@@ -135,11 +136,11 @@ bool resize_to_canvas(Pixels from, Box frame, float fill, const Canvas *canvas) 
   self.rows[1] = take_part(&scratch);
   float *blank = take_part(&scratch);
   uint8_t *unmirrored = take_part(&scratch);
-  for (size_t i = 0; i < values_in(side); i++) {
+  for (size_t i = 0; i < values_in(canvas->width); i++) {
     blank[i] = self.rows[0][i] = self.rows[1][i] = fill;
   }
   plan_stretch(&self, frame);
-  for (int32_t y = 0; y < side; y++) {
+  for (int32_t y = 0; y < canvas->height; y++) {
     if (y < frame.top || y - frame.top >= frame.height) {
       write_row(blank, blank, 0, y, canvas, unmirrored);
       continue;
@@ -163,12 +164,12 @@ static void relight(const float *from, float gain, float offset, size_t count, f
 }
 
 bool relight_to_canvas(const float *from, float gain, float offset, const Canvas *canvas) {
-  Scratch scratch = new_scratch(canvas->side, 2);
+  Scratch scratch = new_scratch(canvas->width, 2);
   if (!scratch.memory) return false;
   float *row = take_part(&scratch);
   uint8_t *unmirrored = take_part(&scratch);
-  for (int32_t y = 0; y < canvas->side; y++, from += values_in(canvas->side)) {
-    relight(from, gain, offset, values_in(canvas->side), row);
+  for (int32_t y = 0; y < canvas->height; y++, from += values_in(canvas->width)) {
+    relight(from, gain, offset, values_in(canvas->width), row);
     write_row(row, row, 0, y, canvas, unmirrored);
   }
   free(scratch.memory);

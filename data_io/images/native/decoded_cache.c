@@ -12,7 +12,7 @@ enum { BUCKETS = 1 << 18, WORDS_HASHED = 64 };
 
 typedef struct Entry {
   struct Entry *next;
-  Pixels by_halvings[MAX_HALVINGS + 1];
+  Pixels by_form[FORMS];
   uint64_t hash;
   size_t size;
   uint8_t content[];
@@ -63,7 +63,7 @@ void cache_release(void) {
     for (size_t i = 0; i < BUCKETS; i++) {
       for (Entry *entry; (entry = buckets[i]); free(entry)) {
         buckets[i] = entry->next;
-        for (int n = 0; n <= MAX_HALVINGS; n++) free(entry->by_halvings[n].owned);
+        for (int n = 0; n < FORMS; n++) free(entry->by_form[n].owned);
       }
     }
     bytes_used = 0;
@@ -71,13 +71,13 @@ void cache_release(void) {
   pthread_rwlock_unlock(&lock);
 }
 
-bool cache_find(Bytes content, int halvings, Pixels *result) {
+bool cache_find(Bytes content, int form, Pixels *result) {
   uint64_t hash = hash_of(content);
   pthread_rwlock_rdlock(&lock);
   const Entry *entry = find_entry(content, hash);
-  bool is_found = entry && entry->by_halvings[halvings].owned;
+  bool is_found = entry && entry->by_form[form].owned;
   if (is_found) {
-    *result = entry->by_halvings[halvings];
+    *result = entry->by_form[form];
     result->owned = NULL;
   }
   pthread_rwlock_unlock(&lock);
@@ -92,7 +92,7 @@ bool cache_has_room(size_t more, size_t cache_bytes) {
 }
 
 // The pixels must be contiguous rows. Each thread may exceed the budget by one image.
-void cache_store(Bytes content, int halvings, Pixels pixels, size_t cache_bytes) {
+void cache_store(Bytes content, int form, Pixels pixels, size_t cache_bytes) {
   size_t size = (size_t)pixels.height * (size_t)pixels.stride;
   if (!cache_has_room(content.size + size, cache_bytes) || !(pixels.owned = malloc(size))) return;
   pixels.first = memcpy(pixels.owned, pixels.first, size);
@@ -100,8 +100,8 @@ void cache_store(Bytes content, int halvings, Pixels pixels, size_t cache_bytes)
   pthread_rwlock_wrlock(&lock);
   Entry *entry = find_entry(content, hash);
   if (!entry) entry = insert_entry(content, hash);
-  if (entry && !entry->by_halvings[halvings].owned) {
-    entry->by_halvings[halvings] = pixels;
+  if (entry && !entry->by_form[form].owned) {
+    entry->by_form[form] = pixels;
     bytes_used += size;
   } else {
     free(pixels.owned);

@@ -14,6 +14,7 @@ typedef struct {
   struct jpeg_error_mgr errors;  // First, so that libjpeg's pointer to it leads here.
   struct jpeg_decompress_struct jpeg;
   jmp_buf on_error;
+  Method method;
   int halvings;
   const Box *window;
   Pixels result;
@@ -63,8 +64,8 @@ static bool has_every_scan(j_decompress_ptr jpeg) {
 static bool read_window(Decoding *decoding) {
   j_decompress_ptr jpeg = &decoding->jpeg;
   jpeg->out_color_space = JCS_RGB;
-  jpeg->dct_method = JDCT_IFAST;
-  jpeg->do_fancy_upsampling = FALSE;
+  jpeg->dct_method = decoding->method == ACCURATE ? JDCT_ISLOW : JDCT_IFAST;
+  jpeg->do_fancy_upsampling = decoding->method != FAST;
   jpeg->scale_num = 1;
   jpeg->scale_denom = 1U << decoding->halvings;
   jpeg_start_decompress(jpeg);
@@ -75,7 +76,10 @@ static bool read_window(Decoding *decoding) {
   if (window.height > whole.height - window.top || window.width > whole.width - window.left) {
     return false;
   }
-  JDIMENSION left = (JDIMENSION)window.left, width = (JDIMENSION)window.width;
+  // Fancy upsampling blends each pixel with its neighbours, which a crop's edge would lack.
+  int32_t margin = decoding->method == FROM_WHOLE ? DCTSIZE : 0;
+  JDIMENSION left = (JDIMENSION)max32(window.left - margin, 0);
+  JDIMENSION width = (JDIMENSION)min32(window.left + window.width + margin, whole.width) - left;
   jpeg_crop_scanline(jpeg, &left, &width);  // This moves the left edge to that of an MCU.
   if (!jpeg_has_multiple_scans(jpeg)) {
     int blocks = jpeg->num_components > 1 ? jpeg->max_h_samp_factor : 1;
@@ -108,8 +112,8 @@ bool jpeg_size(Bytes content, int32_t *height, int32_t *width) {
   return true;
 }
 
-bool jpeg_window(Bytes content, int halvings, const Box *window, Pixels *result) {
-  Decoding decoding = {.halvings = halvings, .window = window};
+bool jpeg_window(Bytes content, Method method, int halvings, const Box *window, Pixels *result) {
+  Decoding decoding = {.method = method, .halvings = halvings, .window = window};
   if (!with_decoder(&decoding, content, read_window)) {
     free(decoding.result.owned);
     return false;

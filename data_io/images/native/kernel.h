@@ -39,9 +39,22 @@ typedef struct {
   void *owned;  // What to free when done with it, if anything.
 } Pixels;
 
-// The square that an image is rendered to, as floats or as bytes.
+// A class index for each pixel, row after row.
 typedef struct {
-  int32_t side;
+  const uint8_t *values;
+  int32_t height, width;
+} Mask;
+
+// Which of TensorFlow's ways to get a window of a JPEG to copy. ops.py has the same numbers.
+typedef enum {
+  FAST,        // DecodeAndCropJpeg with the fast transform, and without fancy upsampling.
+  ACCURATE,    // DecodeAndCropJpeg with the accurate transform.
+  FROM_WHOLE,  // DecodeJpeg at its defaults, and then Slice.
+} Method;
+
+// What an image is rendered to, as floats or as bytes.
+typedef struct {
+  int32_t height, width;
   float *floats;   // If this is set, the fields below are ignored.
   uint8_t *bytes;  // Each byte is the float value plus `bias`, truncated.
   float bias;
@@ -59,8 +72,8 @@ static inline size_t values_in(int32_t pixels) { return (size_t)pixels * CHANNEL
 bool image_size(Bytes content, size_t cache_bytes, int32_t *height, int32_t *width);
 // Gets a window of the image, halved as often as its sides stay `at_least` long (0 for never).
 // `decoded` is the whole image if the graph has had to decode it, and otherwise has no pixels.
-bool image_window(Bytes content, Pixels decoded, Box window, int32_t at_least, size_t cache_bytes,
-                  Pixels *result);
+bool image_window(Bytes content, Pixels decoded, Box window, Method method, int32_t at_least,
+                  size_t cache_bytes, Pixels *result);
 
 // jpeg.c
 
@@ -68,18 +81,21 @@ bool image_window(Bytes content, Pixels decoded, Box window, int32_t at_least, s
 bool jpeg_size(Bytes content, int32_t *height, int32_t *width);
 // Decodes a window of a JPEG at a reduced scale. The window is in pixels of the halved image, and
 // NULL takes all of it.
-bool jpeg_window(Bytes content, int halvings, const Box *window, Pixels *result);
+bool jpeg_window(Bytes content, Method method, int halvings, const Box *window, Pixels *result);
 
 // decoded_cache.c
+
+// An image may be cached in several forms: one for each number of halvings, and this one.
+enum { FROM_WHOLE_FORM = MAX_HALVINGS + 1, FORMS };
 
 // These count the cache's users. It is emptied when the last one releases it.
 void cache_hold(void);
 void cache_release(void);
-// Gets a view of an image that is cached at this scale, valid until the cache is emptied.
-bool cache_find(Bytes content, int halvings, Pixels *result);
+// Gets a view of an image that is cached in this form, valid until the cache is emptied.
+bool cache_find(Bytes content, int form, Pixels *result);
 bool cache_has_room(size_t more, size_t cache_bytes);
 // Stores a copy of the pixels, if the budget allows.
-void cache_store(Bytes content, int halvings, Pixels pixels, size_t cache_bytes);
+void cache_store(Bytes content, int form, Pixels pixels, size_t cache_bytes);
 
 // records.c
 
@@ -109,7 +125,15 @@ bool shrink_by_area(Pixels from, int32_t height, int32_t width, Pixels *result);
 
 // Resizes pixels to `frame`, which may reach beyond the canvas. The rest of the canvas gets `fill`.
 bool resize_to_canvas(Pixels from, Box frame, float fill, const Canvas *canvas);
-// Copies a square of floats to the canvas as (value * gain + offset), clipped to 0 to 255.
+// Copies floats to the canvas as (value * gain + offset), clipped to 0 to 255.
 bool relight_to_canvas(const float *from, float gain, float offset, const Canvas *canvas);
+
+// masks.c
+
+// Resizes a window of the mask to the canvas, by nearest neighbours. The window must be within it.
+bool resize_mask_to_canvas(Mask mask, Box window, const Canvas *canvas);
+// Picks one of the mask's classes by the first draw, and one of its pixels by the second. Returns
+// that pixel's offset, or -1 if all pixels are 0 or `ignored`.
+ptrdiff_t pick_marked_pixel(Mask mask, uint8_t ignored, const float draws[2]);
 
 #endif

@@ -13,13 +13,14 @@ import tensorflow as tf
 from PIL import Image
 
 from data_io.base.errors import StorageError, UserError
-from data_io.images import graph_rendering
+from data_io.images import decode, graph_rendering
 from data_io.images.graph_rendering import Look
 from data_io.images.native import build
 from data_io.images.native.ops import Kernel
 from data_io.storage import cache
 
 _SWITCH_VARIABLE = "LOCKSTEP_NATIVE"
+_WINDOW = (11, 19, 115, 127)
 
 
 def load() -> Kernel | str:
@@ -72,7 +73,21 @@ def first_difference(kernel: Kernel) -> str | None:
             from_graph, _ = graph_rendering.render(tf.constant(sample.content), sample.look)
             if not np.array_equal(from_kernel, from_graph):
                 return sample.name
+        content = tf.constant(_encode_noise("JPEG", subsampling=2))
+        decoder = functools.partial(tf.io.decode_jpeg, channels=3)
+        window, shape = tf.constant(_WINDOW), tf.constant([40, 70])
+        fused = kernel.slice_and_resize(decoder, kernel.open_for(decoder, content), window, shape)
+        in_graph = tf.image.resize(decode.slice_window(decoder(content), window), shape)
+        if not np.array_equal(fused, in_graph):
+            return "a slice of a JPEG"
     return None
+
+
+def _encode_noise(image_format: str, **options: Any) -> bytes:
+    noise = np.random.RandomState(0).randint(0, 256, (131, 149, 3), np.uint8)
+    buffer = io.BytesIO()
+    Image.fromarray(noise).save(buffer, image_format, **options)
+    return buffer.getvalue()
 
 
 class _Sample(NamedTuple):
@@ -83,21 +98,17 @@ class _Sample(NamedTuple):
 
 def _samples() -> Iterator[_Sample]:
     """Covers each of libjpeg's transforms and ways to upsample, and each of TensorFlow's sums."""
-    noise = np.random.RandomState(0).randint(0, 256, (131, 149, 3), np.uint8)
-
-    def encode_noise(image_format: str, **options: Any) -> bytes:
-        buffer = io.BytesIO()
-        Image.fromarray(noise).save(buffer, image_format, **options)
-        return buffer.getvalue()
 
     def window(size: tf.Tensor) -> tf.Tensor:
-        return tf.constant([11, 19, 115, 127])
+        return tf.constant(_WINDOW)
 
-    half_colour = encode_noise("JPEG", subsampling=2)
+    half_colour = _encode_noise("JPEG", subsampling=2)
     for side in (97, 50, 27, 13):  # These decode at full size, and at 1/2, 1/4 and 1/8 of it.
         yield _Sample(f"a JPEG at {side} pixels", half_colour, Look(side, window))
 
-    full_colour = encode_noise("JPEG", subsampling=0)
+    yield _Sample("an accurate JPEG", half_colour, Look((40, 70), window, accurate=True))
+
+    full_colour = _encode_noise("JPEG", subsampling=0)
     enlarged = Look(150, window, rounds=True)
     yield _Sample("a JPEG with colour at full resolution", full_colour, enlarged)
 
@@ -109,4 +120,4 @@ def _samples() -> Iterator[_Sample]:
         light_draws=tf.constant([0.9, 0.7]),
         flips=(True, True),
     )
-    yield _Sample("raw pixels", encode_noise("BMP"), augmented)
+    yield _Sample("raw pixels", _encode_noise("BMP"), augmented)

@@ -8,7 +8,7 @@
 
 #include "tensorflow.h"
 
-enum { MAX_TENSORS = 8, MAX_SIDE = 1 << 20 };
+enum { MAX_TENSORS = 9, MAX_SIDE = 1 << 20 };
 
 #define DECLARE(result, name, ...) \
   result (*name)(__VA_ARGS__);  // NOLINT(bugprone-macro-parentheses)
@@ -18,7 +18,7 @@ static struct {
 
 // The attributes, all of which every op takes.
 typedef struct {
-  int64_t side, at_least, fill, rounds, cache_bytes, parallelism;
+  int64_t method, at_least, fill, rounds, cache_bytes, parallelism;
 } Options;
 
 // One run of an op. After a failure, `next_input` and `next_output` return NULL.
@@ -96,13 +96,28 @@ static Pixels pixels_input(Call *call) {
   return (Pixels){tf.TensorData(tensor), (ptrdiff_t)width * CHANNELS, height, width, false, NULL};
 }
 
-// Takes the last input, which is the flips, and allocates the first output.
-static Canvas canvas_output(Call *call, const Options *options) {
+static Mask mask_input(Call *call) {
+  const Tensor *tensor = next_input(call, -1);
+  if (!tensor || !require(call, tf.NumDims(tensor) == 3 && tf.Dim(tensor, 2) == 1 &&
+                                    tf.TensorElementCount(tensor) <= INT32_MAX)) {
+    return (Mask){0};
+  }
+  return (Mask){tf.TensorData(tensor), (int32_t)tf.Dim(tensor, 0), (int32_t)tf.Dim(tensor, 1)};
+}
+
+// Takes the last two inputs, which are the shape and the flips, and allocates the first output.
+static Canvas canvas_output(Call *call, const Options *options, int64_t channels) {
+  const int32_t *shape = next_values(call, 2);
   const bool *flips = next_values(call, 2);
+  if (!shape || !flips ||
+      !require(call, min32(shape[0], shape[1]) > 0 && max32(shape[0], shape[1]) < MAX_SIDE)) {
+    return (Canvas){0};
+  }
   int type = tf.ExpectedOutputDataType(call->context, 0);
-  void *data = next_output(call, type, 3, (int64_t[]){options->side, options->side, CHANNELS});
-  if (!data || !flips) return (Canvas){0};
-  return (Canvas){.side = (int32_t)options->side,
+  void *data = next_output(call, type, 3, (int64_t[]){shape[0], shape[1], channels});
+  if (!data) return (Canvas){0};
+  return (Canvas){.height = shape[0],
+                  .width = shape[1],
                   .floats = type == TF_FLOAT ? data : NULL,
                   .bytes = data,
                   .bias = options->rounds ? 0.5F : 0,
@@ -136,12 +151,12 @@ static void render(void *kernel, Context *context) {
   const void *content = next_values(&call, 1);
   Pixels decoded = pixels_input(&call), crop;
   const Box *window = next_values(&call, 4), *frame = next_values(&call, 4);
-  Canvas canvas = canvas_output(&call, options);
+  Canvas canvas = canvas_output(&call, options, CHANNELS);
   bool *is_done = next_output(&call, TF_BOOL, 0, NULL);
   if (content && window && frame && is_done) {
     *is_done = is_within_limits(*frame) &&
-               image_window(string_at(content), decoded, *window, (int32_t)options->at_least,
-                            (size_t)options->cache_bytes, &crop);
+               image_window(string_at(content), decoded, *window, (Method)options->method,
+                            (int32_t)options->at_least, (size_t)options->cache_bytes, &crop);
     if (*is_done) {
       *is_done = resize_to_canvas(crop, *frame, (float)options->fill, &canvas);
       free(crop.owned);
@@ -154,12 +169,43 @@ static void render(void *kernel, Context *context) {
 static void relight(void *kernel, Context *context) {
   const Options *options = kernel;
   Call call = begin_call(context);
-  const float *pixels = next_values(&call, options->side * options->side * CHANNELS);
+  const Tensor *pixels = next_input(&call, -1);
   const float *gain = next_values(&call, 1), *offset = next_values(&call, 1);
-  Canvas canvas = canvas_output(&call, options);
-  if (pixels && gain && offset && !relight_to_canvas(pixels, *gain, *offset, &canvas)) {
+  Canvas canvas = canvas_output(&call, options, CHANNELS);
+  int64_t count = (int64_t)canvas.height * canvas.width * CHANNELS;
+  if (pixels && gain && offset && require(&call, tf.TensorElementCount(pixels) == count) &&
+      !relight_to_canvas(tf.TensorData(pixels), *gain, *offset, &canvas)) {
     fail(&call, ENOMEM, "an image");
   }
+  end_call(&call);
+}
+
+static bool is_within(Box box, Mask mask) {
+  return min32(box.top, box.left) >= 0 && min32(box.height, box.width) > 0 &&
+         box.height <= mask.height - box.top && box.width <= mask.width - box.left;
+}
+
+// LockstepRenderMask: crops, resizes and flips a mask.
+static void render_mask(void *kernel, Context *context) {
+  Call call = begin_call(context);
+  Mask mask = mask_input(&call);
+  const Box *window = next_values(&call, 4);
+  Canvas canvas = canvas_output(&call, kernel, 1);
+  if (window && require(&call, is_within(*window, mask)) &&
+      !resize_mask_to_canvas(mask, *window, &canvas)) {
+    fail(&call, ENOMEM, "a mask");
+  }
+  end_call(&call);
+}
+
+// LockstepPickMark: gives the offset of a random pixel of a mask that is neither 0 nor `fill`.
+static void pick_mark(void *kernel, Context *context) {
+  const Options *options = kernel;
+  Call call = begin_call(context);
+  Mask mask = mask_input(&call);
+  const float *draws = next_values(&call, 2);
+  int32_t *offset = next_output(&call, TF_INT32, 0, NULL);
+  if (draws && offset) *offset = (int32_t)pick_marked_pixel(mask, (uint8_t)options->fill, draws);
   end_call(&call);
 }
 
@@ -221,7 +267,7 @@ static void *create_options(Construction *construction) {
   Options *options = calloc(1, sizeof *options);
   if (!options) abort();
   Status *status = tf.NewStatus();
-  tf.OpKernelConstruction_GetAttrInt64(construction, "side", &options->side, status);
+  tf.OpKernelConstruction_GetAttrInt64(construction, "method", &options->method, status);
   tf.OpKernelConstruction_GetAttrInt64(construction, "at_least", &options->at_least, status);
   tf.OpKernelConstruction_GetAttrInt64(construction, "fill", &options->fill, status);
   tf.OpKernelConstruction_GetAttrInt64(construction, "rounds", &options->rounds, status);
@@ -237,7 +283,7 @@ static void destroy_options(void *kernel) {
   free(kernel);
 }
 
-static const char *const ATTRIBUTES[] = {"side: int >= 1 = 1",
+static const char *const ATTRIBUTES[] = {"method: int >= 0 = 0",
                                          "at_least: int >= 0 = 0",
                                          "fill: int >= 0 = 0",
                                          "rounds: int >= 0 = 0",
@@ -245,6 +291,7 @@ static const char *const ATTRIBUTES[] = {"side: int >= 1 = 1",
                                          "parallelism: int >= 1 = 1",
                                          "dtype: {uint8, float} = DT_UINT8"};
 
+#define CANVAS_INPUTS "shape: int32", "flips: bool"
 #define RECORD_INPUTS "paths: string", "files: int32", "offsets: int64", "sizes: int32"
 
 static const struct Op {
@@ -256,14 +303,20 @@ static const struct Op {
     {"LockstepMeasure", measure, {"content: string"}, {"size: int32", "is_known: bool"}, NULL},
     {"LockstepRender",
      render,
-     {"content: string", "decoded: uint8", "window: int32", "frame: int32", "flips: bool"},
+     {"content: string", "decoded: uint8", "window: int32", "frame: int32", CANVAS_INPUTS},
      {"pixels: dtype", "is_done: bool"},
      NULL},
     {"LockstepRelight",
      relight,
-     {"pixels: float", "gain: float", "offset: float", "flips: bool"},
+     {"pixels: float", "gain: float", "offset: float", CANVAS_INPUTS},
      {"relit: uint8"},
      NULL},
+    {"LockstepRenderMask",
+     render_mask,
+     {"mask: uint8", "window: int32", CANVAS_INPUTS},
+     {"rendered: uint8"},
+     NULL},
+    {"LockstepPickMark", pick_mark, {"mask: uint8", "draws: float"}, {"offset: int32"}, NULL},
     {"LockstepProbe", probe, {RECORD_INPUTS}, {"are_in_memory: bool"}, can_read_records},
     {"LockstepFetch", fetch, {RECORD_INPUTS}, {"records: string"}, can_read_records},
 };
@@ -280,8 +333,9 @@ static void define_op(const struct Op *op) {
   for (size_t i = 0; i < sizeof ATTRIBUTES / sizeof *ATTRIBUTES; i++) {
     tf.OpDefinitionBuilderAddAttr(builder, ATTRIBUTES[i]);
   }
-  // What a file holds can change, so these must not be folded into constants.
-  tf.OpDefinitionBuilderSetIsStateful(builder, op->can_run == can_read_records);
+  // What a file holds can change, so the ops that read one must not be folded into constants.
+  // SetIsStateful ignores its argument, and always marks the op.
+  if (op->can_run == can_read_records) tf.OpDefinitionBuilderSetIsStateful(builder, true);
   tf.OpDefinitionBuilderSetShapeInferenceFunction(builder, tf.ShapeInferenceContextSetUnknownShape);
   Status *status = tf.NewStatus();
   tf.RegisterOpDefinition(builder, status);

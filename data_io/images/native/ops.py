@@ -12,7 +12,18 @@ from typing import Any
 import tensorflow as tf
 
 from data_io.images import decode
-from data_io.images.graph_rendering import PADDING_GREY, Look, gain_and_offset
+from data_io.images.graph_rendering import (
+    PADDING_GREY,
+    Look,
+    gain_and_offset,
+    least_side_to_decode,
+    shape_of,
+    with_static_shape,
+)
+from data_io.schema import IGNORED_PIXEL
+
+Decoder = Callable[[tf.Tensor], tf.Tensor]  # From a file's bytes to uint8 [height, width, 3].
+_FAST, _ACCURATE, _FROM_WHOLE = range(3)  # The `Method` of kernel.h.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,16 +40,16 @@ class Kernel:
 
     def render(self, image: tf.Tensor, look: Look) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns exactly what `graph_rendering.render` does."""
-        side = look.side
         flips = tf.convert_to_tensor(look.flips)
+        shape = tf.convert_to_tensor(shape_of(look))
+        at_least = least_side_to_decode(look)
         content, decoded, size = self._open_image(image)
         window = look.window(size)
-        frame = look.frame(size) if look.frame else tf.constant([0, 0, side, side])
         render_op = functools.partial(
             self.ops.lockstep_render,
-            frame=frame,
+            frame=look.frame(size) if look.frame else _whole(shape),
+            shape=shape,
             flips=flips,
-            side=side,
             fill=PADDING_GREY,
             rounds=int(look.rounds),
             # Lighting needs TensorFlow's own mean, whose rounding depends on the order of its sum.
@@ -46,40 +57,82 @@ class Kernel:
         )
 
         def decode_in_graph() -> tf.Tensor:
-            crop = decode.crop_opened(content, decoded, window, side)
-            whole_crop = tf.pad(tf.shape(crop)[:2], [[2, 0]])  # (0, 0, height, width)
-            pixels, is_done = render_op(b"", crop, whole_crop)
+            crop = decode.crop_opened(content, decoded, window, at_least)
+            pixels, is_done = render_op(b"", crop, _whole(tf.shape(crop)[:2]))
             with tf.control_dependencies([tf.Assert(is_done, ["The crop or frame is empty."])]):
                 return tf.identity(pixels)
 
         rendered, is_done = render_op(
-            content, decoded, window, at_least=side, cache_bytes=self.decoded_cache_bytes
+            content,
+            decoded,
+            window,
+            method=_FAST if at_least else _ACCURATE,
+            at_least=at_least or 0,
+            cache_bytes=self.decoded_cache_bytes,
         )
-        pixels = _cond(is_done, lambda: rendered, decode_in_graph)
-        pixels = tf.ensure_shape(pixels, [side, side, 3])
+        pixels = with_static_shape(_cond(is_done, lambda: rendered, decode_in_graph), look, 3)
         if look.lighting:
             gain, offset = gain_and_offset(pixels, look.light_draws, look.lighting)
             pixels = self.ops.lockstep_relight(
-                pixels, gain, offset, flips, side=side, rounds=int(look.rounds)
+                pixels, gain, offset, shape, flips, rounds=int(look.rounds)
             )
-        return tf.ensure_shape(pixels, [side, side, 3]), size
+        return with_static_shape(pixels, look, 3), size
+
+    def render_mask(self, mask: tf.Tensor, look: Look) -> tf.Tensor:
+        """Returns exactly what `graph_masks.render_mask` does."""
+        window = look.window(tf.shape(mask)[:2])
+        rendered = self.ops.lockstep_render_mask(mask, window, shape_of(look), look.flips)
+        return with_static_shape(rendered, look, 1)
+
+    def pick_marked_pixel(self, mask: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
+        """Returns exactly what `graph_masks.pick_marked_pixel` does."""
+        return tf.ensure_shape(self.ops.lockstep_pick_mark(mask, draws, fill=IGNORED_PIXEL), [])
+
+    def open_for(self, decoder: Decoder, content: tf.Tensor) -> decode.OpenedImage:
+        """Finds the size that `decoder` would give, and calls it only if the kernel cannot."""
+
+        def decode_in_graph() -> tuple[tf.Tensor, tf.Tensor]:
+            pixels = decoder(content)
+            return pixels, tf.shape(pixels)[:2]
+
+        return self._open(content, decode_in_graph, cache_bytes=0)
+
+    def slice_and_resize(
+        self, decoder: Decoder, image: decode.OpenedImage, window: tf.Tensor, shape: tf.Tensor
+    ) -> tf.Tensor:
+        """Returns exactly the floats of `decoder`, `tf.slice` and `tf.image.resize`."""
+
+        def in_graph() -> tf.Tensor:
+            crop = decode.slice_window(decoder(image.content), window)
+            return tf.image.resize(crop, shape)
+
+        resized, is_done = self.ops.lockstep_render(
+            *(image.content, image.pixels, window, _whole(shape), shape, [False, False]),
+            method=_FROM_WHOLE,
+            cache_bytes=self.decoded_cache_bytes,
+            dtype=tf.float32,
+        )
+        return _cond(is_done, lambda: resized, in_graph)
 
     def _open_image(self, image: tf.Tensor) -> decode.OpenedImage:
         """Like `decode.open_image`, but skips decoding if the kernel can get the pixels."""
         if image.dtype != tf.string:
             return decode.open_image(image)
-        measured_size, is_known = self.ops.lockstep_measure(
-            image, cache_bytes=self.decoded_cache_bytes
-        )
+        return self._open(image, lambda: decode.open_image(image)[1:], self.decoded_cache_bytes)
 
-        def open_in_graph() -> tuple[tf.Tensor, tf.Tensor]:
-            opened = decode.open_image(image)
-            return opened.pixels, opened.size
-
+    def _open(
+        self, content: tf.Tensor, open_in_graph: Callable[[], Any], cache_bytes: int
+    ) -> decode.OpenedImage:
+        measured_size, is_known = self.ops.lockstep_measure(content, cache_bytes=cache_bytes)
         pixels, size = _cond(is_known, lambda: (decode.no_pixels(), measured_size), open_in_graph)
         return decode.OpenedImage(
-            image, tf.ensure_shape(pixels, [None, None, 3]), tf.ensure_shape(size, [2])
+            content, tf.ensure_shape(pixels, [None, None, 3]), tf.ensure_shape(size, [2])
         )
+
+
+def _whole(shape: tf.Tensor) -> tf.Tensor:
+    """Returns the window (0, 0, height, width)."""
+    return tf.pad(shape, [[2, 0]])
 
 
 def _cond(condition: tf.Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:

@@ -67,19 +67,22 @@ static bool crop(Pixels whole, Box window, Pixels *result) {
   return true;
 }
 
-// Gets a whole JPEG from the cache, decoding it first if there is room. Without fancy upsampling no
-// pixel depends on its neighbours, so a window of the whole image equals that window decoded alone.
-static bool cached_jpeg(Bytes content, int halvings, size_t cache_bytes, Pixels *result) {
-  if (cache_find(content, halvings, result)) return true;
+// Gets a whole JPEG from the cache, decoding it first if there is room. ACCURATE is not cached,
+// since its fancy upsampling makes the edges of a crop differ from the same pixels of the whole.
+static bool cached_jpeg(Bytes content, Method method, int halvings, size_t cache_bytes,
+                        Pixels *result) {
+  if (!cache_bytes || method == ACCURATE) return false;
+  int form = method == FROM_WHOLE ? FROM_WHOLE_FORM : halvings;
+  if (cache_find(content, form, result)) return true;
   int32_t height, width;
   Pixels whole;
   if (!jpeg_size(content, &height, &width)) return false;
   size_t size = (size_t)((height >> halvings) + 1) * (size_t)((width >> halvings) + 1) * CHANNELS;
   if (!cache_has_room(content.size + size, cache_bytes)) return false;
-  if (!jpeg_window(content, halvings, NULL, &whole)) return false;
-  cache_store(content, halvings, whole, cache_bytes);
+  if (!jpeg_window(content, method, halvings, NULL, &whole)) return false;
+  cache_store(content, form, whole, cache_bytes);
   free(whole.owned);
-  return cache_find(content, halvings, result);
+  return cache_find(content, form, result);
 }
 
 bool image_size(Bytes content, size_t cache_bytes, int32_t *height, int32_t *width) {
@@ -91,8 +94,8 @@ bool image_size(Bytes content, size_t cache_bytes, int32_t *height, int32_t *wid
   return true;
 }
 
-bool image_window(Bytes content, Pixels decoded, Box window, int32_t at_least, size_t cache_bytes,
-                  Pixels *result) {
+bool image_window(Bytes content, Pixels decoded, Box window, Method method, int32_t at_least,
+                  size_t cache_bytes, Pixels *result) {
   if (window.top < 0 || window.left < 0 || window.height < 1 || window.width < 1) return false;
   int32_t shorter = min32(window.height, window.width);
   int halvings = 0;
@@ -102,11 +105,14 @@ bool image_window(Bytes content, Pixels decoded, Box window, int32_t at_least, s
 
   Pixels whole = decoded;
   if (decoded.height) {
-    if (cache_bytes && content.size) cache_store(content, 0, decoded, cache_bytes);
+    // A user's own decoder may give other pixels than decode.py, whose pixels the cache holds.
+    if (cache_bytes && content.size && method != FROM_WHOLE) {
+      cache_store(content, 0, decoded, cache_bytes);
+    }
   } else if (is_upright_jpeg(content)) {
-    return cache_bytes && cached_jpeg(content, halvings, cache_bytes, &whole)
+    return cached_jpeg(content, method, halvings, cache_bytes, &whole)
                ? crop(whole, halved, result)
-               : jpeg_window(content, halvings, &halved, result);
+               : jpeg_window(content, method, halvings, &halved, result);
   } else if (!pixels_without_decoding(content, cache_bytes, &whole)) {
     return false;
   }

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 from data_io import pipeline
-from data_io.images import graph_rendering, rendering
+from data_io.images import graph_masks, graph_rendering, rendering
 from data_io.images.graph_rendering import Look
 from data_io.images.native import build, loading
 from data_io.images.native.availability import KernelOptions, use_native_kernel
@@ -53,6 +53,11 @@ def letterboxed(uniforms):
     return Look(37, transforms.whole, frame, 0.5, uniforms[:2], True, uniforms[2:4] < 0.5)
 
 
+def zoomed(uniforms):
+    look = cropped(tf.cast(1 + 60 * uniforms[4:6], tf.int32), 0.3)(uniforms)
+    return dataclasses.replace(look, accurate=True)
+
+
 def traced_renderer(render, look, spec=TEXT):
     traced = tf.function(lambda image, uniforms: render(image, look(uniforms)), [spec, UNIFORMS])
     return lambda image, uniforms: [part.numpy().tobytes() for part in traced(image, uniforms)]
@@ -66,7 +71,9 @@ def outcome(render, *arguments):
 
 
 @pytest.mark.parametrize(
-    "look", [cropped(9, 0), cropped(32, 0.4), cropped(150, 0), letterboxed], ids=range(4)
+    "look",
+    [cropped(9, 0), cropped((20, 33), 0.4), cropped(150, 0), letterboxed, zoomed],
+    ids=range(5),
 )
 def test_any_file_gives_the_graphs_bytes_whether_or_not_it_is_kept_decoded(kernel, look):
     rng, keeping = (
@@ -97,6 +104,33 @@ def test_arrays_give_the_graphs_bytes(kernel, channels):
         assert native(pixels, uniforms) == in_graph(pixels, uniforms)
 
 
+def test_masks_give_the_graphs_bytes_and_the_graphs_pixel(kernel):
+    def traced(renderer):
+        def crop(mask, uniforms):
+            pixel = renderer.pick_marked_pixel(mask, uniforms[5:7])
+            return renderer.render_mask(mask, zoomed(uniforms)), pixel
+
+        return tf.function(crop, [tf.TensorSpec([None, None, 1], tf.uint8), UNIFORMS])
+
+    rng, in_graph, native = np.random.default_rng(4), traced(graph_masks), traced(kernel)
+    for density in [0, 0.001, 0.05, 1] * 40:
+        shape = (*rng.integers(1, 90, 2), 1)
+        mask = rng.choice(np.uint8([1, 2, 7, 255]), shape) * (rng.random(shape) < density)
+        uniforms = rng.random(UNIFORMS.shape[0], np.float32)
+        for got, wanted in zip(native(mask, uniforms), in_graph(mask, uniforms), strict=True):
+            np.testing.assert_array_equal(got, wanted)
+
+
+def test_a_random_window_is_the_same_for_an_image_and_its_mask():
+    def window(size):
+        return tf.concat([tf.random.uniform([2], 0, 8, tf.int32), [8, 8]], 0)
+
+    mask = tf.reshape(tf.cast(tf.range(256), tf.uint8), [16, 16, 1])
+    for _ in range(5):
+        pixels, cut_mask = rendering.render_with_mask(mask, mask, Look(8, window))
+        np.testing.assert_array_equal(pixels[..., :1], cut_mask)
+
+
 def test_damaged_files_give_the_graphs_bytes_or_fail_as_it_does(kernel):
     rng, failures = np.random.default_rng(2), 0
     in_graph, native = (
@@ -116,9 +150,9 @@ def test_damaged_files_give_the_graphs_bytes_or_fail_as_it_does(kernel):
     assert 50 < failures < 350
 
 
-def renders_alone(kernel, content, **options):
+def renders_alone(kernel, content):
     box, nothing = [0, 0, 8, 8], tf.zeros([0], tf.uint8)
-    return bool(kernel.ops.lockstep_render(content, nothing, box, box, [False] * 2, **options)[1])
+    return bool(kernel.ops.lockstep_render(content, nothing, box, box, [8, 8], [False] * 2)[1])
 
 
 @pytest.mark.parametrize(
@@ -127,7 +161,7 @@ def renders_alone(kernel, content, **options):
     ids=str,
 )
 def test_the_kernel_itself_decodes_ordinary_files(kernel, options):
-    assert renders_alone(kernel, samples.encode(samples.picture(), **options), side=8)
+    assert renders_alone(kernel, samples.encode(samples.picture(), **options))
 
 
 def test_an_image_is_kept_only_within_the_budget(kernel):
@@ -140,7 +174,7 @@ def test_an_image_is_kept_only_within_the_budget(kernel):
             return is_known, keeping.render(content, Look(8, transforms.whole))
 
         contents = [samples.encode(samples.picture(7, (1500, 1000)), "PNG", compress_level=0)] * 2
-        visits = tf.data.Dataset.from_tensor_slices(contents).map(visit)
+        visits = tf.data.Dataset.from_tensor_slices(contents).map(visit, synchronous=True)
         return [bool(is_known) for is_known, _ in visits]
 
     assert known(5_000_000) == [False, False]

@@ -65,7 +65,7 @@ def test_an_image_without_boxes_is_a_blank_line_in_parquet_too(tmp_path, monkeyp
     monkeypatch.setattr(prediction_files, "_ROW_GROUP_SIZE", 1)
     blank = {"id": "a", "boxes": [], "labels": [], "scores": []}
     rows = [blank, {"id": "b", "boxes": [BOX], "labels": [1], "scores": [0.5]}, blank]
-    prediction_files.write_rows(tmp_path / "boxes.parquet", rows, Detections([]))
+    samples.write_predictions(tmp_path / "boxes.parquet", rows, Detections([]))
     table = pyarrow.parquet.read_table(tmp_path / "boxes.parquet").to_pydict()
     assert (table["label"], table["xmax"]) == ([None, 1, None], [None, 50.0, None])
 

@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+import trainer
 from tasks.segmentation import crops, network
+from tasks.segmentation.task import Segmentation
 from tasks.segmentation.tiling import Tiling
 from tests import samples
 
@@ -116,3 +118,13 @@ def test_it_learns_and_its_masks_have_the_scores_of_its_evaluation(marked, tmp_p
         "predict", status=2, model=model, input=tmp_path / "new", output=answers, **folders
     )
     assert "Choose another --masks" in refused.err
+
+
+def test_a_run_on_images_of_several_tiles_is_exported(tmp_path):
+    image = np.random.default_rng(0).integers(0, 256, (12, 40, 40, 3), np.uint8)
+    data = {"image": image, "mask": (image[..., 0] > 200).astype(np.uint8)}
+    chosen = trainer.Settings(1, global_batch_size=2)
+    trainer.train(Segmentation(32, decoder_width=4), data, tmp_path / "run", chosen)
+    assert (
+        trainer.export(Segmentation(32, decoder_width=4), tmp_path / "run", tmp_path / "out") == 1
+    )

@@ -120,7 +120,7 @@ def test_an_empty_folder_is_neither_data_nor_a_run(tmp_path, lockstep):
 def test_help_has_an_example_and_only_the_commands_own_flags(lockstep, command):
     text = lockstep(command, "--help").out
     assert f"  lockstep {command}" in text
-    assert ("  --cpu_replicas" in text) == (command in ("train", "evaluate", "diagnose"))
+    assert ("  --cpu_replicas" in text) == (command in ("train", "evaluate", "predict", "diagnose"))
 
 
 def test_help_does_not_import_tensorflow():

@@ -19,6 +19,7 @@ def define_flags(flags: FlagValues) -> None:
     define.string(flags, "draw", "Draw the predictions into this folder, if the task can.")
     define.string(flags, "masks", "Write a PNG of class indexes for each image into this folder.")
     define.switch(flags, "allow_unfamiliar", "Predict for a table that is unlike training's.")
+    define.cpu_replicas_flag(flags)
     define.trust_flag(flags)
     define.skipping_flags(flags)
     define.layout_flags(flags)
@@ -32,18 +33,22 @@ def run(flags: FlagValues) -> None:
         )
 
     from data_io.storage import files
+    from trainer.cluster import strategy
     from trainer.jobs.predict import prediction_job, predictor
 
-    job = prediction_job.PredictionJob(
-        options=from_flags.data_options(flags),
-        model=predictor.Predictor(files.absolute(flags.model), flags.trust),
-        input=flags.input,
-        output=flags.output,
-        split=flags.split,
-        all_outputs=flags.probabilities,
-        draw=flags.draw,
-        masks=flags.masks,
-        allow_unfamiliar=flags.allow_unfamiliar,
-    )
-    count = job.run()
-    print(f"Wrote {count:,} predictions to {flags.output}")
+    cluster = strategy.connect(strategy.Hardware(flags.cpu_replicas))
+    with cluster.watching_peers():
+        count = prediction_job.PredictionJob(
+            options=from_flags.data_options(flags),
+            model=predictor.Predictor(files.absolute(flags.model), flags.trust, cluster.devices),
+            cluster=cluster,
+            input=flags.input,
+            output=flags.output,
+            split=flags.split,
+            all_outputs=flags.probabilities,
+            draw=flags.draw,
+            masks=flags.masks,
+            allow_unfamiliar=flags.allow_unfamiliar,
+        ).run()
+    if cluster.is_chief:
+        print(f"Wrote {count:,} predictions to {flags.output}")

@@ -89,7 +89,7 @@ class TaskInput:
         if not self.preprocess_trace or self.has_own_dataset:
             return None
         function = self.preprocess_trace.function
-        if rendering.is_used_in(function.graph):
+        if rendering.can_use_kernel(function.graph):
             return rendering.describe_renderer(
                 dataclasses.replace(self.plan, is_remote=is_remote).native_kernel_options
             )

@@ -69,6 +69,7 @@ def make_optimizer(
         optimizer = _named_optimizer(options, rate, weights)
     else:
         optimizer = _copy_with_schedule(template, RunSchedule(rate))
+        keras_optimizers.use_fused_kernel(optimizer)
     keras_optimizers.stop_summing_gradients(optimizer)
     return optimizer
 

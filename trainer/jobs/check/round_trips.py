@@ -18,7 +18,7 @@ from trainer.engine.run_log import RunLog
 from trainer.engine.saving import Saver
 from trainer.jobs.check.rehearsal import BATCH_SIZE, CheckFailed, CheckNotRun, Rehearsal
 from trainer.jobs.export import exporting
-from trainer.jobs.predict.predictor import Predictor, group_by_shape, stack_field
+from trainer.jobs.predict.predictor import Predictor
 from trainer.jobs.train import resume, run_description
 from trainer.model import graphs
 from trainer.store.progress import Progress
@@ -163,11 +163,9 @@ def _serving_batches(
     if sample is None or not is_preprocessed or not has_preprocess(task):
         return [dict(zip(specs, tf.nest.flatten(features), strict=True))]
     pixel_range = task.fitted.get("pixel_range")
-    inputs = list(unlabelled.inputs_from_source(sample, specs, Faults(), pixel_range))[:BATCH_SIZE]
-    return [
-        {name: stack_field(group, name, spec) for name, spec in specs.items()}
-        for group in group_by_shape(inputs, specs)
-    ]
+    part = unlabelled.source_part(sample, specs, Faults(), pixel_range)
+    chunks = part.read(range(min(BATCH_SIZE, part.size)))
+    return [batch.tensors(specs) for chunk in chunks for batch in chunk.split(BATCH_SIZE, specs)]
 
 
 def _predict(saved_model: Any, batches: list[dict[str, tf.Tensor]]) -> dict[str, tf.Tensor]:

@@ -1,5 +1,6 @@
 """Writing a SavedModel that takes raw fields, holds its preprocessing and needs only TensorFlow."""
 
+import functools
 import keyword
 import os
 import re
@@ -10,6 +11,8 @@ import tensorflow as tf
 
 from data_io.base.console import say
 from data_io.base.optional import with_defaults
+from data_io.images import rendering
+from data_io.images.native.availability import KernelOptions, with_kernel
 from data_io.pipeline import Batch
 from data_io.storage import versioned
 from data_io.storage.failures import tf_storage_errors
@@ -22,7 +25,7 @@ from trainer.jobs.evaluate.stored_model import origin_of_features
 from trainer.model import lookup_tables, tracing
 from trainer.model.network import Network
 from trainer.store import trust
-from trainer.store.outputs import exports
+from trainer.store.outputs import exports, native_preprocessing
 from trainer.store.outputs.export_files import METADATA
 from trainer.store.outputs.export_migrations import EXPORT_VERSION
 from trainer.store.record import Features, RunRecord
@@ -35,6 +38,8 @@ class _Inputs(NamedTuple):
 
     specs: dict[str, tf.TensorSpec]
     to_features: Callable[[_Tensors], Any]
+    # Does the same with the native kernel, if `preprocess` can use it.
+    to_features_natively: Callable[[_Tensors], Any] | None = None
 
 
 def write(
@@ -92,10 +97,7 @@ def _build_module(
         lambda features: network(features, training=False)
     )
 
-    def predict(inputs: _Tensors) -> dict[str, tf.Tensor]:
-        if serve:
-            return dict(serve(serving.as_in_training(task.schema, inputs)))
-        features = model_inputs.to_features(inputs)
+    def run_model(features: Any) -> dict[str, tf.Tensor]:
         return dict(task.postprocess(network(features, training=False)))
 
     signature = {
@@ -106,9 +108,38 @@ def _build_module(
     module.weights = list(network.variables.values())
     module.resources = [value for value in vars(task).values() if tf_tracing.is_trackable(value)]
     module.classes = tf.Variable(tf.constant(classes, tf.string), trainable=False)
+    answer: Callable[[Any], dict[str, tf.Tensor]] = run_model
+    if model_inputs.to_features_natively and not serve:
+        answer = _add_native_preprocessing(
+            module, model_inputs.to_features_natively, signature, answer
+        )
+
+    def predict(inputs: _Tensors) -> dict[str, tf.Tensor]:
+        if serve:
+            return dict(serve(serving.as_in_training(task.schema, inputs)))
+        return answer(model_inputs.to_features(inputs))
+
     module.predict = tf.function(predict, input_signature=[signature])
     module.tables = lookup_tables.read_by(module.predict.get_concrete_function())
     return module
+
+
+def _add_native_preprocessing(
+    module: tf.Module,
+    to_features: Callable[[_Tensors], Any],
+    signature: Mapping[str, tf.TensorSpec],
+    answer: Callable[[Any], dict[str, tf.Tensor]],
+) -> Callable[[Any], dict[str, tf.Tensor]]:
+    """Returns what to call in place of `answer`, so that the model's graph is stored only once."""
+    traced = tf.function(to_features).get_concrete_function(signature)
+    if not native_preprocessing.attach(module, traced):
+        return answer
+    structure = traced.structured_outputs
+    module.predict_from_features = tf.function(
+        lambda features: answer(tf.nest.pack_sequence_as(structure, features)),
+        input_signature=[[tf.TensorSpec(each.shape, each.dtype) for each in traced.outputs]],
+    )
+    return lambda features: module.predict_from_features(tf.nest.flatten(features))
 
 
 def _choose_inputs(task: Task, run: RunRecord, batch_spec: Batch) -> _Inputs:
@@ -143,7 +174,7 @@ def _raw_fields(task: Task) -> _Inputs:
         with keras_layers.in_inference():
             return task.preprocess({**blanks, **fields}, None)[0]
 
-    def preprocess_each(batch: _Tensors) -> Any:
+    def for_each(preprocess: Callable[[_Tensors], Any], batch: _Tensors) -> Any:
         converted = dict(serving.as_in_training(task.schema, batch))
         return tf.map_fn(preprocess, converted, fn_output_signature=feature_specs)
 
@@ -151,7 +182,13 @@ def _raw_fields(task: Task) -> _Inputs:
         name: tf.TensorSpec([None, *example_specs[name].shape], example_specs[name].dtype)
         for name in needed
     }
-    return _Inputs(specs, preprocess if task.vectorized else preprocess_each)
+    if task.vectorized:
+        return _Inputs(specs, preprocess)
+    natively = functools.partial(for_each, with_kernel(preprocess, KernelOptions()))
+    can_use_kernel = rendering.can_use_kernel(traced.graph)
+    return _Inputs(
+        specs, functools.partial(for_each, preprocess), natively if can_use_kernel else None
+    )
 
 
 def _finished_features(batch_spec: Batch) -> _Inputs:

@@ -12,8 +12,8 @@ import numpy as np
 
 from data_io.base.errors import BadExample, UserError
 from data_io.images import image_files, pixel_arrays
+from data_io.input_batches import Input
 from data_io.storage import files, ownership
-from data_io.unlabelled import Input
 from tasks.exhibits import Answers, Row
 
 _FILE_NAME = re.compile(r"(?P<index>\d{5,})-.*(?P<extension>\.\w+)")

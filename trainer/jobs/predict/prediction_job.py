@@ -1,26 +1,30 @@
 """`predict`, from its input to its output. A stop or a bad file loses none of the finished rows."""
 
-import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Sequence
 
-from data_io import dataset, unlabelled, unlabelled_rows
+from data_io import dataset, input_batches, unlabelled, unlabelled_rows
 from data_io.base.console import progress, say
 from data_io.base.errors import Faults, UserError
+from data_io.base.parallel import ordered_map
 from data_io.dataset import DataOptions
+from data_io.input_batches import InputPart
+from data_io.sources.digests import digest_bytes
 from data_io.sources.source import Source
 from data_io.storage import files, ownership
-from data_io.unlabelled import Input
-from tasks.exhibits import Answers, Row
+from tasks.exhibits import Answers
+from trainer.cluster.coordination import Cluster
 from trainer.cluster.signals import StopRequest
 from trainer.errors import Stopped
 from trainer.jobs.predict import pictures, prediction_files
+from trainer.jobs.predict.batch_prediction import BatchPrediction
 from trainer.jobs.predict.predictor import Predictor
-from trainer.metric_values import prefix_reserved_names
 from trainer.store.outputs import unfinished
 from trainer.store.outputs.unfinished import RowJournal
 
+_THREADS_PER_REPLICA = 2  # One prepares a batch while the other's is in the model.
 _MAX_FAULTS_LISTED = 100
 
 
@@ -30,6 +34,7 @@ class PredictionJob:
 
     Attributes:
         model: The loaded export.
+        cluster: Each worker predicts an equal share of the inputs, and the chief writes all.
         input: The path of the data to predict.
         output: The path of the file to write.
         split: Which split of `input` to read, if only one.
@@ -41,6 +46,7 @@ class PredictionJob:
     """
 
     model: Predictor
+    cluster: Cluster
     input: str
     output: str
     split: str | None
@@ -51,46 +57,46 @@ class PredictionJob:
     allow_unfamiliar: bool = False
 
     def run(self) -> int:
-        """Writes the predictions, and returns the number of rows.
+        """Writes the predictions, and on the chief returns the number of rows.
 
         Raises:
             UserError: If an input is bad, or an output would replace a file of the user's.
             Stopped: After a signal. The same command then carries on from the finished rows.
         """
+        cluster = self.cluster
         output = self._claim_output()
-        journal_path = unfinished.path_for(output.path)
+        journal_path = unfinished.path_for(output.path, cluster.index)
         unfinished.require_ours(journal_path)
         if self.masks and not self.model.answers.png_output:
             raise UserError("This export answers with no masks. Drop --masks.")
         faults = Faults(skip=True, budget=self.options.skip_budget)
-        inputs, input_count = self._read_inputs(faults)
-        if self.draw:
-            pictures.require_free_for_drawings(self.draw, input_count)
-        if self.masks:
-            pictures.require_free_for_masks(self.masks, input_count)
+        with cluster.in_turn(chief_first=True):
+            parts = self._open_inputs(faults)
+            self._require_room_for_pictures(sum(part.size for part in parts))
+        self._require_same_job_on_all_workers(parts)
+        if not cluster.is_chief:  # The chief has these faults already.
+            faults.descriptions.clear()
 
         with unfinished.open_journal(journal_path, self._identity()) as journal:
-            with StopRequest() as stop:
-                watched = self.model.answers.watched(inputs)
-                with_progress = progress(watched, "Predicting", input_count, "examples")
-                until_stopped = itertools.takewhile(lambda _: not stop.signal, with_progress)
-                self._predict(until_stopped, journal, faults)
+            signal = self._predict_own_share(parts, journal, faults)
+            if not signal:
+                self._send_to_chief(journal, faults)
             kept = (
                 f"{len(journal):,} finished rows are kept in {journal_path}, and are not made "
                 "again."
             )
-            if stop.signal:
+            if signal:
                 say(f"Stopped. {kept} Run the same command to carry on.")
-                raise Stopped(stop.signal)
-            if faults.descriptions and not self.options.skip_bad:
-                raise UserError(_describe_faults(faults.descriptions, kept if len(journal) else ""))
-            faults.check_budget(len(journal))
-            if journal.reused_count:
-                say(f"Carried on from {journal.reused_count:,} rows that were finished before.")
-            prediction_files.write_rows(output, journal, self.model.answers)
-            row_count = len(journal)
-        dataset.report_skipped(faults)
-        return row_count
+                raise Stopped(signal)
+            if cluster.is_chief:
+                if faults.descriptions and not self.options.skip_bad:
+                    what_is_kept = kept if len(journal) else ""
+                    raise UserError(_describe_faults(faults.descriptions, what_is_kept))
+                faults.check_budget(len(journal))
+                prediction_files.write(output, journal, self.model.answers)
+                dataset.report_skipped(faults)
+            cluster.barrier()
+            return len(journal)
 
     def _claim_output(self) -> ownership.OutputFile:
         expected_names = []
@@ -112,20 +118,40 @@ class PredictionJob:
             identity.append(files.absolute(self.masks))
         return identity
 
-    def _read_inputs(self, faults: Faults) -> tuple[Iterator[Input], int]:
-        """Returns the inputs, and how many there are."""
+    def _open_inputs(self, faults: Faults) -> list[InputPart]:
         arguments = (self.input, self.split, self.model.specs, self.options, faults)
         trained = self.model.table
         if not trained:
-            return unlabelled.read_inputs(*arguments, self.draw, self.model.pixel_range, self.masks)
+            return unlabelled.open_inputs(*arguments, self.draw, self.model.pixel_range, self.masks)
         sources = unlabelled_rows.open_table(*arguments, trained)
         for source in sources.values():
             self._require_like_training(source)
-        inputs = itertools.chain.from_iterable(
-            unlabelled_rows.read_rows(source, self.model.specs, id_prefix, trained)
+        return [
+            unlabelled_rows.table_part(source, self.model.specs, id_prefix, trained)
             for id_prefix, source in sources.items()
-        )
-        return inputs, sum(map(len, sources.values()))
+        ]
+
+    def _require_same_job_on_all_workers(self, parts: Sequence[InputPart]) -> None:
+        """Otherwise the chief would join shares of different inputs, or of different models."""
+        facts = {
+            "--model, --probabilities, --draw or --masks": self._identity(),
+            "--input or --split": [files.absolute(self.input), self.split],
+            "--output": files.absolute(self.output),
+            "number of inputs": [part.size for part in parts],
+        }
+        digests = [digest_bytes(json.dumps(value).encode()) >> 1 for value in facts.values()]
+        for name, by_worker in zip(facts, self.cluster.exchange(digests).T, strict=True):
+            if len(set(by_worker)) > 1:
+                raise UserError(
+                    f"The workers differ in their {name}. They share one job, so give all the same "
+                    "command and the same files. Start separate jobs each by itself."
+                )
+
+    def _require_room_for_pictures(self, input_count: int) -> None:
+        if self.draw:
+            pictures.require_free_for_drawings(self.draw, input_count)
+        if self.masks:
+            pictures.require_free_for_masks(self.masks, input_count)
 
     def _require_like_training(self, table: Source) -> None:
         if self.allow_unfamiliar or not len(table):
@@ -138,36 +164,46 @@ class PredictionJob:
                 + "\nTo predict for these rows as they are, pass --allow_unfamiliar."
             )
 
-    def _predict(self, inputs: Iterable[Input], journal: RowJournal, faults: Faults) -> None:
-        """Predicts each input that the journal has no row for, and adds its row."""
-        in_flight: collections.deque[tuple[int, Input]] = collections.deque()
+    def _predict_own_share(
+        self, parts: Sequence[InputPart], journal: RowJournal, faults: Faults
+    ) -> int:
+        """Returns the number of the signal that has stopped it, or 0."""
+        cluster, model = self.cluster, self.model
+        count = sum(part.size for part in parts)
+        share = range(
+            count * cluster.index // cluster.workers, count * (cluster.index + 1) // cluster.workers
+        )
+        prediction = BatchPrediction(
+            model=model,
+            journal=journal,
+            faults=faults,
+            all_outputs=self.all_outputs,
+            draw=self.draw,
+            masks=self.masks,
+        )
+        with StopRequest() as stop:
+            chunks = model.answers.watched_batches(input_batches.read_parts(parts, share))
+            batches = (
+                each for chunk in chunks for each in chunk.split(model.batch_size, model.specs)
+            )
+            counted = progress(batches, "Predicting", len(share), "examples", size_of=len)
+            until_stopped = itertools.takewhile(lambda _: not stop.signal, counted)
+            threads = _THREADS_PER_REPLICA * len(cluster.devices)
+            for predicted in ordered_map(
+                prediction.predict, until_stopped, threads, ahead_per_core=1
+            ):
+                prediction.finish(predicted)
+            if prediction.reused_count:
+                say(f"Carried on from {prediction.reused_count:,} rows that were finished before.")
+        return stop.signal
 
-        def inputs_without_rows() -> Iterator[Input]:
-            for item in inputs:
-                index = journal.reserve(item)
-                if index is not None:
-                    in_flight.append((index, item))
-                    yield item
-
-        for item, row in self.model.predict(inputs_without_rows(), faults, self.all_outputs):
-            index, oldest = in_flight.popleft()
-            while oldest is not item:  # The model passed over a bad input.
-                index, oldest = in_flight.popleft()
-            journal.add(index, item, self._finish_row(index, item, row))
-
-    def _finish_row(self, index: int, item: Input, row: Row) -> Row:
-        """Saves a prediction's pictures, and returns its row as it is to be written."""
-        answers = self.model.answers
-        if self.draw:
-            pictures.save_drawing(self.draw, index, item, row, answers)
-        if answers.png_output:
-            png = row.pop(answers.png_output)
-            if self.masks:
-                row = {answers.png_output: pictures.save_mask(self.masks, index, item, png), **row}
-        if not self.all_outputs:
-            row = {name: row[name] for name in row if not answers.is_written_on_request(name)}
-        id_columns = item.id_columns or {"id": item.id}
-        return {**id_columns, **prefix_reserved_names(row, frozenset(id_columns))}
+    def _send_to_chief(self, journal: RowJournal, faults: Faults) -> None:
+        """Gives the chief the other workers' rows and faults, in order."""
+        self.cluster.barrier()
+        for record in self.cluster.send_to_chief(journal.records()):
+            journal.append_record(record)
+        for message in self.cluster.send_to_chief([json.dumps(faults.descriptions).encode()]):
+            faults.descriptions += json.loads(message)
 
 
 def _describe_faults(faults: list[str], what_is_kept: str) -> str:

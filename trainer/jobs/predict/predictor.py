@@ -1,4 +1,4 @@
-"""Loading a SavedModel export, and running it over inputs in batches."""
+"""Loading a SavedModel export, and running it on a batch of inputs."""
 
 import contextlib
 import importlib
@@ -8,29 +8,28 @@ import json
 import os
 import re
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from data_io.base.errors import Faults, StorageError, UserError
+from data_io.base.errors import StorageError, UserError
 from data_io.hints import PixelRange
 from data_io.schema import Schema
 from data_io.sources import digests
 from data_io.storage import files, versioned
 from data_io.storage.failures import naming_failed_files
-from data_io.unlabelled import Input
-from tasks.exhibits import Answers, Row
-from trainer.metric_values import to_strict_json
+from tasks.exhibits import Answers
 from trainer.model import tracing
 from trainer.store import trust
-from trainer.store.outputs import export_files
+from trainer.store.outputs import export_files, native_preprocessing
 from trainer.store.outputs.export_files import GRAPH, INDEX, METADATA
 from trainer.store.outputs.export_migrations import EXPORT_VERSION, migrate_export_metadata
 
-_ENCODED_BATCH_SIZE = 16  # For inputs that the export must decode, such as image files.
+_ENCODED_BATCH_SIZE = 32  # For inputs that the export must decode, such as image files.
 _NUMERIC_BATCH_SIZE = 1024
+_TABLE_BATCH_SIZE = 8192
 # Importing one of these registers its ops with TensorFlow.
 _OP_LIBRARIES = ("tensorflow_text", "tensorflow_io", "tensorflow_decision_forests")
 _UNKNOWN_OP = re.compile(r"Op type not registered '([^']+)'")
@@ -49,12 +48,15 @@ class Predictor:
         digest: Changes whenever the graph, the weights or the metadata do.
     """
 
-    def __init__(self, folder: files.AnyPath, is_trusted: bool = False) -> None:
+    def __init__(
+        self, folder: files.AnyPath, is_trusted: bool = False, devices: Sequence[str] = ("",)
+    ) -> None:
         """Loads the export.
 
         Args:
             folder: What `export` wrote.
             is_trusted: Whether the export may import code of another user's, as with `--trust`.
+            devices: Each gets a copy of the model, and they take batches in turn.
 
         Raises:
             UserError: If the folder is not an export, is damaged, or names untrusted code.
@@ -73,8 +75,14 @@ class Predictor:
             self.table = Schema.from_json(stored["table"]) if "table" in stored else None
             _require_trusted(folder, stored.get("answers"), is_trusted)
 
-        self._module = _load_saved_model(local_copy, folder)
-        self.output_names = sorted(self._module.signatures["serving_default"].structured_outputs)
+        modules = []
+        for device in devices:
+            with tf.device(device):
+                modules.append(_load_saved_model(local_copy, folder))
+        functions = map(native_preprocessing.fastest_predict, modules)
+        self._modules = modules  # They own the variables.
+        self._replicas = itertools.cycle(list(zip(devices, functions, strict=True)))
+        self.output_names = sorted(modules[0].signatures["serving_default"].structured_outputs)
         metadata = migrate_export_metadata(stored, self.output_names)
         self.answers = _import_answers(metadata["answers"])(self.classes)
         self.answers.facts = metadata.get("facts", {})
@@ -95,82 +103,22 @@ class Predictor:
         export_files.copy(folder, local_copy)
         return local_copy
 
-    def predict(
-        self, inputs: Iterable[Input], faults: Faults, all_outputs: bool = True
-    ) -> Iterator[tuple[Input, Row]]:
-        """Yields each good input with its prediction, in order.
-
-        Args:
-            inputs: What to predict.
-            faults: Gets each input that cannot be decoded, or whose prediction is not finite.
-            all_outputs: If false, outputs that are written only on request may be left out. Large
-                ones take far longer to convert to lists than to compute.
-        """
-        names = self.output_names
-        if not all_outputs and type(self.answers) is Answers:  # A subclass may read any output.
-            names = [name for name in names if not Answers.is_written_on_request(name)]
-        remaining = iter(inputs)
-        batch_size = self._batch_size()
-        while batch := list(itertools.islice(remaining, batch_size)):
-            for group in group_by_shape(batch, self.specs):
-                yield from self._predict_batch(group, names, faults)
-
-    def _batch_size(self) -> int:
+    @property
+    def batch_size(self) -> int:
+        """The most inputs to give `predict` at once."""
         if self.table:
-            is_encoded = self.table.has_image_columns
-        else:
-            is_encoded = any(spec.dtype == tf.string for spec in self.specs.values())
+            return _ENCODED_BATCH_SIZE if self.table.has_image_columns else _TABLE_BATCH_SIZE
+        is_encoded = any(spec.dtype == tf.string for spec in self.specs.values())
         return _ENCODED_BATCH_SIZE if is_encoded else _NUMERIC_BATCH_SIZE
 
-    def _predict_batch(
-        self, batch: Sequence[Input], output_names: Sequence[str], faults: Faults
-    ) -> Iterator[tuple[Input, Row]]:
-        fields = {name: stack_field(batch, name, spec) for name, spec in self.specs.items()}
+    def predict(self, fields: Mapping[str, tf.Tensor]) -> dict[str, np.ndarray] | None:
+        """Returns the outputs, or None if any input cannot be decoded. Any thread may call it."""
+        device, function = next(self._replicas)
         try:
-            outputs = self._module.predict(fields)
+            with tf.device(device):
+                return {name: values.numpy() for name, values in function(dict(fields)).items()}
         except tf.errors.InvalidArgumentError:
-            if len(batch) == 1:
-                faults.add(_describe(batch[0]), "TensorFlow cannot decode or preprocess it")
-                return
-            for item in batch:  # Finds the bad ones.
-                yield from self._predict_batch([item], output_names, faults)
-            return
-
-        columns = {}
-        is_finite = np.ones(len(batch), bool)
-        for name in output_names:
-            values = outputs[name].numpy()
-            if outputs[name].dtype.is_floating:
-                is_finite &= np.isfinite(values).reshape(len(batch), -1).all(axis=1)
-            columns[name] = values if name == self.answers.png_output else _to_python(values)
-        for index, item in enumerate(batch):
-            row = self.answers.row({name: column[index] for name, column in columns.items()})
-            # What was not finite may have been padding that `row` dropped.
-            if is_finite[index] or to_strict_json(row) == row:
-                yield item, row
-            else:
-                faults.add(_describe(item), "the model's answer to it is not a finite number")
-
-
-def group_by_shape(
-    inputs: Sequence[Input], specs: Mapping[str, tf.TensorSpec]
-) -> list[Sequence[Input]]:
-    """Splits inputs into consecutive groups of equal shapes. Padding could change a prediction."""
-    variable_length = [name for name, spec in specs.items() if None in spec.shape[1:]]
-    if not variable_length:
-        return [inputs]
-
-    def shapes(item: Input) -> list[tuple[int, ...]]:
-        return [np.shape(item.fields[name]) for name in variable_length]
-
-    return [list(group) for _, group in itertools.groupby(inputs, shapes)]
-
-
-@np.errstate(over="ignore")  # The prediction is then not finite, and that is reported.
-def stack_field(batch: Sequence[Input], name: str, spec: tf.TensorSpec) -> tf.Tensor:
-    """Returns one field of all the inputs, as a tensor of the spec's type."""
-    dtype = object if spec.dtype == tf.string else spec.dtype.as_numpy_dtype
-    return tf.constant(np.array([item.fields[name] for item in batch], dtype), spec.dtype)
+            return None
 
 
 def _require_export(folder: str) -> None:
@@ -233,16 +181,3 @@ def _try_import(library: str) -> bool:
     except (ImportError, tf.errors.OpError):  # It was built for another TensorFlow.
         return False
     return True
-
-
-def _describe(item: Input) -> str:
-    return f"row {item.id}" if isinstance(item.id, int) else item.id
-
-
-def _to_python(value: Any) -> Any:
-    """Converts an array to nested lists, and bytes to text."""
-    if isinstance(value, np.ndarray) and value.dtype != object:
-        return value.tolist()
-    if isinstance(value, np.ndarray):
-        return [_to_python(item) for item in value]
-    return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -27,7 +27,7 @@ from tasks.base import Task
 from tasks.objectives import at_step
 from trainer.engine.input import own_input
 from trainer.engine.input.task_input import TaskInput, has_preprocess
-from trainer.internals import tf_tracing
+from trainer.internals import tf_runtime, tf_tracing
 from trainer.model import lookup_tables, synthetic_inputs, tracing
 from trainer.model.graphs import Traced
 from trainer.model.network import Network
@@ -63,7 +63,7 @@ def fingerprint_task(
         by_name = with_autograph(task.postprocess)(outputs)
         return {POSTPROCESS: [tf.constant(sorted(by_name)), dict(by_name)]}
 
-    behaviour = {PREPROCESS: fingerprint_preprocess(task, validation=validation)}
+    behaviour = {PREPROCESS: fingerprint_preprocess(task, spec, validation=validation)}
     inference_outputs = probe.output_spec
     scored_outputs = inference_outputs if network.adapter else network.info.output_spec
     behaviour |= _try_on_synthetic_outputs(losses_and_metrics, spec, scored_outputs, network)
@@ -80,7 +80,8 @@ def _trial() -> Iterator[None]:
     A function may reject synthetic values in any way. Real faults show when it gets real ones.
     """
     try:
-        with tf.device("CPU:0"):
+        # Optimising a graph takes longer than these few calls of it.
+        with tf.device("CPU:0"), tf_runtime.graph_optimizer_options(disable_meta_optimizer=True):
             yield
     except StorageError:
         raise
@@ -93,6 +94,7 @@ def _trial() -> Iterator[None]:
 
 def fingerprint_preprocess(
     task: Task,
+    spec: Batch,
     *,
     training_trace: augmentation.PreprocessTrace | None = None,
     validation: Source | None = None,
@@ -112,7 +114,7 @@ def fingerprint_preprocess(
         for value_range in synthetic_inputs.RANGES:
             with _trial():
                 example = synthetic_inputs.example(task.schema, value_range)
-                results = _preprocess_one(task, trace.function, example)
+                results = _preprocess_one(task, spec, trace.function, example)
                 trials[value_range.name] = fingerprints.fingerprint(results)
 
         if validation is not None:
@@ -120,12 +122,14 @@ def fingerprint_preprocess(
                 len(validation), _MAX_REAL_EXAMPLES, sizes.examples_in(validation, _MAX_REAL_BYTES)
             )
             examples = validation.examples(range(count))
-            rows = [_preprocess_one(task, trace.function, example) for example in examples]
+            rows = [_preprocess_one(task, spec, trace.function, example) for example in examples]
             trials[REAL_TRIAL] = fingerprints.fingerprint(zip(*rows, strict=True))
     return trials
 
 
-def _preprocess_one(task: Task, preprocess: Traced, example: Example) -> list[np.ndarray]:
+def _preprocess_one(
+    task: Task, spec: Batch, preprocess: Traced, example: Example
+) -> list[np.ndarray]:
     """Returns the flat results for one example. A vectorized task gets a batch of its copies."""
     (field_specs, seed_spec), _ = preprocess.structured_input_signature
 
@@ -141,7 +145,16 @@ def _preprocess_one(task: Task, preprocess: Traced, example: Example) -> list[np
     fields = {name: as_argument(example[name], spec) for name, spec in field_specs.items()}
     seed = None if seed_spec is None else as_argument(_AUGMENTATION_SEED, seed_spec)
     results = [np.asarray(tensor) for tensor in tf.nest.flatten(preprocess(fields, seed))]
-    return [values[0] for values in results] if task.vectorized else results
+    if task.vectorized:
+        return [values[0] for values in results]
+    training_specs = tf.nest.flatten((spec.features, spec.targets))
+    if len(training_specs) != len(results):
+        return results
+    # Evaluation may pad an example to the largest in its data, which differs between commands.
+    return [
+        values[: each.shape[1]] if values.ndim and each.shape.rank > 1 else values
+        for values, each in zip(results, training_specs, strict=True)
+    ]
 
 
 # Losses, metrics and predictions.

@@ -95,7 +95,7 @@ class MicrobatchPlanner:
 
         if virtual_batch_size and network.training_facts.has_batch_norm:
             # Neither XLA nor recomputation can exchange statistics between replicas in mid-step.
-            if self.settings.xla or self.settings.recompute:
+            if self.settings.xla is True or self.settings.recompute:
                 layouts = self._layouts(virtual_batch_size, spans_replicas=False)[-1:]
             else:
                 layouts = self._layouts(virtual_batch_size, spans_replicas=True)

@@ -68,7 +68,7 @@ def fingerprint_run(assembly: Assembly, evaluator: Evaluator | None) -> Behaviou
         task, assembly.network, assembly.spec, assembly.probe, assembly.sources.validation
     )
     fingerprints[AUGMENTATION] = behaviour.fingerprint_preprocess(
-        task, training_trace=training_input.preprocess_trace
+        task, assembly.spec, training_trace=training_input.preprocess_trace
     )
     fingerprints[TRAINING_INPUT] = behaviour.fingerprint_input(training_input)
     if evaluator and evaluator.feed:

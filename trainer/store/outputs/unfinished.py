@@ -4,45 +4,46 @@ It has a name that no one would take for a result. Each row is stored with a dig
 the later command can tell which rows still hold, whatever was mended, added or removed meanwhile.
 """
 
-import array
 import contextlib
-import hashlib
-import json
+import functools
 import os
-import zlib
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterator, Mapping
 from typing import IO
 
 import filelock
+import google_crc32c
 import numpy as np
+import pyarrow as pa
+import tensorflow as tf
 
 from data_io.base import json_values
 from data_io.base.errors import UserError
+from data_io.input_batches import InputBatch
 from data_io.storage import cache, files, ownership
-from data_io.unlabelled import Input
-from tasks.exhibits import Row
 
-_HEADING = b"Unfinished work of `lockstep predict`, version 1. Run it again to finish. "
-# Each later line holds an input's key and a checksum, both in hex, and then the row as JSON.
-_KEY_LENGTH = 24
-_CHECKSUM_LENGTH = 8
-_ROW_START = _KEY_LENGTH + _CHECKSUM_LENGTH
-_NO_ROW = -1
+_TITLE = b"Unfinished work of `lockstep predict`, version "
+_HEADING = _TITLE + b"2. Run it again to finish. "
+# Records follow that line. Each has a header, a count of rows, their keys, and an Arrow stream.
+_HEADER = struct.Struct("<QI")  # The size and the CRC of all that follows.
+_ROW_COUNT = struct.Struct("<Q")
+_KEY = np.dtype("S16")  # A digest of an input's ids, and one of its content.
 
 
-def path_for(output: files.AnyPath) -> str:
+def path_for(output: files.AnyPath, worker: int = 0) -> str:
     """Returns the path of an output's journal. It is local, since a bucket's files cannot grow."""
     output = files.as_string(output)
+    suffix = f".{worker}{ownership.UNFINISHED}" if worker else ownership.UNFINISHED
     if files.is_local(output):
-        return output + ownership.UNFINISHED
-    return cache.entry_path("outputs", [output, ownership.UNFINISHED], on_disk=True)
+        return output + suffix
+    return cache.entry_path("outputs", [output, suffix], on_disk=True)
 
 
 def require_ours(path: str) -> None:
     """Raises UserError if a file other than a journal is at `path`."""
     if not ownership.has_content(path):
         return
-    if not _HEADING.startswith(files.read_range(path, 0, len(_HEADING))):
+    if not _TITLE.startswith(files.read_range(path, 0, len(_TITLE))):
         raise UserError(
             f"{path} was not written by this Lockstep. Move it, or choose another --output."
         )
@@ -74,82 +75,116 @@ def open_journal(path: str, identity: object) -> Iterator["RowJournal"]:
     files.remove(path)
 
 
+def keys_of(
+    batch: InputBatch, tensors: Mapping[str, tf.Tensor], with_indexes: bool = False
+) -> np.ndarray:
+    """Returns the key of each input. `tensors` are the batch's fields."""
+    ids = [batch.ids, *batch.id_columns.values(), *([batch.indexes] if with_indexes else [])]
+    digests = [_digests_of_rows(ids), _digests_of_rows(list(tensors.values()))]
+    return np.hstack(digests).view(_KEY).ravel()
+
+
+def _digests_of_rows(columns: list[np.ndarray | tf.Tensor]) -> np.ndarray:
+    def as_bytes(column: np.ndarray | tf.Tensor) -> np.ndarray:
+        is_text = tf.as_dtype(column.dtype) == tf.string
+        values = np.ascontiguousarray(tf.fingerprint(column) if is_text else column)
+        return values.reshape(len(values), -1).view(np.uint8)
+
+    return tf.fingerprint(np.hstack([as_bytes(column) for column in columns])).numpy()
+
+
 class RowJournal:
-    """An open journal. Call `reserve` for each input in order, and `add` for those without a row.
+    """An open journal. Append all of a command's rows in order, also those that `find` gave.
 
-    Iterating over it then gives the rows in the order of the inputs.
-
-    Attributes:
-        reused_count: How many of the inputs so far had a row from an earlier command.
+    Iterating over it then gives those rows, as the tables that were appended.
     """
 
     def __init__(self, file: IO[bytes], heading: bytes) -> None:
         self._file = file
-        self._earlier_offsets: dict[bytes, int] = {}  # Of an earlier command's lines, by key.
-        self._offsets = array.array("q")  # Of the line of each reserved input, or _NO_ROW.
-        self.reused_count = 0
         file.seek(0)
         if file.readline() != heading:
             file.truncate(0)
             file.write(heading)
-        self._start = file.seek(len(heading))
-        self._end = self._start
-        self._index_earlier_lines()
+            file.flush()
+        self._first_record = len(heading)
+        self._read_earlier = functools.lru_cache(4)(self._read)
+        self._offsets: list[int] = []  # Of this command's records.
+        self._row_count = 0
+        self._index_earlier_records()
 
-    def _index_earlier_lines(self) -> None:
-        for line in self._file:
-            if not line.endswith(b"\n"):  # A kill has cut it short.
-                break
-            key = line[:_KEY_LENGTH]
-            if line == _format_line(key, line[_ROW_START:-1]):  # A damaged row is made again.
-                self._earlier_offsets[key] = self._end
-            self._end += len(line)
-        self._file.truncate(self._end)
+    def _index_earlier_records(self) -> None:
+        keys, places = [np.zeros(0, _KEY)], [np.zeros((0, 2), np.int64)]
+        offset, file_size = self._first_record, self._file.seek(0, os.SEEK_END)
+        while offset + _HEADER.size <= file_size:
+            size, checksum = _HEADER.unpack(self._bytes_at(offset, _HEADER.size))
+            if not _ROW_COUNT.size <= size <= file_size - offset - _HEADER.size:
+                break  # A kill has cut it short.
+            body = self._bytes_at(offset + _HEADER.size, size)
+            if google_crc32c.value(body) == checksum:  # Damaged rows are made again.
+                keys.append(_keys_in(body).copy())
+                rows = np.arange(len(keys[-1]))
+                places.append(np.stack([np.full_like(rows, offset), rows], axis=1))
+            offset += _HEADER.size + size
+        self._end = self._file.truncate(offset)
+        self._earlier_keys, first_rows = np.unique(np.concatenate(keys), return_index=True)
+        self._earlier_places = np.concatenate(places)[first_rows]  # The record, and the row in it.
 
     @property
     def is_empty(self) -> bool:
         """Whether the file has no rows, from this command or an earlier one."""
-        return self._end == self._start
+        return self._end == self._first_record
 
     def __len__(self) -> int:
-        return len(self._offsets) - self._offsets.count(_NO_ROW)
+        return self._row_count
 
-    def __iter__(self) -> Iterator[Row]:
-        for offset in self._offsets:
-            if offset != _NO_ROW:
-                self._file.seek(offset + _ROW_START)
-                yield json.loads(self._file.readline())
+    def __iter__(self) -> Iterator[pa.Table]:
+        return map(self._read, self._offsets)
 
-    def reserve(self, item: Input) -> int | None:
-        """Registers the next input. Returns its index for `add`, or None if it has a row."""
-        offset = _NO_ROW
-        if self._earlier_offsets:  # Spares a first command from hashing each input twice.
-            offset = self._earlier_offsets.get(_key_of(item), _NO_ROW)
-        self._offsets.append(offset)
-        if offset == _NO_ROW:
-            return len(self._offsets) - 1
-        self.reused_count += 1
-        return None
+    def find(self, keys: np.ndarray) -> list[tuple[np.ndarray, pa.Table]]:
+        """Returns an earlier command's rows for these keys, each table with its places in `keys`.
 
-    def add(self, index: int, item: Input, row: Row) -> None:
-        """Appends the row of the input to which `reserve` gave this index."""
-        self._offsets[index] = self._end
-        self._end += self._file.write(_format_line(_key_of(item), json.dumps(row).encode()))
+        Any thread may call it.
+        """
+        if not len(self._earlier_keys):
+            return []
+        nearest = np.searchsorted(self._earlier_keys, keys).clip(max=len(self._earlier_keys) - 1)
+        found = np.flatnonzero(self._earlier_keys[nearest] == keys)
+        offsets, rows = self._earlier_places[nearest[found]].T
+        return [
+            (found[offsets == offset], self._read_earlier(offset).take(rows[offsets == offset]))
+            for offset in np.unique(offsets).tolist()
+        ]
+
+    def append(self, keys: np.ndarray, table: pa.Table) -> None:
+        stream = pa.BufferOutputStream()
+        stream.write(_ROW_COUNT.pack(len(keys)) + keys.tobytes())
+        with pa.ipc.new_stream(stream, table.schema) as writer:
+            writer.write_table(table)
+        self.append_record(stream.getvalue().to_pybytes())
+
+    def records(self) -> Iterator[bytes]:
+        """Yields this command's records, for `append_record` of another worker's journal."""
+        return map(self._body_at, self._offsets)
+
+    def append_record(self, body: bytes) -> None:
+        self._offsets.append(self._end)
+        self._row_count += len(_keys_in(body))
+        self._end += self._file.write(_HEADER.pack(len(body), google_crc32c.value(body)) + body)
+        self._file.flush()
+
+    def _read(self, offset: int) -> pa.Table:
+        body = self._body_at(offset)
+        stream = pa.py_buffer(body).slice(_ROW_COUNT.size + _keys_in(body).nbytes)
+        return pa.ipc.open_stream(stream).read_all()
+
+    def _body_at(self, offset: int) -> bytes:
+        size, _ = _HEADER.unpack(self._bytes_at(offset, _HEADER.size))
+        return self._bytes_at(offset + _HEADER.size, size)
+
+    def _bytes_at(self, offset: int, size: int) -> bytes:
+        return os.pread(self._file.fileno(), size, offset)
 
 
-def _format_line(key: bytes, row: bytes) -> bytes:
-    return b"%b%08x%b\n" % (key, zlib.crc32(key + row), row)
-
-
-def _key_of(item: Input) -> bytes:
-    """Returns a hex digest of an input's id and content."""
-    digest = hashlib.blake2b(repr(item.id).encode(), digest_size=_KEY_LENGTH // 2)
-    if item.id_columns:
-        digest.update(repr(item.id_columns).encode())
-    for value in item.fields.values():
-        digest.update(value if isinstance(value, bytes) else _to_bytes(np.asarray(value)))
-    return digest.hexdigest().encode()
-
-
-def _to_bytes(values: np.ndarray) -> bytes:
-    return repr(values.tolist()).encode() if values.dtype == object else values.tobytes()
+def _keys_in(body: bytes) -> np.ndarray:
+    (count,) = _ROW_COUNT.unpack_from(body)
+    return np.frombuffer(body, _KEY, count, offset=_ROW_COUNT.size)
