@@ -18,10 +18,13 @@ from tests.stand_ins import network
 _BENCHMARKS_BY_MODULE = {
     "images": ("images", "detector"),
     "inputs": ("storage", "arrays", "seek", "mixing"),
-    "training": ("mlp", "cnn", "limit"),
+    "training": ("cnn", "limit"),
+    "from_keras": ("small_models", "embedding", "two_workers"),
+    "commands": ("predict_table", "predict_photos", "commands"),
+    "other_crops": ("other_crops",),
     "footprint": ("large_arrays", "long_run", "scale", "microbatches"),
     "virtual_batches": ("virtual_batches",),
-    "custom": ("embedding", "contrastive"),
+    "custom": ("contrastive",),
     "starts": ("start", "saves"),
     "holdout": ("search_for_ties",),
     "tables": ("table_scores", "table_input", "table_conversion", "large_table"),
@@ -42,7 +45,12 @@ def main() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         os.environ["LOCKSTEP_CACHE"] = str(folder / "cache")
         workspace = Workspace(
-            folder, options.data, options.rounds, options.torch_python, options.jax_python
+            folder,
+            options.data,
+            options.rounds,
+            options.torch_python,
+            options.jax_python,
+            options.release,
         )
         for name in options.names or _MODULE_OF:
             if options.here:
@@ -61,7 +69,8 @@ def _parse_arguments() -> argparse.Namespace:
         "--data", type=Path, required=True, help="A folder with photos/, neu/, bccd/ and tables/."
     )
     parser.add_argument("--torch_python", help="A Python that has PyTorch, OpenCV, DALI and Grain.")
-    parser.add_argument("--jax_python", help="A Python that has jax[tpu], for tpu_memory.")
+    parser.add_argument("--jax_python", help="A Python that has Keras and jax[tpu].")
+    parser.add_argument("--release", help="A checkout of an earlier release, for `start`.")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scratch", type=Path, help="Keep the generated data here. Needs 25 GB.")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
@@ -82,6 +91,8 @@ def _run_in_new_process(name: str, workspace: Workspace) -> None:
         command.append(f"--torch_python={workspace.torch_python}")
     if workspace.jax_python:
         command.append(f"--jax_python={workspace.jax_python}")
+    if workspace.release:
+        command.append(f"--release={workspace.release}")
     if name in _NEED_NETWORK_ISOLATION:
         command = network.isolated(command)
     environment = workspace.slow_storage_environment() if name in _NEED_SLOW_STORAGE else None

@@ -1,6 +1,5 @@
-"""Measures customised steps: a large embedding's speed, and a whole-batch loss's memory."""
+"""Measures the memory of a whole-batch loss."""
 
-import functools
 import gc
 from typing import Any
 
@@ -8,8 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.harness import compare
-from benchmarks.turns import Contender, function_contender, trainer_contender
+from benchmarks.turns import trainer_contender
 from benchmarks.workspace import Workspace
 from data_io.order import example_seeds
 from data_io.pipeline import Batch
@@ -17,13 +15,11 @@ from data_io.schema import Example
 from data_io.sources.arrays.source import ArraySource
 from tasks import Task
 from tasks.protocols import PerExample
-from trainer import Optimization, Settings
+from trainer import Settings
 from trainer.cluster import strategy
 from trainer.jobs.setup.assembly import Assembly, assemble
 from trainer.jobs.setup.sources import Sources
 
-_EMBEDDING_ROWS = 1_000_000
-_EMBEDDING_BATCH_SIZE = 256
 _CONTRASTIVE_BATCH_SIZE = 1024
 
 Arrays = dict[str, np.ndarray]
@@ -34,22 +30,6 @@ class _ArrayTask(Task):
 
     def preprocess(self, example: Example, seed: tf.Tensor | None) -> tuple[Any, Any]:
         return example["x"], example["y"]
-
-
-class _EmbeddingTask(_ArrayTask):
-    def build_model(self) -> keras.Model:
-        return keras.Sequential(
-            [
-                keras.Input([16], dtype="int32"),
-                keras.layers.Embedding(_EMBEDDING_ROWS, 32),
-                keras.layers.GlobalAveragePooling1D(),
-                keras.layers.Dense(64, "relu"),
-                keras.layers.Dense(1),
-            ]
-        )
-
-    def losses(self, targets: tf.Tensor, outputs: tf.Tensor) -> PerExample:
-        return {"squared": tf.square(outputs[:, 0] - targets)}
 
 
 class _ContrastiveTask(_ArrayTask):
@@ -69,34 +49,6 @@ class _ContrastiveTask(_ArrayTask):
     def losses(self, targets: tf.Tensor, outputs: list[tf.Tensor]) -> PerExample:
         similarity = tf.matmul(*outputs, transpose_b=True)
         return {"contrast": -tf.linalg.diag_part(tf.nn.log_softmax(similarity))}
-
-
-def embedding(workspace: Workspace) -> None:
-    """Compares Lockstep with Keras `fit` on a large embedding, for three optimizers."""
-    rng = np.random.default_rng(0)
-    examples = 1024 * _EMBEDDING_BATCH_SIZE
-    data = {
-        "x": rng.integers(0, _EMBEDDING_ROWS, (examples, 16), np.int32),
-        "y": rng.random(examples, np.float32),
-    }
-    steps_per_turn = {
-        keras.optimizers.SGD: 1024,
-        keras.optimizers.Adagrad: 32,
-        keras.optimizers.Adam: 32,
-    }
-    for optimizer_class, steps in steps_per_turn.items():
-        make_optimizer = functools.partial(optimizer_class, 0.01)
-        ours = {"Lockstep": _lockstep_contender(data, Optimization(make_optimizer), steps)}
-        if optimizer_class is keras.optimizers.Adam:
-            fused = Optimization("adamw", 0.01)
-            ours["Lockstep, 'adamw'"] = _lockstep_contender(data, fused, steps)
-        peers = {}
-        for steps_per_execution in (1, 32):
-            name = f"Keras 3 fit, steps_per_execution={steps_per_execution}"
-            peers[name] = _fit_contender(data, make_optimizer(), steps, steps_per_execution)
-        ratios = [(our_name, peer_name) for our_name in ours for peer_name in peers]
-        title = f"A large embedding with {optimizer_class.__name__}"
-        compare(title, ours | peers, ratios, workspace.rounds)
 
 
 def contrastive(workspace: Workspace) -> None:
@@ -123,24 +75,6 @@ def contrastive(workspace: Workspace) -> None:
             f"Microbatches of {microbatch}: {peak / 1e6:,.0f} MB, {rate:.0f} examples/s", flush=True
         )
         del job, trainer, batch
-
-
-def _lockstep_contender(data: Arrays, optimization: Optimization, steps: int) -> Contender:
-    job = _assemble(
-        _EmbeddingTask(), data, global_batch_size=_EMBEDDING_BATCH_SIZE, optimization=optimization
-    )
-    return trainer_contender(job.trainer(), steps, _EMBEDDING_BATCH_SIZE)
-
-
-def _fit_contender(data: Arrays, optimizer: Any, steps: int, steps_per_execution: int) -> Contender:
-    model = _EmbeddingTask().build_model()
-    model.compile(optimizer, "mse", steps_per_execution=steps_per_execution)
-    rows = steps * _EMBEDDING_BATCH_SIZE
-
-    def fit() -> None:
-        model.fit(data["x"][:rows], data["y"][:rows], _EMBEDDING_BATCH_SIZE, verbose=0)
-
-    return function_contender(fit, rows)
 
 
 def _assemble(task: Task, data: Arrays, **settings: Any) -> Assembly:

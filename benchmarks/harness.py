@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import statistics
 import subprocess
 import sys
@@ -66,15 +67,18 @@ def measure_batches(batches: Iterable[object], count: int, batch_size: int, skip
 
 
 @contextlib.contextmanager
-def peer_process(module: str, *arguments: object) -> Iterator[Callable[[str], Contender]]:
+def peer_process(
+    module: str, *arguments: object, python: str = sys.executable, **variables: str
+) -> Iterator[Callable[[str], Contender]]:
     """Runs a module in another process, and yields a function that gives its contenders by name.
 
     The module prints one line when it is ready. It then reads a name from each line of its input,
-    and prints that contender's rate.
+    and prints that contender's rate. `variables` are added to its environment.
     """
-    command = [sys.executable, "-m", module, *map(str, arguments)]
+    command = [python, "-m", module, *map(str, arguments)]
+    environment = {**os.environ, **variables}
     pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as process:
 
         def take_turn(name: str) -> float:
             print(name, file=process.stdin, flush=True)

@@ -44,10 +44,14 @@ def _random_window(shape: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.concat([tf.random.uniform([2]) * (full - sides), sides], 0), tf.int32)
 
 
-def _resize_and_flip(crop: tf.Tensor, side: int) -> tf.Tensor:
+def _resize(crop: tf.Tensor, shape: tuple[int, int]) -> tf.Tensor:
     # TensorFlow's resizing is vectorised only for floats, so casting first is faster.
     floats = tf.cast(tf.ensure_shape(crop, [None, None, 3]), tf.float32)
-    return tf.image.random_flip_left_right(tf.cast(tf.image.resize(floats, [side, side]), tf.uint8))
+    return tf.cast(tf.image.resize(floats, shape), tf.uint8)
+
+
+def _resize_and_flip(crop: tf.Tensor, shape: tuple[int, int]) -> tf.Tensor:
+    return tf.image.random_flip_left_right(_resize(crop, shape))
 
 
 def decoded_crop(side: int) -> Crop:
@@ -56,7 +60,7 @@ def decoded_crop(side: int) -> Crop:
     def crop(pixels: tf.Tensor) -> tf.Tensor:
         window = _random_window(tf.shape(pixels))
         top, left, height, width = tf.unstack(window)
-        return _resize_and_flip(tf.slice(pixels, [top, left, 0], [height, width, 3]), side)
+        return _resize_and_flip(tf.slice(pixels, [top, left, 0], [height, width, 3]), (side, side))
 
     return crop
 
@@ -66,11 +70,15 @@ def guide_crop(side: int) -> Crop:
     return lambda content: decoded_crop(side)(tf.io.decode_jpeg(content, 3))
 
 
-def tuned_crop(side: int) -> Crop:
+def tuned_crop(
+    side: int, width: int | None = None, is_random: bool = True, flips: bool = True
+) -> Crop:
     """Decodes only the crop, at the smallest scale that will do, by libjpeg's fastest methods."""
+    shape = (side, width or side)
 
     def crop(content: tf.Tensor) -> tf.Tensor:
-        window = _random_window(tf.image.extract_jpeg_shape(content))
+        size = tf.image.extract_jpeg_shape(content)
+        window = _random_window(size) if is_random else tf.pad(size[:2], [[2, 0]])
         decode = partial(
             tf.image.decode_and_crop_jpeg, fancy_upscaling=False, dct_method="INTEGER_FAST"
         )
@@ -79,8 +87,9 @@ def tuned_crop(side: int) -> Crop:
             return decode(content, window // factor, channels=3, ratio=factor)
 
         branches = [partial(decode_shrunk, factor) for factor in (1, 2, 4, 8)]
-        halvings = tf.cast(tf.reduce_min(window[2:]) >= [2 * side, 4 * side, 8 * side], tf.int32)
-        return _resize_and_flip(tf.switch_case(tf.reduce_sum(halvings), branches), side)
+        halvings = tf.cast(tf.reduce_min(window[2:] // shape) >= [2, 4, 8], tf.int32)
+        pixels = tf.switch_case(tf.reduce_sum(halvings), branches)
+        return _resize_and_flip(pixels, shape) if flips else _resize(pixels, shape)
 
     return crop
 

@@ -1,11 +1,13 @@
 """Measures what a run costs besides its steps: starting, resuming and saving."""
 
+import collections
 import json
-import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks.harness import binding_flags, format_spread
 from benchmarks.workspace import Workspace
@@ -16,25 +18,27 @@ _LOG_EVERY_STEP = ["TRAIN_STEPS=100", "STEPS_PER_LOOP=1"]
 
 
 def start(workspace: Workspace) -> None:
-    """Measures the time to the first step. The images are already in the cache."""
+    """Measures the time to the first step, here and in a release. The images are in the cache."""
     print("\n## Seconds to the first step, less `import tensorflow`\n")
+    checkouts = {"now": ".", **({"release": workspace.release} if workspace.release else {})}
     for recipe, data_name in (("classify_small.gin", "neu"), ("detect.gin", "bccd")):
-        data = workspace.data / data_name
-        killed_run = workspace.empty_path("killed")
-        _kill_after_first_checkpoint(recipe, data, killed_run)
-        for title, run_to_resume in (("a new run", None), ("after a kill", killed_run)):
-            import_seconds = []
-            total_seconds = []
-            for _ in range(workspace.rounds):
-                run = run_to_resume or workspace.empty_path("run")
-                import_seconds.append(_seconds_to_import_tensorflow())
-                total_seconds.append(seconds_to_first_step(recipe, data, run))
-            seconds = [total - statistics.median(import_seconds) for total in total_seconds]
-            print(
-                f"{recipe}, {title}: {format_spread(seconds, '.1f')}; "
-                f"the import takes {format_spread(import_seconds, '.1f')}",
-                flush=True,
-            )
+        data = workspace.data.resolve() / data_name
+        killed_runs = {name: workspace.empty_path(f"killed_{name}") for name in checkouts}
+        for name, checkout in checkouts.items():
+            _kill_after_first_checkpoint(recipe, data, killed_runs[name], checkout)
+        seconds = collections.defaultdict(list)
+        for _ in range(workspace.rounds):
+            importing = _seconds_to_import_tensorflow()
+            new_run = workspace.empty_path("run")
+            seconds["a new run"].append(seconds_to_first_step(recipe, data, new_run) - importing)
+            for name, checkout in checkouts.items():
+                total = seconds_to_first_step(recipe, data, killed_runs[name], checkout=checkout)
+                seconds[f"after a kill, {name}"].append(total - importing)
+        for title, values in seconds.items():
+            print(f"{recipe}, {title}: {format_spread(values, '.1f')}", flush=True)
+        if workspace.release:
+            ratios = np.divide(seconds["after a kill, now"], seconds["after a kill, release"])
+            print(f"  now / release: {format_spread(ratios, '.2f')}")
 
 
 def saves(workspace: Workspace) -> None:
@@ -69,21 +73,25 @@ def _train_arguments(recipe: str, data: Path, run: Path, bindings: list[str]) ->
     return ["train", *flags, *binding_flags(bindings)]
 
 
-def _kill_after_first_checkpoint(recipe: str, data: Path, run: Path) -> None:
+def _kill_after_first_checkpoint(recipe: str, data: Path, run: Path, checkout: str) -> None:
     arguments = _train_arguments(recipe, data, run, [*_LOG_EVERY_STEP, "CHECKPOINT_EVERY=2"])
-    with subprocess.Popen(_LOCKSTEP + arguments, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        _LOCKSTEP + arguments, stderr=subprocess.DEVNULL, cwd=checkout
+    ) as process:
         while not any(run.glob("checkpoints/ckpt-*.index")):
             assert process.poll() is None
             time.sleep(0.01)
         process.kill()
 
 
-def seconds_to_first_step(recipe: str, data: Path, run: Path, *bindings: str) -> float:
+def seconds_to_first_step(
+    recipe: str, data: Path, run: Path, *bindings: str, checkout: str = "."
+) -> float:
     """Starts training, and kills it as soon as it logs a step."""
     command = _LOCKSTEP + _train_arguments(recipe, data, run, [*_LOG_EVERY_STEP, *bindings])
     started = time.monotonic()
     output = []
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=checkout) as process:
         for line in process.stderr:
             if line.startswith("step "):
                 process.kill()

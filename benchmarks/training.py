@@ -1,35 +1,13 @@
 """Measures whole training steps, with input and normalisation, beside Keras and Model Garden."""
 
-from functools import partial
-
-import keras
-import numpy as np
 import tensorflow as tf
 
 from benchmarks.harness import assemble_recipe, compare, lockstep_over_others, peer_process
 from benchmarks.images import PHOTO_COPIES
-from benchmarks.turns import Contender, keras_fit_contender, trainer_contender
+from benchmarks.turns import Contender, trainer_contender
 from benchmarks.workspace import Workspace
 from data_io import pipeline
 from trainer.jobs.setup.assembly import Assembly
-
-
-def mlp(workspace: Workspace) -> None:
-    """Compares `arrays.gin` with Keras `fit` on the same model."""
-    batch_size = 256
-    steps = 1536
-    folder = workspace.arrays(400_000)
-    rows = steps * batch_size
-    inputs = [np.load(f"{folder}/{name}.npy")[:rows] for name in ("x1", "x2")]
-    targets = [np.load(f"{folder}/{name}.npy")[:rows] for name in ("y1", "y2")]
-
-    contenders = {"Lockstep": _lockstep_contender(assemble_recipe("arrays.gin", folder), steps)}
-    for steps_per_execution in (1, 32, 256):
-        model = _compiled_mlp(inputs, steps_per_execution)
-        fit = partial(model.fit, inputs, targets, batch_size)
-        name = f"Keras 3 fit, steps_per_execution={steps_per_execution}"
-        contenders[name] = keras_fit_contender(fit, steps, batch_size)
-    compare("An MLP from arrays", contenders, lockstep_over_others(contenders), workspace.rounds)
 
 
 def cnn(workspace: Workspace) -> None:
@@ -82,19 +60,3 @@ def _lockstep_contender(
     job: Assembly, steps: int, dataset: tf.data.Dataset | None = None
 ) -> Contender:
     return trainer_contender(job.trainer(dataset=dataset), steps, job.settings.global_batch_size)
-
-
-def _compiled_mlp(arrays: list[np.ndarray], steps_per_execution: int) -> keras.Model:
-    """Builds the model of `arrays.gin` from stock Keras layers."""
-    inputs = [keras.Input(array.shape[1:]) for array in arrays]
-    scaled = [keras.layers.Normalization(mean=0.5, variance=1 / 12)(tensor) for tensor in inputs]
-    hidden = keras.layers.Dense(256, "swish")(keras.layers.Concatenate()(scaled))
-    hidden = keras.layers.Dense(256, "swish")(hidden)
-    model = keras.Model(inputs, [keras.layers.Dense(1)(hidden), keras.layers.Dense(3)(hidden)])
-    model.compile(
-        "adamw",
-        loss=["mse", keras.losses.SparseCategoricalCrossentropy(from_logits=True)],
-        metrics=[["mae"], ["accuracy"]],
-        steps_per_execution=steps_per_execution,
-    )
-    return model

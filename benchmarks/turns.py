@@ -12,7 +12,7 @@ import orbit
 import tensorflow as tf
 
 Contender = Callable[[], float]
-TURN_SECONDS = 6
+TURN_SECONDS = 4
 
 
 def function_contender(work: Callable[[], object], examples: int) -> Contender:

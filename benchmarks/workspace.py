@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from trainer.cli.main import main
 
@@ -26,6 +27,7 @@ class Workspace:
     rounds: int
     torch_python: str | None
     jax_python: str | None = None
+    release: str | None = None
 
     def loose_photos(self, copies: int = 1) -> Path:
         """Returns a folder of links to the photos, divided into ten arbitrary classes."""
@@ -36,6 +38,16 @@ class Workspace:
                 class_folder.mkdir(parents=True, exist_ok=True)
                 (class_folder / f"{index}.jpg").symlink_to(photo.resolve())
         return folder
+
+    def diamonds(self, rows: int) -> Path:
+        """Returns a CSV file of ggplot2's diamonds, drawn with repeats and a little noise."""
+        path = self.folder / f"diamonds{rows}.csv"
+        if not path.exists():
+            table = pd.read_csv(self.data / "tables/diamonds.csv")
+            table = table.sample(rows, replace=True, random_state=0)
+            table["depth"] += np.random.default_rng(0).normal(0, 0.1, rows)
+            table.round(3).to_csv(path, index=False)
+        return path
 
     def packed_photos(self, copies: int = 1, *pack_flags: str) -> str:
         """Returns the path of `loose_photos` after `lockstep pack`."""

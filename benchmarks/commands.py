@@ -1,0 +1,217 @@
+"""Measures the commands other than `train`, each beside the script that would replace it.
+
+All run in this process, with an empty cache. So no figure includes importing TensorFlow.
+"""
+
+import functools
+import io
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import tensorflow as tf
+from PIL import Image
+
+from benchmarks import peers
+from benchmarks.harness import binding_flags, compare, lockstep_over_others
+from benchmarks.turns import function_contender
+from benchmarks.workspace import Workspace, lockstep
+from trainer import DataOptions
+from trainer.cluster import strategy
+from trainer.jobs.predict.prediction_job import PredictionJob
+from trainer.jobs.predict.predictor import Predictor
+
+
+def predict_table(workspace: Workspace) -> None:
+    """Compares `predict` with pandas around the same export. Both have loaded it already."""
+    export = _export(workspace, "arrays.gin", workspace.diamonds(4000), "OUTPUTS = ['price']")
+    model = tf.saved_model.load(export)
+    predictor = Predictor(export)
+
+    def with_pandas(path: Path) -> None:
+        table = pd.read_csv(path)
+        specs = predictor.specs.items()
+        outputs = model.predict(
+            {name: tf.constant(table[name].to_numpy(), x.dtype) for name, x in specs}
+        )
+        pd.DataFrame(outputs).to_csv(workspace.folder / "peer.csv", index_label="id")
+
+    for rows in (40_000, 400_000):
+        path = workspace.diamonds(rows)
+        contenders = {
+            "Lockstep": function_contender(functools.partial(_predict, predictor, path), rows),
+            "pandas": function_contender(functools.partial(with_pandas, path), rows),
+        }
+        compare(f"{rows:,} rows", contenders, lockstep_over_others(contenders), workspace.rounds)
+
+
+def predict_photos(workspace: Workspace) -> None:
+    """Compares `predict` with tuned tf.data around the same model, and with that model alone."""
+    export = _export(workspace, "classify_small.gin", workspace.loose_photos(), "IMAGE_SIZE = 96")
+    model = tf.saved_model.load(export)
+    predictor = Predictor(export)
+    prepare = peers.tuned_crop(96, is_random=False, flips=False)
+
+    def with_tf_data(folder: Path) -> None:
+        paths = sorted(map(str, folder.rglob("*.jpg")))
+        names = tf.data.Dataset.from_tensor_slices(paths)
+        images = names.map(lambda name: prepare(tf.io.read_file(name)), peers.CORES)
+        outputs = [model.predict_from_features([batch]) for batch in images.batch(64).prefetch(2)]
+        columns = {name: tf.concat([x[name] for x in outputs], 0) for name in ("label", "score")}
+        pd.DataFrame(columns, paths).to_csv(workspace.folder / "peer.csv", index_label="id")
+
+    def model_alone(count: int) -> None:
+        batch = tf.zeros([50, 96, 96, 3], tf.uint8)
+        for _ in range(count // len(batch)):
+            model.predict_from_features([batch])
+
+    for copies in (1, 10):
+        folder = workspace.loose_photos(copies)
+        count = len(list(folder.rglob("*.jpg")))
+        contenders = {
+            "Lockstep": function_contender(functools.partial(_predict, predictor, folder), count),
+            "tuned tf.data": function_contender(functools.partial(with_tf_data, folder), count),
+            "the model alone": function_contender(functools.partial(model_alone, count), count),
+        }
+        compare(f"{count:,} photos", contenders, lockstep_over_others(contenders), workspace.rounds)
+
+
+def commands(workspace: Workspace) -> None:
+    """Times each command once for each kind of task, on an input and on one ten times as large.
+
+    Beside them is the least that any of them must do, which is to decode or parse the input once.
+    """
+    kinds: dict[str, tuple[Callable[[int], Path | str], list[str]]] = {
+        "classify_small.gin": (workspace.loose_photos, []),
+        "detect.gin": (functools.partial(_boxes, workspace), []),
+        "segment.gin": (
+            functools.partial(_masks, workspace),
+            ["PRETRAINED = None", "Segmentation.backbone = @small_net"],
+        ),
+        "arrays.gin": (lambda copies: workspace.diamonds(40_000 * copies), ["OUTPUTS = ['price']"]),
+    }
+    print("\n## Seconds, and megabytes of memory gained, for an input and ten times as much\n")
+    for recipe, (make_data, bindings) in kinds.items():
+        export = _export(workspace, recipe, make_data(1), *bindings)
+        run = f"--model_dir={os.path.dirname(export)}/run"
+        seconds = _measure(functools.partial(lockstep, "export", run, f"--output={export}"))
+        print(f"{recipe:<20}{'export':<16}{seconds}")
+        for name in ("read once", "inspect", "pack", "evaluate", "predict"):
+            figures = []
+            for data in map(make_data, (1, 10)):
+                output = workspace.empty_path("output")
+                flags = {
+                    "inspect": [f"--data={data}"],
+                    "pack": [f"--input={data}", f"--output={output}", "--holdout=0"],
+                    "evaluate": [run, f"--data={data}"],
+                    "predict": [f"--model={export}", f"--input={data}", f"--output={output}/a.csv"],
+                }
+                work = functools.partial(_read_once, Path(data))
+                if name in flags:
+                    work = functools.partial(lockstep, name, *flags[name])
+                figures.append(_measure(work))
+            print(f"{recipe:<20}{name:<16}{''.join(figures)}", flush=True)
+
+
+def _measure(work: Callable[[], object]) -> str:
+    _empty_cache()
+    memory = psutil.Process().memory_info
+    peak = before = memory().rss
+    started = time.perf_counter()
+    is_done = threading.Event()
+
+    def watch_memory() -> None:
+        nonlocal peak
+        while not is_done.wait(0.05):
+            peak = max(peak, memory().rss)
+
+    threading.Thread(target=watch_memory).start()
+    try:
+        work()
+    finally:
+        is_done.set()
+    return f"{time.perf_counter() - started:8.2f} s {(peak - before) / 1e6:6.0f} MB"
+
+
+def _read_once(data: Path) -> None:
+    if data.is_file():
+        pd.read_csv(data)
+        return
+    images = [path for path in data.rglob("*") if path.suffix in (".jpg", ".png")]
+    with ThreadPoolExecutor(peers.CORES) as pool:
+        list(
+            pool.map(lambda path: Image.open(io.BytesIO(path.read_bytes())).load() and None, images)
+        )
+
+
+def _boxes(workspace: Workspace, copies: int) -> Path:
+    """Returns photos with a box each, as YOLO labels."""
+    folder = workspace.folder / f"boxes{copies}"
+    for path in _linked_photos(workspace, folder, copies):
+        (folder / "labels").mkdir(exist_ok=True)
+        (folder / "labels" / f"{path.stem}.txt").write_text("0 0.5 0.5 0.3 0.4\n")
+    return folder
+
+
+def _masks(workspace: Workspace, copies: int) -> Path:
+    """Returns photos with a mask each, which marks a square."""
+    folder = workspace.folder / f"masks{copies}"
+    for path in _linked_photos(workspace, folder, copies):
+        (folder / "masks").mkdir(exist_ok=True)
+        mask = Image.new("L", Image.open(path).size)
+        mask.paste(1, (10, 10, 50, 50))
+        mask.save(folder / "masks" / f"{path.stem}.png")
+    return folder
+
+
+def _linked_photos(workspace: Workspace, folder: Path, copies: int) -> list[Path]:
+    """Links 40 photos for each copy into `images`, and returns them. None if that is done."""
+    if folder.exists():
+        return []
+    (folder / "images").mkdir(parents=True)
+    photos = (sorted((workspace.data / "photos").iterdir()) * 2)[: 40 * copies]
+    for index, photo in enumerate(photos):
+        (folder / "images" / f"{index}.jpg").symlink_to(photo.resolve())
+    return list((folder / "images").iterdir())
+
+
+def _export(workspace: Workspace, recipe: str, data: Path | str, *bindings: str) -> str:
+    """Trains for two steps, since the weights do not change the speed."""
+    folder = workspace.empty_path("model")
+    flags = binding_flags(["TRAIN_STEPS = 2", *bindings])
+    lockstep(
+        "train",
+        f"--gin_file={recipe}",
+        f"--data={data}",
+        f"--model_dir={folder}/run",
+        "--holdout=0",
+        *flags,
+    )
+    lockstep("export", f"--model_dir={folder}/run", f"--output={folder}/export")
+    return str(folder / "export")
+
+
+def _predict(predictor: Predictor, data: Path) -> None:
+    _empty_cache()
+    job = PredictionJob(
+        model=predictor,
+        cluster=strategy.single_replica(),
+        input=str(data),
+        output=f"{data}.predictions.csv",
+        split=None,
+        all_outputs=False,
+        draw=None,
+        options=DataOptions(),
+    )
+    job.run()
+    os.remove(job.output)
+
+
+def _empty_cache() -> None:
+    shutil.rmtree(os.environ["LOCKSTEP_CACHE"], ignore_errors=True)
