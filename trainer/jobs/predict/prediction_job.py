@@ -134,7 +134,7 @@ class PredictionJob:
     def _require_same_job_on_all_workers(self, parts: Sequence[InputPart]) -> None:
         """Otherwise the chief would join shares of different inputs, or of different models."""
         facts = {
-            "--model, --probabilities, --draw or --masks": self._identity(),
+            "--model, or the outputs that they write": self._identity(),
             "--input or --split": [files.absolute(self.input), self.split],
             "--output": files.absolute(self.output),
             "number of inputs": [part.size for part in parts],
