@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import os
-import socket
 import subprocess
 import sys
 from typing import Any
@@ -21,6 +20,7 @@ from data_io.sources.arrays.source import ArraySource
 from trainer import Hardware, Settings
 from trainer.cluster import strategy
 from trainer.cluster.coordination import Cluster
+from trainer.cluster.launcher import free_ports
 from trainer.jobs.setup.assembly import assemble
 from trainer.jobs.setup.sources import Sources
 
@@ -70,7 +70,7 @@ def embedding(workspace: Workspace) -> None:
 
 def two_workers(workspace: Workspace) -> None:
     """Compares two workers on loopback with a plain Orbit loop under the same strategy."""
-    addresses = [f"127.0.0.1:{_free_port()}" for _ in range(2)]
+    addresses = [f"127.0.0.1:{port}" for port in free_ports(2)]
     workers = []
     for index in range(2):
         config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
@@ -144,11 +144,6 @@ def _products_contender(problem: Problem) -> Contender:
         return tf.while_loop(lambda _: True, five_products, [x], maximum_iterations=problem.steps)
 
     return function_contender(lambda: all_steps(matrix), problem.steps * problem.batch_size)
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 if __name__ == "__main__":

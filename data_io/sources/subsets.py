@@ -43,9 +43,14 @@ def split(
     return train, validation
 
 
+def sample_indexes(size: int, count: int) -> np.ndarray:
+    """Returns at most `count` scattered indexes below `size`, sorted, and the same every time."""
+    return np.sort(shuffled_indexes(size, min(count, size)))
+
+
 def sample(source: Source, count: int) -> Source:
     """Returns a view of at most `count` scattered examples, which are the same every time."""
-    return subset(source, shuffled_indexes(len(source), min(count, len(source))))
+    return subset(source, sample_indexes(len(source), count))
 
 
 def subset(source: Source, indexes: np.ndarray) -> Source:

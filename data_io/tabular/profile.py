@@ -32,7 +32,7 @@ def sample_rows(source: Source, max_rows: int = _MAX_SAMPLE_ROWS) -> Example:
     """Returns all rows by column or, of a large table, a fixed sample from all over it."""
     rows_that_fit = _MAX_SAMPLE_BYTES // max(1.0, source.example_bytes)
     count = int(np.clip(rows_that_fit, _MIN_SAMPLE_ROWS, max_rows))
-    indexes = np.sort(subsets.shuffled_indexes(len(source), min(count, len(source))))
+    indexes = subsets.sample_indexes(len(source), count)
     chunks = [chunk for _, chunk in source.scan(indexes)]
     return {
         name: np.concatenate([chunk[name] for chunk in chunks]) for name in source.schema.fields

@@ -10,6 +10,7 @@ from data_io.images import decode, rendering
 from data_io.images.native.availability import KernelOptions, with_kernel
 from tests import pictures, samples
 from tests.data_io.images.test_native import pytestmark  # noqa: F401
+from trainer.model import graphs
 
 SPECS = [tf.TensorSpec([], tf.string), tf.TensorSpec([2], tf.int32)]
 decode_jpeg = functools.partial(tf.io.decode_jpeg, channels=3)
@@ -54,10 +55,7 @@ def outcome(function, *arguments):
 
 def ops_behind(function):
     """The types of the ops that the results need, outside any branch for unusual files."""
-    needed = [tensor.op for tensor in function.outputs]
-    for op in needed:
-        needed += {*(tensor.op for tensor in op.inputs), *op.control_inputs} - {*needed}
-    return {op.type for op in needed}
+    return {op.type for op in graphs.needed_ops(function.graph)}
 
 
 @pytest.mark.parametrize("preprocess", [whole, inception, twice_cropped, two_views])

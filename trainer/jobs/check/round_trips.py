@@ -51,7 +51,7 @@ def _sample(rehearsal: Rehearsal) -> Source | None:
     source = sources.train if sources.validation is None else sources.validation
     if source is None:
         return None
-    indexes = np.sort(subsets.shuffled_indexes(len(source), min(len(source), _SAMPLE_SIZE)))
+    indexes = subsets.sample_indexes(len(source), _SAMPLE_SIZE)
     _, sample = subsets.split(source, indexes)
     return sample
 

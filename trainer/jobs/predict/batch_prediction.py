@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import tensorflow as tf
 
 from data_io.base.errors import Faults
 from data_io.input_batches import Input, InputBatch
@@ -49,24 +50,26 @@ class BatchPrediction:
         keys = unfinished.keys_of(batch, tensors, with_indexes=bool(self.draw or self.masks))
         earlier_rows = self.journal.find(keys)
         places = np.arange(len(batch))
-        if not earlier_rows and (outputs := self.model.predict(tensors)) is not None:
-            return PredictedBatch(batch, keys, [], [(places, outputs)])
         for found, _ in earlier_rows:
             places = np.setdiff1d(places, found)
-        return PredictedBatch(batch, keys, earlier_rows, list(self._predict_some(batch, places)))
+        outputs = list(self._predict_some(tensors, places, len(batch)))
+        return PredictedBatch(batch, keys, earlier_rows, outputs)
 
     def _predict_some(
-        self, batch: InputBatch, places: np.ndarray
+        self, tensors: Mapping[str, tf.Tensor], places: np.ndarray, batch_size: int
     ) -> Iterator[tuple[np.ndarray, _Outputs | None]]:
         """Halves a batch that the model refuses, until it has found the bad inputs."""
         if not len(places):
             return
-        outputs = self.model.predict(batch[places].tensors(self.model.specs))
+        chosen = tensors
+        if len(places) < batch_size:
+            chosen = {name: tf.gather(values, places) for name, values in tensors.items()}
+        outputs = self.model.predict(chosen)
         if outputs is not None or len(places) == 1:
             yield places, outputs
             return
         for half in np.array_split(places, 2):
-            yield from self._predict_some(batch, half)
+            yield from self._predict_some(tensors, half, batch_size)
 
     def finish(self, predicted: PredictedBatch) -> None:
         """Adds the rows to the journal. Call it in order, and in one thread, for users' code."""
