@@ -1,16 +1,17 @@
 """Measures the commands other than `train`, each beside the script that would replace it.
 
-All run in this process, with an empty cache. So no figure includes importing TensorFlow.
+Every turn begins with an empty cache.
 """
 
 import functools
-import io
 import os
 import shutil
+import statistics
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pandas as pd
@@ -18,8 +19,8 @@ import psutil
 import tensorflow as tf
 from PIL import Image
 
-from benchmarks import peers
-from benchmarks.harness import binding_flags, compare, lockstep_over_others
+from benchmarks import peers, scripts
+from benchmarks.harness import binding_flags, compare, format_spread, lockstep_over_others
 from benchmarks.turns import function_contender
 from benchmarks.workspace import Workspace, lockstep
 from trainer import DataOptions
@@ -83,43 +84,68 @@ def predict_photos(workspace: Workspace) -> None:
 
 
 def commands(workspace: Workspace) -> None:
-    """Times each command once for each kind of task, on an input and on one ten times as large.
+    """Compares each command with a script, for each kind of task, on two sizes of input.
 
-    Beside them is the least that any of them must do, which is to decode or parse the input once.
+    Both are called from Python, with their imports done. On the smaller input they also run as
+    whole processes, where starting up matters most.
     """
-    kinds: dict[str, tuple[Callable[[int], Path | str], list[str]]] = {
+    kinds: dict[str, tuple[Callable[[int], Path], list[str]]] = {
         "classify_small.gin": (workspace.loose_photos, []),
         "detect.gin": (functools.partial(_boxes, workspace), []),
         "segment.gin": (
             functools.partial(_masks, workspace),
             ["PRETRAINED = None", "Segmentation.backbone = @small_net"],
         ),
-        "arrays.gin": (lambda copies: workspace.diamonds(40_000 * copies), ["OUTPUTS = ['price']"]),
+        "arrays.gin": (lambda copies: workspace.diamonds(20_000 * copies), ["OUTPUTS = ['price']"]),
     }
-    print("\n## Seconds, and megabytes of memory gained, for an input and ten times as much\n")
+    print("\n## Lockstep's seconds and megabytes gained, and its speed relative to the script\n")
     for recipe, (make_data, bindings) in kinds.items():
         export = _export(workspace, recipe, make_data(1), *bindings)
-        run = f"--model_dir={os.path.dirname(export)}/run"
-        seconds = _measure(functools.partial(lockstep, "export", run, f"--output={export}"))
-        print(f"{recipe:<20}{'export':<16}{seconds}")
-        for name in ("read once", "inspect", "pack", "evaluate", "predict"):
-            figures = []
-            for data in map(make_data, (1, 10)):
-                output = workspace.empty_path("output")
-                flags = {
-                    "inspect": [f"--data={data}"],
-                    "pack": [f"--input={data}", f"--output={output}", "--holdout=0"],
-                    "evaluate": [run, f"--data={data}"],
-                    "predict": [f"--model={export}", f"--input={data}", f"--output={output}/a.csv"],
-                }
-                work = functools.partial(_read_once, Path(data))
-                if name in flags:
-                    work = functools.partial(lockstep, name, *flags[name])
-                figures.append(_measure(work))
-            print(f"{recipe:<20}{name:<16}{''.join(figures)}", flush=True)
+        for name in scripts.SCRIPTS:
+            cases = [("small, as a process", 1, True), ("small", 1, False), ("large", 10, False)]
+            for title, copies, as_process in cases[: 2 if name == "export" else None]:
+                figures = _compare_with_script(
+                    workspace, name, make_data(copies), export, as_process
+                )
+                print(f"{recipe:<20}{name:<10}{title:<21}{figures}", flush=True)
 
 
-def _measure(work: Callable[[], object]) -> str:
+def _compare_with_script(
+    workspace: Workspace, name: str, data: Path, export: str, as_process: bool
+) -> str:
+    output = workspace.folder / "output"
+    run = f"--model_dir={os.path.dirname(export)}/run"
+    flags = {
+        "inspect": [f"--data={data}"],
+        "pack": [f"--input={data}", f"--output={output}", "--holdout=0"],
+        "evaluate": [run, f"--data={data}"],
+        "predict": [f"--model={export}", f"--input={data}", f"--output={output}/a.csv"],
+        "export": [run, f"--output={output}/model"],
+    }[name]
+    ours: Callable[[], object] = functools.partial(lockstep, name, *flags)
+    theirs: Callable[[], object] = functools.partial(scripts.SCRIPTS[name], data, export, output)
+    if as_process:
+        ours = functools.partial(_run_module, "trainer", name, *flags)
+        theirs = functools.partial(_run_module, "benchmarks.scripts", name, data, export, output)
+
+    seconds, megabytes, speedups = [], [], []
+    for _ in range(workspace.rounds):
+        workspace.empty_path("output").mkdir()
+        our_seconds, our_megabytes = _measure(ours)
+        workspace.empty_path("output").mkdir()
+        speedups.append(_measure(theirs)[0] / our_seconds)
+        seconds.append(our_seconds)
+        megabytes.append(our_megabytes)
+    spread = format_spread(speedups, ".2f")
+    return f"{statistics.median(seconds):7.2f} s {max(megabytes):6.0f} MB   {spread}"
+
+
+def _run_module(*arguments: object) -> None:
+    subprocess.run([sys.executable, "-m", *map(str, arguments)], check=True, stdout=sys.stderr)
+
+
+def _measure(work: Callable[[], object]) -> tuple[float, float]:
+    """Returns the seconds that `work` takes, and the megabytes that this process gains."""
     _empty_cache()
     memory = psutil.Process().memory_info
     peak = before = memory().rss
@@ -136,24 +162,13 @@ def _measure(work: Callable[[], object]) -> str:
         work()
     finally:
         is_done.set()
-    return f"{time.perf_counter() - started:8.2f} s {(peak - before) / 1e6:6.0f} MB"
-
-
-def _read_once(data: Path) -> None:
-    if data.is_file():
-        pd.read_csv(data)
-        return
-    images = [path for path in data.rglob("*") if path.suffix in (".jpg", ".png")]
-    with ThreadPoolExecutor(peers.CORES) as pool:
-        list(
-            pool.map(lambda path: Image.open(io.BytesIO(path.read_bytes())).load() and None, images)
-        )
+    return time.perf_counter() - started, (peak - before) / 1e6
 
 
 def _boxes(workspace: Workspace, copies: int) -> Path:
     """Returns photos with a box each, as YOLO labels."""
     folder = workspace.folder / f"boxes{copies}"
-    for path in _linked_photos(workspace, folder, copies):
+    for path in _linked_photos(workspace, folder, 40 * copies):
         (folder / "labels").mkdir(exist_ok=True)
         (folder / "labels" / f"{path.stem}.txt").write_text("0 0.5 0.5 0.3 0.4\n")
     return folder
@@ -162,7 +177,7 @@ def _boxes(workspace: Workspace, copies: int) -> Path:
 def _masks(workspace: Workspace, copies: int) -> Path:
     """Returns photos with a mask each, which marks a square."""
     folder = workspace.folder / f"masks{copies}"
-    for path in _linked_photos(workspace, folder, copies):
+    for path in _linked_photos(workspace, folder, 6 * copies):
         (folder / "masks").mkdir(exist_ok=True)
         mask = Image.new("L", Image.open(path).size)
         mask.paste(1, (10, 10, 50, 50))
@@ -170,12 +185,12 @@ def _masks(workspace: Workspace, copies: int) -> Path:
     return folder
 
 
-def _linked_photos(workspace: Workspace, folder: Path, copies: int) -> list[Path]:
-    """Links 40 photos for each copy into `images`, and returns them. None if that is done."""
+def _linked_photos(workspace: Workspace, folder: Path, count: int) -> list[Path]:
+    """Links so many photos into `images`, and returns them. None if that is done."""
     if folder.exists():
         return []
     (folder / "images").mkdir(parents=True)
-    photos = (sorted((workspace.data / "photos").iterdir()) * 2)[: 40 * copies]
+    photos = (sorted((workspace.data / "photos").iterdir()) * 2)[:count]
     for index, photo in enumerate(photos):
         (folder / "images" / f"{index}.jpg").symlink_to(photo.resolve())
     return list((folder / "images").iterdir())

@@ -72,16 +72,18 @@ def _count_mask(index: int, path: str) -> np.ndarray:
         values = masks.pixel_values(image)
     except BadExample:  # Packing the mask reports the fault.
         return _no_counts()
-    distinct, pixels = np.unique(values, return_counts=True)
+    distinct = np.unique(masks.runs_of(values)[0])
     is_edge, is_plateau = _find_edges_and_plateaus(values)
 
     def count(chosen: np.ndarray) -> np.ndarray:
-        return np.bincount(np.searchsorted(distinct, chosen), minlength=len(distinct))
+        run_values, run_lengths = masks.runs_of(chosen)
+        places = np.searchsorted(distinct, run_values)
+        return np.bincount(places, run_lengths, len(distinct)).astype(np.int64)
 
     counts = ValueCounts(
         mask=np.full(len(distinct), index),
         value=distinct,
-        pixels=pixels,
+        pixels=count(values),
         flat_pixels=count(values[1:, 1:][masks.is_flat(values)]),
         edge_pixels=count(values[is_edge]),
         plateau_pixels=count(values[is_plateau]),
@@ -93,8 +95,12 @@ def _count_mask(index: int, path: str) -> np.ndarray:
 
 def _find_edges_and_plateaus(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns whether each pixel counts among `edge_pixels`, and among `plateau_pixels`."""
-    is_colour = values >= masks.COLOUR_OFFSET
-    levels = np.where(is_colour, sum((values >> shift) & 0xFF for shift in (0, 8, 16)) // 3, values)
+    levels = values
+    if (is_colour := values >= masks.COLOUR_OFFSET).any():
+        greys = sum((values >> shift) & 0xFF for shift in (0, 8, 16)) // 3
+        levels = np.where(is_colour, greys, values)
+    if levels.min() >= 0:  # The narrowest type is the quickest.
+        levels = levels.astype(np.min_scalar_type(levels.max()))
     padded = np.pad(levels, 2, "edge")
     is_edge = np.zeros(padded.shape, bool)
     is_plateau = np.ones(padded.shape, bool)
@@ -105,7 +111,9 @@ def _find_edges_and_plateaus(values: np.ndarray) -> tuple[np.ndarray, np.ndarray
         is_on_slope = (low < padded) & (padded < high)
         is_edge |= is_on_slope
         if distance == 1:
-            is_plateau &= ~is_on_slope & (np.maximum(padded - low, high - padded) <= _JPEG_NOISE)
+            rise = np.maximum(high, padded) - padded
+            fall = padded - np.minimum(low, padded)
+            is_plateau &= ~is_on_slope & (np.maximum(rise, fall) <= _JPEG_NOISE)
     return is_edge[2:-2, 2:-2], is_plateau[2:-2, 2:-2]
 
 

@@ -36,7 +36,8 @@ def load_mask(path: str) -> Image.Image:
 
 def pixel_values(image: Image.Image) -> np.ndarray:
     """Returns one integer for each pixel: an index, a level of grey, or an offset colour."""
-    if image.mode in ("P", "F") or image.mode.startswith("I"):
+    is_opaque_grey = image.mode == "L" and not image.has_transparency_data
+    if is_opaque_grey or image.mode in ("P", "F") or image.mode.startswith("I"):
         values = np.asarray(image).astype(np.int32)
         return np.where(values == _WHITE_IN_16_BITS, WHITE, values)
     *channels, alpha = np.asarray(image.convert("RGBA")).astype(np.int32).transpose(2, 0, 1)
@@ -56,6 +57,13 @@ def is_flat(values: np.ndarray) -> np.ndarray:
     """Returns, for `values[1:, 1:]`, whether each pixel equals those above it and to its left."""
     inner = values[1:, 1:]
     return (inner == values[:-1, 1:]) & (inner == values[1:, :-1])
+
+
+def runs_of(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the value and the length of each run of equal pixels. A mask has few, and long."""
+    pixels = values.ravel()
+    starts = np.flatnonzero(np.append(len(pixels) > 0, pixels[1:] != pixels[:-1]))
+    return pixels[starts], np.diff(starts, append=len(pixels))
 
 
 def palette_colours(image: Image.Image, values: np.ndarray) -> np.ndarray:
@@ -120,14 +128,15 @@ def encode_mask(mask: Image.Image, stored_image: bytes) -> bytes:
 
 
 def _class_indexes(values: np.ndarray, palette: MaskPalette) -> np.ndarray:
-    distinct = np.unique(values)
+    run_values, run_lengths = runs_of(values)
+    distinct, places = np.unique(run_values, return_inverse=True)
     indexes = [class_of(value, palette) for value in distinct.tolist()]
     if None in indexes:
         raise BadExample(
             f"it has the value {format_value(distinct[indexes.index(None)])}, which is of no class "
             f"(they have {abridged(map(format_value, palette.values), 8)})"
         )
-    return np.array(indexes, np.uint8)[np.searchsorted(distinct, values)]
+    return np.repeat(np.array(indexes, np.uint8)[places], run_lengths).reshape(values.shape)
 
 
 def draw_outlines(
