@@ -177,7 +177,7 @@ def _boxes(workspace: Workspace, copies: int) -> Path:
 def _masks(workspace: Workspace, copies: int) -> Path:
     """Returns photos with a mask each, which marks a square."""
     folder = workspace.folder / f"masks{copies}"
-    for path in _linked_photos(workspace, folder, 6 * copies):
+    for path in _linked_photos(workspace, folder, 3 * copies):
         (folder / "masks").mkdir(exist_ok=True)
         mask = Image.new("L", Image.open(path).size)
         mask.paste(1, (10, 10, 50, 50))

@@ -262,14 +262,16 @@ class Arrays(Task, DataPreferences, Starting, Reporting, Exporting):
         }
 
     def resummarizer(self, observed: Observed, source: Source | None) -> Resummarize:
+        scored = [
+            (output, _rows_with_a_value(output, observed), *_true_and_predicted(output, observed))
+            for output, _ in self._heads()
+            if f"{output.name}/true" in observed
+        ]
+
         def resummarize(repeats: np.ndarray) -> dict[str, float]:
             metrics = {}
-            for output, _ in self._heads():
-                if f"{output.name}/true" not in observed:
-                    continue
-                true, predicted = _true_and_predicted(output, observed)
-                row_repeats = repeats[_rows_with_a_value(output, observed)]
-                for name, value in output.resampled_metrics(true, predicted, row_repeats).items():
+            for output, rows, true, predicted in scored:
+                for name, value in output.resampled_metrics(true, predicted, repeats[rows]).items():
                     metrics[f"{output.name}/{name}"] = value
             return metrics
 

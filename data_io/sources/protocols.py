@@ -61,9 +61,8 @@ class Packable:
     ) -> Iterator[tuple[int, Values | BadExample]]:
         """Yields (index, the example as `pack` would store it), for indexes in rising order."""
         schema = stored_schema(self)
-        numbers = range(len(self)) if indexes is None else indexes
-        for index, example in zip(numbers, self.examples(indexes), strict=True):
-            yield index, to_values(example, schema)
+        for chunk_indexes, chunk in self.scan(indexes):
+            yield from zip(chunk_indexes.tolist(), to_values(chunk, schema), strict=True)
 
 
 class ClassCounts:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,11 @@ _KIND_BY_TYPE = {bytes: "bytes_list", float: "float_list", int: "int64_list"}
 def serialize(values: Values) -> bytes:
     """Returns a tf.train.Example. A list's first item sets its type. Empty lists are left out."""
     example = tf.train.Example()
+    features = example.features.feature
     for key, items in values.items():
         if len(items):
             kind = _KIND_BY_TYPE[type(items[0])]
-            getattr(example.features.feature[key], kind).value.extend(items)
+            getattr(features[key], kind).value.extend(items)
     return example.SerializeToString(deterministic=True)
 
 
@@ -48,23 +49,37 @@ def serialize_in_graph(values: Mapping[str, tf.Tensor]) -> tf.Tensor:
     return encode("Example", features=encode("Features", feature=entries))
 
 
-def to_values(example: Example, schema: Schema) -> Values:
-    """Returns one example as a record would hold it. This is the inverse of `parse`."""
-    values = {}
-    for name, field in schema.fields.items():
-        items = np.asarray(example[name], object if field.dtype == "string" else None)
-        if field.raw:
-            values[field.key] = [items.astype(items.dtype.newbyteorder("<")).tobytes()]
-        elif name in (LABEL, BOX_LABEL) and schema.stored_labels:
-            labels = (schema.stored_labels[index] for index in items.ravel())
-            values[field.key] = [
-                label.encode() if isinstance(label, str) else label for label in labels
-            ]
-        elif items.dtype == bool:  # A record has no list of booleans.
-            values[field.key] = items.ravel().astype(int).tolist()
-        else:
-            values[field.key] = items.ravel().tolist()
-    return values
+def to_values(batch: Example, schema: Schema) -> Iterator[Values]:
+    """Yields each example of a batch as a record would hold it. This is the inverse of `parse`."""
+    columns = {
+        field.key: _stored_column(batch[name], name, schema)
+        for name, field in schema.fields.items()
+    }
+    for row in zip(*columns.values(), strict=True):
+        yield dict(zip(columns, row, strict=True))
+
+
+def _stored_column(rows: np.ndarray, name: str, schema: Schema) -> list[list[Any]]:
+    """Returns a field's list of values for each example."""
+    field = schema.fields[name]
+    if field.raw:
+        content = rows.astype(rows.dtype.newbyteorder("<")).tobytes()
+        size = len(content) // len(rows)
+        return [[content[size * row : size * (row + 1)]] for row in range(len(rows))]
+    if None in field.shape:
+        lists = [_as_lists(np.asarray(row)[None])[0] for row in rows]
+    else:
+        lists = _as_lists(rows)
+    if name not in (LABEL, BOX_LABEL) or not schema.stored_labels:
+        return lists
+    labels = [each.encode() if isinstance(each, str) else each for each in schema.stored_labels]
+    return [[labels[index] for index in indexes] for indexes in lists]
+
+
+def _as_lists(rows: np.ndarray) -> list[list[Any]]:
+    if rows.dtype == bool:  # A record has no list of booleans.
+        rows = rows.astype(int)
+    return rows.reshape(len(rows), -1).tolist()
 
 
 def deserialize(payload: bytes) -> tuple[Values, dict[str, str]]:

@@ -127,8 +127,9 @@ class Bench:
 def _write_sample(source: Source, folder: str) -> None:
     """Writes a few random examples as packed records, with their images as they are stored."""
     count = min(len(source), _MAX_SAMPLE_EXAMPLES, sizes.examples_in(source, _MAX_SAMPLE_BYTES))
-    chosen = source.examples(np.sort(subsets.shuffled_indexes(len(source), count)))
+    chunks = source.scan(np.sort(subsets.shuffled_indexes(len(source), count)))
     schema = protocols.stored_schema(source)
-    records = (packed.to_record(examples.to_values(example, schema)) for example in chosen)
+    rows = (values for _, chunk in chunks for values in examples.to_values(chunk, schema))
+    records = map(packed.to_record, rows)
     with packed.packing_into(folder) as manifest:
         manifest["splits"][TRAIN] = packed.write_split(folder, TRAIN, schema, records, count)

@@ -31,5 +31,5 @@ def test_raw_values_that_are_a_little_too_long_are_refused(content):
 
 def test_a_list_of_booleans_can_be_written():
     schema = Schema({"flags": Field("int64", (None,), key="flags")})
-    values = examples.to_values({"flags": np.array([True, False])}, schema)
+    (values,) = examples.to_values({"flags": np.array([[True, False]])}, schema)
     assert examples.deserialize(examples.serialize(values))[0]["flags"] == [1, 0]
