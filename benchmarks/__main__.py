@@ -23,6 +23,10 @@ _BENCHMARKS_BY_MODULE = {
     "commands": ("predict_table", "predict_photos", "commands"),
     "other_crops": ("other_crops",),
     "footprint": ("large_arrays", "long_run", "scale", "microbatches"),
+    "pod_scale": (
+        *("sharded_optimizer", "large_checkpoint", "many_records"),
+        *("eight_workers", "flops", "goodput"),
+    ),
     "virtual_batches": ("virtual_batches",),
     "custom": ("contrastive",),
     "starts": ("start", "saves"),

@@ -119,7 +119,8 @@ def _record() -> bytes:
 def _read_one_hosts_epoch() -> None:
     numbers = np.arange(_RECORDS_PER_SHARD)
     lengths = np.full(_RECORDS_PER_SHARD, len(_record()))
-    index = Index(numbers * lengths, lengths, numbers + 1, numbers[:0], [], [], [], "")
+    arrays = {"offsets": numbers * lengths, "lengths": lengths, "numbers": numbers + 1}
+    index = Index.from_arrays(arrays, stored_labels=[], label_texts=[], label_counts=[], digest="")
     shards = [Shard(f"gs://b/scaled/{number}", index) for number in range(_SHARDS)]
     source = TFRecordSource(shards, Schema())
     options = InputOptions(cache_bytes=0, block_bytes=(64 << 20) // _SCALE)

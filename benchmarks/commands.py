@@ -130,10 +130,11 @@ def _compare_with_script(
 
     seconds, megabytes, speedups = [], [], []
     for _ in range(workspace.rounds):
+        _empty_cache()
         workspace.empty_path("output").mkdir()
-        our_seconds, our_megabytes = _measure(ours)
+        our_seconds, our_megabytes = measure_call(ours)
         workspace.empty_path("output").mkdir()
-        speedups.append(_measure(theirs)[0] / our_seconds)
+        speedups.append(measure_call(theirs)[0] / our_seconds)
         seconds.append(our_seconds)
         megabytes.append(our_megabytes)
     spread = format_spread(speedups, ".2f")
@@ -144,9 +145,8 @@ def _run_module(*arguments: object) -> None:
     subprocess.run([sys.executable, "-m", *map(str, arguments)], check=True, stdout=sys.stderr)
 
 
-def _measure(work: Callable[[], object]) -> tuple[float, float]:
+def measure_call(work: Callable[[], object]) -> tuple[float, float]:
     """Returns the seconds that `work` takes, and the megabytes that this process gains."""
-    _empty_cache()
     memory = psutil.Process().memory_info
     peak = before = memory().rss
     started = time.perf_counter()

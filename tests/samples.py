@@ -84,7 +84,7 @@ def losses(model_dir):
 
 
 def saved(model_dir):
-    return Checkpoints(str(model_dir)).choose("latest").values
+    return Checkpoints(str(model_dir)).newest().values
 
 
 def assert_same_bits(model_dir, other):

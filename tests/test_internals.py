@@ -16,7 +16,8 @@ import tf_keras
 import data_io.base.internals
 import data_io.order
 import tasks.internals
-from trainer.cluster import strategy
+from trainer.cluster import replicas, strategy
+from trainer.cluster.strategy import Hardware, connect
 from trainer.engine.optim import optimizers
 from trainer.internals import gin_registry, keras_layers, keras_optimizers, tf_runtime, tf_tracing
 from trainer.model import graphs, variables
@@ -378,3 +379,31 @@ def test_the_mlir_graph_optimizer_is_off_only_within_the_block():
     with tf_runtime.without_mlir_graph_optimizer():
         assert is_off()
     assert not is_off()
+
+
+def test_within_an_update_the_replicas_can_all_reduce():
+    strategy = connect(Hardware(cpu_replicas=2)).strategy
+    with strategy.scope():
+        variable = tf.Variable(0.0)
+
+    def all_reduce(op):
+        return [replicas.all_reduce_sum(op.outputs[0])] if op.type == "Sum" else None
+
+    def update():
+        with tf_tracing.updating_within_replicas(strategy, all_reduce):
+            strategy.extended.update(variable, lambda v: v.assign(tf.reduce_sum([v + 1, 2.0])))
+
+    tf.function(lambda: strategy.run(update))()
+    assert [float(each) for each in variable.values] == [6, 6]
+
+
+def test_a_keras_variable_like_another_has_its_path_and_takes_over_its_exclusion_from_decay():
+    layer = keras.layers.Dense(2, name="layer")
+    layer.build([None, 2])
+    slices = [keras_optimizers.keras_variable_like(each, tf.ones(1)) for each in layer.weights]
+    assert [each.path for each in slices] == ["layer/kernel", "layer/bias"]
+    optimizer = keras.optimizers.SGD(1.0, weight_decay=0.5)
+    optimizer.exclude_from_weight_decay([layer.bias])
+    keras_optimizers.move_decay_exclusions(optimizer, [(layer.bias, slices[1])])
+    optimizer.apply([tf.zeros(1)] * 2, slices)
+    assert [float(each[0]) for each in slices] == [0.5, 1]

@@ -6,11 +6,16 @@ from typing import Any
 
 import numpy as np
 
+# What the log says of speed and time. Only these differ between two runs of the same job.
+TIMING_NAMES = (
+    *("examples_per_second", "input_wait", "flops_per_second", "flops_utilization"),
+    *("goodput", "training_seconds"),
+)
 # What Lockstep itself logs or prints beside a task's metrics.
 RESERVED_NAMES = frozenset(
     {"step", "split", "loss", "model_loss", "examples", "scored", "trained_on"}
     | {"intervals", "groups", "chose_checkpoint"}
-    | {"learning_rate", "gradient_norm", "examples_per_second", "input_wait"}
+    | {"learning_rate", "gradient_norm", *TIMING_NAMES}
 )
 
 

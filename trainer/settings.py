@@ -179,6 +179,8 @@ class Settings:
             model allows it. A TPU always does.
         bitwise: Whether to give the same bits on any replicas, workers, microbatches and core
             counts of one kind of processor.
+        shard_optimizer: Whether each replica keeps and updates only its slice of the optimizer's
+            state, of the averaged weights and of the accumulated gradients.
         init_from: A run, or a checkpoint, whose weights a new run starts from.
         profile_steps: The first and the last step for the profiler to trace.
         run_bytes: The size of one read of neighbouring records. It is fixed with the run's order.
@@ -218,9 +220,15 @@ class Settings:
     ] = dataclasses.field(default_factory=dict)
     virtual_batch_size: PositiveInt | None = None
     bitwise: bool = False
+    shard_optimizer: bool = False
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if self.bitwise and self.shard_optimizer:
+            raise UserError(
+                "Settings.shard_optimizer sums norms over slices, so their last bits depend on the "
+                "number of replicas. Drop it, or drop Settings.bitwise."
+            )
         if self.init_from is not None:
             object.__setattr__(self, "init_from", os.fspath(self.init_from))
         if self.monitor:

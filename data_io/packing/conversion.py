@@ -21,7 +21,7 @@ from data_io.sources import digests, protocols
 from data_io.sources.source import Source
 from data_io.sources.tfrecord import packed
 from data_io.sources.tfrecord.examples import Values
-from data_io.sources.tfrecord.index import ORIGINAL_DIGEST
+from data_io.sources.tfrecord.indexing import ORIGINAL_DIGEST
 from data_io.splitting.inputs import HoldoutInputs
 
 
@@ -48,6 +48,8 @@ class SplitToPack:
     Attributes:
         schema: What its records will hold.
         size: The number of its examples, bad ones included.
+        example_bytes: Returns roughly what an example takes.
+        fingerprint: Returns a hash that changes with the examples.
         groups: Each example's group, if there are groups.
         holdout_inputs: Returns what a holdout is chosen from, which may take reading them all.
         records: From sorted indexes to (index, record) for each of them that is not bad.
@@ -55,6 +57,8 @@ class SplitToPack:
 
     schema: Schema
     size: int
+    example_bytes: Callable[[], float]
+    fingerprint: Callable[[], str]
     groups: np.ndarray | None
     holdout_inputs: Callable[[], HoldoutInputs]
     records: Callable[[np.ndarray], Iterator[tuple[int, ConvertedRecord]]]
@@ -72,6 +76,7 @@ def split_from_source(source: Source, image_options: ImageOptions, faults: Fault
     packable = with_defaults(source, protocols.Packable)
     schema = protocols.stored_schema(source)
     has_image = digests.has_image(schema.fields)
+    is_listable = not protocols.unlisted_parts(source)
     source_digests = functools.cache(source.digests)
 
     def convert(stored: tuple[Values | BadExample, int]) -> ConvertedRecord:
@@ -83,10 +88,15 @@ def split_from_source(source: Source, image_options: ImageOptions, faults: Fault
     def jobs(indexes: np.ndarray) -> Iterator[Job]:
         size = int(source.example_bytes)
         for index, values in packable.stored(indexes):
-            original_digest = int(source_digests()[index]) if has_image else 0
+            original_digest = 0
+            if has_image and is_listable:
+                original_digest = int(source_digests()[index])
+            elif has_image and not isinstance(values, BadExample):
+                original_digest = digests.digest_bytes(values[schema.fields[IMAGE].key][0])
             yield Job(index, source.where(index), size, (values, original_digest))
 
     def holdout_inputs() -> HoldoutInputs:
+        protocols.require_listable(source)
         if not packable.needs_packing:
             return HoldoutInputs(source_digests(), source.labels(), {}, source)
         if has_image:
@@ -99,6 +109,8 @@ def split_from_source(source: Source, image_options: ImageOptions, faults: Fault
     return SplitToPack(
         schema=schema,
         size=len(source),
+        example_bytes=lambda: source.example_bytes,
+        fingerprint=source.fingerprint,
         groups=protocols.group_numbers(source),
         holdout_inputs=holdout_inputs,
         records=lambda indexes: convert_all(convert, jobs(indexes), faults),

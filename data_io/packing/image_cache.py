@@ -7,7 +7,6 @@ afresh would give, down to its fingerprint, so nothing about a run depends on wh
 """
 
 import functools
-import hashlib
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -29,7 +28,7 @@ from data_io.sources.digests import digest_bytes, isin_sorted
 from data_io.sources.source import Source
 from data_io.sources.tfrecord import framing, packed
 from data_io.sources.tfrecord.examples import Values
-from data_io.sources.tfrecord.index import ORIGINAL_DIGEST
+from data_io.sources.tfrecord.indexing import ORIGINAL_DIGEST
 from data_io.sources.tfrecord.selection import SelectedRecords
 from data_io.sources.tfrecord.source import TFRecordSource
 from data_io.storage import cache, cache_folder, files, locks
@@ -51,7 +50,7 @@ def open_listing(listing: Listing, faults: Faults) -> dict[str, Source]:
         UserError: If no image is usable, a bad one may not be skipped, or one changes meanwhile.
     """
     items = listings.in_packing_order(listing)
-    stamps = {name: _digest_of_stamps(items[name]) for name in items}
+    stamps = {name: listings.digest_of_stamps(items[name]) for name in items}
     keys = {name: _cached_keys(items[name], stamps[name]) for name in items}
     extremes = cache.cached_array(
         "digests",
@@ -106,21 +105,6 @@ def _record_key(item: Item, image_digest: int) -> int:
     return int(json_values.json_digest(facts)[:16], 16)
 
 
-def _digest_of_stamps(items: Sequence[Item]) -> str:
-    """Returns a hash that changes with any item's labels, or the size or the time of its files."""
-    item_digests = []
-    for item in items:
-        mask_stamp = isinstance(item.mask, str) and _stamp_if_present(item.mask)
-        item_digests.append(
-            json_values.json_digest([item, _stamp_if_present(item.path), mask_stamp])
-        )
-    return json_values.json_digest(item_digests)
-
-
-def _stamp_if_present(path: str) -> object:
-    return files.exists(path) and files.stamp(path)
-
-
 def _cached_keys(items: Sequence[Item], digest_of_stamps: str) -> np.ndarray:
     """Returns each item's key. The files are read again only if the stamp of one has changed."""
 
@@ -169,7 +153,7 @@ def _fill_pool(
 ) -> _KeyTables:
     """Packs the records that the pool lacks, and returns the key tables of all of its shards."""
     pool = cache_folder.cache_path("images", pool_key)
-    with locks.locked(cache.entry_path("locks", pool_key)):
+    with cache.taking_turns(), locks.locked(cache.entry_path("locks", pool_key)):
         key_tables = _load_key_tables(pool)
         cached_keys = np.sort(_join_tables(key_tables.values())[_KEY_ROW])
         missing = {name: np.flatnonzero(~isin_sorted(keys[name], cached_keys)) for name in keys}
@@ -215,7 +199,12 @@ def _write_shards(
     def records() -> Iterator[tuple[bytes, Values]]:
         for key, record in progress(keyed_records, f"Packing {split}", count, "examples"):
             columns.append(
-                (key, _checksum(record.payload), *record.perceptual_hash, *record.note_counts)
+                (
+                    key,
+                    framing.checksum_number(record.payload),
+                    *record.perceptual_hash,
+                    *record.note_counts,
+                )
             )
             yield record.payload, record.values
 
@@ -258,11 +247,11 @@ def _is_undamaged(shard_path: str, key_table: np.ndarray) -> bool:
 
     def read_checksums() -> np.ndarray:
         records = framing.scan(shard_path, compression="")
-        checksums = (_checksum(record.payload) for record in records if not record.fault)
+        checksums = (framing.checksum_number(each.payload) for each in records if not each.fault)
         return np.fromiter(checksums, np.uint64)
 
     try:
-        indexed_bytes = int(packed.open_shard(shard_path).index.lengths.sum())
+        indexed_bytes = packed.open_shard(shard_path).index.in_memory().total_bytes
     except UserError:  # Its index is missing or damaged.
         return False
     if indexed_bytes != files.stamp(shard_path).size:
@@ -272,10 +261,6 @@ def _is_undamaged(shard_path: str, key_table: np.ndarray) -> bool:
 
 def _cached_checksums(shard_path: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
     return cache.cached_array("digests", ["records", files.stamp(shard_path)], compute)
-
-
-def _checksum(payload: bytes) -> int:
-    return int.from_bytes(framing.checksum(payload), "little")
 
 
 def _join_tables(key_tables: Iterable[np.ndarray]) -> np.ndarray:
@@ -312,8 +297,10 @@ def _select_records(
     table = _join_tables(key_tables[path] for path in paths)
     _, indexes = _look_up(keys, table)
 
-    lengths = np.concatenate([shard.index.lengths for shard in source.shards])[indexes]
-    shard_digests = _digests_of_fresh_shards(lengths, table[_CHECKSUM_ROW][indexes], len(keys))
+    lengths = np.concatenate([each.index.entries_at()["length"] for each in source.shards])[indexes]
+    shard_digests = packed.digests_of_fresh_shards(
+        lengths, table[_CHECKSUM_ROW][indexes], len(keys)
+    )
     return SelectedRecords(source, indexes, shard_digests, int(lengths.sum()))
 
 
@@ -323,16 +310,3 @@ def _look_up(keys: np.ndarray, key_table: np.ndarray) -> tuple[np.ndarray, np.nd
     cached_keys = key_table[_KEY_ROW][columns_by_key]
     is_good = isin_sorted(keys, cached_keys)
     return is_good, columns_by_key[np.searchsorted(cached_keys, keys[is_good])]
-
-
-def _digests_of_fresh_shards(
-    lengths: np.ndarray, checksums: np.ndarray, max_records: int
-) -> list[str]:
-    """Returns the `Index.digest` of each shard that packing these records afresh would write."""
-    cutter = packed.ShardCutter(max_records)
-    ends = [count for count, size in enumerate(lengths.tolist(), 1) if cutter.ends_shard(size)]
-    return [
-        hashlib.sha256(shard_checksums.astype("<u4").tobytes()).hexdigest()[:20]
-        for shard_checksums in np.split(checksums, ends)
-        if len(shard_checksums)
-    ]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from data_io.base import json_values
 from data_io.base.console import say
 from data_io.base.errors import BadExample, Faults, UserError
 from data_io.formats import boxes
@@ -38,6 +39,7 @@ from data_io.splitting import near_duplicates
 from data_io.splitting.inputs import HoldoutInputs
 from data_io.storage import files
 
+_ITEMS_MEASURED = 1000
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
@@ -50,6 +52,21 @@ def in_packing_order(listing: Listing) -> dict[str, list[Item]]:
         split: [items[index] for index in subsets.shuffled_indexes(len(items), len(items))]
         for split, items in items_by_split.items()
     }
+
+
+def digest_of_stamps(items: Sequence[Item]) -> str:
+    """Returns a hash that changes with any item's labels, or the size or the time of its files."""
+    item_digests = []
+    for item in items:
+        mask_stamp = isinstance(item.mask, str) and _stamp_if_present(item.mask)
+        item_digests.append(
+            json_values.json_digest([item, _stamp_if_present(item.path), mask_stamp])
+        )
+    return json_values.json_digest(item_digests)
+
+
+def _stamp_if_present(path: str) -> object:
+    return files.exists(path) and files.stamp(path)
 
 
 def split_from_listing(
@@ -74,12 +91,17 @@ def split_from_listing(
         hashes = _from_files(items, near_duplicates.hash_image_file, (WORDS,))
         return HoldoutInputs(file_digests(items), labels, metadata(listing, items, hashes))
 
+    def example_bytes() -> float:
+        return float(np.mean([_job_for(0, item).size for item in items[:_ITEMS_MEASURED]]))
+
     group_numbers = None
     if listing.has_groups:
         group_numbers = groups.number_groups(item.group or "" for item in items)
     return SplitToPack(
         schema=converter.schema,
         size=len(items),
+        example_bytes=example_bytes,
+        fingerprint=lambda: json_values.json_digest([digest_of_stamps(items), repr(listing.hints)]),
         groups=group_numbers,
         holdout_inputs=holdout_inputs,
         records=records,

@@ -1,25 +1,30 @@
 """`lockstep pack`: turning images, arrays or other people's records into packed data."""
 
 import dataclasses
+import itertools
 import os
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from data_io.base.console import progress, say
+from data_io.base import job_workers, json_values
+from data_io.base.console import say
 from data_io.base.errors import Faults, UserError
 from data_io.base.splits import TRAIN, VALIDATION
 from data_io.formats.boxes import NOTES
 from data_io.formats.listing import Listing
-from data_io.packing import listings
+from data_io.packing import listings, parts
 from data_io.packing.conversion import ImageOptions, SplitToPack, split_from_source
 from data_io.sources import groups
 from data_io.sources.source import Source
 from data_io.sources.tfrecord import packed
-from data_io.sources.tfrecord.examples import Values
 from data_io.splitting import choosing, plan
 from data_io.splitting.columns import is_named_for_groups
+from data_io.storage import cache
+
+# For each split to write, the input that it comes from, and its indexes there.
+_OutputSplits = dict[str, tuple[SplitToPack, parts.Indexes]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,28 +55,30 @@ def pack(
     """Writes a source for each split, or a listing of loose images, as indexed TFRecord shards.
 
     The folder must be new, empty or half packed. Its manifest lists the examples that were skipped.
+    A job's workers share the work, and what a killed job had finished is not done again.
 
     Raises:
         UserError: If the folder is in use, or too many examples are bad.
     """
     folder = os.fspath(folder)
     outputs = _plan_output_splits(_input_splits(data, options, faults), options)
+    parts_by_split = {
+        name: parts.cut_into_parts(name, *output, options.shard_bytes, isinstance(data, Listing))
+        for name, output in outputs.items()
+    }
     note_counts = np.zeros(len(NOTES), int)
 
-    def records(
-        name: str, split: SplitToPack, indexes: np.ndarray
-    ) -> Iterator[tuple[bytes, Values]]:
-        converted = progress(split.records(indexes), f"Packing {name}", len(indexes), "examples")
-        for _, record in converted:
-            note_counts[:] += record.note_counts
-            yield record.payload, record.values
+    def pack_parts(chosen: Sequence[parts.Part]) -> list[parts.Receipt]:
+        return [part.pack(folder, faults) for part in chosen]
 
-    with packed.packing_into(folder) as manifest:
-        for name, (split, indexes) in outputs.items():
-            split_records = records(name, split, indexes)
-            entry = packed.write_split(
-                folder, name, split.schema, split_records, len(indexes), options.shard_bytes
-            )
+    with packed.packing_into(folder, _digest_of_plan(outputs, options, faults)) as manifest:
+        job_workers.do_own_share(list(itertools.chain(*parts_by_split.values())), pack_parts)
+        for name, split_parts in parts_by_split.items():
+            receipts = pack_parts(split_parts)
+            for receipt in receipts:
+                faults.descriptions += receipt.skipped
+                note_counts += receipt.note_counts
+            entry = parts.manifest_entry(split_parts, receipts)
             if entry["examples"]:
                 manifest["splits"][name] = entry
         faults.check_budget(sum(entry["examples"] for entry in manifest["splits"].values()))
@@ -79,6 +86,15 @@ def pack(
             raise UserError(f"No example is usable. {''.join(faults.descriptions[:1])}")
         manifest["skipped"] = faults.descriptions
     listings.say_box_notes(note_counts.tolist())
+
+
+def _digest_of_plan(outputs: _OutputSplits, options: PackOptions, faults: Faults) -> str:
+    splits = {
+        name: [split.fingerprint(), split.schema.to_json(), len(indexes)]
+        for name, (split, indexes) in outputs.items()
+    }
+    versions = [packed.PACKED_VERSION, cache.READERS_VERSION]
+    return json_values.json_digest([versions, splits, vars(options), faults.skip])
 
 
 def _input_splits(
@@ -104,11 +120,8 @@ def _input_splits(
     }
 
 
-def _plan_output_splits(
-    splits: Mapping[str, SplitToPack], options: PackOptions
-) -> dict[str, tuple[SplitToPack, np.ndarray]]:
-    """Returns for each split to write the input that it comes from, and its indexes there."""
-    outputs = {name: (split, np.arange(split.size)) for name, split in splits.items()}
+def _plan_output_splits(splits: Mapping[str, SplitToPack], options: PackOptions) -> _OutputSplits:
+    outputs: _OutputSplits = {name: (split, range(split.size)) for name, split in splits.items()}
     if TRAIN not in splits or VALIDATION in splits or not options.holdout:
         return outputs
     train = splits[TRAIN]

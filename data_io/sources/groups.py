@@ -18,7 +18,7 @@ from data_io.base.errors import UserError
 from data_io.hints import Hints
 from data_io.schema import GROUP, Schema
 from data_io.sources import digests
-from data_io.sources.protocols import Indexes, group_numbers
+from data_io.sources.protocols import Indexes, group_numbers, require_listable
 from data_io.sources.source import Source
 from data_io.storage import cache
 
@@ -133,6 +133,7 @@ def _attach_groups(source: Source, hints: Hints) -> Source:
 
 
 def _cached_group_numbers(source: Source, hints: Hints) -> np.ndarray:
+    require_listable(source)
     key = ["groups", source.fingerprint(), len(source), hints.group, hints.is_other_data]
     column = _group_column(source, hints.group)
     if column is None:  # The examples' names may be those of the source's files.

@@ -7,12 +7,13 @@ or call one of the functions at the end of this module.
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from data_io.base.errors import BadExample, UserError
+from data_io.base.limits import MAX_LISTED_RECORDS
 from data_io.base.optional import with_defaults
 from data_io.schema import Example, Field, Schema
 from data_io.sources.sizes import ReadSizes
@@ -31,6 +32,13 @@ class Storage:
     def read_at_once(self, indexes: np.ndarray) -> Example | None:
         """Returns a few examples as `read` gives them, or None if that would take a dataset."""
         return None
+
+    def unlisted_parts(self) -> Mapping[str, Callable[[], Any]]:
+        """Returns nothing, unless there are too many examples to keep a value for each.
+
+        It then returns them in parts: by a digest of each part, a function that opens it.
+        """
+        return {}
 
     def storage(self) -> dict[str, Any]:
         """Returns what `lockstep inspect` says about the files."""
@@ -116,6 +124,21 @@ class Columnar:
 
 
 PROTOCOLS = (ReadSizes, Storage, Packable, ClassCounts, Grouped, Columnar)
+
+
+def unlisted_parts(source: object) -> Mapping[str, Callable[[], Any]]:
+    """Returns the parts of any source that is too large to keep a value for each example."""
+    return with_defaults(source, Storage).unlisted_parts()
+
+
+def require_listable(source: Any) -> None:
+    """Raises UserError if the source is too large to keep a value for each example."""
+    if unlisted_parts(source):
+        raise UserError(
+            f"{source.where(0)} is the first of {len(source):,}. Above {MAX_LISTED_RECORDS:,} "
+            "records in a split, Lockstep cannot hold out, group, mix, balance or score them. Give "
+            "smaller validation data or --holdout=0, and drop --group, --mix and any balancing."
+        )
 
 
 def class_counts(source: object) -> dict[str, int]:

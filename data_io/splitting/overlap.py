@@ -1,16 +1,21 @@
 """Finding what two sets of examples have in common: copies, near-duplicates and groups."""
 
-from collections.abc import Collection
+import functools
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from data_io.base import job_workers
+from data_io.base.console import progress
+from data_io.base.parallel import ordered_map
 from data_io.images.perceptual_hash import close_pairs
-from data_io.sources import protocols, subsets
+from data_io.sources import digests, protocols, subsets
 from data_io.sources.groups import connected_components
 from data_io.sources.source import Source
 from data_io.splitting import near_duplicates
 from data_io.splitting.columns import is_named_for_groups
 from data_io.splitting.inputs import HoldoutInputs
+from data_io.storage import cache
 
 _SAMPLE_ROWS = 1000
 _LARGEST_ROW_BYTES = 1024
@@ -57,6 +62,32 @@ def digests_of_resaved_images(train: Source, scored: Source) -> np.ndarray:
     is_copy = is_distinctive & (distances <= _SAME_PHOTO) & (classes[first] == classes[second])
     photos = connected_components(len(hashes), first[is_copy], second[is_copy])
     return scored.digests()[np.isin(photos[len(train) :], photos[: len(train)])]
+
+
+def occurs_in(source: Source, unlisted: Source) -> np.ndarray:
+    """Says which examples of `source` are also among those of a source that is too large to list.
+
+    That one is gone through a part at a time. A job's workers share the parts, and each part's
+    result is cached.
+    """
+    parts = protocols.unlisted_parts(unlisted)
+    own_digests = source.digests()
+    sorted_digests = np.sort(own_digests)
+    key = ["shared", source.fingerprint(), len(source), sorted(unlisted.schema.fields)]
+
+    def shared_with(part: str) -> np.ndarray:
+        def compare() -> np.ndarray:
+            others = parts[part]().digests()
+            return np.unique(others[digests.isin_sorted(others, sorted_digests)])
+
+        return cache.cached_array("digests", [*key, part], compare)
+
+    def shared_with_all(chosen: Sequence[str]) -> np.ndarray:
+        found = progress(ordered_map(shared_with, chosen), "Comparing", len(chosen), "files")
+        return functools.reduce(np.union1d, found, np.zeros(0, np.uint64))
+
+    job_workers.do_own_share(list(parts), shared_with_all)
+    return digests.isin_sorted(own_digests, shared_with_all(list(parts)))
 
 
 def in_named_groups_of(source: Source, other: Source) -> dict[str, np.ndarray]:

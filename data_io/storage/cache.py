@@ -16,6 +16,7 @@ from typing import IO, Any
 import google_crc32c
 import numpy as np
 
+from data_io.base import job_workers
 from data_io.storage import cache_folder, files, locks, spill
 
 # What each kind of entry holds. The kinds are the names of the cache's subfolders.
@@ -34,7 +35,7 @@ KINDS = {
 # Part of the keys. Raise it after correcting a reader, so that the entries are made again.
 READERS_VERSION = 3
 
-_ENTRY_NAME = re.compile(r"[0-9a-f]{20}(-[0-9a-f]{20}|\.np[yz]|\.so)?")
+_ENTRY_NAME = re.compile(r"[0-9a-f]{20}(-[0-9a-f]{20}|\.np[yz]|\.entries|\.so)?")
 _ORIGIN_FILE = "origin.txt"
 _MANIFEST_FILE = "manifest.npy"
 _CHECKSUM = struct.Struct("<I")
@@ -74,9 +75,19 @@ def cached_array(kind: str, key: object, compute: Callable[[], np.ndarray]) -> n
     path = entry_path(kind, key, ".npy")
     array = load_array(path)
     if array is None:
-        array = compute()
-        save_array(path, array)
+        with taking_turns():
+            array = load_array(path)  # Another worker may have stored it by now.
+            if array is None:
+                array = compute()
+                save_array(path, array)
     return array
+
+
+def taking_turns() -> contextlib.AbstractContextManager[None]:
+    """Returns a context for filling a cache in a bucket, where no lock makes other workers wait."""
+    if files.is_local(cache_folder.cache_root()):
+        return contextlib.nullcontext()
+    return job_workers.first_worker_first()
 
 
 def load_array(path: str) -> np.ndarray | None:

@@ -168,7 +168,7 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
         image_field, label_field = self.fields(source.schema)
         inputs.require_images(source.schema, image_field)
         # Each of these raises if the data or a setting names a class that does not exist.
-        if source.labels() is None:
+        if not inputs.has_indexed_labels(source) and source.labels() is None:
             statistics.class_counts(source, label_field, len(self.classes))
         self._loss_weights()
         self._normal_index()

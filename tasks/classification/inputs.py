@@ -12,7 +12,7 @@ from data_io.hints import PixelRange
 from data_io.images import decode, depth
 from data_io.images.pixel_arrays import is_image_field, is_image_shaped
 from data_io.schema import IMAGE, LABEL, Field, Schema
-from data_io.sources import statistics
+from data_io.sources import protocols, statistics
 from data_io.sources.source import Source
 
 _IMAGES_MEASURED = 32
@@ -62,14 +62,24 @@ def require_images(schema: Schema, name: str) -> None:
         )
 
 
+def has_indexed_labels(source: Source) -> bool:
+    """Whether the source is too large to list its labels, but has checked and counted them."""
+    has_classes = LABEL in source.schema.fields and source.schema.stored_labels
+    return bool(has_classes and protocols.unlisted_parts(source))
+
+
 def count_classes(source: Source, label_field: str) -> tuple[list[str], np.ndarray]:
     """Returns the names of the classes, and the number of examples of each.
 
     Raises:
         UserError: If there are fewer than two classes, or one-hot labels do not match their names.
     """
-    labels = source.labels()
-    counts = statistics.class_counts(source, label_field) if labels is None else np.bincount(labels)
+    if has_indexed_labels(source):
+        counts = np.array(list(protocols.class_counts(source).values()))
+    elif (labels := source.labels()) is not None:
+        counts = np.bincount(labels)
+    else:
+        counts = statistics.class_counts(source, label_field)
     names = source.schema.classes
     is_one_hot = statistics.is_one_hot(source.schema.fields[label_field])
     if names and is_one_hot and len(names) != len(counts):

@@ -11,6 +11,7 @@ from data_io.storage import files
 from tests import samples
 from trainer import StorageError
 from trainer.cli.main import main
+from trainer.store import bundles
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.progress import Progress
 
@@ -43,7 +44,8 @@ def names(folder):
 
 
 def save(store, step, keep):
-    store.save(Progress(step, best_step=1), {"weight": np.full(2000, step)}, keep)
+    values = {"model/weight": np.full(2000, step)}
+    store.save(Progress(step, best_step=1), bundles.cut_into_pieces(values, {}), keep)
 
 
 @pytest.mark.parametrize("failures", samples.only_quick([1, 3, 10**6], 3, 10**6))
@@ -59,8 +61,8 @@ def test_a_save_and_its_pruning_lose_neither_the_best_nor_the_newest(bucket, fai
             assert bucket.url in str(error)
             expected = {3, 4}
         end_outage(bucket)
-        assert store.newest().values["weight"][0] in expected
-        assert store.choose("best").values["weight"][0] == 1
+        assert store.newest().values["model/weight"][0] in expected
+        assert store.choose("best").values["model/weight"][0] == 1
     assert store.steps() == [1, 4]
 
 

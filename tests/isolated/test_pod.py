@@ -11,6 +11,7 @@ from tests.stand_ins import pod as stand_in
 from trainer.store.checkpoints import Checkpoints
 
 FLOAT32 = {"Settings.precision": "float32"}
+SHARDED = {"Settings.shard_optimizer": True}
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ def test_a_pod_trains_as_one_cpu_does_and_saves_on_its_coordinator(
     def line(name, **more):
         return tiny_run("arrays.gin", f"{bucket.url}/data", tmp_path / name, **bindings, **more)
 
-    job = on_pod("train", **line("pod", MICROBATCH_SIZE="auto"))
+    job = on_pod("train", **line("pod", MICROBATCH_SIZE="auto", **SHARDED))
     lockstep("train", **line("local"))
     printed = job.ends_with(0)
     assert "4 TPU replicas" in printed

@@ -133,8 +133,8 @@ def test_a_save_and_its_pruning_lose_neither_the_best_nor_the_newest(url, proxy,
         except StorageError:
             expected = {3, 4}
         end_outage(proxy)
-        assert store.newest().values["weight"][0] in expected
-        assert store.choose("best").values["weight"][0] == 1
+        assert store.newest().values["model/weight"][0] in expected
+        assert store.choose("best").values["model/weight"][0] == 1
 
 
 def test_a_run_is_killed_resumes_and_equals_a_local_one(url, shapes, start, lockstep, tmp_path):

@@ -75,16 +75,17 @@ def with_batch_norm(cluster, **settings):
     return assemble(task, sources.Sources(source, source), chosen, cluster)
 
 
-# Within a replica, across the replicas, and summed as integers.
+# Within a replica, across the replicas, summed as integers, and with a sharded optimizer.
 VIRTUAL_BATCHES = [
     {"virtual_batch_size": 2},
     {"virtual_batch_size": 4},
     {"virtual_batch_size": 2, "bitwise": True},
+    {"virtual_batch_size": 2, "shard_optimizer": True},
 ]
 
 
 @pytest.mark.parametrize(
-    "settings", samples.only_quick(VIRTUAL_BATCHES, VIRTUAL_BATCHES[-1]), ids=str
+    "settings", samples.only_quick(VIRTUAL_BATCHES, *VIRTUAL_BATCHES[2:]), ids=str
 )
 def test_the_bridge_accepts_virtual_batches(settings):
     parts = with_batch_norm(tpu.local_cluster(), microbatch_size=2, **settings)
@@ -93,7 +94,7 @@ def test_the_bridge_accepts_virtual_batches(settings):
 
 
 @pytest.mark.parametrize(
-    "settings", samples.only_quick(VIRTUAL_BATCHES, VIRTUAL_BATCHES[-1]), ids=str
+    "settings", samples.only_quick(VIRTUAL_BATCHES, *VIRTUAL_BATCHES[2:]), ids=str
 )
 def test_what_lies_around_the_tpu_programs_gives_the_results_of_other_replicas(settings):
     """The missing kernel is reported before ops are placed, which hides faults of placement."""

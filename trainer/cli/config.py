@@ -31,6 +31,7 @@ class Config(Configuration):
     import_folders: Sequence[str]  # Where the user's modules were found.
     bindings: Sequence[Binding] = ()
     files: Sequence[str] = ()  # Every file that was read.
+    started_at: float | None = None
 
     def task(self) -> Task:
         """Returns a new task, as `run.task` describes it.

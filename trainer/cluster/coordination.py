@@ -130,18 +130,12 @@ class Cluster:
                     yield from _messages_in(received)
 
     @contextlib.contextmanager
-    def in_turn(self, chief_first: bool) -> Iterator[None]:
-        """Makes the workers wait for one another once, around a block that may take hours.
-
-        Args:
-            chief_first: If true, the others start the block only when the chief has finished it.
-                If false, all run it at once and wait at its end.
-        """
-        waits_for_chief = chief_first and not self.is_chief
-        if waits_for_chief:
+    def chief_first(self) -> Iterator[None]:
+        """Lets the others start a block, which may take hours, when the chief has finished it."""
+        if not self.is_chief:
             self.barrier()
         yield
-        if not waits_for_chief:
+        if self.is_chief:
             self.barrier()
 
     def on_this_machine(self) -> contextlib.AbstractContextManager[None]:

@@ -6,25 +6,42 @@ import math
 import os
 import secrets
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from data_io.base import job_workers
 from data_io.base.console import say
 from data_io.base.errors import UserError
-from data_io.storage import cache_folder, files
+from data_io.base.job_workers import JobWorkers
+from data_io.storage import files, locks
 from trainer.cluster.coordination import WORD_BYTES, Cluster
 
 # An NFS client remembers for up to a minute that a file or a folder was absent.
 _SECONDS_TO_APPEAR = 90
 
 
-def sharing_the_cache(cluster: Cluster) -> contextlib.AbstractContextManager[None]:
-    """Returns a context for opening data, which the chief enters first if the cache is remote.
+@contextlib.contextmanager
+def sharing_data_work(cluster: Cluster) -> Iterator[None]:
+    """Within it, the workers share the indexing and the packing of data. All leave it together."""
 
-    A bucket has no lock that would make the other workers wait while one fills the cache.
-    """
-    return cluster.in_turn(chief_first=not files.is_local(cache_folder.cache_root()))
+    def wait_for_all(has_left: bool = False) -> bool:
+        return bool(cluster.exchange([has_left], has_deadline=False).all())
+
+    with job_workers.sharing_with(JobWorkers(cluster.index, cluster.workers, wait_for_all)):
+        yield
+    # A worker whose cache or data is another may wait more often than this one has.
+    while not wait_for_all(has_left=True):
+        pass
+
+
+@contextlib.contextmanager
+def locking(cluster: Cluster, folder: str, refusal: str) -> Iterator[None]:
+    """Keeps other jobs out of the folder, and checks that all workers see the same one."""
+    with locks.locked(folder, refusal) if cluster.is_chief else contextlib.nullcontext():
+        require_shared(cluster, folder)
+        yield
 
 
 def require_shared(cluster: Cluster, folder: str) -> None:
@@ -41,7 +58,7 @@ def require_shared(cluster: Cluster, folder: str) -> None:
         files.remove(chiefs_path)
     if not is_visible.all():
         raise UserError(
-            f"Not every worker sees the chief's files in {folder}. Give all the same model_dir, on "
+            f"Not every worker sees the chief's files in {folder}. Give all the same folder, on "
             "a shared file system or in a bucket."
         )
 

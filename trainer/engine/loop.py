@@ -22,13 +22,14 @@ from trainer.engine.evaluation.eval_step import EvalOutput
 from trainer.engine.hooks.calls import END, EVALUATION, LOOP, SAVE, HookRunner
 from trainer.engine.loop_schedule import LoopSchedule
 from trainer.engine.profiling import Profiler
-from trainer.engine.run_log import RunLog
+from trainer.engine.run_log import LoopSeconds, RunLog
 from trainer.engine.runners import Evaluator, LoopSummary, Trainer
 from trainer.engine.saving import Saver, Snapshot
 from trainer.engine.summation import MAX_BITWISE_GRADIENT
 from trainer.errors import Diverged, Stopped
 from trainer.monitor import Monitor
 from trainer.store.progress import Progress
+from trainer.store.time_spent import Activity
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ class TrainedSteps:
     last_step: int
     metrics: Mapping[str, float]
     summary: LoopSummary
-    seconds: float
+    seconds: LoopSeconds
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -82,8 +83,9 @@ class Loop:
 
                 snapshot = None
                 if self.evaluator and self.progress.needs_evaluation:
-                    snapshot = self.saver.snapshot(self.progress.step)
-                    with self._saving_on_failure(snapshot):
+                    with self.log.spending(Activity.SAVING):
+                        snapshot = self.saver.snapshot(self.progress.step)
+                    with self._saving_on_failure(snapshot), self.log.spending(Activity.EVALUATING):
                         self._evaluate(self.evaluator, stop)
 
                 signal = self._save_if_due(snapshot, stop)
@@ -105,11 +107,19 @@ class Loop:
         steps_done = self.progress.step
         last_step = self.schedule.next_pause(steps_done)
         step_count = last_step - steps_done
-        with self.profiler.around(steps_done + 1, last_step), self.trainer.running(step_count):
+        with (
+            self.profiler.around(steps_done + 1, last_step),
+            self.trainer.running(step_count),
+            self.log.spending(Activity.TRAINING),
+        ):
+            called_at = time.time()  # The clock that the devices read.
             started_at = time.monotonic()
             metrics = self.trainer.train(tf.constant(step_count))
-            seconds = time.monotonic() - started_at
-        return TrainedSteps(last_step, metrics, self.trainer.summary, seconds)
+            total = time.monotonic() - started_at
+        summary = self.trainer.summary
+        before_first_step = min(total, summary.started_at - called_at)
+        seconds = LoopSeconds(total, before_first_step, summary.input_wait_seconds)
+        return TrainedSteps(last_step, metrics, summary, seconds)
 
     def _take_trained_ahead(self) -> TrainedSteps | None:
         future = self._trained_ahead
@@ -145,8 +155,7 @@ class Loop:
         self.progress = dataclasses.replace(progress, needs_evaluation=needs_evaluation)
 
         examples = step_count * self.schedule.settings.global_batch_size
-        input_wait = trained.summary.input_wait_seconds
-        self.log.train(trained.last_step, trained.metrics, examples, trained.seconds, input_wait)
+        self.log.train(trained.last_step, trained.metrics, examples, trained.seconds)
         self._call_hooks(LOOP, trained.metrics)
 
     # Evaluate.
@@ -234,7 +243,8 @@ class Loop:
         is_overdue = self.schedule.is_save_overdue(time.monotonic() - self._latest_save_time)
         signal, is_overdue = self.cluster.exchange([stop.signal, is_overdue]).max(axis=0)
         if self.schedule.is_save_due(self.progress) or is_overdue or signal or self._hook_failure:
-            self.saver.save(self.progress, snapshot)
+            with self.log.spending(Activity.SAVING):
+                self.saver.save(self.progress, snapshot)
             self._call_hooks_after_saving(SAVE, self._latest_metrics)
             self._latest_save_time = time.monotonic()
         return int(signal)
@@ -246,8 +256,9 @@ class Loop:
         raise Stopped(signal)
 
     def _wait_for_the_chief_to_save(self) -> None:
-        self.saver.wait()
-        self.cluster.barrier()
+        with self.log.spending(Activity.SAVING):
+            self.saver.wait()
+            self.cluster.barrier()
 
     def _on_any_worker(self, condition: bool) -> bool:
         return bool(self.cluster.exchange([condition]).any())
@@ -257,7 +268,8 @@ class Loop:
     def _call_hooks(self, kind: str, metrics: Mapping[str, Any]) -> None:
         before = self.progress
         self._latest_metrics = metrics
-        self.progress, failure = self.hooks.call(kind, before, metrics)
+        with self.log.spending(Activity.OTHER):
+            self.progress, failure = self.hooks.call(kind, before, metrics)
         self._hook_failure = self._hook_failure or failure
 
         # A run that a hook stops is evaluated at its last step, like any other.

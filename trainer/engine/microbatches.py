@@ -12,8 +12,11 @@ import tensorflow as tf
 
 from data_io.pipeline import Batch
 from trainer.cluster import replicas
+from trainer.engine import steps
 from trainer.engine.gradients import GradientMethod
 from trainer.engine.loss_reduction import GlobalBatchValues
+from trainer.engine.optim.sharding import NoSharding
+from trainer.engine.state import TrainState
 from trainer.engine.summation import Summands
 from trainer.model.objectives import ResolvedObjective
 
@@ -25,6 +28,7 @@ class ReplicaCall(NamedTuple):
 
     function: Callable[..., Summands]
     args: tuple[Any, ...]
+    is_all_reduced: bool = False  # Whether the function gives the sum over all replicas.
 
 
 class Microbatches:
@@ -37,8 +41,14 @@ class Microbatches:
         count: int,
         xla: bool,
         at_once: int = 1,
+        sharded_state: TrainState | None = None,
     ) -> None:
-        """Of the `count` microbatches, `at_once` may run side by side, which must divide it."""
+        """Of the `count` microbatches, `at_once` may run side by side, which must divide it.
+
+        Given a `sharded_state`, each microbatch is summed over the replicas at once, so that a
+        replica accumulates only its slice of the gradients.
+        """
+        self._sharded_state = sharded_state
         self._at_once = at_once
         self._method = method
         self._network = method.network
@@ -50,7 +60,10 @@ class Microbatches:
         # Replicas cannot exchange values within what XLA compiles, so that takes a separate pass.
         self._accumulates = count > 1 or (xla and self._network.loss_needs_global_batch)
         if self._accumulates:
-            zeros = method.summation.zeros(self._network.trainable)
+            sharding = sharded_state.sharding if sharded_state else NoSharding()
+            weights = self._network.trainable
+            shapes = {name: sharding.slice_shape(weight.shape) for name, weight in weights.items()}
+            zeros = method.summation.zeros(shapes)
             with strategy.scope():
                 self._sums = tf.nest.map_structure(_replica_local_variable, zeros)
 
@@ -82,7 +95,10 @@ class Microbatches:
             values = values._replace(
                 output_gradients=self._microbatch(values.output_gradients, index)
             )
-            return self._add(compute_gradients(self._microbatch(batch, index), values))
+            summands = compute_gradients(self._microbatch(batch, index), values)
+            if self._sharded_state:
+                summands = steps.all_reduce(self._sharded_state, objectives, summands)
+            return self._add(summands)
 
         def accumulate_next(index: tf.Tensor) -> list[tf.Tensor]:
             for _ in range(self._at_once):
@@ -92,7 +108,8 @@ class Microbatches:
             return [index]
 
         tf.while_loop(lambda index: index < self._count, accumulate_next, [tf.constant(0)])
-        return ReplicaCall(functools.partial(self._take_sums, objectives), ())
+        take_sums = functools.partial(self._take_sums, objectives)
+        return ReplicaCall(take_sums, (), is_all_reduced=self._sharded_state is not None)
 
     def _add(self, summands: Summands) -> tf.Tensor:
         """Adds to this replica's own sums, without talking to the other replicas."""

@@ -43,6 +43,7 @@ class LoopSummary(NamedTuple):
     trainer_metrics: dict[str, Any]  # Likewise.
     step_count: Any = 0
     last_step: Any = 0
+    started_at: Any = 0  # In seconds since 1970, once the loop had been traced.
     input_wait_seconds: Any = 0
     # The first step at which each was NaN or infinite, or 0 if there was none.
     first_nonfinite_loss_step: Any = 0
@@ -89,8 +90,11 @@ class Trainer(orbit.StandardTrainer):
             task, state.network, global_batch_size, state.loss_scale, layout, microbatch_count
         )
         self._summation = method.summation
+        # A TPU sums and updates in one program, which XLA can then overlap and shard.
+        is_on_tpu = isinstance(state.strategy, tf.distribute.TPUStrategy)
+        sharded_state = state if state.sharding.is_sharded and not is_on_tpu else None
         self._microbatches = Microbatches(
-            method, state.strategy, microbatch_count, xla, microbatches_at_once
+            method, state.strategy, microbatch_count, xla, microbatches_at_once, sharded_state
         )
 
         self._clock = InputClock(state.strategy)
@@ -134,8 +138,13 @@ class Trainer(orbit.StandardTrainer):
         self, objectives: Sequence[ResolvedObjective], gradient_call: ReplicaCall
     ) -> Callable[..., steps.StepResult]:
         def replica_step(*args: Any) -> steps.StepResult:
-            forward_and_backward = functools.partial(gradient_call.function, *args)
-            return steps.train_step(self._state, objectives, forward_and_backward, self._summation)
+            return steps.train_step(
+                self._state,
+                objectives,
+                functools.partial(gradient_call.function, *args),
+                self._summation,
+                gradient_call.is_all_reduced,
+            )
 
         return replica_step
 
@@ -160,6 +169,7 @@ class Trainer(orbit.StandardTrainer):
         train_step = with_autograph(self.train_step)  # A subclass may need it.
 
         def train_loop(iterator: Any, step_count: tf.Tensor) -> tf.Tensor:
+            started_at = tf.timestamp()
             self._clock.reset()
             for total in (self._sums, self._first_nonfinite_steps):
                 total.assign(tf.zeros_like(total))
@@ -171,7 +181,7 @@ class Trainer(orbit.StandardTrainer):
 
             tf.while_loop(lambda index: index < step_count, loop_body, [tf.zeros_like(step_count)])
             self._state.synchronize_statistics()
-            packed_summary = self._pack_summary(step_count)
+            packed_summary = self._pack_summary(step_count, started_at)
             self._packed_summary.assign(packed_summary)
             # Orbit drops this result. But Grappler skips some optimisations for a function that
             # returns nothing, and the last bits of a run would then differ.
@@ -180,7 +190,7 @@ class Trainer(orbit.StandardTrainer):
         loop = on_devices(self._strategy, train_loop, autograph=False)
         return deterministic(self._state.network.is_bitwise)(loop)
 
-    def _pack_summary(self, step_count: tf.Tensor) -> tf.Tensor:
+    def _pack_summary(self, step_count: tf.Tensor, started_at: tf.Tensor) -> tf.Tensor:
         metrics, trainer_metrics = scores.unpack(self._sums.read_value(), self._summed_structure)
         loss_step, gradient_step = tf.unstack(self._first_nonfinite_steps.read_value())
         summary = LoopSummary(
@@ -188,6 +198,7 @@ class Trainer(orbit.StandardTrainer):
             trainer_metrics=trainer_metrics,
             step_count=step_count,
             last_step=self._last_step,
+            started_at=started_at,
             input_wait_seconds=self._clock.seconds_waited(),
             first_nonfinite_loss_step=loss_step,
             first_nonfinite_gradient_step=gradient_step,

@@ -4,6 +4,7 @@ One is written at a time, and never one with a value that is not finite. Until a
 whole, the one before it stands.
 """
 
+import base64
 import contextlib
 import dataclasses
 import functools
@@ -15,6 +16,8 @@ import numpy as np
 
 from data_io.base.console import say
 from data_io.base.errors import StorageError
+from data_io.storage import files
+from trainer.cluster import workers
 from trainer.cluster.coordination import Cluster
 from trainer.engine import background
 from trainer.engine.input.resumable_iterator import ResumableIterator
@@ -22,23 +25,29 @@ from trainer.engine.run_log import RunLog
 from trainer.engine.state import TrainState
 from trainer.errors import Diverged
 from trainer.model.reference_outputs import ModelProbe, ReferenceOutputs
+from trainer.store import bundles
+from trainer.store.bundles import Block, Piece, Region
 from trainer.store.checkpoints import AVERAGES, REFERENCE_OUTPUTS, WEIGHTS, Checkpoints, Values
 from trainer.store.iterator_states import IteratorState, IteratorStates
 from trainer.store.progress import Progress
+from trainer.store.time_spent import Activity
+
+_MAX_BYTES_PROBED_LATER = 256 << 20  # It takes another copy of the weights.
 
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
     """The state after one step. Later steps leave it as it is."""
 
-    values: Values
+    pieces: list[Piece]  # Those that the chief is to write.
+    written_indexes: list[bytes]  # Of the pieces that hold sharded workers' slices.
     get_reference_outputs: Callable[[], ReferenceOutputs]
     iterator_state: IteratorState | None
 
 
 @dataclasses.dataclass
 class Saver:
-    """The chief writes the checkpoint, and each worker the state of its own iterator."""
+    """The chief writes the checkpoint, and each worker its slices and its iterator's state."""
 
     state: TrainState
     model_dir: str
@@ -50,28 +59,24 @@ class Saver:
     _writing: Future[None] | None = None
 
     def snapshot(self, step: int) -> Snapshot:
-        """Takes the present state, which is that after `step`.
+        """Takes the present state, which is that after `step`. Every worker must call this.
 
         Raises:
             Diverged: If a variable that training changes is not finite.
         """
         values = self.state.values()
         changing_names = values.keys() - self.state.constant_names  # A mask may hold infinities.
-        if not all(np.isfinite(values[name]).all() for name in changing_names):
+        is_finite = all(_is_finite(values[name]) for name in changing_names)
+        if not self.cluster.exchange([is_finite]).all():
             raise self.diverged(f"The weights are not finite after step {step}", step)
         iterator_state = self.iterator.state() if self.iterator else None
+        get_reference_outputs = self._reference_outputs(values, step)
 
-        if self.cluster.device == "CPU" and self.cluster.replicas == 1:
-            # Here a forward pass takes longer than the rest of a save, so it is left for later.
-            weights = {
-                name: values.get(AVERAGES + name, values[WEIGHTS + name])
-                for name in self.state.network.variables
-            }
-            compute = functools.partial(self._detached_probe, weights, step)
-            return Snapshot(values, compute, iterator_state)
-        with self.state.averaged():
-            reference_outputs = self.probe.compute()
-        return Snapshot(values, lambda: reference_outputs, iterator_state)
+        regions = self.state.regions if self.cluster.workers > 1 else {}
+        own_slices = {name: values.pop(name) for name in regions}
+        pieces = bundles.cut_into_pieces(values, {})
+        indexes = self._write_own_slices(step, own_slices, len(pieces)) if own_slices else []
+        return Snapshot(pieces, indexes, get_reference_outputs, iterator_state)
 
     def save(self, progress: Progress, snapshot: Snapshot | None = None) -> None:
         """Begins to save `snapshot`, or the present state. `wait` raises any failure."""
@@ -92,7 +97,8 @@ class Saver:
         writing = self._writing
         self._writing = None
         if writing:
-            writing.result()
+            with self.log.spending(Activity.SAVING):
+                writing.result()
 
     def raise_if_failed(self) -> None:
         """Raises the failure of a save that has ended, without waiting for one that has not."""
@@ -125,6 +131,41 @@ class Saver:
             f"--step={step}"
         )
 
+    def _reference_outputs(self, values: Values, step: int) -> Callable[[], ReferenceOutputs]:
+        weights = {
+            name: values.get(AVERAGES + name, values[WEIGHTS + name])
+            for name in self.state.network.variables
+        }
+        is_small = sum(weight.nbytes for weight in weights.values()) <= _MAX_BYTES_PROBED_LATER
+        if self.cluster.device == "CPU" and self.cluster.replicas == 1 and is_small:
+            # Here a forward pass takes longer than the rest of a save, so it is left for later.
+            return functools.partial(self._detached_probe, weights, step)
+        with self.state.averaged():
+            reference_outputs = self.probe.compute()
+        return lambda: reference_outputs
+
+    def _write_own_slices(self, step: int, slices: Values, chiefs_piece_count: int) -> list[bytes]:
+        """All workers write at once, and now, since they cannot talk while the devices train.
+
+        Returns the indexes of all of their pieces. These count for nothing until the chief saves.
+        """
+        cluster = self.cluster
+        store = Checkpoints(self.model_dir)
+        self.wait()
+        if cluster.is_chief:
+            store.remove_unfinished()
+        is_saved = cluster.is_chief and step in store.steps()  # The run resumed here.
+        pieces = bundles.cut_into_pieces(slices, self.state.regions)
+        counts, is_saved = cluster.exchange([len(pieces), is_saved], has_deadline=False).T
+        if is_saved.any():
+            return []
+        first_number = chiefs_piece_count + counts[: cluster.index].sum()
+        indexes = store.write_pieces(step, pieces, first_number, chiefs_piece_count + counts.sum())
+        files.sync(store.folder)
+        cluster.barrier()
+        by_worker = workers.from_all(cluster, [base64.b64encode(each).decode() for each in indexes])
+        return [base64.b64decode(index) for indexes in by_worker for index in indexes]
+
     @functools.cached_property
     def _detached_probe(self) -> Callable[[Values, int], ReferenceOutputs]:
         return self.probe.detached()
@@ -140,9 +181,17 @@ class Saver:
 
     def _write_checkpoint(self, progress: Progress, snapshot: Snapshot) -> None:
         with self.cluster.on_this_machine():
-            values = dict(snapshot.values)
-            for name, outputs in snapshot.get_reference_outputs().items():
-                values[REFERENCE_OUTPUTS + name] = outputs
+            reference_outputs = [
+                Block(REFERENCE_OUTPUTS + name, Region.whole(outputs.shape), outputs)
+                for name, outputs in snapshot.get_reference_outputs().items()
+            ]
+            first, *others = snapshot.pieces
+            pieces = [first + reference_outputs, *others]
             self.log.try_flush()  # First, or a kill would leave a checkpoint ahead of the log.
-            Checkpoints(self.model_dir).save(progress, values, self.keep)
+            Checkpoints(self.model_dir).save(progress, pieces, self.keep, snapshot.written_indexes)
             self.log.try_flush()  # This does nothing unless the first failed.
+
+
+def _is_finite(values: np.ndarray) -> bool:
+    """A NaN or an infinity shows in the extremes, which take no array of the same size to find."""
+    return bool(np.isfinite(values.min(initial=0)) and np.isfinite(values.max(initial=0)))

@@ -6,6 +6,7 @@ Graph code must read and write them inside `strategy.run`, as a TPU's variables 
 import contextlib
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -15,9 +16,11 @@ from trainer.cluster import replicas
 from trainer.engine.optim import groups
 from trainer.engine.optim.averages import TaskAverages, WeightAverages
 from trainer.engine.optim.loss_scale import DynamicLossScale, LossScale
+from trainer.engine.optim.sharding import NoSharding, Sharding, SlicedVariable
 from trainer.engine.optim.updates import RateAdjustment, Updater
 from trainer.model.network import Network
 from trainer.settings import Optimization
+from trainer.store.bundles import Region
 from trainer.store.checkpoints import AVERAGES, WEIGHTS
 
 
@@ -29,6 +32,7 @@ class TrainState:
         updaters: The optimizer of each objective, by the objective's name.
         loss_scale: The dynamic loss scale under float16, and otherwise one that does nothing.
         averages: The moving averages of the weights, for `Optimization.ema_decay`.
+        sharding: Which part of the optimizers' state and of the averages each replica holds.
     """
 
     def __init__(
@@ -39,6 +43,7 @@ class TrainState:
         total_steps: int,
         optimization_by_objective: Mapping[str, Optimization] | None = None,
         passes_slices_unchanged: bool = False,
+        shard_optimizer: bool = False,
     ) -> None:
         """Creates the optimizers' variables, and starts the averages at the network's weights.
 
@@ -49,6 +54,14 @@ class TrainState:
         self.strategy = strategy
         self.step = network.step
         options = _options_by_objective(network, optimization, optimization_by_objective or {})
+        is_sharded = shard_optimizer and strategy.num_replicas_in_sync > 1
+        if is_sharded and passes_slices_unchanged:
+            raise UserError(
+                "With one virtual batch, this model's optimizer gets an embedding's gradient as "
+                "sparse rows, which cannot be sliced. Set a smaller VIRTUAL_BATCH_SIZE, or drop "
+                "Settings.shard_optimizer."
+            )
+        self.sharding = Sharding(strategy) if is_sharded else NoSharding()
         with strategy.scope():
             self.updaters = {
                 objective.name: Updater(
@@ -56,19 +69,21 @@ class TrainState:
                     network,
                     options[objective.name],
                     total_steps,
+                    self.sharding,
                     passes_slices_unchanged,
                 )
                 for objective in network.objectives
             }
             self.loss_scale = LossScale()
             if network.precision == "float16":
-                self.loss_scale = DynamicLossScale(strategy, len(network.update_groups))
-            self.averages = WeightAverages(network, strategy, options)
+                updates_per_step = len(network.update_groups)
+                self.loss_scale = DynamicLossScale(strategy, updates_per_step, self.sharding)
+            self.averages = WeightAverages(network, strategy, options, self.sharding)
         self._task_averages = TaskAverages(network, strategy, total_steps)
 
-    def variables(self) -> dict[str, tf.Variable]:
-        """Every variable, by its name in a checkpoint."""
-        named = {"step": self.step}
+    def variables(self) -> dict[str, Any]:
+        """Every variable, by its name in a checkpoint. A sharded one is a `SlicedVariable`."""
+        named: dict[str, Any] = {"step": self.step}
         named |= {WEIGHTS + name: variable for name, variable in self.network.variables.items()}
         named |= {AVERAGES + name: variable for name, variable in self.averages.variables.items()}
         for updater in self.updaters.values():
@@ -80,9 +95,21 @@ class TrainState:
 
         On a CPU nothing is copied yet: TensorFlow copies a shared buffer before it writes to it.
         """
+
+        def value_of(variable: Any) -> np.ndarray:
+            if isinstance(variable, SlicedVariable):
+                return variable.numpy()
+            return np.asarray(self.strategy.experimental_local_results(variable)[0].value())
+
+        return {name: value_of(variable) for name, variable in self.variables().items()}
+
+    @functools.cached_property
+    def regions(self) -> dict[str, Region]:
+        """For each of the `variables` that is sharded, the part of it that this worker holds."""
         return {
-            name: np.asarray(self.strategy.experimental_local_results(variable)[0].value())
+            name: variable.region
             for name, variable in self.variables().items()
+            if isinstance(variable, SlicedVariable)
         }
 
     @functools.cached_property
@@ -109,14 +136,9 @@ class TrainState:
 
     def advance(self) -> None:
         """Ends a step: updates the averages, and counts it. Call it within `strategy.run`."""
-
-        def across_replicas(_: tf.distribute.Strategy) -> None:
-            self.averages.update_weights()
-            self.step.assign_add(1)
-
         self._task_averages.update()
-        self.averages.update_statistics()
-        tf.distribute.get_replica_context().merge_call(across_replicas)
+        self.averages.update()
+        tf.distribute.get_replica_context().merge_call(lambda _: self.step.assign_add(1))
 
     def synchronize_statistics(self) -> None:
         """Sets each per-replica variable, such as BatchNorm's statistics, to the replicas' mean.

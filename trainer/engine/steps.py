@@ -33,6 +33,7 @@ def train_step(
     objectives: Sequence[ResolvedObjective],
     forward_and_backward: Callable[[], Summands],
     summation: Summation,
+    is_all_reduced: bool = False,
 ) -> StepResult:
     """Trains the variables of `objectives` on one global batch.
 
@@ -43,18 +44,17 @@ def train_step(
         forward_and_backward: Gives this replica's contribution to the gradients and the metrics.
             It is a `GradientMethod`'s `compute_gradients`, summed over any microbatches.
         summation: What has encoded that contribution.
+        is_all_reduced: Whether each microbatch has been through `all_reduce` already.
     """
     updaters = [state.updaters[objective.name] for objective in objectives]
 
     # Forward, loss and backward.
-    gradients, others = forward_and_backward()
+    summands = forward_and_backward()
 
     # All-reduce. Each contribution is already divided by the global batch size, so this is a sum.
-    for updater in updaters:
-        gradients = gradients | updater.prepare_for_all_reduce(gradients)
-    # A list keeps the layers' order for packing, where a dict would be sorted by name.
-    *sums, others = replicas.all_reduce_sum([*gradients.values(), others])
-    total = summation.decode(Summands(dict(zip(gradients, sums, strict=True)), others))
+    if not is_all_reduced:
+        summands = all_reduce(state, objectives, summands)
+    total = summation.decode(summands)
 
     # Statistics such as BatchNorm's become the mean of those that the virtual batches gave.
     replicas.assign(summation.statistics, total.statistics)
@@ -77,3 +77,16 @@ def train_step(
     with tf.control_dependencies(tf.nest.flatten((total.metrics, trainer_metrics))):
         steps_done = tf.identity(state.step.read_value())
     return StepResult(total.metrics, trainer_metrics, steps_done)
+
+
+def all_reduce(
+    state: TrainState, objectives: Sequence[ResolvedObjective], summands: Summands
+) -> Summands:
+    """Sums over the replicas. With a sharded optimizer, each keeps its slice of the gradients."""
+    gradients, others = summands
+    for objective in objectives:
+        gradients = gradients | state.updaters[objective.name].prepare_for_all_reduce(gradients)
+    # A list keeps the layers' order for packing, where a dict would be sorted by name.
+    *sums, others = replicas.all_reduce_sum([*gradients.values(), others])
+    slices = map(state.sharding.own_slice, sums)
+    return Summands(dict(zip(gradients, slices, strict=True)), others)

@@ -4,7 +4,7 @@ A sum of floats depends on its order, and so on the topology. `Settings.bitwise`
 each virtual batch's contribution into fixed-point integers, whose sum is the same in any order.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -61,12 +61,14 @@ class Summation:
         """
         self._metric_structure = network.info.training_metrics
         self._copies = copies
+        self._dtypes = {name: weight.dtype for name, weight in network.trainable.items()}
         self.statistics = [] if is_single_microbatch else list(network.statistics)
         metric_count = len(tf.nest.flatten(self._metric_structure))
         self._sizes = [metric_count, *(each.shape.num_elements() for each in self.statistics)]
 
-    def zeros(self, weights: Mapping[str, tf.Variable]) -> Summands:
-        gradients = {name: tf.zeros(weight.shape, weight.dtype) for name, weight in weights.items()}
+    def zeros(self, shapes: Mapping[str, Sequence[int]]) -> Summands:
+        """An empty sum, whose gradients have these shapes."""
+        gradients = {name: tf.zeros(shape, self._dtypes[name]) for name, shape in shapes.items()}
         return Summands(gradients, tf.zeros([sum(self._sizes)]))
 
     def encode(self, contribution: Contribution) -> Summands:
@@ -108,15 +110,14 @@ class FixedPointSummation(Summation):
 
     def __init__(self, network: Network, loss_scale: LossScale, layout: BatchLayout) -> None:
         super().__init__(network, layout.copies)
-        self._dtypes = {name: weight.dtype for name, weight in network.trainable.items()}
         self._loss_scale = loss_scale
         self._limit = MAX_BITWISE_GRADIENT / layout.count
         # Of replicas that repeat each other's gradients, only one adds them, lest the sum overflow.
         groups = [layout.group_of(replica) for replica in range(layout.replicas)]
         self._weights_by_replica = [float(groups.index(g) == n) for n, g in enumerate(groups)]
 
-    def zeros(self, weights: Mapping[str, tf.Variable]) -> Summands:
-        gradients = {name: tf.zeros(weight.shape, tf.int64) for name, weight in weights.items()}
+    def zeros(self, shapes: Mapping[str, Sequence[int]]) -> Summands:
+        gradients = {name: tf.zeros(shape, tf.int64) for name, shape in shapes.items()}
         return Summands(gradients, _to_digits(tf.zeros([sum(self._sizes) + 1])))
 
     def encode(self, contribution: Contribution) -> Summands:

@@ -73,6 +73,24 @@ def excludes_other_variables(optimizer: Any, variables: Sequence[Any]) -> bool:
     return bool(excluded) and not excluded <= set(map(optimizer._var_key, variables))
 
 
+def move_decay_exclusions(optimizer: Any, replacements: Sequence[tuple[Any, Any]]) -> None:
+    """For each (variable, replacement), excludes the second from decay if the first is."""
+    if not isinstance(optimizer, keras.Optimizer | tf_keras.optimizers.Optimizer):
+        return
+    if excluded := vars(optimizer).get(_EXCLUDED_VARIABLES):
+        key = optimizer._var_key
+        moved = [key(new) for old, new in replacements if key(old) in excluded]
+        vars(optimizer)[_EXCLUDED_VARIABLES] = {*excluded, *moved}
+
+
+def keras_variable_like(weight: keras.Variable, value: tf.Tensor) -> keras.Variable:
+    """A variable with the weight's name and path, after which an optimizer names its own."""
+    variable = keras.Variable(value, name=weight.name)
+    variable._path = weight.path
+    variable.overwrite_with_gradient = weight.overwrite_with_gradient
+    return variable
+
+
 def use_fused_kernel(optimizer: Any) -> None:
     """Has Keras 3's own Adam or AdamW update each variable in one pass, and not in a dozen ops."""
     if type(optimizer) not in (keras.optimizers.Adam, keras.optimizers.AdamW) or optimizer.amsgrad:

@@ -130,6 +130,40 @@ def watching_ops(replace: Callable[[tf.Operation], Sequence[tf.Tensor] | None]) 
 
 
 @contextlib.contextmanager
+def updating_within_replicas(
+    strategy: tf.distribute.Strategy, replace: Callable[[tf.Operation], Sequence[tf.Tensor] | None]
+) -> Iterator[None]:
+    """Like `watching_ops`, also for an optimizer's updates, so that `replace` may all-reduce.
+
+    A strategy would trace those for one device after another, where no replica can wait for others.
+    """
+
+    def update(
+        original: Any,
+        extended: Any,
+        variable: Any,
+        function: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+        group: bool = True,
+    ) -> Any:
+        def watched_update(*args: Any) -> None:
+            with watching_ops(replace):
+                function(variable, *args, **(kwargs or {}))
+
+        if variable.aggregation != tf.VariableAggregation.NONE:  # Such as the count of iterations.
+            return original(extended, variable, function, args, kwargs, group)
+        if tf.distribute.in_cross_replica_context():
+            extended.call_for_each_replica(watched_update, args)
+        else:
+            function(variable, *args, **(kwargs or {}))
+        return []
+
+    with watching_ops(replace), patched(type(strategy.extended), "update", update):
+        yield
+
+
+@contextlib.contextmanager
 def recording_calls() -> Iterator[list[Any]]:
     """Yields a list that gains each concrete function as it is first run."""
     functions: list[Any] = []

@@ -105,7 +105,7 @@ def writes(ops: Iterable[tf.Operation]) -> Iterator[tuple[tf.Operation, tf.Tenso
     """Each op that changes a variable, itself or in a branch or a loop, and that one's handle."""
     for op in ops:
         for tensor in written_handles(op):
-            for handle in _eager_sources(tensor):
+            for handle in eager_sources(tensor):
                 yield op, handle
 
 
@@ -121,7 +121,7 @@ def written_handles(op: tf.Operation) -> list[tf.Tensor]:
     ]
 
 
-def _eager_sources(tensor: tf.Tensor) -> Iterator[tf.Tensor]:
+def eager_sources(tensor: tf.Tensor) -> Iterator[tf.Tensor]:
     """The tensors from outside all graphs that `tensor` is computed from."""
     if not tf.is_symbolic_tensor(tensor):
         yield tensor
@@ -129,7 +129,7 @@ def _eager_sources(tensor: tf.Tensor) -> Iterator[tf.Tensor]:
     ops = ancestors([tensor])
     for outer, inner in tensor.graph.captures:
         if inner.op in ops:
-            yield from _eager_sources(outer)
+            yield from eager_sources(outer)
 
 
 def loop_counters(outermost: tf.Graph) -> list[tf.Tensor]:

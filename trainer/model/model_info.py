@@ -1,7 +1,7 @@
 """What a run logs and records about its model: the names of its metrics, and its identity."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -10,7 +10,7 @@ from data_io.base.errors import UserError
 from data_io.base.json_values import json_round_trip
 from data_io.pipeline import Batch
 from tasks.base import Task
-from trainer.model import graphs, lookup_tables, tracing
+from trainer.model import flops, graphs, lookup_tables, tracing
 from trainer.model.building import BuiltModel
 from trainer.model.scores import Scores
 from trainer.model.trace_facts import Trace
@@ -35,6 +35,7 @@ class ModelInfo:
     output_spec: Any  # In training, with None for the batch size. None for an adapter's model.
     unseeded_random_ops: list[str]  # Types of ops whose state no checkpoint holds.
     untracked_variables: Sequence[str]  # Trainable ones that the run's rules leave out.
+    flops_per_example: float | None  # In training. None if the trace does not show it.
 
 
 def task_identity(task: Task) -> dict[str, Any]:
@@ -43,7 +44,11 @@ def task_identity(task: Task) -> dict[str, Any]:
 
 
 def describe_model(
-    built: BuiltModel, spec: Batch, trace: Trace, untracked_variables: Sequence[str]
+    built: BuiltModel,
+    spec: Batch,
+    trace: Trace,
+    trainable: Iterable[tf.Variable],
+    untracked_variables: Sequence[str],
 ) -> ModelInfo:
     """Describes a model by the trace of its training.
 
@@ -71,7 +76,20 @@ def describe_model(
         output_spec=None if built.adapter else _output_spec(trace),
         unseeded_random_ops=graphs.unseeded_random_ops(trace.function),
         untracked_variables=untracked_variables,
+        flops_per_example=_flops_per_example(built, trace, trainable),
     )
+
+
+def _flops_per_example(
+    built: BuiltModel, trace: Trace, trainable: Iterable[tf.Variable]
+) -> float | None:
+    results = [trace.task_loss, *trace.model_losses]
+    if built.adapter:  # Its trace has the backward pass already.
+        gradients = [gradient for gradient, _ in trace.outputs.gradients]
+        results += tf.nest.flatten(gradients, expand_composites=True)
+        trainable = ()
+    total = flops.count_flops(results, trainable)
+    return None if total is None else total / trace.batch_size
 
 
 def _training_metrics(scores: Scores) -> dict[str, Any]:

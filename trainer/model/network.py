@@ -184,7 +184,7 @@ def trace_network(
         has_weighted_terms=bool(trace.scores.weighted_terms),
         training_facts=trace.facts,
         inference_facts=inference_facts,
-        info=describe_model(built, spec, trace, accounted.untracked_names),
+        info=describe_model(built, spec, trace, trainable.values(), accounted.untracked_names),
     )
 
 

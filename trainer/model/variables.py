@@ -71,6 +71,24 @@ def recording_creations() -> Iterator[list[tf.Variable]]:
         yield created
 
 
+@contextlib.contextmanager
+def recording_colocations() -> Iterator[dict[int, int]]:
+    """Yields the `identity` of each new variable's primary, by its own.
+
+    An optimizer colocates each of its slots with the weight that the slot belongs to.
+    """
+    primaries: dict[int, int] = {}
+
+    def create_and_record(create: Any, **options: Any) -> tf.Variable:
+        variable = create(**options)
+        if (primary := options.get("colocate_with")) is not None:
+            primaries[identity(variable)] = identity(primary)
+        return variable
+
+    with tf.variable_creator_scope(create_and_record):
+        yield primaries
+
+
 def in_order_of_creation(
     named: Mapping[str, tf.Variable], created: Sequence[tf.Variable]
 ) -> dict[str, tf.Variable]:

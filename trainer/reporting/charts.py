@@ -12,12 +12,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from data_io.base.splits import TRAIN, VALIDATION
+from trainer.metric_values import TIMING_NAMES
 
 Points = list[tuple[float, float]]  # The (step, value) pairs of one curve.
 
 _MAX_POINTS = 1000  # More than this are thinned.
 _MAX_POINTS_WITH_MARKERS = 30
-_METRICS_SHOWN_LAST = ("gradient_norm", "learning_rate", "examples_per_second", "input_wait")
+_METRICS_SHOWN_LAST = ("gradient_norm", "learning_rate", *TIMING_NAMES)
+_METRICS_NOT_SHOWN = ("training_seconds",)
 
 # The colours are those of templates/report.css.
 _SPLIT_COLOURS = {TRAIN: "#2563c9", VALIDATION: "#c2500a"}
@@ -60,7 +62,7 @@ def points_by_metric(
     points: dict[str, dict[str, Points]] = {}
     for line in lines:
         for name, value in line.items():
-            if isinstance(value, float) and math.isfinite(value):
+            if isinstance(value, float) and math.isfinite(value) and name not in _METRICS_NOT_SHOWN:
                 points_by_split = points.setdefault(name, {})
                 points_by_split.setdefault(line["split"], []).append((line["step"], value))
 

@@ -1,5 +1,6 @@
 """The chief's log, which sends each result to metrics.jsonl, to TensorBoard and to the console."""
 
+import contextlib
 import json
 import math
 import os
@@ -7,25 +8,43 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from data_io.base.console import say
-from data_io.base.errors import StorageError
+from data_io.base.errors import StorageError, UserError
 from data_io.base.splits import TRAIN, VALIDATION
 from data_io.storage import files
 from trainer.engine import background
-from trainer.engine.run_log import RunLog
+from trainer.engine.run_log import LoopSeconds, RunLog
 from trainer.metric_values import prefix_reserved_names, to_strict_json
 from trainer.reporting import events
+from trainer.reporting.goodput import Stopwatch, goodput
 from trainer.reporting.journal import Journal
 from trainer.reporting.progress import ProgressDisplay
-from trainer.store.metrics import HOOKS, METRICS, text_up_to
+from trainer.store import time_spent
+from trainer.store.metrics import HOOKS, METRICS, read_lines, text_up_to
+from trainer.store.time_spent import Activity
 
 HIGH_INPUT_WAIT = 0.25  # As a fraction of training time.
 _SECONDS_BEFORE_ADVICE = 10
 _SECONDS_BETWEEN_UPLOADS = 60  # A bucket takes the whole log each time.
+
+
+class Arithmetic(NamedTuple):
+    """Each is None if it is not known."""
+
+    flops_per_example: float | None
+    peak_flops_per_second: float | None
+
+    def rates(self, examples_per_second: float) -> dict[str, float]:
+        if not self.flops_per_example:
+            return {}
+        rate = self.flops_per_example * examples_per_second
+        if not self.peak_flops_per_second:
+            return {"flops_per_second": rate}
+        return {"flops_per_second": rate, "flops_utilization": rate / self.peak_flops_per_second}
 
 
 class ChiefLog(RunLog):
@@ -37,7 +56,9 @@ class ChiefLog(RunLog):
         start: int,
         total_steps: int,
         global_batch: int,
-        needs_evaluation: bool = False,
+        needs_evaluation: bool,
+        started_at: float,
+        arithmetic: Arithmetic,
     ) -> None:
         """Opens the log, and drops its lines after `start`, since those steps will run again.
 
@@ -47,12 +68,20 @@ class ChiefLog(RunLog):
             total_steps: The step at which it will end.
             global_batch: The number of examples in a step.
             needs_evaluation: Whether the evaluation at `start` is still to be done.
+            started_at: When this start began, by `time.monotonic`.
+            arithmetic: What the rates of floating-point operations are worked out from.
         """
+        self._model_dir = model_dir
         self._start = start
+        self._arithmetic = arithmetic
         self._global_batch = global_batch
         kept_lines = text_up_to(model_dir, start, needs_evaluation)
         self._metrics_file = Journal(os.path.join(model_dir, METRICS), kept_lines)
         self._metrics_file.write()
+        loops = [line for line in read_lines(model_dir) if line["split"] == TRAIN]
+        kept_seconds = loops[-1].get("training_seconds", 0.0) if loops else 0.0
+        self._stopwatch = Stopwatch(model_dir, started_at, kept_seconds)
+        self._is_first_loop = True
         self._tensorboard_folder = os.path.join(model_dir, "tensorboard")
         self._event_files = {split: self._new_event_file(split) for split in (TRAIN, VALIDATION)}
         self._display = ProgressDisplay(start, total_steps)
@@ -63,21 +92,36 @@ class ChiefLog(RunLog):
         self._is_failing = False
         self._write_lock = threading.Lock()  # Saves flush the log from a thread of their own.
         self._background_write: Future[None] | None = None
+        self._is_closed = threading.Event()
+        self._storing_times = background.start(self._store_times_until_closed)
+
+    def spending(self, activity: Activity) -> contextlib.AbstractContextManager[None]:
+        return self._stopwatch.spending(activity)
 
     def train(
-        self, step: int, metrics: Mapping[str, float], examples: int, seconds: float, waited: float
+        self, step: int, metrics: Mapping[str, float], examples: int, seconds: LoopSeconds
     ) -> None:
-        """Logs a training loop that took `seconds`, of which it `waited` some for its input."""
-        examples_per_second = examples / seconds
+        """Logs a training loop."""
+        self._stopwatch.rebook(seconds.input_wait, Activity.INPUT)
+        if self._is_first_loop:  # It includes tracing, and filling the input's buffers.
+            self._is_first_loop = False
+            self._stopwatch.rebook(seconds.before_first_step, Activity.STARTING)
+        else:
+            self._input_wait_advisor.add_loop(seconds.total, seconds.input_wait)
+
+        examples_per_second = examples / seconds.total
+        seconds_by_activity = self._stopwatch.seconds()
         line = {
             **metrics,
             "examples": step * self._global_batch,
             "examples_per_second": examples_per_second,
-            "input_wait": min(1.0, waited / seconds),
+            "input_wait": min(1.0, seconds.input_wait / seconds.total),
+            **self._arithmetic.rates(examples_per_second),
+            "goodput": goodput(seconds_by_activity),
+            "training_seconds": seconds_by_activity[Activity.TRAINING],
         }
         self._add_line(step, TRAIN, line)
         self._display.train(step, metrics, examples_per_second, self._global_batch)
-        self._input_wait_advisor.add_loop(seconds, waited)
 
     def validation(self, step: int, metrics: Mapping[str, Any], is_best: bool) -> None:
         """Logs an evaluation."""
@@ -99,6 +143,7 @@ class ChiefLog(RunLog):
     def flush(self) -> None:
         """Returns once every line is safely stored, or raises StorageError."""
         self._write_files()
+        self._store_times()
         files.sync(self._metrics_file.path)
 
     def try_flush(self) -> None:
@@ -108,6 +153,8 @@ class ChiefLog(RunLog):
     def close(self) -> None:
         """Removes the progress bar, and stores what it can of the remaining lines."""
         self._display.close()
+        self._is_closed.set()
+        self._storing_times.result()
         if self._background_write:
             self._background_write.result()
         self.try_flush()
@@ -134,6 +181,16 @@ class ChiefLog(RunLog):
             for journal in journals:
                 journal.write()
 
+    def _store_times(self) -> None:
+        with self._write_lock:
+            time_spent.save(self._model_dir, self._stopwatch.seconds())
+
+    def _store_times_until_closed(self) -> None:
+        """After a kill, this is what shows how long the start had lasted."""
+        while not self._is_closed.wait(max(1, self._seconds_between_writes)):
+            with contextlib.suppress(UserError, OSError):  # The log's own writes report that.
+                self._store_times()
+
     def _tolerating_failure(self, write: Callable[[], None]) -> None:
         """Calls `write`. If it fails, training goes on and the lines wait for the next attempt."""
         try:
@@ -151,15 +208,11 @@ class _InputWaitAdvisor:
     """Tells the user, once, if the run spends much of its time waiting for input."""
 
     def __init__(self) -> None:
-        self._is_first_loop = True
         self._has_advised = False
         self._total_seconds = 0.0
         self._waited_seconds = 0.0
 
     def add_loop(self, seconds: float, waited: float) -> None:
-        if self._is_first_loop:  # It includes tracing and filling the buffers.
-            self._is_first_loop = False
-            return
         self._total_seconds += seconds
         self._waited_seconds += waited
         if self._has_advised or self._total_seconds <= _SECONDS_BEFORE_ADVICE:

@@ -8,16 +8,20 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from matplotlib.ticker import EngFormatter
+
 from data_io.base.splits import TRAIN, VALIDATION
 from data_io.storage import files
 from tasks.exhibits import Exhibit, Table
 from trainer.monitor import Monitor
 from trainer.reporting import charts, pages
+from trainer.reporting.goodput import goodput
 from trainer.reporting.log import HIGH_INPUT_WAIT
-from trainer.store import history, run_folder
+from trainer.store import history, run_folder, time_spent
 from trainer.store.history import Period
 from trainer.store.metrics import read_lines
 from trainer.store.record import RunRecord
+from trainer.store.time_spent import Activity
 
 _Line = Mapping[str, Any]  # Of metrics.jsonl.
 # The page is the only place where the task's sections are kept. In the pages of every release, they
@@ -79,6 +83,7 @@ def _write_page(folder: str, best_step: int | None, task_sections_html: str) -> 
         raise run_folder.foreign_file_error(foreign_path)
     run = RunRecord.load(folder)
     lines = read_lines(folder)
+    seconds = time_spent.load(folder)
     restarts = sorted({step for step in run.starts if step})
     curves = charts.points_by_metric(lines, run.monitor.name)
     page = pages.render_page(
@@ -87,8 +92,13 @@ def _write_page(folder: str, best_step: int | None, task_sections_html: str) -> 
         task=run.identity["task"],
         data=run.data or "data from Python",
         hardware=run.microbatch["reason"]["on"],
-        cards=_best_score_cards(run, lines, best_step) + _training_cards(run, lines),
+        cards=[
+            *_best_score_cards(run, lines, best_step),
+            *_training_cards(run, lines),
+            *_efficiency_cards(lines, seconds),
+        ],
         changes_html=_changes_html(run.history),
+        time_html=_time_html(seconds),
         has_restarts=bool(restarts),
         charts=[charts.curves(name, by_split, restarts) for name, by_split in curves.items()],
         task_sections_html=task_sections_html,
@@ -129,6 +139,30 @@ def _training_cards(run: RunRecord, lines: Sequence[_Line]) -> list[_Card]:
         _Card("Speed", f"{speed:,.0f}", "examples per second (median)"),
         _Card("Input wait", f"{input_wait:.1%}", wait_note),
     ]
+
+
+def _efficiency_cards(lines: Sequence[_Line], seconds: Mapping[Activity, float]) -> list[_Card]:
+    cards = []
+    if rates := [line["flops_per_second"] for line in lines if "flops_per_second" in line]:
+        note = "floating-point operations per second (median)"
+        if shares := [line["flops_utilization"] for line in lines if "flops_utilization" in line]:
+            note = f"FLOP/s (median), {statistics.median(shares):.0%} of the devices' peak"
+        rate = EngFormatter(places=1)(statistics.median(rates))
+        cards.append(_Card("Arithmetic", rate, note))
+    if any(seconds.values()):
+        cards.append(_Card("Goodput", f"{goodput(seconds):.0%}", "of the time went to kept steps"))
+    return cards
+
+
+def _time_html(seconds: Mapping[Activity, float]) -> str:
+    """Returns a table of where the time of all starts went, or nothing if that is not known."""
+    total = sum(seconds.values())
+    if not total:
+        return ""
+    rows = [
+        (each.value, f"{spent:,.1f}", f"{spent / total:.1%}") for each, spent in seconds.items()
+    ]
+    return pages.render_section(Table("Where the time went", ("", "seconds", "share"), rows))
 
 
 def _changes_html(periods: Sequence[Period]) -> str:

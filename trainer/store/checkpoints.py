@@ -1,15 +1,16 @@
 """Checkpoints: TensorFlow's checksummed bundles of named tensors, written whole or not at all.
 
-They are written from plain values, and not by `tf.train.Checkpoint`. So only the chief need save,
-the names do not depend on the hardware or the Keras version, and a restore must match exactly.
+They are written from plain values, and not by `tf.train.Checkpoint`. So the names do not depend on
+the hardware, the sharding or the Keras version, and a restore must match exactly.
 """
 
 import contextlib
 import dataclasses
+import json
 import os
 import re
-import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -17,9 +18,10 @@ import tensorflow as tf
 from data_io.base.console import say
 from data_io.base.errors import UserError, abridged
 from data_io.storage import files
-from data_io.storage.failures import tf_storage_errors
 from trainer.model.network import Network
-from trainer.store.progress import Progress
+from trainer.store import bundles
+from trainer.store.bundles import INDEX, Piece, Region, Selection
+from trainer.store.progress import CHECKPOINT_VERSION, Progress
 from trainer.store.record import RECORD
 
 Values = Mapping[str, np.ndarray]
@@ -29,15 +31,16 @@ WEIGHTS = "model/"
 AVERAGES = "average/"
 REFERENCE_OUTPUTS = "proof/"
 
-_PROGRESS = "progress"  # It is the first tensor in the data file...
+_PROGRESS = "progress"  # It is the first tensor in the first data file...
 _PROGRESS_BYTES = 1 << 16  # ...and lies within this many bytes.
 
-# A checkpoint's files. The index is written last, and marks the checkpoint as whole.
-_DATA = ".data-00000-of-00001"
-_INDEX = ".index"
-# Holds progress that changed after the save, since the two others cannot be replaced at once.
+_PIECE_HEADER = "piece/"  # Starts each of the other data files, to mark it as Lockstep's.
+
+# A checkpoint's index is written last, and marks the checkpoint as whole. This further file holds
+# progress that changed after the save, since the others cannot be replaced at once.
 _AMENDMENT = ".progress.json"
-_FILE_NAME = re.compile(rf"ckpt-(\d+)({re.escape(_DATA)}|{re.escape(_INDEX)})")
+_FILE_NAME = re.compile(r"ckpt-(\d+)(\.data-\d{5,}-of-\d{5,}|\.index)")
+_FIRST_DATA_FILE = ".data-00000-"
 
 # How Lockstep's own files start. A string tensor has its length and a checksum before it.
 _OUR_DATA_START = re.compile(rb'.{5,7}\{"version": \d+, "step": ', re.DOTALL)
@@ -51,16 +54,27 @@ class DamagedCheckpoint(Exception):
         super().__init__(f"The checkpoint {path} is damaged ({cause})")
 
 
+def everything(name: str, shape: tuple[int, ...]) -> Region:
+    return Region.whole(shape)
+
+
+def only_weights(name: str, shape: tuple[int, ...]) -> Region | None:
+    """Selects what evaluating and exporting need, which is not the optimizers' state."""
+    return Region.whole(shape) if name.startswith((WEIGHTS, AVERAGES)) else None
+
+
+def nothing(name: str, shape: tuple[int, ...]) -> None:
+    """Selects no variable, for a reader that only asks whether a checkpoint is sound."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint that has been read into memory."""
+    """A checkpoint that has been checked whole, and of which some variables are in memory."""
 
     path: str
     progress: Progress
     values: dict[str, np.ndarray]  # By the names of `TrainState.variables`.
-    reference_outputs: Values = dataclasses.field(
-        default_factory=dict
-    )  # The reference outputs, if any.
+    reference_outputs: Values = dataclasses.field(default_factory=dict)
 
     def weights(self) -> dict[str, np.ndarray]:
         """The model's variables as they were evaluated: averaged, if the run keeps averages."""
@@ -82,7 +96,7 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """The steps of all checkpoints that were written to their end, in rising order."""
-        return sorted(step for step, suffix in self._files() if suffix == _INDEX)
+        return sorted(step for step, suffix in self._files() if suffix == INDEX)
 
     def path(self, step: int) -> str:
         """The prefix of the checkpoint's files."""
@@ -93,29 +107,35 @@ class Checkpoints:
         matches = map(_FILE_NAME.fullmatch, files.list_names(self.folder))
         return [(int(match[1]), match[2]) for match in matches if match]
 
+    def _data_suffixes(self, step: int) -> list[str]:
+        return [suffix for other, suffix in self._files() if other == step and suffix != INDEX]
+
     # Reading.
 
-    def read(self, step: int, only_progress: bool = False) -> Checkpoint:
-        """Reads every value, which checks every checksum.
+    def read(self, step: int, select: Selection | None = everything) -> Checkpoint:
+        """Checks every checksum, and keeps what `select` chooses. With None, reads only `progress`.
 
         Raises:
             DamagedCheckpoint: If it cannot be read, though the storage works.
         """
         path = self.path(step)
-        checkpoint = _read_bundle(path, only_progress)
+        checkpoint = self._read_bundle(step, select)
         # If the amendment is missing or damaged, the next start works it out again.
         with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
             amended = Progress.from_text(files.read_bytes(path + _AMENDMENT), path)
             return dataclasses.replace(checkpoint, progress=amended)
         return checkpoint
 
-    def read_if_sound(self, step: int) -> Checkpoint | None:
-        """Like `read`, but returns None for a damaged checkpoint."""
-        with contextlib.suppress(DamagedCheckpoint):
-            return self.read(step)
-        return None
+    def read_progress(self, step: int) -> Progress:
+        """Reads no variable, and so does not show that the checkpoint is sound."""
+        return self.read(step, select=None).progress
 
-    def newest(self) -> Checkpoint | None:
+    def is_sound(self, step: int) -> bool:
+        with contextlib.suppress(DamagedCheckpoint):
+            return bool(self.read(step, nothing))
+        return False
+
+    def newest(self, select: Selection = everything) -> Checkpoint | None:
         """The newest that is not damaged. None only if there is no checkpoint at all.
 
         Raises:
@@ -124,7 +144,7 @@ class Checkpoints:
         steps = self.steps()
         for step in reversed(steps):
             try:
-                return self.read(step)
+                return self.read(step, select)
             except DamagedCheckpoint as damage:
                 if step == steps[0]:
                     raise UserError(
@@ -134,17 +154,20 @@ class Checkpoints:
                 say(f"{damage}. Using the one before.")
         return None
 
-    def choose(self, which: str | int, fix: str | None = None) -> Checkpoint:
+    def choose(
+        self, which: str | int, fix: str | None = None, select: Selection = only_weights
+    ) -> Checkpoint:
         """Reads the checkpoint that a user has asked for.
 
         Args:
             which: 'best', 'latest' or a step. If nothing was evaluated, the best is the latest.
             fix: What to advise if it cannot be read. By default, to pass another --checkpoint.
+            select: What to keep in memory.
 
         Raises:
             UserError: If it is missing or damaged.
         """
-        newest = self.newest()
+        newest = self.newest(select)
         if newest is None:
             raise UserError(
                 f"{self.folder} holds no checkpoint. Train first, or check --model_dir."
@@ -152,24 +175,80 @@ class Checkpoints:
         step = newest.progress.best_step if which == "best" else which
         if step in (None, "latest", newest.progress.step):
             return newest
+        del newest  # Or two would be in memory.
 
         fix = fix or f"Pass --checkpoint with one of: latest, {abridged(self.steps())}."
         step_text = str(step)
         if not step_text.isdecimal() or int(step_text) not in self.steps():
             raise UserError(f"{self.folder} has no checkpoint '{step}'. {fix}")
         try:
-            return self.read(int(step_text))
+            return self.read(int(step_text), select)
         except DamagedCheckpoint as damage:
             raise UserError(f"{damage}. {fix}") from damage
 
+    def _read_bundle(self, step: int, select: Selection | None) -> Checkpoint:
+        """TensorFlow's reader reports failing storage just as it reports damage.
+
+        So only a private copy, which was fetched without a failure, can show that there is damage.
+        """
+        path = self.path(step)
+        if files.is_local(path):
+            with contextlib.suppress(DamagedCheckpoint):
+                return _parse_bundle(path, path, select)
+        with files.scratch_folder() as folder:
+            copy = os.path.join(folder, "ckpt")
+            try:
+                files.fetch(path + INDEX, copy + INDEX)
+                for suffix in self._data_suffixes(step):
+                    if select:
+                        files.fetch(path + suffix, copy + suffix)
+                    elif suffix.startswith(_FIRST_DATA_FILE):
+                        start = files.read_range(path + suffix, 0, _PROGRESS_BYTES)
+                        files.write_atomically(copy + suffix, start)
+            except FileNotFoundError as error:
+                raise DamagedCheckpoint(path, f"{error.filename} is missing") from error
+            return _parse_bundle(copy, path, select)
+
     # Writing.
 
-    def save(self, progress: Progress, values: Values, keep: int) -> None:
-        """Writes a checkpoint. Once it is safely stored, deletes all but the `keep` newest."""
-        if progress.step in self.steps():  # The run resumed here, and still has the same values.
+    def write_pieces(
+        self, step: int, pieces: Sequence[Piece], first_number: int, count: int
+    ) -> list[bytes]:
+        """Writes some of the `count` pieces of a checkpoint, and returns their indexes for `save`.
+
+        It is for a worker's slices, which come after the pieces that `save` writes.
+        """
+        header = json.dumps({"version": CHECKPOINT_VERSION, "step": step})
+        return [
+            bundles.write_piece(
+                self.path(step), number, count, piece, {f"{_PIECE_HEADER}{number}": header}
+            )
+            for number, piece in enumerate(pieces, first_number)
+        ]
+
+    def save(
+        self,
+        progress: Progress,
+        pieces: Sequence[Piece],
+        keep: int,
+        later_indexes: Sequence[bytes] = (),
+    ) -> None:
+        """Writes a checkpoint. Once it is safely stored, deletes all but the `keep` newest.
+
+        `later_indexes` are those of the pieces that `write_pieces` has written already.
+        """
+        step = progress.step
+        if step in self.steps():  # The run resumed here, and still has the same values.
             self.amend(progress)
         else:
-            self._write(self.path(progress.step), {_PROGRESS: progress.to_text(), **values})
+            path = self.path(step)
+            count = len(pieces) + len(later_indexes)
+            files.remove(path + _AMENDMENT)
+            first = bundles.write_piece(path, 0, count, pieces[0], {_PROGRESS: progress.to_text()})
+            others = self.write_pieces(step, pieces[1:], 1, count)
+            if count > 1:  # The data files' names must be on the disk before the index's is.
+                files.sync(self.folder)
+            bundles.write_index(path, [first, *others, *later_indexes])
         files.sync(self.folder)
         self._delete_old(keep)
         self._point_to(progress.step)
@@ -182,25 +261,16 @@ class Checkpoints:
         """Renames the damaged checkpoints that a resume passed over, and clears partial ones."""
         files.remove_partial(self.folder)
         for later_step in [other for other in self.steps() if other > step]:
-            for suffix in (_INDEX, _DATA):
+            for suffix in (INDEX, *self._data_suffixes(later_step)):
                 path = self.path(later_step) + suffix
-                if files.exists(path):
-                    files.rename(path, f"{path}.damaged")
+                files.rename(path, f"{path}.damaged")
+        self.remove_unfinished()
         if step:
             self._point_to(step)
 
-    def _write(self, path: str, tensors: Mapping[str, object]) -> None:
-        files.remove(path + _AMENDMENT)
-        with files.scratch_prefix(self.folder) as scratch:
-            with tf_storage_errors(path), tf.device("CPU:0"):
-                tf.raw_ops.SaveV2(
-                    prefix=f"{scratch}ckpt",
-                    tensor_names=list(tensors),
-                    shape_and_slices=[""] * len(tensors),
-                    tensors=[tf.constant(value) for value in tensors.values()],
-                )
-            for suffix in (_DATA, _INDEX):
-                files.publish(f"{scratch}ckpt{suffix}", path + suffix)
+    def remove_unfinished(self) -> None:
+        """Deletes the pieces of checkpoints that got no index. Nothing may be writing any."""
+        self._delete({step for step, _ in self._files()} - set(self.steps()))
 
     def _point_to(self, step: int) -> None:
         """Lets `tf.train.latest_checkpoint` work. Lockstep itself goes by the files' names."""
@@ -211,10 +281,13 @@ class Checkpoints:
         kept_steps = set(newest_steps)
         for step in newest_steps:  # A resume may fall back to any of them, and then needs its best.
             with contextlib.suppress(DamagedCheckpoint):
-                kept_steps.update(self.read(step, only_progress=True).progress.steps_to_keep)
-        for step in sorted({step for step, _ in self._files()} - kept_steps):
-            if self._is_ours(step):
-                for suffix in (_INDEX, _AMENDMENT, _DATA):  # The data file shows whose they are.
+                kept_steps.update(self.read_progress(step).steps_to_keep)
+        self._delete(step for step, _ in self._files() if step not in kept_steps)
+
+    def _delete(self, steps: Iterable[int]) -> None:
+        for step in sorted(set(steps)):
+            if self._is_ours(step):  # The data files show that, so they go last.
+                for suffix in (INDEX, _AMENDMENT, *self._data_suffixes(step)):
                     files.remove(self.path(step) + suffix)
 
     # Telling Lockstep's files from a user's.
@@ -225,8 +298,8 @@ class Checkpoints:
         A checkpoint too damaged to recognise is Lockstep's if the run's log has its step.
         """
         checkpoint_files = self._files()
-        for step, suffix in checkpoint_files:
-            is_logged = step in logged_steps and (step, _INDEX) in checkpoint_files
+        for step, suffix in dict(reversed(checkpoint_files)).items():  # One file of each step.
+            is_logged = step in logged_steps and (step, INDEX) in checkpoint_files
             if not is_logged and not self._is_ours(step):
                 yield self.path(step) + suffix
         pointer = self._pointer_path
@@ -235,11 +308,14 @@ class Checkpoints:
 
     def _is_ours(self, step: int) -> bool:
         with contextlib.suppress(FileNotFoundError):
-            return bool(_OUR_DATA_START.match(files.read_range(self.path(step) + _DATA, 0, 64)))
+            for suffix in self._data_suffixes(step)[:1]:
+                return bool(
+                    _OUR_DATA_START.match(files.read_range(self.path(step) + suffix, 0, 64))
+                )
         return False
 
 
-def assign_exactly(variables: Mapping[str, tf.Variable], values: Values, origin: str) -> None:
+def assign_exactly(variables: Mapping[str, Any], values: Values, origin: str) -> None:
     """Assigns each value to the variable of its name.
 
     Raises:
@@ -258,7 +334,7 @@ def assign_exactly(variables: Mapping[str, tf.Variable], values: Values, origin:
             "Restore the earlier settings, or use a new model_dir."
         )
     for name, variable in variables.items():
-        variable.assign(values[name])
+        bundles.assign(variable, values[name])
 
 
 def locate(path: str) -> tuple[str, str]:
@@ -269,35 +345,19 @@ def locate(path: str) -> tuple[str, str]:
     return path, "best"
 
 
-def _read_bundle(path: str, only_progress: bool) -> Checkpoint:
-    """TensorFlow's reader reports failing storage just as it reports damage.
-
-    So only a private copy, which was fetched without a failure, can show that there is damage.
-    """
-    if files.is_local(path):
-        with contextlib.suppress(DamagedCheckpoint):
-            return _parse_bundle(path, path, only_progress)
-    with tempfile.TemporaryDirectory() as folder:
-        copy = os.path.join(folder, "ckpt")
-        try:
-            files.fetch(path + _INDEX, copy + _INDEX)
-            if only_progress:
-                start_of_data = files.read_range(path + _DATA, 0, _PROGRESS_BYTES)
-                files.write_atomically(copy + _DATA, start_of_data)
-            else:
-                files.fetch(path + _DATA, copy + _DATA)
-        except FileNotFoundError as error:
-            raise DamagedCheckpoint(path, f"{error.filename} is missing") from error
-        return _parse_bundle(copy, path, only_progress)
-
-
-def _parse_bundle(local_path: str, path: str, only_progress: bool) -> Checkpoint:
+def _parse_bundle(local_path: str, path: str, select: Selection | None) -> Checkpoint:
     """Reads the checkpoint `path` from its copy at `local_path`."""
+
+    def select_with_reference_outputs(name: str, shape: tuple[int, ...]) -> Region | None:
+        if name.startswith(REFERENCE_OUTPUTS):
+            return Region.whole(shape)
+        is_variable = name != _PROGRESS and not name.startswith(_PIECE_HEADER)
+        return select(name, shape) if select and is_variable else None
+
     try:
         reader = tf.compat.v1.train.NewCheckpointReader(local_path)
         progress = Progress.from_text(reader.get_tensor(_PROGRESS), path)
-        names = () if only_progress else reader.get_variable_to_shape_map().keys() - {_PROGRESS}
-        tensors = {name: reader.get_tensor(name) for name in names}
+        tensors = bundles.read(local_path, select_with_reference_outputs) if select else {}
     except (tf.errors.OpError, ValueError, IndexError, RuntimeError) as error:
         cause = str(error).splitlines()[0].replace(local_path, path)
         raise DamagedCheckpoint(path, cause) from error

@@ -10,6 +10,7 @@ import numpy as np
 
 from data_io.sources import digests, subsets
 from data_io.sources.source import Source
+from data_io.splitting import overlap
 from data_io.storage import files, spill
 
 EXAMPLES = "trained_on.npz"
@@ -39,22 +40,30 @@ class RunExamples:
         trained: The sorted digests of the training examples, and of known copies of them.
         held_out: The examples that were held out for validation.
         expects_duplicates: Whether so few examples are possible that an equal one is no copy.
+        unlisted: Training data that is too large for `trained`, and is searched in its place.
     """
 
     trained: np.ndarray
     held_out: HeldOut
     expects_duplicates: bool = False
+    unlisted: Source | None = None
 
     def count_in(self, source: Source) -> int:
         """How many of the source's examples the run has trained on."""
-        return int(digests.isin_sorted(source.digests(), self.trained).sum())
+        return int(self._is_trained(source).sum())
 
     def unseen_part_of(self, source: Source) -> Source | None:
         """Returns the source without the copies of training examples, or None if all are such."""
-        is_trained = digests.isin_sorted(source.digests(), self.trained)
+        is_trained = self._is_trained(source)
         if self.expects_duplicates or not is_trained.any():
             return source
         return None if is_trained.all() else subsets.subset(source, np.flatnonzero(~is_trained))
+
+    def _is_trained(self, source: Source) -> np.ndarray:
+        is_listed = digests.isin_sorted(source.digests(), self.trained)
+        if self.unlisted is None:
+            return is_listed
+        return is_listed | overlap.occurs_in(source, self.unlisted)
 
     def with_those_of(self, origin: "RunExamples | None") -> "RunExamples":
         """Adds the training examples of the run whose weights this one starts from."""
@@ -63,6 +72,9 @@ class RunExamples:
         return dataclasses.replace(self, trained=spill.distinct(self.trained, origin.trained))
 
     def save(self, model_dir: str) -> None:
+        """Writes nothing for `unlisted` data, so that later commands go to that data itself."""
+        if self.unlisted is not None:
+            return
         path = os.path.join(model_dir, EXAMPLES)
         with files.staged(path) as scratch, files.open_binary(scratch, "wb") as file:
             np.savez(

@@ -48,11 +48,13 @@ _RULES_OF_VERSION_1 = {
 
 def migrate_run_record(record: Stored, version: int) -> None:
     """Brings the content of run.json up to date."""
+    # Version 7 only adds settings, whose defaults are filled in as the record is loaded.
     _migrate(record, version, [_run_from_1, _run_from_2, _run_from_3, _run_from_4, _run_from_5])
 
 
 def migrate_progress(progress: Stored, version: int) -> None:
     """Brings a checkpoint's `progress` tensor up to date."""
+    # Version 5 has the same progress as version 4.
     _migrate(progress, version, [_progress_from_1, _progress_from_2, _progress_from_3])
 
 

@@ -10,7 +10,7 @@ from data_io.storage import versioned
 from trainer.monitor import Rank
 from trainer.store import migrations
 
-CHECKPOINT_VERSION = 4
+CHECKPOINT_VERSION = 5
 HOOK_STATE_BYTES = 60_000  # The most that all hooks' states may take.
 
 
@@ -23,9 +23,7 @@ class Progress:
     best_step: int | None = None
     best_rank: Rank | None = None
     evaluations_since_best: int = 0
-    needs_evaluation: bool = (
-        False  # Whether an evaluation is due at this step, and has not been made.
-    )
+    needs_evaluation: bool = False  # Whether one is due at this step, and has not been made.
     # What the best was chosen by, as `Period` gives it. None if that is the run's first period's.
     best_criterion: tuple[str, str] | None = None
     # Checkpoints that are never deleted: earlier bests, and what earlier settings kept.

@@ -22,7 +22,7 @@ from trainer.store import migrations
 from trainer.store.changes import describe_changes
 from trainer.store.history import Period
 
-RUN_VERSION = 6
+RUN_VERSION = 7
 RECORD = "run.json"
 _CHANGES_SHOWN = 8
 

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from data_io.base.errors import UserError
 from data_io.base.splits import VALIDATION
 from data_io.storage import files, ownership
+from trainer.store import time_spent
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.examples import EXAMPLES, RunExamples
 from trainer.store.metrics import METRICS, read_lines
 from trainer.store.record import RECORD, RunRecord
+from trainer.store.time_spent import TIME_SPENT
 
 REPORT = "report.html"
 _REPORT_MARKER = b" - Lockstep</title>"
@@ -51,6 +53,8 @@ def _foreign_files(folder: str) -> Iterator[str]:
         is_written_by_run = has_record and RunRecord.load(folder).rules.holds_out_by_content
         if not is_written_by_run:
             yield examples_path
+    if time_spent.is_foreign(times_path := os.path.join(folder, TIME_SPENT)):
+        yield times_path
     yield from foreign_report(folder)
     yield from Checkpoints(folder).foreign_files(logged_steps)
 
@@ -79,9 +83,10 @@ def set_aside(folder: str) -> str:
     """Copies what is left of a run that starts again into a new folder, and returns that."""
     candidates = (os.path.join(folder, _EARLIER_RUNS, str(number)) for number in itertools.count(1))
     destination = next(path for path in candidates if not files.exists(path))
-    for name in (RECORD, "config.gin", METRICS, REPORT):
+    for name in (RECORD, "config.gin", METRICS, REPORT, TIME_SPENT):
         path = os.path.join(folder, name)
         if files.exists(path):
             files.write_atomically(os.path.join(destination, name), files.read_bytes(path))
-    files.remove(os.path.join(folder, REPORT))
+    for name in (REPORT, TIME_SPENT):
+        files.remove(os.path.join(folder, name))
     return destination

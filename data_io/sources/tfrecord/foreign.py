@@ -7,13 +7,12 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from data_io.base.console import progress, say
+from data_io.base.console import say
 from data_io.base.errors import BadExample, Faults, UserError, abridged
-from data_io.base.parallel import ordered_map
 from data_io.base.splits import TEST, TRAIN, split_of_path, splits_of_folders
 from data_io.hints import Hints, MaskPalette, refuse_ambiguity
 from data_io.images import depth, image_files
@@ -30,10 +29,12 @@ from data_io.schema import (
 )
 from data_io.sources.tfrecord import box_cleaning, examples, forms, framing, schemas, shard_sets
 from data_io.sources.tfrecord.classes import class_files, class_names
-from data_io.sources.tfrecord.index import INDEX_VERSION, Index, Shard, merge_shapes, scan_file
+from data_io.sources.tfrecord.index import Index, Shard
+from data_io.sources.tfrecord.index_cache import index_files
+from data_io.sources.tfrecord.indexing import merge_shapes
 from data_io.sources.tfrecord.schemas import RecordFields
 from data_io.sources.tfrecord.source import TFRecordSource
-from data_io.storage import cache, files, locks
+from data_io.storage import files
 
 _RECORD_FILE_NAME = re.compile(r"\.(tfrecords?|tfrec|records?)\b|-\d+-of-\d+$", re.IGNORECASE)
 _TFDS_NAMES = re.compile(r"/(label\.labels\.txt|features\.json)$")
@@ -155,22 +156,12 @@ def group_by_split(root: str, paths: Sequence[str]) -> dict[str, list[str]]:
     return paths_by_split
 
 
-def index_files(
-    paths: Collection[str], fields: Mapping[str, Field], faults: Faults
-) -> dict[str, Index]:
-    """Returns each file's index, from the cache or by checking its records against `fields`."""
-    index_file = functools.partial(_cached_index, fields=fields, decode_images=faults.skip)
-    with locks.locked(cache.entry_path("locks", sorted(paths))):
-        indexes = progress(ordered_map(index_file, paths), "Indexing", len(paths), "files")
-        return dict(zip(paths, indexes, strict=True))
-
-
 def report_bad_records(indexes: Mapping[str, Index], faults: Faults) -> None:
     """Tells `faults` of the bad records that indexing found, which raises unless it skips them."""
-    good_records = sum(len(index.offsets) for index in indexes.values())
+    good_records = sum(index.size for index in indexes.values())
     messages = []
     for path, index in indexes.items():
-        if not len(index.offsets) and index.faults and framing.compression_of(path) is None:
+        if not index.size and index.faults and framing.compression_of(path) is None:
             start = files.read_range(path, 0, _QUOTED_BYTES)
             messages.append(f"{path}: not a TFRecord file (it starts with {start!r})")
             continue
@@ -305,18 +296,6 @@ def _explain_other_box_keys(source: TFRecordSource, hints: Hints) -> None:
                 return
 
 
-def _cached_index(path: str, fields: Mapping[str, Field], *, decode_images: bool) -> Index:
-    fields_as_json = {name: vars(field) for name, field in fields.items()}
-    key = [INDEX_VERSION, cache.READERS_VERSION, files.stamp(path), decode_images, fields_as_json]
-    index_path = cache.entry_path("indexes", key, ".npz")
-    if files.exists(index_path):
-        with contextlib.suppress(UserError):  # A damaged cache entry is made again.
-            return Index.load(index_path)
-    index = scan_file(path, fields, schemas.text_key(fields), decode_images=decode_images)
-    index.save(index_path)
-    return index
-
-
 def _shard_of_known_labels(
     path: str, index: Index, names: class_names.NameByLabel, faults: Faults
 ) -> Shard:
@@ -325,13 +304,14 @@ def _shard_of_known_labels(
     if not unknown:
         return Shard(path, index)
     classes = f"the {len(names)} classes run from {min(names)!r} to {max(names)!r}"
-    if not len(index.labels):  # The labels are those of boxes, and no record is known for them.
+    if not index.has_labels:  # The labels are those of boxes, and no record is known for them.
         label = index.stored_labels[unknown[0]]
         raise UserError(f"{path} has the label {label!r}, but {classes}. Correct the class list.")
-    is_bad = np.isin(index.labels, unknown)
-    for number, place in zip(index.numbers[is_bad], index.labels[is_bad], strict=True):
-        label = index.stored_labels[place]
-        faults.add(f"{path}, record {number}", f"its label is {label!r}, but {classes}")
+    entries = index.entries_at()
+    is_bad = np.isin(entries["label"], unknown)
+    for entry in entries[is_bad]:
+        label = index.stored_labels[entry["label"]]
+        faults.add(f"{path}, record {entry['number']}", f"its label is {label!r}, but {classes}")
     return Shard(path, index.without(is_bad))
 
 

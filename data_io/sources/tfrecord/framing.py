@@ -48,6 +48,10 @@ def checksum(content: bytes) -> bytes:
     return struct.pack("<I", (rotated + _CRC_MASK_DELTA) & 0xFFFFFFFF)
 
 
+def checksum_number(content: bytes) -> int:
+    return int.from_bytes(checksum(content), "little")
+
+
 def frame(payload: bytes) -> bytes:
     """Returns the bytes that stand for one record in a file."""
     length = struct.pack("<Q", len(payload))

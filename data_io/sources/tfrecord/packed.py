@@ -2,26 +2,35 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+from data_io.base import job_workers
 from data_io.base.errors import BadExample, UserError
 from data_io.base.limits import MAX_RECORD_BYTES
+from data_io.base.parallel import ordered_map
 from data_io.base.splits import TEST, TRAIN, VALIDATION
 from data_io.schema import Schema
 from data_io.sources.tfrecord import examples, framing
-from data_io.sources.tfrecord.index import Index, IndexBuilder, Shard
+from data_io.sources.tfrecord.index import SUFFIX, Index, Shard
+from data_io.sources.tfrecord.indexing import IndexBuilder
 from data_io.sources.tfrecord.source import SHARD_BYTES, TFRecordSource
 from data_io.storage import files, versioned
 
-PACKED_VERSION = 3  # Earlier versions are the same, but lack some optional keys of the schema.
+PACKED_VERSION = 4  # Earlier versions are the same, but lack some optional keys.
 MANIFEST = "manifest.json"
 _UNFINISHED_MARKER = "PACKING-UNFINISHED"
 _INDEX_FOLDER = "index"
-_SHARD_OR_INDEX = re.compile(rf"({TRAIN}|{VALIDATION}|{TEST})-\d{{5}}\.(tfrecord|npz)")
+_RECEIPT_SUFFIX = ".finished"
+_PACKED_FILE = re.compile(
+    rf"({TRAIN}|{VALIDATION}|{TEST})(-\d{{5,}}){{0,2}}\.(tfrecord|npz|entries|finished)"
+)
 _PLANNED_FULLNESS = 0.95  # Of the largest size, since what remains to be written is an estimate.
 
 
@@ -52,8 +61,10 @@ def open_packed(folder: str) -> tuple[dict[str, TFRecordSource], dict[str, Any]]
             if missing := set(entry["shards"]) - present:
                 path = os.path.join(folder, min(missing))
                 raise UserError(f"The shard {path} is missing. Restore it, or pack again.")
-            shards = [open_shard(os.path.join(folder, name)) for name in entry["shards"]]
-            sources[split] = TFRecordSource(shards, Schema.from_json(entry["schema"]))
+            paths = [os.path.join(folder, name) for name in entry["shards"]]
+            shards = list(ordered_map(open_shard, paths))
+            schema = Schema.from_json(entry["schema"])
+            sources[split] = TFRecordSource(shards, schema, entry.get("shard_digests", ()))
     return sources, manifest
 
 
@@ -64,7 +75,12 @@ def open_shard(path: str) -> Shard:
 
 def _index_path(shard_path: str) -> str:
     folder, name = os.path.split(shard_path)
-    return os.path.join(folder, _INDEX_FOLDER, name.replace(".tfrecord", ".npz"))
+    return os.path.join(folder, _INDEX_FOLDER, name.replace(".tfrecord", SUFFIX))
+
+
+def receipt_path(folder: str, name: str) -> str:
+    """Where an unfinished pack notes that the shards whose names start so are all written."""
+    return os.path.join(folder, _INDEX_FOLDER, name + _RECEIPT_SUFFIX)
 
 
 def require_free(folder: str) -> None:
@@ -77,27 +93,40 @@ def require_free(folder: str) -> None:
 
 
 @contextlib.contextmanager
-def packing_into(folder: str) -> Iterator[dict[str, Any]]:
+def packing_into(folder: str, plan: str | None = None) -> Iterator[dict[str, Any]]:
     """Yields the manifest to fill in. The folder is marked as unfinished until the block ends.
+
+    `plan` is a digest of what is to be packed, and how. What an unfinished pack with the same plan
+    has written is kept. Of a job's workers, only the first changes anything here.
 
     Raises:
         UserError: If the folder holds anything but an unfinished pack.
     """
-    require_free(folder)
     marker = os.path.join(folder, _UNFINISHED_MARKER)
-    files.write_atomically(marker, "Run `lockstep pack` again to finish.\n")
-    _remove_shards_and_indexes(folder)
-    _remove_shards_and_indexes(os.path.join(folder, _INDEX_FOLDER))
+    index_folder = os.path.join(folder, _INDEX_FOLDER)
+    if job_workers.is_first():
+        require_free(folder)
+        marker_text = f"Run `lockstep pack` again to finish.\n{plan}\n".encode()
+        if not (plan and files.exists(marker) and files.read_bytes(marker) == marker_text):
+            files.write_atomically(marker, "")
+            _remove_packed_files(index_folder)
+            _remove_packed_files(folder)
+            files.write_atomically(marker, marker_text)
+        files.remove_partial(folder)
+        files.remove_partial(index_folder)
+    job_workers.wait_for_all()
     manifest: dict[str, Any] = {"splits": {}}
     yield manifest
-    versioned.write_versioned(os.path.join(folder, MANIFEST), PACKED_VERSION, manifest)
-    files.remove(marker)
+    job_workers.wait_for_all()  # The others have read the receipts.
+    if job_workers.is_first():
+        versioned.write_versioned(os.path.join(folder, MANIFEST), PACKED_VERSION, manifest)
+        files.remove(marker)
+        _remove_packed_files(index_folder, _RECEIPT_SUFFIX)
 
 
-def _remove_shards_and_indexes(folder: str) -> None:
-    files.remove_partial(folder)
+def _remove_packed_files(folder: str, suffix: str = "") -> None:
     for name in files.list_names(folder):
-        if _SHARD_OR_INDEX.fullmatch(name):
+        if _PACKED_FILE.fullmatch(name) and name.endswith(suffix):
             files.remove(os.path.join(folder, name))
 
 
@@ -138,9 +167,22 @@ class ShardCutter:
         return is_full
 
 
+def digests_of_fresh_shards(
+    lengths: np.ndarray, checksums: np.ndarray, max_records: int
+) -> list[str]:
+    """Returns the `Index.digest` of each shard that `write_split` would write."""
+    cutter = ShardCutter(max_records)
+    ends = [count for count, size in enumerate(lengths.tolist(), 1) if cutter.ends_shard(size)]
+    return [
+        hashlib.sha256(shard_checksums.astype("<u4").tobytes()).hexdigest()[:20]
+        for shard_checksums in np.split(checksums, ends)
+        if len(shard_checksums)
+    ]
+
+
 def write_split(
     folder: str,
-    split: str,
+    prefix: str,
     schema: Schema,
     records: Iterable[tuple[bytes, examples.Values]],
     max_records: int,
@@ -149,14 +191,14 @@ def write_split(
 ) -> Mapping[str, Any]:
     """Writes one split's shards and their indexes, and returns the split's entry for the manifest.
 
-    There are at most `max_records` records, each as `to_record` gives it. `on_shard` is called with
-    the path of each shard, once that shard and its index are written.
+    There are at most `max_records` records, each as `to_record` gives it. The shards' names start
+    with `prefix`. `on_shard` is called with the path of each, once it and its index are written.
     """
     cutter = ShardCutter(max_records, shard_bytes)
     remaining = iter(records)
     names: list[str] = []
     for first_record in remaining:  # Each pass takes one shard's records from `remaining`.
-        name = f"{split}-{len(names):05d}.tfrecord"
+        name = f"{prefix}-{len(names):05d}.tfrecord"
         path = os.path.join(folder, name)
         _write_shard(path, schema, itertools.chain([first_record], remaining), cutter)
         names.append(name)

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,25 +12,21 @@ import tensorflow as tf
 
 from data_io.base import json_values
 from data_io.base.errors import BadExample, UserError
-from data_io.base.limits import MAX_RECORDS
+from data_io.base.limits import MAX_LISTED_RECORDS, MAX_RECORDS
+from data_io.base.parallel import ordered_map
 from data_io.images import decode, image_files
 from data_io.order import RUN_BYTES, Order
 from data_io.schema import BOX_EDGES, ID, IMAGE, LABEL, Example, Field, Schema
-from data_io.sources import digests, sizes
+from data_io.sources import digests, protocols, sizes
 from data_io.sources.options import InputOptions
 from data_io.sources.protocols import ClassCounts, Indexes, Packable, Storage
 from data_io.sources.sizes import ReadSizes
 from data_io.sources.source import Source
-from data_io.sources.tfrecord import (
-    box_cleaning,
-    examples,
-    exif_boxes,
-    framing,
-    python_reading,
-    reading,
-)
-from data_io.sources.tfrecord.index import Shard, check_record
-from data_io.sources.tfrecord.native_reading import NativeReader
+from data_io.sources.tfrecord import box_cleaning, examples, exif_boxes, framing
+from data_io.sources.tfrecord.index import Index, Shard, are_small
+from data_io.sources.tfrecord.indexing import check_record
+from data_io.sources.tfrecord.reading import choosing, graph_reading
+from data_io.sources.tfrecord.reading.native_reading import NativeReader
 from data_io.storage import files, remote, s3
 
 SHARD_BYTES = (100_000_000, 200_000_000)  # The smallest and the largest that a shard should be.
@@ -42,15 +38,29 @@ class TFRecordSource(Source, ReadSizes, Storage, Packable, ClassCounts):
 
     joins_reads = True
 
-    def __init__(self, shards: Sequence[Shard], schema: Schema) -> None:
-        """Raises UserError if the shards hold more records than one split may."""
-        self.shards = list(shards)
+    def __init__(
+        self, shards: Sequence[Shard], schema: Schema, shard_digests: Sequence[str] = ()
+    ) -> None:
+        """`shard_digests` stand for the content, in place of those in the shards' indexes.
+
+        Raises:
+            UserError: If the shards hold more records than one split may.
+        """
+        indexes = [shard.index for shard in shards]
+        if are_small(indexes):
+            indexes = list(ordered_map(Index.in_memory, indexes))
+        self.shards = [
+            Shard(shard.path, index) for shard, index in zip(shards, indexes, strict=True)
+        ]
+        self.shard_digests = list(shard_digests) or [
+            index.digest for index in indexes if index.size
+        ]
         self.schema = schema
         self.compressed = any(shard.index.compression for shard in shards)
         self.needs_python = any(s3.is_s3(shard.path) for shard in shards)
         self.needs_packing = _reason_to_pack(shards)
-        self._starts = np.cumsum([0, *(len(shard.index.offsets) for shard in shards)])
-        self._total_bytes = sum(int(shard.index.lengths.sum()) for shard in shards)
+        self._starts = np.cumsum([0, *(index.size for index in indexes)])
+        self._total_bytes = sum(index.total_bytes for index in indexes)
         self._all_fields = schema.fields  # These are still known after `select` has dropped some.
         self._box_edges = box_cleaning.edge_fields(schema.fields)
         self._has_empty_boxes = any(shard.index.empty_boxes for shard in shards)
@@ -81,8 +91,16 @@ class TFRecordSource(Source, ReadSizes, Storage, Packable, ClassCounts):
         return max((remote.block_bytes(shard.path) for shard in self.shards), default=0)
 
     def fingerprint(self) -> str:
-        indexes = (shard.index for shard in self.shards)
-        return json_values.json_digest([index.digest for index in indexes if len(index.offsets)])
+        return json_values.json_digest(self.shard_digests)
+
+    def unlisted_parts(self) -> Mapping[str, Callable[[], Source]]:
+        if len(self) <= MAX_LISTED_RECORDS:
+            return {}
+        return {
+            shard.index.digest: functools.partial(type(self), [shard], self.schema)
+            for shard in self.shards
+            if shard.index.size
+        }
 
     def order(self, seed: int, run_bytes: int = RUN_BYTES) -> Order:
         return Order.for_records(len(self), seed, self.example_bytes, run_bytes)
@@ -90,23 +108,27 @@ class TFRecordSource(Source, ReadSizes, Storage, Packable, ClassCounts):
     def where(self, index: int) -> str:
         shard_number = int(np.searchsorted(self._starts, index, side="right")) - 1
         shard = self.shards[shard_number]
-        place = index - int(self._starts[shard_number])
-        return f"{shard.path}, record {shard.index.numbers[place]}"
+        (entry,) = shard.index.entries_at(np.array([index - self._starts[shard_number]]))
+        return f"{shard.path}, record {entry['number']}"
 
     def digests(self) -> np.ndarray:
-        indexed = np.concatenate([shard.index.digests for shard in self.shards])
-        if IMAGE in self.schema.fields and len(indexed) == len(self):
-            return indexed
+        protocols.require_listable(self)
+        if self._is_known_by_its_image() and all(each.index.has_digests for each in self.shards):
+            return np.concatenate([shard.index.entries_at()["digest"] for shard in self.shards])
         return super().digests()
+
+    def _is_known_by_its_image(self) -> bool:
+        return IMAGE in self.schema.fields
 
     def labels(self) -> np.ndarray | None:
         if LABEL not in self.schema.fields or not self.schema.stored_labels:
             return None
+        protocols.require_listable(self)
         class_of_label = {label: number for number, label in enumerate(self.schema.stored_labels)}
         labels_by_shard = []
         for shard in self.shards:
             classes = np.array([class_of_label[label] for label in shard.index.stored_labels], int)
-            labels_by_shard.append(classes[shard.index.labels])
+            labels_by_shard.append(classes[shard.index.entries_at()["label"]])
         return np.concatenate(labels_by_shard)
 
     def class_counts(self) -> dict[str, int]:
@@ -121,7 +143,7 @@ class TFRecordSource(Source, ReadSizes, Storage, Packable, ClassCounts):
 
     def storage(self) -> dict[str, Any]:
         shard_bytes = {
-            os.path.basename(shard.path): int(shard.index.lengths.sum()) for shard in self.shards
+            os.path.basename(shard.path): shard.index.total_bytes for shard in self.shards
         }
         smallest, largest = SHARD_BYTES
         if len(shard_bytes) <= 1:  # A split that would not fill two shards cannot be cut better.
@@ -136,14 +158,17 @@ class TFRecordSource(Source, ReadSizes, Storage, Packable, ClassCounts):
         return {"shards": shards}
 
     def followed_by(self, others: Sequence["TFRecordSource"]) -> "TFRecordSource":
-        shards = [shard for source in (self, *others) for shard in source.shards]
-        return type(self)(shards, self.schema)
+        sources = [self, *others]
+        shards = [shard for source in sources for shard in source.shards]
+        shard_digests = [digest for source in sources for digest in source.shard_digests]
+        return type(self)(shards, self.schema, shard_digests)
 
     # Reading in the graph, for training and evaluation.
 
     def read(self, requests: tf.data.Dataset, options: InputOptions) -> tf.data.Dataset:
         if not self._box_orientations or self.schema.fields.keys().isdisjoint(BOX_EDGES):
             return self._read(options, self.schema, requests)
+        protocols.require_listable(self)
         orientations = np.full(len(self), exif_boxes.UPRIGHT, np.uint8)
         orientations[list(self._box_orientations)] = list(self._box_orientations.values())
         # Turning a box takes all four of its edges, whichever are selected.
@@ -169,9 +194,10 @@ class TFRecordSource(Source, ReadSizes, Storage, Packable, ClassCounts):
         piece_size = sizes.examples_in(self, _PARSE_BYTES)
         block_bytes = self.block_bytes(options)
         fits_in_memory = self.fits_in(options.cache_bytes)
+        locations = choosing.locations_of(self.shards, options)
         native = None
         if not block_bytes:
-            native = NativeReader.if_possible(self.shards, options.read_parallelism)
+            native = NativeReader.if_possible(locations, options.read_parallelism)
 
         def parse(tags: tf.Tensor, records: tf.Tensor) -> tuple[tf.Tensor, Example]:
             return tags, self.parse(records, schema)
@@ -182,16 +208,14 @@ class TFRecordSource(Source, ReadSizes, Storage, Packable, ClassCounts):
                 tf.data.AUTOTUNE,
                 deterministic=True,
             )
-        fetch: reading.Fetch
+        fetch: graph_reading.Fetch
         if native:
             fetch = native.fetch_as_dataset
-        elif self.needs_python:
-            fetch = python_reading.make_fetcher(self.shards, options.read_parallelism)
         else:
-            fetch = reading.make_fetcher(self.shards, options.read_parallelism, block_bytes)
+            fetch = choosing.make_fetcher(locations, options.read_parallelism, block_bytes)
         if fits_in_memory:
-            return reading.read_from_memory(fetch, requests, len(self), piece_size).map(parse)
-        return reading.read_each_request(fetch, requests, piece_size).map(parse)
+            return graph_reading.read_from_memory(fetch, requests, len(self), piece_size).map(parse)
+        return graph_reading.read_each_request(fetch, requests, piece_size).map(parse)
 
     # Reading on the host, for checks, for packing and for a few examples at a time.
 
@@ -211,9 +235,10 @@ class TFRecordSource(Source, ReadSizes, Storage, Packable, ClassCounts):
         Raises:
             UserError: If a shard is missing.
         """
-        wanted = np.arange(len(self)) if indexes is None else np.unique(indexes)
+        wanted = np.unique([] if indexes is None else indexes).astype(np.int64)
         for shard, start, end in zip(self.shards, self._starts, self._starts[1:], strict=False):
-            places = wanted[(wanted >= start) & (wanted < end)] - start
+            in_shard = slice(*np.searchsorted(wanted, [start, end]))
+            places = np.arange(end - start) if indexes is None else wanted[in_shard] - start
             if not len(places):
                 continue
             if not files.exists(shard.path):
@@ -283,7 +308,8 @@ def _reason_to_pack(shards: Sequence[Shard]) -> str | None:
 
 def _scan_for_records(shard: Shard, places: np.ndarray) -> Iterator[tuple[int, framing.Record]]:
     """Reads the whole file, and yields (place, record) for these places in its index."""
-    pending = dict(zip(shard.index.offsets[places].tolist(), places.tolist(), strict=True))
+    offsets = shard.index.entries_at(places)["offset"].tolist()
+    pending = dict(zip(offsets, places.tolist(), strict=True))
     for record in framing.scan(shard.path, shard.index.compression):
         if record.offset in pending:
             yield pending.pop(record.offset), record
@@ -292,7 +318,5 @@ def _scan_for_records(shard: Shard, places: np.ndarray) -> Iterator[tuple[int, f
 
 
 def _seek_records(shard: Shard, places: np.ndarray) -> Iterator[tuple[int, framing.Record]]:
-    for place in places:
-        offset = int(shard.index.offsets[place])
-        length = int(shard.index.lengths[place])
-        yield place, framing.record_at(shard.path, offset, length)
+    for place, entry in zip(places, shard.index.entries_at(places), strict=True):
+        yield place, framing.record_at(shard.path, int(entry["offset"]), int(entry["length"]))

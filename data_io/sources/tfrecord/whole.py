@@ -10,9 +10,10 @@ from data_io.base.console import say
 from data_io.base.errors import BadExample, Faults, UserError
 from data_io.hints import Hints
 from data_io.schema import Example, Field, Schema
+from data_io.sources import protocols
 from data_io.sources.protocols import Indexes, Packable
 from data_io.sources.source import Source
-from data_io.sources.tfrecord import foreign, shard_sets
+from data_io.sources.tfrecord import foreign, index_cache, shard_sets
 from data_io.sources.tfrecord.examples import Values
 from data_io.sources.tfrecord.index import Shard
 from data_io.sources.tfrecord.source import TFRecordSource
@@ -26,16 +27,18 @@ class WholeRecords(TFRecordSource):
     def parse(self, records: tf.Tensor, schema: Schema) -> Example:
         return dict.fromkeys(schema.fields, records)
 
-    def digests(self) -> np.ndarray:
-        indexed = np.concatenate([shard.index.digests for shard in self.shards])
-        return indexed if len(indexed) == len(self) else Source.digests(self)
+    def _is_known_by_its_image(self) -> bool:
+        return True
 
     def labels(self) -> np.ndarray | None:
         """Returns the labels as they are stored, if the indexes have one for each record."""
-        indexes = (shard.index for shard in self.shards)
-        labels_by_shard = [np.array(index.stored_labels, int)[index.labels] for index in indexes]
-        labels = np.concatenate(labels_by_shard)
-        return labels if len(labels) == len(self) else None
+        indexes = [shard.index for shard in self.shards]
+        if not all(index.has_labels for index in indexes):
+            return None
+        protocols.require_listable(self)
+        return np.concatenate(
+            [np.array(index.stored_labels, int)[index.entries_at()["label"]] for index in indexes]
+        )
 
     def label_texts(self) -> dict[Any, str | None]:
         """Returns what the records call each label that the indexes have."""
@@ -65,7 +68,7 @@ def open_whole(
         UserError: If a split has no records, or too many records are bad.
     """
     distinct_paths = dict.fromkeys(path for paths in paths_by_split.values() for path in paths)
-    indexes = foreign.index_files(distinct_paths, checked_fields, faults)
+    indexes = index_cache.index_files(distinct_paths, checked_fields, faults)
     foreign.report_bad_records(indexes, faults)
     shard_sets.check_empty_shards(paths_by_split, indexes, hints)
     if empty_boxes := sum(index.empty_boxes for index in indexes.values()):

@@ -34,7 +34,7 @@ def data(shapes, tmp_path):
 
 
 def cached_records(cache):
-    return sum(len(packed.open_shard(str(x)).index.offsets) for x in cache.rglob("*.tfrecord"))
+    return sum(packed.open_shard(str(x)).index.size for x in cache.rglob("*.tfrecord"))
 
 
 def facts(splits):

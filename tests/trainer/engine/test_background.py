@@ -13,6 +13,7 @@ from tasks.base import without_the_model
 from tests import samples
 from trainer.engine.runners import Trainer
 from trainer.reporting.journal import Journal
+from trainer.store import bundles
 from trainer.store.checkpoints import Checkpoints
 
 PATIENCE = 60
@@ -43,14 +44,14 @@ def loops(monkeypatch):
 
 
 def test_a_checkpoint_holds_its_own_step_though_training_went_on(tmp_path, monkeypatch, loops):
-    write = Checkpoints._write
+    write = bundles.write_piece
 
-    def late(self, path, tensors):
+    def late(path, *arguments):
         assert not path.endswith("-2") or loops[4].wait(PATIENCE)
-        write(self, path, tensors)
+        return write(path, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Checkpoints, "_write", late)
+        patch.setattr(bundles, "write_piece", late)
         train(tmp_path / "late")
     train(tmp_path / "prompt", hooks=[lambda event: None])  # A hook makes it wait.
     late, prompt = (Checkpoints(str(tmp_path / name)).read(2) for name in ("late", "prompt"))
@@ -63,14 +64,14 @@ def test_a_checkpoint_holds_its_own_step_though_training_went_on(tmp_path, monke
 
 @pytest.mark.parametrize("step", [4, 6])
 def test_a_save_that_fails_ends_the_run_and_the_one_before_stands(tmp_path, monkeypatch, step):
-    write = Checkpoints._write
+    write = bundles.write_piece
 
-    def failing(self, path, tensors):
+    def failing(path, *arguments):
         if path.endswith(f"-{step}"):
             raise StorageError(path, errno.errorcode[errno.EIO], "Later")
-        write(self, path, tensors)
+        return write(path, *arguments)
 
-    monkeypatch.setattr(Checkpoints, "_write", failing)
+    monkeypatch.setattr(bundles, "write_piece", failing)
     with pytest.raises(StorageError, match=f"ckpt-{step}"):
         train(tmp_path)
     assert Checkpoints(str(tmp_path)).steps()[-1] == step - 2

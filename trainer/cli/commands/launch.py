@@ -25,8 +25,9 @@ def define_flags(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues, *command: str) -> int:
-    if not command or command[0] not in ("train", "evaluate", "predict"):
+    if not command or command[0] not in ("train", "evaluate", "predict", "pack"):
         raise UserError(
-            "Give a train, evaluate or predict command after `--`. See `lockstep launch --help`."
+            "Give a train, evaluate, predict or pack command after `--`. See `lockstep launch "
+            "--help`."
         )
     return launcher.launch(command, flags.workers, flags.max_restarts)

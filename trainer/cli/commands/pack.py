@@ -31,24 +31,30 @@ def run(flags: FlagValues) -> None:
     from data_io.packing import pack
     from data_io.sources import groups
     from data_io.sources.tfrecord import packed
-    from data_io.storage import files, locks
+    from data_io.storage import files
+    from trainer.cluster import strategy, workers
 
     options = from_flags.data_options(flags)
     output = files.absolute(flags.output)
     _require_usable_output(output, flags.input)
     faults = options.faults()
-    data = discover.discover(flags.input, options.fields, faults, options.hints())
-    if isinstance(data, dict):  # It is a source for each split, and not a listing of loose images.
-        data = groups.attach_groups(data, options.hints())
-    with locks.locked(output, f"Another process is packing into {output}. Wait for it."):
-        pack_options = pack.PackOptions(
-            flags.max_side, flags.decoded, options.holdout, holdout_by=options.holdout_by
-        )
-        pack.pack(data, output, pack_options, faults)
-    dataset.report_skipped(faults)
+    pack_options = pack.PackOptions(
+        flags.max_side, flags.decoded, options.holdout, holdout_by=options.holdout_by
+    )
+    cluster = strategy.connect(strategy.Hardware(cpu_replicas=1))
+    with cluster.watching_peers():
+        with workers.sharing_data_work(cluster):
+            data = discover.discover(flags.input, options.fields, faults, options.hints())
+            if isinstance(data, dict):  # It is a source for each split, and not loose images.
+                data = groups.attach_groups(data, options.hints())
+        refusal = f"Another process is packing into {output}. Wait for it."
+        with workers.locking(cluster, output, refusal), workers.sharing_data_work(cluster):
+            pack.pack(data, output, pack_options, faults)
+    if not cluster.is_chief:
+        return
 
-    splits = packed.open_packed(output)[0]
-    for name, source in splits.items():
+    dataset.report_skipped(faults)
+    for name, source in packed.open_packed(output)[0].items():
         size = len(source) * source.example_bytes / 1e6
         print(f"{name}: {len(source):,} examples, {size:,.1f} MB in {len(source.shards)} shard(s)")
 

@@ -6,6 +6,7 @@ Example:
 
 import dataclasses
 import re
+import time
 
 from absl.flags import FlagValues
 
@@ -36,6 +37,7 @@ def define_flags(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues) -> None:
+    started_at = time.monotonic()  # Importing TensorFlow is a part of starting.
     profile_steps = _parse_profile(flags.profile) if flags.profile else None
     if flags.holdout and flags.eval_data:
         from_flags.refuse_unused(flags, ["holdout"], "with --eval_data")
@@ -70,7 +72,7 @@ def run(flags: FlagValues) -> None:
         eval_data=flags.eval_data,
         hardware=hardware,
         hooks=hooks,
-        configuration=config,
+        configuration=dataclasses.replace(config, started_at=started_at),
     )
 
 

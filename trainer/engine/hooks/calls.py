@@ -5,6 +5,7 @@ Hooks run on the chief alone. What they decide goes to every worker. It also goe
 """
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import json
@@ -243,17 +244,24 @@ class HookRunner:
         A hook that fails has no effect. Every worker must call this at the same point.
         """
         failure = None
-        if self.cluster.is_chief:
-            for name in self.by_name:
+        with self._with_averaged_weights(kind):
+            for name in self.by_name if self.cluster.is_chief else ():
                 try:
                     progress = self._call_one(name, kind, progress, metrics)
                 except Exception as error:
                     say(f"The hook {name} failed after the {kind} at step {progress.step:,}.")
                     failure = failure or error
-        if self.cluster.workers > 1:
-            progress, failure = self._broadcast_decisions(progress, failure)
+            if self.cluster.workers > 1:
+                progress, failure = self._broadcast_decisions(progress, failure)
         self.state.adjust_rates(progress.rates)
         return progress, failure
+
+    def _with_averaged_weights(self, kind: str) -> contextlib.AbstractContextManager[None]:
+        """A hook may ask for the model, and the chief alone could not gather sharded averages."""
+        has_averages = bool(self.state.averages.variables)
+        if has_averages and self.cluster.exchange([self.any_listens_to(kind)]).any():
+            return self.state.averaged()
+        return contextlib.nullcontext()
 
     def _call_one(
         self, name: str, kind: str, progress: Progress, metrics: Mapping[str, Any]

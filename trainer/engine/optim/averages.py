@@ -2,16 +2,19 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
+import numpy as np
 import tensorflow as tf
 
 from tasks.objectives import AveragingRule
 from trainer.cluster import replicas
 from trainer.cluster.placement import on_devices
 from trainer.engine.optim import schedules
+from trainer.engine.optim.sharding import NoSharding, SlicedVariable
 from trainer.model.network import Network
 from trainer.settings import Optimization
+from trainer.store.bundles import Region
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +31,7 @@ class WeightAverages:
     """The averages that `Optimization.ema_decay` asks for. Make it within the strategy's scope.
 
     Attributes:
-        variables: Each average, by the name of the variable that it follows.
+        variables: Each average as a checkpoint has it, by the name of the variable that it follows.
     """
 
     def __init__(
@@ -36,56 +39,47 @@ class WeightAverages:
         network: Network,
         strategy: tf.distribute.Strategy,
         options_by_objective: Mapping[str, Optimization],
+        sharding: NoSharding,
     ) -> None:
         self._network = network
         self._strategy = strategy
+        self._sharding = sharding
         self._rules = _rules_by_variable(network, options_by_objective)
-        self.variables = {}
-        for name, rule in self._rules.items():
-            value = tf.convert_to_tensor(network.variables[name])
-            initial_value = tf.zeros_like(value) if rule.starts_at_zero else value
-            self.variables[name] = tf.Variable(initial_value, trainable=False)
         self._weight_names = [name for name in self._rules if name in network.trainable]
         self._statistic_names = [name for name in self._rules if name not in network.trainable]
+        self._averages = {}
+        self.variables = {}
+        for name in self._rules:
+            variable = network.variables[name]
+            held_as = sharding if name in network.trainable else NoSharding()
+            zeros = tf.zeros(held_as.slice_shape(variable.shape), variable.dtype)
+            self._averages[name] = tf.Variable(zeros, trainable=False)
+            self.variables[name] = held_as.as_saved(self._averages[name], variable.shape)
+        self.restart()
         self._swap = on_devices(strategy, self._swap_with_model)
+
+    def restart(self) -> None:
+        """Gives each average the value that it has at the start of a run with these weights."""
+        self._copy_from_model(name for name in self._rules if not self._rules[name].starts_at_zero)
 
     def reset(self) -> None:
         """Makes each average equal to its variable."""
-        for name, average in self.variables.items():
-            average.assign(tf.convert_to_tensor(self._network.variables[name]))
+        self._copy_from_model(self._rules)
 
-    def update_weights(self) -> None:
-        """Moves the averages of the trainable variables. Call it in a cross-replica context."""
-
-        def move(average: tf.Variable, weight: tf.Tensor, fraction: tf.Tensor) -> tf.Tensor:
-            return average.assign_sub(tf.cast(fraction, average.dtype) * (average - weight))
-
-        if not self._weight_names:
+    def update(self) -> None:
+        """Moves each average towards its variable. Call it within `strategy.run`."""
+        if not self._rules:
             return
         fractions = self._fractions_to_move()
-        for name in self._weight_names:
-            weight = self._network.trainable[name]
-            self._strategy.extended.update(self.variables[name], move, (weight, fractions[name]))
-
-    def update_statistics(self) -> None:
-        """Moves the other averages towards the replicas' mean. Call it within `strategy.run`."""
-        names = self._statistic_names
-        if not names:
-            return
-        means = [self._network.variables[name].read_value() for name in names]
-        if not self._network.virtual_batch_size:  # Otherwise the replicas agree already.
-            replica_count = self._strategy.num_replicas_in_sync
-            means = [total / replica_count for total in replicas.all_reduce_sum(means)]
-        fractions = self._fractions_to_move()
-        new_values = []
-        for name, mean in zip(names, means, strict=True):
-            average = self.variables[name].read_value()
-            new_values.append(average - fractions[name] * (average - mean))
-        replicas.assign([self.variables[name] for name in names], new_values)
+        moved = {}
+        for name, target in (self._weight_slices() | self._mean_statistics()).items():
+            average = self._averages[name].read_value()
+            moved[name] = average - tf.cast(fractions[name], average.dtype) * (average - target)
+        replicas.assign([self._averages[name] for name in moved], list(moved.values()))
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """Puts the averages in the model for the length of the block."""
+        """Puts the averages in the model for the length of the block. All workers must do so."""
         if not self.variables:
             yield
             return
@@ -95,6 +89,28 @@ class WeightAverages:
         finally:
             self._swap()
 
+    def _copy_from_model(self, names: Iterable[str]) -> None:
+        for name in names:
+            average = self.variables[name]
+            value = tf.convert_to_tensor(self._network.variables[name])
+            if isinstance(average, SlicedVariable):
+                value = np.asarray(value)[average.region.within(Region.whole(value.shape))]
+            average.assign(value)
+
+    def _weight_slices(self) -> dict[str, tf.Tensor]:
+        weights = self._network.trainable
+        own_slice = self._sharding.own_slice
+        return {name: own_slice(weights[name].read_value()) for name in self._weight_names}
+
+    def _statistics(self) -> dict[str, tf.Tensor]:
+        return {name: self._network.variables[name].read_value() for name in self._statistic_names}
+
+    def _mean_statistics(self) -> dict[str, tf.Tensor]:
+        if self._network.virtual_batch_size:  # The replicas agree already.
+            return self._statistics()
+        totals = replicas.all_reduce_sum(self._statistics())
+        return {name: total / self._strategy.num_replicas_in_sync for name, total in totals.items()}
+
     def _fractions_to_move(self) -> dict[str, tf.Tensor]:
         """How far each average goes towards its variable in this step."""
         step = tf.cast(self._network.step.read_value(), tf.float32)
@@ -102,19 +118,14 @@ class WeightAverages:
         return {name: by_rule[rule] for name, rule in self._rules.items()}
 
     def _swap_with_model(self) -> None:
-        def swap_weights(_: tf.distribute.Strategy) -> None:
-            for name in self._weight_names:
-                weight = self._network.trainable[name]
-                weight_value = tf.identity(tf.convert_to_tensor(weight))
-                weight.assign(tf.convert_to_tensor(self.variables[name]))
-                self.variables[name].assign(weight_value)
-
         def swap() -> None:
-            tf.distribute.get_replica_context().merge_call(swap_weights)
-            statistics = [self._network.variables[name] for name in self._statistic_names]
-            averages = [self.variables[name] for name in self._statistic_names]
-            swapped_values = [variable.read_value() for variable in (*averages, *statistics)]
-            replicas.assign([*statistics, *averages], swapped_values)
+            in_model = self._network.variables
+            for_averages = self._weight_slices() | self._statistics()
+            for_model = {name: average.read_value() for name, average in self._averages.items()}
+            slices = {name: for_model[name] for name in self._weight_names}
+            for_model |= self._sharding.all_gather(slices, in_model)
+            for variables, values in ((in_model, for_model), (self._averages, for_averages)):
+                replicas.assign([variables[name] for name in values], list(values.values()))
 
         self._strategy.run(swap)
 

@@ -5,6 +5,7 @@ from typing import TypeVar
 import tensorflow as tf
 
 from trainer.cluster import replicas
+from trainer.engine.optim.sharding import NoSharding
 from trainer.model.building import INITIAL_LOSS_SCALE
 
 Gradients = TypeVar("Gradients")
@@ -34,8 +35,11 @@ class LossScale:
 class DynamicLossScale(LossScale):
     """Skips an update that overflows and halves the scale. Doubles it after many that do not."""
 
-    def __init__(self, strategy: tf.distribute.Strategy, updates_per_step: int) -> None:
+    def __init__(
+        self, strategy: tf.distribute.Strategy, updates_per_step: int, sharding: NoSharding
+    ) -> None:
         self._strategy = strategy
+        self._sharding = sharding
         self._updates_per_step = updates_per_step
         self._scale = tf.Variable(INITIAL_LOSS_SCALE, trainable=False)
         self._good_updates = tf.Variable(0, trainable=False, dtype=tf.int64)
@@ -51,6 +55,7 @@ class DynamicLossScale(LossScale):
         gradients = tf.nest.map_structure(lambda gradient: scaled(gradient, 1 / scale), gradients)
         values = map(values_of, tf.nest.flatten(gradients))
         is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(tensor)) for tensor in values])
+        is_finite = self._sharding.on_all_slices(is_finite)
 
         good_updates = self._good_updates.read_value() + 1
         is_due_to_double = good_updates >= _GOOD_UPDATES_TO_DOUBLE

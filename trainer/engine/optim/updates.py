@@ -12,9 +12,10 @@ import tensorflow as tf
 from data_io.base.errors import UserError
 from data_io.base.internals import with_autograph
 from trainer.cluster import replicas
-from trainer.engine.optim import optimizers
+from trainer.engine.optim import optimizers, sharding_trial
 from trainer.engine.optim.groups import Number, ParameterGroups, is_always
 from trainer.engine.optim.loss_scale import scaled, values_of
+from trainer.engine.optim.sharding import NoSharding
 from trainer.internals import keras_optimizers, tf_tracing
 from trainer.model import variables
 from trainer.model.network import Network
@@ -44,6 +45,7 @@ class Updater:
         network: Network,
         options: Optimization,
         total_steps: int,
+        sharding: NoSharding,
         passes_slices_unchanged: bool = False,
     ) -> None:
         """Creates the optimizer and its variables.
@@ -51,12 +53,13 @@ class Updater:
         With `passes_slices_unchanged`, it gets the slices of an embedding's gradient as they came.
 
         Raises:
-            UserError: If the optimizer cannot decay weights as the options say.
+            UserError: If the optimizer cannot decay weights as the options say, or be sharded.
         """
         self.objective = objective
         self.options = options
         self.weights = {name: network.trainable[name] for name in objective.variables}
         self._step = network.step
+        self._sharding = sharding
         self._passes_slices_unchanged = passes_slices_unchanged
         self._groups = ParameterGroups(options.groups, total_steps, network.step)
         self._applies_weight_decay = options.optimizer in (*_COUPLED_DECAY, *_DECOUPLED_DECAY)
@@ -70,14 +73,28 @@ class Updater:
 
         with variables.recording_creations() as self._optimizer_variables:
             self._optimizer = optimizers.make_optimizer(options, self.rate, self.weights.values())
-            self._optimized = self._weights_as_the_optimizer_takes_them(network)
-            self._copy_decay_exclusions(network)
+        weights = self._weights_as_the_optimizer_takes_them(network)
+        # What the optimizer updates: the weights themselves, or with sharding a slice of each.
+        self._optimized = {name: sharding.variable_for_slice(weights[name]) for name in weights}
+        self._slices = {name: variables.unwrapped(each) for name, each in self._optimized.items()}
+        self._copy_decay_exclusions(network)
+        with (
+            variables.recording_creations() as slots,
+            variables.recording_colocations() as self._primary_of_slot,
+        ):
             keras_optimizers.build_optimizer(self._optimizer, list(self._optimized.values()))
-        # An optimizer applies all constraints but those of unwrapped Keras 3 variables.
+        self._optimizer_variables += slots
+        if sharding.is_sharded and not isinstance(options.optimizer, str):
+            self._require_slots_like_slices()
+            sharding_trial.require_same_updates(options, weights, sharding)
+
+        # The optimizer applies the constraints of the variables that it is given. These are left.
+        constraints = {name: weight.constraint for name, weight in self.weights.items()}
+        constraints |= network.constraints
         self._constraints = {
-            name: constraint
-            for name, constraint in network.constraints.items()
-            if name in self._optimized and not isinstance(self._optimized[name], keras.Variable)
+            name: constraints[name]
+            for name, optimized in self._optimized.items()
+            if constraints[name] and not optimized.constraint
         }
 
     # The step calls these three, in this order.
@@ -139,17 +156,33 @@ class Updater:
             self._adjustment = adjustment
             self._adjustment_variable.assign(list(adjustment))
 
-    def variables(self) -> dict[str, tf.Variable]:
+    def variables(self) -> dict[str, Any]:
         """The optimizer's state, by the names in a checkpoint."""
+        saved = {}
+        for name, variable in self._state_variables().items():
+            weight_name = self._weight_behind(variable)
+            whole_shape = self.weights[weight_name].shape if weight_name else ()
+            saved[name] = self._sharding.as_saved(variable, whole_shape)
+        return saved
+
+    def _state_variables(self) -> dict[str, tf.Variable]:
         prefix = self.objective.qualify("optimizer") + "/"
         if not isinstance(self.options.optimizer, str):
             state = keras_optimizers.state_variables(self._optimizer, self._optimizer_variables)
             return variables.by_name(state, prefix)
         named = {f"{prefix}iterations": self._optimizer.iterations}
         for slot in self._optimizer.get_slot_names():
-            for name, weight in self.weights.items():
+            for name, weight in self._optimized.items():
                 named[f"{prefix}{slot}/{name}"] = self._optimizer.get_slot(weight, slot)
         return named
+
+    def _weight_behind(self, slot: tf.Variable) -> str | None:
+        """The name of the weight that a variable of the optimizer's belongs to, if to any."""
+        return self._name_by_identity.get(self._primary_of_slot.get(variables.identity(slot), 0))
+
+    @functools.cached_property
+    def _name_by_identity(self) -> dict[int, str]:
+        return {variables.identity(each): name for name, each in self._slices.items()}
 
     # Setting the optimizer up.
 
@@ -161,6 +194,14 @@ class Updater:
                 "have its own weight_decay. Use 'sgd', 'adamw' or 'lars', or the optimizer's own "
                 "exclusions."
             )
+
+    def _require_slots_like_slices(self) -> None:
+        """The trial's small tensors may not show state that only large ones get."""
+        for name, variable in self._state_variables().items():
+            weight_name = self._weight_behind(variable)
+            if variable.shape != (self._slices[weight_name].shape if weight_name else ()):
+                cause = f"{name} is neither one number, nor a number for each of a weight's"
+                raise sharding_trial.cannot_be_sliced(self.options, cause)
 
     def _weights_as_the_optimizer_takes_them(self, network: Network) -> dict[str, Any]:
         """Keras 3's optimizers may ask for attributes that only its own variables have."""
@@ -188,21 +229,32 @@ class Updater:
                 "The optimizer's exclude_from_weight_decay has variables of another model than "
                 "the one that was built. Use var_names in place of var_list."
             )
+        pairs = [(self.weights[name], each) for name, each in self._slices.items()]
+        keras_optimizers.move_decay_exclusions(self._optimizer, pairs)
 
     # The update.
 
     def _global_norm(self, gradients: Gradients) -> tf.Tensor:
         """The norm of all gradients but those of variables that a group freezes at this step."""
-        half_squares = []
+        half_squares = {}
         for name, gradient in gradients.items():
             half_square = tf.cast(tf.nn.l2_loss(values_of(gradient)), tf.float32)
             rate_factor = self._groups.rate_factor(name)
             if not is_always(rate_factor, 1):
                 half_square = tf.where(rate_factor > 0, half_square, 0.0)
-            half_squares.append(half_square)
-        return tf.sqrt(2 * tf.add_n(half_squares))
+            half_squares[name] = half_square
+        return tf.sqrt(2 * self._sharding.add_up(half_squares, self.weights))
 
     def _update_weights(self, gradients: Gradients) -> None:
+        with self._sharding.updating(self.weights, self._slices):
+            self._update_slices(gradients)
+        constrained = [
+            with_autograph(constraint)(self.weights[name].read_value())
+            for name, constraint in self._constraints.items()
+        ]
+        replicas.assign([self.weights[name] for name in self._constraints], constrained)
+
+    def _update_slices(self, gradients: Gradients) -> None:
         rate_factors = {name: self._groups.rate_factor(name) for name in self.weights}
         values_before = {
             name: self._read(name)
@@ -213,7 +265,8 @@ class Updater:
         gradients = {name: self._dense_if_needed(name, value) for name, value in gradients.items()}
         gradients = self._apply_weight_decay(gradients)
         pairs = [(gradients[name], weight) for name, weight in self._optimized.items()]
-        optimizers.apply_summed_gradients(self._optimizer, pairs)
+        with self._sharding.summing_norms(self._slices):
+            optimizers.apply_summed_gradients(self._optimizer, pairs)
 
         # Scaling the change is the one way to give a group its own rate that any optimizer allows.
         rescaled = {
@@ -221,11 +274,6 @@ class Updater:
             for name, before in values_before.items()
         }
         self._assign(rescaled)
-        constrained = {
-            name: with_autograph(constraint)(self._read(name))
-            for name, constraint in self._constraints.items()
-        }
-        self._assign(constrained)
 
     def _apply_weight_decay(self, gradients: Gradients) -> Gradients:
         """SGD adds it to the gradients, as the ImageNet recipe does. AdamW shrinks the weights."""
@@ -265,10 +313,10 @@ class Updater:
             return pool.submit(optimizers.sparse_update_equals_dense, self.options).result()
 
     def _read(self, name: str) -> tf.Tensor:
-        return self.weights[name].read_value()
+        return self._slices[name].read_value()
 
     def _assign(self, values: dict[str, tf.Tensor]) -> None:
-        replicas.assign([self.weights[name] for name in values], list(values.values()))
+        replicas.assign([self._slices[name] for name in values], list(values.values()))
 
 
 def _interpolate(start: tf.Tensor, end: tf.Tensor, fraction: Number) -> tf.Tensor:

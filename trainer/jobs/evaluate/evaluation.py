@@ -197,7 +197,7 @@ class Scorer:
             raise own_input.unused_data(self._task, "--data")
         if task_reads_its_own_data and split_name != VALIDATION:
             return ScoredData(None, f"the {split_name} split of the task's input_fn")
-        with workers.sharing_the_cache(self._cluster):
+        with workers.sharing_data_work(self._cluster):
             return scored_data.find_examples(
                 self._task, self._run, self._folder, data, split, self._encoding
             )

@@ -50,9 +50,9 @@ class ModelCopy:
         self._state = state
 
     def __call__(self) -> Any:
-        """Returns the copy with the current weights, or with their moving averages if any."""
+        """Returns the copy with the model's present weights."""
         state = self._state
-        for name, variable in (state.network.variables | state.averages.variables).items():
+        for name, variable in state.network.variables.items():
             on_first_replica = state.strategy.experimental_local_results(variable)[0]
             self._network.variables[name].assign(on_first_replica.numpy())
         self._network.refresh_constants()

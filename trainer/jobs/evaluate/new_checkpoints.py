@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from trainer.store.checkpoints import Checkpoint, Checkpoints, DamagedCheckpoint
+from trainer.store.checkpoints import Checkpoint, Checkpoints, DamagedCheckpoint, only_weights
 from trainer.store.progress import Progress
 from trainer.store.record import RunRecord
 
@@ -28,7 +28,8 @@ def follow_checkpoints(folder: str, timeout_seconds: float) -> Iterator[Checkpoi
     while time.monotonic() < deadline:
         newest_step = max(store.steps(), default=0)
         try:
-            checkpoint = store.read(newest_step) if newest_step != last_step else None
+            is_new = newest_step != last_step
+            checkpoint = store.read(newest_step, only_weights) if is_new else None
         except DamagedCheckpoint:  # The trainer may have just replaced it. A later one will come.
             checkpoint = None
         if checkpoint is not None:
@@ -47,7 +48,7 @@ def final_progress(folder: str, step: int) -> Progress | None:
     That can become so after the save, as when a hook then stops the run.
     """
     try:
-        progress = Checkpoints(folder).read(step, only_progress=True).progress
+        progress = Checkpoints(folder).read_progress(step)
     except DamagedCheckpoint:
         return None
     run = RunRecord.load(folder)

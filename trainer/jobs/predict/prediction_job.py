@@ -70,7 +70,7 @@ class PredictionJob:
         if self.masks and not self.model.answers.png_output:
             raise UserError("This export answers with no masks. Drop --masks.")
         faults = Faults(skip=True, budget=self.options.skip_budget)
-        with cluster.in_turn(chief_first=True):
+        with cluster.chief_first():
             parts = self._open_inputs(faults)
             self._require_room_for_pictures(sum(part.size for part in parts))
         self._require_same_job_on_all_workers(parts)

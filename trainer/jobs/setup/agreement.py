@@ -70,7 +70,9 @@ def require_same_run(assembly: Assembly, run: RunRecord, behaviour: Behaviour, s
             "Put model_dir on storage that they all share."
         )
 
-    shapes = {name: list(variable.shape) for name, variable in assembly.state.variables().items()}
+    state = assembly.state
+    shapes = {name: list(variable.shape) for name, variable in state.variables().items()}
+    shapes |= {name: list(region.whole_shape) for name, region in state.regions.items()}
     description = {
         **assembly.network.info.identity,
         "variable": shapes,
@@ -81,7 +83,7 @@ def require_same_run(assembly: Assembly, run: RunRecord, behaviour: Behaviour, s
     _require_equal_to_chief(cluster, description, _value_differences)
     _require_equal_to_chief(cluster, behaviour, _behaviour_differences)
     if step == 0:
-        _take_variables_from_chief(cluster, assembly.state)
+        _take_variables_from_chief(cluster, state)
     _require_same_outputs(cluster, assembly.probe)
 
 
@@ -130,12 +132,13 @@ def _behaviour_differences(on_chief: Behaviour, here: Behaviour) -> Iterable[str
 def _take_variables_from_chief(cluster: Cluster, state: TrainState) -> None:
     """Sends only the variables that differ, since equal seeds make them equal as a rule."""
     variables = state.variables()
-    values = state.values()
+    values = {name: value for name, value in state.values().items() if name not in state.regions}
     digests_by_worker = cluster.exchange([_digest(value) for value in values.values()])
     for (name, value), digests in zip(values.items(), digests_by_worker.T, strict=True):
         if (digests != digests[0]).any():
             on_chief = np.frombuffer(cluster.broadcast(value.tobytes()), value.dtype)
             variables[name].assign(on_chief.reshape(value.shape))
+    state.averages.restart()
     state.network.refresh_constants()
 
 

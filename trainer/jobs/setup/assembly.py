@@ -221,6 +221,7 @@ def assemble(
         total_steps,
         optimization_by_objective=settings.objectives,
         passes_slices_unchanged=planner.passes_slices_unchanged,
+        shard_optimizer=settings.shard_optimizer,
     )
 
     if cluster.is_chief:

@@ -4,6 +4,7 @@ import shlex
 
 from data_io.base.errors import UserError
 from data_io.dataset import Data
+from data_io.sources import protocols
 from data_io.sources.source import Source
 from data_io.storage import gfile, s3
 from trainer.jobs.setup.sources import data_path
@@ -36,6 +37,13 @@ def require_reachable(
             "service cannot run. Pack them first: "
             f"lockstep pack --input={shlex.quote(data_path(data) or 'ARRAYS')} --output={output}"
         )
+    if remote_hosts and protocols.unlisted_parts(source):
+        shards = getattr(source, "shards", ())
+        if not all(gfile.is_in_gcs(str(shard.index.entries_path)) for shard in shards):
+            raise UserError(
+                f"The index of these {len(source):,} records is too large to send to a pod, whose "
+                "hosts cannot read it on this machine. Set LOCKSTEP_CACHE=gs://BUCKET/cache."
+            )
     if remote_hosts and not all(map(gfile.is_in_gcs, [source.where(0), *settings.data.mix])):
         path = str(data_path(data))
         raise UserError(

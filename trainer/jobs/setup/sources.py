@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from data_io import dataset, user_datasets
@@ -50,13 +51,14 @@ class Sources:
             return None
         targets = with_defaults(task, DataPreferences).target_fields()
         with naming_bad_examples(train):
+            expects_duplicates = overlap.are_duplicates_expected(train, targets)
+            if protocols.unlisted_parts(train):
+                return RunExamples(np.zeros(0, np.uint64), self.held_out, expects_duplicates, train)
             resaved = [
                 overlap.digests_of_resaved_images(train, each) for each in self.untrained_splits
             ]
             trained = spill.distinct(train.digests(), *resaved)
-            return RunExamples(
-                trained, self.held_out, overlap.are_duplicates_expected(train, targets)
-            )
+            return RunExamples(trained, self.held_out, expects_duplicates)
 
     def without_trained(self, examples: RunExamples, may_score_training: bool = False) -> "Sources":
         """Leaves the examples that are trained on out of the validation data.
@@ -191,7 +193,9 @@ def from_splits(
         train = with_task_fields(task, source, options)
         if stored_run is None:
             _mention_shared_groups(source, validation)
-    elif rules.holds_out_by_content and options.holdout:
+    elif not options.holdout:
+        train = with_task_fields(task, source, options)
+    elif rules.holds_out_by_content:
         train, held_out = choose_held_out(task, source, options, rules, stored)
         train, validation = subsets.split(train, held_out.indexes)
     else:
@@ -223,6 +227,8 @@ def _with_eval_data(
 
 def _mention_shared_groups(train: Source, validation: Source) -> None:
     """The user's own splits stay as they are, since they may be meant to score known customers."""
+    if protocols.unlisted_parts(train):
+        return
     for column, is_shared in overlap.in_named_groups_of(validation, train).items():
         if is_shared.any():
             say(

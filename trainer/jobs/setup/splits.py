@@ -60,6 +60,7 @@ def mix_in_other_data(
     """
     if not options.mix:
         return train
+    protocols.require_listable(train)
     hints = dataclasses.replace(options.hints(), images=None)
     hints = dataset.hints_for_other_data(hints, train.schema)
     trained_on = {split_named(name) for name in options.train_splits}
@@ -68,6 +69,7 @@ def mix_in_other_data(
     other_data = {}
     for path in options.mix:
         source = dataset.pick_split(open_splits(task, path, options, hints), TRAIN)
+        protocols.require_listable(source)
         is_shared = groups.shares_group_with(source, kept_unseen)
         if found_groups is not None:
             is_shared |= overlap.is_tied_to(source, found_groups)

@@ -13,6 +13,7 @@ from data_io.base.splits import TRAIN
 from data_io.order import Order
 from data_io.pipeline import Plan
 from data_io.schema import Schema
+from data_io.sources import protocols
 from data_io.sources.source import Source
 from tasks.adapter import Adapter
 from tasks.base import Task
@@ -97,7 +98,9 @@ def prepare_task(
     if isinstance(task, Adapter):
         task.optimization()  # It builds a model for that, which must not first happen in a trace.
     for source in to_check:
-        task.check(source)
+        # Such data passed when the run began, and to go through it again would take hours.
+        if not (stored_run and protocols.unlisted_parts(source)):
+            task.check(source)
 
 
 def _schema(sources: Sources, stored_run: RunRecord | None) -> Schema:

@@ -8,7 +8,12 @@ class Configuration:
     """What made the task and the settings. The command line subclasses it for gin.
 
     This base class stands for a Python program, which has nothing to store.
+
+    Attributes:
+        started_at: When the job began by `time.monotonic`, if that was before the call of `train`.
     """
+
+    started_at: float | None = None
 
     def require_place_in(self, model_dir: str) -> None:
         """Refuses if `save` would replace a file of the user's."""

@@ -71,7 +71,7 @@ def open_job(
         settings = _with_holdout_of(stored_run, settings)
     data, eval_data = with_default_data(task, data, eval_data)
     examples = RunExamples.load(folder) if stored_run else None
-    with workers.sharing_the_cache(cluster):
+    with workers.sharing_data_work(cluster):
         with accepting_ambiguity() if stored_run else contextlib.nullcontext():
             sources = open_sources(task, data, eval_data, settings, stored_run, examples)
         examples = examples or _list_examples(task, sources, settings, stored_run)

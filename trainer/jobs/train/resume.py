@@ -11,6 +11,7 @@ from trainer.engine.input.own_input import hosts_overlap
 from trainer.jobs.setup.assembly import Assembly
 from trainer.monitor import Monitor, Rank
 from trainer.store import checkpoints, history, record
+from trainer.store.bundles import Region
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.history import Period
 from trainer.store.metrics import read_lines
@@ -28,7 +29,12 @@ def restore_latest(folder: str, assembly: Assembly, stored_run: RunRecord) -> Pr
         UserError: If the model is not the run's, or gives other outputs with the same weights.
     """
     record.require_same(folder, stored_run.identity, assembly.network.info.identity)
-    checkpoint = Checkpoints(folder).choose("latest")
+
+    def what_this_worker_holds(name: str, shape: tuple[int, ...]) -> Region:
+        region = assembly.state.regions.get(name)
+        return region if region and region.whole_shape == shape else Region.whole(shape)
+
+    checkpoint = Checkpoints(folder).choose("latest", select=what_this_worker_holds)
     variables = assembly.state.variables()
     values = dict(checkpoint.values)
     # The loss scale belongs to float16 alone, and precision may change between starts.
@@ -210,13 +216,13 @@ def with_sound_best(folder: str, progress: Progress, periods: Sequence[Period]) 
     """Replaces a best checkpoint that is unknown, damaged or missing by the best that is left."""
     store = Checkpoints(folder)
     lost_step = progress.best_step
-    if lost_step is not None and store.read_if_sound(lost_step):
+    if lost_step is not None and store.is_sound(lost_step):
         return progress
 
     ranks = _logged_ranks(folder, progress, periods, set(store.steps()) - {lost_step})
     # Of equally good steps, the earliest comes first.
     best_first = sorted(ranks, key=lambda step: (ranks[step], -step), reverse=True)
-    best_step = next((step for step in best_first if store.read_if_sound(step)), None)
+    best_step = next((step for step in best_first if store.is_sound(step)), None)
     if lost_step is not None:
         instead = "No other was scored."
         if best_step:

@@ -2,14 +2,15 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from data_io.base.console import say
 from data_io.dataset import Data
-from data_io.storage import files, locks
+from data_io.storage import files
 from tasks.base import Task
 from trainer.cluster import roles, workers
-from trainer.cluster.coordination import Cluster
+from trainer.cluster.peak_flops import peak_flops_per_second
 from trainer.cluster.signals import StopRequest
 from trainer.cluster.strategy import Hardware, connect
 from trainer.engine import determinism
@@ -35,7 +36,7 @@ from trainer.jobs.train.outcome import Outcome
 from trainer.jobs.train.start import Start, checked_identity, prepare_start, read_folder
 from trainer.model.building import preserving_global_state
 from trainer.reporting import report
-from trainer.reporting.log import ChiefLog
+from trainer.reporting.log import Arithmetic, ChiefLog
 from trainer.settings import Settings
 from trainer.store import record, run_folder
 from trainer.store.checkpoints import Checkpoints
@@ -85,6 +86,7 @@ def train(
         Diverged: If a loss, a gradient or a weight is not finite.
         Stopped: If a signal stopped the run. It has been saved, and can be resumed.
     """
+    started_at = configuration.started_at or time.monotonic()
     folder = record.resolve_model_dir(model_dir)
     named_hooks = name_hooks(hooks)
     if settings.bitwise:
@@ -102,7 +104,8 @@ def train(
 
         # Open the data, and see what the folder holds.
         job = open_job(task, data, eval_data, folder, settings, cluster, configuration)
-        stack.enter_context(_locking(folder, cluster))
+        refusal = f"Another trainer is using {folder}. Stop it, or choose another model_dir."
+        stack.enter_context(workers.locking(cluster, folder, refusal))
         stored = read_folder(folder)
         identity = checked_identity(job, stored)
 
@@ -114,7 +117,7 @@ def train(
         start = prepare_start(job, assembly, stored, identity, named_hooks)
 
         # The job is accepted, so the chief may now write to the folder.
-        log = _record_start(job, start) if cluster.is_chief else RunLog()
+        log = _record_start(job, assembly, start, started_at) if cluster.is_chief else RunLog()
         stack.callback(log.close)
         if cluster.is_chief:
             configuration.mention_unread()
@@ -130,16 +133,7 @@ def train(
         return _conclude(folder, assembly, loop, start.run)
 
 
-@contextlib.contextmanager
-def _locking(folder: str, cluster: Cluster) -> Iterator[None]:
-    """Keeps other trainers out of the folder, and checks that all workers see the same one."""
-    refusal = f"Another trainer is using {folder}. Stop it, or choose another model_dir."
-    with locks.locked(folder, refusal) if cluster.is_chief else contextlib.nullcontext():
-        workers.require_shared(cluster, folder)
-        yield
-
-
-def _record_start(job: TrainingJob, start: Start) -> RunLog:
+def _record_start(job: TrainingJob, assembly: Assembly, start: Start, started_at: float) -> RunLog:
     """Clears away what is ahead of the starting step, saves the record, and opens the log."""
     folder = job.folder
     step = start.progress.step
@@ -156,9 +150,16 @@ def _record_start(job: TrainingJob, start: Start) -> RunLog:
     if start.is_idle:
         return RunLog()
     job.configuration.save(folder)
-    global_batch_size = start.run.settings["global_batch_size"]
+    network = assembly.network
+    peak = peak_flops_per_second(job.cluster, network.precision)
     return ChiefLog(
-        folder, step, start.run.total_steps, global_batch_size, start.progress.needs_evaluation
+        folder,
+        step,
+        start.run.total_steps,
+        start.run.settings["global_batch_size"],
+        start.progress.needs_evaluation,
+        started_at,
+        Arithmetic(network.info.flops_per_example, peak),
     )
 
 
@@ -240,7 +241,7 @@ def _conclude(folder: str, assembly: Assembly, loop: Loop, run: RunRecord) -> Ou
 
     progress = resume.with_sound_best(folder, loop.progress, run.history)
     best = store.choose(progress.best_step or "latest")
-    saved_progress = store.read(progress.step, only_progress=True).progress
+    saved_progress = store.read_progress(progress.step)
     if cluster.is_chief and saved_progress.best_step != progress.best_step:
         store.amend(progress)
     best.load_into(assembly.network)

@@ -13,11 +13,12 @@ from tests import samples
 from trainer import Settings
 from trainer.cli import config
 from trainer.cluster import strategy
+from trainer.engine.run_log import LoopSeconds
 from trainer.jobs.diagnose import formatting, timing
 from trainer.jobs.diagnose.bench import Bench
 from trainer.jobs.setup.assembly import assemble
 from trainer.jobs.setup.sources import Sources
-from trainer.reporting.log import ChiefLog
+from trainer.reporting.log import Arithmetic, ChiefLog
 
 FAST = 1e6
 
@@ -87,9 +88,9 @@ def test_all_the_time_that_a_step_waits_for_its_batch_is_counted():
 
 
 def test_a_run_that_waits_for_input_logs_it_and_says_so_once(tmp_path, capsys):
-    log = ChiefLog(str(tmp_path), 0, 4, 8)
+    log = ChiefLog(str(tmp_path), 0, 4, 8, False, 0.0, Arithmetic(None, None))
     for step in range(1, 5):
-        log.train(step, {"loss": 1.0}, examples=8, seconds=10, waited=6)
+        log.train(step, {"loss": 1.0}, examples=8, seconds=LoopSeconds(10, 0, input_wait=6))
     log.close()
     assert capsys.readouterr().err.count("waits for input 60% of the time") == 1
     assert [line["input_wait"] for line in samples.logged(tmp_path)] == [0.6] * 4

@@ -201,7 +201,7 @@ def test_a_record_that_goes_bad_is_named(shapes, tmp_path, lockstep, damage):
     lockstep("pack", input=shapes, output=tmp_path / "p")
     shard, offsets = (
         tmp_path / "p/train-00000.tfrecord",
-        samples.opened(tmp_path / "p")["train"].shards[0].index.offsets,
+        samples.opened(tmp_path / "p")["train"].shards[0].index.entries["offset"],
     )
     content = bytearray(shard.read_bytes())
     content[offsets[40] + 50] ^= 1

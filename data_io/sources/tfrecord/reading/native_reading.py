@@ -1,14 +1,11 @@
-"""Reading local TFRecords with the native kernel. `reading` gives the same records anywhere."""
-
-from collections.abc import Sequence
+"""Reading local TFRecords with the native kernel. `graph_reading` gives the same anywhere."""
 
 import tensorflow as tf
 
 from data_io.images.native.availability import active_kernel
 from data_io.images.native.ops import Kernel
 from data_io.sources.tfrecord import framing
-from data_io.sources.tfrecord.index import Shard
-from data_io.sources.tfrecord.reading import RecordLocations
+from data_io.sources.tfrecord.reading.locations import RecordLocations
 from data_io.storage import files
 
 _ALIGNMENT = 8  # A slice of strings that starts at a multiple of this is not copied.
@@ -17,20 +14,21 @@ _ALIGNMENT = 8  # A slice of strings that starts at a multiple of this is not co
 class NativeReader:
     """Fetches records of uncompressed local shards by their indexes."""
 
-    def __init__(self, kernel: Kernel, shards: Sequence[Shard], parallelism: int) -> None:
+    def __init__(self, kernel: Kernel, locations: RecordLocations, parallelism: int) -> None:
         self._ops = kernel.ops
-        self._locations = RecordLocations.from_shards(shards)
+        self._locations = locations
+        self._paths = tf.constant(locations.paths)
         self._parallelism = max(1, parallelism)
 
     @classmethod
-    def if_possible(cls, shards: Sequence[Shard], parallelism: int) -> "NativeReader | None":
-        """Returns a reader, or None if the kernel may not be used or cannot read these shards."""
-        if any(shard.index.compression or not files.is_local(shard.path) for shard in shards):
+    def if_possible(cls, locations: RecordLocations, parallelism: int) -> "NativeReader | None":
+        """Returns a reader, or None if the kernel may not be used or cannot read these files."""
+        if any(locations.compressions) or not all(map(files.is_local, locations.paths)):
             return None
         kernel = active_kernel()
         if not kernel or not hasattr(kernel.ops, "lockstep_fetch"):
             return None
-        return cls(kernel, shards, parallelism)
+        return cls(kernel, locations, parallelism)
 
     def fetch(self, indexes: tf.Tensor, parallelism: int | None = None) -> tf.Tensor:
         """Returns the records, in the order asked for."""
@@ -39,7 +37,7 @@ class NativeReader:
         return tf.ensure_shape(records, [None])
 
     def fetch_as_dataset(self, indexes: tf.Tensor) -> tf.data.Dataset:
-        """Returns a dataset whose one element is the records. This is a `reading.Fetch`."""
+        """Returns a dataset whose one element is the records. This is a `Fetch`."""
         return tf.data.Dataset.from_tensors(indexes).map(self.fetch)
 
     def read_pieces(self, requests: tf.data.Dataset, size: int) -> tf.data.Dataset:
@@ -74,4 +72,4 @@ class NativeReader:
     def _kernel_inputs(self, indexes: tf.Tensor) -> tuple[tf.Tensor, ...]:
         shard, offsets, lengths = self._locations.find(indexes)
         payload_bytes = lengths - framing.FRAMING_BYTES
-        return self._locations.paths, shard, offsets, payload_bytes
+        return self._paths, shard, offsets, payload_bytes

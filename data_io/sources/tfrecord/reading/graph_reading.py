@@ -1,14 +1,12 @@
 """Fetching any records of TFRecord files in few requests to the storage, in graph ops alone."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from data_io.sources.tfrecord import framing
-from data_io.sources.tfrecord.index import Shard
+from data_io.sources.tfrecord.reading.locations import RecordLocations
 
 # From sorted indexes to a dataset whose one element is a vector of those records.
 Fetch = Callable[[tf.Tensor], tf.data.Dataset]
@@ -26,31 +24,6 @@ class _ReadStart(NamedTuple):
     compression: tf.Tensor
     offset: tf.Tensor
     buffer_bytes: tf.Tensor
-
-
-@dataclasses.dataclass(frozen=True)
-class RecordLocations:
-    """Where every record lies: the shards' indexes, as tensors."""
-
-    paths: tf.Tensor
-    shard_starts: tf.Tensor  # The index of each shard's first record.
-    offsets: tf.Tensor
-    lengths: tf.Tensor
-
-    @classmethod
-    def from_shards(cls, shards: Sequence[Shard]) -> "RecordLocations":
-        indexes = [shard.index for shard in shards]
-        return cls(
-            tf.constant([shard.path for shard in shards]),
-            tf.constant(np.cumsum([0, *(len(index.offsets) for index in indexes)]), tf.int64),
-            tf.constant(np.concatenate([index.offsets for index in indexes]), tf.int64),
-            tf.constant(np.concatenate([index.lengths for index in indexes]), tf.int32),
-        )
-
-    def find(self, indexes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Returns each record's shard, its offset, and its length with the framing."""
-        shard = tf.searchsorted(self.shard_starts, indexes, side="right") - 1
-        return shard, tf.gather(self.offsets, indexes), tf.gather(self.lengths, indexes)
 
 
 def read_each_request(fetch: Fetch, requests: tf.data.Dataset, piece_size: int) -> tf.data.Dataset:
@@ -86,21 +59,21 @@ def _pick(
     return pieces.map(lambda tags, places: (tags, tf.gather(records, places)))
 
 
-def make_fetcher(shards: Sequence[Shard], parallelism: int, block_bytes: int) -> Fetch:
-    """Returns a function that fetches records of these shards in as few reads as it can.
+def make_fetcher(locations: RecordLocations, parallelism: int, block_bytes: int) -> Fetch:
+    """Returns a function that fetches records in as few reads as it can.
 
     One read serves records that touch. A compressed file can only be read from its start, so one
     read serves all that is wanted from it.
 
     Args:
-        shards: The files, with their indexes.
+        locations: Where the records lie.
         parallelism: The most reads in flight.
         block_bytes: The least that the storage fetches for a read. A read passes over unwanted
             records that take less than this.
     """
-    locations = RecordLocations.from_shards(shards)
-    compressions = tf.constant([shard.index.compression for shard in shards])
-    skips_records = block_bytes > 0 or any(shard.index.compression for shard in shards)
+    paths = tf.constant(locations.paths)
+    compressions = tf.constant(locations.compressions)
+    skips_records = block_bytes > 0 or any(locations.compressions)
     max_read_bytes = max(MAX_READ_BYTES, _BLOCKS_PER_READ * block_bytes)
     parallelism = max(1, min(parallelism, _MAX_BYTES_IN_FLIGHT // max(1, block_bytes)))
 
@@ -126,7 +99,7 @@ def make_fetcher(shards: Sequence[Shard], parallelism: int, block_bytes: int) ->
         read_bytes = tf.gather(end, stops - 1) - first_byte
         # A long read fills its buffer several times. Equal fills keep the last from overshooting.
         fills = -(-read_bytes // _MAX_BUFFER_BYTES)
-        path = tf.gather(locations.paths, read_shard)
+        path = tf.gather(paths, read_shard)
         read_starts = _ReadStart(path, compression, offset, buffer_bytes=-(-read_bytes // fills))
 
         def read(read_start: _ReadStart, first: tf.Tensor, count: tf.Tensor) -> tf.data.Dataset:

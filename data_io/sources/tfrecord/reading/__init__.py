@@ -1,0 +1,1 @@
+"""Fetching any records of TFRecord files, by their indexes."""
