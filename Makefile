@@ -67,5 +67,5 @@ api-reference: $(READY)
 	$(BIN)/python docs/make_api_reference.py
 
 pins: $(READY)
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --extra dev --extra onnx --extra s3 --extra tflite \
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --extra dev --extra hub --extra onnx --extra s3 --extra tflite \
 		--no-header --no-annotate pyproject.toml -o requirements.txt

@@ -32,6 +32,7 @@ _BENCHMARKS_BY_MODULE = {
     "starts": ("start", "saves"),
     "holdout": ("search_for_ties",),
     "tables": ("table_scores", "table_input", "table_conversion", "large_table"),
+    "text": ("text_classifier", "language_model", "large_text"),
     "garden": ("garden",),
     "diagnosis": ("planted",),
     "tpu": ("tpu_memory",),

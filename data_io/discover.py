@@ -19,6 +19,7 @@ from data_io.formats.segmentation import mask_files, mask_palettes, run_lengths
 from data_io.formats.tree import Tree, all_end_with, has_image_name
 from data_io.hints import Hints, Layout
 from data_io.inspection.account import Account
+from data_io.packing import documents
 from data_io.sources import lines, user_file
 from data_io.sources.arrays import layout as arrays
 from data_io.sources.source import Source
@@ -33,6 +34,7 @@ from data_io.tabular import finding, lakes, opening
 _MIN_IMAGE_SURPLUS = 10
 # These are opened as sources. Every other layout is loose images, which must be packed first.
 _SOURCE_LAYOUTS = ("tfrecords", "arrays", "text", "columns")
+_TEXT_EXTENSIONS = (*lines.PLAIN_EXTENSIONS, *lines.JSON_EXTENSIONS)
 
 
 def discover(
@@ -144,7 +146,9 @@ def _open_files(
     root = common_folder(paths)
     run_lengths.refuse_joined_columns(paths[:1], hints)
     layout = _layout_of_files(paths)
-    if finding.is_tabular_data(paths, root, hints):
+    if hints.documents and all_end_with(paths, *_TEXT_EXTENSIONS):
+        layout = "text"
+    elif finding.is_tabular_data(paths, root, hints):
         layout = "columns"
     elif hints.layout and not hints.is_other_data and {hints.layout, layout} <= {"table", "text"}:
         layout = hints.layout  # The same file can be read as either.
@@ -179,7 +183,7 @@ def _layout_of_files(paths: Sequence[str]) -> Layout:
         return "arrays"
     if all_end_with(paths, *lists.EXTENSIONS) or all(map(lists.is_text_list_of_images, paths)):
         return "table"
-    if all_end_with(paths, *lines.PLAIN_EXTENSIONS, *lines.JSON_EXTENSIONS):
+    if all_end_with(paths, *_TEXT_EXTENSIONS):
         return "text"
     if all_end_with(paths, ".json"):
         if read_start(first).lstrip().startswith("["):
@@ -207,6 +211,9 @@ def _check_layout_hint(path: str, hints: Hints, fitting: Sequence[Layout]) -> Hi
 def _open_folder(tree: Tree, record_fields: RecordFields, faults: Faults) -> Account:
     """Opens a whole folder, in which every file must be used or explained."""
     root = tree.root
+    if tree.hints.documents and (texts := tree.files_ending(*_TEXT_EXTENSIONS)):
+        account = _open_sources(root, root, "text", texts, record_fields, faults, tree.hints)
+        return dataclasses.replace(account, tree=tree)
     if tables := finding.find_tabular_data(tree):
         account = _open_sources(root, root, "columns", tables, record_fields, faults, tree.hints)
         return dataclasses.replace(account, tree=tree)
@@ -339,6 +346,8 @@ def _open_sources(
             class_lists = [class_list]
     elif layout == "columns":
         sources, paths = opening.open_files(root, lakes.current_files(root, paths), faults, hints)
+    elif hints.documents:
+        sources = documents.open_documents(root, paths, faults, hints.encoding)
     else:
         sources = lines.open_lines(root, paths, faults)
     return Account(path, layout, TITLES[layout], sources, used=paths, described_by=class_lists)

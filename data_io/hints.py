@@ -99,6 +99,7 @@ class Hints:
         mask_palette: The mask palette of a run's training data.
         tabular: Whether a table is itself the data, rather than a list of images. None decides by
             its content.
+        documents: Whether text files are read as documents, rather than line by line.
         columns: The kinds that the user gave to a table's columns.
         missing_values: The texts that the user says are missing values, by column.
         encoding: How text files were saved. None means UTF-8, or UTF-16 with its mark.
@@ -121,6 +122,7 @@ class Hints:
     mask_ignore: int | None = None
     mask_palette: MaskPalette | None = None
     tabular: bool | None = None
+    documents: bool = False
     columns: Mapping[str, ColumnKind] = dataclasses.field(default_factory=dict)
     missing_values: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     encoding: str | None = None

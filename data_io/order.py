@@ -43,7 +43,7 @@ import tensorflow as tf
 
 from data_io.permutation import hash_pair, permute, to_range
 
-ORDER_VERSION = 2  # Only a `Mixture` needs version 2. A plain `Order` is of version 1.
+ORDER_VERSION = 3  # A plain `Order` is of version 1, a `Mixture` of 2, and a `Bucketed` of 3.
 
 # Any number of hosts that divides this gets whole lanes, and so whole strips.
 LANES = 768
@@ -54,12 +54,14 @@ _MAX_STRIP_RECORDS = 64  # At the default size. A larger strip may have more, in
 # A mixture's round has this many positions for each group, and at least the minimum.
 _ROUND_LENGTH_PER_GROUP = 100
 _MIN_ROUND_LENGTH = 1000
+_MAX_BATCHES_SORTED_TOGETHER = 100
 
 # Salts, which derive unrelated keys from the run's seed...
 _EPOCH_SALT = 0
 _AUGMENTATION_SALT = 1
 _ROUND_SALT = 2
 _GROUP_SALT = 3
+_BUCKET_SALT = 4
 # ...and from an epoch's key.
 _OFFSET_SALT = 0
 _STRIP_SALT = 1
@@ -153,7 +155,7 @@ class Mixture(Order):
         groups: Each example's group. This follows from the data, and so is not stored.
     """
 
-    version: int = ORDER_VERSION
+    version: int = 2
     quotas: tuple[int, ...] = ()
     groups: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
 
@@ -198,16 +200,67 @@ class Mixture(Order):
         return tf.gather(indexes_by_group, first_member + member)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Bucketed(Order):
+    """Another order, rearranged so that the examples of a global batch are of about one length.
+
+    That order's stream is cut into *spans* of up to 100 batches. Each span is sorted by bucket and
+    cut into batches again, and those are shuffled. So a span keeps its examples.
+
+    Attributes:
+        base: The other order.
+        batch_size: The global batch size.
+        bucket_lengths: The length of each bucket, rising.
+        buckets: Each example's bucket. This follows from the data, and so is not stored.
+    """
+
+    version: int = 3
+    base: Order
+    batch_size: int
+    bucket_lengths: tuple[int, ...]
+    buckets: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
+
+    def indexes(self, positions: tf.Tensor) -> tf.Tensor:
+        batch_count = min(max(1, self.size // self.batch_size), _MAX_BATCHES_SORTED_TOGETHER)
+        span = batch_count * self.batch_size
+        span_numbers, span_of_position = tf.unique(positions // span, tf.int64)
+        places = tf.range(span, dtype=tf.int64)
+        base_positions = tf.reshape(span_numbers[:, None] * span + places, [-1])
+        unsorted = tf.reshape(self.base.indexes(base_positions), [-1, span])
+        by_bucket = tf.argsort(self._buckets_of(unsorted) * span + places)
+        sorted_spans = tf.gather(unsorted, by_bucket, batch_dims=1)
+
+        span_key = hash_pair(hash_pair(self.seed, _BUCKET_SALT), positions // span)
+        batch = permute(positions % span // self.batch_size, batch_count, span_key)
+        place = batch * self.batch_size + positions % self.batch_size
+        return tf.gather(tf.reshape(sorted_spans, [-1]), span_of_position * span + place)
+
+    def buckets_of_batches(self, positions: tf.Tensor) -> tf.Tensor:
+        """Returns for each position the bucket that holds every example of its global batch."""
+        last_positions = (positions // self.batch_size + 1) * self.batch_size - 1
+        return self._buckets_of(self.indexes(last_positions))
+
+    def _buckets_of(self, indexes: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.gather(self.buckets, indexes), tf.int64)
+
+
 def to_json(order: Order) -> dict[str, Any]:
     """Returns the order as a run stores it."""
-    return {name: value for name, value in vars(order).items() if name != "groups"}
+    return {
+        name: to_json(value) if isinstance(value, Order) else value
+        for name, value in vars(order).items()
+        if name not in ("groups", "buckets")
+    }
 
 
 def from_json(content: dict[str, Any]) -> Order:
-    """Returns the order that `to_json` stored. A mixture lacks its groups, so it only compares."""
-    if "quotas" not in content:
-        return Order(**content)
-    return dataclasses.replace(Mixture(**content), quotas=tuple(content["quotas"]))
+    """Returns the order that `to_json` stored, without what follows from the data."""
+    if "base" in content:
+        lengths = tuple(content["bucket_lengths"])
+        return Bucketed(**content | {"base": from_json(content["base"]), "bucket_lengths": lengths})
+    if "quotas" in content:
+        return Mixture(**content | {"quotas": tuple(content["quotas"])})
+    return Order(**content)
 
 
 def example_seeds(seed: int, positions: tf.Tensor) -> tf.Tensor:

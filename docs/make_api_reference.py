@@ -40,6 +40,9 @@ SECTIONS = {
         "tasks.arrays": "Arrays",
         "tasks.garden": "Garden",
     },
+    "Sequences": {
+        "tasks": "Packing Buckets Tokenization",
+    },
     "Optional protocols of a task": {
         "tasks.protocols": (
             "CustomLosses KerasMetrics DataPreferences Starting Reporting Exporting Portable"

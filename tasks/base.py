@@ -9,11 +9,12 @@ import tensorflow as tf
 from data_io import pipeline
 from data_io.base.errors import UserError
 from data_io.base.internals import skip_autograph
-from data_io.base.optional import inherit_matching
+from data_io.base.optional import inherit_matching, with_defaults
 from data_io.schema import Example, Schema
+from data_io.sequences.options import Buckets, Packing
 from data_io.sources.source import Source
 from tasks.objectives import CurrentStep
-from tasks.protocols import PROTOCOLS, Observed, PerExample
+from tasks.protocols import PROTOCOLS, DataPreferences, Observed, PerExample
 
 # The modules are listed one by one, so that tasks which users add to this package keep AutoGraph.
 skip_autograph(
@@ -24,6 +25,7 @@ skip_autograph(
     "tasks.classification",
     "tasks.detection",
     "tasks.garden",
+    "tasks.hub",
     "tasks.models",
     "tasks.protocols",
     "tasks.segmentation",
@@ -248,6 +250,17 @@ def without_the_model(summarize: Method) -> Method:
 def is_without_the_model(summarize: Callable[..., Any]) -> bool:
     """Returns whether the method is decorated with `without_the_model`."""
     return hasattr(summarize, _WITHOUT_THE_MODEL)
+
+
+def row_format_of(task: Task) -> Packing | Buckets | None:
+    """Returns what the task's `sequences` does, if it has that method."""
+    return with_defaults(task, DataPreferences).sequences()
+
+
+def schema_for_preprocess(task: Task) -> Schema:
+    """Returns the fields that `preprocess` gets: those of the data, or of rows of its sequences."""
+    row_format = row_format_of(task)
+    return row_format.row_schema(task.schema) if row_format else task.schema
 
 
 def has_own_input(task: Task) -> bool:

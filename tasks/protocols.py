@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from data_io.base.errors import UserError
 from data_io.schema import Schema
+from data_io.sequences.options import Buckets, Packing
 from data_io.sources.source import Source
 from tasks import weights
 from tasks.exhibits import Answers, Exhibit, Table
@@ -143,10 +144,23 @@ class DataPreferences:
             `mask`, a PNG of class indexes.
         reads_columns: Whether a CSV file is read as its columns (True) or as a list of images
             (False). With None, what the file holds decides.
+        reads_documents: Whether text files are read as documents of any size, with the fields
+            `prompt` and `text`, and not as an example for each line.
     """
 
     reads_masks = False
     reads_columns: bool | None = None
+    reads_documents = False
+
+    def sequences(self) -> Packing | Buckets | None:
+        """Says how examples of any length become rows of one length, which `preprocess` then gets.
+
+        It may be called before `fit`, but `schema` is set.
+
+        Returns:
+            `tasks.Packing`, `tasks.Buckets`, or None if `preprocess` takes examples as they are.
+        """
+        return None
 
     def target_fields(self) -> Sequence[str]:
         """Names the fields to be predicted, by which groups, drift and leaks are found."""
@@ -167,7 +181,14 @@ class DataPreferences:
 
 
 class Starting:
-    """For what a new run takes from the task, where its settings leave that open."""
+    """For what a new run takes from the task, where its settings leave that open.
+
+    Attributes:
+        rebuilds_frozen_weights: Whether `build_model` gives the frozen weights their values, the
+            same each time. Checkpoints then leave those out, and the run stores their digest.
+    """
+
+    rebuilds_frozen_weights = False
 
     def examples_to_train_on(self, examples: int) -> int | None:
         """Chooses the length of a run that sets neither `train_steps` nor `epochs`.
@@ -338,6 +359,15 @@ class Exporting:
             f"{type(self).__name__} has no TFLite or ONNX form. Export a SavedModel, or implement "
             "`portable_model`."
         )
+
+    def write_export(self, model: Any, folder: str) -> None:
+        """Writes a format of the task's own, which `export` then gives in place of a SavedModel.
+
+        Args:
+            model: What `build_model` returned, with the weights to export.
+            folder: A local path that does not exist yet.
+        """
+        raise NotImplementedError
 
     def choose_threshold(
         self, validate: Callable[[], Observed], recall: float, normal_class: str | None

@@ -32,7 +32,8 @@ LAYERS = {
         "__init__",
     ],
     "tasks": [
-        "__init__ adapters arrays classification detection garden segmentation",
+        "__init__ hub",
+        "adapters arrays classification detection garden segmentation",
         "tables",
         "confusion models outputs serving sizing suspects transforms",
         "adapter",
@@ -42,7 +43,7 @@ LAYERS = {
     ],
     "data_io": [
         "__init__ dataset discover unlabelled unlabelled_rows",
-        "inspection",
+        "inspection sequences",
         "packing tabular",
         "formats",
         "pipeline splitting",

@@ -15,7 +15,7 @@ TIMING_NAMES = (
 RESERVED_NAMES = frozenset(
     {"step", "split", "loss", "model_loss", "examples", "scored", "trained_on"}
     | {"intervals", "groups", "chose_checkpoint"}
-    | {"learning_rate", "gradient_norm", *TIMING_NAMES}
+    | {"learning_rate", "gradient_norm", "real_share", *TIMING_NAMES}
 )
 
 

@@ -14,6 +14,7 @@ REQUIREMENTS = {
     "tflite": ["ai-edge-litert>=2.1"],
     "onnx": ["onnxruntime>=1.20", "tf2onnx>=1.17"],
     "tpu-compiler": ["jax[tpu]==0.10.2"],
+    "hub": ["keras-hub>=0.32", "keras<3.16", "tokenizers<1"],
     "s3": ["boto3>=1.34"],
     "cuda": [
         "nvidia-cublas-cu12==12.5.3.2",

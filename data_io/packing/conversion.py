@@ -50,18 +50,19 @@ class SplitToPack:
         size: The number of its examples, bad ones included.
         example_bytes: Returns roughly what an example takes.
         fingerprint: Returns a hash that changes with the examples.
-        groups: Each example's group, if there are groups.
-        holdout_inputs: Returns what a holdout is chosen from, which may take reading them all.
         records: From sorted indexes to (index, record) for each of them that is not bad.
+        groups: Each example's group, if there are groups.
+        holdout_inputs: Returns what a holdout is chosen from, which may take reading them all. None
+            if nothing may be held out.
     """
 
     schema: Schema
     size: int
     example_bytes: Callable[[], float]
     fingerprint: Callable[[], str]
-    groups: np.ndarray | None
-    holdout_inputs: Callable[[], HoldoutInputs]
     records: Callable[[np.ndarray], Iterator[tuple[int, ConvertedRecord]]]
+    groups: np.ndarray | None = None
+    holdout_inputs: Callable[[], HoldoutInputs] | None = None
 
 
 def make_record(values: Values, original_digest: int) -> ConvertedRecord:

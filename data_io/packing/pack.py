@@ -60,10 +60,21 @@ def pack(
     Raises:
         UserError: If the folder is in use, or too many examples are bad.
     """
-    folder = os.fspath(folder)
-    outputs = _plan_output_splits(_input_splits(data, options, faults), options)
+    splits = _input_splits(data, options, faults)
+    pack_splits(splits, os.fspath(folder), options, faults, are_loose=isinstance(data, Listing))
+
+
+def pack_splits(
+    splits: Mapping[str, SplitToPack],
+    folder: str,
+    options: PackOptions,
+    faults: Faults,
+    are_loose: bool = False,
+) -> None:
+    """Does the work of `pack`, for splits of any kind. `are_loose` means image files."""
+    outputs = _plan_output_splits(splits, options)
     parts_by_split = {
-        name: parts.cut_into_parts(name, *output, options.shard_bytes, isinstance(data, Listing))
+        name: parts.cut_into_parts(name, *output, options.shard_bytes, are_loose)
         for name, output in outputs.items()
     }
     note_counts = np.zeros(len(NOTES), int)
@@ -122,9 +133,9 @@ def _input_splits(
 
 def _plan_output_splits(splits: Mapping[str, SplitToPack], options: PackOptions) -> _OutputSplits:
     outputs: _OutputSplits = {name: (split, range(split.size)) for name, split in splits.items()}
-    if TRAIN not in splits or VALIDATION in splits or not options.holdout:
+    train = splits.get(TRAIN)
+    if not (train and train.holdout_inputs and options.holdout) or VALIDATION in splits:
         return outputs
-    train = splits[TRAIN]
     inputs = train.holdout_inputs()
     planned = plan.plan_holdout(inputs, options.holdout, options.holdout_by, train.groups)
     held_out = planned.indexes

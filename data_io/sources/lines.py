@@ -16,7 +16,7 @@ from data_io.schema import Example, Field, Schema
 from data_io.sources.options import InputOptions
 from data_io.sources.protocols import Columnar, Indexes
 from data_io.sources.source import Source
-from data_io.storage.text_files import read_json_lines, read_text
+from data_io.storage.text_files import read_json_lines, read_numbered_lines
 
 PLAIN_EXTENSIONS = (".txt",)
 JSON_EXTENSIONS = (".jsonl", ".ndjson")
@@ -101,13 +101,7 @@ def open_lines(root: str, paths: Sequence[str], faults: Faults) -> dict[str, Sou
         UserError: If only some files are named for a split, a file is not text, or no line has a
             usable value.
     """
-    split_by_path = {path: split_of_path(os.path.relpath(path, root)) for path in paths}
-    unnamed = [path for path in paths if not split_by_path[path]]
-    if unnamed and any(split_by_path.values()):
-        raise UserError(
-            f"{unnamed[0]} is named for no split, and other files are. Move it away, or put train, "
-            "validation or test in its name."
-        )
+    split_by_path = split_of_each(root, paths)
     lines_by_path = [(path, _read_lines(path, faults)) for path in paths]
     schema = _infer_schema([line for _, lines in lines_by_path for line in lines])
     if not schema.fields:
@@ -119,15 +113,31 @@ def open_lines(root: str, paths: Sequence[str], faults: Faults) -> dict[str, Sou
             if cause:
                 faults.add(line.where, cause)
             else:
-                lines_by_split[split_by_path[path] or TRAIN].append(line)
+                lines_by_split[split_by_path[path]].append(line)
     faults.check_budget(sum(map(len, lines_by_split.values())))
     return {split: Lines(lines, schema) for split, lines in lines_by_split.items()}
+
+
+def split_of_each(root: str, paths: Sequence[str]) -> dict[str, str]:
+    """Returns the split that each file's name or folder gives it, or else training for all.
+
+    Raises:
+        UserError: If only some files are named for a split.
+    """
+    split_by_path = {path: split_of_path(os.path.relpath(path, root)) for path in paths}
+    unnamed = [path for path in paths if not split_by_path[path]]
+    if unnamed and any(split_by_path.values()):
+        raise UserError(
+            f"{unnamed[0]} is named for no split, and other files are. Move it away, or put train, "
+            "validation or test in its name."
+        )
+    return {path: split or TRAIN for path, split in split_by_path.items()}
 
 
 def _read_lines(path: str, faults: Faults) -> list[Line]:
     if path.lower().endswith(JSON_EXTENSIONS):
         return [Line(where, values) for where, values in read_json_lines(path, faults.add)]
-    numbered = enumerate(read_text(path).split("\n"), 1)
+    numbered = read_numbered_lines(path)
     return [Line(f"{path}, line {n}", {"text": line}) for n, line in numbered if line.strip()]
 
 

@@ -24,6 +24,8 @@ KINDS = {
     "images": "loose images, packed",
     "arrays": "arrays, unpacked or downloaded",
     "tables": "tables, with their columns read",
+    "documents": "text, cut into documents",
+    "sequences": "sequences, tokenized and put into rows",
     "indexes": "indexes of TFRecords",
     "surveys": "checksums of arrays",
     "digests": "digests of examples",

@@ -80,6 +80,12 @@ def read_text(path: str) -> str:
     return "".join(block for _, block in read_blocks(path))
 
 
+def read_numbered_lines(path: str) -> Iterator[tuple[int, str]]:
+    """Yields each line after its number, without holding the file. See `read_blocks`."""
+    for first_number, block in read_blocks(path):
+        yield from enumerate(block.removesuffix("\n").split("\n"), first_number)
+
+
 def read_start(path: str, size: int = _START_BYTES) -> str:
     """Returns a file's first `size` bytes, or all for -1, as text that shows what the file is.
 
@@ -121,7 +127,7 @@ def read_json_lines(
 
     `on_bad_line` is given the place of any other line, and the cause.
     """
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in read_numbered_lines(path):
         if not line.strip():
             continue
         where = f"{path}, line {number}"

@@ -70,7 +70,11 @@ class TableEncoder(Encoder):
                 kind_name = self._infer_kind(name, sample)
                 fitted = _fit_output(source, name, KINDS[kind_name], sample[name])
                 outputs[name] = {**fitted, "kind": kind_name}
-        return {"inputs": fit_inputs(source, sample, input_names), "outputs": outputs}
+        return {"inputs": self.fit_inputs(source, sample), "outputs": outputs}
+
+    def fit_inputs(self, source: Source, sample: Example) -> dict[str, Any]:
+        """Returns the statistics of the input columns, by name."""
+        return fit_inputs(source, sample, self.input_names())
 
     def _infer_kind(self, name: str, sample: Example) -> str:
         """Returns the kind of an output that the user only named, or asks for it."""

@@ -24,6 +24,7 @@ from trainer.engine.gradients import choose_gradient_method
 from trainer.engine.input.feeding import distribute
 from trainer.engine.input.input_clock import InputClock
 from trainer.engine.input.resumable_iterator import ResumableIterator
+from trainer.engine.input.sequences import TrainingRows, with_trimmed_batches
 from trainer.engine.input.task_input import inspect_input
 from trainer.engine.microbatches import Microbatches, ReplicaCall
 from trainer.engine.state import TrainState
@@ -70,6 +71,7 @@ class Trainer(orbit.StandardTrainer):
         xla: bool = False,
         layout: BatchLayout | None = None,
         microbatches_at_once: int = 1,
+        rows: TrainingRows | None = None,
     ) -> None:
         """Makes the loop's own variables. Nothing is traced until the first call of `train`.
 
@@ -82,9 +84,11 @@ class Trainer(orbit.StandardTrainer):
             xla: Whether to compile forward, loss and backward with XLA.
             layout: How `dataset` deals out the virtual batches. None if that makes no difference.
             microbatches_at_once: How many may run side by side, where memory allows.
+            rows: What `dataset` is made of, if the task has sequences.
         """
         super().__init__(dataset)
         self._state = state
+        self._rows = rows
         self._strategy = state.strategy
         method = choose_gradient_method(
             task, state.network, global_batch_size, state.loss_scale, layout, microbatch_count
@@ -120,14 +124,21 @@ class Trainer(orbit.StandardTrainer):
 
     def train_step(self, iterator: Any) -> None:
         """Trains on one global batch. `steps.train_step` is what each replica does."""
-        network = self._state.network
-        reused_batch = self._clock.next_batch(iterator) if network.reuses_batches else None
+        next_batch = functools.partial(self._clock.next_batch, iterator)
+        if self._rows and self._rows.has_buckets:
+            self._rows.train_in_its_bucket(self._strategy, next_batch(), self._train_on_one_batch)
+        elif self._state.network.reuses_batches:
+            self._train_on_one_batch(next_batch())
+        else:
+            self._train_on_batches(next_batch)
 
-        def next_batch() -> Batch:
-            return reused_batch or self._clock.next_batch(iterator)
+    def _train_on_one_batch(self, batch: Batch) -> None:
+        """The batch has all of each replica's examples of this step."""
+        self._train_on_batches(lambda: batch)
 
+    def _train_on_batches(self, next_batch: Callable[[], Batch]) -> None:
         results = []
-        for objectives in network.update_groups:
+        for objectives in self._state.network.update_groups:
             gradient_call = self._microbatches.prepare_gradient_call(objectives, next_batch)
             replica_step = self._replica_step(objectives, gradient_call)
             per_replica = self._strategy.run(replica_step, gradient_call.args)
@@ -218,6 +229,10 @@ class Trainer(orbit.StandardTrainer):
         for updater in self._state.updaters.values():
             rate = updater.rate_on_host(int(summary.last_step) - 1)
             logged[updater.objective.qualify("learning_rate")] = rate
+        if self._rows:
+            last_step = int(summary.last_step)
+            steps_done = range(last_step - int(summary.step_count), last_step)
+            logged["real_share"] = self._rows.real_share(steps_done)
         return logged
 
     def end_input(self) -> None:
@@ -346,6 +361,7 @@ class Evaluator(orbit.AbstractEvaluator):
             )
 
         step = batching.with_short_batch(replica_step, self._batching.short_size)
+        step = with_trimmed_batches(step, self._task, self.source)
 
         def step_with_wide_types(batch: Batch) -> EvalOutput:
             output = step(batch)

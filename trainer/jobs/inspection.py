@@ -48,7 +48,7 @@ def step_examples(
     feed = inspect_training_input(task, source, settings, batch_size, run.order)
     order = feed.plan.order
     had_unordered_service = settings.input.service and not run.rules.has_virtual_batches
-    if source is None or order is None or not feed.keeps_order or had_unordered_service:
+    if feed.source is None or order is None or not feed.keeps_order or had_unordered_service:
         raise UserError(
             f"The order of {folder} came from its input_fn or a service, and is unknown."
         )
@@ -56,7 +56,7 @@ def step_examples(
     if output:
         _write_sheet(task, dataclasses.replace(feed.plan, start=start), output)
     positions = tf.range(start, start + batch_size, dtype=tf.int64)
-    return source.names(order.indexes(positions).numpy())
+    return feed.source.names(order.indexes(positions).numpy())
 
 
 def preview(task: Task, data: Data, settings: Settings, sheet: str) -> None:

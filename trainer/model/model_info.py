@@ -1,20 +1,23 @@
 """What a run logs and records about its model: the names of its metrics, and its identity."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from data_io.base.errors import UserError
 from data_io.base.json_values import json_round_trip
 from data_io.pipeline import Batch
-from tasks.base import Task
+from tasks.base import Task, row_format_of
 from trainer.model import flops, graphs, lookup_tables, tracing
 from trainer.model.building import BuiltModel
 from trainer.model.scores import Scores
 from trainer.model.trace_facts import Trace
 
+FROZEN_WEIGHTS = "frozen weights"  # In a model's identity, if checkpoints leave them out.
 # A subclassed model may call these directly, where no layer's settings would show a change.
 _ACTIVATIONS = {"Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh", "Softplus", "Erf"}
 _TABLE_READS = {"LookupTableFindV2"}
@@ -40,7 +43,9 @@ class ModelInfo:
 
 def task_identity(task: Task) -> dict[str, Any]:
     """What must match a stored run before the task can be given that run's fitted values."""
-    return json_round_trip({"task": type(task).__name__, "task's": task.identity()})
+    identity = {"task": type(task).__name__, "task's": task.identity()}
+    row_format = row_format_of(task)
+    return json_round_trip(identity | ({"sequences": row_format.identity()} if row_format else {}))
 
 
 def describe_model(
@@ -49,6 +54,7 @@ def describe_model(
     trace: Trace,
     trainable: Iterable[tf.Variable],
     untracked_variables: Sequence[str],
+    rebuilt_variables: Mapping[str, tf.Variable],
 ) -> ModelInfo:
     """Describes a model by the trace of its training.
 
@@ -70,6 +76,8 @@ def describe_model(
         },
         "lookup tables": lookup_tables.digests(trace.function) if op_types & _TABLE_READS else [],
     }
+    if rebuilt_variables:
+        identity[FROZEN_WEIGHTS] = _digest(rebuilt_variables)
     return ModelInfo(
         training_metrics=_training_metrics(trace.scores),
         identity=json_round_trip(identity),
@@ -78,6 +86,13 @@ def describe_model(
         untracked_variables=untracked_variables,
         flops_per_example=_flops_per_example(built, trace, trainable),
     )
+
+
+def _digest(variables: Mapping[str, tf.Variable]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(variables):
+        digest.update(np.ascontiguousarray(variables[name].read_value()).view(np.uint8))
+    return digest.hexdigest()[:20]
 
 
 def _flops_per_example(

@@ -11,7 +11,7 @@ from data_io.base.errors import UserError
 from data_io.base.optional import with_defaults
 from data_io.pipeline import Batch
 from tasks.base import Task
-from tasks.protocols import CustomLosses
+from tasks.protocols import CustomLosses, Starting
 from trainer.model import variables
 from trainer.model.building import BuiltModel
 from trainer.model.layers import mixed_keras, recompute
@@ -38,6 +38,7 @@ class Network(BuiltModel):
 
     # All that a step reads, by their names in a checkpoint, whether or not the model lists them.
     variables: dict[str, tf.Variable]
+    rebuilt_variables: dict[str, tf.Variable]  # Apart from those: see `rebuilds_frozen_weights`.
     trainable: dict[str, tf.Variable]
     variables_in_order_of_use: Sequence[tf.Variable]
     constraints: Mapping[str, Any]  # Those of Keras 3's trainable variables, by name.
@@ -169,9 +170,17 @@ def trace_network(
     losses = with_defaults(task, CustomLosses)
     _require_trainable(task, trainable, losses.whole_batch and trace.facts.outputs_mix_examples)
 
+    saved, rebuilt = accounted.by_name, {}
+    if with_defaults(task, Starting).rebuilds_frozen_weights:
+        changing = {*trainable_names, *averaged_names, *trace.facts.assigned_names}
+        changing |= set(variables.names_of(saved, trace.facts.assigned_variables))
+        rebuilt = {name: saved[name] for name in saved if name not in changing}
+        saved = {name: saved[name] for name in saved if name in changing}
+
     return Network(
         **{field.name: getattr(built, field.name) for field in dataclasses.fields(BuiltModel)},
-        variables=accounted.by_name,
+        variables=saved,
+        rebuilt_variables=rebuilt,
         trainable=trainable,
         variables_in_order_of_use=variables.in_order_of_use(
             trace.function, accounted.by_name.values()
@@ -184,7 +193,9 @@ def trace_network(
         has_weighted_terms=bool(trace.scores.weighted_terms),
         training_facts=trace.facts,
         inference_facts=inference_facts,
-        info=describe_model(built, spec, trace, trainable.values(), accounted.untracked_names),
+        info=describe_model(
+            built, spec, trace, trainable.values(), accounted.untracked_names, rebuilt
+        ),
     )
 
 

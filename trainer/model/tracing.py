@@ -10,8 +10,8 @@ from data_io.base.errors import UserError
 from data_io.base.internals import with_autograph
 from data_io.base.optional import with_defaults
 from data_io.pipeline import Batch
-from data_io.schema import PADDING_ADVICE
-from tasks.base import Task
+from data_io.schema import PADDING_ADVICE, Schema
+from tasks.base import Task, schema_for_preprocess
 from tasks.protocols import Exporting
 from trainer.internals import keras_layers
 from trainer.model import graphs
@@ -89,7 +89,7 @@ def batch_spec(task: Task, pair: Any, batched: bool) -> Batch:
             raise UserError(
                 f"{task_name} gives each example a tensor of shape {shape}, and features and "
                 "targets must be dense and of a fixed shape. Resize images, and use "
-                "tf.ensure_shape. For sequences, use `x.to_tensor(shape=...)`, `tf.pad` or "
+                "tf.ensure_shape. For sequences, define `sequences`, or use `tf.pad` or "
                 f"`padded_shapes`. {PADDING_ADVICE} A tf.data.Dataset of dicts must not be batched."
             )
         if value.dtype == tf.string:
@@ -105,9 +105,10 @@ def batch_spec(task: Task, pair: Any, batched: bool) -> Batch:
     return Batch(features, targets, tags, seeds)
 
 
-def preprocessed_spec(task: Task) -> Batch:
-    """The spec of the batches that the task's `preprocess` leads to in training."""
-    specs = {name: field.spec for name, field in task.schema.fields.items()}
+def preprocessed_spec(task: Task, schema: Schema | None = None) -> Batch:
+    """The spec of the batches that `preprocess` leads to in training, or would for this schema."""
+    fields = (schema or schema_for_preprocess(task)).fields
+    specs = {name: field.spec for name, field in fields.items()}
 
     def seeding() -> contextlib.AbstractContextManager[Any]:
         """Without it, a seed generator would create its variable within this trace."""

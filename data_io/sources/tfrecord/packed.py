@@ -42,6 +42,11 @@ def is_packed(folder: str) -> bool:
     """
     if files.exists(os.path.join(folder, _UNFINISHED_MARKER)):
         raise UserError(f"Packing into {folder} did not finish. Run `lockstep pack` again.")
+    return is_finished(folder)
+
+
+def is_finished(folder: str) -> bool:
+    """Returns whether packing into the folder has both begun and ended."""
     names = files.list_names(folder)
     return MANIFEST in names and _INDEX_FOLDER in names and _UNFINISHED_MARKER not in names
 

@@ -157,10 +157,11 @@ def _checks_of_the_model(
 
 def _attempt(run_check: Callable[[], str], rehearsal: Rehearsal) -> Check:
     sources = rehearsal.sources
+    rows = rehearsal.assembly.training_input.source
     order = rehearsal.assembly.order
     try:
         # Each further copy of the model would print the first one's notices again.
-        with silenced(), naming_bad_examples(sources.validation, train=sources.train, order=order):
+        with silenced(), naming_bad_examples(sources.validation, train=rows, order=order):
             return Check(ok=True, detail=run_check())
     except Exception as error:
         return _result_of(error)

@@ -10,8 +10,10 @@ import tensorflow as tf
 from data_io import unlabelled
 from data_io.base.errors import Faults, abridged
 from data_io.pipeline import PADDING, Plan
+from data_io.sequences.options import Packing
 from data_io.sources import subsets
 from data_io.sources.source import Source
+from tasks.base import row_format_of
 from trainer.engine.input.feeding import on_one_host
 from trainer.engine.input.task_input import has_preprocess, inspect_input
 from trainer.engine.run_log import RunLog
@@ -113,10 +115,16 @@ def check_export(rehearsal: Rehearsal) -> str:
     """Exports a SavedModel, and checks that it predicts what evaluation does on one batch."""
     task = rehearsal.task
     state = rehearsal.assembly.state
+    if exporting.has_own_format(task):
+        _export(rehearsal)
+        raise CheckNotRun("It is written, in the task's own format, which Lockstep cannot run.")
     sample = _sample(rehearsal)
     plan = Plan.for_evaluation(sample, BATCH_SIZE, rehearsal.settings.input)
     task_input = inspect_input(task, plan) or rehearsal.assembly.training_input
     export_folder, saved_model = _export_and_load(rehearsal)
+
+    if isinstance(row_format_of(task), Packing):
+        raise CheckNotRun("It loads. It answers for each example, and evaluation for each row.")
 
     batch = next(iter(on_one_host(task, task_input.plan)))
     specs = Predictor(export_folder, is_trusted=True).specs
@@ -142,11 +150,16 @@ def check_export(rehearsal: Rehearsal) -> str:
     return f"It answers as evaluation does, on {example_count} examples."
 
 
-def _export_and_load(rehearsal: Rehearsal) -> tuple[str, Any]:
-    """Returns the export's folder and its loaded SavedModel."""
+def _export(rehearsal: Rehearsal) -> str:
     run_folder = _save_run(rehearsal, "exported")
     export_folder = os.path.join(run_folder, "export")
     exporting.export(rehearsal.new_task(), run_folder, export_folder)
+    return export_folder
+
+
+def _export_and_load(rehearsal: Rehearsal) -> tuple[str, Any]:
+    """Returns the export's folder and its loaded SavedModel."""
+    export_folder = _export(rehearsal)
     saved_model = tf.saved_model.load(export_folder)
     graph = saved_model.signatures["serving_default"].graph.as_graph_def()
     if ops := graphs.python_ops(graph):

@@ -90,7 +90,9 @@ def diagnose(
     with (
         tempfile.TemporaryDirectory() as scratch,
         memory.explaining_out_of_memory(assembly.microbatch_size),
-        naming_bad_examples(sources.validation, train=sources.train, order=assembly.order),
+        naming_bad_examples(
+            sources.validation, train=assembly.training_input.source, order=assembly.order
+        ),
     ):
         bench = Bench(assembly, seconds, scratch)
         say("Timing the input, the step, and both together...")

@@ -17,7 +17,7 @@ from data_io.pipeline import Plan
 from data_io.sources import subsets
 from data_io.sources.options import InputOptions
 from data_io.sources.source import Source
-from tasks.base import Task, has_own_input
+from tasks.base import Task, has_own_input, row_format_of
 from tasks.exhibits import Exhibit
 from tasks.protocols import Reporting
 from trainer.cluster import workers
@@ -32,7 +32,7 @@ from trainer.jobs.evaluate import scored_data, stored_model, task_changes
 from trainer.jobs.evaluate.scored_data import OWN_VALIDATION, ScoredData
 from trainer.jobs.setup import agreement, behaviour, pods
 from trainer.jobs.setup.bad_examples import naming_bad_examples
-from trainer.jobs.setup.reachability import require_reachable
+from trainer.jobs.setup.reachability import require_reachable, require_reachable_cache
 from trainer.jobs.setup.sources import adapt_dataset, data_identity
 from trainer.model.building import preserving_global_state
 from trainer.settings import Settings
@@ -218,7 +218,8 @@ class Scorer:
 
         is_validation = split_name == VALIDATION
         try:
-            task_input = inspect_input(self._task, plan)
+            with workers.sharing_data_work(self._cluster):
+                task_input = inspect_input(self._task, plan)
         except (LookupError, FileNotFoundError):  # As when the task looks the split's name up.
             if is_validation:
                 raise
@@ -243,7 +244,11 @@ class Scorer:
             return
         if data is None:
             data = self._run.eval_data or self._run.data
-        require_reachable(self.source, Settings(), data, remote_hosts=self._cluster.remote_input)
+        is_on_pod = self._cluster.remote_input
+        if row_format_of(self._task):
+            require_reachable_cache(Settings(), remote_hosts=is_on_pod)
+        else:
+            require_reachable(self.source, Settings(), data, remote_hosts=is_on_pod)
         self.source.check()
         self._task.check(self.source)
 

@@ -19,10 +19,11 @@ from trainer.jobs.export.runtimes import RUNTIMES
 from trainer.model.building import preserving_global_state
 from trainer.store import record
 from trainer.store.checkpoints import Checkpoints
-from trainer.store.outputs import exports, object_checkpoints
+from trainer.store.outputs import exports, object_checkpoints, output_folders
 from trainer.store.record import RunRecord
 
 FORMATS = ("savedmodel", "checkpoint", *RUNTIMES)
+_OWN_FORMAT = "the task's own"
 
 
 @preserving_global_state()
@@ -70,13 +71,15 @@ def export(
     chosen = Checkpoints(folder).choose(checkpoint)
     step = chosen.progress.step
 
-    format = _choose_format(os.fspath(output), format)
+    format = _choose_format(task, os.fspath(output), format)
     _check_options(format, int8, max_drop, recall, normal_class, data)
     runtime = RUNTIMES.get(format)
     if runtime:
         output_file = portable.claim_file(target, runtime)
     elif format == "checkpoint":
         object_checkpoints.require_free(target)
+    elif format == _OWN_FORMAT:
+        output_folders.require_empty(target)
     else:
         exports.require_free(target)
     if recall is not None:
@@ -89,6 +92,10 @@ def export(
     task_changes.require_unchanged(task, run, step, behaviour)
     if format == "checkpoint":
         object_checkpoints.write(target, stored.network.model, step)
+        return step
+    if format == _OWN_FORMAT:
+        with output_folders.staged_new(target) as scratch:
+            with_defaults(task, Exporting).write_export(stored.network.model, scratch)
         return step
 
     converter = portable.Converter(task, stored.network, run, folder, data)
@@ -113,8 +120,20 @@ def export(
     return step
 
 
-def _choose_format(output: str, requested: str | None) -> str:
+def has_own_format(task: Task) -> bool:
+    """Returns whether the task writes its exports itself."""
+    return getattr(type(task), "write_export", None) not in (None, Exporting.write_export)
+
+
+def _choose_format(task: Task, output: str, requested: str | None) -> str:
     extension = os.path.splitext(output.rstrip("/"))[1].lower().removeprefix(".")
+    if has_own_format(task) and requested != "checkpoint":
+        if requested or extension in RUNTIMES:
+            name = type(task).__name__
+            raise UserError(
+                f"{name} exports a folder of its own format. Name one, with no --format."
+            )
+        return _OWN_FORMAT
     if requested is None:
         return extension if extension in RUNTIMES else "savedmodel"
     require_choice("--format", requested, FORMATS)
@@ -141,8 +160,8 @@ def _check_options(
         )
     if recall is not None and not 0 < recall <= 1:
         raise UserError(f"--recall is {recall}. Give a share such as 0.95.")
-    if recall is not None and format == "checkpoint":
-        raise UserError("A checkpoint cannot hold a threshold. Drop --recall, or --format.")
+    if recall is not None and format in ("checkpoint", _OWN_FORMAT):
+        raise UserError("That format cannot hold a threshold. Drop --recall, or --format.")
     if max_drop is not None and not is_portable:
         raise UserError("--max_drop is for --format=tflite and --format=onnx. Give one of those.")
     if data is not None and recall is None and not is_portable:

@@ -1,5 +1,6 @@
 """Writing a SavedModel that takes raw fields, holds its preprocessing and needs only TensorFlow."""
 
+import copy
 import functools
 import keyword
 import os
@@ -17,7 +18,7 @@ from data_io.pipeline import Batch
 from data_io.storage import versioned
 from data_io.storage.failures import tf_storage_errors
 from tasks import serving
-from tasks.base import Task
+from tasks.base import Task, row_format_of
 from tasks.exhibits import Answers
 from tasks.protocols import Exporting
 from trainer.internals import keras_layers, tf_tracing
@@ -105,7 +106,7 @@ def _build_module(
         for field, spec in model_inputs.specs.items()
     }
     module = tf.Module()
-    module.weights = list(network.variables.values())
+    module.weights = [*network.variables.values(), *network.rebuilt_variables.values()]
     module.resources = [value for value in vars(task).values() if tf_tracing.is_trackable(value)]
     module.classes = tf.Variable(tf.constant(classes, tf.string), trainable=False)
     answer: Callable[[Any], dict[str, tf.Tensor]] = run_model
@@ -151,8 +152,25 @@ def _choose_inputs(task: Task, run: RunRecord, batch_spec: Batch) -> _Inputs:
         )
         return _finished_features(batch_spec)
     if type(task).preprocess is not Task.preprocess and run.schema.fields:
-        return _raw_fields(task)
+        return _raw_fields(_taking_examples(task))
     return _finished_features(batch_spec)
+
+
+def _taking_examples(task: Task) -> Task:
+    """Returns a task whose `preprocess` takes examples as they are, even if it trains on rows."""
+    row_format = row_format_of(task)
+    if row_format is None:
+        return task
+
+    def preprocess(example: Any, seed: None) -> tuple[Any, Any]:
+        if task.vectorized:
+            return task.preprocess(row_format.one_per_row(task.schema, example), seed)
+        rows = row_format.one_per_row(task.schema, {k: v[None] for k, v in example.items()})
+        return task.preprocess({name: values[0] for name, values in rows.items()}, seed)
+
+    other = copy.copy(task)
+    vars(other)["preprocess"] = preprocess
+    return other
 
 
 def _raw_fields(task: Task) -> _Inputs:

@@ -8,15 +8,16 @@ from typing import Any
 from data_io.base import typed
 from data_io.base.console import say
 from data_io.base.splits import TRAIN, VALIDATION
-from data_io.order import Order
+from data_io.order import Bucketed, Order
 from data_io.pipeline import Batch, Plan
 from data_io.storage import files
 from data_io.virtual_batches import BatchLayout
-from tasks.base import Task
+from tasks.base import Task, row_format_of
+from trainer.cluster import workers
 from trainer.cluster.coordination import Cluster
 from trainer.engine import xla
 from trainer.engine.gradients import GradientMethod, choose_gradient_method
-from trainer.engine.input import own_input
+from trainer.engine.input import own_input, sequence_trials, sequences
 from trainer.engine.input.feeding import distribute
 from trainer.engine.input.task_input import TaskInput, inspect_input, require_repeatable_evaluation
 from trainer.engine.runners import Evaluator, Trainer
@@ -100,7 +101,7 @@ class Assembly:
         """The plan of the training input that follows `step`. It ends at `last_step`, if given."""
         global_batch_size = self.settings.global_batch_size
         batch_size = self.microbatch_size
-        if self.network.reuses_batches:
+        if self.network.reuses_batches or isinstance(self.order, Bucketed):
             batch_size *= self.microbatch_count
         return dataclasses.replace(
             self.training_input.plan,
@@ -132,7 +133,16 @@ class Assembly:
             xla=self.settings.xla is True,
             layout=self.layout,
             microbatches_at_once=2 if has_room and self.microbatch_count % 2 == 0 else 1,
+            rows=self._training_rows(),
         )
+
+    def _training_rows(self) -> sequences.TrainingRows | None:
+        rows = self.training_input.source
+        if not (
+            row_format_of(self.task) and rows and self.order and self.training_input.keeps_order
+        ):
+            return None
+        return sequences.TrainingRows(self.task, rows, self.order, self.settings.global_batch_size)
 
     def evaluator(self) -> Evaluator | None:
         """Makes an evaluator of the validation data, or returns None if there is no such data."""
@@ -194,9 +204,11 @@ def assemble(
     if settings.init_from and not stored_run:
         adapted_layers.restore(task_layers, _task_layer_states_of(settings.init_from))
     task_layer_states = task_setup.adapt_like_the_chief(task_layers, cluster)
+    with workers.sharing_data_work(cluster):
+        rows, _ = (sequences.rows_of(task, each) for each in (sources.train, sources.validation))
     training_input = task_setup.inspect_training_input(
         task,
-        sources.train,
+        rows,
         settings,
         replica_batch_size,
         order=stored_run.order if stored_run else None,
@@ -206,11 +218,13 @@ def assemble(
     training_input = _checked_and_sharded(training_input, settings, cluster, stored_run)
     if settings.bitwise:
         training_input.plan = training_input.plan_for_equal_bits()
-    total_steps = sampling.total_steps(task, sources.train, settings)
+    total_steps = sampling.total_steps(task, rows, settings)
 
     # The model and the optimizers.
     microbatch_limit = memory.microbatch_limit(training_input, settings, cluster, stored_run)
     model = build_training_model(task, spec, settings, cluster, stored_run, initialize)
+    if rows is not None and rows is not sources.train and stored_run is None:
+        sequence_trials.require_unchanged_loss(task, model.network, rows, cluster)
     settings = xla.resolve_for_model(settings, task, model.network, spec)
     planner = MicrobatchPlanner(model.network, training_input, settings, cluster)
     option = planner.choose(microbatch_limit, is_size_given, is_resume=stored_run is not None)

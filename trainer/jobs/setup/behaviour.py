@@ -23,9 +23,10 @@ from data_io.pipeline import Batch
 from data_io.schema import Example
 from data_io.sources import sizes
 from data_io.sources.source import Source
-from tasks.base import Task
+from tasks.base import Task, schema_for_preprocess
 from tasks.objectives import at_step
 from trainer.engine.input import own_input
+from trainer.engine.input.sequences import rows_of
 from trainer.engine.input.task_input import TaskInput, has_preprocess
 from trainer.internals import tf_runtime, tf_tracing
 from trainer.model import lookup_tables, synthetic_inputs, tracing
@@ -113,11 +114,12 @@ def fingerprint_preprocess(
 
         for value_range in synthetic_inputs.RANGES:
             with _trial():
-                example = synthetic_inputs.example(task.schema, value_range)
+                example = synthetic_inputs.example(schema_for_preprocess(task), value_range)
                 results = _preprocess_one(task, spec, trace.function, example)
                 trials[value_range.name] = fingerprints.fingerprint(results)
 
         if validation is not None:
+            validation = rows_of(task, validation)
             count = min(
                 len(validation), _MAX_REAL_EXAMPLES, sizes.examples_in(validation, _MAX_REAL_BYTES)
             )

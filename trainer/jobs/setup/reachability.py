@@ -6,7 +6,7 @@ from data_io.base.errors import UserError
 from data_io.dataset import Data
 from data_io.sources import protocols
 from data_io.sources.source import Source
-from data_io.storage import gfile, s3
+from data_io.storage import cache_folder, gfile, s3
 from trainer.jobs.setup.sources import data_path
 from trainer.settings import Settings
 
@@ -49,4 +49,14 @@ def require_reachable(
         raise UserError(
             f"A pod's hosts cannot read {path} on this machine. Put it in a bucket: "
             f"lockstep pack --input={shlex.quote(path)} --output={_PACKED_IN_A_BUCKET}"
+        )
+
+
+def require_reachable_cache(settings: Settings, *, remote_hosts: bool) -> None:
+    """Like `require_reachable`, for the rows of a task's sequences, which are in the cache."""
+    root = cache_folder.cache_root()
+    if (remote_hosts and not gfile.is_in_gcs(root)) or (settings.input.service and s3.is_s3(root)):
+        raise UserError(
+            f"Sequences are read from the cache, and the machines that run the input cannot read "
+            f"{root}. Set LOCKSTEP_CACHE=gs://BUCKET/cache."
         )

@@ -7,11 +7,14 @@ import numpy as np
 
 from data_io.base.errors import UserError
 from data_io.base.optional import with_defaults
-from data_io.order import Mixture, Order
+from data_io.order import Bucketed, Mixture, Order
+from data_io.sequences import planning
+from data_io.sequences.options import Buckets
 from data_io.sources.joined import Joined
 from data_io.sources.source import Source
-from tasks.base import Task
+from tasks.base import Task, has_own_input, row_format_of
 from tasks.protocols import DataPreferences, Starting
+from trainer.engine.input import sequences
 from trainer.settings import Settings
 
 _MAX_DISTINCT_WEIGHTS = 10_000
@@ -23,6 +26,30 @@ def order_for(task: Task, train: Source, settings: Settings, stored: Order | Non
     Raises:
         UserError: If the examples are now weighted otherwise than in the `stored` order.
     """
+    row_format = row_format_of(task)
+    if not isinstance(row_format, Buckets):
+        return _without_buckets(task, train, settings, stored)
+    if has_own_input(task):
+        raise UserError(
+            f"{type(task).__name__} has buckets, whose batches its `input_fn` could spoil. Do that "
+            "work in `preprocess`."
+        )
+    lengths = sequences.row_lengths(train)
+    if isinstance(stored, Bucketed):
+        stored, bucket_lengths = stored.base, stored.bucket_lengths
+    else:
+        bucket_lengths = planning.choose_bucket_lengths(lengths, row_format.count)
+    return Bucketed(
+        size=len(train),
+        seed=settings.seed,
+        base=_without_buckets(task, train, settings, stored),
+        batch_size=settings.global_batch_size,
+        bucket_lengths=bucket_lengths,
+        buckets=np.searchsorted(bucket_lengths, lengths).astype(np.uint8),
+    )
+
+
+def _without_buckets(task: Task, train: Source, settings: Settings, stored: Order | None) -> Order:
     mixture = _mixture(task, train, settings.seed)
     if stored is None:
         return mixture or train.order(settings.seed, settings.run_bytes)
@@ -77,5 +104,5 @@ def total_steps(task: Task, train: Source | None, settings: Settings) -> int:
     settings = resolve_auto_settings(task, train, settings)
     if train is None:
         return settings.total_steps(None)
-    usual_examples = with_defaults(task, Starting).examples_to_train_on(len(train))
-    return settings.total_steps(len(train), usual_examples)
+    epoch = len(sequences.rows_of(task, train))
+    return settings.total_steps(epoch, with_defaults(task, Starting).examples_to_train_on(epoch))

@@ -27,6 +27,7 @@ def open_splits(task: Task, data: Data, options: DataOptions, hints: Hints) -> d
         hints,
         masks=preferences.reads_masks,
         tabular=preferences.reads_columns,
+        documents=preferences.reads_documents,
         targets=preferences.target_fields(),
     )
     if isinstance(task, Adapter):

@@ -2,9 +2,14 @@
 
 from collections.abc import Iterator
 
+from data_io.base.errors import abridged
+from data_io.order import Bucketed
+from data_io.sequences.options import Packing
+from tasks.base import row_format_of
 from trainer.cluster.coordination import Cluster
 from trainer.engine.evaluation import intervals
 from trainer.engine.hooks.calls import describe_rate_adjustments
+from trainer.engine.input.sequences import row_lengths
 from trainer.engine.loop import Loop
 from trainer.jobs.setup.assembly import Assembly
 from trainer.store.progress import Progress
@@ -29,6 +34,7 @@ def describe_start(assembly: Assembly, loop: Loop, trained_on: int | None) -> It
     if train is not None:
         validation_count = "no" if validation is None else f"{len(validation):,}"
         yield f"Data: {len(train):,} training and {validation_count} validation examples"
+    yield from _describe_rows(assembly)
     if validation is not None and assembly.sources.held_out.description:
         yield f"Validating on {assembly.sources.held_out.description}. --holdout_by changes that."
     if left_out_count := assembly.sources.left_out_count:
@@ -44,7 +50,8 @@ def describe_start(assembly: Assembly, loop: Loop, trained_on: int | None) -> It
         )
 
     beginning = f"Resuming after step {step:,}" if step else "Starting"
-    batches = f"{assembly.settings.global_batch_size} examples"
+    is_packed = isinstance(row_format_of(assembly.task), Packing)
+    batches = f"{assembly.settings.global_batch_size} {'rows' if is_packed else 'examples'}"
     if assembly.microbatch_count > 1:
         batches += f", in microbatches of {assembly.microbatch_size}"
     yield (
@@ -52,6 +59,21 @@ def describe_start(assembly: Assembly, loop: Loop, trained_on: int | None) -> It
         f"{assembly.total_steps:,} steps of {batches}"
     )
     yield from describe_rate_adjustments(loop.progress)
+
+
+def _describe_rows(assembly: Assembly) -> Iterator[str]:
+    row_format = row_format_of(assembly.task)
+    rows = assembly.training_input.source
+    if row_format is None or rows is None:
+        return
+    lengths = row_lengths(rows)
+    tokens = f"Sequences: {lengths.sum():,} training tokens"
+    if not isinstance(assembly.order, Bucketed):
+        yield f"{tokens}, packed into {len(rows):,} rows of {row_format.length:,}"
+        return
+    yield f"{tokens}, in buckets of {abridged(assembly.order.bucket_lengths)}"
+    if row_format.tokenization and (full_count := (lengths == row_format.length).sum()):
+        yield f"{full_count:,} examples fill all {row_format.length:,} tokens, and may be cut."
 
 
 def describe_early_stop(progress: Progress, total_steps: int) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from data_io.base.errors import UserError
 from data_io.base.optional import with_defaults
 from data_io.storage import files
 from tasks.base import Task
@@ -13,6 +14,7 @@ from tasks.protocols import Starting
 from trainer.jobs.setup.model_setup import Initializer
 from trainer.model import variables
 from trainer.model.layers import adapted_layers
+from trainer.model.model_info import FROZEN_WEIGHTS
 from trainer.model.network import Network
 from trainer.store import checkpoints, record
 from trainer.store.checkpoints import Checkpoints
@@ -59,6 +61,11 @@ def _initialize(task: Task, init_from: str | None, network: Network) -> None:
 
     weights = _read_run_checkpoint(folder, checkpoint_name)
     origin = RunRecord.load(folder)
+    if origin.identity.get(FROZEN_WEIGHTS) != network.info.identity.get(FROZEN_WEIGHTS):
+        raise UserError(
+            f"{init_from} has other frozen weights than this run, and one of the two keeps them "
+            "out of its checkpoints. Export that run, and build this model from the export."
+        )
     same_classes = origin.schema.classes == task.schema.classes
     if not same_classes:
         weights = _without_output_layers(weights, network, task.schema.classes)

@@ -8,10 +8,10 @@ from data_io.base.json_values import json_round_trip
 from data_io.dataset import Data, DataOptions
 from data_io.hints import accepting_ambiguity
 from data_io.storage import gfile
-from tasks.base import Task
+from tasks.base import Task, row_format_of
 from trainer.cluster import workers
 from trainer.cluster.coordination import Cluster
-from trainer.jobs.setup.reachability import require_reachable
+from trainer.jobs.setup.reachability import require_reachable, require_reachable_cache
 from trainer.jobs.setup.sources import (
     Sources,
     data_identity,
@@ -85,6 +85,8 @@ def open_job(
             # A program that hands over training examples, or names one path twice, means just that.
             is_meant = eval_data is not None and data_path(eval_data) in (None, data_path(data))
             sources = sources.without_trained(examples, may_score_training=is_meant)
+    if sources.train is not None:
+        task.schema = sources.train.schema
 
     job = TrainingJob(
         task=task,
@@ -144,12 +146,15 @@ def _require_all_reachable(job: TrainingJob) -> None:
             "A tf.data.Dataset was made for this process, and a TPU pod or the tf.data service "
             "runs its input elsewhere. Make the dataset in the task's `input_fn`."
         )
-    if sources.train is not None:
+    reads_cached_rows = row_format_of(job.task) is not None
+    if reads_cached_rows:
+        require_reachable_cache(job.settings, remote_hosts=is_on_pod)
+    elif sources.train is not None:
         require_reachable(sources.train, job.settings, job.data, remote_hosts=is_on_pod)
     if not is_on_pod:
         return
 
-    if sources.validation is not None:
+    if sources.validation is not None and not reads_cached_rows:
         data = job.data if job.eval_data is None else job.eval_data
         require_reachable(sources.validation, job.settings, data, remote_hosts=True)
     if job.settings.profile_steps and not gfile.is_in_gcs(job.folder):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from data_io.base.console import say
 from data_io.dataset import Data
+from data_io.order import Bucketed
 from data_io.storage import files
 from tasks.base import Task
 from trainer.cluster import roles, workers
@@ -152,6 +153,8 @@ def _record_start(job: TrainingJob, assembly: Assembly, start: Start, started_at
     job.configuration.save(folder)
     network = assembly.network
     peak = peak_flops_per_second(job.cluster, network.precision)
+    # The count is for rows of the full length, which buckets seldom have.
+    flops = None if isinstance(assembly.order, Bucketed) else network.info.flops_per_example
     return ChiefLog(
         folder,
         step,
@@ -159,7 +162,7 @@ def _record_start(job: TrainingJob, assembly: Assembly, start: Start, started_at
         start.run.settings["global_batch_size"],
         start.progress.needs_evaluation,
         started_at,
-        Arithmetic(network.info.flops_per_example, peak),
+        Arithmetic(flops, peak),
     )
 
 
@@ -224,7 +227,7 @@ def _explaining_failures(job: TrainingJob, assembly: Assembly, loop: Loop) -> It
         memory.explaining_out_of_memory(assembly.microbatch_size),
         naming_bad_examples(
             job.sources.validation,
-            train=job.sources.train,
+            train=assembly.training_input.source,
             order=assembly.order,
             positions_in_flight=positions_in_flight,
         ),

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from data_io.pipeline import Augmentation
-from tasks.base import Task
+from tasks.base import Task, schema_for_preprocess
 from trainer.internals import keras_layers
 from trainer.model import graphs, tracing
 from trainer.model.randomness import seeded_ops
@@ -50,7 +50,7 @@ class PreprocessTrace:
 
 def trace_randomness(task: Task, training: bool) -> PreprocessTrace:
     """Traces the task's `preprocess`, and finds its random ops."""
-    specs = {name: field.spec for name, field in task.schema.fields.items()}
+    specs = {name: field.spec for name, field in schema_for_preprocess(task).fields.items()}
     batch_size = tracing.unusual_size(specs.values())
     contexts: list[SeedContext] = []  # `tf.function` may trace twice.
 

@@ -5,7 +5,8 @@ import errno
 import os
 from collections.abc import Callable, Iterator
 
-from data_io.storage import files, heartbeat, scratch_folders
+from data_io.base.errors import UserError
+from data_io.storage import files, heartbeat, ownership, scratch_folders
 from data_io.storage.failures import os_storage_errors
 from trainer.store.outputs import link_swap, staged_uploads
 
@@ -29,6 +30,26 @@ def staged(folder: str, move_in: Callable[[str], None]) -> Iterator[str]:
         yield scratch
         if not (files.is_local(folder) and _rename_if_absent(scratch, folder)):
             move_in(scratch)
+
+
+def require_empty(folder: str) -> None:
+    """Raises UserError unless the folder can be written, and is new or empty."""
+    if any(list_files(folder)):
+        raise UserError(f"{folder} is not empty. Choose a new folder, or delete this one.")
+    ownership.require_writable(folder)
+
+
+def staged_new(folder: str) -> contextlib.AbstractContextManager[str]:
+    """Like `staged`, for a folder that must be new or empty."""
+
+    def move_in(scratch: str) -> None:
+        require_empty(folder)
+        for path in sorted(list_files(scratch)):
+            target = os.path.join(folder, os.path.relpath(path, scratch))
+            files.make_folder(os.path.dirname(target))
+            files.publish(path, target)
+
+    return staged(folder, move_in)
 
 
 def _rename_if_absent(scratch: str, folder: str) -> bool:

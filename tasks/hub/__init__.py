@@ -1,0 +1,1 @@
+"""Tasks that start from a model that KerasHub loads. They need the extra `hub`."""
