@@ -54,7 +54,7 @@ _MAX_STRIP_RECORDS = 64  # At the default size. A larger strip may have more, in
 # A mixture's round has this many positions for each group, and at least the minimum.
 _ROUND_LENGTH_PER_GROUP = 100
 _MIN_ROUND_LENGTH = 1000
-_MAX_BATCHES_SORTED_TOGETHER = 100
+_MAX_BATCHES_IN_A_SPAN = 100
 
 # Salts, which derive unrelated keys from the run's seed...
 _EPOCH_SALT = 0
@@ -204,8 +204,9 @@ class Mixture(Order):
 class Bucketed(Order):
     """Another order, rearranged so that the examples of a global batch are of about one length.
 
-    That order's stream is cut into *spans* of up to 100 batches. Each span is sorted by bucket and
-    cut into batches again, and those are shuffled. So a span keeps its examples.
+    That order's stream is cut into *spans* of up to 100 batches, of which one ends with each epoch.
+    A span is sorted by bucket and cut into batches again, and those are shuffled. So after each
+    epoch, the run has had the same examples as in that order.
 
     Attributes:
         base: The other order.
@@ -221,19 +222,32 @@ class Bucketed(Order):
     buckets: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def indexes(self, positions: tf.Tensor) -> tf.Tensor:
-        batch_count = min(max(1, self.size // self.batch_size), _MAX_BATCHES_SORTED_TOGETHER)
-        span = batch_count * self.batch_size
-        span_numbers, span_of_position = tf.unique(positions // span, tf.int64)
-        places = tf.range(span, dtype=tf.int64)
-        base_positions = tf.reshape(span_numbers[:, None] * span + places, [-1])
-        unsorted = tf.reshape(self.base.indexes(base_positions), [-1, span])
-        by_bucket = tf.argsort(self._buckets_of(unsorted) * span + places)
-        sorted_spans = tf.gather(unsorted, by_bucket, batch_dims=1)
+        batch_size = self.batch_size
+        step = positions // batch_size
+        first_step, _ = self._span_of(step)
+        first_steps, span_of_position = tf.unique(first_step, tf.int64)
+        _, step_counts = self._span_of(first_steps)
 
-        span_key = hash_pair(hash_pair(self.seed, _BUCKET_SALT), positions // span)
-        batch = permute(positions % span // self.batch_size, batch_count, span_key)
-        place = batch * self.batch_size + positions % self.batch_size
-        return tf.gather(tf.reshape(sorted_spans, [-1]), span_of_position * span + place)
+        # Each span gets a row of the greatest length. Places beyond its end are sorted last.
+        width = min(-(-self.size // batch_size), _MAX_BATCHES_IN_A_SPAN) * batch_size
+        places = tf.range(width, dtype=tf.int64)
+        base_positions = tf.reshape(first_steps[:, None] * batch_size + places, [-1])
+        unsorted = tf.reshape(self.base.indexes(base_positions), [-1, width])
+        is_in_span = places < step_counts[:, None] * batch_size
+        buckets = tf.where(is_in_span, self._buckets_of(unsorted), len(self.bucket_lengths))
+        by_bucket = tf.gather(unsorted, tf.argsort(buckets * width + places), batch_dims=1)
+
+        span_key = hash_pair(hash_pair(self.seed, _BUCKET_SALT), first_step)
+        batch = permute(step - first_step, tf.gather(step_counts, span_of_position), span_key)
+        place = batch * batch_size + positions % batch_size
+        return tf.gather(tf.reshape(by_bucket, [-1]), span_of_position * width + place)
+
+    def _span_of(self, step: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the first step of each step's span, and how many steps that has."""
+        epoch = step * self.batch_size // self.size
+        epoch_start, epoch_end = (-(-n * self.size // self.batch_size) for n in (epoch, epoch + 1))
+        first_step = step - (step - epoch_start) % _MAX_BATCHES_IN_A_SPAN
+        return first_step, tf.minimum(epoch_end - first_step, _MAX_BATCHES_IN_A_SPAN)
 
     def buckets_of_batches(self, positions: tf.Tensor) -> tf.Tensor:
         """Returns for each position the bucket that holds every example of its global batch."""
@@ -255,12 +269,13 @@ def to_json(order: Order) -> dict[str, Any]:
 
 def from_json(content: dict[str, Any]) -> Order:
     """Returns the order that `to_json` stored, without what follows from the data."""
-    if "base" in content:
-        lengths = tuple(content["bucket_lengths"])
-        return Bucketed(**content | {"base": from_json(content["base"]), "bucket_lengths": lengths})
-    if "quotas" in content:
-        return Mixture(**content | {"quotas": tuple(content["quotas"])})
-    return Order(**content)
+    values: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in content.items()
+    }
+    if "base" in values:
+        values["base"] = from_json(values["base"])
+        return Bucketed(**values)
+    return Mixture(**values) if "quotas" in values else Order(**values)
 
 
 def example_seeds(seed: int, positions: tf.Tensor) -> tf.Tensor:

@@ -172,7 +172,7 @@ class DataPreferences:
         The weights are part of the run's order, so a resume may not change them.
 
         Args:
-            source: The training examples.
+            source: The training examples, or their rows if the task has `sequences`.
 
         Returns:
             A relative weight above 0 for each example, or None to sample all equally often.

@@ -1,7 +1,7 @@
 """Shares the work of preparing data among a job's workers, which all see the same cache.
 
-Every worker asks for every result, and makes any that it does not find stored. So the sharing only
-saves time, and a worker whose cache is its own still gets the right results.
+Every worker asks for every result, and makes any that it does not find stored. So a worker whose
+cache is its own still gets the right results. `pack` shares its output folder in the same way.
 """
 
 import contextlib
@@ -32,6 +32,11 @@ def sharing_with(workers: JobWorkers) -> Iterator[None]:
         yield
     finally:
         _workers.reset(token)
+
+
+def alone() -> contextlib.AbstractContextManager[None]:
+    """Within it, this thread shares nothing and waits for nobody, as any new thread does."""
+    return sharing_with(_ALONE)
 
 
 def is_first() -> bool:

@@ -24,12 +24,12 @@ def open_or_pack(
     """
     key = [cache.READERS_VERSION, packed.PACKED_VERSION, key]
     folder = cache.entry_path(kind, key)
-    with cache.taking_turns(), locks.locked(cache.entry_path("locks", key)):
+    with cache.chief_first_if_remote(), locks.locked(cache.entry_path("locks", key)):
         if packed.is_finished(folder):
             with contextlib.suppress(UserError):
                 return packed.open_packed(folder)
             files.remove(folder)
-        with job_workers.sharing_with(job_workers.JobWorkers()):  # The others wait for the lock.
+        with job_workers.alone():  # The others wait for the lock.
             write(folder)
         cache.note_origin(folder, origin)
         return packed.open_packed(folder)

@@ -94,7 +94,9 @@ def split_from_source(source: Source, image_options: ImageOptions, faults: Fault
                 original_digest = int(source_digests()[index])
             elif has_image and not isinstance(values, BadExample):
                 original_digest = digests.digest_bytes(values[schema.fields[IMAGE].key][0])
-            yield Job(index, source.where(index), size, (values, original_digest))
+            yield Job(
+                index, functools.partial(source.where, index), size, (values, original_digest)
+            )
 
     def holdout_inputs() -> HoldoutInputs:
         protocols.require_listable(source)

@@ -23,7 +23,7 @@ from data_io.storage.text_files import read_json_lines, read_numbered_lines
 
 PROMPT = "prompt"  # Empty, unless the text is an answer.
 TEXT = "text"
-_ANSWER_KEYS = ("answer", "completion", "response")
+_ANSWER_KEYS = ("answer", "completion", "response", TEXT)
 _SCHEMA = Schema({name: Field("string", key=name) for name in (ID, PROMPT, TEXT)})
 _HEADING = re.compile(r" ?= [^=].* = *|# \S.*")  # As in WikiText, and in Markdown.
 # After so many characters, a document ends at the next empty line, or at the next line of any kind.

@@ -153,7 +153,7 @@ def _fill_pool(
 ) -> _KeyTables:
     """Packs the records that the pool lacks, and returns the key tables of all of its shards."""
     pool = cache_folder.cache_path("images", pool_key)
-    with cache.taking_turns(), locks.locked(cache.entry_path("locks", pool_key)):
+    with cache.chief_first_if_remote(), locks.locked(cache.entry_path("locks", pool_key)):
         key_tables = _load_key_tables(pool)
         cached_keys = np.sort(_join_tables(key_tables.values())[_KEY_ROW])
         missing = {name: np.flatnonzero(~isin_sorted(keys[name], cached_keys)) for name in keys}

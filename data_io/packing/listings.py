@@ -288,4 +288,4 @@ def _job_for(index: int, item: Item) -> Job:
         _, size, _ = files.stamp(item.path)
     except OSError:  # Reading the file reports the fault.
         size = 0
-    return Job(index, item.path, size, item)
+    return Job(index, lambda: item.path, size, item)

@@ -5,6 +5,7 @@ import itertools
 import os
 import shlex
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from data_io.splitting import choosing, plan
 from data_io.splitting.columns import is_named_for_groups
 from data_io.storage import cache
 
+_JPEG_BYTES_PER_PIXEL = 0.25
 # For each split to write, the input that it comes from, and its indexes there.
 _OutputSplits = dict[str, tuple[SplitToPack, parts.Indexes]]
 
@@ -46,45 +48,74 @@ class PackOptions:
     holdout_by: str = plan.AUTO
 
 
+class PackPlan(NamedTuple):
+    """What is to be written.
+
+    Attributes:
+        parts: Those of each split.
+        digest: Changes with the data and the options.
+    """
+
+    parts: dict[str, list[parts.Part]]
+    digest: str
+
+
 def pack(
     data: Mapping[str, Source] | Listing,
     folder: str | os.PathLike[str],
     options: PackOptions,
     faults: Faults,
 ) -> None:
-    """Writes a source for each split, or a listing of loose images, as indexed TFRecord shards.
+    """Writes a source for each split, or a listing of loose images, as indexed TFRecord shards."""
+    write(plan_packing(data, options, faults), os.fspath(folder), faults)
 
-    The folder must be new, empty or half packed. Its manifest lists the examples that were skipped.
-    A job's workers share the work, and what a killed job had finished is not done again.
+
+def plan_packing(
+    data: Mapping[str, Source] | Listing, options: PackOptions, faults: Faults
+) -> PackPlan:
+    """Chooses any holdout, which may take reading all of the data, and cuts the work into parts."""
+    splits = _input_splits(data, options, faults)
+    return plan_for_splits(splits, options, faults, are_loose=isinstance(data, Listing))
+
+
+def plan_for_splits(
+    splits: Mapping[str, SplitToPack], options: PackOptions, faults: Faults, are_loose: bool = False
+) -> PackPlan:
+    """Like `plan_packing`, for splits of any kind. `are_loose` means image files."""
+    outputs = _plan_output_splits(splits, options)
+    parts_by_split = {}
+    for name, (split, indexes) in outputs.items():
+        record_bytes = _expected_record_bytes(split, options) if len(indexes) else 0
+        parts_by_split[name] = parts.cut_into_parts(
+            name, split, indexes, record_bytes, options.shard_bytes, are_loose
+        )
+    contents = {
+        name: [split.fingerprint(), split.schema.to_json(), len(indexes)]
+        for name, (split, indexes) in outputs.items()
+    }
+    versions = [packed.PACKED_VERSION, cache.READERS_VERSION]
+    digest = json_values.json_digest([versions, contents, vars(options), faults.skip])
+    return PackPlan(parts_by_split, digest)
+
+
+def write(planned: PackPlan, folder: str, faults: Faults) -> None:
+    """Writes the shards, into a folder that is new, empty or half packed.
+
+    Its manifest lists the examples that were skipped. A job's workers share the work, and what a
+    killed job had finished is not done again.
 
     Raises:
         UserError: If the folder is in use, or too many examples are bad.
     """
-    splits = _input_splits(data, options, faults)
-    pack_splits(splits, os.fspath(folder), options, faults, are_loose=isinstance(data, Listing))
-
-
-def pack_splits(
-    splits: Mapping[str, SplitToPack],
-    folder: str,
-    options: PackOptions,
-    faults: Faults,
-    are_loose: bool = False,
-) -> None:
-    """Does the work of `pack`, for splits of any kind. `are_loose` means image files."""
-    outputs = _plan_output_splits(splits, options)
-    parts_by_split = {
-        name: parts.cut_into_parts(name, *output, options.shard_bytes, are_loose)
-        for name, output in outputs.items()
-    }
     note_counts = np.zeros(len(NOTES), int)
 
     def pack_parts(chosen: Sequence[parts.Part]) -> list[parts.Receipt]:
-        return [part.pack(folder, faults) for part in chosen]
+        with job_workers.alone():  # A wait within a part would be taken for one of those here.
+            return [part.pack(folder, faults) for part in chosen]
 
-    with packed.packing_into(folder, _digest_of_plan(outputs, options, faults)) as manifest:
-        job_workers.do_own_share(list(itertools.chain(*parts_by_split.values())), pack_parts)
-        for name, split_parts in parts_by_split.items():
+    with packed.packing_into(folder, planned.digest) as manifest:
+        job_workers.do_own_share(list(itertools.chain(*planned.parts.values())), pack_parts)
+        for name, split_parts in planned.parts.items():
             receipts = pack_parts(split_parts)
             for receipt in receipts:
                 faults.descriptions += receipt.skipped
@@ -99,13 +130,11 @@ def pack_splits(
     listings.say_box_notes(note_counts.tolist())
 
 
-def _digest_of_plan(outputs: _OutputSplits, options: PackOptions, faults: Faults) -> str:
-    splits = {
-        name: [split.fingerprint(), split.schema.to_json(), len(indexes)]
-        for name, (split, indexes) in outputs.items()
-    }
-    versions = [packed.PACKED_VERSION, cache.READERS_VERSION]
-    return json_values.json_digest([versions, splits, vars(options), faults.skip])
+def _expected_record_bytes(split: SplitToPack, options: PackOptions) -> float:
+    """A part ends its last shard, so images that shrink a lot need parts with more of them."""
+    if options.max_side and not options.decoded:
+        return min(split.example_bytes(), _JPEG_BYTES_PER_PIXEL * options.max_side**2)
+    return split.example_bytes()
 
 
 def _input_splits(

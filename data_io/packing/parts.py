@@ -81,10 +81,15 @@ class Part:
 
 
 def cut_into_parts(
-    name: str, split: SplitToPack, indexes: Indexes, shard_bytes: tuple[int, int], are_loose: bool
+    name: str,
+    split: SplitToPack,
+    indexes: Indexes,
+    record_bytes: float,
+    shard_bytes: tuple[int, int],
+    are_loose: bool,
 ) -> list[Part]:
     """Cuts the examples of the split `name` into parts of nearly equal size."""
-    total_bytes = len(indexes) * split.example_bytes() if len(indexes) else 0
+    total_bytes = len(indexes) * record_bytes
     count = min(len(indexes), round(total_bytes / (_SHARDS_PER_PART * shard_bytes[1])))
     if count <= 1:
         return [Part(name, split, indexes, shard_bytes, lists_records=False)]

@@ -19,7 +19,7 @@ class Job(NamedTuple):
     """One example to convert."""
 
     number: int  # The example's index.
-    where: str  # For messages.
+    where: Callable[[], str]  # For messages. It may have to read an index.
     size: int  # About how many bytes it takes.
     argument: Any  # What the converting function is called with.
 
@@ -46,7 +46,7 @@ def convert_all(
         try:
             return job.number, convert(job.argument)
         except BadExample as cause:
-            return f"{getattr(cause, 'where', job.where)}: {cause}"
+            return f"{getattr(cause, 'where', None) or job.where()}: {cause}"
 
     batch_outcomes = ordered_map(lambda batch: [attempt(job) for job in batch], _in_batches(jobs))
     outcomes = itertools.chain.from_iterable(batch_outcomes)

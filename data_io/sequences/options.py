@@ -20,8 +20,8 @@ class Tokenization:
     Attributes:
         fields: The names of the sequences that each example gets, all of one length.
         tokenize: Maps a batch of examples, as tensors by field, to each of those sequences by name:
-            a ragged tensor, or a list of lists. It is called from several threads, and is traced
-            into a SavedModel.
+            a ragged tensor, or a list of lists. It is called from several threads. For an export to
+            a SavedModel, it must consist of TensorFlow's ops.
         identity: A JSON value that changes if the results do, such as a digest of the vocabulary.
     """
 
@@ -51,7 +51,7 @@ class RowFormat:
         if self.tokenization:
             return dict.fromkeys(self.tokenization.fields, "int32")
         dtypes = {
-            name: field.dtype
+            name: "float32" if "float" in field.dtype else field.dtype  # As a record holds them.
             for name, field in schema.fields.items()
             if field.shape == (None,) and field.dtype != "string"
         }
@@ -70,8 +70,8 @@ class RowFormat:
         """Returns the schema of what `preprocess` gets, given that of the examples."""
         dtypes = self.token_dtypes(schema)
         other_fields = self.other_fields(schema)
-        for name in {SEGMENT_IDS, POSITIONS} & {*dtypes, *other_fields}:
-            raise UserError(f"{type(self).__name__} adds the field '{name}'. Rename the data's.")
+        if taken := sorted({SEGMENT_IDS, POSITIONS} & {*dtypes, *other_fields}):
+            raise UserError(f"{type(self).__name__} adds '{taken[0]}'. Rename the data's field.")
         dtypes |= {SEGMENT_IDS: "int32", POSITIONS: "int32"}
         padded = {name: Field(dtype, (self.length,)) for name, dtype in dtypes.items()}
         return dataclasses.replace(schema, fields=other_fields | padded)
@@ -120,12 +120,12 @@ class Packing(RowFormat):
     """
 
     def other_fields(self, schema: Schema) -> dict[str, Field]:
-        if self.tokenization is None:
-            for name in schema.fields.keys() - self.token_dtypes(schema).keys():
-                raise UserError(
-                    f"'{name}' has no value for each token, so it cannot be packed. Leave it out "
-                    "of the task's `fields`, or use tasks.Buckets."
-                )
+        others = sorted(schema.fields.keys() - self.token_dtypes(schema).keys())
+        if others and self.tokenization is None:
+            raise UserError(
+                f"'{others[0]}' has no value for each token, so it cannot be packed. Leave it out "
+                "of the task's `fields`, or use tasks.Buckets."
+            )
         return {}
 
 

@@ -4,6 +4,7 @@ A row takes the place of an example, so the order, resuming and evaluation work 
 """
 
 import copy
+import hashlib
 
 import numpy as np
 import tensorflow as tf
@@ -53,6 +54,13 @@ class Rows(View):
 
         return self.below.read(requests, options).map(pad)
 
+    def fingerprint(self) -> str:
+        """Goes by the lengths, since the shards depend on how the work was cut into parts."""
+        first_row = next(self.below.examples([0]))
+        first = {name: np.asarray(values).tolist() for name, values in first_row.items()}
+        lengths = hashlib.sha256(self.lengths.data).hexdigest()
+        return json_values.json_digest([self.originals.fingerprint(), lengths, repr(first)])
+
     def order(self, seed: int, run_bytes: int = RUN_BYTES) -> Order:
         return self.below.order(seed, run_bytes)
 
@@ -93,7 +101,8 @@ def open_rows(source: Source, row_format: RowFormat) -> Rows:
         UserError: If the examples do not fit the format, or hold no token.
     """
     protocols.require_listable(source)
-    split = storing.split_of_rows(source, row_format)
+    cut_examples: list[int] = []
+    split = storing.split_of_rows(source, row_format, on_cut=cut_examples.append)
     # What the first examples give shows an edit that the tokenization's `identity` does not.
     first = list(storing.tokenize(source, row_format, range(_EXAMPLES_IN_THE_KEY)[: len(source)]))
     key = [
@@ -110,7 +119,12 @@ def open_rows(source: Source, row_format: RowFormat) -> Rows:
             if not any(segment.length for segment in segments):
                 raise UserError(f"No example has a token, from {source.names([0])[0]} on.")
         options = pack.PackOptions(holdout=0, shard_bytes=_SHARD_BYTES)
-        pack.pack_splits({TRAIN: split}, folder, options, Faults())
+        pack.write(pack.plan_for_splits({TRAIN: split}, options, Faults()), folder, Faults())
+        if cut_examples:
+            say(
+                f"{len(cut_examples):,} of them have over {row_format.length:,} tokens. Each is "
+                "cut into pieces, of which none sees the one before."
+            )
 
     stored, _ = cached.open_or_pack("sequences", key, write, origin=source.where(0))
     return Rows(stored[TRAIN], source, row_format)

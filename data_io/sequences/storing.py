@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from data_io.sources.tfrecord.examples import Values, to_values
 
 SEGMENT_LENGTHS = "lockstep/segment_lengths"
 EXAMPLE_INDEXES = "lockstep/example_indexes"  # Which example each segment comes from.
-_WINDOW = 1024  # Only so many consecutive examples may share rows. Stored runs depend on it.
+_EXAMPLES_PACKED_TOGETHER = 1024  # Stored runs depend on it.
 _BYTES_TOKENIZED_AT_ONCE = 256 << 10
 
 
@@ -38,15 +39,19 @@ class Segment(NamedTuple):
             yield self._replace(length=min(length, self.length - start), tokens=tokens)
 
 
-def split_of_rows(source: Source, row_format: RowFormat) -> SplitToPack:
-    """Prepares to pack the rows. They are the same however the work is cut into parts."""
+def split_of_rows(
+    source: Source, row_format: RowFormat, on_cut: Callable[[int], object]
+) -> SplitToPack:
+    """Prepares to write the rows. `on_cut` gets the index of each example that fills several."""
+    block_size = _EXAMPLES_PACKED_TOGETHER
 
     def records(indexes: np.ndarray) -> Iterator[tuple[int, ConvertedRecord]]:
-        """Takes each window whose first example is among the consecutive `indexes`."""
-        start, stop = (-(-int(edge) // _WINDOW) * _WINDOW for edge in (indexes[0], indexes[-1] + 1))
-        segments = tokenize(source, row_format, range(start, min(stop, len(source))))
-        for _, window in itertools.groupby(segments, lambda each: each.example_index // _WINDOW):
-            for row in _rows_of_window(source, row_format, window):
+        # A part takes each block that starts within it, so that parts do not change the rows.
+        start = math.ceil(indexes[0] / block_size) * block_size
+        stop = min(math.ceil((indexes[-1] + 1) / block_size) * block_size, len(source))
+        segments = tokenize(source, row_format, range(start, stop))
+        for _, block in itertools.groupby(segments, lambda each: each.example_index // block_size):
+            for row in _into_rows(source, row_format, block, on_cut):
                 yield row[0].example_index, _to_record(row)
 
     return SplitToPack(
@@ -117,8 +122,11 @@ def _to_lists(rows: Any) -> list[list[Any]]:
     return [row if isinstance(row, list) else np.asarray(row).tolist() for row in rows]
 
 
-def _rows_of_window(
-    source: Source, row_format: RowFormat, segments: Iterable[Segment]
+def _into_rows(
+    source: Source,
+    row_format: RowFormat,
+    segments: Iterable[Segment],
+    on_cut: Callable[[int], object],
 ) -> Iterator[list[Segment]]:
     length = row_format.length
     if not isinstance(row_format, Packing):
@@ -133,6 +141,8 @@ def _rows_of_window(
 
     short_pieces = []
     for segment in segments:
+        if segment.length > length:
+            on_cut(segment.example_index)
         for piece in segment.cut(length):
             if piece.length == length:
                 yield [piece]

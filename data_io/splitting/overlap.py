@@ -80,7 +80,8 @@ def occurs_in(source: Source, unlisted: Source) -> np.ndarray:
             others = parts[part]().digests()
             return np.unique(others[digests.isin_sorted(others, sorted_digests)])
 
-        return cache.cached_array("digests", [*key, part], compare)
+        with job_workers.alone():  # The workers are at different parts.
+            return cache.cached_array("digests", [*key, part], compare)
 
     def shared_with_all(chosen: Sequence[str]) -> np.ndarray:
         found = progress(ordered_map(shared_with, chosen), "Comparing", len(chosen), "files")

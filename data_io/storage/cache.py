@@ -77,7 +77,7 @@ def cached_array(kind: str, key: object, compute: Callable[[], np.ndarray]) -> n
     path = entry_path(kind, key, ".npy")
     array = load_array(path)
     if array is None:
-        with taking_turns():
+        with chief_first_if_remote():
             array = load_array(path)  # Another worker may have stored it by now.
             if array is None:
                 array = compute()
@@ -85,7 +85,7 @@ def cached_array(kind: str, key: object, compute: Callable[[], np.ndarray]) -> n
     return array
 
 
-def taking_turns() -> contextlib.AbstractContextManager[None]:
+def chief_first_if_remote() -> contextlib.AbstractContextManager[None]:
     """Returns a context for filling a cache in a bucket, where no lock makes other workers wait."""
     if files.is_local(cache_folder.cache_root()):
         return contextlib.nullcontext()

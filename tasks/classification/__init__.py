@@ -261,7 +261,7 @@ class ImageClassification(Task, DataPreferences, Starting, Reporting, Exporting)
 
     def _render(self, image: tf.Tensor, look: Look) -> tf.Tensor:
         """Crops, resizes and augments an image to the model's uint8 input."""
-        if self._setting("interpolation") != "bilinear":
+        if self.fitted.get("interpolation", self.interpolation) != "bilinear":
             crop, _ = decode.decode_crop(image, look.window)
             pixels = tf.image.resize(crop, self.shape, "bicubic", antialias=True)
             return graph_rendering.relight_and_flip(tf.clip_by_value(pixels, 0, 255), look)

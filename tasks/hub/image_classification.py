@@ -34,9 +34,6 @@ class HubImageClassification(ImageClassification):
     def fit(self, source: Source) -> Mapping[str, Any]:
         return {**super().fit(source), **_preprocessing(Pretrained(self.pretrained))}
 
-    def _setting(self, name: str) -> Any:
-        return self.fitted[name] if name == "interpolation" else super()._setting(name)
-
     def build_model(self) -> keras.Model:
         backbone = Pretrained(self.pretrained).backbone(image_shape=(*self.shape, 3))
         backbone.trainable = self.trains_backbone

@@ -61,11 +61,17 @@ class Pretrained:
         if os.path.isdir(self.name):
             path = pathlib.Path(self.name, file_name)
             return path if path.exists() else None
+        name = self.name.removeprefix("hf://")
         try:
-            name = self.name.removeprefix("hf://")
             return pathlib.Path(huggingface_hub.hf_hub_download(name, file_name))
-        except huggingface_hub.errors.EntryNotFoundError:
-            return None
+        except Exception as error:  # The hub's client raises its HTTP library's errors too.
+            # Its cache notes the files that a model lacks, so this holds without a network too.
+            if huggingface_hub.try_to_load_from_cache(name, file_name) is not None:
+                return None
+            raise UserError(
+                f"'{self.name}' is not a folder, and downloading its {file_name} failed "
+                f"({type(error).__name__}). Check PRETRAINED and the network."
+            ) from error
 
     def json_file(self, file_name: str) -> dict[str, Any]:
         """Returns the content of such a file. It is empty if there is none."""

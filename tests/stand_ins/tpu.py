@@ -77,9 +77,14 @@ def replicas_on_cpus():
         with (
             mock.patch.object(DistributedVariable, "_packed_variable", None),
             mock.patch.object(DistributedVariable, "_use_packed_variable", lambda _: False),
+            mock.patch.object(TPUExtended, "_call_for_each_replica", for_each_replica),
             strategy.scope(),
         ):
-            return mirrored_run.call_for_each_replica(strategy, function, args, kwargs)
+            return for_each_replica(extended, function, args, kwargs)
+
+    def for_each_replica(extended, function, args, kwargs):
+        strategy = extended._container_strategy()
+        return mirrored_run.call_for_each_replica(strategy, function, args, kwargs)
 
     with (
         mock.patch.object(TPUExtended, "tpu_run", run),

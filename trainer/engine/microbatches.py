@@ -15,7 +15,7 @@ from trainer.cluster import replicas
 from trainer.engine import steps
 from trainer.engine.gradients import GradientMethod
 from trainer.engine.loss_reduction import GlobalBatchValues
-from trainer.engine.optim.sharding import NoSharding
+from trainer.engine.optim.sharding import Sharding
 from trainer.engine.state import TrainState
 from trainer.engine.summation import Summands
 from trainer.model.objectives import ResolvedObjective
@@ -60,7 +60,7 @@ class Microbatches:
         # Replicas cannot exchange values within what XLA compiles, so that takes a separate pass.
         self._accumulates = count > 1 or (xla and self._network.loss_needs_global_batch)
         if self._accumulates:
-            sharding = sharded_state.sharding if sharded_state else NoSharding()
+            sharding = sharded_state.sharding if sharded_state else Sharding()
             weights = self._network.trainable
             shapes = {name: sharding.slice_shape(weight.shape) for name, weight in weights.items()}
             zeros = method.summation.zeros(shapes)
@@ -97,7 +97,7 @@ class Microbatches:
             )
             summands = compute_gradients(self._microbatch(batch, index), values)
             if self._sharded_state:
-                summands = steps.all_reduce(self._sharded_state, objectives, summands)
+                summands = steps.all_reduce_and_slice(self._sharded_state, objectives, summands)
             return self._add(summands)
 
         def accumulate_next(index: tf.Tensor) -> list[tf.Tensor]:

@@ -16,7 +16,7 @@ from trainer.cluster import replicas
 from trainer.engine.optim import groups
 from trainer.engine.optim.averages import TaskAverages, WeightAverages
 from trainer.engine.optim.loss_scale import DynamicLossScale, LossScale
-from trainer.engine.optim.sharding import NoSharding, Sharding, SlicedVariable
+from trainer.engine.optim.sharding import Sharding, Sliced, SlicedVariable
 from trainer.engine.optim.updates import RateAdjustment, Updater
 from trainer.model.network import Network
 from trainer.settings import Optimization
@@ -42,7 +42,7 @@ class TrainState:
         optimization: Optimization,
         total_steps: int,
         optimization_by_objective: Mapping[str, Optimization] | None = None,
-        passes_slices_unchanged: bool = False,
+        keeps_sparse_gradients: bool = False,
         shard_optimizer: bool = False,
     ) -> None:
         """Creates the optimizers' variables, and starts the averages at the network's weights.
@@ -55,13 +55,13 @@ class TrainState:
         self.step = network.step
         options = _options_by_objective(network, optimization, optimization_by_objective or {})
         is_sharded = shard_optimizer and strategy.num_replicas_in_sync > 1
-        if is_sharded and passes_slices_unchanged:
+        if is_sharded and keeps_sparse_gradients:
             raise UserError(
                 "With one virtual batch, this model's optimizer gets an embedding's gradient as "
                 "sparse rows, which cannot be sliced. Set a smaller VIRTUAL_BATCH_SIZE, or drop "
                 "Settings.shard_optimizer."
             )
-        self.sharding = Sharding(strategy) if is_sharded else NoSharding()
+        self.sharding = Sliced(strategy) if is_sharded else Sharding()
         with strategy.scope():
             self.updaters = {
                 objective.name: Updater(
@@ -70,7 +70,7 @@ class TrainState:
                     options[objective.name],
                     total_steps,
                     self.sharding,
-                    passes_slices_unchanged,
+                    keeps_sparse_gradients,
                 )
                 for objective in network.objectives
             }

@@ -44,7 +44,7 @@ def train_step(
         forward_and_backward: Gives this replica's contribution to the gradients and the metrics.
             It is a `GradientMethod`'s `compute_gradients`, summed over any microbatches.
         summation: What has encoded that contribution.
-        is_all_reduced: Whether each microbatch has been through `all_reduce` already.
+        is_all_reduced: Whether each microbatch has been through `all_reduce_and_slice`.
     """
     updaters = [state.updaters[objective.name] for objective in objectives]
 
@@ -53,7 +53,7 @@ def train_step(
 
     # All-reduce. Each contribution is already divided by the global batch size, so this is a sum.
     if not is_all_reduced:
-        summands = all_reduce(state, objectives, summands)
+        summands = all_reduce_and_slice(state, objectives, summands)
     total = summation.decode(summands)
 
     # Statistics such as BatchNorm's become the mean of those that the virtual batches gave.
@@ -79,7 +79,7 @@ def train_step(
     return StepResult(total.metrics, trainer_metrics, steps_done)
 
 
-def all_reduce(
+def all_reduce_and_slice(
     state: TrainState, objectives: Sequence[ResolvedObjective], summands: Summands
 ) -> Summands:
     """Sums over the replicas. With a sharded optimizer, each keeps its slice of the gradients."""

@@ -77,7 +77,7 @@ def describe_model(
         "lookup tables": lookup_tables.digests(trace.function) if op_types & _TABLE_READS else [],
     }
     if rebuilt_variables:
-        identity[FROZEN_WEIGHTS] = _digest(rebuilt_variables)
+        identity[FROZEN_WEIGHTS] = digest_of_weights(rebuilt_variables)
     return ModelInfo(
         training_metrics=_training_metrics(trace.scores),
         identity=json_round_trip(identity),
@@ -88,10 +88,11 @@ def describe_model(
     )
 
 
-def _digest(variables: Mapping[str, tf.Variable]) -> str:
+def digest_of_weights(variables: Mapping[str, tf.Variable]) -> str:
+    """A hash of their present values, in the order of their names."""
     digest = hashlib.sha256()
     for name in sorted(variables):
-        digest.update(np.ascontiguousarray(variables[name].read_value()).view(np.uint8))
+        digest.update(np.ascontiguousarray(variables[name].read_value()).view(np.uint8).data)
     return digest.hexdigest()[:20]
 
 

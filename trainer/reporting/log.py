@@ -32,7 +32,7 @@ _SECONDS_BEFORE_ADVICE = 10
 _SECONDS_BETWEEN_UPLOADS = 60  # A bucket takes the whole log each time.
 
 
-class Arithmetic(NamedTuple):
+class FlopCounts(NamedTuple):
     """Each is None if it is not known."""
 
     flops_per_example: float | None
@@ -58,7 +58,7 @@ class ChiefLog(RunLog):
         global_batch: int,
         needs_evaluation: bool,
         started_at: float,
-        arithmetic: Arithmetic,
+        arithmetic: FlopCounts,
     ) -> None:
         """Opens the log, and drops its lines after `start`, since those steps will run again.
 

@@ -189,6 +189,7 @@ def _read_blocks(
     prefix: str, name: str, dtype: tf.DType, blocks: Iterable[Region], wanted: Region | None
 ) -> np.ndarray:
     result = np.empty(wanted.size if wanted else 0, dtype.as_numpy_dtype)
+    missing_count = result.size
     for block in blocks:
         with tf.device("CPU:0"):
             (values,) = tf.raw_ops.RestoreV2(
@@ -199,6 +200,9 @@ def _read_blocks(
             )
         if wanted and math.prod((overlap := block.overlap(wanted)).size):
             result[overlap.within(wanted)] = np.asarray(values)[overlap.within(block)]
+            missing_count -= math.prod(overlap.size)
+    if missing_count:
+        raise tf.errors.DataLossError(None, None, f"Some blocks of {name} are missing.")
     return result
 
 

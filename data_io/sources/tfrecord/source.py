@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -236,7 +236,11 @@ class TFRecordSource(Source, ReadSizes, Storage, Packable, ClassCounts):
             UserError: If a shard is missing.
         """
         wanted = np.unique([] if indexes is None else indexes).astype(np.int64)
-        for shard, start, end in zip(self.shards, self._starts, self._starts[1:], strict=False):
+        numbers: Iterable[int] = range(len(self.shards))
+        if indexes is not None:
+            numbers = np.unique(np.searchsorted(self._starts, wanted, side="right") - 1)
+        for number in numbers:
+            shard, start, end = self.shards[number], self._starts[number], self._starts[number + 1]
             in_shard = slice(*np.searchsorted(wanted, [start, end]))
             places = np.arange(end - start) if indexes is None else wanted[in_shard] - start
             if not len(places):
@@ -307,12 +311,14 @@ def _reason_to_pack(shards: Sequence[Shard]) -> str | None:
 
 
 def _scan_for_records(shard: Shard, places: np.ndarray) -> Iterator[tuple[int, framing.Record]]:
-    """Reads the whole file, and yields (place, record) for these places in its index."""
+    """Reads the file from its start, and yields (place, record) for these places in its index."""
     offsets = shard.index.entries_at(places)["offset"].tolist()
     pending = dict(zip(offsets, places.tolist(), strict=True))
     for record in framing.scan(shard.path, shard.index.compression):
         if record.offset in pending:
             yield pending.pop(record.offset), record
+        if not pending:
+            break
     for offset, place in pending.items():
         yield place, framing.Record(0, offset, b"", "it is no longer there")
 

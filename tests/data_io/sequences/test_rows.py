@@ -71,7 +71,7 @@ def test_packed_rows_hold_each_token_once_with_its_segment_and_position(tmp_path
 
 
 def test_the_rows_do_not_depend_on_how_the_work_is_cut(tmp_path, monkeypatch):
-    monkeypatch.setattr(storing, "_WINDOW", 16)
+    monkeypatch.setattr(storing, "_EXAMPLES_PACKED_TOGETHER", 16)
     source = source_of(tmp_path, numbered_sequences(np.arange(100) % 13 + 1))
     in_one_part = rows.open_rows(source, Packing(10))
     monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / "other cache"))
@@ -118,19 +118,18 @@ def test_what_would_be_lost_is_refused(tmp_path, row_format, others, message):
 
 @pytest.mark.parametrize("size", [3, 50, 1001])
 @pytest.mark.parametrize("is_mixture", [False, True])
-def test_buckets_only_rearrange_each_span_and_each_batch_fits_its_bucket(size, is_mixture):
+def test_buckets_only_rearrange_each_epoch_and_each_batch_fits_its_bucket(size, is_mixture):
     buckets = np.arange(size) % 3
     base = Order(size, 1)
     if is_mixture:
         base = Mixture.from_weights(1, buckets, buckets + 1.0)
     order = Bucketed(size, 1, base=base, batch_size=4, bucket_lengths=(2, 4, 9), buckets=buckets)
-    span = 4 * np.clip(size // 4, 1, 100)
-    positions = tf.range(3 * span, dtype=tf.int64)
-    indexes = order.indexes(positions).numpy()
-    by_span = [np.sort(np.reshape(each, [3, -1])) for each in (indexes, base.indexes(positions))]
-    np.testing.assert_array_equal(*by_span)
+    for epochs in (1, 2, 3):
+        positions = tf.range(4 * -(-epochs * size // 4), dtype=tf.int64)
+        indexes = order.indexes(positions).numpy()
+        assert sorted(indexes) == sorted(base.indexes(positions).numpy())
     by_batch = buckets[indexes].reshape(-1, 4)
     np.testing.assert_array_equal(by_batch.max(1), order.buckets_of_batches(positions[1::4]))
-    assert (np.ptp(by_batch, axis=1) > 0).sum() <= 3 * 2
+    assert (np.ptp(by_batch, axis=1) > 0).sum() <= 3 * 2 * (1 + size // 400)
     np.testing.assert_array_equal(order.indexes(positions[5::3]), indexes[5::3])
     assert orders.from_json(json.loads(json.dumps(orders.to_json(order)))) == order

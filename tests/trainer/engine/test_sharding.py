@@ -34,9 +34,9 @@ def after_training(library, make_optimization, **settings):
 
 
 OPTIMIZERS = {
-    "adamw": (tf_keras, lambda: named("adamw", groups=[Group("dense_1", 0.5, until=3)])),
+    "adamw": (tf_keras, lambda: named("adamw", groups=[Group("dense_[13]", 0.5, until=3)])),
     "sgd": (tf_keras, lambda: named("sgd")),
-    "lamb": (tf_keras, lambda: named("lamb")),
+    "lamb": (tf_keras, lambda: named("lamb", groups=[Group("dense_3", 0.1)])),
     "lars": (tf_keras, lambda: named("lars")),
     "keras Lamb": (keras, lambda: Optimization(keras.optimizers.Lamb(0.05))),
     **{

@@ -9,7 +9,7 @@ from tests import samples
 from tests.samples import Regress, line_data
 from trainer.engine.run_log import LoopSeconds
 from trainer.reporting import goodput
-from trainer.reporting.log import Arithmetic, ChiefLog
+from trainer.reporting.log import ChiefLog, FlopCounts
 from trainer.store import time_spent
 from trainer.store.time_spent import Activity
 
@@ -29,7 +29,7 @@ def test_the_times_of_two_starts_are_those_worked_out_by_hand(tmp_path, monkeypa
             clock.now += seconds
 
     def start(step, last_step):
-        log = ChiefLog(str(tmp_path), step, 4, 8, False, clock.now - 7, Arithmetic(1e6, 1e7))
+        log = ChiefLog(str(tmp_path), step, 4, 8, False, clock.now - 7, FlopCounts(1e6, 1e7))
         for loop in range(step + 1, last_step + 1):
             tracing = 3 if loop == step + 1 else 0
             spend(log, Activity.TRAINING, 10 + tracing)
@@ -67,7 +67,7 @@ def test_a_real_run_accounts_for_its_time_and_the_report_shows_it(tmp_path):
     assert seconds[Activity.OTHER] >= 0.4
     assert {each for each in Activity if not seconds[each]} <= {Activity.REPEATED, Activity.INPUT}
     page = (tmp_path / "report.html").read_text()
-    assert all(text in page for text in ("Goodput", "Arithmetic", "steps done twice"))
+    assert all(text in page for text in ("Goodput", "FlopCounts", "steps done twice"))
 
 
 def test_a_users_file_of_the_same_name_is_left_alone(tmp_path):

@@ -47,9 +47,15 @@ def run(flags: FlagValues) -> None:
             data = discover.discover(flags.input, options.fields, faults, options.hints())
             if isinstance(data, dict):  # It is a source for each split, and not loose images.
                 data = groups.attach_groups(data, options.hints())
+            planned = pack.plan_packing(data, pack_options, faults)
+        if len(set(workers.from_all(cluster, planned.digest))) > 1:
+            raise UserError(
+                f"The workers differ in their flags, or in the files of {flags.input}. Give all "
+                "the same command, and one copy of the data."
+            )
         refusal = f"Another process is packing into {output}. Wait for it."
         with workers.locking(cluster, output, refusal), workers.sharing_data_work(cluster):
-            pack.pack(data, output, pack_options, faults)
+            pack.write(planned, output, faults)
     if not cluster.is_chief:
         return
 

@@ -1,13 +1,16 @@
 """Tries a new run's model on a few rows, to see that packing or buckets do not change its loss."""
 
+from collections.abc import Callable
+
 import numpy as np
 import tensorflow as tf
 
+from data_io.base.console import say
 from data_io.base.errors import UserError
 from data_io.order import example_seeds
 from data_io.pipeline import Batch
 from data_io.schema import Example
-from data_io.sequences.options import Packing, RowFormat
+from data_io.sequences.options import SEGMENT_IDS, Packing, RowFormat
 from data_io.sources.source import Source
 from tasks.base import Task, row_format_of
 from trainer.cluster.coordination import Cluster
@@ -17,43 +20,69 @@ from trainer.internals import keras_layers
 from trainer.model.network import Network
 from trainer.model.scores import WeightedSum, score_batch
 
+_ROWS_TRIED = 32
 _CPU_TOLERANCE = 2e-5  # Relative to the loss.
 _OTHER_TOLERANCE = 2e-2  # Accelerators shorten the products of float32 too.
+# From a batch to each row's sum over its tokens, for each loss term or metric by name.
+_Score = Callable[[Batch], dict[str, np.ndarray]]
 
 
 def require_unchanged_loss(task: Task, network: Network, rows: Source, cluster: Cluster) -> None:
     """Raises UserError if an example's loss depends on its neighbours in a row, or on padding."""
     row_format = row_format_of(task)
-    lengths = sequences.row_lengths(rows)
-    if row_format is None or lengths.max() < 2:
-        return
-    (row,) = rows.examples([int(lengths.argmax())])
-    length = min(int(lengths.max()), max(2, row_format.length // 2))
-    whole = range(length)
-    name = type(task).__name__
-
-    if isinstance(row_format, Packing):
-        first, second = whole[: length // 2], whole[length // 2 :]
-        batch = _batch_of(task, row_format, row, [[first, second], [first], [second]])
-        expected, *apart = _losses(task, network, cluster, batch)
-        actual = sum(apart)
-        problem = (
-            f"Two examples in one row have the loss {expected:.6g}, and {actual:.6g} apart. "
-            f"{name}'s model must attend only within the same `segment_ids`, and take its "
-            "`positions` from the row. Its losses must be tasks.Weighted, with none for padding."
-        )
-    else:
-        batch = _batch_of(task, row_format, row, [[whole], [whole]])
-        short_batch = sequences.trimmed(batch, sequences.spec_for_length(task, length))
-        expected, actual = (_losses(task, network, cluster, x)[0] for x in (batch, short_batch))
-        problem = (
-            f"An example has the loss {expected:.6g} with padding, and {actual:.6g} without. "
-            f"{name}'s model and its losses must leave out the tokens whose `segment_ids` are 0."
-        )
-
+    assert row_format
     is_exact = cluster.device == "CPU" and network.precision == "float32"
-    if abs(actual - expected) > abs(expected) * (_CPU_TOLERANCE if is_exact else _OTHER_TOLERANCE):
-        raise UserError(problem)
+    tolerance = _CPU_TOLERANCE if is_exact else _OTHER_TOLERANCE
+    is_packed = isinstance(row_format, Packing)
+    score = _scorer(task, network, cluster, with_metrics=not is_packed)
+    try_rows = _try_packed_rows if is_packed else _try_padded_rows
+    # A model that is random in inference gives each row another loss anyway.
+    if network.inference_facts.random_ops or not try_rows(task, row_format, rows, score, tolerance):
+        say("No trial could show that the model leaves out padding and a row's other examples.")
+
+
+def _try_packed_rows(
+    task: Task, row_format: RowFormat, rows: Source, score: _Score, tolerance: float
+) -> bool:
+    """Cuts a row into two examples. Returns whether the second had a loss, as a prompt has not."""
+    for row in rows.examples(np.unique(np.linspace(0, len(rows) - 1, _ROWS_TRIED, dtype=int))):
+        length = np.count_nonzero(row[SEGMENT_IDS])
+        first, second = range(length // 2), range(length // 2, length)
+        if not first:
+            continue
+        batch = _batch_of(task, row_format, row, [[first, second], [first], [second]])
+        together, *apart = sum(score(batch).values(), np.zeros(3))
+        if abs(together - sum(apart)) > tolerance * np.abs(apart).sum():
+            raise UserError(
+                f"Two examples in one row have the loss {together:.6g}, and {sum(apart):.6g} "
+                f"apart. {type(task).__name__}'s model must attend only within the same "
+                "`segment_ids`, and take its `positions` from the row. Its losses must be "
+                "tasks.Weighted, with no weight for padding."
+            )
+        if apart[1]:
+            return True
+    return False
+
+
+def _try_padded_rows(
+    task: Task, row_format: RowFormat, rows: Source, score: _Score, tolerance: float
+) -> bool:
+    """Scores an example of the median length with its padding and without."""
+    lengths = sequences.row_lengths(rows)
+    index = int(np.argpartition(lengths, len(lengths) // 2)[len(lengths) // 2])
+    length = max(2, min(int(lengths[index]), row_format.length - 1))
+    (row,) = rows.examples([index])
+    batch = _batch_of(task, row_format, row, [[range(length)]] * 2)
+    padded = score(batch)
+    bare = score(sequences.trimmed(batch, sequences.spec_for_length(task, length)))
+    for name in padded:
+        if not np.allclose(padded[name], bare[name], tolerance, tolerance, equal_nan=True):
+            raise UserError(
+                f"An example's '{name}' is {padded[name][0]:.6g} with padding, and "
+                f"{bare[name][0]:.6g} without. {type(task).__name__}'s model, losses and metrics "
+                "must leave out the tokens whose `segment_ids` are 0."
+            )
+    return True
 
 
 def _batch_of(
@@ -80,18 +109,20 @@ def _batch_of(
     return Batch(pair[0], pair[1], tags, example_seeds(0, tf.zeros_like(tags)))
 
 
-def _losses(task: Task, network: Network, cluster: Cluster, batch: Batch) -> list[float]:
-    """Each row's sum over its loss terms and its tokens, in inference."""
+def _scorer(task: Task, network: Network, cluster: Cluster, with_metrics: bool) -> _Score:
+    strategy = cluster.strategy
 
-    def on_replica(batch: Batch) -> tf.Tensor:
+    def on_replica(batch: Batch) -> dict[str, tf.Tensor]:
         with network.seeding(batch, training=False):
-            terms = score_batch(task, batch, network(batch.features, training=False)).terms.values()
-        return tf.add_n([term.total if isinstance(term, WeightedSum) else term for term in terms])
+            terms, metrics = score_batch(task, batch, network(batch.features, training=False))
+        scores = metrics | terms if with_metrics else terms
+        return {
+            name: score.total if isinstance(score, WeightedSum) else score
+            for name, score in scores.items()
+        }
 
-    def on_first_replica(batch: Batch) -> tf.Tensor:
-        strategy = cluster.strategy
+    def on_first_replica(batch: Batch) -> dict[str, tf.Tensor]:
         return strategy.experimental_local_results(strategy.run(on_replica, (batch,)))[0]
 
-    if network.inference_facts.random_ops:  # Such a model's loss differs from row to row anyway.
-        return [0.0] * len(batch.tags)
-    return on_devices(cluster.strategy, on_first_replica, autograph=False)(batch).numpy().tolist()
+    score = on_devices(strategy, on_first_replica, autograph=False)
+    return lambda batch: {name: values.numpy() for name, values in score(batch).items()}

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from data_io.base.errors import UserError
 from data_io.order import Bucketed, Order
-from data_io.pipeline import Batch
+from data_io.pipeline import PADDING, Batch
 from data_io.sequences.options import Buckets
 from data_io.sequences.rows import Rows, open_rows
 from data_io.sources.joined import Joined
@@ -25,18 +25,20 @@ SourceT = TypeVar("SourceT", bound=Source | None)
 T = TypeVar("T")
 
 
-def rows_of(task: Task, source: SourceT) -> SourceT | Source:
-    """Returns what the task's `preprocess` is given: the source, or the rows of its sequences."""
+def open_rows_for(task: Task, source: SourceT) -> SourceT | Source:
+    """Returns what `preprocess` is given: the source, or its rows, which may first be written."""
     row_format = row_format_of(task)
     if source is None or row_format is None or isinstance(source, Rows):
         return source
     if isinstance(source, Joined):  # Each keeps its share, which is then one of the rows.
-        return Joined([rows_of(task, each) for each in source.sources], source.shares.tolist())
+        return Joined(
+            [open_rows_for(task, each) for each in source.sources], source.shares.tolist()
+        )
     return open_rows(source, row_format)
 
 
 def row_lengths(rows: Source) -> np.ndarray:
-    """Returns the number of real tokens in each row of what `rows_of` gave."""
+    """Returns the number of real tokens in each row of what `open_rows_for` gave."""
     if isinstance(rows, Joined):
         return np.concatenate([row_lengths(each) for each in rows.sources])
     assert isinstance(rows, Rows)
@@ -125,7 +127,7 @@ def with_trimmed_batches(
     full_length = rows.row_format.length
     lengths: Sequence[int] = [full_length // n for n in (1, 2, 4) if full_length // n > 1]
     specs = [spec_for_length(task, length) for length in lengths]
-    branch_of_row = sum(rows.lengths <= length for length in lengths) - 1
+    shortest_that_fits = np.searchsorted(-np.array(lengths), -rows.lengths, side="right") - 1
 
     def trimming_step(batch: Batch) -> T:
         full_outputs = []  # Those of the first branch, which is traced first.
@@ -135,9 +137,8 @@ def with_trimmed_batches(
             full_outputs.append(outputs)
             return tf.nest.map_structure(_padded_like, outputs, full_outputs[0])
 
-        # A row of padding copies a real one, and its results are dropped.
-        indexes = tf.maximum(batch.tags, tf.maximum(batch.tags[0], 0))
-        chosen = tf.reduce_min(tf.gather(np.asarray(branch_of_row, np.int32), indexes))
+        by_row = tf.gather(shortest_that_fits.astype(np.int32), tf.maximum(batch.tags, 0))
+        chosen = tf.reduce_min(tf.where(batch.tags == PADDING, len(lengths) - 1, by_row))
         return tf.switch_case(chosen, [functools.partial(branch, spec) for spec in specs])
 
     return trimming_step

@@ -25,7 +25,7 @@ from data_io.pipeline import ONLY_HOST, Augmentation, Batch, Plan
 from data_io.sources.source import Source
 from tasks.base import Task, has_own_input, row_format_of
 from trainer.engine.input.feeding import call_input_fn, on_one_host
-from trainer.engine.input.sequences import rows_of
+from trainer.engine.input.sequences import open_rows_for
 from trainer.model import graphs, tracing
 from trainer.model.randomness import augmentation
 from trainer.store.record import Features
@@ -179,7 +179,7 @@ def inspect_input(task: Task, plan: Plan) -> TaskInput | None:
             f"{type(task).__name__}.sequences needs examples that can be read by number, which a "
             "tf.data.Dataset lacks. Give a path, a DataFrame or a dict of arrays."
         )
-    plan = dataclasses.replace(plan, source=rows_of(task, plan.source))
+    plan = dataclasses.replace(plan, source=open_rows_for(task, plan.source))
     plan, preprocess_trace = _with_seeded_augmentation(task, plan)
     if plan.has_fields and not has_own_input(task):  # Building a dataset would only take time.
         return TaskInput(task, plan, plan.source, preprocess_trace=preprocess_trace)

@@ -11,7 +11,7 @@ from tasks.objectives import AveragingRule
 from trainer.cluster import replicas
 from trainer.cluster.placement import on_devices
 from trainer.engine.optim import schedules
-from trainer.engine.optim.sharding import NoSharding, SlicedVariable
+from trainer.engine.optim.sharding import Sharding, SlicedVariable
 from trainer.model.network import Network
 from trainer.settings import Optimization
 from trainer.store.bundles import Region
@@ -39,7 +39,7 @@ class WeightAverages:
         network: Network,
         strategy: tf.distribute.Strategy,
         options_by_objective: Mapping[str, Optimization],
-        sharding: NoSharding,
+        sharding: Sharding,
     ) -> None:
         self._network = network
         self._strategy = strategy
@@ -51,18 +51,18 @@ class WeightAverages:
         self.variables = {}
         for name in self._rules:
             variable = network.variables[name]
-            held_as = sharding if name in network.trainable else NoSharding()
+            held_as = sharding if name in network.trainable else Sharding()
             zeros = tf.zeros(held_as.slice_shape(variable.shape), variable.dtype)
             self._averages[name] = tf.Variable(zeros, trainable=False)
             self.variables[name] = held_as.as_saved(self._averages[name], variable.shape)
-        self.restart()
+        self.initialize()
         self._swap = on_devices(strategy, self._swap_with_model)
 
-    def restart(self) -> None:
+    def initialize(self) -> None:
         """Gives each average the value that it has at the start of a run with these weights."""
         self._copy_from_model(name for name in self._rules if not self._rules[name].starts_at_zero)
 
-    def reset(self) -> None:
+    def copy_from_weights(self) -> None:
         """Makes each average equal to its variable."""
         self._copy_from_model(self._rules)
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 import tensorflow as tf
 
 from trainer.cluster import replicas
-from trainer.engine.optim.sharding import NoSharding
+from trainer.engine.optim.sharding import Sharding
 from trainer.model.building import INITIAL_LOSS_SCALE
 
 Gradients = TypeVar("Gradients")
@@ -36,7 +36,7 @@ class DynamicLossScale(LossScale):
     """Skips an update that overflows and halves the scale. Doubles it after many that do not."""
 
     def __init__(
-        self, strategy: tf.distribute.Strategy, updates_per_step: int, sharding: NoSharding
+        self, strategy: tf.distribute.Strategy, updates_per_step: int, sharding: Sharding
     ) -> None:
         self._strategy = strategy
         self._sharding = sharding

@@ -25,8 +25,8 @@ Variables = Mapping[str, tf.Variable]
 _MIN_BYTES_GATHERED_ALONE = 1 << 20  # Smaller slices travel together, to spare the latency.
 
 
-class NoSharding:
-    """Every replica holds everything, so its slice of a tensor is the whole tensor."""
+class Sharding:
+    """Which part of a tensor each replica holds. Unlike in `Sliced`, each here holds all of it."""
 
     is_sharded = False
 
@@ -79,7 +79,7 @@ class _Cut(NamedTuple):
     length: int  # Of each slice along that axis, with any padding.
 
 
-class Sharding(NoSharding):
+class Sliced(Sharding):
     """Each of a strategy's replicas holds one slice."""
 
     is_sharded = True
@@ -153,6 +153,11 @@ class Sharding(NoSharding):
         replicas.assign([weights[name] for name in after], list(after.values()))
 
     def summing_norms(self, slices: Variables) -> contextlib.AbstractContextManager[None]:
+        """All-reduces the result of each op that sums a tensor of a slice's shape to one number.
+
+        That is how every library takes a norm. A mean or a maximum is left as it is, and so fails
+        the trial in `sharding_trial`.
+        """
         slice_shapes = {tuple(variable.shape) for variable in slices.values()} - {()}
 
         def sum_over_replicas(op: tf.Operation) -> list[tf.Tensor] | None:

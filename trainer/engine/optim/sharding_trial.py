@@ -9,7 +9,7 @@ import tensorflow as tf
 from data_io.base.errors import UserError
 from trainer.cluster.placement import on_devices
 from trainer.engine.optim import optimizers
-from trainer.engine.optim.sharding import NoSharding, variable_like
+from trainer.engine.optim.sharding import Sharding, variable_like
 from trainer.internals import keras_optimizers
 from trainer.model import variables
 from trainer.settings import Optimization
@@ -21,13 +21,13 @@ _TOLERANCE = 1e-3  # Relative to the size of the update.
 
 
 def require_same_updates(
-    options: Optimization, weights: Mapping[str, Any], sharding: NoSharding
+    options: Optimization, weights: Mapping[str, Any], sharding: Sharding
 ) -> None:
     """Refuses an optimizer that gives slices other updates than it gives whole tensors.
 
     Every worker must call this, within the strategy's scope.
     """
-    whole = _changes_in_trial(options, weights, NoSharding())
+    whole = _changes_in_trial(options, weights, Sharding())
     try:
         sliced = _changes_in_trial(options, weights, sharding)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -46,7 +46,7 @@ def cannot_be_sliced(options: Optimization, cause: str) -> UserError:
 
 
 def _changes_in_trial(
-    options: Optimization, weights: Mapping[str, Any], sharding: NoSharding
+    options: Optimization, weights: Mapping[str, Any], sharding: Sharding
 ) -> dict[str, np.ndarray]:
     """Updates a small random stand-in for each weight, of the same name and rank."""
     strategy = tf.distribute.get_strategy()

@@ -15,7 +15,7 @@ from trainer.cluster import replicas
 from trainer.engine.optim import optimizers, sharding_trial
 from trainer.engine.optim.groups import Number, ParameterGroups, is_always
 from trainer.engine.optim.loss_scale import scaled, values_of
-from trainer.engine.optim.sharding import NoSharding
+from trainer.engine.optim.sharding import Sharding
 from trainer.internals import keras_optimizers, tf_tracing
 from trainer.model import variables
 from trainer.model.network import Network
@@ -45,12 +45,12 @@ class Updater:
         network: Network,
         options: Optimization,
         total_steps: int,
-        sharding: NoSharding,
-        passes_slices_unchanged: bool = False,
+        sharding: Sharding,
+        keeps_sparse_gradients: bool = False,
     ) -> None:
         """Creates the optimizer and its variables.
 
-        With `passes_slices_unchanged`, it gets the slices of an embedding's gradient as they came.
+        With `keeps_sparse_gradients`, it gets the rows of an embedding's gradient as they came.
 
         Raises:
             UserError: If the optimizer cannot decay weights as the options say, or be sharded.
@@ -60,7 +60,7 @@ class Updater:
         self.weights = {name: network.trainable[name] for name in objective.variables}
         self._step = network.step
         self._sharding = sharding
-        self._passes_slices_unchanged = passes_slices_unchanged
+        self._keeps_sparse_gradients = keeps_sparse_gradients
         self._groups = ParameterGroups(options.groups, total_steps, network.step)
         self._applies_weight_decay = options.optimizer in (*_COUPLED_DECAY, *_DECOUPLED_DECAY)
         self._require_decay_by_group_is_possible()
@@ -88,13 +88,13 @@ class Updater:
             self._require_slots_like_slices()
             sharding_trial.require_same_updates(options, weights, sharding)
 
-        # The optimizer applies the constraints of the variables that it is given. These are left.
-        constraints = {name: weight.constraint for name, weight in self.weights.items()}
-        constraints |= network.constraints
-        self._constraints = {
-            name: constraints[name]
-            for name, optimized in self._optimized.items()
-            if constraints[name] and not optimized.constraint
+        # An optimizer applies the constraints of the variables that it is given. Slices have none.
+        taken = {name: weight.constraint for name, weight in weights.items() if weight.constraint}
+        self._constraints_of_sliced_weights = taken if sharding.is_sharded else {}
+        self._constraints_unknown_to_the_optimizer = {
+            name: constraint
+            for name, constraint in network.constraints.items()
+            if name in weights and name not in taken
         }
 
     # The step calls these three, in this order.
@@ -107,7 +107,7 @@ class Updater:
             gradient = gradients[name]
             is_large = np.prod(weight.shape) > _MAX_DENSE_EMBEDDING_SIZE
             may_stay_sparse = (
-                (is_large or self._passes_slices_unchanged)
+                (is_large or self._keeps_sparse_gradients)
                 and not is_compiled
                 and replicas.can_all_reduce(gradient)
             )
@@ -124,7 +124,7 @@ class Updater:
         gradients = {name: gradients[name] for name in self.weights}
         deduplicated = {name: _sum_duplicate_rows(gradients[name]) for name in self.weights}
         norm = self._global_norm(deduplicated)
-        if not self._passes_slices_unchanged:
+        if not self._keeps_sparse_gradients:
             gradients = deduplicated
         if self.options.clip_norm:
             # `norm - norm` is NaN if the norm is infinite, so that such a step is noticed.
@@ -246,34 +246,37 @@ class Updater:
         return tf.sqrt(2 * self._sharding.add_up(half_squares, self.weights))
 
     def _update_weights(self, gradients: Gradients) -> None:
-        with self._sharding.updating(self.weights, self._slices):
-            self._update_slices(gradients)
-        constrained = [
-            with_autograph(constraint)(self.weights[name].read_value())
-            for name, constraint in self._constraints.items()
-        ]
-        replicas.assign([self.weights[name] for name in self._constraints], constrained)
-
-    def _update_slices(self, gradients: Gradients) -> None:
         rate_factors = {name: self._groups.rate_factor(name) for name in self.weights}
         values_before = {
-            name: self._read(name)
+            name: self.weights[name].read_value()
             for name, factor in rate_factors.items()
             if not is_always(factor, 1)
         }
+        with self._sharding.updating(self.weights, self._slices):
+            self._update_slices(gradients)
+        self._constrain(self._constraints_of_sliced_weights)
 
+        # Scaling the change is the one way to give a group its own rate that any optimizer allows.
+        rescaled = [
+            _interpolate(before, self.weights[name].read_value(), rate_factors[name])
+            for name, before in values_before.items()
+        ]
+        replicas.assign([self.weights[name] for name in values_before], rescaled)
+        self._constrain(self._constraints_unknown_to_the_optimizer)
+
+    def _update_slices(self, gradients: Gradients) -> None:
         gradients = {name: self._dense_if_needed(name, value) for name, value in gradients.items()}
         gradients = self._apply_weight_decay(gradients)
         pairs = [(gradients[name], weight) for name, weight in self._optimized.items()]
         with self._sharding.summing_norms(self._slices):
             optimizers.apply_summed_gradients(self._optimizer, pairs)
 
-        # Scaling the change is the one way to give a group its own rate that any optimizer allows.
-        rescaled = {
-            name: _interpolate(before, self._read(name), rate_factors[name])
-            for name, before in values_before.items()
-        }
-        self._assign(rescaled)
+    def _constrain(self, constraints: Mapping[str, Any]) -> None:
+        constrained = [
+            with_autograph(constraint)(self.weights[name].read_value())
+            for name, constraint in constraints.items()
+        ]
+        replicas.assign([self.weights[name] for name in constraints], constrained)
 
     def _apply_weight_decay(self, gradients: Gradients) -> Gradients:
         """SGD adds it to the gradients, as the ImageNet recipe does. AdamW shrinks the weights."""
@@ -303,7 +306,7 @@ class Updater:
         stays_sparse = (
             isinstance(gradient, tf.IndexedSlices)
             and is_always(self._weight_decay(name), 0)
-            and (self._passes_slices_unchanged or self._sparse_update_equals_dense)
+            and (self._keeps_sparse_gradients or self._sparse_update_equals_dense)
         )
         return gradient if stays_sparse else tf.convert_to_tensor(gradient)
 

@@ -1,6 +1,7 @@
 """A test bench for a run: its input and its step can be timed alone, together, or with changes."""
 
 import dataclasses
+import itertools
 import math
 import tempfile
 from typing import Any
@@ -13,7 +14,7 @@ from data_io.base.errors import Faults
 from data_io.base.graphs import without_autotuning
 from data_io.base.splits import TRAIN
 from data_io.images import image_files
-from data_io.order import Order
+from data_io.order import Bucketed, Order
 from data_io.packing.pack import PackOptions, pack
 from data_io.schema import IMAGE
 from data_io.sources import protocols, sizes, subsets
@@ -23,6 +24,7 @@ from trainer.engine.input.feeding import distribute, on_one_host
 from trainer.jobs.diagnose import timing
 from trainer.jobs.setup.assembly import Assembly
 
+_BATCHES_OF_BUCKETS = 100
 _MAX_SAMPLE_EXAMPLES = 128
 _MAX_SAMPLE_BYTES = 64 << 20
 
@@ -80,9 +82,11 @@ class Bench:
         return timing.reading_rate(plan, self.seconds / 3)
 
     def step_rate(self) -> float:
-        """Times training on one batch that is already in memory."""
-        batch = next(iter(self.batches(self.plan())))
-        repeated = without_autotuning(tf.data.Dataset.from_tensors(batch).repeat())
+        """Times training on a batch that is already in memory, or on many if their lengths vary."""
+        count = _BATCHES_OF_BUCKETS if isinstance(self.assembly.order, Bucketed) else 1
+        batches = list(itertools.islice(self.batches(self.plan()), count))
+        stacked = tf.nest.map_structure(lambda *values: tf.stack(values), *batches)
+        repeated = without_autotuning(tf.data.Dataset.from_tensor_slices(stacked).cache().repeat())
         strategy = self.assembly.cluster.strategy
         return self._train_on(strategy.distribute_datasets_from_function(lambda _: repeated))
 

@@ -26,6 +26,7 @@ from trainer.cluster.strategy import Hardware, connect
 from trainer.engine.evaluation import intervals
 from trainer.engine.evaluation.aggregation import Evaluation
 from trainer.engine.input import own_input
+from trainer.engine.input.sequences import open_rows_for
 from trainer.engine.input.task_input import TaskInput, inspect_input
 from trainer.engine.runners import Evaluator
 from trainer.jobs.evaluate import scored_data, stored_model, task_changes
@@ -178,8 +179,9 @@ class Scorer:
             say(f"Looking for wrong labels among {limit:,} of the training examples.")
             train = subsets.sample(train, limit)
         self._task.check(train)
-        observed = self.score(checkpoint, train).observed
-        return with_defaults(self._task, Reporting).suspect_exhibits(observed, train)
+        rows = open_rows_for(self._task, train)
+        observed = self.score(checkpoint, rows).observed
+        return with_defaults(self._task, Reporting).suspect_exhibits(observed, rows)
 
     @property
     def _scores_own_validation(self) -> bool:

@@ -30,6 +30,7 @@ from data_io.storage import files, ownership
 from data_io.storage.failures import os_storage_errors, storage_failure_behind
 from tasks.base import Task
 from tasks.protocols import DataPreferences, Exporting, Observed, Portable, RunPortable
+from trainer.engine.input.sequences import open_rows_for
 from trainer.jobs.evaluate import scored_data
 from trainer.jobs.export.runtimes import METADATA_NAME, Runtime
 from trainer.model.network import Network
@@ -220,7 +221,8 @@ class Converter:
         return subsets.subset(train, indexes)
 
     def _batches_of_one(self, source: Source) -> Iterator[Batch]:
-        plan = Plan.for_evaluation(source, 1, InputOptions(), augmentation=IN_EVALUATION)
+        rows = open_rows_for(self.task, source)
+        plan = Plan.for_evaluation(rows, 1, InputOptions(), augmentation=IN_EVALUATION)
         dataset = pipeline.batches(ONLY_HOST, plan, self.task.preprocess, self.task.vectorized)
         return (tf.nest.map_structure(np.asarray, batch) for batch in dataset)
 

@@ -74,7 +74,7 @@ def require_same_run(assembly: Assembly, run: RunRecord, behaviour: Behaviour, s
     shapes = {name: list(variable.shape) for name, variable in state.variables().items()}
     shapes |= {name: list(region.whole_shape) for name, region in state.regions.items()}
     description = {
-        **assembly.network.info.identity,
+        **assembly.identity,
         "variable": shapes,
         "trainable variables": list(assembly.network.trainable),
         "TRAIN_STEPS": run.total_steps,
@@ -138,7 +138,7 @@ def _take_variables_from_chief(cluster: Cluster, state: TrainState) -> None:
         if (digests != digests[0]).any():
             on_chief = np.frombuffer(cluster.broadcast(value.tobytes()), value.dtype)
             variables[name].assign(on_chief.reshape(value.shape))
-    state.averages.restart()
+    state.averages.initialize()
     state.network.refresh_constants()
 
 

@@ -69,6 +69,14 @@ class Assembly:
         return self.state.network
 
     @property
+    def identity(self) -> dict[str, Any]:
+        """What a resume may not change of the model, and of the rows of a task's sequences."""
+        rows = self.training_input.plan.source
+        if rows is None or not row_format_of(self.task):
+            return self.network.info.identity
+        return self.network.info.identity | {"tokenized training data": rows.fingerprint()}
+
+    @property
     def microbatch_planner(self) -> MicrobatchPlanner:
         return MicrobatchPlanner(self.network, self.training_input, self.settings, self.cluster)
 
@@ -205,7 +213,8 @@ def assemble(
         adapted_layers.restore(task_layers, _task_layer_states_of(settings.init_from))
     task_layer_states = task_setup.adapt_like_the_chief(task_layers, cluster)
     with workers.sharing_data_work(cluster):
-        rows, _ = (sequences.rows_of(task, each) for each in (sources.train, sources.validation))
+        rows = sequences.open_rows_for(task, sources.train)
+        sequences.open_rows_for(task, sources.validation)  # Fills the cache, while all are here.
     training_input = task_setup.inspect_training_input(
         task,
         rows,
@@ -234,7 +243,7 @@ def assemble(
         settings.optimization,
         total_steps,
         optimization_by_objective=settings.objectives,
-        passes_slices_unchanged=planner.passes_slices_unchanged,
+        keeps_sparse_gradients=planner.keeps_sparse_gradients,
         shard_optimizer=settings.shard_optimizer,
     )
 

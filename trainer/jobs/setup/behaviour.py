@@ -26,7 +26,7 @@ from data_io.sources.source import Source
 from tasks.base import Task, schema_for_preprocess
 from tasks.objectives import at_step
 from trainer.engine.input import own_input
-from trainer.engine.input.sequences import rows_of
+from trainer.engine.input.sequences import open_rows_for
 from trainer.engine.input.task_input import TaskInput, has_preprocess
 from trainer.internals import tf_runtime, tf_tracing
 from trainer.model import lookup_tables, synthetic_inputs, tracing
@@ -119,7 +119,7 @@ def fingerprint_preprocess(
                 trials[value_range.name] = fingerprints.fingerprint(results)
 
         if validation is not None:
-            validation = rows_of(task, validation)
+            validation = open_rows_for(task, validation)
             count = min(
                 len(validation), _MAX_REAL_EXAMPLES, sizes.examples_in(validation, _MAX_REAL_BYTES)
             )

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from data_io.base.errors import UserError
 from data_io.pipeline import Batch
 from tasks.base import Task
 from trainer.cluster.coordination import Cluster
 from trainer.jobs.setup.task_setup import adapt_like_the_chief, rules_of
 from trainer.model.building import BuiltModel, build_model
 from trainer.model.layers import adapted_layers
+from trainer.model.model_info import FROZEN_WEIGHTS, digest_of_weights
 from trainer.model.network import Network, trace_network
 from trainer.settings import Settings
 from trainer.store.record import RunRecord
@@ -59,6 +61,7 @@ def build_training_model(
     if initialize:
         initialize(network)
         built.refresh_constants()
+        _require_frozen_weights_as_built(task, network)
 
     # Initializing may adapt or freeze layers, and the trace is then out of date.
     states = adapt_like_the_chief(layers, cluster)
@@ -69,6 +72,15 @@ def build_training_model(
     if was_frozen_anew or states != states_as_traced:
         network = trace_network(task, built, spec, cluster.strategy)
     return TrainingModel(network, frozen, states)
+
+
+def _require_frozen_weights_as_built(task: Task, network: Network) -> None:
+    rebuilt = network.rebuilt_variables
+    if rebuilt and digest_of_weights(rebuilt) != network.info.identity[FROZEN_WEIGHTS]:
+        raise UserError(
+            f"{type(task).__name__}.initialize changes frozen weights, which no checkpoint would "
+            "hold. Set them in `build_model`, or turn `rebuilds_frozen_weights` off."
+        )
 
 
 def restore_model_setup(built: BuiltModel, run: RunRecord) -> None:

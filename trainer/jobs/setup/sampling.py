@@ -36,13 +36,17 @@ def order_for(task: Task, train: Source, settings: Settings, stored: Order | Non
         )
     lengths = sequences.row_lengths(train)
     if isinstance(stored, Bucketed):
-        stored, bucket_lengths = stored.base, stored.bucket_lengths
+        bucket_lengths = stored.bucket_lengths
+        stored = stored.base
     else:
         bucket_lengths = planning.choose_bucket_lengths(lengths, row_format.count)
+    base = _without_buckets(task, train, settings, stored)
     return Bucketed(
         size=len(train),
         seed=settings.seed,
-        base=_without_buckets(task, train, settings, stored),
+        lanes=base.lanes,  # So that a request still takes in whole strips.
+        run_length=base.run_length,
+        base=base,
         batch_size=settings.global_batch_size,
         bucket_lengths=bucket_lengths,
         buckets=np.searchsorted(bucket_lengths, lengths).astype(np.uint8),
@@ -104,5 +108,5 @@ def total_steps(task: Task, train: Source | None, settings: Settings) -> int:
     settings = resolve_auto_settings(task, train, settings)
     if train is None:
         return settings.total_steps(None)
-    epoch = len(sequences.rows_of(task, train))
+    epoch = len(sequences.open_rows_for(task, train))
     return settings.total_steps(epoch, with_defaults(task, Starting).examples_to_train_on(epoch))

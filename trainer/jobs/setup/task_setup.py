@@ -20,7 +20,7 @@ from tasks.base import Task
 from trainer.cluster import workers
 from trainer.cluster.coordination import Cluster
 from trainer.cluster.strategy import single_replica
-from trainer.engine.input.sequences import rows_of
+from trainer.engine.input.sequences import open_rows_for
 from trainer.engine.input.task_input import TaskInput, inspect_input
 from trainer.jobs.setup import sampling
 from trainer.jobs.setup.sources import Sources
@@ -141,7 +141,7 @@ def inspect_training_input(
         UserError: If there is nothing to train on.
     """
     if train is not None:
-        train = rows_of(task, train)
+        train = open_rows_for(task, train)
         order = sampling.order_for(task, train, settings, order)
     plan = Plan.for_training(
         train, batch_size, seed=settings.seed, order=order, options=settings.input, dataset=dataset

@@ -74,7 +74,7 @@ class MicrobatchPlanner:
     cluster: Cluster
 
     @property
-    def passes_slices_unchanged(self) -> bool:
+    def keeps_sparse_gradients(self) -> bool:
         """Whether an adapter's optimizer gets sparse gradients just as its own trainer gives them.
 
         Some optimizers clip those otherwise than the dense ones that microbatches add up to. So it
@@ -111,7 +111,7 @@ class MicrobatchPlanner:
         if virtual_batch_size and self.training_input.works_on_batches:
             input_layout = self._layouts(virtual_batch_size, spans_replicas=True)[-1]
         sizes = divisors(self.settings.replica_batch(self.cluster.replicas))
-        if virtual_batch_size and self.passes_slices_unchanged:
+        if virtual_batch_size and self.keeps_sparse_gradients:
             sizes = sizes[-1:]
         return {size: MicrobatchOption(size, input_layout) for size in sizes}
 

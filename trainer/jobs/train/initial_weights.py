@@ -14,7 +14,7 @@ from tasks.protocols import Starting
 from trainer.jobs.setup.model_setup import Initializer
 from trainer.model import variables
 from trainer.model.layers import adapted_layers
-from trainer.model.model_info import FROZEN_WEIGHTS
+from trainer.model.model_info import FROZEN_WEIGHTS, digest_of_weights
 from trainer.model.network import Network
 from trainer.store import checkpoints, record
 from trainer.store.checkpoints import Checkpoints
@@ -56,16 +56,13 @@ def _initialize(task: Task, init_from: str | None, network: Network) -> None:
     starting = with_defaults(task, Starting)
     if prefix:
         weights = _read_object_checkpoint(prefix, network)
+        _require_same_frozen_weights(network, weights, prefix)
         starting.initialize_from_run(network.variables, weights, prefix, same_classes=True)
         return
 
     weights = _read_run_checkpoint(folder, checkpoint_name)
     origin = RunRecord.load(folder)
-    if origin.identity.get(FROZEN_WEIGHTS) != network.info.identity.get(FROZEN_WEIGHTS):
-        raise UserError(
-            f"{init_from} has other frozen weights than this run, and one of the two keeps them "
-            "out of its checkpoints. Export that run, and build this model from the export."
-        )
+    _require_same_frozen_weights(network, weights, init_from, origin.identity.get(FROZEN_WEIGHTS))
     same_classes = origin.schema.classes == task.schema.classes
     if not same_classes:
         weights = _without_output_layers(weights, network, task.schema.classes)
@@ -73,11 +70,30 @@ def _initialize(task: Task, init_from: str | None, network: Network) -> None:
     _restore_vocabularies(network, weights, origin.adapted_layers.get("model", {}))
 
 
+def _require_same_frozen_weights(
+    network: Network, weights: Weights, origin: str, digest_of_left_out: str | None = None
+) -> None:
+    """Weights that either run keeps out of its checkpoints cannot be loaded, and so must agree."""
+    rebuilt = network.rebuilt_variables
+    are_same = all(
+        np.array_equal(rebuilt[name], weights[name]) for name in rebuilt.keys() & weights
+    )
+    if digest_of_left_out:
+        variables_here = network.variables | rebuilt
+        left_out = {name: variables_here[name] for name in variables_here.keys() - weights}
+        are_same &= digest_of_left_out in map(digest_of_weights, (rebuilt, left_out))
+    if not are_same:
+        raise UserError(
+            f"{origin} has other frozen weights than this model is built with. Build it from the "
+            "same pretrained weights, or from an export of that run."
+        )
+
+
 def _read_object_checkpoint(prefix: str, network: Network) -> Weights:
     values = object_checkpoints.read(prefix, network.model)
     return {
         name: values[variables.identity(variable)]
-        for name, variable in network.variables.items()
+        for name, variable in (network.variables | network.rebuilt_variables).items()
         if variables.identity(variable) in values
     }
 

@@ -127,8 +127,19 @@ def _list_examples(
     if sources.train is not None:
         sources.train.check()
     examples = sources.examples(task)
-    if examples and settings.init_from and not stored_run:
-        return examples.with_those_of(initial_weights.examples_behind(settings.init_from))
+    if not examples or not settings.init_from or stored_run:
+        return examples
+    inherited = initial_weights.examples_behind(settings.init_from)
+    if examples.unlisted is None:
+        return examples.with_those_of(inherited)
+    # Such a run stores no digests, so a resume could not leave the same examples out.
+    validation = sources.validation and examples.unseen_part_of(sources.validation)
+    count = inherited.count_in(validation) if inherited and validation else 0
+    if count and not settings.data.score_trained_examples:
+        raise UserError(
+            f"{settings.init_from} was trained on {count:,} of the validation examples. Give "
+            "others, or pass --score_trained_examples."
+        )
     return examples
 
 

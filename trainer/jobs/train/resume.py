@@ -28,7 +28,7 @@ def restore_latest(folder: str, assembly: Assembly, stored_run: RunRecord) -> Pr
     Raises:
         UserError: If the model is not the run's, or gives other outputs with the same weights.
     """
-    record.require_same(folder, stored_run.identity, assembly.network.info.identity)
+    record.require_same(folder, stored_run.identity, assembly.identity)
 
     def what_this_worker_holds(name: str, shape: tuple[int, ...]) -> Region:
         region = assembly.state.regions.get(name)
@@ -116,9 +116,9 @@ class Resume:
             periods = self.stored_run.history
         else:
             progress = self._keeping_existing_checkpoints()
-        return with_sound_best(
-            self.folder, progress.with_criterion(self.current.best_criterion), periods
-        )
+        progress = progress.with_criterion(self.current.best_criterion)
+        is_just_restored = progress.best_step == progress.step
+        return progress if is_just_restored else with_sound_best(self.folder, progress, periods)
 
     def _require_steps_for_changes(self) -> None:
         """A record must not show settings that no step was run with."""

@@ -149,7 +149,7 @@ def new_record(
         schema=assembly.task.schema,
         fitted=assembly.task.fitted,
         order=assembly.order,
-        identity=identity | assembly.network.info.identity,
+        identity=identity | assembly.identity,
         validation=periods[-1].validation,
         data=data_path(data),
         eval_data=data_path(eval_data),

@@ -37,7 +37,7 @@ from trainer.jobs.train.outcome import Outcome
 from trainer.jobs.train.start import Start, checked_identity, prepare_start, read_folder
 from trainer.model.building import preserving_global_state
 from trainer.reporting import report
-from trainer.reporting.log import Arithmetic, ChiefLog
+from trainer.reporting.log import ChiefLog, FlopCounts
 from trainer.settings import Settings
 from trainer.store import record, run_folder
 from trainer.store.checkpoints import Checkpoints
@@ -162,7 +162,7 @@ def _record_start(job: TrainingJob, assembly: Assembly, start: Start, started_at
         start.run.settings["global_batch_size"],
         start.progress.needs_evaluation,
         started_at,
-        Arithmetic(flops, peak),
+        FlopCounts(flops, peak),
     )
 
 
@@ -248,7 +248,7 @@ def _conclude(folder: str, assembly: Assembly, loop: Loop, run: RunRecord) -> Ou
     if cluster.is_chief and saved_progress.best_step != progress.best_step:
         store.amend(progress)
     best.load_into(assembly.network)
-    assembly.state.averages.reset()  # So that an evaluation uses the weights just loaded.
+    assembly.state.averages.copy_from_weights()  # So that an evaluation uses the loaded weights.
 
     evaluation = loop.best_evaluation if progress.best_step == loop.progress.best_step else None
     if evaluation is None and loop.evaluator:

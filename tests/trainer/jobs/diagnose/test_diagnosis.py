@@ -18,7 +18,7 @@ from trainer.jobs.diagnose import formatting, timing
 from trainer.jobs.diagnose.bench import Bench
 from trainer.jobs.setup.assembly import assemble
 from trainer.jobs.setup.sources import Sources
-from trainer.reporting.log import Arithmetic, ChiefLog
+from trainer.reporting.log import ChiefLog, FlopCounts
 
 FAST = 1e6
 
@@ -88,7 +88,7 @@ def test_all_the_time_that_a_step_waits_for_its_batch_is_counted():
 
 
 def test_a_run_that_waits_for_input_logs_it_and_says_so_once(tmp_path, capsys):
-    log = ChiefLog(str(tmp_path), 0, 4, 8, False, 0.0, Arithmetic(None, None))
+    log = ChiefLog(str(tmp_path), 0, 4, 8, False, 0.0, FlopCounts(None, None))
     for step in range(1, 5):
         log.train(step, {"loss": 1.0}, examples=8, seconds=LoopSeconds(10, 0, input_wait=6))
     log.close()
