@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import textwrap
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -17,6 +18,7 @@ from absl.flags import Flag, FlagValues
 
 from data_io.base.console import PrintableStream, say
 from data_io.base.errors import UserError, suggest
+from trainer.cli.commands import launched_at
 from trainer.cluster import processes, signals
 from trainer.errors import RunFailed, Stopped
 
@@ -58,6 +60,7 @@ _INTERRUPTED = 130
 
 def console() -> NoReturn:
     """The entry point of the `lockstep` program. It sets up the process, and ends it."""
+    launched_at.set(time.monotonic())
     signals.exit_on_sigterm()
     _restart_in_utf8_mode()
     processes.exit_with_parent()

@@ -87,6 +87,5 @@ def all_reduce_and_slice(
     for objective in objectives:
         gradients = gradients | state.updaters[objective.name].prepare_for_all_reduce(gradients)
     # A list keeps the layers' order for packing, where a dict would be sorted by name.
-    *sums, others = replicas.all_reduce_sum([*gradients.values(), others])
-    slices = map(state.sharding.own_slice, sums)
+    *slices, others = state.sharding.reduce_scatter(list(gradients.values()), others)
     return Summands(dict(zip(gradients, slices, strict=True)), others)

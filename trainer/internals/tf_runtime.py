@@ -11,6 +11,7 @@ from tensorflow.python import _pywrap_tfe, pywrap_tfe
 from tensorflow.python.distribute import mirrored_strategy
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config
+from tensorflow.python.ops import collective_ops
 
 from trainer.internals.patching import patched
 
@@ -145,3 +146,34 @@ def graph_optimizer_options(**options: bool) -> Iterator[None]:
     finally:
         eager_context._optimizer_experimental_options = before
         tf.config.optimizer.set_experimental_options({})
+
+
+def has_cpu_workers(strategy: tf.distribute.Strategy) -> bool:
+    """Returns whether the replicas are several workers' CPUs, which the next two functions need."""
+    is_multi_worker = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+    return is_multi_worker and all("CPU" in each for each in strategy.extended.worker_devices)
+
+
+def all_gather_equal_shapes(rows: tf.Tensor) -> tf.Tensor:
+    """Unlike `ReplicaContext.all_gather`, it exchanges no shapes, and makes no padded copies."""
+    return _collective_launcher()._all_gather(rows, None)
+
+
+def all_to_all(rows: tf.Tensor) -> tf.Tensor:
+    """Sends row n to replica n, and returns the row that each replica has sent to this one."""
+    launcher = _collective_launcher()
+    instance_key = launcher._next_instance_key()
+    with tf.device(launcher._device):
+        return collective_ops.all_to_all_v2(
+            rows,
+            launcher._group_size,
+            launcher._group_key,
+            instance_key,
+            timeout=launcher._options.timeout_seconds or 0,
+            ordering_token=launcher._get_ordering_token(),
+        )
+
+
+def _collective_launcher() -> Any:
+    replica = tf.distribute.get_replica_context()
+    return replica.strategy.extended._cross_device_ops._launchers[replica._replica_id]

@@ -17,6 +17,7 @@ import tensorflow as tf
 from data_io.storage import files
 from data_io.storage.failures import tf_storage_errors
 
+_TENSOR_ALIGNMENT = 64
 PIECE_BYTES = 128 << 20
 INDEX = ".index"
 _ONLY_DATA_FILE = ".data-00000-of-00001"
@@ -188,7 +189,7 @@ def read(prefix: str, select: Selection) -> dict[str, np.ndarray]:
 def _read_blocks(
     prefix: str, name: str, dtype: tf.DType, blocks: Iterable[Region], wanted: Region | None
 ) -> np.ndarray:
-    result = np.empty(wanted.size if wanted else 0, dtype.as_numpy_dtype)
+    result = _empty_for_tensorflow(wanted.size if wanted else (0,), dtype)
     missing_count = result.size
     for block in blocks:
         with tf.device("CPU:0"):
@@ -206,13 +207,23 @@ def _read_blocks(
     return result
 
 
+def _empty_for_tensorflow(shape: tuple[int, ...], dtype: tf.DType) -> np.ndarray:
+    """Returns an array that is aligned as a tensor must be, so that `assign` need not copy it."""
+    size = math.prod(shape) * dtype.size
+    spacious = np.empty(size + _TENSOR_ALIGNMENT, np.uint8)
+    start = -spacious.ctypes.data % _TENSOR_ALIGNMENT
+    return spacious[start : start + size].view(dtype.as_numpy_dtype).reshape(shape)
+
+
 def assign(variable: tf.Variable, values: np.ndarray) -> None:
-    """Assigns a large array in blocks, since TensorFlow first copies whatever it is given."""
-    if not isinstance(variable, tf.Variable) or np.asarray(values).nbytes <= PIECE_BYTES:
-        variable.assign(values)
-        return
-    whole = Region.whole(values.shape)
-    for block in whole.blocks(values.itemsize):
-        index = block.within(whole)
-        for copy in tf.distribute.get_strategy().experimental_local_results(variable):
-            copy[index].assign(values[index])
+    """A variable on a CPU shares a large array's memory, until its first update copies it."""
+    can_share = (
+        isinstance(variable, tf.Variable)
+        and np.asarray(values).nbytes > PIECE_BYTES
+        and values.dtype.kind in "fi"
+        and values.flags.c_contiguous
+        and values.ctypes.data % _TENSOR_ALIGNMENT == 0
+    )
+    variable.assign(
+        tf.experimental.dlpack.from_dlpack(values.__dlpack__()) if can_share else values
+    )

@@ -11,6 +11,7 @@ import trainer
 from tests import samples, two_workers
 from tests.samples import Regress, line_data
 from trainer import Optimization
+from trainer.engine.optim import sharding
 from trainer.store import bundles
 from trainer.store.checkpoints import Checkpoints
 
@@ -39,6 +40,8 @@ def named(optimizer, **more):
 
 def train_to(index, folder, steps, is_sharded):
     bundles.PIECE_BYTES = 64  # So that tensors are cut, and there are many pieces.
+    if is_sharded:  # Only in the workers.
+        sharding._MIN_BYTES_SENT_ALONE = 50  # So that the kernels are exchanged as large ones are.
     optimization = named("adamw", schedule="constant", warmup=0)
     settings = trainer.Settings(
         steps, global_batch_size=8, steps_per_loop=2, eval_every=2, checkpoint_every=4

@@ -48,10 +48,14 @@ def test_any_region_of_a_tensor_is_read_from_pieces_of_a_bounded_size(shape, dat
     np.testing.assert_array_equal(read, tensor[index])
 
 
-def test_a_large_array_is_assigned_whole():
-    variable, values = tf.Variable(tf.zeros([5, 40])), np.float32(np.random.rand(5, 40))
+def test_a_large_array_is_assigned_without_a_copy_and_no_update_changes_it():
+    values = bundles._empty_for_tensorflow((5, 40), tf.float32)
+    values[:] = 1
+    variable = tf.Variable(tf.zeros([5, 40]))
     bundles.assign(variable, values)
-    np.testing.assert_array_equal(variable.numpy(), values)
+    assert np.shares_memory(np.asarray(variable.value()), values)
+    variable.assign_add(values)
+    assert (variable.numpy() == 2).all() and (values == 1).all()
 
 
 def test_a_save_that_stops_at_any_file_leaves_the_checkpoint_before(tmp_path):

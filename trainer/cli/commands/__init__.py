@@ -5,3 +5,8 @@ takes positional arguments describes them in `ARGUMENTS`, and its `run` gets the
 
 They import TensorFlow, and so anything in `tasks`, only within functions, so that help is instant.
 """
+
+import contextvars
+
+# When the `lockstep` program began, by `time.monotonic`. It is unset if other code calls `main`.
+launched_at = contextvars.ContextVar[float]("launched_at")

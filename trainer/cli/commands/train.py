@@ -12,6 +12,7 @@ from absl.flags import FlagValues
 
 from data_io.base.errors import UserError
 from trainer.cli import define, from_flags
+from trainer.cli.commands import launched_at
 
 
 def define_flags(flags: FlagValues) -> None:
@@ -37,7 +38,7 @@ def define_flags(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues) -> None:
-    started_at = time.monotonic()  # Importing TensorFlow is a part of starting.
+    started_at = launched_at.get(time.monotonic())  # Importing TensorFlow is a part of starting.
     profile_steps = _parse_profile(flags.profile) if flags.profile else None
     if flags.holdout and flags.eval_data:
         from_flags.refuse_unused(flags, ["holdout"], "with --eval_data")

@@ -17,12 +17,12 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.cluster import replicas
-from trainer.internals import keras_optimizers, tf_tracing
+from trainer.internals import keras_optimizers, tf_runtime, tf_tracing
 from trainer.store.bundles import Region
 
 Tensors = Mapping[str, tf.Tensor]
 Variables = Mapping[str, tf.Variable]
-_MIN_BYTES_GATHERED_ALONE = 1 << 20  # Smaller slices travel together, to spare the latency.
+_MIN_BYTES_SENT_ALONE = 1 << 20  # Smaller tensors travel together, to spare the latency.
 
 
 class Sharding:
@@ -49,6 +49,11 @@ class Sharding:
     def own_slice(self, tensor: tf.Tensor) -> tf.Tensor:
         """This replica's slice of a tensor that is the same on all."""
         return tensor
+
+    def reduce_scatter(self, tensors: Sequence[tf.Tensor], whole: tf.Tensor) -> list[tf.Tensor]:
+        """Sums over the replicas. Returns this one's slice of each tensor, and then `whole`."""
+        *sums, whole = replicas.all_reduce_sum([*tensors, whole])
+        return [*map(self.own_slice, sums), whole]
 
     def all_gather(self, slices: Tensors, like: Variables) -> Tensors:
         """Puts the replicas' slices together, with the shapes of the variables of their names."""
@@ -87,6 +92,7 @@ class Sliced(Sharding):
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         self._strategy = strategy
         self._count = strategy.num_replicas_in_sync
+        self._has_cpu_workers = tf_runtime.has_cpu_workers(strategy)
         replica_ids = strategy.experimental_distribute_values_from_function(
             lambda context: context.replica_id_in_sync_group
         )
@@ -117,17 +123,31 @@ class Sliced(Sharding):
         if not rank:
             return tensor
         axis, length = self._cut(tensor.shape)
-        size = self.slice_shape(tensor.shape)
-        if padding := length * self._count - tensor.shape[axis]:
-            tensor = tf.pad(tensor, _padding_after(rank, axis, padding))
         replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-        return tf.slice(tensor, _with_length([0] * rank, axis, replica * length), size)
+        start = _with_length([0] * rank, axis, replica * length)
+        return tf.slice(self._padded(tensor), start, self.slice_shape(tensor.shape))
+
+    def reduce_scatter(self, tensors: Sequence[tf.Tensor], whole: tf.Tensor) -> list[tf.Tensor]:
+        """Workers on CPUs send each other only the slices of large tensors, at half the bytes."""
+        scattered = {
+            place: self._sum_by_all_to_all(tensor)
+            for place, tensor in enumerate(tensors)
+            if self._has_cpu_workers and isinstance(tensor, tf.Tensor) and _is_large(tensor)
+        }
+        others = [tensor for place, tensor in enumerate(tensors) if place not in scattered]
+        reduced = iter(super().reduce_scatter(others, whole))
+        places = range(len(tensors) + 1)
+        return [scattered[place] if place in scattered else next(reduced) for place in places]
 
     def all_gather(self, slices: Tensors, like: Variables) -> Tensors:
         whole = dict(slices)
         for names in _packs(slices):
             flat = [tf.reshape(slices[name], [1, -1]) for name in names]
-            rows = replicas.all_gather(tf.concat(flat, 1))
+            row = tf.concat(flat, 1)
+            is_direct = self._has_cpu_workers and row.dtype == tf.float32
+            rows = (
+                tf_runtime.all_gather_equal_shapes(row) if is_direct else replicas.all_gather(row)
+            )
             rows_by_name = tf.split(rows, [each.shape[1] for each in flat], 1)
             for name, row_of_each_replica in zip(names, rows_by_name, strict=True):
                 whole[name] = self._join(row_of_each_replica, like[name].shape)
@@ -175,6 +195,20 @@ class Sliced(Sharding):
         """Takes the first of the axes that need the least padding."""
         cuts = [_Cut(axis, -(-size // self._count)) for axis, size in enumerate(shape)]
         return min(cuts, key=lambda cut: math.prod(_with_length(shape, *cut)))
+
+    def _padded(self, tensor: tf.Tensor) -> tf.Tensor:
+        axis, length = self._cut(tensor.shape)
+        padding = length * self._count - tensor.shape[axis]
+        return (
+            tf.pad(tensor, _padding_after(tensor.shape.rank, axis, padding)) if padding else tensor
+        )
+
+    def _sum_by_all_to_all(self, tensor: tf.Tensor) -> tf.Tensor:
+        shape = tensor.shape
+        axis, _ = self._cut(shape)
+        by_replica = tf.reshape(self._padded(tensor), [math.prod(shape[:axis]), self._count, -1])
+        received = tf_runtime.all_to_all(tf.transpose(by_replica, [1, 0, 2]))
+        return tf.reshape(tf.reduce_sum(received, 0), self.slice_shape(shape))
 
     def _join(self, row_of_each_replica: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
         axis, length = self._cut(shape)
@@ -231,11 +265,15 @@ def _padding_after(rank: int, axis: int, amount: int) -> tuple[tuple[int, int], 
     return _with_length([(0, 0)] * rank, axis, (0, amount))
 
 
+def _is_large(tensor: tf.Tensor) -> bool:
+    return (tensor.shape.num_elements() or 0) * tensor.dtype.size >= _MIN_BYTES_SENT_ALONE
+
+
 def _packs(slices: Tensors) -> Iterator[list[str]]:
     """Groups the names of the slices by the collective that gathers them. Scalars need none."""
     small_by_dtype: dict[tf.DType, list[str]] = {}
     for name, values in slices.items():
-        if values.shape.num_elements() * values.dtype.size >= _MIN_BYTES_GATHERED_ALONE:
+        if _is_large(values):
             yield [name]
         elif values.shape.rank:
             small_by_dtype.setdefault(values.dtype, []).append(name)
