@@ -129,9 +129,10 @@ class Sliced(Sharding):
 
     def reduce_scatter(self, tensors: Sequence[tf.Tensor], whole: tf.Tensor) -> list[tf.Tensor]:
         """Workers on CPUs send each other only the slices of large tensors, at half the bytes."""
+        # Collectives run in this order, and the last layer's gradient is the first to be ready.
         scattered = {
             place: self._sum_by_all_to_all(tensor)
-            for place, tensor in enumerate(tensors)
+            for place, tensor in reversed(list(enumerate(tensors)))
             if self._has_cpu_workers and isinstance(tensor, tf.Tensor) and _is_large(tensor)
         }
         others = [tensor for place, tensor in enumerate(tensors) if place not in scattered]
