@@ -334,6 +334,7 @@ def _open_sources(
 ) -> Account:
     """Opens `paths`, which lie below `root`, in one of the layouts that need no packing."""
     sources: dict[str, Source]
+    title = TITLES[layout]
     class_lists = []
     if layout == "tfrecords":
         pattern = None if path == root else path
@@ -347,7 +348,8 @@ def _open_sources(
     elif layout == "columns":
         sources, paths = opening.open_files(root, lakes.current_files(root, paths), faults, hints)
     elif hints.documents:
+        title = "documents of text"
         sources = documents.open_documents(root, paths, faults, hints.encoding)
     else:
         sources = lines.open_lines(root, paths, faults)
-    return Account(path, layout, TITLES[layout], sources, used=paths, described_by=class_lists)
+    return Account(path, layout, title, sources, used=paths, described_by=class_lists)

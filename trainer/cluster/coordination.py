@@ -129,6 +129,12 @@ class Cluster:
                 if self.is_chief:
                     yield from _messages_in(received)
 
+    def wait_before_exit(self) -> None:
+        """Call it once, after the last collective. An exit could lose what is still being sent."""
+        if self.workers > 1:
+            with contextlib.suppress(tf.errors.OpError):  # The chief has passed it, and exited.
+                tf_runtime.wait_at_barrier("all_are_done", seconds=60)
+
     @contextlib.contextmanager
     def chief_first(self) -> Iterator[None]:
         """Lets the others start a block, which may take hours, when the chief has finished it."""

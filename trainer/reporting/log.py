@@ -103,13 +103,15 @@ class ChiefLog(RunLog):
     ) -> None:
         """Logs a training loop."""
         self._stopwatch.rebook(seconds.input_wait, Activity.INPUT)
+        step_seconds = seconds.total
         if self._is_first_loop:  # It includes tracing, and filling the input's buffers.
             self._is_first_loop = False
+            step_seconds = (seconds.total - seconds.before_first_step) or seconds.total
             self._stopwatch.rebook(seconds.before_first_step, Activity.STARTING)
         else:
             self._input_wait_advisor.add_loop(seconds.total, seconds.input_wait)
 
-        examples_per_second = examples / seconds.total
+        examples_per_second = examples / step_seconds
         seconds_by_activity = self._stopwatch.seconds()
         line = {
             **metrics,

@@ -7,6 +7,7 @@ import keras
 import pytest
 
 from tests import samples
+from trainer.cli import config
 
 keras_hub = pytest.importorskip("keras_hub")
 SIZES = {"num_layers": 1, "hidden_dim": 16, "intermediate_dim": 16}
@@ -48,8 +49,8 @@ def decoder(folder, kind="gpt2", seed=0):
 def image_backbone(folder):
     keras.utils.set_random_seed(0)
     backbone = keras_hub.models.ViTBackbone((16, 16, 3), 8, 1, 2, 16, 16)
-    config = {"size": {"shortest_edge": 16}, "image_mean": [0.5] * 3, "image_std": [0.25] * 3}
-    samples.write(folder / "preprocessor_config.json", json.dumps(config))
+    scaling = {"size": {"shortest_edge": 16}, "image_mean": [0.5] * 3, "image_std": [0.25] * 3}
+    samples.write(folder / "preprocessor_config.json", json.dumps(scaling))
     return save(folder, backbone)
 
 
@@ -64,3 +65,31 @@ def write_reviews(path, count=60):
 def write_answers(path, count=24):
     lines = [{"prompt": f"{string.ascii_lowercase[n]} is", "answer": " a b"} for n in range(count)]
     return samples.write(path, "\n".join(map(json.dumps, lines)))
+
+
+def write_colours(folder):
+    for n in range(30):
+        picture = samples.encode(samples.picture(n, (16, 16), channel=n % 3), "PNG")
+        samples.write(folder / "rgb"[n % 3] / f"{n}.png", picture)
+    return folder
+
+
+def tiny_job(recipe, folder):
+    """Returns the task, the settings and the data of a recipe on a tiny model."""
+    make_preset, write_data, file_name, bindings = RECIPES[recipe]
+    bindings = bindings | {"PRETRAINED": make_preset(folder / "preset"), "GLOBAL_BATCH_SIZE": 8}
+    bindings |= {"TRAIN_STEPS": 4}
+    parsed = config.parse([recipe], [f"{name}={value!r}" for name, value in bindings.items()])
+    return parsed.task(), parsed.settings(), write_data(folder / file_name)
+
+
+RECIPES = {
+    "finetune_text.gin": (encoder, write_reviews, "data.csv", {"SEQUENCE_LENGTH": 8}),
+    "language_model.gin": (
+        decoder,
+        write_answers,
+        "data.jsonl",
+        {"SEQUENCE_LENGTH": 16, "LORA_RANK": 2},
+    ),
+    "finetune_images.gin": (image_backbone, write_colours, "data", {}),
+}

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tests import samples
 from tests.tasks.hub import presets
 from tests.tasks.hub.presets import keras_hub
+from tests.trainer.jobs.check import test_gpus
 
 SHORT = {"EPOCHS": None, "GLOBAL_BATCH_SIZE": 4, "STEPS_PER_LOOP": 2}
 
@@ -70,9 +71,7 @@ def test_adapters_learn_the_answers_and_only_they_are_saved(tmp_path, lockstep, 
 
 def test_an_image_backbone_gets_the_pixels_that_it_expects(tmp_path, lockstep):
     preset, run = presets.image_backbone(tmp_path / "vit"), tmp_path / "run"
-    for n in range(30):
-        picture = samples.encode(samples.picture(n, (16, 16), channel=n % 3), "PNG")
-        samples.write(tmp_path / "data" / "rgb"[n % 3] / f"{n}.png", picture)
+    picture = (presets.write_colours(tmp_path / "data") / "b" / "29.png").read_bytes()
     bindings = SHORT | {"PRETRAINED": preset, "TRAIN_STEPS": 30, "LEARNING_RATE": 0.02}
     flags = {"gin_file": "finetune_images.gin", "data": tmp_path / "data"}
     lockstep("train", model_dir=run, bindings=bindings, **flags)
@@ -87,3 +86,11 @@ def test_an_image_backbone_gets_the_pixels_that_it_expects(tmp_path, lockstep):
     expected = tf.nn.softmax(logits + saved["model/head/bias"])
     served = export.predict({"image": tf.constant([picture])})["probabilities"]
     np.testing.assert_allclose(served, expected, atol=1e-4)
+
+
+@pytest.mark.long
+@test_gpus.pytestmark
+@pytest.mark.parametrize("recipe", presets.RECIPES)
+def test_each_recipe_runs_on_the_stand_in_gpus(recipe, tmp_path):
+    task, settings, data = presets.tiny_job(recipe, tmp_path)
+    assert "no large tensor goes to the host" in test_gpus.rehearsed(task, data, settings, tmp_path)

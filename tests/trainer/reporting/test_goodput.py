@@ -50,7 +50,8 @@ def test_the_times_of_two_starts_are_those_worked_out_by_hand(tmp_path, monkeypa
         Activity.REPEATED: 2 * 9,
         Activity.OTHER: 0,
     }
-    last = samples.logged(tmp_path)[-1]
+    first, *_, last = samples.logged(tmp_path)
+    assert first["flops_per_second"] == last["flops_per_second"]  # Tracing is no part of it.
     assert last["goodput"] == pytest.approx(36 / (102 - 2 - 5))
     assert (last["flops_per_second"], last["flops_utilization"]) == pytest.approx((8e5, 0.08))
 

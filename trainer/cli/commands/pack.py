@@ -56,6 +56,7 @@ def run(flags: FlagValues) -> None:
         refusal = f"Another process is packing into {output}. Wait for it."
         with workers.locking(cluster, output, refusal), workers.sharing_data_work(cluster):
             pack.write(planned, output, faults)
+    cluster.wait_before_exit()
     if not cluster.is_chief:
         return
 

@@ -50,5 +50,6 @@ def run(flags: FlagValues) -> None:
             masks=flags.masks,
             allow_unfamiliar=flags.allow_unfamiliar,
         ).run()
+    cluster.wait_before_exit()
     if cluster.is_chief:
         print(f"Wrote {count:,} predictions to {flags.output}")

@@ -58,6 +58,8 @@ def describe_start(assembly: Assembly, loop: Loop, trained_on: int | None) -> It
         f"{beginning}: {assembly.trainable_weight_count:,} weights, "
         f"{assembly.total_steps:,} steps of {batches}"
     )
+    if assembly.state.sharding.is_sharded:
+        yield f"The optimizer's state is sharded over {assembly.cluster.replicas} replicas."
     yield from describe_rate_adjustments(loop.progress)
 
 

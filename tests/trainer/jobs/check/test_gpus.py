@@ -55,7 +55,9 @@ def assembled(task, cluster, stored_run=None, **settings):
     return assemble(task, Sources(source, source), settings, cluster, stored_run)
 
 
-@pytest.mark.parametrize("name", recipes.RECIPES)
+@pytest.mark.parametrize(
+    "name", samples.only_quick(recipes.RECIPES, "arrays.gin", "classify_small.gin", "detect.gin")
+)
 def test_every_recipe_trains_and_evaluates_with_no_large_tensor_on_the_host(
     name, request, tmp_path
 ):
