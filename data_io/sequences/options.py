@@ -119,6 +119,9 @@ class Packing(RowFormat):
         tokenization: Makes the sequences. Without it, they are the data's lists of numbers.
     """
 
+    length: int
+    tokenization: Tokenization | None = None
+
     def other_fields(self, schema: Schema) -> dict[str, Field]:
         others = sorted(schema.fields.keys() - self.token_dtypes(schema).keys())
         if others and self.tokenization is None:
@@ -142,6 +145,8 @@ class Buckets(RowFormat):
         count: How many lengths the step is traced for. More waste less, and take longer to start.
     """
 
+    length: int
+    tokenization: Tokenization | None = None
     count: int = 5
 
     def other_fields(self, schema: Schema) -> dict[str, Field]:

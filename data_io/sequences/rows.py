@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from data_io.base import json_values
 from data_io.base.console import say
-from data_io.base.errors import Faults, UserError, abridged
+from data_io.base.errors import Faults, UserError
 from data_io.base.splits import TRAIN
 from data_io.order import RUN_BYTES, Order
 from data_io.packing import cached, pack
@@ -73,7 +73,7 @@ class Rows(View):
         if not isinstance(self.row_format, Packing):
             return self.originals.names(indexes)
         rows = self.below.select([EXAMPLE_INDEXES]).examples(indexes)
-        return [abridged(self.originals.names(row[EXAMPLE_INDEXES])) for row in rows]
+        return [" + ".join(self.originals.names(row[EXAMPLE_INDEXES])) for row in rows]
 
     def labels(self) -> np.ndarray | None:
         return None if isinstance(self.row_format, Packing) else self.originals.labels()

@@ -1,4 +1,4 @@
-"""FlopCounts on boxes, each of which is (xmin, ymin, xmax, ymax)."""
+"""Arithmetic on boxes, each of which is (xmin, ymin, xmax, ymax)."""
 
 import numpy as np
 import tensorflow as tf

@@ -103,7 +103,9 @@ class LanguageModel(Task, DataPreferences, Starting, Reporting, Exporting):
     def build_model(self) -> NextTokenModel:
         backbone = Pretrained(self.pretrained).backbone()
         if set(backbone.input) != {"token_ids", "padding_mask"}:
-            raise UserError(f"'{self.pretrained}' is no decoder of text. Set PRETRAINED to one.")
+            raise UserError(
+                f"'{self.pretrained}' is not a causal language model. Change PRETRAINED."
+            )
         longest = getattr(backbone, "max_sequence_length", self.sequence_length)
         if self.sequence_length > longest:
             raise UserError(f"'{self.pretrained}' takes {longest:,} tokens. Lower SEQUENCE_LENGTH.")
@@ -125,12 +127,12 @@ class LanguageModel(Task, DataPreferences, Starting, Reporting, Exporting):
     def observe(self, targets: tf.Tensor, outputs: PerExample) -> PerExample:
         return {
             "total_loss": tf.reduce_sum(outputs["losses"] * targets, axis=1),
-            "tokens": tf.reduce_sum(tf.cast(targets, tf.int32), axis=1),
+            "tokens": tf.math.count_nonzero(targets, axis=1),
         }
 
     @without_the_model
     def summarize(self, observed: Observed, source: Source | None) -> Mapping[str, Any]:
-        tokens = int(observed["tokens"].sum(dtype=np.int64))
+        tokens = int(observed["tokens"].sum())
         return {**_perplexity(observed, np.ones(len(observed["tokens"]))), "tokens": tokens}
 
     def resummarizer(self, observed: Observed, source: Source | None) -> Resummarize:

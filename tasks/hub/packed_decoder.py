@@ -8,13 +8,14 @@ import tensorflow as tf
 
 
 class _Segments(keras.layers.Layer):
-    """From a row's segment ids: which tokens may see each other, and each token's position."""
+    """From a row's segment ids: which tokens each token may see, and its position."""
 
     def call(self, segment_ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        is_same = tf.cast(segment_ids[:, :, None] == segment_ids[:, None, :], tf.int32)
-        places = tf.range(tf.shape(segment_ids)[1])
-        is_earlier = tf.cast(places[None, :] < places[:, None], tf.int32)
-        return is_same, tf.reduce_sum(is_same * is_earlier, axis=2)
+        segment_ids = tf.cast(segment_ids, tf.int64)  # A GPU leaves int32 to the host.
+        is_same = segment_ids[:, :, None] == segment_ids[:, None, :]
+        places = tf.range(tf.shape(segment_ids, tf.int64)[1])
+        is_visible = is_same & (places[None, :] <= places[:, None])
+        return is_visible, tf.math.count_nonzero(is_visible, axis=2) - 1
 
 
 def for_packed_rows(backbone: keras.Model) -> keras.Model:

@@ -40,6 +40,9 @@ class _TextEncoder(TableEncoder):
             )
         return names
 
+    def describe_inputs(self) -> str:
+        return f"Inputs: {abridged(self.input_names())} (text)."
+
     def fit_inputs(self, source: Source, sample: Example) -> dict[str, Any]:
         names = self.input_names()
         if len(names) > 2 or any(self.schema.fields[name].dtype != "string" for name in names):
@@ -95,7 +98,7 @@ class TextClassification(Arrays):
             sequence_length=self.sequence_length,
         )
         names = self._encoder.input_names()
-        preprocess = in_a_graph(lambda *texts: preprocessor(texts), len(names))
+        preprocess = in_a_graph(lambda *texts: preprocessor(x=texts), len(names))
 
         def tokenize(rows: Example) -> Mapping[str, tf.RaggedTensor]:
             padded = preprocess(*(rows[name] for name in names))

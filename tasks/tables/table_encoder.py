@@ -61,7 +61,7 @@ class TableEncoder(Encoder):
         _refuse_clashing_names(list(kinds))
 
         sample = profile.sample_rows(source)
-        say(_describe_inputs(self.schema, input_names))
+        say(self.describe_inputs())
         outputs = {}
         for name, kind in kinds.items():
             if kind:
@@ -71,6 +71,10 @@ class TableEncoder(Encoder):
                 fitted = _fit_output(source, name, KINDS[kind_name], sample[name])
                 outputs[name] = {**fitted, "kind": kind_name}
         return {"inputs": self.fit_inputs(source, sample), "outputs": outputs}
+
+    def describe_inputs(self) -> str:
+        """Tells the user how each input is read."""
+        return _describe_inputs(self.schema, self.input_names())
 
     def fit_inputs(self, source: Source, sample: Example) -> dict[str, Any]:
         """Returns the statistics of the input columns, by name."""

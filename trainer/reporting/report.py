@@ -148,7 +148,7 @@ def _efficiency_cards(lines: Sequence[_Line], seconds: Mapping[Activity, float])
         if shares := [line["flops_utilization"] for line in lines if "flops_utilization" in line]:
             note = f"FLOP/s (median), {statistics.median(shares):.0%} of the devices' peak"
         rate = EngFormatter(places=1)(statistics.median(rates))
-        cards.append(_Card("FlopCounts", rate, note))
+        cards.append(_Card("Arithmetic", rate, note))
     if any(seconds.values()):
         cards.append(_Card("Goodput", f"{goodput(seconds):.0%}", "of the time went to kept steps"))
     return cards

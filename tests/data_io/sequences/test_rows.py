@@ -67,7 +67,7 @@ def test_packed_rows_hold_each_token_once_with_its_segment_and_position(tmp_path
         },
     ]
     assert packed.lengths.tolist() == [6, 5, 6, 3]
-    assert packed.names([2]) == [f"{tmp_path}/data.jsonl, line 4, {tmp_path}/data.jsonl, line 3"]
+    assert packed.names([2]) == [f"{tmp_path}/data.jsonl, line 4 + {tmp_path}/data.jsonl, line 3"]
 
 
 def test_the_rows_do_not_depend_on_how_the_work_is_cut(tmp_path, monkeypatch):
@@ -133,3 +133,10 @@ def test_buckets_only_rearrange_each_epoch_and_each_batch_fits_its_bucket(size, 
     assert (np.ptp(by_batch, axis=1) > 0).sum() <= 3 * 2 * (1 + size // 400)
     np.testing.assert_array_equal(order.indexes(positions[5::3]), indexes[5::3])
     assert orders.from_json(json.loads(json.dumps(orders.to_json(order)))) == order
+
+
+def test_the_order_of_buckets_is_the_one_that_runs_have_stored():
+    buckets = np.arange(10) % 2
+    order = Bucketed(10, 3, base=Order(10, 3), batch_size=2, bucket_lengths=(2, 4), buckets=buckets)
+    stored = [7, 3, 6, 9, 8, 2, 0, 4, 5, 1, 9, 1, 2, 7, 4, 6, 5, 3, 0, 8]
+    assert order.indexes(tf.range(20, dtype=tf.int64)).numpy().tolist() == stored

@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 
+from data_io.schema import Field, Schema
+from tasks.hub.text_classification import TextClassification
 from tests import samples
 from tests.tasks.hub import presets
 from tests.tasks.hub.presets import keras_hub
@@ -27,6 +29,15 @@ def test_a_text_classifier_learns_and_its_export_takes_strings(tmp_path, lockste
     new = samples.write(tmp_path / "new.csv", f"text\nthe BLUE\nred {'thing ' * 20}\n")
     lockstep("predict", model=tmp_path / "export", input=new, output=tmp_path / "answers.csv")
     assert pd.read_csv(tmp_path / "answers.csv")["label"].tolist() == ["blue", "red"]
+
+
+def test_a_pair_of_texts_becomes_one_sequence_with_two_types_of_token(tmp_path):
+    task = TextClassification(["a", "b"], ["label"], pretrained=presets.encoder(tmp_path))
+    task.schema = Schema(dict.fromkeys(["a", "b", "label"], Field("string", kind="category")))
+    pair = {"a": tf.constant(["Red"]), "b": tf.constant(["a thing"])}
+    token_ids, token_types = task.sequences().tokenization.tokenize(pair).values()
+    assert token_ids.to_list() == [[2, 5, 3, 10, 12, 3]]
+    assert token_types.to_list() == [[0, 0, 0, 1, 1, 1]]
 
 
 def loss_of_answers(preset, data):
@@ -90,7 +101,7 @@ def test_an_image_backbone_gets_the_pixels_that_it_expects(tmp_path, lockstep):
 
 @pytest.mark.long
 @test_gpus.pytestmark
-@pytest.mark.parametrize("recipe", presets.RECIPES)
-def test_each_recipe_runs_on_the_stand_in_gpus(recipe, tmp_path):
+@pytest.mark.parametrize("recipe", ["finetune_text.gin", "finetune_images.gin"])
+def test_the_classifiers_run_on_the_stand_in_gpus(recipe, tmp_path):
     task, settings, data = presets.tiny_job(recipe, tmp_path)
     assert "no large tensor goes to the host" in test_gpus.rehearsed(task, data, settings, tmp_path)

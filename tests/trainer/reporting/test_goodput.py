@@ -68,7 +68,7 @@ def test_a_real_run_accounts_for_its_time_and_the_report_shows_it(tmp_path):
     assert seconds[Activity.OTHER] >= 0.4
     assert {each for each in Activity if not seconds[each]} <= {Activity.REPEATED, Activity.INPUT}
     page = (tmp_path / "report.html").read_text()
-    assert all(text in page for text in ("Goodput", "FlopCounts", "steps done twice"))
+    assert all(text in page for text in ("Goodput", "Arithmetic", "steps done twice"))
 
 
 def test_a_users_file_of_the_same_name_is_left_alone(tmp_path):

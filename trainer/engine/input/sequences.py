@@ -19,6 +19,7 @@ from data_io.sequences.rows import Rows, open_rows
 from data_io.sources.joined import Joined
 from data_io.sources.source import Source
 from tasks.base import Task, row_format_of
+from trainer.cluster.placement import loop_device
 from trainer.model import tracing
 
 SourceT = TypeVar("SourceT", bound=Source | None)
@@ -100,7 +101,8 @@ class TrainingRows:
             return tf.constant(0)
 
         positions = strategy.experimental_local_results(batch.tags)[0]
-        bucket = tf.cast(self._bucketed.buckets_of_batches(positions[:1])[0], tf.int32)
+        with tf.device(loop_device(strategy) or "CPU:0"):
+            bucket = tf.cast(self._bucketed.buckets_of_batches(positions[:1])[0], tf.int32)
         tf.switch_case(bucket, [functools.partial(branch, spec) for spec in self._bucket_specs])
 
     def real_share(self, steps: range) -> float:

@@ -63,6 +63,8 @@ class Rehearsal:
         self.scratch = scratch
         self.task = self.new_task()
         self.sources = open_sources(self.task, data, None, settings)
+        if self.sources.train is not None:
+            self.task.schema = self.sources.train.schema
         self.settings = dataclasses.replace(
             with_adapter_optimization(self.task, settings),
             train_steps=sampling.total_steps(self.task, self.sources.train, settings),
