@@ -42,7 +42,7 @@ class LanguageModel(Task, DataPreferences, Starting, Reporting, Exporting):
     """Learns each token of a text from those before it. A prompt is read, and not learned.
 
     Attributes:
-        pretrained: A Hugging Face name or a folder, with a decoder such as GPT-2 or Llama.
+        pretrained: A Hugging Face name or a folder, with a decoder such as GPT-2 or Qwen.
         sequence_length: The number of tokens in a row.
         lora_rank: The rank of the adapters on attention's queries and values, which are then all
             that is trained. With 0, every weight is.

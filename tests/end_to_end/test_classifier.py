@@ -155,11 +155,9 @@ def test_the_report_shows_names_as_text_and_asks_for_nothing(run, lockstep, tmp_
     written = (run / "report.html").read_text()
     lockstep("report", model_dir=run)
     again = (run / "report.html").read_text()
-    # The run's clock went on while it wrote its own report.
-    times = r"<strong>\d+%</strong>of the time|<h2>Where the time went.*?</table>"
-    suspects = "<h2>Training examples most likely.*?(?=\n<details>)"
-    assert re.sub(f"{times}|{suspects}", "", again, flags=re.S) == re.sub(
-        times, "", written, flags=re.S
+    assert (
+        re.sub("<h2>Training examples most likely.*?(?=\n<details>)", "", again, flags=re.S)
+        == written
     )
     assert "&lt;b&gt;x" in written and "mislabelled" in again
     assert not re.search(r"<b>|<script|(src|href)=\"(?!data:)", again)

@@ -35,6 +35,7 @@ def rows_below(page, title):
     ]
 
 
+@pytest.mark.long
 def test_a_wrong_label_heads_the_list_of_suspects(runs, lockstep):
     lockstep("report", model_dir=runs / "<a>")
     name, why = rows_below(runs / "<a>" / "report.html", "likeliest of 45")[1]

@@ -4,6 +4,8 @@ import re
 import shlex
 import shutil
 
+import pytest
+
 from tests import samples
 
 SHORT = ["--gin_bindings=TRAIN_STEPS=2", "--gin_bindings=GLOBAL_BATCH_SIZE=2"]
@@ -28,6 +30,7 @@ def test_the_readmes_commands_make_what_it_promises(
     assert len(list((tmp_path / "drawn").iterdir())) == 2
 
 
+@pytest.mark.long
 def test_the_demo_learns_the_digits_and_says_what_to_try_next(tmp_path, lockstep):
     assert "What to try next" in lockstep("demo", model_dir=tmp_path).out
     assert samples.logged(tmp_path, "validation")[-1]["accuracy"] > 0.95

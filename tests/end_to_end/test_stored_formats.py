@@ -89,7 +89,7 @@ def test_a_run_on_packed_data_scores_the_same_and_resumes_as_it_would_have(
 
 @pytest.mark.parametrize(
     "fixture",
-    stored("*/*/expected.json", "release-1/odd_folders", "release-1/odd_voc", "release-2/table"),
+    stored("*/*/expected.json", "release-1/odd_folders", "release-2/table"),
 )
 def test_a_run_on_loose_data_scores_the_same_and_resumes_as_it_would_have(
     fixture, tmp_path, lockstep

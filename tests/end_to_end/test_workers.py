@@ -28,6 +28,7 @@ def test_a_lost_peer_ends_the_other_worker_with_the_fix(tmp_path):
     assert "Traceback" not in printed[1]
 
 
+@pytest.mark.long
 def test_an_own_input_that_is_killed_ends_as_an_unbroken_run(tmp_path):
     (files := tmp_path / "files").mkdir()
     table = np.column_stack([two_workers.DATA["x"], two_workers.DATA["y"]])

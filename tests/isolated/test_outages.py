@@ -124,6 +124,7 @@ def test_an_outage_of_the_data_names_the_shard(bucket, train, lockstep):
     assert f"failed at {bucket.url}/data/train-00000.tfrecord: HTTP response code 503" in message
 
 
+@pytest.mark.long
 def test_an_export_that_an_outage_cut_short_can_be_made_again(bucket, train, lockstep, tmp_path):
     lockstep("train", **train("run", 4))
     export = {"model_dir": f"{bucket.url}/run", "output": f"{bucket.url}/model"}

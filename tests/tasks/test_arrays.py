@@ -64,6 +64,7 @@ def test_every_kind_of_output_is_learnt_and_answered_in_the_users_units(tmp_path
         )
 
 
+@pytest.mark.long
 def test_loss_weights_and_sample_weights_scale_the_loss(tmp_path, lockstep):
     data = samples.save_arrays(tmp_path / "data", samples.planted(50) | {"w": np.full(50, 3)})
     still = {"LEARNING_RATE": 0, "TRAIN_STEPS": 1}

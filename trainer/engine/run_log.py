@@ -40,6 +40,9 @@ class RunLog:
     def flush(self) -> None:
         """Writes all that has been logged, or raises."""
 
+    def stop_clock(self) -> None:
+        """Stores the times for the last time, so that a report shows them as they stay."""
+
     def try_flush(self) -> None:
         """Like `flush`, but if the storage fails, keeps the lines for the next try."""
 

@@ -122,23 +122,26 @@ class Trainer(orbit.StandardTrainer):
         with self._clock.watched(has_deadline=not may_skip_for_hours):
             yield
 
-    def train_step(self, iterator: Any) -> None:
-        """Trains on one global batch. `steps.train_step` is what each replica does."""
-        next_batch = functools.partial(self._clock.next_batch, iterator)
-        if self._rows and self._rows.has_buckets:
-            self._rows.train_in_its_bucket(self._strategy, next_batch(), self._train_on_one_batch)
-        elif self._state.network.reuses_batches:
-            self._train_on_one_batch(next_batch())
-        else:
-            self._train_on_batches(next_batch)
+    def train_step(self, iterator: Any, whole_batch: Batch | None = None) -> None:
+        """Trains on one global batch. `steps.train_step` is what each replica does.
 
-    def _train_on_one_batch(self, batch: Batch) -> None:
-        """The batch has all of each replica's examples of this step."""
-        self._train_on_batches(lambda: batch)
+        `whole_batch` has all of each replica's examples of this step, if they are read already.
+        """
+        network = self._state.network
+        if whole_batch is None and self._rows and self._rows.has_buckets:
+            train_on = functools.partial(Trainer.train_step, self, iterator)
+            self._rows.train_in_its_bucket(
+                self._strategy, self._clock.next_batch(iterator), train_on
+            )
+            return
+        if whole_batch is None and network.reuses_batches:
+            whole_batch = self._clock.next_batch(iterator)
 
-    def _train_on_batches(self, next_batch: Callable[[], Batch]) -> None:
+        def next_batch() -> Batch:
+            return whole_batch or self._clock.next_batch(iterator)
+
         results = []
-        for objectives in self._state.network.update_groups:
+        for objectives in network.update_groups:
             gradient_call = self._microbatches.prepare_gradient_call(objectives, next_batch)
             replica_step = self._replica_step(objectives, gradient_call)
             per_replica = self._strategy.run(replica_step, gradient_call.args)

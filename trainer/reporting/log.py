@@ -82,6 +82,7 @@ class ChiefLog(RunLog):
         kept_seconds = loops[-1].get("training_seconds", 0.0) if loops else 0.0
         self._stopwatch = Stopwatch(model_dir, started_at, kept_seconds)
         self._is_first_loop = True
+        self._is_clock_stopped = False
         self._tensorboard_folder = os.path.join(model_dir, "tensorboard")
         self._event_files = {split: self._new_event_file(split) for split in (TRAIN, VALIDATION)}
         self._display = ProgressDisplay(start, total_steps)
@@ -148,6 +149,10 @@ class ChiefLog(RunLog):
         self._store_times()
         files.sync(self._metrics_file.path)
 
+    def stop_clock(self) -> None:
+        self._store_times()
+        self._is_clock_stopped = True
+
     def try_flush(self) -> None:
         """Like `flush`, but a failure gives only a notice."""
         self._tolerating_failure(self.flush)
@@ -185,7 +190,8 @@ class ChiefLog(RunLog):
 
     def _store_times(self) -> None:
         with self._write_lock:
-            time_spent.save(self._model_dir, self._stopwatch.seconds())
+            if not self._is_clock_stopped:
+                time_spent.save(self._model_dir, self._stopwatch.seconds())
 
     def _store_times_until_closed(self) -> None:
         """After a kill, this is what shows how long the start had lasted."""

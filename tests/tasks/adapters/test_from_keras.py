@@ -112,6 +112,7 @@ def test_a_step_of_its_own_is_what_trains_it_on_any_topology(library):
 
 
 @EITHER
+@pytest.mark.long
 def test_figures_keep_their_names_whatever_the_process_built_before(library, tmp_path):
     def build():
         x = library.Input([2])

@@ -89,6 +89,7 @@ class OwnDetector(tasks.Task):
         return {"boxes": ones[..., None] * BOX, "labels": tf.cast(ones, tf.int32), "scores": ones}
 
 
+@pytest.mark.long
 def test_a_users_detector_trains_on_records_and_its_numbered_labels_are_written(tmp_path, lockstep):
     rows = [boxed(1, "ant"), boxed(2, "bee"), boxed(1, "ant", (0.5, 0.2, 0.5, 0.8))] * 2
     build(tmp_path, "photos/a.png", {"data/train.record": rows, "data/val.record": rows})

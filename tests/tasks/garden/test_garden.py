@@ -124,6 +124,7 @@ def own_paths(data):
     return {f"task.{x}_data.input_path": f"{data}/{x}*" for x in ("train", "validation")}
 
 
+@pytest.mark.long
 def test_its_own_paths_serve_and_padding_counts_for_nothing(tmp_path, lockstep):
     data, run = gardens.write_data(BERT, tmp_path / "data"), tmp_path / "run"
     overrides = (

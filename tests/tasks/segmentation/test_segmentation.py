@@ -120,6 +120,7 @@ def test_it_learns_and_its_masks_have_the_scores_of_its_evaluation(marked, tmp_p
     assert "Choose another --masks" in refused.err
 
 
+@pytest.mark.long
 def test_a_run_on_images_of_several_tiles_is_exported(tmp_path):
     image = np.random.default_rng(0).integers(0, 256, (12, 40, 40, 3), np.uint8)
     data = {"image": image, "mask": (image[..., 0] > 200).astype(np.uint8)}

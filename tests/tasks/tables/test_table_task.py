@@ -133,6 +133,7 @@ def test_scores_are_of_the_rows_that_have_each_target_and_stand_beside_a_baselin
     assert "Always the mean of training" in (trained / "run" / "report.html").read_text()
 
 
+@pytest.mark.long
 def test_packed_and_in_microbatches_on_replicas_it_is_the_same_run(table, tmp_path, lockstep):
     samples.orders(40, seed=3).to_csv(other := tmp_path / "other.csv", index=False)
     lockstep("pack", input=table, output=tmp_path / "packed", holdout=0)
@@ -158,6 +159,7 @@ def test_a_group_stays_in_one_split_and_is_no_input():
     assert task.identity()["INPUTS"] == ["box", "day", "town", "urgent", "weight", "y2"]
 
 
+@pytest.mark.long
 def test_a_photo_and_a_measurement_are_used_together(tmp_path, lockstep):
     rows = [(f"{n}.png", n % 2, n // 2 % 2) for n in range(80)]
     for seed, (name, channel, _) in enumerate(rows):

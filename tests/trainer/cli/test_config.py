@@ -25,6 +25,7 @@ MACROS = {
 def test_every_recipe_honours_the_macros(recipe):
     bindings = [f"{macro}={value!r}" for macro, (_, value) in MACROS.items()]
     own = {"arrays.gin": [], "garden.gin": ["EXPERIMENT='resnet_imagenet'"]}
+    own |= {"finetune_text.gin": [], "language_model.gin": []}
     parsed = config.parse(
         [recipe], [*bindings, "LEARNING_RATE=0.5", *own.get(recipe, ["IMAGE_SIZE=64"])]
     )

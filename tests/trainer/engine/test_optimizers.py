@@ -99,6 +99,7 @@ def test_an_optimizer_trains_a_model_of_the_other_keras_in_float16(library, opti
     np.testing.assert_allclose(after("float16"), after("float32"), atol=2e-3)
 
 
+@pytest.mark.long
 def test_gin_names_any_optimizer_and_its_run_resumes_from_its_own_config(
     lockstep, arrays, tmp_path
 ):

@@ -265,6 +265,7 @@ def test_a_virtual_batch_is_shared_only_by_a_number_of_replicas_that_divides_it(
     ]
 
 
+@pytest.mark.long
 def test_a_run_keeps_its_virtual_batch(tmp_path, capsys):
     jobs.train(tmp_path, dataclasses.replace(SETTINGS, train_steps=1))
     with pytest.raises(UserError, match="This run has VIRTUAL_BATCH_SIZE = 4"):

@@ -240,6 +240,7 @@ def _conclude(folder: str, assembly: Assembly, loop: Loop, run: RunRecord) -> Ou
     cluster = assembly.cluster
     store = Checkpoints(folder)
     loop.log.flush()
+    loop.log.stop_clock()
     cluster.barrier()  # After it, the chief has saved.
 
     progress = resume.with_sound_best(folder, loop.progress, run.history)

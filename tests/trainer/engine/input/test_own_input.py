@@ -40,6 +40,7 @@ class Wrapping(Regress):
         return self._wrap(super().input_fn(context, plan), plan)
 
 
+@pytest.mark.long
 def test_passing_the_standard_input_on_changes_nothing(tmp_path, capsys):
     task = Wrapping(lambda dataset, plan: dataset)
     trainer.train(task, DATA, tmp_path / "wrapped", SETTINGS)
@@ -86,6 +87,7 @@ def test_a_wrapper_that_drops_training_examples_resumes_exactly(tmp_path):
     assert_resumes_exactly(Wrapping(wrap), tmp_path)
 
 
+@pytest.mark.long
 def test_a_wrapper_that_draws_random_numbers_resumes_exactly(tmp_path):
     def mix(batch):
         share = tf.random.uniform([])

@@ -56,7 +56,7 @@ def assembled(task, cluster, stored_run=None, **settings):
 
 
 @pytest.mark.parametrize(
-    "name", samples.only_quick(recipes.RECIPES, "arrays.gin", "classify_small.gin", "detect.gin")
+    "name", samples.only_quick(recipes.RECIPES, "arrays.gin", "classify_small.gin")
 )
 def test_every_recipe_trains_and_evaluates_with_no_large_tensor_on_the_host(
     name, request, tmp_path
@@ -123,6 +123,7 @@ def test_a_batch_that_the_gpus_cannot_share_fails_the_check(tmp_path):
         rehearsed(Regress(), DATA, trainer.Settings(5, global_batch_size=33), tmp_path)
 
 
+@pytest.mark.long
 def test_weights_of_two_types_are_summed_in_several_packs(tmp_path):
     wide = [lambda: keras.layers.Dense(600)] * 4
     task = with_layers(lambda: keras.layers.Dense(4, dtype="float64"), *wide)
@@ -216,6 +217,7 @@ class Recurrent(Regress):
         return keras.Sequential([keras.Input([3]), *layers])
 
 
+@pytest.mark.long
 def test_an_lstm_that_is_exported_beside_a_gpu_is_served_on_a_cpu(tmp_path, monkeypatch):
     trainer.train(Recurrent(), DATA, tmp_path / "run", trainer.Settings(1))
     real_devices = tf.config.list_logical_devices

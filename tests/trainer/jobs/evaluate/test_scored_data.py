@@ -100,6 +100,7 @@ def test_copies_of_training_rows_are_not_scored_wherever_the_data_moves(tmp_path
     assert scored(run, data=moved, split="test")[:3] == (100, 0, test)
 
 
+@pytest.mark.long
 def test_groups_that_were_found_hold_through_a_resume_and_a_move(tmp_path, lockstep):
     rows, run = samples.orders(40), tmp_path / "run"
     rows = rows.assign(kind="é", patient=range(100, 140)).loc[rows.index.repeat(4)]

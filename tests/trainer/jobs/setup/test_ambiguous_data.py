@@ -2,11 +2,14 @@
 
 import shutil
 
+import pytest
+
 from data_io.hints import accepting_ambiguity
 from tests import samples
 from tests.layouts import build
 
 
+@pytest.mark.long
 def test_a_stored_run_evaluates_and_resumes_on_data_that_is_now_doubted(tmp_path, lockstep):
     names, run = [f"{n}.png" for n in range(24)], tmp_path / "run"
     rows = "".join(f"{name},{'01l'[n % 3]}\n" for n, name in enumerate(names))
