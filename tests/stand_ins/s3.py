@@ -14,6 +14,7 @@ import threading
 import time
 from unittest import mock
 
+from data_io.storage import s3
 from tests.stand_ins import network
 from trainer.cluster.launcher import free_ports
 
@@ -87,6 +88,7 @@ def serving(root):
         **dict.fromkeys(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"], _KEY),
         **dict.fromkeys(["MINIO_ROOT_USER", "MINIO_ROOT_PASSWORD"], _KEY),
     }
+    s3._client.cache_clear()  # It may still be connected to an earlier server of this process.
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with (
         mock.patch.dict(os.environ, environment, clear=True),
