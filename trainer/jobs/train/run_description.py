@@ -31,8 +31,6 @@ from trainer.store.record import RunRecord
 
 def job_identity(task: Task, sources: Sources, settings: Settings) -> dict[str, Any]:
     """What a resume may not change, as far as that is known before the model is built."""
-    if sources.train is not None:
-        task.schema = sources.train.schema
     optimizer = _describe_optimizers(settings)
     return {
         **model_info.task_identity(task),
