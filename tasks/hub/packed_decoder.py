@@ -8,14 +8,17 @@ import tensorflow as tf
 
 
 class _Segments(keras.layers.Layer):
-    """From a row's segment ids: which tokens each token may see, and its position."""
+    """From a row's segment ids: which tokens share a segment, and each token's position."""
 
     def call(self, segment_ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        segment_ids = tf.cast(segment_ids, tf.int64)  # A GPU leaves int32 to the host.
-        is_same = segment_ids[:, :, None] == segment_ids[:, None, :]
+        # KerasHub adds the causal mask in int32, which TensorFlow computes on the host. With no
+        # bool on the way, this mask is made there too, and need not come back from a GPU.
+        differences = tf.abs(segment_ids[:, :, None] - segment_ids[:, None, :])
+        is_same_segment = 1 - tf.minimum(differences, 1)
+
         places = tf.range(tf.shape(segment_ids, tf.int64)[1])
-        is_visible = is_same & (places[None, :] <= places[:, None])
-        return is_visible, tf.math.count_nonzero(is_visible, axis=2) - 1
+        is_earlier = tf.cast(places[None, :] < places[:, None], tf.int64)
+        return is_same_segment, tf.reduce_sum(tf.cast(is_same_segment, tf.int64) * is_earlier, 2)
 
 
 def for_packed_rows(backbone: keras.Model) -> keras.Model:

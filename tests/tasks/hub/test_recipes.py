@@ -101,7 +101,7 @@ def test_an_image_backbone_gets_the_pixels_that_it_expects(tmp_path, lockstep):
 
 @pytest.mark.long
 @test_gpus.pytestmark
-@pytest.mark.parametrize("recipe", ["finetune_text.gin", "finetune_images.gin"])
-def test_the_classifiers_run_on_the_stand_in_gpus(recipe, tmp_path):
+@pytest.mark.parametrize("recipe", presets.RECIPES)
+def test_the_recipes_run_on_the_stand_in_gpus(recipe, tmp_path):
     task, settings, data = presets.tiny_job(recipe, tmp_path)
     assert "no large tensor goes to the host" in test_gpus.rehearsed(task, data, settings, tmp_path)

@@ -153,3 +153,18 @@ def test_a_model_that_looks_beyond_its_example_is_refused(tmp_path, row_format, 
     data, _ = write_data(tmp_path, [5, 2, 6])
     with pytest.raises(trainer.UserError, match=message):
         trainer.train(Tagger(row_format, ignored), data, tmp_path / "run", settings(1, 2))
+
+
+def test_a_model_that_the_trial_cannot_clear_is_refused(tmp_path):
+    class Noisy(Tagger):
+        def losses(self, targets, outputs):
+            return super().losses(targets, outputs + tf.random.normal(outputs.shape))
+
+    class Weightless(Tagger):
+        def losses(self, targets, outputs):
+            return super().losses((targets[0], tf.zeros_like(targets[1])), outputs)
+
+    data, _ = write_data(tmp_path, [5, 2, 6, 1])
+    for task, cause in ((Noisy, "is random in inference"), (Weightless, "gave 0 for rows")):
+        with pytest.raises(trainer.UserError, match=cause):
+            trainer.train(task(tasks.Packing(LENGTH)), data, tmp_path / "run", settings(1, 2))

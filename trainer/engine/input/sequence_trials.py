@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from data_io.base.console import say
 from data_io.base.errors import UserError
 from data_io.order import example_seeds
 from data_io.pipeline import Batch
@@ -20,7 +19,7 @@ from trainer.internals import keras_layers
 from trainer.model.network import Network
 from trainer.model.scores import WeightedSum, score_batch
 
-_ROWS_TRIED = 32
+_ROWS_TRIED = 256
 _CPU_TOLERANCE = 2e-5  # Relative to the loss.
 _OTHER_TOLERANCE = 2e-2  # Accelerators shorten the products of float32 too.
 # From a batch to each row's sum over its tokens, for each loss term or metric by name.
@@ -28,45 +27,55 @@ _Score = Callable[[Batch], dict[str, np.ndarray]]
 
 
 def require_unchanged_loss(task: Task, network: Network, rows: Source, cluster: Cluster) -> None:
-    """Raises UserError if an example's loss depends on its neighbours in a row, or on padding."""
+    """Raises UserError unless an example's loss ignores its neighbours in a row, and padding."""
     row_format = row_format_of(task)
     assert row_format
+    if random_ops := network.inference_facts.random_ops:
+        raise UserError(
+            f"{type(task).__name__}'s model is random in inference ({random_ops[0].name}), so no "
+            "trial can show that it leaves out padding and a row's other examples. Draw random "
+            "numbers only if `training` is true."
+        )
     is_exact = cluster.device == "CPU" and network.precision == "float32"
     tolerance = _CPU_TOLERANCE if is_exact else _OTHER_TOLERANCE
     is_packed = isinstance(row_format, Packing)
     score = _scorer(task, network, cluster, with_metrics=not is_packed)
     try_rows = _try_packed_rows if is_packed else _try_padded_rows
-    # A model that is random in inference gives each row another loss anyway.
-    if network.inference_facts.random_ops or not try_rows(task, row_format, rows, score, tolerance):
-        say("No trial could show that the model leaves out padding and a row's other examples.")
+    try_rows(task, row_format, rows, score, tolerance)
 
 
 def _try_packed_rows(
     task: Task, row_format: RowFormat, rows: Source, score: _Score, tolerance: float
-) -> bool:
-    """Cuts a row into two examples. Returns whether the second had a loss, as a prompt has not."""
+) -> None:
+    """Cuts a row that has a loss into two examples, and scores them in each order and apart."""
     for row in rows.examples(np.unique(np.linspace(0, len(rows) - 1, _ROWS_TRIED, dtype=int))):
         length = np.count_nonzero(row[SEGMENT_IDS])
         first, second = range(length // 2), range(length // 2, length)
         if not first:
             continue
-        batch = _batch_of(task, row_format, row, [[first, second], [first], [second]])
-        together, *apart = sum(score(batch).values(), np.zeros(3))
-        if abs(together - sum(apart)) > tolerance * np.abs(apart).sum():
-            raise UserError(
-                f"Two examples in one row have the loss {together:.6g}, and {sum(apart):.6g} "
-                f"apart. {type(task).__name__}'s model must attend only within the same "
-                "`segment_ids`, and take its `positions` from the row. Its losses must be "
-                "tasks.Weighted, with no weight for padding."
-            )
-        if apart[1]:
-            return True
-    return False
+        arrangements = [[first, second], [second, first], [first], [second]]
+        batch = _batch_of(task, row_format, row, arrangements)
+        together, apart = np.split(sum(score(batch).values(), np.zeros(len(arrangements))), 2)
+        for loss in together:
+            if abs(loss - apart.sum()) > tolerance * np.abs(apart).sum():
+                raise UserError(
+                    f"Two examples in one row have the loss {loss:.6g}, and {apart.sum():.6g} "
+                    f"apart. {type(task).__name__}'s model must attend only within the same "
+                    "`segment_ids`, and take its `positions` from the row. Its losses must be "
+                    "tasks.Weighted, with no weight for padding."
+                )
+        if apart.any():
+            return
+    raise UserError(
+        f"{type(task).__name__}.losses gave 0 for rows from all over the training data, so no "
+        "trial can show that the model keeps a row's examples apart. Check the loss's weights, "
+        "and leave out the examples that have nothing to learn."
+    )
 
 
 def _try_padded_rows(
     task: Task, row_format: RowFormat, rows: Source, score: _Score, tolerance: float
-) -> bool:
+) -> None:
     """Scores an example of the median length with its padding and without."""
     lengths = sequences.row_lengths(rows)
     index = int(np.argpartition(lengths, len(lengths) // 2)[len(lengths) // 2])
@@ -82,7 +91,6 @@ def _try_padded_rows(
                 f"{bare[name][0]:.6g} without. {type(task).__name__}'s model, losses and metrics "
                 "must leave out the tokens whose `segment_ids` are 0."
             )
-    return True
 
 
 def _batch_of(
