@@ -42,7 +42,7 @@ test-oldest: $(READY)
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(OLDEST)
 	grep -oE '"[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' > $(OLDEST)/oldest.txt
 	$(BIN)/uv pip install --quiet --python $(OLDEST)/bin/python --compile-bytecode \
-		--constraint $(OLDEST)/oldest.txt -e '.[dev,onnx,s3,tflite]'
+		--constraint $(OLDEST)/oldest.txt -e '.[dev,mlflow,onnx,s3,tflite]'
 	$(subst $(BIN),$(OLDEST)/bin,$(PYTEST)) -m "not long" --ignore=tests/isolated $(TESTS)
 
 # It needs clang, with libFuzzer and the sanitizers.
@@ -67,5 +67,5 @@ api-reference: $(READY)
 	$(BIN)/python docs/make_api_reference.py
 
 pins: $(READY)
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --extra dev --extra hub --extra onnx --extra s3 --extra tflite \
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --extra dev --extra hub --extra mlflow --extra onnx --extra s3 --extra tflite \
 		--no-header --no-annotate pyproject.toml -o requirements.txt

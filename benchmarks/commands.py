@@ -218,14 +218,13 @@ def _predict(predictor: Predictor, data: Path) -> None:
         model=predictor,
         cluster=strategy.single_replica(),
         input=str(data),
-        output=f"{data}.predictions.csv",
         split=None,
         all_outputs=False,
-        draw=None,
         options=DataOptions(),
     )
-    job.run()
-    os.remove(job.output)
+    output = f"{data}.predictions.csv"
+    job.write(output)
+    os.remove(output)
 
 
 def _empty_cache() -> None:

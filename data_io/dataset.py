@@ -168,15 +168,7 @@ def open_with_account(
     caller_reports_faults = faults is not None
     faults = faults or options.faults()
     hints = hints or options.hints()
-    if is_dataframe(data):
-        account = open_dataframe(data, faults, hints)
-    elif isinstance(data, str | os.PathLike):
-        account = open_path(os.fspath(data), options.fields, faults, hints)
-    else:
-        raise UserError(
-            f"The data is a {type(data).__name__}. Give a path, a DataFrame or a dict of arrays, "
-            "or give tf.data.Datasets for both training and evaluation."
-        )
+    account = _open_path_or_frame(data, options, faults, hints)
     content = account.contents
     splits = image_cache.open_listing(content, faults) if isinstance(content, Listing) else content
     sources = {name: source for name, source in splits.items() if _known_length(source) != 0}
@@ -189,6 +181,33 @@ def open_with_account(
             if reason := with_defaults(source, Packable).needs_packing:
                 raise UserError(f"{reason}. Run `lockstep pack` on it, and use the result.")
     return groups.attach_groups(sources, hints), account
+
+
+def open_unpacked(
+    data: Data, options: DataOptions, faults: Faults, hints: Hints
+) -> dict[str, Source] | Listing:
+    """Returns a source for each split, or a listing of loose images, without any checks."""
+    if isinstance(data, Mapping):
+        return {TRAIN: ArraySource.from_memory(data)}
+    return _open_path_or_frame(data, options, faults, hints).contents
+
+
+def describe(data: Data) -> str:
+    """Returns what a message calls the data."""
+    if isinstance(data, str | os.PathLike):
+        return os.fspath(data)
+    return "The dict of arrays" if isinstance(data, Mapping) else "The DataFrame"
+
+
+def _open_path_or_frame(data: Data, options: DataOptions, faults: Faults, hints: Hints) -> Account:
+    if is_dataframe(data):
+        return open_dataframe(data, faults, hints)
+    if isinstance(data, str | os.PathLike):
+        return open_path(os.fspath(data), options.fields, faults, hints)
+    raise UserError(
+        f"The data is a {type(data).__name__}. Give a path, a DataFrame or a dict of arrays, "
+        "or give tf.data.Datasets for both training and evaluation."
+    )
 
 
 def _known_length(source: Source) -> int | None:

@@ -32,7 +32,7 @@ _FILES_PER_BATCH = 32
 
 
 def open_inputs(
-    path: str,
+    data: dataset.Data,
     split: str | None,
     specs: Mapping[str, tf.TensorSpec],
     options: dataset.DataOptions,
@@ -44,7 +44,7 @@ def open_inputs(
     """Opens the data that a model is to predict on.
 
     Args:
-        path: Images, or any data that `--data` takes.
+        data: Images, or any data that `--data` takes.
         split: The split to read, or None for all.
         specs: The model's inputs, by name.
         options: How to read the data.
@@ -58,14 +58,16 @@ def open_inputs(
     """
     takes_images = _takes_images(specs)
     hints = dataclasses.replace(options.hints(), is_other_data=True, masks=False)
-    image_paths = _loose_images(path, faults, hints) if takes_images and split is None else []
+    path = dataset.describe(data)
+    may_be_loose_images = takes_images and split is None and isinstance(data, str | os.PathLike)
+    image_paths = _loose_images(path, faults, hints) if may_be_loose_images else []
     if image_paths:
         say(f"Reading {path} as images without labels: {len(image_paths):,}.")
     else:
         # To skip bad records, indexing decodes every image. That is too slow to do unasked.
         indexing_faults = faults if options.skip_bad else Faults()
         with accepting_ambiguity():
-            content = discover.discover(path, options.fields, indexing_faults, hints)
+            content = dataset.open_unpacked(data, options, indexing_faults, hints)
         if not isinstance(content, Listing):
             return [
                 source_part(source, specs, faults, pixel_range, id_prefix)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
-from data_io import dataset, discover
+from data_io import dataset
 from data_io.base.errors import Faults, UserError, abridged
 from data_io.base.optional import with_defaults
 from data_io.formats.listing import Listing
@@ -18,7 +18,7 @@ from data_io.unlabelled import sources_by_id_prefix
 
 
 def open_table(
-    path: str,
+    data: dataset.Data,
     split: str | None,
     specs: Mapping[str, tf.TensorSpec],
     options: dataset.DataOptions,
@@ -28,7 +28,7 @@ def open_table(
     """Opens the table that a model is to predict on.
 
     Args:
-        path: The table.
+        data: The table.
         split: The split to read, or None for all.
         specs: The model's inputs, by the name of their column.
         options: How to read the table.
@@ -44,11 +44,12 @@ def open_table(
     hints = dataset.hints_for_other_data(options.hints(), trained)
     hints = dataclasses.replace(hints, tabular=True)
     reading_faults = faults if options.skip_bad else Faults()
-    splits = discover.discover(path, options.fields, reading_faults, hints)
+    splits = dataset.open_unpacked(data, options, reading_faults, hints)
+    path = dataset.describe(data)
     if isinstance(splits, Listing) or not all(source.schema.is_table for source in splits.values()):
         raise UserError(
             f"{path} is not a table, and the model takes the columns {abridged(specs)}. Give a "
-            "CSV or a Parquet file."
+            "CSV or a Parquet file, or in Python a DataFrame."
         )
     sources = sources_by_id_prefix(splits, split)
     for source in sources.values():

@@ -29,7 +29,10 @@ is a dict of NumPy arrays with a row for each example of a split. `Example` is a
 # For each section, the modules that users import from, and the names that they import.
 SECTIONS = {
     "Running a job": {
-        "trainer": "train Outcome evaluate load export check Hardware connect",
+        "trainer": "train Outcome evaluate load export predict history check Hardware connect",
+    },
+    "Going back to a step": {
+        "trainer": "replay Replay ReplayedExample branch",
     },
     "Settings": {
         "trainer": "Settings Optimization Group DataOptions RecordFields InputOptions",
@@ -53,7 +56,7 @@ SECTIONS = {
         "tasks.exhibits": "Table Gallery Scatter Answers",
     },
     "Hooks": {
-        "trainer": "Event After ReduceOnPlateau",
+        "trainer": "Event After ReduceOnPlateau MLflow",
     },
     "Testing": {
         "trainer.testing": (
@@ -69,6 +72,10 @@ SECTIONS = {
         "data_io.images.rendering": "render render_with_mask Look",
         "tasks.transforms": "whole",
     },
+    "Detection": {
+        "tasks.detection.scoring": "average_precision",
+        "data_io.images.drawing": "draw_boxes",
+    },
     "Errors": {
         "trainer": "UserError StorageError",
     },
@@ -79,8 +86,8 @@ SECTIONS = {
 PUBLIC_MEMBERS = {
     "Answers": "png_output facts row lines draw watched",
     "Event": (
-        "kind step figures state model log log_image learning_rate scale_learning_rate "
-        "set_learning_rate stop"
+        "kind step figures state error model_dir run_id config lines checkpoint model log "
+        "log_image learning_rate scale_learning_rate set_learning_rate stop"
     ),
     "Field": "dtype shape",
     "Garden": "settings",

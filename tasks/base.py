@@ -175,6 +175,9 @@ class Task(abc.ABC):
     def losses(self, targets: Any, outputs: Any) -> PerExample:
         """Computes the terms of the loss, in training and in evaluation. Their sum is minimised.
 
+        To get the model's input too, as a teacher needs, add a third parameter called `features`.
+        `metrics` may do the same.
+
         Args:
             targets: A batch of the targets from `preprocess`.
             outputs: The model's outputs for that batch.

@@ -7,6 +7,7 @@ import pytest
 
 from tests.stand_ins import bucket, network
 
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 if network.is_isolated():
     os.environ.update(bucket.IMPATIENT)
 

@@ -21,9 +21,10 @@ LAYERS = {
         "store",
         "model",
         "cluster",
-        "errors internals metric_values monitor rules settings",
+        "errors internals metric_values monitor rules settings validation_sets",
     ],
     "trainer.jobs": [
+        "rewind",
         "check diagnose",
         "train predict",
         "export inspection",

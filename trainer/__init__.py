@@ -23,14 +23,19 @@ if TYPE_CHECKING:
     from data_io.sources.options import InputOptions
     from data_io.sources.tfrecord.schemas import RecordFields
     from trainer.cluster.strategy import Hardware, connect
-    from trainer.engine.hooks.calls import After, Event
+    from trainer.engine.hooks.events import After, Event
     from trainer.engine.hooks.plateau import ReduceOnPlateau
     from trainer.jobs.check.checks import check
     from trainer.jobs.evaluate.evaluation import evaluate
     from trainer.jobs.evaluate.loading import load
     from trainer.jobs.export.exporting import export
+    from trainer.jobs.predict.dataframe import predict
+    from trainer.jobs.rewind.branching import branch
+    from trainer.jobs.rewind.replaying import Replay, ReplayedExample, replay
     from trainer.jobs.train.outcome import Outcome
     from trainer.jobs.train.training import train
+    from trainer.reporting.dataframe import history
+    from trainer.reporting.mlflow_hook import MLflow
     from trainer.settings import Group, Optimization, Settings
 
 __all__ = [
@@ -40,40 +45,54 @@ __all__ = [
     "Group",
     "Hardware",
     "InputOptions",
+    "MLflow",
     "Optimization",
     "Outcome",
     "RecordFields",
     "ReduceOnPlateau",
+    "Replay",
+    "ReplayedExample",
     "Settings",
     "StorageError",
     "UserError",
+    "branch",
     "check",
     "connect",
     "evaluate",
     "export",
+    "history",
     "load",
+    "predict",
+    "replay",
     "train",
 ]
 
 _HOMES = {
-    "After": "trainer.engine.hooks.calls",
+    "After": "trainer.engine.hooks.events",
     "DataOptions": "data_io.dataset",
-    "Event": "trainer.engine.hooks.calls",
+    "Event": "trainer.engine.hooks.events",
     "Group": "trainer.settings",
     "Hardware": "trainer.cluster.strategy",
     "InputOptions": "data_io.sources.options",
+    "MLflow": "trainer.reporting.mlflow_hook",
     "Optimization": "trainer.settings",
     "Outcome": "trainer.jobs.train.outcome",
-    "ReduceOnPlateau": "trainer.engine.hooks.plateau",
     "RecordFields": "data_io.sources.tfrecord.schemas",
+    "ReduceOnPlateau": "trainer.engine.hooks.plateau",
+    "Replay": "trainer.jobs.rewind.replaying",
+    "ReplayedExample": "trainer.jobs.rewind.replaying",
     "Settings": "trainer.settings",
     "StorageError": "data_io.base.errors",
     "UserError": "data_io.base.errors",
+    "branch": "trainer.jobs.rewind.branching",
     "check": "trainer.jobs.check.checks",
     "connect": "trainer.cluster.strategy",
     "evaluate": "trainer.jobs.evaluate.evaluation",
     "export": "trainer.jobs.export.exporting",
+    "history": "trainer.reporting.dataframe",
     "load": "trainer.jobs.evaluate.loading",
+    "predict": "trainer.jobs.predict.dataframe",
+    "replay": "trainer.jobs.rewind.replaying",
     "train": "trainer.jobs.train.training",
 }
 

@@ -169,9 +169,10 @@ class Settings:
         checkpoint_seconds: Also saves once this long has passed since the last checkpoint.
         keep_checkpoints: How many of the newest to keep, beside the best. None is as many as the
             run kept before, or else 3.
+        keep_every: Saves at each multiple of this step, and never deletes those checkpoints.
         eval_every: The steps between evaluations. The last step is always evaluated.
         monitor: The metric that picks the best checkpoint, as 'min:NAME' or 'max:NAME'. None is
-            the task's own.
+            the task's own. With several validation sets, 'min:SET/NAME' also says on which.
         patience: Stops after this many evaluations without a new best.
         precision: That of the model's computation. 'auto' is bfloat16 on a TPU, and else float32.
         recompute: Whether to recompute activations in the backward pass, to save memory.
@@ -181,6 +182,7 @@ class Settings:
             counts of one kind of processor.
         shard_optimizer: Whether each replica keeps and updates only its slice of the optimizer's
             state, of the averaged weights and of the accumulated gradients.
+        skip_steps_over: Leaves out an update whose gradient norm is over this, or is not finite.
         init_from: A run, or a checkpoint, whose weights a new run starts from.
         profile_steps: The first and the last step for the profiler to trace.
         run_bytes: The size of one read of neighbouring records. It is fixed with the run's order.
@@ -221,6 +223,8 @@ class Settings:
     virtual_batch_size: PositiveInt | None = None
     bitwise: bool = False
     shard_optimizer: bool = False
+    skip_steps_over: NonNegativeFloat | None = None
+    keep_every: PositiveInt | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -16,6 +16,7 @@ REQUIREMENTS = {
     "tpu-compiler": ["jax[tpu]==0.10.2"],
     "hub": ["keras-hub>=0.32", "keras<3.16", "tokenizers<1"],
     "s3": ["boto3>=1.34"],
+    "mlflow": ["mlflow-skinny>=3.1", "alembic>=1.13"],
     "cuda": [
         "nvidia-cublas-cu12==12.5.3.2",
         "nvidia-cuda-cupti-cu12==12.5.82",

@@ -26,6 +26,8 @@ def skip_autograph(*packages: str) -> None:
 
 def with_autograph(function: F) -> F:
     """Turns AutoGraph back on for a user's function that a skipped package calls."""
+    if tf.config.functions_run_eagerly() and tf.executing_eagerly():
+        return function  # So that a debugger shows the user's own code.
     autograph = tf.__internal__.autograph
     return autograph.tf_convert(function, autograph.control_status_ctx())
 

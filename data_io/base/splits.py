@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 TRAIN = "train"
 VALIDATION = "validation"
 TEST = "test"
+SET_NAME = r"\w[\w-]*"  # That of one of several validation sets.
 
 _SPLIT_BY_SPELLING = {
     **dict.fromkeys(("train", "training"), TRAIN),

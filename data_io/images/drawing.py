@@ -36,7 +36,7 @@ def draw_boxes(
         boxes: Each box's (xmin, ymin, xmax, ymax), in pixels.
         labels: Each box's class, as a name or an index.
         classes: The names of the classes.
-        scores: Each box's score, for detections. Those below MIN_DRAWN_SCORE are left out.
+        scores: Each box's score, for detections. Those below 0.25 are left out.
     """
     image = Image.fromarray(pixels)
     canvas = ImageDraw.Draw(image)

@@ -7,6 +7,7 @@ from data_io.base import json_values
 from data_io.order import RUN_BYTES, Order
 from data_io.permutation import hash_pair, permute
 from data_io.sources.digests import digest_bytes
+from data_io.sources.joined import Joined
 from data_io.sources.source import Source
 from data_io.sources.views import View
 from data_io.storage import spill
@@ -57,6 +58,21 @@ def subset(source: Source, indexes: np.ndarray) -> Source:
     """Returns a view of these examples, in the source's own order."""
     chosen = np.sort(indexes).astype("<i8")
     return _Subset(source, chosen, digest_bytes(chosen.tobytes()), keeps_chosen=True)
+
+
+def indexes_in_the_data(source: Source, indexes: np.ndarray) -> np.ndarray:
+    """Returns the examples' numbers in the split that they were read from, before any holdout."""
+    if isinstance(source, Joined):
+        numbers = source.source_numbers()[indexes]
+        starts = np.cumsum([0, *map(len, source.sources)])
+        original = np.zeros_like(indexes)
+        for number, part in enumerate(source.sources):
+            is_in_part = numbers == number
+            original[is_in_part] = indexes_in_the_data(part, indexes[is_in_part] - starts[number])
+        return original
+    if isinstance(source, View):
+        return indexes_in_the_data(source.below, source.indexes_below(tf.constant(indexes)).numpy())
+    return indexes
 
 
 class _Subset(View):

@@ -12,6 +12,7 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from data_io.base.errors import UserError
 from data_io.schema import BOX_EDGES, BOX_FLAGS, BOX_LABEL, Example
 from data_io.sources.source import Source
 from tasks.protocols import Observed, Resummarize
@@ -22,6 +23,8 @@ _THRESHOLD_COUNT = 10
 _AT_IOU_50 = 0
 _AT_IOU_75 = 5
 _RECALLS = np.linspace(0, 1, 101)
+_DETECTION_NAMES = ("boxes", "scores", "classes", "count")
+_MOST_AS_A_FRACTION = 2
 
 _Annotation = dict[str, Any]  # One box, in COCO's format.
 _Matches = dict[str, Any]  # What pycocotools matched, for one class in one image.
@@ -33,11 +36,40 @@ def true_boxes(example: Example) -> np.ndarray:
 
 
 def average_precision(observed: Observed, source: Source, classes: Sequence[str]) -> dict[str, Any]:
-    """Returns `ap`, `ap50` and `ap75`, over all classes and under `per_class` for each."""
+    """Computes COCO's average precision against the data's own boxes. Call it in `summarize`.
+
+    Crowd regions and difficult objects count as they do in COCO and in Pascal VOC.
+
+    Args:
+        observed: Each image's detections, after non-maximum suppression. `boxes` is [images,
+            detections, (xmin, ymin, xmax, ymax)], as fractions of the image. `scores` and `classes`
+            are [images, detections]. `count` says how many of each image's are not padding.
+        source: The examples, as `summarize` gets them.
+        classes: The names of the classes.
+
+    Returns:
+        `ap`, `ap50` and `ap75`, over all classes and under `per_class` for each.
+
+    Raises:
+        UserError: If the detections are not in that form.
+    """
+    _require_detections(observed)
     # [IoU threshold, recall, class], with -1 for a class that has no true box.
     precision = _evaluate(observed, source, classes).eval["precision"][..., 0, 0]
     per_class = {name: _ap_metrics(precision[..., index]) for index, name in enumerate(classes)}
     return {**_ap_metrics(precision), "per_class": per_class}
+
+
+def _require_detections(observed: Observed) -> None:
+    if missing := [name for name in _DETECTION_NAMES if name not in observed]:
+        raise UserError(f"Average precision needs '{missing[0]}'. Return it from `observe`.")
+    is_real = np.arange(observed["scores"].shape[1]) < observed["count"][:, None]
+    # A model that has learnt little may reach beyond the image, but not with most of its boxes.
+    if is_real.any() and np.median(observed["boxes"][is_real]) > _MOST_AS_A_FRACTION:
+        raise UserError(
+            "Average precision takes boxes as fractions of their image, and these seem to be in "
+            "pixels. Divide them by the image's width and height in `observe`."
+        )
 
 
 def _ap_metrics(precision: np.ndarray) -> dict[str, float | None]:

@@ -6,6 +6,7 @@ import runpy
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.svm import SVC
@@ -15,21 +16,28 @@ from tests import samples
 from trainer import testing
 
 PROGRAMS = re.findall(r"```python\n(.*?)```", (samples.ROOT / "docs/examples.md").read_text(), re.S)
-SOURCES = dict(zip(("LanguageModel", "TwoTowers", "Gan"), PROGRAMS, strict=True))
+SOURCES = dict(zip(("LanguageModel", "TwoTowers", "Gan", "Student", "Yolo"), PROGRAMS, strict=True))
 
 
 @pytest.fixture
 def program(tmp_path, monkeypatch):
     def run(name, run_name="example"):
         monkeypatch.chdir(tmp_path)
-        return runpy.run_path(samples.write(tmp_path / "example.py", SOURCES[name]), None, run_name)
+        found = runpy.run_path(
+            samples.write(tmp_path / "example.py", SOURCES[name]), None, run_name
+        )
+        if name == "Student" and run_name != "__main__":
+            trainer.train(
+                found["Teacher"](), found["make_data"](), "teacher_run", trainer.Settings(2)
+            )
+        return found
 
     return run
 
 
 @pytest.mark.parametrize("name", samples.only_quick(SOURCES, "Gan"))
 def test_an_example_is_short_and_the_same_on_any_topology(program, name):
-    assert len(SOURCES[name].splitlines()) <= 80
+    assert len(SOURCES[name].splitlines()) <= (100 if name == "Yolo" else 80)  # It draws its data.
     found = program(name)
     testing.assert_same_on_any_topology(found[name](), found["make_data"]())
 
@@ -90,3 +98,37 @@ def test_the_gan_draws_every_digit(program):
     assert np.bincount(judged.argmax(1), minlength=10).min() > 30
     assert np.median(judged.max(1)) > 0.8
     assert Image.open("digits.png").size == (720, 360)
+
+
+def test_a_teacher_gives_its_loss_and_is_in_neither_checkpoint_nor_export(program, tmp_path):
+    found = program("Student")
+    task, data = found["Student"](), found["make_data"]()
+    settings = trainer.Settings(2, microbatch_size=8)
+    outcome = trainer.train(task, data, "run", settings, hardware=trainer.Hardware(2))
+    trainer.export(task, "run", "export")
+    for prefix in ("run/checkpoints/ckpt-2", "export/variables/variables"):
+        shapes = [shape for _, shape in tf.train.list_variables(prefix)]
+        assert [64, 24] in shapes
+        assert [3, 3, 1, 32] not in shapes
+
+    few = {name: values[:9] for name, values in data.items()}
+    pixels = (few["pixels"].reshape(9, 8, 8, 1) / 16).astype("f")
+    soft_targets = tf.nn.softmax(trainer.load(found["Teacher"](), "teacher_run")(pixels) / 4)
+    logits = outcome.model(pixels)
+    imitation = -16 * np.sum(soft_targets * tf.nn.log_softmax(logits / 4)) / 9
+    assert trainer.evaluate(task, "run", few)["imitation"] == pytest.approx(imitation, rel=1e-5)
+    predicted = trainer.predict("export", {"pixels": few["pixels"]})
+    np.testing.assert_allclose(predicted.drop(columns="id"), logits, atol=1e-5)
+
+
+@pytest.mark.long
+def test_the_student_learns(program):
+    assert program("Student", "__main__")["outcome"].metrics["accuracy"] > 0.93
+
+
+@pytest.mark.long
+def test_the_detector_finds_the_digits(program, tmp_path):
+    assert program("Yolo", "__main__")["outcome"].metrics["ap50"] > 0.85
+    assert "<h2>Detections</h2>" in (tmp_path / "yolo_run" / "report.html").read_text()
+    found = trainer.predict("yolo", "pages/images/0.png").nlargest(2, "score")
+    assert sorted(found["label"]) == [0, 1]

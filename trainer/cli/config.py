@@ -17,7 +17,7 @@ from tasks.base import Task
 from trainer.cli import configurables, gin_checks, gin_loading, recipes, stored_config
 from trainer.cli.gin_files import Binding, IncludeOptions, Macro, Script
 from trainer.cli.task_files import script_for_task_file
-from trainer.engine.hooks.calls import Hook
+from trainer.engine.hooks.events import Hook
 from trainer.internals import gin_registry
 from trainer.jobs.train.configuration import Configuration
 from trainer.settings import Optimization, Settings

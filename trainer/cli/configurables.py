@@ -17,9 +17,10 @@ from data_io.sources.options import InputOptions
 from data_io.sources.tfrecord.schemas import RecordFields
 from tasks.base import Task
 from trainer.cli.gin_files import Binding, Script
-from trainer.engine.hooks.calls import After, Hook
+from trainer.engine.hooks.events import After, Hook
 from trainer.engine.hooks.plateau import ReduceOnPlateau
 from trainer.internals import gin_registry
+from trainer.reporting.mlflow_hook import MLflow
 from trainer.settings import Group, Optimization, Settings
 
 # Gin files name the optimizers and schedules under these modules by their full paths.
@@ -32,7 +33,16 @@ LIBRARY_PREFIXES = (
 _LIBRARIES = ("keras", "tf_keras", "official")
 
 gin.register(Optimization, module="lockstep", denylist=["not_given"])
-for _class in (Settings, Group, DataOptions, InputOptions, RecordFields, After, ReduceOnPlateau):
+for _class in (
+    Settings,
+    Group,
+    DataOptions,
+    InputOptions,
+    RecordFields,
+    After,
+    ReduceOnPlateau,
+    MLflow,
+):
     gin.register(_class, module="lockstep")
 
 

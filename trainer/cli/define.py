@@ -37,9 +37,17 @@ def comma_list(flags: FlagValues, name: str, help_text: str) -> None:
 
 
 def integer(
-    flags: FlagValues, name: str, help_text: str, *, default: int | None = None, minimum: int = 1
+    flags: FlagValues,
+    name: str,
+    help_text: str,
+    *,
+    default: int | None = None,
+    minimum: int = 1,
+    required: bool = False,
 ) -> None:
-    absl_flags.DEFINE_integer(name, default, help_text, lower_bound=minimum, flag_values=flags)
+    absl_flags.DEFINE_integer(
+        name, default, help_text, lower_bound=minimum, flag_values=flags, required=required
+    )
 
 
 def real(flags: FlagValues, name: str, help_text: str) -> None:

@@ -3,6 +3,7 @@
 It imports TensorFlow only within functions, so that help is instant.
 """
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Sequence
@@ -11,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 from absl.flags import FlagValues
 
 from data_io.base.errors import UserError, require_choice
+from data_io.base.splits import SET_NAME
 from data_io.hints import COLUMN_KINDS, LAYOUTS
 
 if TYPE_CHECKING:
     from data_io.dataset import DataOptions
-    from tasks.base import Task
     from trainer.cli.config import Config
     from trainer.cluster.strategy import Hardware
     from trainer.settings import Settings
@@ -49,11 +50,20 @@ def parse_config(flags: FlagValues) -> "Config":
     return config.parse(flags.gin_file, flags.gin_bindings, flags.task)
 
 
-def stored_task(flags: FlagValues, model_dir: str) -> "Task":
-    """Makes a stored run's task again. If that needs code from elsewhere, it needs --trust."""
+def stored_config(flags: FlagValues, model_dir: str) -> "Config":
+    """Applies a stored run's config. If that needs code from elsewhere, it needs --trust."""
     from trainer.cli import config
 
-    return config.load(model_dir, is_trusted=flags.trust).task()
+    return config.load(model_dir, is_trusted=flags.trust)
+
+
+def fix_threads_as_the_run_did(model_dir: str) -> None:
+    """A bitwise run needs this before any TensorFlow op, which the user's modules may run."""
+    from trainer.engine import determinism
+    from trainer.store.record import RunRecord
+
+    if RunRecord.load(model_dir).settings["bitwise"]:
+        determinism.fix_thread_count()
 
 
 def settings(flags: FlagValues, config: "Config") -> "Settings":
@@ -99,6 +109,30 @@ def _parse_missing(texts: Sequence[str]) -> dict[str, list[str]]:
             raise UserError(f"--missing is '{text}'. Give a column and a value, as in age:-999.")
         values_by_column.setdefault(name, []).append(value)
     return values_by_column
+
+
+def eval_data(flags: FlagValues) -> str | dict[str, str] | None:
+    """Returns the one path of --eval_data, or each of its paths by name."""
+    from data_io.discover import matching_files
+    from data_io.storage import files
+
+    def name_and_path(text: str) -> tuple[str, str]:
+        match = re.fullmatch(rf"({SET_NAME})=(.+)", text)
+        if not match:
+            return "", text
+        with contextlib.suppress(UserError):  # A path may have such a start too, as year=2024 has.
+            matching_files(files.absolute(text))
+            return "", text
+        return match[1], match[2]
+
+    pairs = [name_and_path(text) for text in dict.fromkeys(flags.eval_data)]
+    paths = dict(pairs)
+    if len(pairs) > 1 and ("" in paths or len(paths) < len(pairs)):
+        raise UserError(
+            "--eval_data is given more than once. Give each set a name of its own, as in "
+            "--eval_data=day=PATH --eval_data=night=PATH."
+        )
+    return paths.get("") or paths or None
 
 
 def data_options(flags: FlagValues) -> "DataOptions":

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import importlib.metadata
 import logging
 import os
 import sys
@@ -31,6 +32,8 @@ COMMANDS = (
     "export",
     "predict",
     "report",
+    "replay",
+    "branch",
     "pack",
     "inspect",
     "diagnose",
@@ -46,6 +49,8 @@ _JOB_MODULES = {
     "evaluate": "trainer.jobs.evaluate.evaluation",
     "export": "trainer.jobs.export.exporting",
     "predict": "trainer.jobs.predict.prediction_job",
+    "replay": "trainer.jobs.rewind.replaying",
+    "branch": "trainer.jobs.rewind.branching",
     "pack": "data_io.dataset",
     "inspect": "data_io.dataset",
 }
@@ -140,6 +145,9 @@ def _run_command(arguments: Sequence[str]) -> int | None:
     if not arguments or arguments[0] in _HELP_WORDS:
         print(_overview())
         return 0 if arguments else _USER_ERROR
+    if arguments[0] == "--version":
+        print(f"lockstep {importlib.metadata.version('lockstep-trainer')}")
+        return 0
     name = arguments[0].replace("-", "_")
     if name not in COMMANDS:
         raise UserError(f"There is no command '{name}'. {suggest(name, COMMANDS)}")
@@ -220,7 +228,7 @@ def _overview() -> str:
         "Example:",
         "  lockstep train --gin_file=classify_small.gin --data=photos --model_dir=run",
         "",
-        "`lockstep COMMAND --help` shows a command's flags.",
+        "`lockstep COMMAND --help` shows a command's flags, and `lockstep --version` the version.",
     ]
     return "\n".join(lines)
 

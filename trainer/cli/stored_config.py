@@ -13,8 +13,8 @@ from trainer.rules import Rules
 from trainer.store import run_folder, trust
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.record import RECORD, RunRecord
+from trainer.store.run_folder import CONFIG
 
-CONFIG = "config.gin"
 # Two kinds of comment head the file. The first names a folder that holds the user's modules.
 _IMPORT_FOLDER = "# Python path: "
 # The second lists what the user set. Gin writes out every default too, as if it had been given.

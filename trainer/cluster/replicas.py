@@ -56,6 +56,23 @@ def _all_reduce_on_tpu(values: T) -> T:
     return tf.nest.map_structure(join, values, totals)
 
 
+def seconds_between(earlier: Any, later: Any) -> tf.Tensor:
+    """The time from when one nest of tensors is computed to when another is. Nothing waits for it.
+
+    It is 0 unless there are several workers, since it serves only to compare those.
+    """
+    if not isinstance(tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy):
+        return tf.zeros([])
+
+    def time_of(tensors: Any) -> tf.Tensor:
+        with tf.control_dependencies(tf.nest.flatten(tensors, expand_composites=True)):
+            return tf.timestamp()
+
+    with tf.device("CPU:0"):
+        start = time_of(earlier)
+        return tf.cast(time_of(later) - start, tf.float32)
+
+
 def can_all_reduce(gradient: tf.Tensor | tf.IndexedSlices) -> bool:
     """Returns whether a gradient can be summed over the replicas without being made dense.
 

@@ -10,6 +10,7 @@ import abc
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -23,6 +24,7 @@ from trainer.engine.loss_reduction import (
     WholeBatchReduction,
 )
 from trainer.engine.optim.loss_scale import LossScale, scaled
+from trainer.engine.spikes import example_flags
 from trainer.engine.summation import Contribution, FixedPointSummation, Summands, Summation
 from trainer.model import variables
 from trainer.model.layers import batch_norm
@@ -69,10 +71,13 @@ class GradientMethod(abc.ABC):
             yield
 
     def _contribution(
-        self, gradients: dict[str, tf.Tensor], metrics: dict[str, Score], batch_fraction: float
+        self, batch: Batch, per_example: Any, gradients: dict[str, Any], metrics: dict[str, Score]
     ) -> Summands:
+        batch_fraction = batch.tags.shape[0] / self.global_batch_size
+        is_finite = self.reduction.is_finite(per_example)
+        nonfinite = example_flags.encode(batch.tags, ~is_finite, self.global_batch_size)
         statistics = [each.read_value() * batch_fraction for each in self.summation.statistics]
-        return self.summation.encode(Contribution(gradients, metrics, statistics))
+        return self.summation.encode(Contribution(gradients, metrics, nonfinite, statistics))
 
 
 class TapeGradients(GradientMethod):
@@ -117,7 +122,7 @@ class TapeGradients(GradientMethod):
                 gradients.update(zip(objective.variables, computed, strict=True))
 
         metrics = {**scores.logged(), "loss": sum(terms.values(), model_loss)}
-        return self._contribution(gradients, metrics, batch_fraction)
+        return self._contribution(batch, per_example, gradients, metrics)
 
 
 class AdapterGradients(GradientMethod):
@@ -152,7 +157,7 @@ class AdapterGradients(GradientMethod):
         if tf.is_tensor(factor) or factor != 1:
             gradients = {name: scaled(gradient, factor) for name, gradient in gradients.items()}
         metrics = scores.logged() | scores.terms
-        return self._contribution(gradients, metrics, batch_fraction)
+        return self._contribution(batch, per_example, gradients, metrics)
 
 
 def choose_gradient_method(
@@ -171,12 +176,12 @@ def choose_gradient_method(
     loss_scale = loss_scale or LossScale()
     summation: Summation
     if layout is None:
-        summation = Summation(network, is_single_microbatch=True)
+        summation = Summation(network, global_batch_size, is_single_microbatch=True)
     elif network.is_bitwise:
         summation = FixedPointSummation(network, loss_scale, layout)
     else:
         is_single_microbatch = layout.replicas == microbatch_count == 1
-        summation = Summation(network, layout.copies, is_single_microbatch)
+        summation = Summation(network, global_batch_size, layout.copies, is_single_microbatch)
 
     method = AdapterGradients if network.adapter else TapeGradients
     reduction_class = WholeBatchReduction if network.has_whole_batch_loss else PerExampleReduction

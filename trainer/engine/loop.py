@@ -14,18 +14,22 @@ from typing import Any
 import tensorflow as tf
 
 from data_io.base.console import say
+from trainer import validation_sets
 from trainer.cluster.coordination import Cluster
 from trainer.cluster.signals import StopRequest
 from trainer.engine import background
 from trainer.engine.evaluation.aggregation import Evaluation
 from trainer.engine.evaluation.eval_step import EvalOutput
-from trainer.engine.hooks.calls import END, EVALUATION, LOOP, SAVE, HookRunner
+from trainer.engine.hooks.calls import HookRunner
+from trainer.engine.hooks.events import END, EVALUATION, LOOP, SAVE, START
 from trainer.engine.loop_schedule import LoopSchedule
-from trainer.engine.profiling import Profiler
 from trainer.engine.run_log import LoopSeconds, RunLog
-from trainer.engine.runners import Evaluator, LoopSummary, Trainer
+from trainer.engine.runners import Evaluator, Trainer
 from trainer.engine.saving import Saver, Snapshot
-from trainer.engine.summation import MAX_BITWISE_GRADIENT
+from trainer.engine.spikes.divergence import Divergence, DivergenceDetector
+from trainer.engine.step_table import LoopSummary
+from trainer.engine.usage import worker_usage
+from trainer.engine.usage.profiling import Profiler
 from trainer.errors import Diverged, Stopped
 from trainer.monitor import Monitor
 from trainer.store.progress import Progress
@@ -37,7 +41,7 @@ class TrainedSteps:
     """The result of one loop on the devices."""
 
     last_step: int
-    metrics: Mapping[str, float]
+    metrics: Mapping[str, Any]
     summary: LoopSummary
     seconds: LoopSeconds
 
@@ -50,7 +54,9 @@ class Loop:
     monitor: Monitor
     cluster: Cluster
     trainer: Trainer
-    evaluator: Evaluator | None
+    # By the split that the log gives each validation set. The first picks the best checkpoint.
+    evaluators: Mapping[str, Evaluator]
+    divergence_detector: DivergenceDetector
     saver: Saver
     log: RunLog
     profiler: Profiler
@@ -65,20 +71,22 @@ class Loop:
     _hook_failure: Exception | None = None  # It is raised once the run is saved.
 
     def run(self, stop: StopRequest) -> None:
-        """Runs until the run is finished.
+        """Runs until the run is finished, or has reached the schedule's `branch_step`.
 
         Raises:
             Stopped: After saving, if any worker got a signal.
             Diverged: If a loss, a gradient or a weight is not finite.
         """
         self.saver.state.adjust_rates(self.progress.rates)
+        self.hooks.notify(START, self.progress)
         self._latest_save_time = time.monotonic()
         with self.saver.finishing():
-            while not self.finished:
+            while not (self.finished or self._has_made_its_branch):
                 # A resumed run may first owe the evaluation of the step that it was saved at.
                 if not self.progress.needs_evaluation:
                     trained = self._take_trained_ahead() or self._train()
-                    self._require_finite(trained)
+                    if divergence := self.divergence_detector.find(trained.summary):
+                        raise self.saver.diverged(divergence)
                     self._log(trained)
 
                 snapshot = None
@@ -86,7 +94,7 @@ class Loop:
                     with self.log.spending(Activity.SAVING):
                         snapshot = self.saver.snapshot(self.progress.step)
                     with self._saving_on_failure(snapshot), self.log.spending(Activity.EVALUATING):
-                        self._evaluate(self.evaluator, stop)
+                        self._evaluate(stop)
 
                 signal = self._save_if_due(snapshot, stop)
                 if signal and not self.finished:
@@ -100,6 +108,16 @@ class Loop:
     @property
     def finished(self) -> bool:
         return self.schedule.is_over(self.progress) and not self.progress.needs_evaluation
+
+    @property
+    def evaluator(self) -> Evaluator | None:
+        """That of the validation set that picks the best checkpoint."""
+        return next(iter(self.evaluators.values()), None)
+
+    @property
+    def _has_made_its_branch(self) -> bool:
+        progress = self.progress
+        return progress.step == self.schedule.branch_step and not progress.needs_evaluation
 
     # Train.
 
@@ -126,28 +144,12 @@ class Loop:
         self._trained_ahead = None
         return future.result() if future else None
 
-    def _require_finite(self, trained: TrainedSteps) -> None:
-        loss_step = int(trained.summary.first_nonfinite_loss_step)
-        gradient_step = int(trained.summary.first_nonfinite_gradient_step)
-        # A gradient that is not finite spoils the next step's loss, so the earlier is the cause.
-        if gradient_step and (not loss_step or gradient_step < loss_step):
-            cause = f"The gradient is not finite at step {gradient_step}"
-            if self.saver.state.network.is_bitwise:
-                cause += f", or is beyond the {MAX_BITWISE_GRADIENT:.0g} that bitwise sums can hold"
-            raise self.saver.diverged(cause, gradient_step)
-        if loss_step:
-            raise self.saver.diverged(f"The loss is not finite at step {loss_step}", loss_step)
-
-        step = trained.last_step
-        if self.saver.state.loss_scale.skips_every_update(step, step == self.schedule.total_steps):
-            cause = f"The gradients are not finite at step {step}, so float16 skips every update"
-            raise self.saver.diverged(cause, step)
-
     # Log.
 
     def _log(self, trained: TrainedSteps) -> None:
         """Moves `progress` on to the last of the steps, and reports them."""
         step_count = trained.last_step - self.progress.step
+        is_usual_pause = trained.last_step == self.schedule.next_usual_pause(self.progress.step)
         progress = dataclasses.replace(
             self.progress, step=trained.last_step, stopped_at_length=None
         )
@@ -155,33 +157,55 @@ class Loop:
         self.progress = dataclasses.replace(progress, needs_evaluation=needs_evaluation)
 
         examples = step_count * self.schedule.settings.global_batch_size
-        self.log.train(trained.last_step, trained.metrics, examples, trained.seconds)
-        self._call_hooks(LOOP, trained.metrics)
+        usage = worker_usage.gather(self.cluster, trained.summary, trained.seconds)
+        speed = self.log.train(trained.last_step, trained.metrics, examples, trained.seconds, usage)
+        if is_usual_pause:  # A branch's hooks get just the events that its parent's got.
+            self._call_hooks(LOOP, {**trained.metrics, **speed})
 
     # Evaluate.
 
-    def _evaluate(self, evaluator: Evaluator, stop: StopRequest) -> None:
+    def _evaluate(self, stop: StopRequest) -> None:
         """If a stop comes first, the step stays unscored, and the next start begins here."""
-        outputs = self._run_evaluation_loops(evaluator, stop)
-        if outputs is None:
-            return
-        evaluation = self._summarize(evaluator, outputs, stop)
-        if self._on_any_worker(evaluation is None) or evaluation is None:
-            return
+        evaluations = {}
+        for split in reversed(list(self.evaluators)):
+            evaluation = self._evaluate_one_set(self.evaluators[split], stop)
+            if evaluation is None:
+                return
+            evaluations[split] = evaluation
 
         step = self.progress.step
-        # If every example fails, the model is at fault. If only some do, the data is.
-        if evaluation.nonfinite_count == evaluation.metrics["examples"] > 1:
-            raise self.saver.diverged(f"The validation loss is not finite at step {step}", step)
-        metrics = evaluation.require_finite().metrics
-
-        self.progress = self.progress.after_evaluation(self.monitor.rank({"step": step, **metrics}))
+        monitored = evaluations[next(iter(self.evaluators))]
+        rank = self.monitor.rank({"step": step, **monitored.metrics})
+        self.progress = self.progress.after_evaluation(rank)
         self._latest_evaluated_step = step
         is_best = self.progress.best_step == step
         if is_best:
-            self.best_evaluation = evaluation
-        self.log.validation(step, metrics, is_best)
-        self._call_hooks(EVALUATION, metrics)
+            self.best_evaluation = monitored
+
+        figures = dict(monitored.metrics)
+        for split in self.evaluators:
+            evaluation = evaluations[split]
+            self.log.validation(
+                step, split, evaluation.metrics, is_best and evaluation is monitored
+            )
+            if set_name := validation_sets.name_of(split):
+                figures |= {f"{set_name}/{name}": x for name, x in evaluation.metrics.items()}
+        self._call_hooks(EVALUATION, figures)
+
+    def _evaluate_one_set(self, evaluator: Evaluator, stop: StopRequest) -> Evaluation | None:
+        """Returns None if any worker gets a signal first."""
+        outputs = self._run_evaluation_loops(evaluator, stop)
+        if outputs is None:
+            return None
+        evaluation = self._summarize(evaluator, outputs, stop)
+        if self._on_any_worker(evaluation is None) or evaluation is None:
+            return None
+        # If every example fails, the model is at fault. If only some do, the data is.
+        if evaluation.nonfinite_count == evaluation.metrics["examples"] > 1:
+            step = self.progress.step
+            cause = f"The validation loss is not finite at step {step}"
+            raise self.saver.diverged(Divergence(cause, step))
+        return evaluation.require_finite()
 
     def _run_evaluation_loops(
         self, evaluator: Evaluator, stop: StopRequest
@@ -205,7 +229,9 @@ class Loop:
         run then stop, that loop is dropped, since the snapshot is of the step before it.
         """
         can_train_ahead = (
-            not self.schedule.is_over(self.progress)
+            evaluator is self.evaluator  # It comes last.
+            and not self.schedule.is_over(self.progress)
+            and self.progress.step != self.schedule.branch_step
             and evaluator.can_summarize_during_training
             and not self._on_any_worker(bool(self.hooks.by_name))
         )
@@ -243,6 +269,9 @@ class Loop:
         is_overdue = self.schedule.is_save_overdue(time.monotonic() - self._latest_save_time)
         signal, is_overdue = self.cluster.exchange([stop.signal, is_overdue]).max(axis=0)
         if self.schedule.is_save_due(self.progress) or is_overdue or signal or self._hook_failure:
+            if self.schedule.is_kept_for_good(self.progress.step):  # A branch needs its best too.
+                kept_steps = (self.progress.step, *self.progress.steps_to_keep)
+                self.progress = self.progress.keeping(kept_steps)
             with self.log.spending(Activity.SAVING):
                 self.saver.save(self.progress, snapshot)
             self._call_hooks_after_saving(SAVE, self._latest_metrics)

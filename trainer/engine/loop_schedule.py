@@ -13,6 +13,7 @@ class LoopSchedule:
 
     settings: Settings
     total_steps: int
+    branch_step: int | None = None  # Where this start is to stop, if it is making a branch.
 
     @property
     def _eval_every(self) -> int | None:
@@ -26,11 +27,14 @@ class LoopSchedule:
         return first, min(last, self.total_steps)
 
     def next_pause(self, steps_done: int) -> int:
-        """The last step of the next loop on the devices.
+        """The last step of the next loop on the devices."""
+        return min(self.next_usual_pause(steps_done), self.branch_step or self.total_steps)
 
-        Pauses fall on multiples of the intervals, so they are the same wherever a run was resumed.
-        """
-        intervals = (self.settings.steps_per_loop, self._eval_every, self.settings.checkpoint_every)
+    def next_usual_pause(self, steps_done: int) -> int:
+        """These fall on multiples of the intervals, so are the same wherever a run was resumed."""
+        settings = self.settings
+        intervals = [settings.steps_per_loop, self._eval_every]
+        intervals += [settings.checkpoint_every, settings.keep_every]
         multiples = [(steps_done // interval + 1) * interval for interval in intervals if interval]
         first_profiled, last_profiled = self.profiled_steps
         boundaries = (first_profiled - 1, last_profiled, self.total_steps)
@@ -46,9 +50,13 @@ class LoopSchedule:
     def is_save_due(self, progress: Progress) -> bool:
         return (
             _is_multiple(progress.step, self.settings.checkpoint_every)
-            or progress.best_step == progress.step
+            or self.is_kept_for_good(progress.step)
+            or progress.step in (progress.best_step, self.branch_step)
             or self.is_over(progress)
         )
+
+    def is_kept_for_good(self, step: int) -> bool:
+        return _is_multiple(step, self.settings.keep_every)
 
     def is_save_overdue(self, seconds_since_save: float) -> bool:
         return seconds_since_save >= (self.settings.checkpoint_seconds or math.inf)

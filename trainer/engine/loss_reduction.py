@@ -50,6 +50,10 @@ class LossReduction(abc.ABC):
         """Returns tensors with a row for each example of the microbatch."""
 
     @abc.abstractmethod
+    def is_finite(self, per_example: Any) -> tf.Tensor:
+        """Returns for each example whether what it brings to the loss is finite."""
+
+    @abc.abstractmethod
     def values_to_exchange(self, per_example: Any) -> Any:
         """Returns the part of `per_example` that `exchange` takes.
 
@@ -71,6 +75,9 @@ class PerExampleReduction(LossReduction):
     """Reduces losses in which each example's value is independent of the other examples."""
 
     per_example = staticmethod(score_batch)  # The task's loss terms and metrics, as they are.
+
+    def is_finite(self, per_example: Scores) -> tf.Tensor:
+        return tf.math.is_finite(tf.add_n(tf.nest.flatten(per_example.terms)))
 
     def values_to_exchange(self, per_example: Scores) -> dict[str, WeightedSum]:
         values = {}
@@ -105,6 +112,10 @@ class WholeBatchReduction(LossReduction):
 
     def per_example(self, task: Task, batch: Batch, outputs: Any) -> Any:
         return self.network.outputs_as_rows(outputs, batch.tags.shape[0])
+
+    def is_finite(self, per_example: Any) -> tf.Tensor:
+        sums = [tf.reduce_sum(rows, [*range(1, rows.shape.rank)]) for rows in _floats(per_example)]
+        return tf.math.is_finite(tf.add_n([tf.cast(each, tf.float32) for each in sums]))
 
     def values_to_exchange(self, per_example: Any) -> Any:
         return per_example

@@ -1,11 +1,12 @@
 """The interface through which the loop reports. `reporting.log` implements it for the chief."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainer.store.metrics import LogLine
 from trainer.store.time_spent import Activity
 
 
@@ -17,20 +18,40 @@ class LoopSeconds(NamedTuple):
     input_wait: float
 
 
+class WorkerUsage(NamedTuple):
+    """What one worker used in one loop."""
+
+    step_seconds: float  # The mean of a step, without the time in the gradients' all-reduce.
+    input_wait: float  # As a fraction of the loop's time.
+    peak_memory_bytes: int | None  # Since the process began.
+
+
 class RunLog:
-    """A log that writes nothing, as every worker but the chief has."""
+    """A log that writes nothing, as every worker but the chief has.
+
+    Attributes:
+        newest_lines: The lines of metrics.jsonl that this start has logged at its newest step.
+    """
+
+    newest_lines: Sequence[LogLine] = ()
 
     def spending(self, activity: Activity) -> contextlib.AbstractContextManager[None]:
         """Returns a context whose time is booked to the activity."""
         return contextlib.nullcontext()
 
     def train(
-        self, step: int, metrics: Mapping[str, float], examples: int, seconds: LoopSeconds
-    ) -> None:
-        """Logs a loop that ended at `step`."""
+        self,
+        step: int,
+        metrics: Mapping[str, Any],
+        examples: int,
+        seconds: LoopSeconds,
+        usage_by_worker: Mapping[str, WorkerUsage],
+    ) -> Mapping[str, float]:
+        """Logs a loop that ended at `step`, and returns the figures of its speed."""
+        return {}
 
-    def validation(self, step: int, metrics: Mapping[str, Any], is_best: bool) -> None:
-        """Logs an evaluation."""
+    def validation(self, step: int, split: str, metrics: Mapping[str, Any], is_best: bool) -> None:
+        """Logs an evaluation of one validation set."""
 
     def hook(
         self, step: int, after: str, metrics: Mapping[str, Any], images: Mapping[str, np.ndarray]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import orbit
@@ -14,7 +14,7 @@ from data_io.base.internals import with_autograph
 from data_io.pipeline import PADDING, Batch
 from data_io.virtual_batches import BatchLayout
 from tasks.base import Task, is_without_the_model
-from trainer.cluster.placement import gather_from_replicas, loop_device, on_devices, widened
+from trainer.cluster.placement import gather_from_replicas, on_devices, widened
 from trainer.engine import steps
 from trainer.engine.determinism import deterministic
 from trainer.engine.evaluation import batching
@@ -27,9 +27,10 @@ from trainer.engine.input.resumable_iterator import ResumableIterator
 from trainer.engine.input.sequences import TrainingRows, with_trimmed_batches
 from trainer.engine.input.task_input import inspect_input
 from trainer.engine.microbatches import Microbatches, ReplicaCall
+from trainer.engine.spikes import skipping
 from trainer.engine.state import TrainState
+from trainer.engine.step_table import LoopSummary, StepTable
 from trainer.internals import tf_runtime
-from trainer.model import scores
 from trainer.model.network import Network
 from trainer.model.objectives import ResolvedObjective
 
@@ -37,25 +38,11 @@ _MAX_EVAL_BYTES_PER_LOOP = 32 << 20  # Results wait on the device until their lo
 _MAX_EVAL_STEPS_PER_LOOP = 1000
 
 
-class LoopSummary(NamedTuple):
-    """What one call of `Trainer.train` added up on the device. With its defaults, it is empty."""
-
-    metrics: dict[str, Any]  # Those of `StepResult`, summed over the steps.
-    trainer_metrics: dict[str, Any]  # Likewise.
-    step_count: Any = 0
-    last_step: Any = 0
-    started_at: Any = 0  # In seconds since 1970, once the loop had been traced.
-    input_wait_seconds: Any = 0
-    # The first step at which each was NaN or infinite, or 0 if there was none.
-    first_nonfinite_loss_step: Any = 0
-    first_nonfinite_gradient_step: Any = 0
-
-
 class Trainer(orbit.StandardTrainer):
     """Runs many training steps in one call, in a `tf.while_loop` beside the devices.
 
     Attributes:
-        summary: The `LoopSummary` of the newest call of `train`, in Python numbers.
+        summary: The `LoopSummary` of the newest call of `train`.
     """
 
     summary: LoopSummary
@@ -101,16 +88,10 @@ class Trainer(orbit.StandardTrainer):
             method, state.strategy, microbatch_count, xla, microbatches_at_once, sharded_state
         )
 
+        can_skip = state.skip_steps_over is not None
+        self._undone_by_a_skip = state.network.training_facts.assigned_variables if can_skip else ()
         self._clock = InputClock(state.strategy)
-        trainer_metrics = dict.fromkeys(steps.trainer_metric_names(state), 0.0)
-        self._summed_structure = (state.network.info.training_metrics, trainer_metrics)
-        summed_count = len(tf.nest.flatten(self._summed_structure))
-        with tf.device(loop_device(state.strategy)):
-            self._sums = tf.Variable(tf.zeros([summed_count], tf.float64))
-            self._last_step = tf.Variable(0, dtype=tf.int64)
-            self._first_nonfinite_steps = tf.Variable([0, 0], dtype=tf.int64)
-            # Holds a whole `LoopSummary`, so that the host reads from a pod once a loop.
-            self._packed_summary = tf.Variable([], shape=[None], dtype=tf.float64)
+        self._table = StepTable(state, global_batch_size)
 
     @contextlib.contextmanager
     def running(self, step_count: int) -> Generator[None, None, None]:
@@ -142,11 +123,13 @@ class Trainer(orbit.StandardTrainer):
 
         results = []
         for objectives in network.update_groups:
+            undo_forward_if = skipping.conditional_restorer(self._strategy, self._undone_by_a_skip)
             gradient_call = self._microbatches.prepare_gradient_call(objectives, next_batch)
             replica_step = self._replica_step(objectives, gradient_call)
             per_replica = self._strategy.run(replica_step, gradient_call.args)
+            undo_forward_if(per_replica.is_skipped)
             results.append(self._strategy.experimental_local_results(per_replica)[0])
-        self._add_to_sums(results)
+        self._table.append(results)
 
     def _replica_step(
         self, objectives: Sequence[ResolvedObjective], gradient_call: ReplicaCall
@@ -162,22 +145,6 @@ class Trainer(orbit.StandardTrainer):
 
         return replica_step
 
-    def _add_to_sums(self, results: Sequence[steps.StepResult]) -> None:
-        """Takes a result for each update group. The metrics are from before the first update."""
-        metrics = results[0].metrics
-        trainer_metrics: dict[str, tf.Tensor] = {}
-        for result in results:
-            trainer_metrics |= result.trainer_metrics
-        step = results[-1].steps_done
-        self._sums.assign_add(tf.cast(scores.pack((metrics, trainer_metrics)), tf.float64))
-        self._last_step.assign(step)
-
-        objectives = self._state.network.objectives
-        norms = [trainer_metrics[objective.qualify("gradient_norm")] for objective in objectives]
-        is_nonfinite = ~tf.math.is_finite([metrics["loss"], tf.add_n(norms)])
-        is_first = is_nonfinite & (self._first_nonfinite_steps == 0)
-        self._first_nonfinite_steps.assign(tf.where(is_first, step, self._first_nonfinite_steps))
-
     def create_train_loop_fn(self) -> Callable[[Any, tf.Tensor], Any]:
         """Like Orbit's own loop, but without AutoGraph, which would slow every start down."""
         train_step = with_autograph(self.train_step)  # A subclass may need it.
@@ -185,8 +152,7 @@ class Trainer(orbit.StandardTrainer):
         def train_loop(iterator: Any, step_count: tf.Tensor) -> tf.Tensor:
             started_at = tf.timestamp()
             self._clock.reset()
-            for total in (self._sums, self._first_nonfinite_steps):
-                total.assign(tf.zeros_like(total))
+            self._table.begin(step_count)
 
             def loop_body(index: tf.Tensor) -> list[tf.Tensor]:
                 with tf.name_scope(""):  # As in Orbit's loop.
@@ -195,46 +161,26 @@ class Trainer(orbit.StandardTrainer):
 
             tf.while_loop(lambda index: index < step_count, loop_body, [tf.zeros_like(step_count)])
             self._state.synchronize_statistics()
-            packed_summary = self._pack_summary(step_count, started_at)
-            self._packed_summary.assign(packed_summary)
             # Orbit drops this result. But Grappler skips some optimisations for a function that
             # returns nothing, and the last bits of a run would then differ.
-            return packed_summary
+            return self._table.end(started_at, self._clock.seconds_waited())
 
         loop = on_devices(self._strategy, train_loop, autograph=False)
         return deterministic(self._state.network.is_bitwise)(loop)
 
-    def _pack_summary(self, step_count: tf.Tensor, started_at: tf.Tensor) -> tf.Tensor:
-        metrics, trainer_metrics = scores.unpack(self._sums.read_value(), self._summed_structure)
-        loss_step, gradient_step = tf.unstack(self._first_nonfinite_steps.read_value())
-        summary = LoopSummary(
-            metrics=metrics,
-            trainer_metrics=trainer_metrics,
-            step_count=step_count,
-            last_step=self._last_step,
-            started_at=started_at,
-            input_wait_seconds=self._clock.seconds_waited(),
-            first_nonfinite_loss_step=loss_step,
-            first_nonfinite_gradient_step=gradient_step,
-        )
-        return scores.pack(tf.nest.map_structure(lambda value: tf.cast(value, tf.float64), summary))
+    def train_loop_end(self) -> dict[str, Any]:
+        """Returns what is logged for the loop: its means and maxima, and the learning rates."""
+        self.summary = self._table.read()
+        step_numbers = self.summary.steps.step
+        steps_done = range(step_numbers[0] - 1, step_numbers[-1])
 
-    def train_loop_end(self) -> dict[str, float]:
-        """Returns what is logged for the loop: the means over its steps, and the learning rates."""
-        structure = LoopSummary(*self._summed_structure)
-        summary = tf.nest.pack_sequence_as(structure, self._packed_summary.numpy().tolist())
-        self.summary = summary
-
-        means = tf.nest.map_structure(lambda total: total / summary.step_count, summary.metrics)
-        logged = {"loss": means["loss"], **scores.divide_by_weights(means)}
-        for name, total in summary.trainer_metrics.items():
-            logged[name] = total / summary.step_count
+        logged: dict[str, Any] = self.summary.means() | self.summary.maxima()
         for updater in self._state.updaters.values():
-            rate = updater.rate_on_host(int(summary.last_step) - 1)
+            rate = updater.rate_on_host(steps_done[-1])
             logged[updater.objective.qualify("learning_rate")] = rate
+        if self._state.skip_steps_over is not None:
+            logged["skipped_steps"] = step_numbers[self.summary.steps.is_skipped].tolist()
         if self._rows:
-            last_step = int(summary.last_step)
-            steps_done = range(last_step - int(summary.step_count), last_step)
             logged["real_share"] = self._rows.real_share(steps_done)
         return logged
 

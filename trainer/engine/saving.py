@@ -8,7 +8,6 @@ import base64
 import contextlib
 import dataclasses
 import functools
-import shlex
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
@@ -22,8 +21,9 @@ from trainer.cluster.coordination import Cluster
 from trainer.engine import background
 from trainer.engine.input.resumable_iterator import ResumableIterator
 from trainer.engine.run_log import RunLog
+from trainer.engine.spikes.divergence import Divergence
 from trainer.engine.state import TrainState
-from trainer.errors import Diverged
+from trainer.errors import Diverged, replay_advice
 from trainer.model.reference_outputs import ModelProbe, ReferenceOutputs
 from trainer.store import bundles
 from trainer.store.bundles import Block, Piece, Region
@@ -68,7 +68,7 @@ class Saver:
         changing_names = values.keys() - self.state.constant_names  # A mask may hold infinities.
         is_finite = all(_is_finite(values[name]) for name in changing_names)
         if not self.cluster.exchange([is_finite]).all():
-            raise self.diverged(f"The weights are not finite after step {step}", step)
+            raise self.diverged(Divergence(f"The weights are not finite after step {step}", step))
         iterator_state = self.iterator.state() if self.iterator else None
         get_reference_outputs = self._reference_outputs(values, step)
 
@@ -118,18 +118,15 @@ class Saver:
             raise
         self.wait()
 
-    def diverged(self, cause: str, step: int) -> Diverged:
-        """The error for a run that diverged at `step`, which names the last good checkpoint."""
+    def diverged(self, divergence: Divergence) -> Diverged:
+        """The error that ends the run, which also names the last good checkpoint."""
         self.wait()
         saved_steps = Checkpoints(self.model_dir).steps()
         fallback = "Nothing was saved."
         if saved_steps:
             fallback = f"The last good checkpoint is of step {saved_steps[-1]}."
-        return Diverged(
-            f"{cause}. {fallback} Lower LEARNING_RATE, set Optimization.clip_norm, or look at that "
-            f"step's examples: lockstep inspect --model_dir={shlex.quote(self.model_dir)} "
-            f"--step={step}"
-        )
+        cause, step, fix = divergence
+        return Diverged(f"{cause}. {fallback} {fix} {replay_advice(self.model_dir, step)}")
 
     def _reference_outputs(self, values: Values, step: int) -> Callable[[], ReferenceOutputs]:
         weights = {

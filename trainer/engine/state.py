@@ -33,6 +33,7 @@ class TrainState:
         loss_scale: The dynamic loss scale under float16, and otherwise one that does nothing.
         averages: The moving averages of the weights, for `Optimization.ema_decay`.
         sharding: Which part of the optimizers' state and of the averages each replica holds.
+        skip_steps_over: As in `Settings`.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class TrainState:
         optimization_by_objective: Mapping[str, Optimization] | None = None,
         keeps_sparse_gradients: bool = False,
         shard_optimizer: bool = False,
+        skip_steps_over: float | None = None,
     ) -> None:
         """Creates the optimizers' variables, and starts the averages at the network's weights.
 
@@ -53,6 +55,7 @@ class TrainState:
         self.network = network
         self.strategy = strategy
         self.step = network.step
+        self.skip_steps_over = skip_steps_over
         options = _options_by_objective(network, optimization, optimization_by_objective or {})
         is_sharded = shard_optimizer and strategy.num_replicas_in_sync > 1
         if is_sharded and keeps_sparse_gradients:

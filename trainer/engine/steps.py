@@ -9,6 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from trainer.cluster import replicas
+from trainer.engine.spikes import skipping
 from trainer.engine.state import TrainState
 from trainer.engine.summation import Summands, Summation
 from trainer.model import scores
@@ -16,11 +17,14 @@ from trainer.model.objectives import ResolvedObjective
 
 
 class StepResult(NamedTuple):
-    """What a training step reports about the global batch. It is the same on every replica."""
+    """What a training step reports about the global batch."""
 
     metrics: dict[str, scores.Score]  # The loss, its terms if there are several, and the metrics.
     trainer_metrics: dict[str, tf.Tensor]  # Lockstep's own, by the names in `trainer_metric_names`.
     steps_done: tf.Tensor
+    nonfinite_examples: tf.Tensor  # Those whose loss is not finite, as `example_flags` has a set.
+    is_skipped: tf.Tensor  # Whether an update was left out for the size of its gradient.
+    all_reduce_seconds: tf.Tensor  # Only this differs between replicas. It is 0 on a single worker.
 
 
 def trainer_metric_names(state: TrainState) -> list[str]:
@@ -52,9 +56,9 @@ def train_step(
     summands = forward_and_backward()
 
     # All-reduce. Each contribution is already divided by the global batch size, so this is a sum.
-    if not is_all_reduced:
-        summands = all_reduce_and_slice(state, objectives, summands)
-    total = summation.decode(summands)
+    sums = summands if is_all_reduced else all_reduce_and_slice(state, objectives, summands)
+    all_reduce_seconds = replicas.seconds_between(summands, sums)
+    total = summation.decode(sums)
 
     # Statistics such as BatchNorm's become the mean of those that the virtual batches gave.
     replicas.assign(summation.statistics, total.statistics)
@@ -64,9 +68,14 @@ def train_step(
 
     # Clip and update.
     trainer_metrics = {}
+    is_skipped = tf.constant(False)
     for updater in updaters:
         clipped_gradients, norm = updater.clip(gradients, is_finite)
-        updater.apply(clipped_gradients, is_finite)
+        is_applied = is_finite
+        if state.skip_steps_over is not None:
+            is_applied = skipping.is_within_limit(norm, is_finite, state.skip_steps_over)
+            is_skipped |= ~is_applied
+        updater.apply(clipped_gradients, is_applied)
         trainer_metrics[updater.objective.qualify("gradient_norm")] = norm
 
     is_last_update_group = objectives[-1] is state.network.objectives[-1]
@@ -76,7 +85,14 @@ def train_step(
     # Without this dependency, the MLIR bridge may place the read within an earlier TPU program.
     with tf.control_dependencies(tf.nest.flatten((total.metrics, trainer_metrics))):
         steps_done = tf.identity(state.step.read_value())
-    return StepResult(total.metrics, trainer_metrics, steps_done)
+    return StepResult(
+        metrics=total.metrics,
+        trainer_metrics=trainer_metrics,
+        steps_done=steps_done,
+        nonfinite_examples=total.nonfinite_examples,
+        is_skipped=is_skipped,
+        all_reduce_seconds=all_reduce_seconds,
+    )
 
 
 def all_reduce_and_slice(

@@ -13,6 +13,7 @@ import tensorflow as tf
 from data_io.virtual_batches import BatchLayout
 from trainer.cluster import replicas
 from trainer.engine.optim.loss_scale import LossScale, scaled
+from trainer.engine.spikes import example_flags
 from trainer.model import scores
 from trainer.model.network import Network
 
@@ -31,6 +32,7 @@ class Contribution(NamedTuple):
 
     gradients: dict[str, tf.Tensor]  # By the variable's name. Multiplied by the loss scale.
     metrics: dict[str, scores.Score]  # With the structure of `ModelInfo.training_metrics`.
+    nonfinite_examples: tf.Tensor  # Those whose loss is not finite, as `example_flags` has a set.
     statistics: list[tf.Tensor]  # Its share of the new value of each of `Summation.statistics`.
 
 
@@ -38,7 +40,7 @@ class Summands(NamedTuple):
     """A contribution in the form in which it is added."""
 
     gradients: dict[str, tf.Tensor]
-    others: tf.Tensor  # The metrics and the statistics, so that one op adds them all.
+    others: tf.Tensor  # All the rest, so that one op adds it.
 
 
 class Summation:
@@ -49,12 +51,17 @@ class Summation:
     """
 
     def __init__(
-        self, network: Network, copies: int = 1, is_single_microbatch: bool = False
+        self,
+        network: Network,
+        global_batch_size: int,
+        copies: int = 1,
+        is_single_microbatch: bool = False,
     ) -> None:
         """Makes no variable.
 
         Args:
             network: The model whose contributions are added.
+            global_batch_size: The number of examples in a step.
             copies: How many replicas give each example's contribution.
             is_single_microbatch: Whether one replica holds the global batch at once. Its own calls
                 then leave the right statistics.
@@ -64,7 +71,8 @@ class Summation:
         self._dtypes = {name: weight.dtype for name, weight in network.trainable.items()}
         self.statistics = [] if is_single_microbatch else list(network.statistics)
         metric_count = len(tf.nest.flatten(self._metric_structure))
-        self._sizes = [metric_count, *(each.shape.num_elements() for each in self.statistics)]
+        self._sizes = [metric_count, example_flags.float_count(global_batch_size)]
+        self._sizes += [each.shape.num_elements() for each in self.statistics]
 
     def zeros(self, shapes: Mapping[str, Sequence[int]]) -> Summands:
         """An empty sum, whose gradients have these shapes."""
@@ -72,11 +80,9 @@ class Summation:
         return Summands(gradients, tf.zeros([sum(self._sizes)]))
 
     def encode(self, contribution: Contribution) -> Summands:
-        others = scores.pack(contribution.metrics)
-        if self.statistics:
-            flat = [tf.cast(tf.reshape(each, [-1]), tf.float32) for each in contribution.statistics]
-            others = tf.concat([others, *flat], 0)
-        return Summands(contribution.gradients, others)
+        others = [scores.pack(contribution.metrics), contribution.nonfinite_examples]
+        others += [tf.cast(tf.reshape(each, [-1]), tf.float32) for each in contribution.statistics]
+        return Summands(contribution.gradients, tf.concat(others, 0))
 
     def decode(self, total: Summands) -> Contribution:
         """Undoes `encode`, for the sum over all microbatches and replicas."""
@@ -88,13 +94,13 @@ class Summation:
         return self._without_copies(replicas.all_reduce_sum(replica_sums))
 
     def _unpack(self, total: Summands) -> Contribution:
-        metrics, *flat = tf.split(total.others, self._sizes)
+        metrics, nonfinite_examples, *flat = tf.split(total.others, self._sizes)
         statistics = [
             tf.cast(tf.reshape(values, variable.shape), variable.dtype)
             for values, variable in zip(flat, self.statistics, strict=True)
         ]
         unpacked_metrics = scores.unpack(metrics, self._metric_structure)
-        return Contribution(total.gradients, unpacked_metrics, statistics)
+        return Contribution(total.gradients, unpacked_metrics, nonfinite_examples, statistics)
 
     def _without_copies(self, totals: T) -> T:
         def divide(total: Any) -> Any:
@@ -109,7 +115,7 @@ class FixedPointSummation(Summation):
     """Adds integers. A gradient that is out of their range makes all gradients NaN."""
 
     def __init__(self, network: Network, loss_scale: LossScale, layout: BatchLayout) -> None:
-        super().__init__(network, layout.copies)
+        super().__init__(network, layout.global_batch_size, layout.copies)
         self._loss_scale = loss_scale
         self._limit = MAX_BITWISE_GRADIENT / layout.count
         # Of replicas that repeat each other's gradients, only one adds them, lest the sum overflow.

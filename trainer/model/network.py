@@ -18,6 +18,7 @@ from trainer.model.layers import mixed_keras, recompute
 from trainer.model.model_info import ModelInfo, describe_model
 from trainer.model.objectives import AveragedVariable, ResolvedObjective, resolve_objectives
 from trainer.model.randomness.seeded_ops import RandomOp
+from trainer.model.scores import asks_for_features
 from trainer.model.trace_facts import Trace, TraceFacts, trace_forward
 
 
@@ -143,6 +144,12 @@ def trace_network(
         UserError: If a variable could not be saved or trained, if the objectives do not fit the
             model, or if the task's losses have the wrong shape.
     """
+    losses = with_defaults(task, CustomLosses)
+    if losses.whole_batch and any(map(asks_for_features, (task.losses, task.metrics))):
+        raise UserError(
+            f"{type(task).__name__} has a whole-batch loss, which cannot take `features`. Let the "
+            "model return what the loss needs of them."
+        )
     trace = _trace_training(task, built, spec, strategy)
     inference_facts = TraceFacts()
     # Most models have neither random ops nor losses of their own, and are spared this trace.
@@ -167,7 +174,6 @@ def trace_network(
     trainable = {
         name: accounted.by_name[name] for name in trainable_names if name not in averaged_names
     }
-    losses = with_defaults(task, CustomLosses)
     _require_trainable(task, trainable, losses.whole_batch and trace.facts.outputs_mix_examples)
 
     saved, rebuilt = accounted.by_name, {}

@@ -1,7 +1,8 @@
 """Calls a task's `losses` and `metrics`, and checks that each gives a value for every example."""
 
+import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import tensorflow as tf
@@ -50,10 +51,18 @@ def score_batch(task: Task, batch: Batch, outputs: Any) -> Scores:
     Raises:
         UserError: If the task returns anything else.
     """
-    terms = with_autograph(task.losses)(batch.targets, outputs)
-    terms = _as_scores(task, "losses", terms, batch)
-    metrics = with_autograph(task.metrics)(batch.targets, outputs)
-    return Scores(terms, _as_scores(task, "metrics", metrics, batch))
+    scores = []
+    for name in ("losses", "metrics"):
+        method = getattr(task, name)
+        features = {"features": batch.features} if asks_for_features(method) else {}
+        returned = with_autograph(method)(batch.targets, outputs, **features)
+        scores.append(_as_scores(task, name, returned, batch))
+    return Scores(*scores)
+
+
+def asks_for_features(method: Callable[..., Any]) -> bool:
+    """Whether a task's `losses` or `metrics` has a third parameter that is called `features`."""
+    return list(inspect.signature(method).parameters)[2:3] == ["features"]
 
 
 def pack(scalars: Any) -> tf.Tensor:

@@ -1,8 +1,9 @@
 """Drawing the report's charts with matplotlib, as SVG that needs no script and no link."""
 
 import io
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
@@ -11,18 +12,22 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from data_io.base.splits import TRAIN, VALIDATION
 from trainer.metric_values import TIMING_NAMES
 
 Points = list[tuple[float, float]]  # The (step, value) pairs of one curve.
 
 _MAX_POINTS = 1000  # More than this are thinned.
 _MAX_POINTS_WITH_MARKERS = 30
-_METRICS_SHOWN_LAST = ("gradient_norm", "learning_rate", *TIMING_NAMES)
+_METRICS_SHOWN_LAST = (
+    "max_loss",
+    "gradient_norm",
+    "max_gradient_norm",
+    "learning_rate",
+    *TIMING_NAMES,
+)
 _METRICS_NOT_SHOWN = ("training_seconds",)
 
-# The colours are those of templates/report.css.
-_SPLIT_COLOURS = {TRAIN: "#2563c9", VALIDATION: "#c2500a"}
+_COLOURS = ("#2563c9", "#c2500a", "#008a3e", "#911eb4", "#00808a", "#b0009a", "#6b4f1d", "#5b6575")
 _GREY = "#5b6575"
 _LIGHT_GREY = "#e1e5ec"
 _STYLE: Any = {
@@ -48,6 +53,11 @@ class Chart(NamedTuple):
 
     title: str
     svg: str
+
+
+def colours_for(names: Iterable[str]) -> dict[str, str]:
+    """Gives each split or run a colour."""
+    return dict(zip(dict.fromkeys(names), itertools.cycle(_COLOURS), strict=False))
 
 
 def points_by_metric(
@@ -76,10 +86,13 @@ def points_by_metric(
 def curves(
     title: str,
     series: Mapping[str, Points],
-    restarts: Sequence[int],
-    colours: Mapping[str, str] = _SPLIT_COLOURS,
+    marks: Mapping[int, str],
+    colours: Mapping[str, str],
 ) -> Chart:
-    """Plots a curve for each split or run in `series`, with a dashed line at each restart."""
+    """Plots a curve for each split or run in `series`, with a dashed line at each marked step.
+
+    `marks` says what came after each of those steps, such as a "restart".
+    """
     axes = _new_axes("step")
     for name, points in series.items():
         stride = 1 + len(points) // _MAX_POINTS
@@ -87,9 +100,9 @@ def curves(
         marker = "." if len(points) <= _MAX_POINTS_WITH_MARKERS else ""
         axes.plot(steps, values, color=colours.get(name, _GREY), marker=marker, linewidth=1.3)
     last_step = max(points[-1][0] for points in series.values())
-    for step in restarts:
+    for step, what in marks.items():
         if step <= last_step:
-            axes.axvline(step, gid=f"restart after step {step}", **_DASHED)
+            axes.axvline(step, gid=f"{what} after step {step}", **_DASHED)
     axes.set_xlim(left=0)
     axes.locator_params("x", integer=True)
     return Chart(title, _to_svg(axes, title))
@@ -103,9 +116,7 @@ def scatter(title: str, true: np.ndarray, predicted: np.ndarray) -> Chart:
     highest = max(true.max(), predicted.max())
     axes.plot((lowest, highest), (lowest, highest), **_DASHED)
     stride = 1 + len(true) // _MAX_POINTS
-    axes.scatter(
-        true[::stride], predicted[::stride], s=8, c=_SPLIT_COLOURS[TRAIN], alpha=0.4, linewidths=0
-    )
+    axes.scatter(true[::stride], predicted[::stride], s=8, c=_COLOURS[0], alpha=0.4, linewidths=0)
     return Chart(title, _to_svg(axes, title))
 
 
@@ -124,7 +135,7 @@ def _to_svg(axes: Axes, title: str) -> str:
         _strip_namespaces(element)
         if element.attrib.pop("href", None):
             _make_dot(element)
-        if element.get("id", "").startswith("restart"):
+        if " after step " in element.get("id", ""):
             element.set("class", "restart")
             tooltip = ElementTree.SubElement(element, "title")
             tooltip.text = element.attrib.pop("id")

@@ -3,8 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from data_io.base.errors import UserError
 from data_io.base.json_values import json_digest
@@ -18,7 +17,6 @@ from trainer.store.metrics import LogLine, read_lines
 from trainer.store.record import RunRecord
 
 _TITLE = "Runs compared"
-_COLOURS = ("#2563c9", "#c2500a", "#008a3e", "#911eb4", "#00808a", "#b0009a", "#6b4f1d", "#5b6575")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,22 +31,10 @@ class _Run:
         comparable_lines = [
             line
             for line in self.lines
-            if line["split"] == VALIDATION
+            if history.chooses_best(periods, line)
             and history.period_of_evaluation(periods, line["step"]).best_criterion == criterion
         ]
         return max(comparable_lines, key=self.record.monitor.rank, default={})
-
-    def settings(self) -> dict[str, Any]:
-        """Returns everything that defines the run, under dotted names."""
-        run = self.record
-        basics = {
-            "task": run.identity["task"],
-            "data": run.data,
-            "eval_data": run.eval_data,
-            "training data": run.identity["data"],
-            "steps": run.total_steps,
-        }
-        return dict(_flatten(basics | run.settings | run.history[-1].task))
 
 
 def write(model_dirs: Sequence[str], output: str) -> str:
@@ -70,7 +56,7 @@ def write(model_dirs: Sequence[str], output: str) -> str:
     for folder in folders:
         name = folder.removeprefix(parent).lstrip("/")
         runs[name] = _Run(RunRecord.load(folder), read_lines(folder))
-    colours = dict(zip(runs, itertools.cycle(_COLOURS), strict=False))
+    colours = charts.colours_for(runs)
     validation_sets = {json_digest(run.record.validation) for run in runs.values()}
     page = pages.render_page(
         "comparison",
@@ -78,6 +64,7 @@ def write(model_dirs: Sequence[str], output: str) -> str:
         scores_html=pages.render_section(_scores_table(runs)),
         have_same_validation=len(validation_sets) == 1,
         settings_html=pages.render_section(_differing_settings_table(runs)),
+        branches_html=_branches_html(runs),
         colours=colours,
         charts=_overlaid_curves(runs, colours),
     )
@@ -99,7 +86,7 @@ def _scores_table(runs: Mapping[str, _Run]) -> Table:
 
 
 def _differing_settings_table(runs: Mapping[str, _Run]) -> Table:
-    settings_of_runs = [run.settings() for run in runs.values()]
+    settings_of_runs = [run.record.flat_settings() for run in runs.values()]
     rows = []
     for name in dict.fromkeys(itertools.chain(*settings_of_runs)):
         values = [str(settings.get(name, "-")) for settings in settings_of_runs]
@@ -108,12 +95,16 @@ def _differing_settings_table(runs: Mapping[str, _Run]) -> Table:
     return Table("Settings that differ", ["setting", *runs], rows)
 
 
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
+def _branches_html(runs: Mapping[str, _Run]) -> str:
+    """Returns a table of the runs that are branches, or nothing if none is."""
+    names_by_id = {run.record.id: name for name, run in runs.items() if run.record.id}
+    rows = []
+    for name, run in runs.items():
+        if parent := run.record.parent:
+            rows.append([name, names_by_id.get(parent.id, parent.model_dir), f"{parent.step:,}"])
+    if not rows:
+        return ""
+    return pages.render_section(Table("Branches", ["run", "parent", "parts after step"], rows))
 
 
 def _overlaid_curves(runs: Mapping[str, _Run], colours: Mapping[str, str]) -> list[charts.Chart]:
@@ -123,8 +114,9 @@ def _overlaid_curves(runs: Mapping[str, _Run], colours: Mapping[str, str]) -> li
         for metric, by_split in charts.points_by_metric(run.lines, run.record.monitor.name).items():
             for split, points in by_split.items():
                 curves[split, metric][run_name] = points
-    validation_first = sorted(curves, key=lambda key: key[0] != VALIDATION)
+    validation_first = sorted(curves, key=lambda key: not key[0].startswith(VALIDATION))
+    branchings = {run.record.parent.step: "branch" for run in runs.values() if run.record.parent}
     return [
-        charts.curves(f"{metric} ({split})", curves[split, metric], restarts=(), colours=colours)
+        charts.curves(f"{metric} ({split})", curves[split, metric], branchings, colours)
         for split, metric in validation_first
     ]

@@ -17,18 +17,17 @@ from data_io.base.errors import StorageError, UserError
 from data_io.base.splits import TRAIN, VALIDATION
 from data_io.storage import files
 from trainer.engine import background
-from trainer.engine.run_log import LoopSeconds, RunLog
+from trainer.engine.run_log import LoopSeconds, RunLog, WorkerUsage
 from trainer.metric_values import prefix_reserved_names, to_strict_json
 from trainer.reporting import events
 from trainer.reporting.goodput import Stopwatch, goodput
 from trainer.reporting.journal import Journal
+from trainer.reporting.notices import SpeedNotices, StepNotices
 from trainer.reporting.progress import ProgressDisplay
 from trainer.store import time_spent
 from trainer.store.metrics import HOOKS, METRICS, read_lines, text_up_to
 from trainer.store.time_spent import Activity
 
-HIGH_INPUT_WAIT = 0.25  # As a fraction of training time.
-_SECONDS_BEFORE_ADVICE = 10
 _SECONDS_BETWEEN_UPLOADS = 60  # A bucket takes the whole log each time.
 
 
@@ -78,15 +77,19 @@ class ChiefLog(RunLog):
         kept_lines = text_up_to(model_dir, start, needs_evaluation)
         self._metrics_file = Journal(os.path.join(model_dir, METRICS), kept_lines)
         self._metrics_file.write()
-        loops = [line for line in read_lines(model_dir) if line["split"] == TRAIN]
+        lines = read_lines(model_dir)
+        loops = [line for line in lines if line["split"] == TRAIN]
         kept_seconds = loops[-1].get("training_seconds", 0.0) if loops else 0.0
         self._stopwatch = Stopwatch(model_dir, started_at, kept_seconds)
         self._is_first_loop = True
         self._is_clock_stopped = False
         self._tensorboard_folder = os.path.join(model_dir, "tensorboard")
-        self._event_files = {split: self._new_event_file(split) for split in (TRAIN, VALIDATION)}
+        self._event_files: dict[str, Journal] = {}
+        for split in {TRAIN, VALIDATION, *(line["split"] for line in lines)}:
+            self._event_file(split)  # Its first event hides the steps that will run again.
         self._display = ProgressDisplay(start, total_steps)
-        self._input_wait_advisor = _InputWaitAdvisor()
+        self._step_notices = StepNotices(model_dir)
+        self._speed_notices = SpeedNotices()
 
         self._seconds_between_writes = 0 if files.is_local(model_dir) else _SECONDS_BETWEEN_UPLOADS
         self._last_write_time = -math.inf
@@ -100,9 +103,14 @@ class ChiefLog(RunLog):
         return self._stopwatch.spending(activity)
 
     def train(
-        self, step: int, metrics: Mapping[str, float], examples: int, seconds: LoopSeconds
-    ) -> None:
-        """Logs a training loop."""
+        self,
+        step: int,
+        metrics: Mapping[str, Any],
+        examples: int,
+        seconds: LoopSeconds,
+        usage_by_worker: Mapping[str, WorkerUsage],
+    ) -> Mapping[str, float]:
+        notices = list(self._step_notices.after_loop(metrics))
         self._stopwatch.rebook(seconds.input_wait, Activity.INPUT)
         step_seconds = seconds.total
         if self._is_first_loop:  # It includes tracing, and filling the input's buffers.
@@ -110,35 +118,38 @@ class ChiefLog(RunLog):
             step_seconds = (seconds.total - seconds.before_first_step) or seconds.total
             self._stopwatch.rebook(seconds.before_first_step, Activity.STARTING)
         else:
-            self._input_wait_advisor.add_loop(seconds.total, seconds.input_wait)
+            notices += self._speed_notices.after_loop(seconds, usage_by_worker)
 
         examples_per_second = examples / step_seconds
         seconds_by_activity = self._stopwatch.seconds()
-        line = {
-            **metrics,
-            "examples": step * self._global_batch,
+        speed = {
             "examples_per_second": examples_per_second,
             "input_wait": min(1.0, seconds.input_wait / seconds.total),
             **self._arithmetic.rates(examples_per_second),
             "goodput": goodput(seconds_by_activity),
             "training_seconds": seconds_by_activity[Activity.TRAINING],
         }
+        line = {**metrics, "examples": step * self._global_batch, **speed}
+        if peaks := list(filter(None, (x.peak_memory_bytes for x in usage_by_worker.values()))):
+            line["peak_memory_bytes"] = max(peaks)
+        if len(usage_by_worker) > 1:
+            line["workers"] = {role: usage._asdict() for role, usage in usage_by_worker.items()}
         self._add_line(step, TRAIN, line)
         self._display.train(step, metrics, examples_per_second, self._global_batch)
+        for notice in notices:
+            say(notice)
+        return speed
 
-    def validation(self, step: int, metrics: Mapping[str, Any], is_best: bool) -> None:
-        """Logs an evaluation."""
-        self._add_line(step, VALIDATION, metrics)
-        self._display.validation(step, metrics, is_best)
+    def validation(self, step: int, split: str, metrics: Mapping[str, Any], is_best: bool) -> None:
+        self._add_line(step, split, metrics)
+        self._display.validation(step, split, metrics, is_best)
 
     def hook(
         self, step: int, after: str, metrics: Mapping[str, Any], images: Mapping[str, np.ndarray]
     ) -> None:
         """Logs the metrics and images that hooks gave after an event."""
-        if HOOKS not in self._event_files:
-            self._event_files[HOOKS] = self._new_event_file(HOOKS)
         for name, pixels in images.items():
-            self._event_files[HOOKS].add(events.encode_picture(step, name, pixels))
+            self._event_file(HOOKS).add(events.encode_picture(step, name, pixels))
         if metrics:
             line = {"after": after, **prefix_reserved_names(metrics, frozenset({"after"}))}
             self._add_line(step, HOOKS, line)
@@ -166,14 +177,17 @@ class ChiefLog(RunLog):
             self._background_write.result()
         self.try_flush()
 
-    def _new_event_file(self, split: str) -> Journal:
-        path = os.path.join(self._tensorboard_folder, split, events.new_file_name())
-        return Journal(path, events.encode_file_start(self._start + 1))
+    def _event_file(self, split: str) -> Journal:
+        if split not in self._event_files:
+            path = os.path.join(self._tensorboard_folder, split, events.new_file_name())
+            self._event_files[split] = Journal(path, events.encode_file_start(self._start + 1))
+        return self._event_files[split]
 
     def _add_line(self, step: int, split: str, metrics: Mapping[str, Any]) -> None:
-        line = json.dumps({"step": step, "split": split, **to_strict_json(metrics)}, default=str)
-        self._metrics_file.add(line.encode() + b"\n")
-        self._event_files[split].add(events.encode_scalars(step, metrics))
+        line = {"step": step, "split": split, **to_strict_json(metrics)}
+        self.newest_lines = [*(each for each in self.newest_lines if each["step"] == step), line]
+        self._metrics_file.add(json.dumps(line, default=str).encode() + b"\n")
+        self._event_file(split).add(events.encode_scalars(step, metrics))
         is_idle = self._background_write is None or self._background_write.done()
         is_due = time.monotonic() - self._last_write_time >= self._seconds_between_writes
         if is_idle and is_due:
@@ -210,25 +224,3 @@ class ChiefLog(RunLog):
             self._is_failing = True
         else:
             self._is_failing = False
-
-
-class _InputWaitAdvisor:
-    """Tells the user, once, if the run spends much of its time waiting for input."""
-
-    def __init__(self) -> None:
-        self._has_advised = False
-        self._total_seconds = 0.0
-        self._waited_seconds = 0.0
-
-    def add_loop(self, seconds: float, waited: float) -> None:
-        self._total_seconds += seconds
-        self._waited_seconds += waited
-        if self._has_advised or self._total_seconds <= _SECONDS_BEFORE_ADVICE:
-            return
-        fraction = self._waited_seconds / self._total_seconds
-        if fraction > HIGH_INPUT_WAIT:
-            self._has_advised = True
-            say(
-                f"This run waits for input {fraction:.0%} of the time. "
-                "`lockstep diagnose` finds why."
-            )

@@ -11,7 +11,10 @@ from data_io.base.console import printable, say
 from trainer.metric_values import to_strict_json
 
 _SECONDS_BETWEEN_LINES = 2
-_HIDDEN_METRICS = ("learning_rate", "gradient_norm", "trained_on", "groups")
+_HIDDEN_METRICS = (
+    *("learning_rate", "gradient_norm", "max_loss", "max_gradient_norm"),
+    *("trained_on", "groups"),
+)
 
 
 def format_metrics(metrics: Mapping[str, Any]) -> str:
@@ -65,12 +68,12 @@ class ProgressDisplay:
             self._last_line_time = now
             say(f"step {step:,}/{self._total_steps:,}  {text}")
 
-    def validation(self, step: int, metrics: Mapping[str, Any], is_best: bool) -> None:
+    def validation(self, step: int, split: str, metrics: Mapping[str, Any], is_best: bool) -> None:
         """Prints the result of an evaluation."""
         note = f"{metrics['examples']:,} examples"
         if is_best:
             note += ", best so far"
-        say(f"step {step:,} validation  {format_metrics(metrics)}  ({note})")
+        say(f"step {step:,} {split}  {format_metrics(metrics)}  ({note})")
 
     def close(self) -> None:
         self._bar.close()

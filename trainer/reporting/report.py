@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 from matplotlib.ticker import EngFormatter
 
-from data_io.base.splits import TRAIN, VALIDATION
+from data_io.base.splits import TRAIN
 from data_io.storage import files
 from tasks.exhibits import Exhibit, Table
 from trainer.monitor import Monitor
 from trainer.reporting import charts, pages
 from trainer.reporting.goodput import goodput
-from trainer.reporting.log import HIGH_INPUT_WAIT
+from trainer.reporting.notices import HIGH_INPUT_WAIT, describe_straggler
 from trainer.store import history, run_folder, time_spent
 from trainer.store.history import Period
-from trainer.store.metrics import read_lines
+from trainer.store.metrics import is_validation, read_lines
 from trainer.store.record import RunRecord
 from trainer.store.time_spent import Activity
 
@@ -84,7 +84,8 @@ def _write_page(folder: str, best_step: int | None, task_sections_html: str) -> 
     run = RunRecord.load(folder)
     lines = read_lines(folder)
     seconds = time_spent.load(folder)
-    restarts = sorted({step for step in run.starts if step})
+    restarts = {step: "restart" for step in sorted(run.starts) if step}
+    colours = charts.colours_for([TRAIN, *(x["split"] for x in lines if is_validation(x))])
     curves = charts.points_by_metric(lines, run.monitor.name)
     page = pages.render_page(
         "report",
@@ -99,8 +100,13 @@ def _write_page(folder: str, best_step: int | None, task_sections_html: str) -> 
         ],
         changes_html=_changes_html(run.history),
         time_html=_time_html(seconds),
+        workers_html=_workers_html(lines),
+        parent=run.parent,
+        colours=colours,
         has_restarts=bool(restarts),
-        charts=[charts.curves(name, by_split, restarts) for name, by_split in curves.items()],
+        charts=[
+            charts.curves(name, by_split, restarts, colours) for name, by_split in curves.items()
+        ],
         task_sections_html=task_sections_html,
         config=_config_text(folder, run),
     )
@@ -116,10 +122,14 @@ def _best_score_cards(run: RunRecord, lines: Sequence[_Line], best_step: int | N
     cards = []
     for line in lines:
         score = line.get(metric)
-        if line["split"] == VALIDATION and line["step"] == best_step and score is not None:
+        if (
+            line["split"] == period.validation_split
+            and line["step"] == best_step
+            and score is not None
+        ):
             value = f"{score:,}" if metric == "step" else f"{score:.4g}"
             note = f"at step {best_step:,}, on {line['examples']:,} examples{overlap}"
-            cards.append(_Card(f"Best validation {metric}", value, note))
+            cards.append(_Card(f"Best {period.validation_split} {metric}", value, note))
     return cards
 
 
@@ -165,6 +175,26 @@ def _time_html(seconds: Mapping[Activity, float]) -> str:
     return pages.render_section(Table("Where the time went", ("", "seconds", "share"), rows))
 
 
+def _workers_html(lines: Sequence[_Line]) -> str:
+    """Returns a table of the workers that the run had last, or nothing if it never had several."""
+    loops = [line["workers"] for line in lines if line["split"] == TRAIN and "workers" in line]
+    if not loops:
+        return ""
+    loops = [loop for loop in loops if loop.keys() == loops[-1].keys()]
+    step_seconds = {}
+    rows = []
+    for role in loops[-1]:
+        usages = [loop[role] for loop in loops]
+        step_seconds[role] = statistics.median(usage["step_seconds"] for usage in usages)
+        input_wait = statistics.median(usage["input_wait"] for usage in usages)
+        peak_bytes = max(usage["peak_memory_bytes"] or 0 for usage in usages)
+        milliseconds = 1000 * step_seconds[role]
+        rows.append((role, f"{milliseconds:,.1f}", f"{input_wait:.1%}", f"{peak_bytes / 1e6:,.0f}"))
+    title = f"Workers. {describe_straggler(step_seconds) or 'None holds the others up.'}"
+    header = ("", "ms a step, without the all-reduce", "input wait", "peak memory, MB")
+    return pages.render_section(Table(title, header, rows))
+
+
 def _changes_html(periods: Sequence[Period]) -> str:
     """Returns a table of the settings that changed during the run, or nothing if none did."""
     rows = []
@@ -177,7 +207,7 @@ def _changes_html(periods: Sequence[Period]) -> str:
 
 
 def _config_text(folder: str, run: RunRecord) -> str:
-    path = os.path.join(folder, "config.gin")
+    path = os.path.join(folder, run_folder.CONFIG)
     if files.exists(path):
         return files.read_bytes(path).decode(errors="replace")
     return json.dumps(run.settings, indent=2)

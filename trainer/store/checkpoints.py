@@ -32,7 +32,7 @@ AVERAGES = "average/"
 REFERENCE_OUTPUTS = "proof/"
 
 _PROGRESS = "progress"  # It is the first tensor in the first data file...
-_PROGRESS_BYTES = 1 << 16  # ...and lies within this many bytes.
+_PROGRESS_BYTES = 1 << 18  # ...and lies within this many bytes.
 
 _PIECE_HEADER = "piece/"  # Starts each of the other data files, to mark it as Lockstep's.
 
@@ -101,6 +101,13 @@ class Checkpoints:
     def path(self, step: int) -> str:
         """The prefix of the checkpoint's files."""
         return os.path.join(self.folder, f"ckpt-{step}")
+
+    def copy_to(self, other: "Checkpoints", step: int) -> None:
+        """Copies a checkpoint, as it is, into a folder on this machine."""
+        files.make_folder(other.folder)
+        amendment = [_AMENDMENT] if files.exists(self.path(step) + _AMENDMENT) else []
+        for suffix in (*self._data_suffixes(step), *amendment, INDEX):
+            files.fetch(self.path(step) + suffix, other.path(step) + suffix)
 
     def _files(self) -> list[tuple[int, str]]:
         """The step and the suffix of each data file and index."""
@@ -251,7 +258,7 @@ class Checkpoints:
             bundles.write_index(path, [first, *others, *later_indexes])
         files.sync(self.folder)
         self._delete_old(keep)
-        self._point_to(progress.step)
+        self.point_to(progress.step)
 
     def amend(self, progress: Progress) -> None:
         """Replaces the `Progress` of the checkpoint at its step."""
@@ -266,13 +273,13 @@ class Checkpoints:
                 files.rename(path, f"{path}.damaged")
         self.remove_unfinished()
         if step:
-            self._point_to(step)
+            self.point_to(step)
 
     def remove_unfinished(self) -> None:
         """Deletes the pieces of checkpoints that got no index. Nothing may be writing any."""
         self._delete({step for step, _ in self._files()} - set(self.steps()))
 
-    def _point_to(self, step: int) -> None:
+    def point_to(self, step: int) -> None:
         """Lets `tf.train.latest_checkpoint` work. Lockstep itself goes by the files' names."""
         files.write_atomically(self._pointer_path, f'model_checkpoint_path: "ckpt-{step}"\n')
 

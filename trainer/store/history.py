@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from data_io.base import json_values
+from data_io.base.splits import VALIDATION
 from trainer.store import fingerprints
 from trainer.store.changes import describe_changes
 from trainer.store.fingerprints import Behaviour
+from trainer.store.metrics import LogLine
 
 # The functions in a `Behaviour`, by the names that run.json and messages give them.
 PREPROCESS = "preprocess"
@@ -35,6 +37,9 @@ class Period:
     workers: int | None = None
     behaviour: Behaviour = dataclasses.field(default_factory=dict)
     scoring_revision: int = 0  # How often the task has changed what the monitored metric means.
+    validation_split: str = VALIDATION  # What the log calls the data that `validation` identifies.
+    # Identifies each further validation set, by its split in the log.
+    other_validations: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def first_evaluated_step(self) -> int:
@@ -90,6 +95,10 @@ class Period:
         yield from describe_changes(self.task | earlier.task, earlier.task | self.task)
         yield from describe_changes(earlier.monitor, self.monitor, ("monitored metric",))
         yield from describe_changes(earlier.validation, self.validation, ("validation",))
+        yield from describe_changes(
+            earlier.validation_split, self.validation_split, ("monitored set",)
+        )
+        yield from describe_changes(earlier.other_validations, self.other_validations)
         for name in self.changed_behaviour(earlier):
             if name != POSTPROCESS:
                 yield f"the task's {name}: it gives other results"
@@ -101,6 +110,11 @@ def period_of_evaluation(history: Sequence[Period], step: int) -> Period:
         if period.first_evaluated_step <= step:
             return period
     return history[0]
+
+
+def chooses_best(history: Sequence[Period], line: LogLine) -> bool:
+    """Whether a line of the log is an evaluation of the set that then picked the best step."""
+    return line["split"] == period_of_evaluation(history, line["step"]).validation_split
 
 
 def surviving_periods(history: Sequence[Period], new: Period) -> list[Period]:

@@ -25,13 +25,23 @@ def read_lines(model_dir: str) -> list[LogLine]:
     return [line for line in parsed if line is not None]
 
 
+def is_validation(line: LogLine) -> bool:
+    """Whether the line has the scores of any validation set."""
+    return _kind_of(line) == VALIDATION
+
+
+def _kind_of(line: LogLine) -> str:
+    """The split of a named validation set is `validation/NAME`."""
+    return str(line["split"]).partition("/")[0]
+
+
 def text_up_to(model_dir: str, step: int, needs_evaluation: bool) -> bytes:
     """The log without the lines of all that a resume from `step` will do again."""
 
     def will_be_repeated(line: LogLine) -> bool:
         if line["step"] != step:
             return line["step"] > step
-        is_of_evaluation = line["split"] == VALIDATION or line.get("after") == "evaluation"
+        is_of_evaluation = is_validation(line) or line.get("after") == "evaluation"
         return needs_evaluation and is_of_evaluation
 
     kept = []
@@ -56,7 +66,7 @@ def _raw_lines(model_dir: str) -> list[bytes]:
 def _parse(raw_line: bytes) -> LogLine | None:
     with contextlib.suppress(ValueError, LookupError, TypeError):
         line = json.loads(raw_line)
-        numbers = [line[name] for name in _REQUIRED_NUMBERS[line["split"]]]
+        numbers = [line[name] for name in _REQUIRED_NUMBERS[_kind_of(line)]]
         if type(line["step"]) is int and all(isinstance(value, int | float) for value in numbers):
             return line
     return None

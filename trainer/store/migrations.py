@@ -48,7 +48,7 @@ _RULES_OF_VERSION_1 = {
 
 def migrate_run_record(record: Stored, version: int) -> None:
     """Brings the content of run.json up to date."""
-    # Version 7 only adds settings, whose defaults are filled in as the record is loaded.
+    # Versions 7 and 8 only add fields, whose defaults are filled in as the record is loaded.
     _migrate(record, version, [_run_from_1, _run_from_2, _run_from_3, _run_from_4, _run_from_5])
 
 

@@ -12,6 +12,7 @@ from trainer.store import migrations
 
 CHECKPOINT_VERSION = 5
 HOOK_STATE_BYTES = 60_000  # The most that all hooks' states may take.
+MAX_KEPT_FOR_GOOD = 10_000  # The progress lists them, and must stay small.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Progress:
     needs_evaluation: bool = False  # Whether one is due at this step, and has not been made.
     # What the best was chosen by, as `Period` gives it. None if that is the run's first period's.
     best_criterion: tuple[str, str] | None = None
-    # Checkpoints that are never deleted: earlier bests, and what earlier settings kept.
+    # Checkpoints that are never deleted: for `keep_every`, earlier bests, and what earlier
+    # settings kept.
     kept_steps: tuple[int, ...] = ()
 
     hooks: dict[str, Any] = dataclasses.field(default_factory=dict)  # Each hook's state, by name.

@@ -4,12 +4,13 @@ import dataclasses
 import enum
 import json
 import os
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
 from data_io import order as orders
 from data_io.base.errors import UserError
-from data_io.base.json_values import json_round_trip
+from data_io.base.json_values import flatten, json_round_trip
 from data_io.dataset import DataOptions
 from data_io.hints import Hints
 from data_io.order import ORDER_VERSION, Order
@@ -22,7 +23,7 @@ from trainer.store import migrations
 from trainer.store.changes import describe_changes
 from trainer.store.history import Period
 
-RUN_VERSION = 7
+RUN_VERSION = 8
 RECORD = "run.json"
 _CHANGES_SHOWN = 8
 
@@ -34,6 +35,15 @@ class Features(str, enum.Enum):
     CHANGED = "changed"  # By a wrapper of the standard input, which an export cannot hold.
     OWN = "own"  # From the task's own dataset.
     UNKNOWN = "unknown"  # They count as OWN if the task overrides `input_fn`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Parent:
+    """The run that a branch was made from, and the last step that the two share."""
+
+    model_dir: str
+    id: str
+    step: int
 
 
 @dataclasses.dataclass
@@ -60,6 +70,10 @@ class RunRecord:
     )  # The last period is the present.
     # What `adapt` taught the layers of the "task" and of the "model".
     adapted_layers: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    id: str = ""  # Random, and the same through all starts. A run gets it when it is next started.
+    parent: Parent | None = None
+    # The path of each named validation set, by its name. `eval_data` is one of them.
+    named_eval_data: dict[str, str | None] = dataclasses.field(default_factory=dict)
 
     def save(self, model_dir: str) -> None:
         content = dataclasses.asdict(self) | {
@@ -104,7 +118,25 @@ class RunRecord:
         stored["features"] = Features(stored["features"])
         stored["rules"] = Rules(**stored["rules"])
         stored["history"] = [Period(**period) for period in stored["history"]]
+        if stored.get("parent"):
+            stored["parent"] = Parent(**stored["parent"])
         return cls(**stored)
+
+    def recorded_eval_data(self) -> str | dict[str, str] | None:
+        """The `eval_data` of the newest start, as far as it had paths."""
+        named = {name: path for name, path in self.named_eval_data.items() if path}
+        return named or self.eval_data
+
+    def flat_settings(self) -> dict[str, Any]:
+        """Returns everything that defines the run now, under dotted names."""
+        basics = {
+            "task": self.identity["task"],
+            "data": self.data,
+            "eval_data": self.recorded_eval_data(),
+            "training data": self.identity["data"],
+            "steps": self.total_steps,
+        }
+        return dict(flatten(basics | self.settings | self.history[-1].task))
 
     def stored_settings(self) -> Settings:
         return Settings.from_json(self.settings)
@@ -118,6 +150,10 @@ class RunRecord:
         """Returns the hints with which this run reads its own training data."""
         hints = dataclasses.replace(options.hints(), stored_schema=self.schema)
         return self.rules.applied_to(hints)
+
+
+def new_id() -> str:
+    return secrets.token_hex(16)
 
 
 def resolve_model_dir(model_dir: str | os.PathLike[str]) -> str:

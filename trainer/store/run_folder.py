@@ -5,15 +5,15 @@ import os
 from collections.abc import Iterator
 
 from data_io.base.errors import UserError
-from data_io.base.splits import VALIDATION
 from data_io.storage import files, ownership
 from trainer.store import time_spent
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.examples import EXAMPLES, RunExamples
-from trainer.store.metrics import METRICS, read_lines
+from trainer.store.metrics import METRICS, is_validation, read_lines
 from trainer.store.record import RECORD, RunRecord
 from trainer.store.time_spent import TIME_SPENT
 
+CONFIG = "config.gin"
 REPORT = "report.html"
 _REPORT_MARKER = b" - Lockstep</title>"
 _REPORT_HEAD_BYTES = 4096
@@ -75,7 +75,7 @@ def run_that_lost_its_checkpoints(folder: str) -> RunRecord | None:
         return None
     run = RunRecord.load(folder)
     first_save = min(run.total_steps, run.settings["checkpoint_every"] or run.total_steps)
-    had_saved = any(line["split"] == VALIDATION or line["step"] > first_save for line in lines)
+    had_saved = any(is_validation(line) or line["step"] > first_save for line in lines)
     return run if had_saved or files.exists(os.path.join(folder, REPORT)) else None
 
 
@@ -83,7 +83,7 @@ def set_aside(folder: str) -> str:
     """Copies what is left of a run that starts again into a new folder, and returns that."""
     candidates = (os.path.join(folder, _EARLIER_RUNS, str(number)) for number in itertools.count(1))
     destination = next(path for path in candidates if not files.exists(path))
-    for name in (RECORD, "config.gin", METRICS, REPORT, TIME_SPENT):
+    for name in (RECORD, CONFIG, METRICS, REPORT, TIME_SPENT):
         path = os.path.join(folder, name)
         if files.exists(path):
             files.write_atomically(os.path.join(destination, name), files.read_bytes(path))

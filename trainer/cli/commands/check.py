@@ -17,12 +17,13 @@ from trainer.cli import define, from_flags
 if TYPE_CHECKING:
     from trainer.jobs.check.checks import Check
 
-_STATUS_WORDS = {True: "ok", False: "FAILED", None: "not run"}
+_STATUS_WORDS = {True: "ok", False: "FAILED", None: "n/a"}
 
 
 def define_flags(flags: FlagValues) -> None:
     define.config_flags(flags)
     define.string(flags, "data", define.DATA_HELP)
+    define.string(flags, "tpu", "As for `train`. It is not used, but the job must then suit a TPU.")
     define.string(flags, "tpu_type", "Also compile the step for this TPU. Only v5e is supported.")
     define.integer(flags, "gpus", "Also rehearse the job as this many GPUs would run it.")
     define.switch(flags, "json", "Print JSON.")
@@ -48,6 +49,7 @@ def run(flags: FlagValues) -> None:
         config.task,
         flags.data,
         settings,
+        tpu=bool(flags.tpu),
         tpu_type=flags.tpu_type,
         gpus=flags.gpus,
         on_check=print_result,

@@ -46,7 +46,7 @@ def run(flags: FlagValues) -> None:
     folder = record.resolve_model_dir(flags.model_dir)
     if flags.continuous:
         new_checkpoints.wait_for_first_checkpoint(folder, flags.timeout)
-    task = from_flags.stored_task(flags, folder)
+    task = from_flags.stored_config(flags, folder).task()
     # This refuses a run without such a checkpoint, before any time is spent on the model.
     chosen = Checkpoints(folder).choose("latest" if flags.continuous else flags.checkpoint)
     scorer = evaluation.Scorer(task, folder, flags.data, flags.split, cluster, flags.encoding)

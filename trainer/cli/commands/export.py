@@ -45,7 +45,7 @@ def run(flags: FlagValues) -> None:
     from trainer.jobs.export import exporting
     from trainer.store import record
 
-    task = from_flags.stored_task(flags, record.resolve_model_dir(flags.model_dir))
+    task = from_flags.stored_config(flags, record.resolve_model_dir(flags.model_dir)).task()
     options = {name: flags[name].value for name in _OPTIONS if flags[name].value is not None}
     step = exporting.export(task, flags.model_dir, flags.output, **options)
     print(f"Exported step {step:,} to {flags.output}")

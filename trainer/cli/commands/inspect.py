@@ -69,7 +69,7 @@ def _inspect_step(flags: FlagValues) -> None:
     from trainer.store import record
 
     folder = record.resolve_model_dir(flags.model_dir)
-    task = from_flags.stored_task(flags, folder)
+    task = from_flags.stored_config(flags, folder).task()
     names = inspection.step_examples(task, folder, flags.step, flags.data, flags.contact_sheet)
     print(json.dumps({"step": flags.step, "examples": names}) if flags.json else "\n".join(names))
 

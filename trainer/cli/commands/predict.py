@@ -43,13 +43,12 @@ def run(flags: FlagValues) -> None:
             model=predictor.Predictor(files.absolute(flags.model), flags.trust, cluster.devices),
             cluster=cluster,
             input=flags.input,
-            output=flags.output,
             split=flags.split,
             all_outputs=flags.probabilities,
             draw=flags.draw,
             masks=flags.masks,
             allow_unfamiliar=flags.allow_unfamiliar,
-        ).run()
+        ).write(flags.output)
     cluster.wait_before_exit()
     if cluster.is_chief:
         print(f"Wrote {count:,} predictions to {flags.output}")

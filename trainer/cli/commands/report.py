@@ -56,7 +56,7 @@ def _write_report(flags: FlagValues) -> str:
     step = None
     try:
         best = Checkpoints(folder).choose("best", "Run the training command again.")
-        task = from_flags.stored_task(flags, folder)
+        task = from_flags.stored_config(flags, folder).task()
         step = best.progress.step
         scorer = evaluation.Scorer(task, folder, flags.data, None, single_replica())
         if scorer.scored != scored_data.OWN_VALIDATION:

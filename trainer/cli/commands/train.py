@@ -19,7 +19,11 @@ def define_flags(flags: FlagValues) -> None:
     define.config_flags(flags)
     define.string(flags, "data", define.DATA_HELP)
     define.string(flags, "model_dir", "The folder in which the run is kept.", required=True)
-    define.string(flags, "eval_data", "Validate on this data, instead of on a split of --data.")
+    define.repeated(
+        flags,
+        "eval_data",
+        "Validate on this data, as PATH or NAME=PATH, and not on a split of --data.",
+    )
     define.comma_list(flags, "train_splits", "The splits to train on, as in train,validation.")
     define.repeated(
         flags, "mix", "More data to train on, with its fraction of the examples, as in PATH:0.3."
@@ -70,7 +74,7 @@ def run(flags: FlagValues) -> None:
         flags.data,
         flags.model_dir,
         settings,
-        eval_data=flags.eval_data,
+        eval_data=from_flags.eval_data(flags),
         hardware=hardware,
         hooks=hooks,
         configuration=dataclasses.replace(config, started_at=started_at),

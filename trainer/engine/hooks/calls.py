@@ -9,168 +9,27 @@ import contextlib
 import copy
 import dataclasses
 import json
-import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from data_io.base.console import say
-from data_io.base.errors import RunFailed, UserError, require_choice
+from data_io.base.errors import RunFailed, UserError
 from trainer.cluster.coordination import Cluster
+from trainer.engine.hooks.events import (
+    EVALUATION,
+    FAILURE,
+    START,
+    After,
+    Event,
+    Hook,
+    HookedRun,
+    listens_to,
+)
 from trainer.engine.optim.updates import RateAdjustment
-from trainer.engine.run_log import RunLog
-from trainer.engine.state import TrainState
-from trainer.metric_values import prefix_reserved_names, to_strict_json
+from trainer.metric_values import RATE_ADJUSTMENTS, prefix_reserved_names
 from trainer.store.progress import HOOK_STATE_BYTES, Progress
-
-LOOP = "loop"
-EVALUATION = "evaluation"
-SAVE = "save"
-END = "end"
-KINDS = (LOOP, EVALUATION, SAVE, END)
-Hook = Callable[["Event"], object]
-
-
-@dataclasses.dataclass(eq=False)
-class Event(Mapping[str, Any]):
-    """What a hook is called with. As a mapping, it holds the newest metrics: `event["loss"]`.
-
-    Attributes:
-        kind: What has just happened: 'loop', 'evaluation', 'save' or 'end'.
-        step: How many training steps are done.
-        figures: The newest metrics, as a dict.
-        state: This hook's own dict, for JSON values. It is saved with the run.
-    """
-
-    kind: str
-    step: int
-    figures: Mapping[str, Any]
-    state: dict[str, Any]
-    _runner: "HookRunner"
-    # What the hook has decided so far. `HookRunner` reads it once the hook returns.
-    rates: dict[str, RateAdjustment]
-    logged: dict[str, Any] = dataclasses.field(default_factory=dict)
-    images: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    stops: bool = False
-
-    def __getitem__(self, name: str) -> Any:
-        return self.figures[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.figures)
-
-    def __len__(self) -> int:
-        return len(self.figures)
-
-    @property
-    def model(self) -> Any:
-        """A copy of the Keras model on this machine, with the weights that evaluation would use."""
-        return self._runner.get_model()
-
-    def learning_rate(self, objective: str | None = None) -> float:
-        """Returns the learning rate of the next step.
-
-        Args:
-            objective: The name of one of the task's objectives. By default, the first.
-
-        Raises:
-            UserError: If the task has no such objective.
-        """
-        name = self._objective_names(objective)[0]
-        return self._runner.state.updaters[name].rate_on_host(self.step, self.rates[name])
-
-    def set_learning_rate(self, rate: float | None, objective: str | None = None) -> None:
-        """Fixes the learning rate from the next step on, in place of the schedule.
-
-        Args:
-            rate: The new rate. None goes back to the schedule.
-            objective: The name of one of the task's objectives. By default, all of them.
-
-        Raises:
-            UserError: If the rate is negative or not finite, or there is no such objective.
-        """
-        for name in self._objective_names(objective):
-            if rate is None:
-                self.rates[name] = RateAdjustment()
-            else:
-                self.rates[name] = RateAdjustment(factor=0.0, offset=_non_negative(rate))
-
-    def scale_learning_rate(self, factor: float, objective: str | None = None) -> None:
-        """Multiplies the learning rate for the rest of the run. A schedule keeps its shape.
-
-        Args:
-            factor: What to multiply by.
-            objective: The name of one of the task's objectives. By default, all of them.
-
-        Raises:
-            UserError: If the factor is negative or not finite, or there is no such objective.
-        """
-        factor = _non_negative(factor)
-        for name in self._objective_names(objective):
-            before = self.rates[name]
-            self.rates[name] = RateAdjustment(factor * before.factor, factor * before.offset)
-
-    def stop(self) -> None:
-        """Ends the run at this step, after an evaluation and a save."""
-        self.stops = True
-
-    def log(self, name: str, value: float) -> None:
-        """Adds a number to metrics.jsonl and to TensorBoard, at this step."""
-        number = to_strict_json(value)
-        self.logged[name] = float(number) if isinstance(number, numbers.Real) else number
-
-    def log_image(self, name: str, pixels: Any) -> None:
-        """Adds an image to TensorBoard, at this step.
-
-        Args:
-            name: Its title.
-            pixels: [height, width] or [height, width, channels], as uint8 or floats from 0 to 1.
-
-        Raises:
-            UserError: If `pixels` is not a single image.
-        """
-        image = np.asarray(pixels)
-        if image.ndim not in (2, 3) or image.shape[2:] not in ((), (1,), (3,), (4,)):
-            raise UserError(f"The image '{name}' has the shape {image.shape}. Log one at a time.")
-        if image.dtype != np.uint8:
-            image = (image.clip(0, 1) * 255).round().astype(np.uint8)
-        self.images[name] = image
-
-    def _objective_names(self, objective: str | None) -> list[str]:
-        if objective is None:
-            return list(self.rates)
-        require_choice("The objective", objective, self.rates)
-        return [objective]
-
-
-def _non_negative(value: float) -> float:
-    if not 0 <= float(value) < np.inf:
-        raise UserError(f"A hook set or scaled the learning rate by {value}. Use 0 or more.")
-    return float(value)
-
-
-@dataclasses.dataclass(frozen=True)
-class After:
-    """Wraps a hook, so that it is called for only one kind of event.
-
-    Args:
-        kind: 'loop', 'evaluation', 'save' or 'end'.
-        hook: A function that takes an `Event`.
-
-    Raises:
-        UserError: If there is no such kind.
-    """
-
-    kind: str
-    hook: Hook
-
-    def __post_init__(self) -> None:
-        require_choice("The kind of event", self.kind, KINDS)
-
-    def __call__(self, event: Event) -> None:
-        if event.kind == self.kind:
-            self.hook(event)
 
 
 def name_hooks(hooks: Sequence[Hook]) -> dict[str, Hook]:
@@ -226,15 +85,38 @@ class HookRunner:
 
     by_name: Mapping[str, Hook]
     cluster: Cluster
-    state: TrainState
-    log: RunLog
-    total_steps: int
-    get_model: Callable[[], Any]
+    run: HookedRun
 
     def any_listens_to(self, kind: str) -> bool:
         """Whether any hook may act on this kind of event."""
-        other_kinds = [other for other in KINDS if other != kind]
-        return any(getattr(hook, "kind", None) not in other_kinds for hook in self.by_name.values())
+        return any(listens_to(hook, kind) for hook in self.by_name.values())
+
+    def notify(self, kind: str, progress: Progress, error: Exception | None = None) -> None:
+        """Tells the chief's hooks of a start or a failure. It needs no other worker.
+
+        Raises:
+            UserError: If a hook decides anything, since a run must not depend on its restarts.
+        """
+        for name, hook in self.by_name.items():
+            if not (self.cluster.is_chief and listens_to(hook, kind)):
+                continue
+            if self._call_one(name, kind, progress, {}, error) != progress:
+                raise UserError(
+                    f"The hook {name} changed its state or the run at the {kind}, which would make "
+                    "the run depend on its restarts. Do that at another event."
+                )
+
+    @contextlib.contextmanager
+    def reporting_failure(self, get_progress: Callable[[], Progress]) -> Iterator[None]:
+        """If the block fails, tells the hooks that have asked to be told."""
+        try:
+            yield
+        except Exception as error:
+            try:
+                self.notify(FAILURE, get_progress(), error)
+            except Exception as hook_error:  # It must not hide the run's own.
+                say(f"A hook failed too, when it was told of the failure: {hook_error!r}")
+            raise
 
     def call(
         self, kind: str, progress: Progress, metrics: Mapping[str, Any]
@@ -253,22 +135,36 @@ class HookRunner:
                     failure = failure or error
             if self.cluster.workers > 1:
                 progress, failure = self._broadcast_decisions(progress, failure)
-        self.state.adjust_rates(progress.rates)
+        self.run.state.adjust_rates(progress.rates)
         return progress, failure
 
     def _with_averaged_weights(self, kind: str) -> contextlib.AbstractContextManager[None]:
         """A hook may ask for the model, and the chief alone could not gather sharded averages."""
-        has_averages = bool(self.state.averages.variables)
+        has_averages = bool(self.run.state.averages.variables)
         if has_averages and self.cluster.exchange([self.any_listens_to(kind)]).any():
-            return self.state.averaged()
+            return self.run.state.averaged()
         return contextlib.nullcontext()
 
     def _call_one(
-        self, name: str, kind: str, progress: Progress, metrics: Mapping[str, Any]
+        self,
+        name: str,
+        kind: str,
+        progress: Progress,
+        metrics: Mapping[str, Any],
+        error: Exception | None = None,
     ) -> Progress:
         rates_before = self._rates(progress)
         hook_state = copy.deepcopy(progress.hooks.get(name, {}))
-        event = Event(kind, progress.step, dict(metrics), hook_state, self, dict(rates_before))
+        event = Event(
+            kind,
+            progress.step,
+            dict(metrics),
+            hook_state,
+            error,
+            self.run,
+            progress.best_step,
+            dict(rates_before),
+        )
         self.by_name[name](event)
 
         states = _as_stored(name, {**progress.hooks, name: event.state})
@@ -276,14 +172,20 @@ class HookRunner:
         if event.rates != rates_before:
             rates = {objective: list(rate) for objective, rate in event.rates.items()}
             progress = dataclasses.replace(progress, rates=rates)
+            if kind not in (START, FAILURE):  # `replay` calls no hook, and follows these lines.
+                self.run.log.hook(progress.step, kind, {RATE_ADJUSTMENTS: rates}, {})
         if event.stops:
-            progress = dataclasses.replace(progress, stopped_at_length=self.total_steps)
+            progress = dataclasses.replace(progress, stopped_at_length=self.run.record.total_steps)
         if event.logged or event.images:
-            self.log.hook(progress.step, kind, prefix_reserved_names(event.logged), event.images)
+            self.run.log.hook(
+                progress.step, kind, prefix_reserved_names(event.logged), event.images
+            )
         return progress
 
     def _rates(self, progress: Progress) -> dict[str, RateAdjustment]:
-        return {name: RateAdjustment(*progress.rates.get(name, ())) for name in self.state.updaters}
+        return {
+            name: RateAdjustment(*progress.rates.get(name, ())) for name in self.run.state.updaters
+        }
 
     def _broadcast_decisions(
         self, progress: Progress, failure: Exception | None

@@ -5,7 +5,7 @@ import math
 
 from data_io.base.console import say
 from data_io.base.typed import NonNegativeFloat, PositiveInt, ProportionBelowOne, check_fields
-from trainer.engine.hooks.calls import EVALUATION, Event
+from trainer.engine.hooks.events import EVALUATION, Event
 from trainer.monitor import Monitor
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from data_io.base import json_values
 from data_io.base.errors import UserError
-from trainer.engine.hooks.calls import After, Hook
+from trainer.engine.hooks.events import After, Hook
 from trainer.store.progress import Progress
 
 

@@ -132,9 +132,9 @@ class Updater:
             gradients = {name: scaled(gradient, factor) for name, gradient in gradients.items()}
         return gradients, norm if is_finite is True else tf.where(is_finite, norm, 0.0)
 
-    def apply(self, gradients: Gradients, is_finite: tf.Tensor | bool) -> None:
-        """Updates the weights, unless the gradients overflowed or the objective is not due."""
-        is_due = is_finite
+    def apply(self, gradients: Gradients, is_allowed: tf.Tensor | bool) -> None:
+        """Updates the weights, if that is allowed and the objective is due."""
+        is_due = is_allowed
         if self.objective.every > 1:
             is_due &= (self._step + 1) % self.objective.every == 0
         replicas.run_if(is_due, self._update_weights, gradients)

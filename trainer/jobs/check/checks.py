@@ -11,9 +11,10 @@ from data_io.base.errors import RunFailed, UserError
 from data_io.dataset import Data
 from tasks.base import Task
 from trainer.cluster.strategy import Hardware, connect, split_cpu
-from trainer.jobs.check import gpu, gradient_flow, round_trips, tpu
+from trainer.jobs.check import gpu, gradient_flow, round_trips
 from trainer.jobs.check.rehearsal import CheckFailed, CheckNotRun, Rehearsal
 from trainer.jobs.check.topology import TopologyChecks
+from trainer.jobs.check.tpu import check_memory, check_tracing, require_compiler
 from trainer.jobs.setup.bad_examples import naming_bad_examples
 from trainer.jobs.setup.sources import Sources
 from trainer.model.building import preserving_global_state
@@ -26,7 +27,7 @@ _ERROR_CHARACTERS_SHOWN = 600
 class Check:
     """The result of one check, with a sentence on what it found."""
 
-    ok: bool | None  # None if it could not be run.
+    ok: bool | None  # None if it could not be run, or is about hardware that was not asked for.
     detail: str
 
 
@@ -38,7 +39,7 @@ class Checks:
 
     @property
     def ok(self) -> bool:
-        """Whether no check failed. One that could not be run does not count as a failure."""
+        """Whether no check failed. One whose `ok` is None does not count as a failure."""
         return all(result.ok is not False for result in self.checks.values())
 
 
@@ -48,6 +49,7 @@ def check(
     data: Data | None,
     settings: Settings,
     *,
+    tpu: bool = False,
     tpu_type: str | None = None,
     gpus: int | None = None,
     on_check: Callable[[str, Check], None] = lambda name, result: None,
@@ -63,6 +65,7 @@ def check(
             constructor, since each copy of the model then gets a task of its own.
         data: The training data, as for `train`.
         settings: The settings of the real run.
+        tpu: Whether the job is meant for a TPU. If not, what would keep it off one is no failure.
         tpu_type: A kind of chip, such as "v5e". The TPU compiler then finds the largest microbatch
             that fits on it. This needs the extra `tpu-compiler`, and no TPU.
         gpus: Also rehearses the job as this many GPUs would run it. This needs no GPU.
@@ -75,12 +78,14 @@ def check(
         UserError: If `tpu_type` is unknown, or the TPU compiler is not installed.
     """
     if tpu_type:
-        tpu.require_compiler(tpu_type)
+        require_compiler(tpu_type)
     prepare_devices(gpus)
 
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
         for name, result in _run_checks(task, data, settings, tpu_type, gpus, scratch):
+            if name == "tpu" and result.ok is False and not (tpu or tpu_type):
+                result = Check(ok=None, detail=f"This matters only on a TPU: {result.detail}")
             results[name] = result
             on_check(name, result)
     return Checks(results)
@@ -146,10 +151,10 @@ def _checks_of_the_model(
         "evaluation": functools.partial(round_trips.check_evaluation, rehearsal),
         "resume": functools.partial(round_trips.check_resume, rehearsal),
         "export": functools.partial(round_trips.check_export, rehearsal),
-        "tpu": functools.partial(tpu.check_tracing, rehearsal),
+        "tpu": functools.partial(check_tracing, rehearsal),
     }
     if tpu_type:
-        checks["tpu_memory"] = functools.partial(tpu.check_memory, rehearsal, tpu_type)
+        checks["tpu_memory"] = functools.partial(check_memory, rehearsal, tpu_type)
     if gpus:
         checks["gpus"] = functools.partial(gpu.check_gpus, rehearsal, gpus)
     return checks

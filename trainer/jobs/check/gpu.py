@@ -2,10 +2,7 @@
 
 import dataclasses
 import math
-import re
-import sysconfig
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import tensorflow as tf
 
@@ -17,14 +14,13 @@ from trainer.jobs.check.gpu_placement import Crossing, Placement
 from trainer.jobs.check.rehearsal import CheckFailed, CheckNotRun, Rehearsal
 from trainer.jobs.setup.assembly import Assembly
 from trainer.jobs.setup.virtual_batches import with_virtual_batch_size
+from trainer.model import op_origins
 
 MAX_GPUS = 16  # Each is traced, and more than this take several machines.
 _EXAMPLES_PER_GPU = 8
 # A tensor with fewer elements is taken for a shape, or for a seed or a score of each example.
 _LARGE_SIZE = 8 * _EXAMPLES_PER_GPU
 _FAULTS_SHOWN = 8
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
-_OWN_FOLDER = str(Path(__file__).parents[2])
 
 
 def require_count(gpu_count: int) -> None:
@@ -101,11 +97,9 @@ def _placement_of_loop(run_loop: Callable[[], object]) -> Placement:
 def _describe_faults(placement: Placement, assembly: Assembly) -> Iterator[str]:
     layer_names = {layer.name for layer in assembly.network.layers}
     for crossing in placement.crossings:
-        line = _users_line(crossing.op)
-        if crossing.size >= _LARGE_SIZE or (line and not crossing.has_gpu_kernel):
-            layer = _layer_of(crossing.op, layer_names)
-            place = f"the layer '{layer}'" if layer else "the step"
-            yield f"{place}{f' ({line})' if line else ''} {_describe_crossing(crossing)}"
+        is_users = op_origins.users_line(crossing.op) is not None
+        if crossing.size >= _LARGE_SIZE or (is_users and not crossing.has_gpu_kernel):
+            yield f"{op_origins.describe(crossing.op, layer_names)} {_describe_crossing(crossing)}"
 
 
 def _describe_crossing(crossing: Crossing) -> str:
@@ -113,22 +107,3 @@ def _describe_crossing(crossing: Crossing) -> str:
     if crossing.has_gpu_kernel:
         return f"copies {tensor} to the host for {crossing.op.type}"
     return f"has {crossing.op.type} of {tensor}, which has no GPU kernel"
-
-
-def _layer_of(op: tf.Operation, layer_names: set[str]) -> str | None:
-    """The innermost layer in the op's name. TensorFlow numbers a scope that is entered again."""
-    for scope in reversed(op.name.split("/")[:-1]):
-        for name in (scope, re.sub(r"_\d+$", "", scope)):
-            if name in layer_names:
-                return name
-    return None
-
-
-def _users_line(op: tf.Operation) -> str | None:
-    """The innermost line that made the op, outside the libraries and the trainer."""
-    for frame in reversed(list(op.traceback or ())):
-        if not frame.filename.startswith((*_LIBRARY_FOLDERS, _OWN_FOLDER)):
-            return f"{Path(frame.filename).name}, line {frame.lineno}"
-        if frame.filename.startswith(_OWN_FOLDER) and "/internals/" not in frame.filename:
-            return None
-    return None

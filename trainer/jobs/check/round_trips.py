@@ -69,7 +69,7 @@ def check_resume(rehearsal: Rehearsal) -> str:
     step = int(unbroken.state.step)
     folder = _save_run(rehearsal, "resumed")
     resumed = rehearsal.build_copy()
-    resume.restore_latest(folder, resumed, rehearsal.record)
+    resume.restore(folder, resumed, rehearsal.record)
     for assembly in (unbroken, resumed):
         assembly.trainer(step).train(tf.constant(2))
 

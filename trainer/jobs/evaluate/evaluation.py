@@ -64,6 +64,7 @@ def evaluate(
         model_dir: The run's folder.
         data: What to score. The default is the data that the run was trained and validated on.
         split: Which split of the data to score, such as "test". The default is validation.
+            "validation/NAME" is one of the run's named validation sets.
         checkpoint: "best", "latest" or the number of a step.
         hardware: Where to run. It need not be what the run was trained on.
         encoding: How the text files of `data` were saved, if not as UTF-8.
@@ -115,7 +116,7 @@ class Scorer:
             self._run = run = RunRecord.load(folder)
             self._model = stored_model.rebuild_model(task, folder, run, cluster)
 
-            split_name = split_named(split or VALIDATION) or str(split)
+            split_name = split_named((split or VALIDATION).partition("/")[0]) or str(split)
             self.source, self.scored = self._find_examples(data, split, split_name)
             self._input = self._inspect_input(data, split_name)
             self._check_source(data)

@@ -14,13 +14,14 @@ import numpy as np
 from data_io import dataset
 from data_io.base import json_values, typed
 from data_io.base.console import say, silenced
-from data_io.base.errors import UserError
+from data_io.base.errors import UserError, suggest
 from data_io.base.splits import TEST, VALIDATION, split_named
 from data_io.dataset import Data, DataOptions
 from data_io.hints import accepting_ambiguity
 from data_io.sources import groups, protocols
 from data_io.sources.source import Source
 from tasks.base import Task
+from trainer import validation_sets
 from trainer.jobs.setup.bad_examples import naming_bad_examples
 from trainer.jobs.setup.sources import (
     Sources,
@@ -28,6 +29,7 @@ from trainer.jobs.setup.sources import (
     data_path,
     from_splits,
     leaves_out_trained,
+    with_eval_sets,
 )
 from trainer.jobs.setup.splits import open_splits, with_task_fields
 from trainer.store import record
@@ -73,7 +75,11 @@ def find_examples(
     path = data_path(data)
     if encoding:
         run = run.with_encoding(encoding)
-    if data is None or (path is not None and path in (run.data, run.eval_data)):
+    if split and split.startswith(f"{VALIDATION}/") and data is None:
+        data = path = _path_of_named_set(run, folder, validation_sets.name_of(split))
+        split = None
+    own_paths = (run.data, run.eval_data, *run.named_eval_data.values())
+    if data is None or (path is not None and path in own_paths):
         with accepting_ambiguity():
             return _find_examples(task, run, folder, data, split)
     try:
@@ -84,6 +90,13 @@ def find_examples(
             if scored.description == OWN_VALIDATION:
                 return scored
         raise
+
+
+def _path_of_named_set(run: RunRecord, folder: str, name: str) -> str:
+    if path := run.named_eval_data.get(name):
+        return path
+    fix = suggest(name, run.named_eval_data) if run.named_eval_data else "Pass --data."
+    raise UserError(f"{folder} has no path for a validation set '{name}'. {fix}")
 
 
 def _find_examples(
@@ -108,6 +121,10 @@ def _find_examples(
     as_validated = unseen if run.eval_data or split_name == VALIDATION else source
     if _is_own_validation(run, as_validated):
         return ScoredData(as_validated, OWN_VALIDATION)
+    identity = json_values.json_round_trip(data_identity(unseen))
+    for other_split, other_identity in run.history[-1].other_validations.items():
+        if identity == other_identity:
+            return ScoredData(unseen, f"the run's set {other_split}")
     place = data_path(run.data if data is None else data)
     if not place:
         place = "the arrays given" if isinstance(data, Mapping) else "the table given"
@@ -214,7 +231,7 @@ def _open_data(task: Task, run: RunRecord, folder: str, data: Data | None) -> di
         return _open_recorded_path(task, run, folder, run.data)
     options = run.stored_settings().data
     hints = dataset.hints_for_other_data(run.hints(options), run.schema)
-    if data_path(data) not in (run.data, run.eval_data):
+    if data_path(data) not in (run.data, run.eval_data, *run.named_eval_data.values()):
         # The run's folder of images may have others of the same names.
         hints = dataclasses.replace(hints, images=None)
     return open_splits(task, data, options, hints)
@@ -253,6 +270,11 @@ def _divide_as_the_run_did(
 ) -> Sources:
     """Divides `splits` into training and validation data, and refuses any but the run's own."""
     options = run.stored_settings().data
+    if options.mix and run.eval_data:  # The groups of those sets were left out of the mixed data.
+        eval_sets = validation_sets.by_split(run.recorded_eval_data(), None)
+        sources = with_eval_sets(task, splits, eval_sets, options, run.hints(options))
+        record.require_same(folder, run.identity, data_identity(sources.train))
+        return dataclasses.replace(sources, validation=None, other_validations={})
     candidates = dataset.training_source(splits, options)
     # A run that trained on all of it held nothing out, whatever its settings say.
     trained_count = (run.identity["data"] or {}).get("examples")

@@ -23,7 +23,7 @@ from tasks.exhibits import Answers
 from tasks.protocols import Exporting
 from trainer.internals import keras_layers, tf_tracing
 from trainer.jobs.evaluate.stored_model import origin_of_features
-from trainer.model import lookup_tables, tracing
+from trainer.model import lookup_tables, tracing, variables
 from trainer.model.network import Network
 from trainer.store import trust
 from trainer.store.outputs import exports, native_preprocessing
@@ -106,8 +106,6 @@ def _build_module(
         for field, spec in model_inputs.specs.items()
     }
     module = tf.Module()
-    module.weights = [*network.variables.values(), *network.rebuilt_variables.values()]
-    module.resources = [value for value in vars(task).values() if tf_tracing.is_trackable(value)]
     module.classes = tf.Variable(tf.constant(classes, tf.string), trainable=False)
     answer: Callable[[Any], dict[str, tf.Tensor]] = run_model
     if model_inputs.to_features_natively and not serve:
@@ -121,8 +119,27 @@ def _build_module(
         return answer(model_inputs.to_features(inputs))
 
     module.predict = tf.function(predict, input_signature=[signature])
-    module.tables = lookup_tables.read_by(module.predict.get_concrete_function())
+    traced = module.predict.get_concrete_function()
+    module.tables = lookup_tables.read_by(traced)
+
+    # What only training reads, such as a teacher, is left out.
+    weights = [*network.variables.values(), *network.rebuilt_variables.values()]
+    unread = variables.identities(weights) - variables.identities(
+        variables.in_order_of_use(traced, weights)
+    )
+    module.weights = [each for each in weights if variables.identity(each) not in unread]
+    module.resources = [
+        value
+        for value in vars(task).values()
+        if tf_tracing.is_trackable(value) and unread.isdisjoint(_identities_within(value))
+    ]
     return module
+
+
+def _identities_within(trackable: Any) -> set[int]:
+    """Those of the variables that a SavedModel would hold for it."""
+    descendants = tf.train.TrackableView(trackable).descendants()
+    return variables.identities(filter(variables.is_variable, descendants))
 
 
 def _add_native_preprocessing(

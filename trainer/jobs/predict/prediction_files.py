@@ -42,6 +42,13 @@ def write(output: ownership.OutputFile, tables: Iterable[pa.Table], answers: Ans
         write_lines(file, _common_schema(read_lines()), read_lines())
 
 
+def to_table(tables: Iterable[pa.Table], answers: Answers) -> pa.Table:
+    """Returns what `write` would put in a Parquet file."""
+    lines = [prediction_tables.to_lines(table, answers) for table in tables]
+    schema = _common_schema(lines)
+    return pa.concat_tables([schema.empty_table(), *(_with_schema(x, schema) for x in lines)])
+
+
 def looks_like_predictions(path: str, output_names: Iterable[str]) -> bool:
     """Returns whether `write` could have written the file, with these outputs in its rows."""
     with files.open_binary(path) as file:
@@ -75,6 +82,10 @@ def _columns_of(table: pa.Table, schema: pa.Schema) -> list[pa.Array]:
     ]
 
 
+def _with_schema(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    return pa.table(_columns_of(table, schema), schema.names).cast(schema)
+
+
 def _write_csv(file: IO[bytes], schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     if schema.names:
         file.write(prediction_text.csv_lines([pa.array([name]) for name in schema.names]))
@@ -87,7 +98,7 @@ def _write_parquet(file: IO[bytes], schema: pa.Schema, tables: Iterable[pa.Table
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
         row_group: list[pa.Table] = []
         for table in tables:
-            row_group.append(pa.table(_columns_of(table, schema), schema.names).cast(schema))
+            row_group.append(_with_schema(table, schema))
             if sum(map(len, row_group)) >= _ROW_GROUP_SIZE:
                 writer.write_table(pa.concat_tables(row_group))
                 row_group.clear()

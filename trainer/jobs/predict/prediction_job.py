@@ -1,15 +1,19 @@
 """`predict`, from its input to its output. A stop or a bad file loses none of the finished rows."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
 
 from data_io import dataset, input_batches, unlabelled, unlabelled_rows
 from data_io.base.console import progress, say
 from data_io.base.errors import Faults, UserError
 from data_io.base.parallel import ordered_map
-from data_io.dataset import DataOptions
+from data_io.dataset import Data, DataOptions
 from data_io.input_batches import InputPart
 from data_io.sources.digests import digest_bytes
 from data_io.sources.source import Source
@@ -30,13 +34,12 @@ _MAX_FAULTS_LISTED = 100
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PredictionJob:
-    """One `lockstep predict` command.
+    """One `lockstep predict` command, or one call of `trainer.predict`.
 
     Attributes:
         model: The loaded export.
         cluster: Each worker predicts an equal share of the inputs, and the chief writes all.
-        input: The path of the data to predict.
-        output: The path of the file to write.
+        input: The data to predict on.
         split: Which split of `input` to read, if only one.
         all_outputs: Whether to write the outputs that are written only on request.
         draw: A folder for a picture of each prediction.
@@ -47,33 +50,48 @@ class PredictionJob:
 
     model: Predictor
     cluster: Cluster
-    input: str
-    output: str
+    input: Data
     split: str | None
     all_outputs: bool
-    draw: str | None
     options: DataOptions
+    draw: str | None = None
     masks: str | None = None
     allow_unfamiliar: bool = False
 
-    def run(self) -> int:
-        """Writes the predictions, and on the chief returns the number of rows.
+    def write(self, path: str) -> int:
+        """Writes the predictions to a file, and on the chief returns the number of rows.
 
         Raises:
             UserError: If an input is bad, or an output would replace a file of the user's.
             Stopped: After a signal. The same command then carries on from the finished rows.
         """
-        cluster = self.cluster
-        output = self._claim_output()
-        journal_path = unfinished.path_for(output.path, cluster.index)
+        output = self._claim_output(path)
+        journal_path = unfinished.path_for(output.path, self.cluster.index)
         unfinished.require_ours(journal_path)
+        with self._finished_rows(journal_path, path) as journal:
+            if self.cluster.is_chief:
+                prediction_files.write(output, journal, self.model.answers)
+            return len(journal)
+
+    def to_table(self) -> pa.Table:
+        """Returns what a Parquet file would hold. It is for a single worker, and keeps nothing."""
+        with (
+            files.scratch_folder() as folder,
+            self._finished_rows(os.path.join(folder, "rows"), output=None) as journal,
+        ):
+            return prediction_files.to_table(journal, self.model.answers)
+
+    @contextlib.contextmanager
+    def _finished_rows(self, journal_path: str, output: str | None) -> Iterator[RowJournal]:
+        """Yields a journal, which on the chief has a row for every good input."""
+        cluster = self.cluster
         if self.masks and not self.model.answers.png_output:
             raise UserError("This export answers with no masks. Drop --masks.")
         faults = Faults(skip=True, budget=self.options.skip_budget)
         with cluster.chief_first():
             parts = self._open_inputs(faults)
             self._require_room_for_pictures(sum(part.size for part in parts))
-        self._require_same_job_on_all_workers(parts)
+        self._require_same_job_on_all_workers(parts, output)
         if not cluster.is_chief:  # The chief has these faults already.
             faults.descriptions.clear()
 
@@ -86,28 +104,28 @@ class PredictionJob:
                 "again."
             )
             if signal:
-                say(f"Stopped. {kept} Run the same command to carry on.")
+                say(f"Stopped. {kept} Run the same command to carry on." if output else "Stopped.")
                 raise Stopped(signal)
             if cluster.is_chief:
                 if faults.descriptions and not self.options.skip_bad:
-                    what_is_kept = kept if len(journal) else ""
+                    what_is_kept = kept if len(journal) and output else ""
                     raise UserError(_describe_faults(faults.descriptions, what_is_kept))
                 faults.check_budget(len(journal))
-                prediction_files.write(output, journal, self.model.answers)
+            yield journal
+            if cluster.is_chief:
                 dataset.report_skipped(faults)
             cluster.barrier()
-            return len(journal)
 
-    def _claim_output(self) -> ownership.OutputFile:
+    def _claim_output(self, output: str) -> ownership.OutputFile:
         expected_names = []
         if type(self.model.answers) is Answers:  # A subclass may write other names.
             names = self.model.output_names
             expected_names = [name for name in names if not Answers.is_written_on_request(name)]
         return ownership.reserve_output(
-            self.output,
+            output,
             "--output",
             lambda path: prediction_files.looks_like_predictions(path, expected_names),
-            inputs=[self.input],
+            inputs=[dataset.describe(self.input)],
         )
 
     def _identity(self) -> list[object]:
@@ -131,12 +149,14 @@ class PredictionJob:
             for id_prefix, source in sources.items()
         ]
 
-    def _require_same_job_on_all_workers(self, parts: Sequence[InputPart]) -> None:
+    def _require_same_job_on_all_workers(
+        self, parts: Sequence[InputPart], output: str | None
+    ) -> None:
         """Otherwise the chief would join shares of different inputs, or of different models."""
         facts = {
             "--model, or the outputs that they write": self._identity(),
-            "--input or --split": [files.absolute(self.input), self.split],
-            "--output": files.absolute(self.output),
+            "--input or --split": [files.absolute(dataset.describe(self.input)), self.split],
+            "--output": output and files.absolute(output),
             "number of inputs": [part.size for part in parts],
         }
         digests = [digest_bytes(json.dumps(value).encode()) >> 1 for value in facts.values()]
@@ -158,7 +178,8 @@ class PredictionJob:
             return
         differences = self.model.answers.differences_from_training(table.select(self.model.specs))
         if differences:
-            heading = f"{self.input} is not like the table that the model was trained on:"
+            name = dataset.describe(self.input)
+            heading = f"{name} is not like the table that the model was trained on:"
             raise UserError(
                 "\n  ".join([heading, *differences])
                 + "\nTo predict for these rows as they are, pass --allow_unfamiliar."

@@ -5,9 +5,12 @@ import functools
 import os
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
+
 from data_io.base import typed
 from data_io.base.console import say
-from data_io.base.splits import TRAIN, VALIDATION
+from data_io.base.splits import TRAIN
 from data_io.order import Bucketed, Order
 from data_io.pipeline import Batch, Plan
 from data_io.storage import files
@@ -119,6 +122,12 @@ class Assembly:
             stop=None if last_step is None else last_step * global_batch_size,
         )
 
+    def names_at(self, positions: np.ndarray) -> list[str]:
+        """The names of the examples at these positions. Only for an input that `keeps_order`."""
+        source = self.training_input.source
+        assert source is not None and self.order
+        return source.names(self.order.indexes(tf.constant(positions, tf.int64)).numpy())
+
     def trainer(self, step: int = 0, dataset: Any = None, last_step: int | None = None) -> Trainer:
         """Makes a trainer that goes on after `step`, at most to `last_step`.
 
@@ -152,13 +161,19 @@ class Assembly:
             return None
         return sequences.TrainingRows(self.task, rows, self.order, self.settings.global_batch_size)
 
-    def evaluator(self) -> Evaluator | None:
-        """Makes an evaluator of the validation data, or returns None if there is no such data."""
+    def evaluators(self) -> dict[str, Evaluator]:
+        """Makes an evaluator of each validation set, by its split. The first picks the best."""
+        evaluators = {split: self.evaluator(split) for split in self.sources.validation_splits}
+        return {split: evaluator for split, evaluator in evaluators.items() if evaluator}
+
+    def evaluator(self, split: str | None = None) -> Evaluator | None:
+        """Makes that of one validation set, by default the first. None if there is no such data."""
+        split = split or self.sources.validation_splits[0]
         plan = Plan.for_evaluation(
-            self.sources.validation,
+            self.sources.validations.get(split),
             self.microbatch_size,
             self.settings.input,
-            dataset=self.sources.datasets.get(VALIDATION),
+            dataset=self.sources.datasets.get(split),
             run_seed=self.settings.seed,
         )
         if inspect_input(self.task, plan) is None:
@@ -214,7 +229,8 @@ def assemble(
     task_layer_states = task_setup.adapt_like_the_chief(task_layers, cluster)
     with workers.sharing_data_work(cluster):
         rows = sequences.open_rows_for(task, sources.train)
-        sequences.open_rows_for(task, sources.validation)  # Fills the cache, while all are here.
+        for validation in sources.validations.values():
+            sequences.open_rows_for(task, validation)  # Fills the cache, while all are here.
     training_input = task_setup.inspect_training_input(
         task,
         rows,
@@ -228,6 +244,7 @@ def assemble(
     if settings.bitwise:
         training_input.plan = training_input.plan_for_equal_bits()
     total_steps = sampling.total_steps(task, rows, settings)
+    refusals.require_few_kept_checkpoints(settings, total_steps)
 
     # The model and the optimizers.
     microbatch_limit = memory.microbatch_limit(training_input, settings, cluster, stored_run)
@@ -245,6 +262,7 @@ def assemble(
         optimization_by_objective=settings.objectives,
         keeps_sparse_gradients=planner.keeps_sparse_gradients,
         shard_optimizer=settings.shard_optimizer,
+        skip_steps_over=settings.skip_steps_over,
     )
 
     if cluster.is_chief:

@@ -18,8 +18,7 @@ _EXAMPLES_READ_AHEAD = 20_000  # More than its buffers hold, beyond those window
 
 @contextlib.contextmanager
 def naming_bad_examples(
-    source: Source | None,
-    *,
+    *sources: Source | None,
     train: Source | None = None,
     order: Order | None = None,
     positions_in_flight: Callable[[], range] = lambda: range(0),
@@ -27,7 +26,7 @@ def naming_bad_examples(
     """Looks for the example that caused an input error, since TensorFlow's errors name no file.
 
     Args:
-        source: Data that is read whole, such as the validation data. All of it is searched.
+        *sources: Data that is read whole, such as the validation data. All of it is searched.
         train: The training data. It is searched first, and only where it was being read.
         order: The order in which `train` is read.
         positions_in_flight: Gives the positions in `order` that were due when the error came.
@@ -48,7 +47,7 @@ def naming_bad_examples(
             raise
         if train is not None and order:
             _require_sound_examples(train, _indexes_being_read(order, positions_in_flight()))
-        if source is not None:
+        for source in filter(None, sources):
             _require_sound_examples(source, indexes=None)
         raise
 

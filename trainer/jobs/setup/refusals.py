@@ -8,6 +8,7 @@ from data_io.base.errors import UserError, abridged
 from trainer.engine.input.task_input import TaskInput
 from trainer.model.randomness.augmentation import IN_NUMPY
 from trainer.settings import Optimization, Settings
+from trainer.store.progress import MAX_KEPT_FOR_GOOD
 from trainer.store.record import RunRecord
 
 # Fields of `Optimization`.
@@ -59,6 +60,14 @@ def _require_used(
         raise UserError(
             f"{cause}, so these settings of Optimization would not be used: "
             f"{abridged(unused)}. {fix}"
+        )
+
+
+def require_few_kept_checkpoints(settings: Settings, total_steps: int) -> None:
+    if settings.keep_every and total_steps // settings.keep_every > MAX_KEPT_FOR_GOOD:
+        raise UserError(
+            f"Settings.keep_every is {settings.keep_every}, which would keep over "
+            f"{MAX_KEPT_FOR_GOOD:,} checkpoints. Raise it."
         )
 
 

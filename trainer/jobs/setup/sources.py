@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -21,6 +21,7 @@ from data_io.storage import files, spill
 from tasks.adapter import Adapter
 from tasks.base import Task
 from tasks.protocols import DataPreferences
+from trainer import validation_sets
 from trainer.jobs.setup.bad_examples import naming_bad_examples
 from trainer.jobs.setup.held_out import choose_held_out
 from trainer.jobs.setup.splits import mix_in_other_data, open_splits, with_task_fields
@@ -28,6 +29,7 @@ from trainer.rules import Rules
 from trainer.settings import Settings
 from trainer.store.examples import HeldOut, RunExamples
 from trainer.store.record import RunRecord
+from trainer.validation_sets import EvalData
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,14 +37,24 @@ class Sources:
     """A run's data. It is empty for a task that reads its own in `input_fn`."""
 
     train: Source | None = None
-    validation: Source | None = None
+    validation: Source | None = None  # It picks the best checkpoint.
     held_out: HeldOut = dataclasses.field(default_factory=HeldOut)
     # The splits that the data came with and that are not trained on, such as validation and test.
     untrained_splits: Sequence[Source] = ()
     left_out_count: int = 0  # The validation examples that were left out, as they are trained on.
     expects_duplicates: bool = False  # As in `RunExamples`.
-    # A user's datasets, by split. They take the place of both sources.
+    # A user's datasets, by split. They take the place of all the sources.
     datasets: Mapping[str, tf.data.Dataset] = dataclasses.field(default_factory=dict)
+    # What the log calls each validation set, with that of `validation` first.
+    validation_splits: Sequence[str] = (VALIDATION,)
+    other_validations: Mapping[str, Source] = dataclasses.field(default_factory=dict)  # By split.
+
+    @property
+    def validations(self) -> dict[str, Source]:
+        """Every validation set that is a source, by its split."""
+        if self.validation is None:
+            return {}
+        return {self.validation_splits[0]: self.validation, **self.other_validations}
 
     def examples(self, task: Task) -> RunExamples | None:
         """Lists what is trained on and held out, as a run stores it. It reads every example."""
@@ -60,36 +72,41 @@ class Sources:
             trained = spill.distinct(train.digests(), *resaved)
             return RunExamples(trained, self.held_out, expects_duplicates)
 
-    def without_trained(self, examples: RunExamples, may_score_training: bool = False) -> "Sources":
-        """Leaves the examples that are trained on out of the validation data.
+    def without_trained(self, examples: RunExamples, meant_splits: Collection[str]) -> "Sources":
+        """Leaves the examples that are trained on out of each validation set.
 
         Args:
             examples: What the run trains on.
-            may_score_training: Whether validation data that is all trained on was meant to be so.
+            meant_splits: The sets that, if all of them is trained on, were meant to be so.
 
         Raises:
-            UserError: If none would be left.
+            UserError: If nothing would be left of any other set.
         """
-        if self.validation is None:
-            return self
-        self.validation.check()
-        with naming_bad_examples(self.validation):
-            unseen = examples.unseen_part_of(self.validation)
-        if unseen is None and may_score_training:
-            return self
-        if unseen is None:
-            raise UserError(
-                f"All {len(self.validation):,} validation examples are trained on too, such as "
-                f"{self.validation.names([0])[0]}, so their score would say nothing of new data. "
-                "Validate on other examples, or pass --score_trained_examples."
-            )
-        left_out_count = len(self.validation) - len(unseen)
+        unseen = {
+            split: _unseen_part(source, examples, split, split in meant_splits)
+            for split, source in self.validations.items()
+        }
+        left_out_count = sum(map(len, self.validations.values())) - sum(map(len, unseen.values()))
         return dataclasses.replace(
             self,
-            validation=unseen,
+            validation=unseen.pop(self.validation_splits[0], None),
+            other_validations=unseen,
             left_out_count=left_out_count,
             expects_duplicates=examples.expects_duplicates,
         )
+
+
+def _unseen_part(source: Source, examples: RunExamples, split: str, is_meant: bool) -> Source:
+    source.check()
+    with naming_bad_examples(source):
+        unseen = examples.unseen_part_of(source)
+    if unseen is None and not is_meant:
+        raise UserError(
+            f"All {len(source):,} {split} examples are trained on too, such as "
+            f"{source.names([0])[0]}, so their score would say nothing of new data. "
+            "Validate on other examples, or pass --score_trained_examples."
+        )
+    return source if unseen is None else unseen
 
 
 def leaves_out_trained(options: DataOptions, rules: Rules) -> bool:
@@ -100,7 +117,7 @@ def leaves_out_trained(options: DataOptions, rules: Rules) -> bool:
 def open_sources(
     task: Task,
     data: Data | None,
-    eval_data: Data | None,
+    eval_data: EvalData | None,
     settings: Settings,
     stored_run: RunRecord | None = None,
     stored: RunExamples | None = None,
@@ -120,20 +137,21 @@ def open_sources(
     """
     options = settings.data
     data, eval_data = with_default_data(task, data, eval_data)
+    eval_sets = validation_sets.by_split(eval_data, settings.monitor)
     if data is None:
-        _require_no_data_options(eval_data, options)
+        _require_no_data_options(bool(eval_sets), options)
         return Sources()
     if isinstance(data, tf.data.Dataset):
         if options.group or options.mix:
             raise UserError("A tf.data.Dataset cannot be grouped or mixed. Give a path or arrays.")
-        return _from_datasets(task, data, eval_data)
+        return _from_datasets(task, data, eval_sets)
 
     hints = stored_run.hints(options) if stored_run else options.hints()
     splits = open_splits(task, data, options, hints)
-    if eval_data is None:
-        sources = from_splits(task, splits, options, stored_run, stored)
+    if eval_sets:
+        sources = with_eval_sets(task, splits, eval_sets, options, hints)
     else:
-        sources = _with_eval_data(task, splits, eval_data, options, hints)
+        sources = from_splits(task, splits, options, stored_run, stored)
 
     if options.holdout_by not in (plan.AUTO, plan.RANDOM) and not len(sources.held_out.indexes):
         raise UserError(
@@ -154,8 +172,8 @@ def open_sources(
 
 
 def with_default_data(
-    task: Task, data: Data | None, eval_data: Data | None
-) -> tuple[Data | None, Data | None]:
+    task: Task, data: Data | None, eval_data: EvalData | None
+) -> tuple[Data | None, EvalData | None]:
     """Returns `data` and `eval_data`. Without any data, an adapter's own config may name both."""
     if data is not None or not isinstance(task, Adapter):
         return data, eval_data
@@ -163,8 +181,8 @@ def with_default_data(
     return default_data, default_eval_data if eval_data is None else eval_data
 
 
-def _require_no_data_options(eval_data: Data | None, options: DataOptions) -> None:
-    flags = {"--eval_data": eval_data is not None, "--mix": options.mix, "--group": options.group}
+def _require_no_data_options(has_eval_data: bool, options: DataOptions) -> None:
+    flags = {"--eval_data": has_eval_data, "--mix": options.mix, "--group": options.group}
     for flag, is_given in flags.items():
         if is_given:
             raise UserError(
@@ -204,25 +222,39 @@ def from_splits(
         train, validation = subsets.split(train, indexes, by_position=True)
 
     found_groups = subsets.subset(source, held_out.indexes) if len(held_out.groups) else None
-    train = mix_in_other_data(task, train, validation, splits, options, found_groups)
+    train = mix_in_other_data(task, train, [validation], splits, options, found_groups)
     if validation is not None:
         validation = dataset.conform_to_schema(validation, train.schema)
     return Sources(train, validation, held_out, _untrained(splits, options))
 
 
-def _with_eval_data(
-    task: Task, splits: Mapping[str, Source], eval_data: Data, options: DataOptions, hints: Hints
+def with_eval_sets(
+    task: Task,
+    splits: Mapping[str, Source],
+    eval_sets: Mapping[str, Data],
+    options: DataOptions,
+    hints: Hints,
 ) -> Sources:
+    """Trains on `splits`, and validates on other data, as `validation_sets.by_split` gives it."""
     with_all_fields = dataset.training_source(splits, options)
     train = with_task_fields(task, with_all_fields, options)
     hints = dataset.hints_for_other_data(hints, train.schema)
-    validation = dataset.pick_split(open_splits(task, eval_data, options, hints), None)
-    groups.require_apart({"--data": with_all_fields, "--eval_data": validation}, hints)
-    _mention_shared_groups(with_all_fields, validation)
+    opened = []
+    for eval_data in eval_sets.values():
+        source = dataset.pick_split(open_splits(task, eval_data, options, hints), None)
+        groups.require_apart({"--data": with_all_fields, "--eval_data": source}, hints)
+        _mention_shared_groups(with_all_fields, source)
+        opened.append(source)
 
-    train = mix_in_other_data(task, train, validation, splits, options)
-    validation = dataset.conform_to_schema(validation, train.schema)
-    return Sources(train, validation, untrained_splits=[validation, *_untrained(splits, options)])
+    train = mix_in_other_data(task, train, opened, splits, options)
+    first, *others = [dataset.conform_to_schema(source, train.schema) for source in opened]
+    return Sources(
+        train,
+        first,
+        untrained_splits=[first, *others, *_untrained(splits, options)],
+        validation_splits=list(eval_sets),
+        other_validations=dict(zip(list(eval_sets)[1:], others, strict=True)),
+    )
 
 
 def _mention_shared_groups(train: Source, validation: Source) -> None:
@@ -245,27 +277,27 @@ def _untrained(splits: Mapping[str, Source], options: DataOptions) -> list[Sourc
 # A user's tf.data.Dataset.
 
 
-def _from_datasets(task: Task, train: tf.data.Dataset, validation: Data | None) -> Sources:
+def _from_datasets(task: Task, train: tf.data.Dataset, eval_sets: Mapping[str, Data]) -> Sources:
     if type(task).fit is not Task.fit:
         raise UserError(
             f"{type(task).__name__} first fits itself to the training examples, which it cannot "
             "fetch from a tf.data.Dataset. Give it a path, a DataFrame or a dict of arrays."
         )
-    if validation is None:
-        return Sources(datasets={TRAIN: adapt_dataset(task, train)})
-    if not isinstance(validation, tf.data.Dataset):
-        raise UserError("data is a tf.data.Dataset, so eval_data must be one too.")
-    user_datasets.require_an_end(validation)
+    datasets = {TRAIN: adapt_dataset(task, train)}
+    for split, validation in eval_sets.items():
+        if not isinstance(validation, tf.data.Dataset):
+            raise UserError("data is a tf.data.Dataset, so eval_data must be one too.")
+        user_datasets.require_an_end(validation)
 
-    train_fields = user_datasets.schema_of(train).fields
-    validation_fields = user_datasets.schema_of(validation).fields
-    if train_fields != validation_fields:
-        raise UserError(
-            f"data has the fields {abridged(train_fields.items())}, and eval_data has "
-            f"{abridged(validation_fields.items())}. Make both datasets in the same way."
-        )
-    datasets = {TRAIN: adapt_dataset(task, train), VALIDATION: adapt_dataset(task, validation)}
-    return Sources(datasets=datasets)
+        train_fields = user_datasets.schema_of(train).fields
+        validation_fields = user_datasets.schema_of(validation).fields
+        if train_fields != validation_fields:
+            raise UserError(
+                f"data has the fields {abridged(train_fields.items())}, and eval_data has "
+                f"{abridged(validation_fields.items())}. Make both datasets in the same way."
+            )
+        datasets[split] = adapt_dataset(task, validation)
+    return Sources(datasets=datasets, validation_splits=list(eval_sets) or [VALIDATION])
 
 
 def adapt_dataset(task: Task, user_dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -1,7 +1,7 @@
 """Opening data as a task reads it, and making the training source out of its splits."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -48,16 +48,16 @@ def with_task_fields(task: Task, train: Source, options: DataOptions) -> Source:
 def mix_in_other_data(
     task: Task,
     train: Source,
-    validation: Source | None,
+    validations: Sequence[Source | None],
     splits: Mapping[str, Source],
     options: DataOptions,
     found_groups: Source | None = None,
 ) -> Source:
     """Joins `train` with the training splits of the data that `--mix` names, if any.
 
-    That data is kept apart from the groups of `validation`, and of the other `splits` that the run
-    does not train on. `found_groups` is `validation` with all of its fields, if its groups were
-    found and not given.
+    That data is kept apart from the groups of `validations`, and of the other `splits` that the
+    run does not train on. `found_groups` is the held-out data with all of its fields, if its groups
+    were found and not given.
     """
     if not options.mix:
         return train
@@ -65,7 +65,7 @@ def mix_in_other_data(
     hints = dataclasses.replace(options.hints(), images=None)
     hints = dataset.hints_for_other_data(hints, train.schema)
     trained_on = {split_named(name) for name in options.train_splits}
-    kept_unseen = [validation, *(splits[name] for name in splits.keys() - trained_on)]
+    kept_unseen = [*validations, *(splits[name] for name in splits.keys() - trained_on)]
 
     other_data = {}
     for path in options.mix:

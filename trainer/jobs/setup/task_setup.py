@@ -81,7 +81,9 @@ def prepare_task(
     """
     if isinstance(task, Adapter):
         _follow_rules(task, rules_of(stored_run))
-    to_check = [source for source in (sources.train, sources.validation) if source is not None]
+    to_check = [
+        source for source in (sources.train, *sources.validations.values()) if source is not None
+    ]
     for source in to_check:
         source.check()
 

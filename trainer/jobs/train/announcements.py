@@ -34,6 +34,9 @@ def describe_start(assembly: Assembly, loop: Loop, trained_on: int | None) -> It
     if train is not None:
         validation_count = "no" if validation is None else f"{len(validation):,}"
         yield f"Data: {len(train):,} training and {validation_count} validation examples"
+    first_split, *other_splits = assembly.sources.validation_splits
+    if other_splits:
+        yield f"{first_split} picks the best checkpoint. Also scored: {', '.join(other_splits)}"
     yield from _describe_rows(assembly)
     if validation is not None and assembly.sources.held_out.description:
         yield f"Validating on {assembly.sources.held_out.description}. --holdout_by changes that."

@@ -1,6 +1,7 @@
 """What `train` does on an evaluator: it scores the checkpoints that the workers save."""
 
 import json
+from collections.abc import Mapping
 
 from data_io.base.console import say
 from data_io.base.splits import VALIDATION
@@ -19,18 +20,21 @@ _TIMEOUT_SECONDS = 24 * 3600
 
 
 def follow_run(
-    task: Task, data: Data | None, eval_data: Data | None, folder: str, cluster: Cluster
+    task: Task, data: Data | None, eval_sets: Mapping[str, Data], folder: str, cluster: Cluster
 ) -> Outcome:
-    """Prints a line of JSON for each new checkpoint until the run ends. It writes no file."""
+    """Prints a line of JSON for each new checkpoint and validation set. It writes no file."""
     say(
         f"This is an evaluator. It scores the newest checkpoint in {folder}, whenever that changes."
     )
-    scorer = None
-    scored_data, split = (data, VALIDATION) if eval_data is None else (eval_data, None)
+    scored: list[tuple[Data | None, str | None]] = [(each, None) for each in eval_sets.values()]
+    scored = scored or [(data, VALIDATION)]
+    scorers: list[Scorer] = []
     for checkpoint in new_checkpoints.follow_checkpoints(folder, _TIMEOUT_SECONDS):
-        scorer = scorer or Scorer(task, folder, scored_data, split, cluster)
-        print(json.dumps(to_strict_json(scorer.results(checkpoint))), flush=True)
+        scorers = scorers or [Scorer(task, folder, each, split, cluster) for each, split in scored]
+        for each_scorer in scorers:
+            print(json.dumps(to_strict_json(each_scorer.results(checkpoint))), flush=True)
 
+    scorer = next(iter(scorers), None)
     progress = scorer and new_checkpoints.final_progress(folder, checkpoint.progress.step)
     if not (scorer and progress):
         raise RunFailed(f"No checkpoint has come to {folder} for a day. See the workers' logs.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Mapping
 
 from data_io.base.errors import UserError
 from data_io.base.json_values import json_round_trip
@@ -9,6 +10,7 @@ from data_io.dataset import Data, DataOptions
 from data_io.hints import accepting_ambiguity
 from data_io.storage import gfile
 from tasks.base import Task, row_format_of
+from trainer import validation_sets
 from trainer.cluster import workers
 from trainer.cluster.coordination import Cluster
 from trainer.jobs.setup.reachability import require_reachable, require_reachable_cache
@@ -28,6 +30,7 @@ from trainer.store import run_folder
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.examples import RunExamples
 from trainer.store.record import RunRecord
+from trainer.validation_sets import EvalData
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,7 +39,7 @@ class TrainingJob:
 
     task: Task
     data: Data | None
-    eval_data: Data | None
+    eval_sets: Mapping[str, Data]  # As `validation_sets.by_split` gives them.
     sources: Sources
     examples: RunExamples | None
     folder: str
@@ -53,7 +56,7 @@ class TrainingJob:
 def open_job(
     task: Task,
     data: Data | None,
-    eval_data: Data | None,
+    eval_data: EvalData | None,
     folder: str,
     settings: Settings,
     cluster: Cluster,
@@ -70,6 +73,7 @@ def open_job(
     if stored_run:
         settings = _with_holdout_of(stored_run, settings)
     data, eval_data = with_default_data(task, data, eval_data)
+    eval_sets = validation_sets.by_split(eval_data, settings.monitor)
     examples = RunExamples.load(folder) if stored_run else None
     with workers.sharing_data_work(cluster):
         with accepting_ambiguity() if stored_run else contextlib.nullcontext():
@@ -83,15 +87,19 @@ def open_job(
             and not is_other_data
         ):
             # A program that hands over training examples, or names one path twice, means just that.
-            is_meant = eval_data is not None and data_path(eval_data) in (None, data_path(data))
-            sources = sources.without_trained(examples, may_score_training=is_meant)
+            meant_splits = [
+                split
+                for split in eval_sets
+                if data_path(eval_sets[split]) in (None, data_path(data))
+            ]
+            sources = sources.without_trained(examples, meant_splits)
     if sources.train is not None:
         task.schema = sources.train.schema
 
     job = TrainingJob(
         task=task,
         data=data,
-        eval_data=eval_data,
+        eval_sets=eval_sets,
         sources=sources,
         examples=examples,
         folder=folder,
@@ -133,8 +141,8 @@ def _list_examples(
     if examples.unlisted is None:
         return examples.with_those_of(inherited)
     # Such a run stores no digests, so a resume could not leave the same examples out.
-    validation = sources.validation and examples.unseen_part_of(sources.validation)
-    count = inherited.count_in(validation) if inherited and validation else 0
+    unseen_parts = filter(None, map(examples.unseen_part_of, sources.validations.values()))
+    count = sum(map(inherited.count_in, unseen_parts)) if inherited else 0
     if count and not settings.data.score_trained_examples:
         raise UserError(
             f"{settings.init_from} was trained on {count:,} of the validation examples. Give "
@@ -165,9 +173,10 @@ def _require_all_reachable(job: TrainingJob) -> None:
     if not is_on_pod:
         return
 
-    if sources.validation is not None and not reads_cached_rows:
-        data = job.data if job.eval_data is None else job.eval_data
-        require_reachable(sources.validation, job.settings, data, remote_hosts=True)
+    if not reads_cached_rows:
+        for split, validation in sources.validations.items():
+            data = job.eval_sets.get(split, job.data)
+            require_reachable(validation, job.settings, data, remote_hosts=True)
     if job.settings.profile_steps and not gfile.is_in_gcs(job.folder):
         raise UserError(
             f"A pod's hosts write their own traces, and cannot reach {job.folder} on this machine. "

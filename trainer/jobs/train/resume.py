@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 
 from data_io.base.console import say
 from data_io.base.errors import UserError
-from data_io.base.splits import TRAIN, VALIDATION
+from data_io.base.splits import TRAIN
 from trainer.engine.input.own_input import hosts_overlap
 from trainer.jobs.setup.assembly import Assembly
 from trainer.monitor import Monitor, Rank
 from trainer.store import checkpoints, history, record
 from trainer.store.bundles import Region
-from trainer.store.checkpoints import Checkpoints
+from trainer.store.checkpoints import Checkpoints, Values
 from trainer.store.history import Period
-from trainer.store.metrics import read_lines
+from trainer.store.metrics import is_validation, read_lines
 from trainer.store.progress import Progress
 from trainer.store.record import RunRecord
 
@@ -22,8 +22,10 @@ _LOSS_SCALE = "loss_scale/"
 _NOTABLE_RATE_CHANGE = 0.1  # As a fraction of the learning rate.
 
 
-def restore_latest(folder: str, assembly: Assembly, stored_run: RunRecord) -> Progress:
-    """Loads the newest sound checkpoint into `assembly`, and returns its progress.
+def restore(
+    folder: str, assembly: Assembly, stored_run: RunRecord, step: int | None = None
+) -> Progress:
+    """Loads a checkpoint into `assembly`, by default the newest sound one. Returns its progress.
 
     Raises:
         UserError: If the model is not the run's, or gives other outputs with the same weights.
@@ -34,23 +36,27 @@ def restore_latest(folder: str, assembly: Assembly, stored_run: RunRecord) -> Pr
         region = assembly.state.regions.get(name)
         return region if region and region.whole_shape == shape else Region.whole(shape)
 
-    checkpoint = Checkpoints(folder).choose("latest", select=what_this_worker_holds)
-    variables = assembly.state.variables()
-    values = dict(checkpoint.values)
-    # The loss scale belongs to float16 alone, and precision may change between starts.
-    on_one_side_only = {name for name in variables.keys() ^ values.keys() if _LOSS_SCALE in name}
-    checkpoints.assign_exactly(
-        {name: variable for name, variable in variables.items() if name not in on_one_side_only},
-        {name: value for name, value in values.items() if name not in on_one_side_only},
-        checkpoint.path,
-    )
-    assembly.network.refresh_constants()
+    checkpoint = Checkpoints(folder).choose(step or "latest", select=what_this_worker_holds)
+    assign_state(assembly, checkpoint.values, checkpoint.path)
     with assembly.state.averaged():
         assembly.probe.verify(checkpoint.reference_outputs, checkpoint.path)
 
     # A checkpoint that names no criterion for its best goes by that of the run's first period.
     criterion = checkpoint.progress.best_criterion or stored_run.history[0].best_criterion
     return dataclasses.replace(checkpoint.progress, best_criterion=criterion)
+
+
+def assign_state(assembly: Assembly, values: Values, origin: str) -> None:
+    """Gives the model and the optimizers these values of `TrainState.variables`."""
+    variables = assembly.state.variables()
+    # The loss scale belongs to float16 alone, and precision may change between starts.
+    on_one_side_only = {name for name in variables.keys() ^ values.keys() if _LOSS_SCALE in name}
+    checkpoints.assign_exactly(
+        {name: variable for name, variable in variables.items() if name not in on_one_side_only},
+        {name: value for name, value in values.items() if name not in on_one_side_only},
+        origin,
+    )
+    assembly.network.refresh_constants()
 
 
 def owes_evaluation(folder: str, progress: Progress, total_steps: int) -> bool:
@@ -62,7 +68,7 @@ def owes_evaluation(folder: str, progress: Progress, total_steps: int) -> bool:
         return True
     if progress.step != total_steps or progress.step == progress.best_step:
         return False
-    evaluated_steps = [line["step"] for line in read_lines(folder) if line["split"] == VALIDATION]
+    evaluated_steps = [line["step"] for line in read_lines(folder) if is_validation(line)]
     return progress.step not in evaluated_steps
 
 
@@ -240,7 +246,11 @@ def _logged_ranks(
     ranks: dict[int, Rank] = {}
     for line in read_lines(folder):
         step = line["step"]
-        if line["split"] != VALIDATION or step > last_evaluated_step or step not in steps:
+        if (
+            not history.chooses_best(periods, line)
+            or step > last_evaluated_step
+            or step not in steps
+        ):
             continue
         period = history.period_of_evaluation(periods, step)
         if period.best_criterion == progress.best_criterion:

@@ -11,6 +11,7 @@ from data_io.base import json_values
 from data_io.dataset import Data
 from data_io.pipeline import Plan
 from tasks.base import Task
+from trainer import validation_sets
 from trainer.engine.input.task_input import TaskInput
 from trainer.engine.optim import optimizers
 from trainer.engine.runners import Evaluator
@@ -53,9 +54,11 @@ def _describe_optimizers(settings: Settings) -> str:
 
 def monitor_of(assembly: Assembly) -> Monitor:
     """The metric that chooses the best checkpoint: that of the settings, or else the task's."""
-    if assembly.settings.monitor:
-        return Monitor.parse(assembly.settings.monitor)
-    return Monitor(assembly.task.monitor, assembly.task.higher_is_better)
+    if not assembly.settings.monitor:
+        return Monitor(assembly.task.monitor, assembly.task.higher_is_better)
+    monitor = Monitor.parse(assembly.settings.monitor)
+    _, metric = validation_sets.split_and_metric(monitor.name, assembly.sources.validation_splits)
+    return Monitor(metric, monitor.higher_is_better)
 
 
 def fingerprint_run(assembly: Assembly, evaluator: Evaluator | None) -> Behaviour:
@@ -100,7 +103,13 @@ def new_period(
         scores_its_start=progress.needs_evaluation,
         workers=assembly.cluster.workers,
         behaviour=fingerprints,
+        validation_split=assembly.sources.validation_splits[0],
+        other_validations=json_values.json_round_trip(other_validations_identity(assembly.sources)),
     )
+
+
+def other_validations_identity(sources: Sources) -> dict[str, Any]:
+    return {split: data_identity(source) for split, source in sources.other_validations.items()}
 
 
 def _constructor_arguments(task: Task) -> dict[str, Any]:
@@ -135,7 +144,7 @@ def new_record(
     periods: list[Period],
     *,
     data: Data | None = None,
-    eval_data: Data | None = None,
+    eval_sets: Mapping[str, Data] | None = None,
     stored_run: RunRecord | None = None,
     evaluator: Evaluator | None = None,
 ) -> RunRecord:
@@ -143,6 +152,7 @@ def new_record(
     evaluation_input = evaluator.feed if evaluator else None
     if evaluation_input is None:  # An export must still know what evaluation would do.
         evaluation_input = _as_in_evaluation(assembly)
+    eval_paths = {split: data_path(each) for split, each in (eval_sets or {}).items()}
     return RunRecord(
         schema=assembly.task.schema,
         fitted=assembly.task.fitted,
@@ -150,7 +160,7 @@ def new_record(
         identity=identity | assembly.identity,
         validation=periods[-1].validation,
         data=data_path(data),
-        eval_data=data_path(eval_data),
+        eval_data=next(iter(eval_paths.values()), None),
         settings=periods[-1].settings,
         total_steps=assembly.total_steps,
         monitor=monitor_of(assembly),
@@ -164,6 +174,11 @@ def new_record(
         frozen=assembly.frozen,
         history=periods,
         adapted_layers=assembly.adapted_layers,
+        named_eval_data={
+            validation_sets.name_of(split): path
+            for split, path in eval_paths.items()
+            if validation_sets.name_of(split)
+        },
     )
 
 

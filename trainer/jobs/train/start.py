@@ -1,14 +1,17 @@
 """All that a start works out and checks, before it writes anything to the run's folder."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from data_io.base.errors import UserError
+from data_io.base.json_values import json_round_trip
 from data_io.base.optional import with_defaults
-from data_io.base.splits import VALIDATION
 from tasks.base import Task
 from tasks.protocols import KerasMetrics
-from trainer.engine.hooks.calls import Hook, refuse_evaluation_hooks
+from trainer.engine.hooks.calls import refuse_evaluation_hooks
+from trainer.engine.hooks.events import Hook
 from trainer.engine.hooks.states import match_states_to_hooks
 from trainer.engine.input import own_input
 from trainer.engine.runners import Evaluator
@@ -17,12 +20,13 @@ from trainer.jobs.setup.assembly import Assembly
 from trainer.jobs.setup.bad_examples import naming_bad_examples
 from trainer.jobs.setup.sources import data_identity
 from trainer.jobs.train import resume, run_description
+from trainer.jobs.train.branch_stretch import BranchStretch, require_whole_branch
 from trainer.jobs.train.job import TrainingJob, load_resumable_run
 from trainer.store import history, record, run_folder
 from trainer.store.examples import RunExamples
 from trainer.store.metrics import read_lines
 from trainer.store.progress import Progress
-from trainer.store.record import RunRecord
+from trainer.store.record import Parent, RunRecord
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,13 +36,14 @@ class FolderContents:
     run: RunRecord | None  # Only if it has a checkpoint to resume from.
     examples: RunExamples | None  # Of that run.
     emptied_run: RunRecord | None  # A run whose checkpoints have all been deleted.
+    unsaved_run: RunRecord | None = None  # One that was killed, or failed, before its first save.
 
 
 @dataclasses.dataclass(frozen=True)
 class Start:
     """Where this start begins, and what it is to write to the run's folder."""
 
-    evaluator: Evaluator | None
+    evaluators: Mapping[str, Evaluator]
     progress: Progress
     run: RunRecord
     unsaved_examples: RunExamples | None
@@ -50,13 +55,18 @@ def read_folder(folder: str) -> FolderContents:
     """Call it with the folder locked, so that no other trainer changes what it returns."""
     if run := load_resumable_run(folder):
         return FolderContents(run, RunExamples.load(folder), emptied_run=None)
-    return FolderContents(None, None, emptied_run=run_folder.run_that_lost_its_checkpoints(folder))
+    if emptied_run := run_folder.run_that_lost_its_checkpoints(folder):
+        return FolderContents(None, None, emptied_run)
+    with contextlib.suppress(UserError):  # There is none.
+        return FolderContents(None, None, None, unsaved_run=RunRecord.load(folder))
+    return FolderContents(None, None, None)
 
 
 def checked_identity(job: TrainingJob, stored: FolderContents) -> dict[str, Any]:
     """Returns the job's identity, having checked that all workers and any stored run share it."""
     identity = run_description.job_identity(job.task, job.sources, job.settings)
     validation_identity = data_identity(job.sources.validation)
+    validation_identity |= run_description.other_validations_identity(job.sources)
     agreement.require_same_job(job.cluster, job.settings, identity, validation_identity)
     if run := stored.run or stored.emptied_run:
         record.require_same(job.folder, run.identity, identity)
@@ -69,6 +79,7 @@ def prepare_start(
     stored: FolderContents,
     identity: dict[str, Any],
     hooks: Mapping[str, Hook],
+    branch_stretch: BranchStretch | None,
 ) -> Start:
     """Restores the stored run if there is one, and makes the last checks before training.
 
@@ -77,10 +88,10 @@ def prepare_start(
             since the last start cannot be applied.
     """
     folder = job.folder
-    progress = resume.restore_latest(folder, assembly, stored.run) if stored.run else Progress()
-    evaluator = assembly.evaluator()
-    if evaluator:
-        _require_sound_evaluation(job, assembly, evaluator)
+    progress = resume.restore(folder, assembly, stored.run) if stored.run else Progress()
+    evaluators = assembly.evaluators()
+    evaluator = next(iter(evaluators.values()), None)  # It picks the best checkpoint.
+    _require_sound_evaluation(job, assembly, list(evaluators.values()))
     if stored.run:
         is_owed = resume.owes_evaluation(folder, progress, assembly.total_steps)
         progress = dataclasses.replace(progress, needs_evaluation=is_owed and evaluator is not None)
@@ -94,6 +105,10 @@ def prepare_start(
         examples=job.examples,
         fingerprints=fingerprints,
     )
+    if branch_stretch:
+        branch_stretch.require_as_in_parent(period)
+    elif earlier := stored.run or stored.unsaved_run:
+        require_whole_branch(folder, earlier.parent, progress.step)
     if stored.run:
         period = period.following(resume.last_saved_period(stored.run, period))
     run = run_description.new_record(
@@ -101,10 +116,11 @@ def prepare_start(
         identity,
         history.extend_history(stored.run.history if stored.run else [], period),
         data=job.data,
-        eval_data=job.eval_data,
+        eval_sets=job.eval_sets,
         stored_run=stored.run,
         evaluator=evaluator,
     )
+    run.id, run.parent = _id_and_parent(run, stored, branch_stretch)
     agreement.require_same_run(assembly, run, fingerprints, progress.step)
 
     # Compare it with the run as it was.
@@ -121,13 +137,26 @@ def prepare_start(
     if evaluator is None:
         refuse_evaluation_hooks(hooks)
     return Start(
-        evaluator=evaluator,
+        evaluators=evaluators,
         progress=match_states_to_hooks(progress.with_criterion(period.best_criterion), hooks),
         run=run,
         unsaved_examples=None if stored.examples else job.examples,
         is_idle=is_idle,
         replaces_emptied_run=stored.emptied_run is not None,
     )
+
+
+def _id_and_parent(
+    run: RunRecord, stored: FolderContents, branch_stretch: BranchStretch | None
+) -> tuple[str, Parent | None]:
+    """A run keeps its id from its very first start on, even if that saved no checkpoint."""
+    earlier = stored.run
+    if stored.unsaved_run and stored.unsaved_run.identity == json_round_trip(run.identity):
+        earlier = stored.unsaved_run
+    run_id = earlier.id if earlier and earlier.id else record.new_id()
+    if branch_stretch:
+        return run_id, branch_stretch.parent
+    return run_id, stored.run.parent if stored.run else None
 
 
 def _idle_record(stored_run: RunRecord, new_run: RunRecord, period: history.Period) -> RunRecord:
@@ -137,23 +166,30 @@ def _idle_record(stored_run: RunRecord, new_run: RunRecord, period: history.Peri
         stored_run,
         data=new_run.data,
         eval_data=new_run.eval_data,
+        named_eval_data=new_run.named_eval_data,
+        id=new_run.id,
         history=[*earlier_periods, history.merge_periods(last_period, period)],
     )
 
 
-def _require_sound_evaluation(job: TrainingJob, assembly: Assembly, evaluator: Evaluator) -> None:
+def _require_sound_evaluation(
+    job: TrainingJob, assembly: Assembly, evaluators: Sequence[Evaluator]
+) -> None:
     """Refuses now what would otherwise fail or mislead at the first evaluation."""
-    if evaluator.feed and evaluator.feed.has_own_dataset:
-        own_input.require_repeatable(evaluator.feed)
-        if job.eval_data is not None:
-            own_input.require_use_of_data(evaluator.feed, "--eval_data")
+    if not evaluators:
+        return
+    for evaluator in evaluators:
+        if evaluator.feed and evaluator.feed.has_own_dataset:
+            own_input.require_repeatable(evaluator.feed)
+            if job.eval_sets:
+                own_input.require_use_of_data(evaluator.feed, "--eval_data")
     with (
         memory.explaining_out_of_memory(assembly.microbatch_size),
         naming_bad_examples(job.sources.validation),
     ):
         if assembly.network.adapter:
-            evaluator.trace()
-        _require_monitored_metric(job.folder, assembly, evaluator)
+            evaluators[0].trace()
+        _require_monitored_metric(job.folder, assembly, evaluators[0])
 
 
 def _require_monitored_metric(folder: str, assembly: Assembly, evaluator: Evaluator) -> None:
@@ -164,7 +200,8 @@ def _require_monitored_metric(folder: str, assembly: Assembly, evaluator: Evalua
     if type(task).summarize is Task.summarize:
         monitor.require_among(known_names)
     elif monitor.name not in known_names and monitor.name != task.monitor:
-        logged = [line for line in read_lines(folder) if line["split"] == VALIDATION]
+        split = assembly.sources.validation_splits[0]
+        logged = [line for line in read_lines(folder) if line["split"] == split]
         is_logged = bool(logged) and monitor.name in logged[-1]
         metrics = logged[-1] if is_logged else evaluator.run().require_finite().metrics
         monitor.rank(metrics)  # It refuses a metric that is missing, or is not a number.

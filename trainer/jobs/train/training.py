@@ -10,6 +10,7 @@ from data_io.dataset import Data
 from data_io.order import Bucketed
 from data_io.storage import files
 from tasks.base import Task
+from trainer import validation_sets
 from trainer.cluster import roles, workers
 from trainer.cluster.peak_flops import peak_flops_per_second
 from trainer.cluster.signals import StopRequest
@@ -17,20 +18,23 @@ from trainer.cluster.strategy import Hardware, connect
 from trainer.engine import determinism
 from trainer.engine.evaluation import intervals
 from trainer.engine.evaluation.aggregation import Evaluation
-from trainer.engine.hooks.calls import Hook, HookRunner, name_hooks
+from trainer.engine.hooks.calls import HookRunner, name_hooks
+from trainer.engine.hooks.events import Hook, HookedRun
 from trainer.engine.input import file_caches
 from trainer.engine.input.resumable_iterator import ResumableIterator
 from trainer.engine.loop import Loop
 from trainer.engine.loop_schedule import LoopSchedule
-from trainer.engine.profiling import Profiler
 from trainer.engine.run_log import RunLog
 from trainer.engine.saving import Saver
+from trainer.engine.spikes.divergence import DivergenceDetector
+from trainer.engine.usage.profiling import Profiler
 from trainer.jobs.evaluate.evaluation import report_sections
 from trainer.jobs.evaluate.loading import ModelCopy
 from trainer.jobs.setup import memory
 from trainer.jobs.setup.assembly import Assembly, assemble
 from trainer.jobs.setup.bad_examples import naming_bad_examples
 from trainer.jobs.train import announcements, evaluator_role, initial_weights, resume
+from trainer.jobs.train.branch_stretch import BranchStretch
 from trainer.jobs.train.configuration import Configuration
 from trainer.jobs.train.job import TrainingJob, open_job
 from trainer.jobs.train.outcome import Outcome
@@ -43,6 +47,7 @@ from trainer.store import record, run_folder
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.iterator_states import IteratorStates
 from trainer.store.record import RunRecord
+from trainer.validation_sets import EvalData
 
 
 @preserving_global_state()
@@ -52,10 +57,11 @@ def train(
     model_dir: str | os.PathLike[str],
     settings: Settings,
     *,
-    eval_data: Data | None = None,
+    eval_data: EvalData | None = None,
     hardware: Hardware = Hardware(),  # noqa: B008
     hooks: Sequence[Hook] = (),
     configuration: Configuration = Configuration(),  # noqa: B008
+    branch_stretch: BranchStretch | None = None,
 ) -> Outcome:
     """Trains a task, evaluates it as it goes, and writes a report. Call it again to resume.
 
@@ -71,11 +77,12 @@ def train(
             run goes on from the newest one.
         settings: The run's length, batch size, optimizer and so on.
         eval_data: What to validate on. The default is the validation split of `data`, or else a
-            part that is held out from training.
+            part that is held out from training. A dict of names and data gives several sets.
         hardware: Where to run. The default is to use what this machine or its cluster has.
         hooks: Functions to call after each loop of steps, evaluation and save, and at the end.
         configuration: How the command line keeps its gin config with the run. A Python program
             leaves it out.
+        branch_stretch: For the use of `branch`.
 
     Returns:
         The model with the best checkpoint's weights, and that checkpoint's validation metrics.
@@ -97,7 +104,8 @@ def train(
         determinism.require_fixed_thread_count()
     say(announcements.describe_hardware(cluster))
     if roles.is_evaluator():
-        return evaluator_role.follow_run(task, data, eval_data, folder, cluster)
+        eval_sets = validation_sets.by_split(eval_data, settings.monitor)
+        return evaluator_role.follow_run(task, data, eval_sets, folder, cluster)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(cluster.coordinating())
@@ -115,7 +123,7 @@ def train(
         assembly = assemble(task, job.sources, job.settings, cluster, stored.run, initialize)
 
         # Restore the stored run, and check this job against it.
-        start = prepare_start(job, assembly, stored, identity, named_hooks)
+        start = prepare_start(job, assembly, stored, identity, named_hooks, branch_stretch)
 
         # The job is accepted, so the chief may now write to the folder.
         log = _record_start(job, assembly, start, started_at) if cluster.is_chief else RunLog()
@@ -124,11 +132,15 @@ def train(
             configuration.mention_unread()
 
         # Train, evaluate and save until the run ends.
-        loop = _make_loop(job, assembly, start, log, named_hooks)
+        loop = _make_loop(job, assembly, start, log, named_hooks, branch_stretch)
         _announce_start(assembly, loop, start.run)
+        stack.enter_context(loop.hooks.reporting_failure(lambda: loop.progress))
         stack.enter_context(_explaining_failures(job, assembly, loop))
         with StopRequest() as stop:
             loop.run(stop)
+        if branch_stretch:
+            cluster.barrier()  # After it, the chief has saved.
+            return Outcome(assembly.network.model, loop.progress.step, loop.progress.best_step, {})
 
         # Load the best checkpoint, and write the report.
         return _conclude(folder, assembly, loop, start.run)
@@ -167,13 +179,25 @@ def _record_start(job: TrainingJob, assembly: Assembly, start: Start, started_at
 
 
 def _make_loop(
-    job: TrainingJob, assembly: Assembly, start: Start, log: RunLog, hooks: Mapping[str, Hook]
+    job: TrainingJob,
+    assembly: Assembly,
+    start: Start,
+    log: RunLog,
+    hooks: Mapping[str, Hook],
+    branch_stretch: BranchStretch | None,
 ) -> Loop:
     folder = job.folder
     cluster = job.cluster
     state = assembly.state
-    schedule = LoopSchedule(assembly.settings, assembly.total_steps)
-    model_for_hooks = ModelCopy(job.task, folder, start.run, state)
+    schedule = LoopSchedule(
+        assembly.settings,
+        assembly.total_steps,
+        branch_stretch.last_step if branch_stretch else None,
+    )
+    hooked_run = HookedRun(
+        folder, start.run, state, log, ModelCopy(job.task, folder, start.run, state)
+    )
+    names_at = assembly.names_at if assembly.training_input.keeps_order else None
     iterator = _resumable_iterator(job, assembly, start)
     checkpoints_to_keep = start.run.settings["keep_checkpoints"]
     return Loop(
@@ -181,11 +205,14 @@ def _make_loop(
         monitor=start.run.monitor,
         cluster=cluster,
         trainer=assembly.trainer(start.progress.step, iterator, last_step=assembly.total_steps),
-        evaluator=start.evaluator,
+        evaluators=start.evaluators,
+        divergence_detector=DivergenceDetector(
+            state, assembly.settings.global_batch_size, assembly.total_steps, names_at
+        ),
         saver=Saver(state, folder, checkpoints_to_keep, cluster, assembly.probe, log, iterator),
         log=log,
         profiler=Profiler(cluster, folder, *schedule.profiled_steps),
-        hooks=HookRunner(hooks, cluster, state, log, assembly.total_steps, model_for_hooks),
+        hooks=HookRunner(hooks, cluster, hooked_run),
         progress=start.progress,
     )
 
@@ -226,7 +253,7 @@ def _explaining_failures(job: TrainingJob, assembly: Assembly, loop: Loop) -> It
     with (
         memory.explaining_out_of_memory(assembly.microbatch_size),
         naming_bad_examples(
-            job.sources.validation,
+            *job.sources.validations.values(),
             train=assembly.training_input.source,
             order=assembly.order,
             positions_in_flight=positions_in_flight,

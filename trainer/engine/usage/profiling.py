@@ -1,7 +1,7 @@
-"""A profiler trace of some steps, taken on the machines that run them."""
+"""A profiler trace of some steps, taken on every machine that runs them."""
 
 import contextlib
-import os
+import pathlib
 import shlex
 import time
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ class Profiler:
     @contextlib.contextmanager
     def around(self, first_step: int, last_step: int) -> Iterator[None]:
         """Put it around every device loop, with the steps that the loop runs."""
-        if self._cluster.is_chief and first_step == self._first_step:
+        if first_step == self._first_step:
             self._start()
         started_at = time.monotonic()
         with tf.profiler.experimental.Trace("train", step_num=last_step, _r=1):
@@ -64,11 +64,15 @@ class Profiler:
         )
 
     def _publish(self) -> None:
-        for folder, _, names in os.walk(self._local_folder):
-            for name in names:
-                path = os.path.join(folder, name)
-                relative_path = os.path.relpath(path, self._local_folder)
-                files.write_atomically(f"{self._folder}/{relative_path}", files.read_bytes(path))
+        """The viewer joins the traces in one folder, and shows each file as a host."""
+        session = f"plugins/profile/steps_{self._first_step}_to_{self._last_step}"
+        for path in pathlib.Path(self._local_folder).rglob("*"):
+            if path.is_file():
+                name = path.name
+                if path.parent.parent.name == "profile":
+                    worker = self._cluster.role.replace(" ", "_")
+                    name = f"{session}/{worker}_{name}" if worker else f"{session}/{name}"
+                files.write_atomically(f"{self._folder}/{name}", path.read_bytes())
 
     def _stop(self) -> None:
         self._is_tracing = False

@@ -1,0 +1,1 @@
+"""Seeing the steps that go wrong, and skipping their updates."""

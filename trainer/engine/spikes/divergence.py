@@ -1,0 +1,105 @@
+"""Ends a run whose steps have gone wrong, and says which step, loss term and examples did."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from data_io.base.errors import abridged
+from trainer.engine.spikes import example_flags
+from trainer.engine.state import TrainState
+from trainer.engine.step_table import LoopSummary, StepRow
+from trainer.engine.summation import MAX_BITWISE_GRADIENT
+from trainer.metric_values import prefix_reserved_names
+
+_MAX_SKIPS_IN_A_ROW = 100
+_EXAMPLES_NAMED = 8
+_USUAL_FIX = "Lower LEARNING_RATE, or set Optimization.clip_norm."
+_FIX_FOR_SOME_EXAMPLES = "If the data is at fault, correct it, or set Settings.skip_steps_over."
+
+
+class Divergence(NamedTuple):
+    """Why a run cannot go on."""
+
+    cause: str
+    step: int
+    fix: str = _USUAL_FIX
+
+
+@dataclasses.dataclass
+class DivergenceDetector:
+    """Looks at each loop of one start, in turn."""
+
+    state: TrainState
+    global_batch_size: int
+    total_steps: int
+    # From positions in the run's order to the names of their examples. None if those are unknown.
+    names_at: Callable[[np.ndarray], Sequence[str]] | None
+    _skips_in_a_row: int = 0
+
+    def find(self, summary: LoopSummary) -> Divergence | None:
+        """Returns the loop's first fault. A step that was skipped has done no harm."""
+        steps = summary.steps
+        is_finite = np.isfinite(summary.losses) & np.isfinite(summary.gradient_norms)
+        for index in np.flatnonzero(~is_finite & ~steps.is_skipped):
+            row = tf.nest.map_structure(operator.itemgetter(index), steps)
+            if math.isfinite(row.metrics["loss"]):
+                return self._nonfinite_gradient(row.step)
+            return self._nonfinite_loss(row)
+
+        for step, is_skipped in zip(steps.step.tolist(), steps.is_skipped.tolist(), strict=True):
+            self._skips_in_a_row = self._skips_in_a_row + 1 if is_skipped else 0
+            if self._skips_in_a_row >= min(_MAX_SKIPS_IN_A_ROW, self.total_steps):
+                return self._only_skips(step)
+
+        step = int(steps.step[-1])
+        if self.state.loss_scale.skips_every_update(step, step == self.total_steps):
+            cause = f"The gradients are not finite at step {step}, so float16 skips every update"
+            return Divergence(cause, step)
+        return None
+
+    def _only_skips(self, step: int) -> Divergence:
+        cause = f"The {self._skips_in_a_row} updates up to step {step} were all skipped"
+        return Divergence(cause, step, "Raise Settings.skip_steps_over, or lower LEARNING_RATE.")
+
+    def _nonfinite_gradient(self, step: int) -> Divergence:
+        cause = f"The gradient is not finite at step {step}"
+        if self.state.network.is_bitwise:
+            cause += f", or is beyond the {MAX_BITWISE_GRADIENT:.0g} that bitwise sums can hold"
+        return Divergence(cause, step)
+
+    def _nonfinite_loss(self, row: StepRow) -> Divergence:
+        offsets = example_flags.decode(row.nonfinite_examples)
+        cause = (
+            f"The loss is not finite at step {row.step}, in {self._nonfinite_terms(row, offsets)}"
+        )
+        if not len(offsets) or self.state.network.adapter:  # That has one loss for a whole batch.
+            return Divergence(cause, row.step)
+        if len(offsets) == self.global_batch_size > 1:
+            return Divergence(f"{cause}, for every example", row.step)
+
+        cause += f", for {len(offsets):,} of {self.global_batch_size:,} examples"
+        if self.names_at:
+            positions = (row.step - 1) * self.global_batch_size + offsets[:_EXAMPLES_NAMED]
+            cause += f": {'; '.join(self.names_at(positions))}"
+            if len(offsets) > _EXAMPLES_NAMED:
+                cause += " and others"
+        return Divergence(cause, row.step, _FIX_FOR_SOME_EXAMPLES)
+
+    def _nonfinite_terms(self, row: StepRow, offsets: np.ndarray) -> str:
+        network = self.state.network
+        names = list(dict.fromkeys(term for each in network.objectives for term in each.terms))
+        if len(names) > 1:  # The metrics then hold each term.
+            logged_names = prefix_reserved_names({name: name for name in names})
+            names = [
+                name for key, name in logged_names.items() if not math.isfinite(row.metrics[key])
+            ]
+        elif not len(offsets) and network.training_facts.has_model_losses:
+            names = []
+        if not names:
+            return "the model's own losses"
+        return f"the term {abridged([repr(name) for name in names])}"

@@ -1,0 +1,1 @@
+"""What each worker spends its time and its memory on."""

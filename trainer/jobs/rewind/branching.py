@@ -1,0 +1,174 @@
+"""`branch`, which makes a new run that is another as it stood at some step.
+
+It copies the checkpoint before that step. `train` then does any steps in between, so that the
+evaluations and the hooks are the parent's too.
+"""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from data_io.base.console import say
+from data_io.base.errors import UserError
+from data_io.dataset import Data
+from data_io.storage import files
+from tasks.base import Task
+from trainer.cluster.strategy import Hardware, connect
+from trainer.engine import determinism
+from trainer.engine.hooks.events import Hook
+from trainer.jobs.rewind.past_run import PastRun
+from trainer.jobs.train.branch_stretch import BranchStretch
+from trainer.jobs.train.configuration import Configuration
+from trainer.jobs.train.training import train
+from trainer.metric_values import RATE_ADJUSTMENTS
+from trainer.monitor import Monitor
+from trainer.settings import Settings
+from trainer.store import metrics, record
+from trainer.store.checkpoints import Checkpoints
+from trainer.store.examples import EXAMPLES
+from trainer.store.outputs import output_folders
+from trainer.store.record import RECORD, Parent, RunRecord
+from trainer.store.run_folder import CONFIG
+from trainer.validation_sets import EvalData
+
+
+def branch(
+    task: Task,
+    model_dir: str | os.PathLike[str],
+    step: int,
+    output: str | os.PathLike[str],
+    *,
+    data: Data | None = None,
+    eval_data: EvalData | None = None,
+    settings: Settings | None = None,
+    hooks: Sequence[Hook] = (),
+    hardware: Hardware = Hardware(),  # noqa: B008
+    configuration: Configuration = Configuration(),  # noqa: B008
+) -> None:
+    """Makes a new run that is another as it stood after `step`. `train` can then continue it.
+
+    It writes nothing to the other run. If it is stopped, call it again.
+
+    Args:
+        task: The task that the run was trained with.
+        model_dir: The run's folder.
+        step: The last step that the two runs are to share. It need have no checkpoint.
+        output: The folder of the new run, which must be new or empty.
+        data: The run's data, if it has moved or has no path.
+        eval_data: Likewise, what the run validated on.
+        settings: The run's settings, if it has an optimizer object or a schedule of your own.
+        hooks: The run's hooks. They are called for any steps that are trained again.
+        hardware: Where to train those steps. The run's own hardware gives the same bits.
+        configuration: As for `train`. A Python program leaves it out.
+
+    Raises:
+        UserError: If the run has no such step, `output` is not empty, or the task, the data or the
+            hooks are not those that the run had.
+    """
+    past = PastRun(record.resolve_model_dir(model_dir))
+    folder = record.resolve_model_dir(output)
+    past.require_reached(step)
+    parent = Parent(past.folder, past.record.id, step)
+    if past.record.settings["bitwise"]:
+        determinism.fix_thread_count()
+    cluster = connect(hardware)
+
+    with cluster.watching_peers(), cluster.chief_first():
+        if not _is_begun(folder, parent):
+            output_folders.require_empty(folder)
+            if cluster.is_chief and (saved_step := past.checkpoint_step_up_to(step)):
+                _copy_run(past, saved_step, folder, parent)
+        steps_done = max(Checkpoints(folder).steps(), default=0)
+
+    if steps_done < step:
+        _require_parents_hooks(past, hooks)
+    for period, _, last_step in past.stretches(steps_done, step):
+        train(
+            task,
+            past.record.data if data is None else data,
+            folder,
+            past.settings_in(period, task, settings),
+            eval_data=past.record.recorded_eval_data() if eval_data is None else eval_data,
+            hardware=hardware,
+            hooks=hooks,
+            configuration=_ParentsConfiguration(configuration, past.folder),
+            branch_stretch=BranchStretch(parent, period, last_step),
+        )
+    cluster.wait_before_exit()
+    _require_parents_losses(PastRun(folder), past)
+
+    parents_hardware = past.record.microbatch["reason"]["on"]
+    is_exact = past.record.settings["bitwise"] or parents_hardware == cluster.description
+    if steps_done < step and not is_exact:
+        say(f"The parent ran on {parents_hardware}, so the two differ by rounding.")
+
+
+def _is_begun(folder: str, parent: Parent) -> bool:
+    """Whether the folder holds this very branch, which has not gone beyond its parent yet."""
+    if not files.exists(os.path.join(folder, RECORD)):
+        return False
+    last_saved_step = max(Checkpoints(folder).steps(), default=0)
+    return RunRecord.load(folder).parent == parent and last_saved_step <= parent.step
+
+
+def _copy_run(past: PastRun, step: int, folder: str, parent: Parent) -> None:
+    """Writes the run's folder as it was when the checkpoint of `step` had just been saved."""
+    progress = past.checkpoints.read_progress(step)
+    periods = [period for period in past.record.history if period.after < step]
+    run = dataclasses.replace(
+        past.record,
+        id=record.new_id(),
+        parent=parent,
+        history=periods,
+        settings=periods[-1].settings,
+        total_steps=periods[-1].total_steps,
+        monitor=Monitor.parse(periods[-1].monitor),
+        validation=periods[-1].validation,
+        starts=[start for start in past.record.starts if start < step],
+    )
+    with output_folders.staged_new(folder) as scratch:
+        files.make_folder(scratch)
+        run.save(scratch)
+        log = metrics.text_up_to(past.folder, step, progress.needs_evaluation)
+        files.write_atomically(os.path.join(scratch, metrics.METRICS), log)
+        for name in (CONFIG, EXAMPLES):
+            if files.exists(path := os.path.join(past.folder, name)):
+                files.fetch(path, os.path.join(scratch, name))
+        copies = Checkpoints(scratch)
+        for each in set(past.checkpoints.steps()) & {step, progress.best_step}:
+            past.checkpoints.copy_to(copies, each)
+        copies.point_to(step)
+
+
+def _require_parents_hooks(past: PastRun, hooks: Sequence[Hook]) -> None:
+    """Without a hook that keeps state or sets the rate, the steps would not be the parent's."""
+    saved_steps = past.checkpoints.steps()
+    with_state = past.checkpoints.read_progress(saved_steps[-1]).hooks if saved_steps else {}
+    sets_rates = any(RATE_ADJUSTMENTS in line for line in past.lines)
+    if (with_state or sets_rates) and not hooks:
+        raise UserError(f"{past.folder} was trained with hooks. Pass them to `branch` too.")
+
+
+def _require_parents_losses(new: PastRun, past: PastRun) -> None:
+    """Compares each loop that has the same steps in both runs."""
+    new_loops, parents_loops = new.loops, past.loops
+    spans = set(itertools.pairwise([0, *new_loops])) & set(itertools.pairwise([0, *parents_loops]))
+    for _, step in sorted(spans):
+        past.require_logged_loss(step, new_loops[step]["loss"], parents_loops[step]["loss"])
+
+
+@dataclasses.dataclass(frozen=True)
+class _ParentsConfiguration(Configuration):
+    """Gives the branch its parent's config.gin, as it is."""
+
+    loaded: Configuration
+    parents_folder: str
+
+    def values(self) -> Mapping[str, Any]:
+        return self.loaded.values()
+
+    def save(self, model_dir: str) -> None:
+        if files.exists(path := os.path.join(self.parents_folder, CONFIG)):
+            files.write_atomically(os.path.join(model_dir, CONFIG), files.read_bytes(path))
