@@ -205,8 +205,8 @@ def _open_path_or_frame(data: Data, options: DataOptions, faults: Faults, hints:
     if isinstance(data, str | os.PathLike):
         return open_path(os.fspath(data), options.fields, faults, hints)
     raise UserError(
-        f"The data is a {type(data).__name__}. Give a path, a DataFrame or a dict of arrays, "
-        "or give tf.data.Datasets for both training and evaluation."
+        f"The data is a {type(data).__name__}. Give a path, a DataFrame or a dict of arrays. "
+        "To validate on a tf.data.Dataset, train on one too."
     )
 
 

@@ -84,7 +84,8 @@ class Hints:
         pixel_range: How to scale images with more than 8 bits.
         is_other_data: Whether the hints were given for a run's training data, and so need not fit
             the data now being read.
-        infers_splits: Whether splits also come from lists, YAML files, and the names of
+        infers_splits: Like the next two, it differs only for a run of version 1.
+            Whether splits also come from lists, YAML files, and the names of
             neighbouring files and folders. If not, only a folder or file that is plainly named for
             a split makes one.
         takes_first_layout: Whether to take the first layout that fits and look at no other file,

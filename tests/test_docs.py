@@ -105,3 +105,8 @@ def test_the_kubernetes_manifest_follows_its_schema_and_each_pod_knows_its_role(
                 workers = roles.workers_from_tf_config()
                 found_roles.append("evaluator" if roles.is_evaluator() else workers.role)
     assert found_roles == ["worker 0", "worker 1", "evaluator"]
+
+
+def test_the_glossary_is_short():
+    table = prose(ROOT / "WORKSPACE.md").partition("## Words")[2].partition("## ")[0]
+    assert len(re.findall(r"^\| ", table, re.MULTILINE)) - 1 <= 12

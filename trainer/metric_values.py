@@ -18,7 +18,7 @@ RESERVED_NAMES = frozenset(
     | {"intervals", "groups", "chose_checkpoint"}
     | {"learning_rate", "gradient_norm", "real_share", *TIMING_NAMES}
     | {"max_loss", "max_loss_step", "max_gradient_norm", "max_gradient_norm_step"}
-    | {"skipped_steps", RATE_ADJUSTMENTS}
+    | {"skipped_count", "skipped_steps", RATE_ADJUSTMENTS}
 )
 
 

@@ -16,6 +16,7 @@ from data_io.storage import text_files
 _BLOCK_SIZE = 1 << 22
 _MAX_ROW_SIZE = 1 << 24
 # A file has one of these ways of quoting. Each is the pattern of a quoted cell within one line.
+# `_across_lines` needs their classes of characters to begin with the quote and the line break.
 _STANDARD = r'"(?:[^"\n]|"")*"'
 _PADDED = rf" *{_STANDARD} *"
 _WITH_BACKSLASHES = r' *"(?:[^"\n\\]|\\[\s\S])*" *'  # As Spark and MySQL write.
@@ -29,14 +30,15 @@ def standard_blocks(path: str, header: Header) -> Iterator[tuple[int, str]]:
         UserError: If the file is not text, or its quotes are wrong.
     """
     quoting = _STANDARD
-    rest_sizes: list[int] = []
+    unfinished_row_sizes: list[int] = []
     rest = ""  # The start of a row that a quoted line break carries into the next block.
     for index, (line, block) in enumerate(_blocks_below(path, header)):
-        if '"' in block and not rest_sizes:
-            quoting, rest_sizes = _choose_quoting(path, header)
+        # The first quote costs a scan of the whole file. A file without any is read only once.
+        if '"' in block and not unfinished_row_sizes:
+            quoting, unfinished_row_sizes = _choose_quoting(path, header)
         line -= rest.count("\n")
         text = rest + block
-        end = len(text) - (rest_sizes[index] if rest_sizes else 0)
+        end = len(text) - (unfinished_row_sizes[index] if unfinished_row_sizes else 0)
         rows, rest = text[:end], text[end:]
         if rows:
             yield line, _standardize(rows, quoting, header.delimiter)
@@ -47,7 +49,8 @@ def _blocks_below(path: str, header: Header) -> Iterator[tuple[int, str]]:
         if not block.endswith("\n"):
             block += "\n"
         first_line = max(line, header.first_row_line)
-        yield first_line, block.split("\n", first_line - line)[-1]
+        lines_to_skip = first_line - line  # The header, and anything above it.
+        yield first_line, block.split("\n", lines_to_skip)[-1]
 
 
 def _choose_quoting(path: str, header: Header) -> tuple[str, list[int]]:
@@ -58,16 +61,16 @@ def _choose_quoting(path: str, header: Header) -> tuple[str, list[int]]:
     bad_line = header.first_row_line
     for quoting in quotings:
         rest = ""
-        rest_sizes = []
+        unfinished_row_sizes = []
         line = header.first_row_line
         for _, block in _blocks_below(path, header):
             rest = _after_whole_rows(rest + block, quoting, header)
-            rest_sizes.append(len(rest))
+            unfinished_row_sizes.append(len(rest))
             line += block.count("\n")
             if len(rest) > _MAX_ROW_SIZE:
                 break
         if not rest:
-            return quoting, rest_sizes
+            return quoting, unfinished_row_sizes
         if quoting != _LITERAL:
             bad_line = max(bad_line, line - rest.count("\n"))
     raise UserError(
@@ -89,7 +92,9 @@ def _after_whole_rows(text: str, quoting: str, header: Header) -> str:
         # pyarrow's regular expressions take linear time, and are many times as fast as Python's.
         return pc.replace_substring_regex(pa.scalar(text), rows, "").as_py()
 
-    # Quotes may not join lines that are all rows by themselves, as two ditto marks would.
+    # A quoted cell may span lines. But if every line has the header's number of cells already, the
+    # quotes are probably stray, as a lone " for "same as above" is, and would swallow rows. That
+    # count proves nothing with one column, or if the delimiter is also punctuation, as in "a, b".
     may_be_prose = f"{delimiter} " in text or len(header.names) == 1
     rest = after_rows(quoting)
     if rest and (may_be_prose or not _is_each_line_a_row(text, header)):
@@ -98,6 +103,7 @@ def _after_whole_rows(text: str, quoting: str, header: Header) -> str:
 
 
 def _across_lines(quoting: str) -> str:
+    """Returns the pattern with line breaks allowed within the quotes."""
     return quoting.replace(r'[^"\n', '[^"')
 
 

@@ -37,7 +37,7 @@ def read_image_folder(
         layout = tree.hints.layout or _first_layout(tree, candidates)
         return layout, _read_or_explain(tree, layout, candidates, faults)
 
-    layout, listing = _read_only_layout(tree, candidates, faults)
+    layout, listing = _read_sole_layout(tree, candidates, faults)
     _use_remaining_files(tree, layout, listing, faults)
     if layout == "folders":
         folders_with_tables.add_columns(tree, listing, candidates.get("table", []))
@@ -70,7 +70,7 @@ def _first_layout(tree: Tree, candidates: FilesByLayout) -> Layout:
     return layout
 
 
-def _read_only_layout(
+def _read_sole_layout(
     tree: Tree, candidates: FilesByLayout, faults: Faults
 ) -> tuple[Layout, Listing]:
     """Reads the layout that the user named, or else the only one that fits."""

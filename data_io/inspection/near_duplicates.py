@@ -41,14 +41,18 @@ def _pairs(source: Source, train: Source) -> np.ndarray:
     hashes = [near_duplicates.image_hashes(each) for each in sources]
     if any(each is None for each in hashes):
         return np.zeros((2, 0), np.int64)
-    pairs = close_pairs(np.concatenate(hashes), near_duplicates.SAME_SCENE)  # type: ignore[arg-type]
+    pairs = close_pairs(np.concatenate(hashes), near_duplicates.SAME_SCENE_DISTANCE)  # type: ignore[arg-type]
     pairs = pairs[np.argsort(pairs[:, 2], kind="stable"), :2]
-    images, likes = np.stack([pairs, pairs[:, ::-1]], axis=1).reshape(-1, 2).T
+    # Each pair in both directions, the closest first. Indexes count through all the `sources`.
+    images = pairs.ravel()
+    matches = pairs[:, ::-1].ravel()
 
-    keys = protocols.group_numbers(train) if source is train else None
-    if keys is None:
-        keys = np.concatenate([each.digests() for each in sources])
-    first_image = len(keys) - len(source)
-    is_listed = (images >= first_image) & (likes < len(train)) & (keys[images] != keys[likes])
+    group_or_digest = protocols.group_numbers(train) if source is train else None
+    if group_or_digest is None:
+        group_or_digest = np.concatenate([each.digests() for each in sources])
+    source_start = len(group_or_digest) - len(source)
+    is_listed = (images >= source_start) & (matches < len(train))
+    is_listed &= group_or_digest[images] != group_or_digest[matches]
+    # This finds each image's first pair, which is its closest.
     indexes, closest = np.unique(images[is_listed], return_index=True)
-    return np.stack([indexes - first_image, likes[is_listed][closest]])
+    return np.stack([indexes - source_start, matches[is_listed][closest]])

@@ -19,10 +19,10 @@ from data_io.sources.source import Source
 from data_io.storage import cache
 
 # Hamming distances, of 256 bits. Unrelated images are about 128 apart.
-SAME_SCENE = 60
-_DISTANCES = (SAME_SCENE, 48, 36, 24, 12, 4, -1)
-_PHOTOS_OF_ONE_THING = 20
-_INTACT_SHARE = 0.9
+SAME_SCENE_DISTANCE = 60
+_DISTANCES = (SAME_SCENE_DISTANCE, 48, 36, 24, 12, 4, -1)  # At -1, each image stands alone.
+_MAX_PHOTOS_OF_ONE_THING = 20
+_INTACT_SHARE = 0.9  # Of a video, so much stays linked at the stricter distance.
 # A sample of this many times sqrt(n) images has a few pairs if a twentieth of all have a partner.
 _SAMPLE_FACTOR = 10
 
@@ -31,29 +31,37 @@ def find_clusters(hashes: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
     """Returns a number for each image, which its near-duplicates share.
 
     Look-alikes, such as all the trousers of a catalogue, also link up into clusters. So a cluster
-    is split at a stricter distance if it is over half of a class, or if it is large and loose. A
-    burst of photos is not loose, since all are close to any one of them. Nor are the frames of a
+    is broken up at a stricter distance if it is over half of a class, or if it is large and loose.
+    A burst of photos is not loose, since all are close to any one of them. Nor are the frames of a
     video, since they still link up at the stricter distance.
     """
     count = len(hashes)
     class_sizes = count if labels is None else np.bincount(labels)[labels]
-    first, second, distances = perceptual_hash.close_pairs(hashes, SAME_SCENE).T
+    first, second, distances = perceptual_hash.close_pairs(hashes, SAME_SCENE_DISTANCE).T
     clusters = connected_components(count, first, second)
-    is_split = np.ones(count, bool)
+    # Every array below has an entry for each image, which describes that image's cluster.
+    is_broken_up = np.ones(count, bool)
     for distance, stricter in itertools.pairwise(_DISTANCES):
         is_close = distances <= stricter
-        pieces = connected_components(count, first[is_close], second[is_close])
-        sizes = np.bincount(clusters)[clusters]
+        subclusters = connected_components(count, first[is_close], second[is_close])
+        sizes = _size_of_own_cluster(clusters)
         any_member = _greatest_in_cluster(np.arange(count), clusters)
         is_near_it = perceptual_hash.count_bits(hashes ^ hashes[any_member]) <= distance
         is_burst = 2 * np.bincount(clusters, is_near_it)[clusters] > sizes
-        is_video = (
-            _greatest_in_cluster(np.bincount(pieces)[pieces], clusters) >= _INTACT_SHARE * sizes
-        )
-        is_loose = (sizes > _PHOTOS_OF_ONE_THING) & ~is_burst & ~is_video
-        is_split &= is_loose | (2 * sizes > _greatest_in_cluster(class_sizes, clusters))
-        clusters = np.unique(np.where(is_split, count + pieces, clusters), return_inverse=True)[1]
+        largest_subcluster = _greatest_in_cluster(_size_of_own_cluster(subclusters), clusters)
+        is_video = largest_subcluster >= _INTACT_SHARE * sizes
+        is_loose = (sizes > _MAX_PHOTOS_OF_ONE_THING) & ~is_burst & ~is_video
+        is_over_half_a_class = 2 * sizes > _greatest_in_cluster(class_sizes, clusters)
+        is_broken_up &= is_loose | is_over_half_a_class  # A cluster that is kept once stays.
+
+        # Adding `count` keeps the subclusters' numbers apart from those of the clusters that stay.
+        numbers = np.where(is_broken_up, count + subclusters, clusters)
+        _, clusters = np.unique(numbers, return_inverse=True)  # Renumbers them from 0.
     return clusters
+
+
+def _size_of_own_cluster(clusters: np.ndarray) -> np.ndarray:
+    return np.bincount(clusters)[clusters]
 
 
 def _greatest_in_cluster(values: np.ndarray | int, clusters: np.ndarray) -> np.ndarray:
@@ -85,7 +93,7 @@ def hashes_worth_comparing(source: Source) -> np.ndarray | None:
     """
     if protocols.IMAGE_HASHES not in protocols.metadata(source):
         hashes = image_hashes(subsets.sample(source, _SAMPLE_FACTOR * math.isqrt(len(source))))
-        if hashes is None or not len(perceptual_hash.close_pairs(hashes, SAME_SCENE)):
+        if hashes is None or not len(perceptual_hash.close_pairs(hashes, SAME_SCENE_DISTANCE)):
             return None
     return image_hashes(source)
 
@@ -118,7 +126,8 @@ def _decode_and_hash(images: Source) -> Iterator[np.ndarray]:
 def _thumbnails(pixels: np.ndarray) -> np.ndarray:
     """Returns grey thumbnails from 0 to 255, of images of any range whose channels may be first."""
     if pixels.ndim == 4:
-        pixels = pixels.sum(axis=1 + int(np.argmin(pixels.shape[1:])), dtype=np.float64)
+        channel_axis = 1 + int(np.argmin(pixels.shape[1:]))  # The shortest, first or last.
+        pixels = pixels.sum(axis=channel_axis, dtype=np.float64)
     _, height, width = pixels.shape
     small = _pooling_weights(height) @ (pixels @ _pooling_weights(width).T)
     small -= small.min(axis=(1, 2), keepdims=True)

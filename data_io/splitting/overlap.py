@@ -55,7 +55,7 @@ def digests_of_resaved_images(train: Source, scored: Source) -> np.ndarray:
     if hashes is None:
         return np.zeros(0, np.uint64)
     classes = np.concatenate([_class_names(train), _class_names(scored)])
-    first, second, distances = close_pairs(hashes, near_duplicates.SAME_SCENE).T
+    first, second, distances = close_pairs(hashes, near_duplicates.SAME_SCENE_DISTANCE).T
     # Where many images look alike, as under a fixed camera, a close one need not be a copy.
     scenes = connected_components(len(hashes), first, second)
     is_distinctive = np.bincount(scenes)[scenes[first]] <= _MOST_COPIES

@@ -62,7 +62,7 @@ def unpacked(fixture, tmp_path):
     "fixture",
     stored(
         "*/*/losses.json",
-        *("v1/arrays", "v1/custom", "run-v2/arrays", "run-v3/custom", "run-v7/arrays"),
+        *("v1/arrays", "v1/custom", "run-v2/arrays", "run-v3/custom", "run-v8/arrays"),
         *("run-v6/default_norm", "run-v5/table", "order-v2/segment", "packed-v2/table"),
     ),
 )

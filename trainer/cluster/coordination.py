@@ -42,6 +42,7 @@ class Cluster:
     remote_input: bool = False
     role: str = ""
     _peers_know_of_failure: bool = False
+    _jobs_done: int = 0
 
     @property
     def replicas(self) -> int:
@@ -130,10 +131,11 @@ class Cluster:
                     yield from _messages_in(received)
 
     def wait_before_exit(self) -> None:
-        """Call it once, after the last collective. An exit could lose what is still being sent."""
+        """Call it after a job's last collective. An exit could lose what is still being sent."""
         if self.workers > 1:
+            self._jobs_done += 1
             with contextlib.suppress(tf.errors.OpError):  # The chief has passed it, and exited.
-                tf_runtime.wait_at_barrier("all_are_done", seconds=60)
+                tf_runtime.wait_at_barrier(f"all_are_done_{self._jobs_done}", seconds=60)
 
     @contextlib.contextmanager
     def chief_first(self) -> Iterator[None]:

@@ -23,15 +23,16 @@ from trainer.engine.evaluation.eval_step import EvalOutput
 from trainer.engine.hooks.calls import HookRunner
 from trainer.engine.hooks.events import END, EVALUATION, LOOP, SAVE, START
 from trainer.engine.loop_schedule import LoopSchedule
+from trainer.engine.performance import worker_usage
+from trainer.engine.performance.profiling import Profiler
 from trainer.engine.run_log import LoopSeconds, RunLog
 from trainer.engine.runners import Evaluator, Trainer
 from trainer.engine.saving import Saver, Snapshot
 from trainer.engine.spikes.divergence import Divergence, DivergenceDetector
 from trainer.engine.step_table import LoopSummary
-from trainer.engine.usage import worker_usage
-from trainer.engine.usage.profiling import Profiler
 from trainer.errors import Diverged, Stopped
 from trainer.monitor import Monitor
+from trainer.store import unlogged_steps
 from trainer.store.progress import Progress
 from trainer.store.time_spent import Activity
 
@@ -79,6 +80,7 @@ class Loop:
         """
         self.saver.state.adjust_rates(self.progress.rates)
         self.hooks.notify(START, self.progress)
+        self.cluster.barrier()  # It has no deadline, and a hook may take any time.
         self._latest_save_time = time.monotonic()
         with self.saver.finishing():
             while not (self.finished or self._has_made_its_branch):
@@ -149,30 +151,48 @@ class Loop:
     def _log(self, trained: TrainedSteps) -> None:
         """Moves `progress` on to the last of the steps, and reports them."""
         step_count = trained.last_step - self.progress.step
-        is_usual_pause = trained.last_step == self.schedule.next_usual_pause(self.progress.step)
+        is_scheduled_pause = trained.last_step == self.schedule.next_scheduled_pause(
+            self.progress.step
+        )
         progress = dataclasses.replace(
             self.progress, step=trained.last_step, stopped_at_length=None
         )
         needs_evaluation = self.evaluator is not None and self.schedule.is_evaluation_due(progress)
         self.progress = dataclasses.replace(progress, needs_evaluation=needs_evaluation)
 
+        if not is_scheduled_pause:  # A branch parts here, and will do the rest of this loop later.
+            if self.cluster.is_chief:
+                unlogged_steps.save(self.saver.model_dir, trained.summary.to_unlogged())
+            return
+
         examples = step_count * self.schedule.settings.global_batch_size
-        usage = worker_usage.gather(self.cluster, trained.summary, trained.seconds)
-        speed = self.log.train(trained.last_step, trained.metrics, examples, trained.seconds, usage)
-        if is_usual_pause:  # A branch's hooks get just the events that its parent's got.
-            self._call_hooks(LOOP, {**trained.metrics, **speed})
+        usage = worker_usage.gather(self.cluster, trained.summary, step_count, trained.seconds)
+        logged = dict(trained.metrics)
+        if "skipped_count" in logged:  # Hooks get only numbers.
+            steps = trained.summary.steps
+            logged["skipped_steps"] = steps.step[steps.is_skipped].tolist()
+        speed = self.log.train(trained.last_step, logged, examples, trained.seconds, usage)
+        self._call_hooks(LOOP, {**trained.metrics, **speed})
 
     # Evaluate.
 
     def _evaluate(self, stop: StopRequest) -> None:
         """If a stop comes first, the step stays unscored, and the next start begins here."""
         evaluations = {}
-        for split in reversed(list(self.evaluators)):
-            evaluation = self._evaluate_one_set(self.evaluators[split], stop)
-            if evaluation is None:
+        # The monitored set comes last, so that training can go on while it is summarized.
+        for split, evaluator in reversed(list(self.evaluators.items())):
+            outputs = self._run_evaluation_loops(evaluator, stop)
+            if outputs is None:
                 return
+            evaluation = self._summarize(evaluator, outputs, stop)
+            if self._on_any_worker(evaluation is None) or evaluation is None:
+                return
+            self._require_finite(evaluation, is_monitored=evaluator is self.evaluator)
             evaluations[split] = evaluation
+        self._log_evaluations(evaluations)
 
+    def _log_evaluations(self, evaluations: Mapping[str, Evaluation]) -> None:
+        """Moves `progress` on by the monitored set's score, and reports those of all sets."""
         step = self.progress.step
         monitored = evaluations[next(iter(self.evaluators))]
         rank = self.monitor.rank({"step": step, **monitored.metrics})
@@ -192,20 +212,13 @@ class Loop:
                 figures |= {f"{set_name}/{name}": x for name, x in evaluation.metrics.items()}
         self._call_hooks(EVALUATION, figures)
 
-    def _evaluate_one_set(self, evaluator: Evaluator, stop: StopRequest) -> Evaluation | None:
-        """Returns None if any worker gets a signal first."""
-        outputs = self._run_evaluation_loops(evaluator, stop)
-        if outputs is None:
-            return None
-        evaluation = self._summarize(evaluator, outputs, stop)
-        if self._on_any_worker(evaluation is None) or evaluation is None:
-            return None
+    def _require_finite(self, evaluation: Evaluation, is_monitored: bool) -> None:
         # If every example fails, the model is at fault. If only some do, the data is.
-        if evaluation.nonfinite_count == evaluation.metrics["examples"] > 1:
+        if is_monitored and evaluation.nonfinite_count == evaluation.metrics["examples"] > 1:
             step = self.progress.step
             cause = f"The validation loss is not finite at step {step}"
             raise self.saver.diverged(Divergence(cause, step))
-        return evaluation.require_finite()
+        evaluation.require_finite()
 
     def _run_evaluation_loops(
         self, evaluator: Evaluator, stop: StopRequest
@@ -229,7 +242,7 @@ class Loop:
         run then stop, that loop is dropped, since the snapshot is of the step before it.
         """
         can_train_ahead = (
-            evaluator is self.evaluator  # It comes last.
+            evaluator is self.evaluator
             and not self.schedule.is_over(self.progress)
             and self.progress.step != self.schedule.branch_step
             and evaluator.can_summarize_during_training

@@ -28,9 +28,9 @@ class LoopSchedule:
 
     def next_pause(self, steps_done: int) -> int:
         """The last step of the next loop on the devices."""
-        return min(self.next_usual_pause(steps_done), self.branch_step or self.total_steps)
+        return min(self.next_scheduled_pause(steps_done), self.branch_step or self.total_steps)
 
-    def next_usual_pause(self, steps_done: int) -> int:
+    def next_scheduled_pause(self, steps_done: int) -> int:
         """These fall on multiples of the intervals, so are the same wherever a run was resumed."""
         settings = self.settings
         intervals = [settings.steps_per_loop, self._eval_every]

@@ -33,6 +33,7 @@ from trainer.engine.step_table import LoopSummary, StepTable
 from trainer.internals import tf_runtime
 from trainer.model.network import Network
 from trainer.model.objectives import ResolvedObjective
+from trainer.store.unlogged_steps import UnloggedSteps
 
 _MAX_EVAL_BYTES_PER_LOOP = 32 << 20  # Results wait on the device until their loop ends.
 _MAX_EVAL_STEPS_PER_LOOP = 1000
@@ -43,9 +44,11 @@ class Trainer(orbit.StandardTrainer):
 
     Attributes:
         summary: The `LoopSummary` of the newest call of `train`.
+        unlogged_steps: Any steps that the next call is to report together with its own.
     """
 
     summary: LoopSummary
+    unlogged_steps: UnloggedSteps | None = None
 
     def __init__(
         self,
@@ -168,18 +171,21 @@ class Trainer(orbit.StandardTrainer):
         loop = on_devices(self._strategy, train_loop, autograph=False)
         return deterministic(self._state.network.is_bitwise)(loop)
 
-    def train_loop_end(self) -> dict[str, Any]:
+    def train_loop_end(self) -> dict[str, float]:
         """Returns what is logged for the loop: its means and maxima, and the learning rates."""
         self.summary = self._table.read()
+        if self.unlogged_steps:
+            self.summary = self.summary.preceded_by(self.unlogged_steps)
+            self.unlogged_steps = None
         step_numbers = self.summary.steps.step
         steps_done = range(step_numbers[0] - 1, step_numbers[-1])
 
-        logged: dict[str, Any] = self.summary.means() | self.summary.maxima()
+        logged = self.summary.means() | self.summary.maxima()
         for updater in self._state.updaters.values():
             rate = updater.rate_on_host(steps_done[-1])
             logged[updater.objective.qualify("learning_rate")] = rate
         if self._state.skip_steps_over is not None:
-            logged["skipped_steps"] = step_numbers[self.summary.steps.is_skipped].tolist()
+            logged["skipped_count"] = int(self.summary.steps.is_skipped.sum())
         if self._rows:
             logged["real_share"] = self._rows.real_share(steps_done)
         return logged

@@ -23,13 +23,14 @@ from trainer.engine.input.resumable_iterator import ResumableIterator
 from trainer.engine.run_log import RunLog
 from trainer.engine.spikes.divergence import Divergence
 from trainer.engine.state import TrainState
-from trainer.errors import Diverged, replay_advice
+from trainer.errors import Diverged
 from trainer.model.reference_outputs import ModelProbe, ReferenceOutputs
 from trainer.store import bundles
 from trainer.store.bundles import Block, Piece, Region
 from trainer.store.checkpoints import AVERAGES, REFERENCE_OUTPUTS, WEIGHTS, Checkpoints, Values
 from trainer.store.iterator_states import IteratorState, IteratorStates
 from trainer.store.progress import Progress
+from trainer.store.run_folder import replay_advice
 from trainer.store.time_spent import Activity
 
 _MAX_BYTES_PROBED_LATER = 256 << 20  # It takes another copy of the weights.

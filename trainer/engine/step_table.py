@@ -14,6 +14,7 @@ from trainer.engine import steps
 from trainer.engine.spikes import example_flags
 from trainer.engine.state import TrainState
 from trainer.model import scores
+from trainer.store.unlogged_steps import UnloggedSteps
 
 
 class StepRow(NamedTuple):
@@ -42,12 +43,14 @@ class LoopSummary(NamedTuple):
     def gradient_norms(self) -> np.ndarray:
         """Those of all objectives together."""
         metrics = self.steps.trainer_metrics
-        norms = [metrics[name] for name in metrics if name.startswith("gradient_norm")]
-        return np.linalg.norm(norms, axis=0)
+        names = [name for name in metrics if name.partition("/")[0] == "gradient_norm"]
+        return np.linalg.norm([metrics[name] for name in names], axis=0)
 
     def means(self) -> dict[str, float]:
         """The mean of each metric. Skipped steps, which may be NaN, count only if all are such."""
-        is_counted = ~self.steps.is_skipped | self.steps.is_skipped.all()
+        is_counted = ~self.steps.is_skipped
+        if not is_counted.any():
+            is_counted = self.steps.is_skipped
         metrics, trainer_metrics = tf.nest.map_structure(
             lambda values: sum(values[is_counted].tolist()) / int(is_counted.sum()),
             (self.steps.metrics, self.steps.trainer_metrics),
@@ -62,14 +65,31 @@ class LoopSummary(NamedTuple):
             maxima[f"{name}_step"] = int(self.steps.step[values.argmax()])
         return maxima
 
+    def to_unlogged(self) -> UnloggedSteps:
+        columns = [column.tolist() for column in tf.nest.flatten(self.steps)]
+        return UnloggedSteps(int(self.steps.step[-1]), sorted(self.steps.metrics), columns)
+
+    def preceded_by(self, earlier: UnloggedSteps) -> "LoopSummary":
+        """Adds the steps before these, unless the task now has other metrics than it had then."""
+        columns = tf.nest.flatten(self.steps)
+        if (earlier.metric_names, len(earlier.columns)) != (
+            sorted(self.steps.metrics),
+            len(columns),
+        ):
+            return self
+        joined = [np.concatenate(pair) for pair in zip(earlier.columns, columns, strict=True)]
+        return self._replace(steps=tf.nest.pack_sequence_as(self.steps, joined))
+
 
 class StepTable:
     """Call `begin`, `append` and `end` in the loop's graph, and then `read` on the host."""
 
     def __init__(self, state: TrainState, global_batch_size: int) -> None:
         trainer_metrics = dict.fromkeys(steps.trainer_metric_names(state), 0.0)
-        self._scalars = StepRow(0, state.network.info.training_metrics, trainer_metrics, 0, 0, ())
-        self._scalar_count = len(tf.nest.flatten(self._scalars))
+        self._row_structure = StepRow(
+            0, state.network.info.training_metrics, trainer_metrics, 0, 0, ()
+        )
+        self._scalar_count = len(tf.nest.flatten(self._row_structure))
         self._width = self._scalar_count + example_flags.float_count(global_batch_size)
         with tf.device(loop_device(state.strategy)):
             no_rows = tf.zeros([0, self._width], tf.float64)
@@ -84,9 +104,10 @@ class StepTable:
 
     def append(self, results: Sequence[steps.StepResult]) -> None:
         """Takes a step's result for each update group."""
+        # The columns are the fields of `StepRow`, in order. The two `()` are added below.
         first, last = results[0], results[-1]
         row = StepRow(
-            step=(),  # float32 would round it.
+            step=(),  # It is too large for the float32 of the others.
             metrics=first.metrics,
             trainer_metrics={k: v for each in results for k, v in each.trainer_metrics.items()},
             is_skipped=tf.add_n([tf.cast(each.is_skipped, tf.float32) for each in results]),
@@ -107,7 +128,7 @@ class StepTable:
         packed = self._packed.numpy()
         table = packed[2:].reshape(-1, self._width)
         scalars, flags = np.split(table, [self._scalar_count], axis=1)
-        columns = tf.nest.pack_sequence_as(self._scalars, list(scalars.T))
+        columns = tf.nest.pack_sequence_as(self._row_structure, list(scalars.T))
         columns = columns._replace(
             step=columns.step.astype(np.int64),
             is_skipped=columns.is_skipped > 0,

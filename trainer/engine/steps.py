@@ -22,7 +22,7 @@ class StepResult(NamedTuple):
     metrics: dict[str, scores.Score]  # The loss, its terms if there are several, and the metrics.
     trainer_metrics: dict[str, tf.Tensor]  # Lockstep's own, by the names in `trainer_metric_names`.
     steps_done: tf.Tensor
-    nonfinite_examples: tf.Tensor  # Those whose loss is not finite, as `example_flags` has a set.
+    nonfinite_examples: tf.Tensor  # Those whose loss is not finite. See `example_flags`.
     is_skipped: tf.Tensor  # Whether an update was left out for the size of its gradient.
     all_reduce_seconds: tf.Tensor  # Only this differs between replicas. It is 0 on a single worker.
 
@@ -74,7 +74,7 @@ def train_step(
         is_applied = is_finite
         if state.skip_steps_over is not None:
             is_applied = skipping.is_within_limit(norm, is_finite, state.skip_steps_over)
-            is_skipped |= ~is_applied
+            is_skipped |= ~is_applied & updater.is_due()
         updater.apply(clipped_gradients, is_applied)
         trainer_metrics[updater.objective.qualify("gradient_norm")] = norm
 

@@ -32,7 +32,7 @@ class Contribution(NamedTuple):
 
     gradients: dict[str, tf.Tensor]  # By the variable's name. Multiplied by the loss scale.
     metrics: dict[str, scores.Score]  # With the structure of `ModelInfo.training_metrics`.
-    nonfinite_examples: tf.Tensor  # Those whose loss is not finite, as `example_flags` has a set.
+    nonfinite_examples: tf.Tensor  # Those whose loss is not finite. See `example_flags`.
     statistics: list[tf.Tensor]  # Its share of the new value of each of `Summation.statistics`.
 
 

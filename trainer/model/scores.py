@@ -61,8 +61,22 @@ def score_batch(task: Task, batch: Batch, outputs: Any) -> Scores:
 
 
 def asks_for_features(method: Callable[..., Any]) -> bool:
-    """Whether a task's `losses` or `metrics` has a third parameter that is called `features`."""
-    return list(inspect.signature(method).parameters)[2:3] == ["features"]
+    """Whether a task's `losses` or `metrics` has a third parameter that is called `features`.
+
+    Raises:
+        UserError: If it needs a third argument by another name.
+    """
+    parameters = list(inspect.signature(method).parameters.values())
+    if len(parameters) < 3:
+        return False
+    third = parameters[2]
+    is_required = third.default is third.empty and third.kind is third.POSITIONAL_OR_KEYWORD
+    if is_required and third.name != "features":
+        raise UserError(
+            f"{method.__qualname__} has the parameter '{third.name}'. To get the model's input, "
+            "call it `features`."
+        )
+    return third.name == "features"
 
 
 def pack(scalars: Any) -> tf.Tensor:

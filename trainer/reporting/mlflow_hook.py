@@ -14,6 +14,7 @@ from trainer.engine.hooks.events import END, EVALUATION, FAILURE, KINDS, LOOP, S
 from trainer.store.metrics import LogLine, read_lines
 
 _RUN_ID_TAG = "lockstep.run_id"
+_FAILURE_TAG = "lockstep.failure"
 _CONFIG_TAG = "lockstep.config_digest"
 _CHANGED_AT_TAG = "lockstep.config_changed_at"
 
@@ -48,7 +49,7 @@ class MLflow:
 
     def __call__(self, event: Event) -> None:
         if event.kind == START:
-            self._run = None
+            self._run = None  # If the next line fails, no earlier run must be left here.
             self._run = _TrackedRun(self, event)
         if self._run is None:  # The start has failed.
             return
@@ -60,7 +61,7 @@ class MLflow:
         if event.kind in (SAVE, END):
             self._run.set_tag("lockstep.checkpoint", event.checkpoint)
         if event.kind == FAILURE:
-            self._run.set_tag("lockstep.failure", event.error)
+            self._run.set_tag(_FAILURE_TAG, f"{type(event.error).__name__}: {event.error}")
         if event.kind in (END, FAILURE):
             self._run.terminate("FINISHED" if event.kind == END else "FAILED")
 
@@ -85,6 +86,9 @@ class _TrackedRun:
         self._id = run.info.run_id
         client.update_run(self._id, status="RUNNING")
         self.set_tag("lockstep.model_dir", start.model_dir)
+
+        if _FAILURE_TAG in run.data.tags:
+            client.delete_tag(self._id, _FAILURE_TAG)
 
         changed_at = self._record_config(run.data, start)
         # Steps after the checkpoint are trained again, with the same results unless the config has

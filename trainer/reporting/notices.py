@@ -7,7 +7,7 @@ from typing import Any
 
 from data_io.base.errors import abridged
 from trainer.engine.run_log import LoopSeconds, WorkerUsage
-from trainer.errors import replay_advice
+from trainer.store.run_folder import replay_advice
 
 HIGH_INPUT_WAIT = 0.25  # As a fraction of training time.
 _SECONDS_BEFORE_ADVICE = 10

@@ -92,7 +92,7 @@ def _write_page(folder: str, best_step: int | None, task_sections_html: str) -> 
         title=os.path.basename(folder),
         task=run.identity["task"],
         data=run.data or "data from Python",
-        hardware=run.microbatch["reason"]["on"],
+        hardware=run.hardware,
         cards=[
             *_best_score_cards(run, lines, best_step),
             *_training_cards(run, lines),

@@ -98,7 +98,16 @@ class Period:
         yield from describe_changes(
             earlier.validation_split, self.validation_split, ("monitored set",)
         )
-        yield from describe_changes(earlier.other_validations, self.other_validations)
+        monitored = (earlier.validation_split, self.validation_split)
+        before, now = (
+            {
+                split: each
+                for split, each in period.other_validations.items()
+                if split not in monitored
+            }
+            for period in (earlier, self)
+        )
+        yield from describe_changes(before, now)
         for name in self.changed_behaviour(earlier):
             if name != POSTPROCESS:
                 yield f"the task's {name}: it gives other results"

@@ -72,6 +72,8 @@ class RunRecord:
     adapted_layers: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     id: str = ""  # Random, and the same through all starts. A run gets it when it is next started.
     parent: Parent | None = None
+    # By these, `replay` and `branch` know whether a new model starts as the run's did.
+    initial_weight_norms: dict[str, float] = dataclasses.field(default_factory=dict)
     # The path of each named validation set, by its name. `eval_data` is one of them.
     named_eval_data: dict[str, str | None] = dataclasses.field(default_factory=dict)
 
@@ -121,6 +123,11 @@ class RunRecord:
         if stored.get("parent"):
             stored["parent"] = Parent(**stored["parent"])
         return cls(**stored)
+
+    @property
+    def hardware(self) -> str:
+        """That of the newest start, in words."""
+        return str(self.microbatch["reason"]["on"])
 
     def recorded_eval_data(self) -> str | dict[str, str] | None:
         """The `eval_data` of the newest start, as far as it had paths."""

@@ -1,10 +1,12 @@
 """Tells Lockstep's files in a run's folder from the user's, which may lie there too."""
 
+import contextlib
 import itertools
 import os
+import shlex
 from collections.abc import Iterator
 
-from data_io.base.errors import UserError
+from data_io.base.errors import StorageError, UserError
 from data_io.storage import files, ownership
 from trainer.store import time_spent
 from trainer.store.checkpoints import Checkpoints
@@ -26,6 +28,14 @@ def foreign_file_error(path: str) -> UserError:
         f"{path} was not written by Lockstep, and a run needs that name. Choose another model_dir, "
         "or move the file."
     )
+
+
+def replay_advice(folder: str, step: int) -> str:
+    """The sentence that ends a message about one step. The command needs a config.gin."""
+    with contextlib.suppress(StorageError):  # An outage is no reason to lose the message.
+        if not files.exists(os.path.join(folder, CONFIG)):
+            return f"To see why, call trainer.replay with this run and step={step}"
+    return f"To see why: lockstep replay --model_dir={shlex.quote(folder)} --step={step}"
 
 
 def require_ours(folder: str) -> None:

@@ -52,7 +52,7 @@ def read(tree: Tree, faults: Faults, config_path: str | None = None) -> Listing:
     Raises:
         UserError: If the config, the lists of names and the label files contradict each other.
     """
-    config = yolo_config.read(config_path) if config_path else yolo_config.read_only_config(tree)
+    config = yolo_config.read(config_path) if config_path else yolo_config.read_sole_config(tree)
     listing = Listing(has_boxes=True, in_fractions=True)
     if config:
         listing.described_by += config.files

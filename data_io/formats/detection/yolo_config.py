@@ -75,7 +75,7 @@ def find_configs(tree: Tree) -> list[str]:
     return [path for path in paths if _CLASSES_KEY.search(read_start(path))]
 
 
-def read_only_config(tree: Tree) -> YoloConfig | None:
+def read_sole_config(tree: Tree) -> YoloConfig | None:
     """Returns the tree's config, if it has one. YAML takes precedence over .data.
 
     Raises:

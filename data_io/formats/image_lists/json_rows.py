@@ -57,7 +57,7 @@ def _create_ml_boxes(annotations: Any) -> list[dict[str, Any]]:
         box = annotation["coordinates"]
         values = (annotation["label"], box["x"], box["y"], box["width"], box["height"])
         boxes.append(dict(zip(_CREATE_ML_COLUMNS, values, strict=True)))
-    return boxes or [dict.fromkeys(_CREATE_ML_COLUMNS)]
+    return boxes or [dict.fromkeys(_CREATE_ML_COLUMNS)]  # An image without objects gets a row too.
 
 
 def _hugging_face_boxes(objects: Any) -> list[dict[str, Any]]:
@@ -68,7 +68,11 @@ def _hugging_face_boxes(objects: Any) -> list[dict[str, Any]]:
 
 
 def _as_cell(key: str, value: object) -> str:
-    """Returns a value as a CSV file would hold it. Raises ValueError if it is nested."""
+    """Returns a value as a CSV file would hold it. A list of one stands for its element.
+
+    Raises:
+        ValueError: If it is nested. Only `bbox` may be, as in [[x, y, width, height]].
+    """
     if isinstance(value, dict):
         raise ValueError(f"{key} is an object")
     if isinstance(value, list):

@@ -62,6 +62,8 @@ def test_each_kind_of_column_is_learnt_from_and_answers_are_in_the_users_words(
     as_text = {"dtype": {"order_id": str}}
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "a.csv", **as_text), found)
     pd.testing.assert_frame_equal(pd.read_json(tmp_path / "a.jsonl", lines=True, **as_text), found)
+    shuffled = new.sample(frac=1, random_state=0)
+    pd.testing.assert_frame_equal(trainer.predict(trained / "model", shuffled).sort_index(), found)
 
 
 def test_the_bare_saved_model_equals_predict_with_gaps_and_an_unseen_category(

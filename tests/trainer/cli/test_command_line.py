@@ -81,3 +81,8 @@ def test_a_binding_to_paste_is_quoted_for_the_shell():
     advice = table_encoder.no_such_outputs(schema, ["y"]).message.partition("as in ")[2][:-1]
     binding = """OUTPUTS=["cost in $US; it's `net`"]"""
     assert advice == f"--gin_bindings={shlex.quote(binding)}"
+
+
+def test_the_version_is_the_projects(lockstep):
+    version = lockstep("--version").out.removeprefix("lockstep ").strip()
+    assert f'version = "{version}"' in (samples.ROOT / "pyproject.toml").read_text()

@@ -69,7 +69,7 @@ def test_a_microbatch_gives_its_share_of_the_gradient_and_the_loss():
     )
     kernel, bias = weights_of(parts)
     batch = Batch(DATA["x"], DATA["y"], tf.range(16, dtype=tf.int64), tf.zeros([16, 2], tf.int32))
-    gradients, metrics, _ = contribution_of(parts, batch, global_batch_size=64)
+    gradients, metrics, *_ = contribution_of(parts, batch, global_batch_size=64)
     assert_close(gradients.values(), [g / 4 for g in line_gradient(kernel, bias, l2=0.3)])
     loss = np.mean(((DATA["x"] @ kernel + bias)[:, 0] - DATA["y"]) ** 2) + 0.3 * np.sum(kernel**2)
     assert metrics["loss"].numpy() == pytest.approx(loss / 4)

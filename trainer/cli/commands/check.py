@@ -23,6 +23,7 @@ _STATUS_WORDS = {True: "ok", False: "FAILED", None: "n/a"}
 def define_flags(flags: FlagValues) -> None:
     define.config_flags(flags)
     define.string(flags, "data", define.DATA_HELP)
+    define.repeated(flags, "eval_data", "What the job validates on, as for `train`.")
     define.string(flags, "tpu", "As for `train`. It is not used, but the job must then suit a TPU.")
     define.string(flags, "tpu_type", "Also compile the step for this TPU. Only v5e is supported.")
     define.integer(flags, "gpus", "Also rehearse the job as this many GPUs would run it.")
@@ -49,6 +50,7 @@ def run(flags: FlagValues) -> None:
         config.task,
         flags.data,
         settings,
+        eval_data=from_flags.eval_data(flags),
         tpu=bool(flags.tpu),
         tpu_type=flags.tpu_type,
         gpus=flags.gpus,

@@ -31,15 +31,16 @@ def choose_batching(
         return Batching(feed.plan)
     plan = feed.plan_for_equal_bits() if network.is_bitwise else feed.plan
     in_virtual_batches = dataclasses.replace(plan, batch_size=size)
-    if _mixes_examples(feed, network, strategy):
+    if _has_mixing_op(feed, network, strategy):
         return Batching(in_virtual_batches, feed.count_examples() % size or None)
-    # Some models, such as pix2pix, use the batch's statistics in inference too.
+    # Some models, such as pix2pix, use the batch's statistics in inference too. Those of the last
+    # batch then count its padding, which is the same on any hardware.
     if network.is_bitwise or network.training_facts.has_batch_norm:
         return Batching(in_virtual_batches)
     return Batching(feed.plan)
 
 
-def _mixes_examples(feed: TaskInput, network: Network, strategy: tf.distribute.Strategy) -> bool:
+def _has_mixing_op(feed: TaskInput, network: Network, strategy: tf.distribute.Strategy) -> bool:
     if network.training_facts.mixing_op or network.inference_facts.mixing_op:
         return True
     if not network.adapter:
@@ -56,8 +57,9 @@ def with_short_batch(step: EvalStep, short_size: int | None) -> EvalStep:
 
     def step_without_padding(batch: Batch) -> EvalOutput:
         output = step(tf.nest.map_structure(lambda rows: rows[:short_size], batch))
-        padded_rows = tf.minimum(tf.range(batch.tags.shape[0]), short_size - 1)
-        padded = tf.nest.map_structure(lambda rows: tf.gather(rows, padded_rows), output)
+        # Repeats the last row, since both branches of the `cond` must have one shape.
+        row_indexes = tf.minimum(tf.range(batch.tags.shape[0]), short_size - 1)
+        padded = tf.nest.map_structure(lambda rows: tf.gather(rows, row_indexes), output)
         return padded._replace(tags=batch.tags)
 
     def step_on_any_batch(batch: Batch) -> EvalOutput:

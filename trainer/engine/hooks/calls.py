@@ -20,6 +20,7 @@ from trainer.cluster.coordination import Cluster
 from trainer.engine.hooks.events import (
     EVALUATION,
     FAILURE,
+    KINDS,
     START,
     After,
     Event,
@@ -59,7 +60,7 @@ def name_hooks(hooks: Sequence[Hook]) -> dict[str, Hook]:
 def refuse_evaluation_hooks(hooks: Mapping[str, Hook]) -> None:
     """Raises UserError if a hook waits for evaluations. Call it if there will be none."""
     for name, hook in hooks.items():
-        if getattr(hook, "kind", None) == EVALUATION:
+        if [kind for kind in KINDS if listens_to(hook, kind)] == [EVALUATION]:
             raise UserError(
                 f"The hook {name} waits for evaluations, and this run has no validation data. Give "
                 "it some, or drop the hook."

@@ -216,4 +216,6 @@ def listens_to(hook: Hook, kind: str) -> bool:
     wanted = getattr(hook, "kind", None)
     if isinstance(wanted, list | tuple):
         return kind in wanted
-    return kind == wanted if wanted in KINDS else kind not in (START, FAILURE)
+    if wanted in KINDS:
+        return kind == wanted
+    return kind not in (START, FAILURE)  # These have no figures, which most hooks expect.

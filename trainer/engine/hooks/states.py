@@ -67,7 +67,8 @@ def _base_name(key: str) -> str:
 def _signature(hook: Hook) -> str:
     """A digest of a hook's code, and of the plain values that it holds."""
     inner = hook.hook if isinstance(hook, After) else hook
-    values: list[Any] = [getattr(hook, "kind", None)]
+    kind = getattr(hook, "kind", None)
+    values: list[Any] = list(kind) if isinstance(kind, list | tuple) else [kind]
     if isinstance(inner, functools.partial):
         values += [*inner.args, *inner.keywords.values()]
         inner = inner.func

@@ -13,7 +13,7 @@ import numpy as np
 from data_io.base import json_values
 
 # Code that draws random numbers must hold a lock. Code that has drawn none in this many calls is
-# left alone from then on, so that it can run in parallel.
+# left alone from then on, so that it can run in parallel. Any later draws are not seeded.
 _CALLS_WATCHED = 32
 _SECONDS_FOR_LOCK = 10
 
@@ -31,6 +31,7 @@ def seeded_generator(generator: Callable[..., Any], seed: int) -> Callable[..., 
         for count in itertools.count():
             if count == _CALLS_WATCHED and not state.has_been_drawn_from():
                 yield from items
+                return
             with state.installed():
                 try:
                     item = next(items)
@@ -73,6 +74,7 @@ class _GlobalRandomState:
     def installed(self) -> Iterator[None]:
         """Gives the global generators this state for the length of the block."""
         # A generator may itself read another generator's dataset, and must not wait for ever.
+        # After the timeout it goes on without the lock, and its numbers may then not repeat.
         is_locked = self._lock.acquire(timeout=_SECONDS_FOR_LOCK)
         self._swap()
         try:

@@ -31,7 +31,7 @@ def open_rows_for(task: Task, source: SourceT) -> SourceT | Source:
     row_format = row_format_of(task)
     if source is None or row_format is None or isinstance(source, Rows):
         return source
-    if isinstance(source, Joined):  # Each keeps its share, which is then one of the rows.
+    if isinstance(source, Joined):  # Each keeps its share, which now counts rows and not examples.
         return Joined(
             [open_rows_for(task, each) for each in source.sources], source.shares.tolist()
         )
@@ -64,7 +64,7 @@ def trimmed(batch: Batch, spec: Batch) -> Batch:
     """Cuts each tensor to the shape of its spec."""
 
     def trim(values: tf.Tensor, each_spec: tf.TensorSpec) -> tf.Tensor:
-        return values[(slice(None), *map(slice, each_spec.shape[1:]))]
+        return values[(slice(None), *map(slice, each_spec.shape[1:]))]  # [:, :size_1, :size_2]
 
     return tf.nest.map_structure(trim, batch, spec)
 
@@ -129,7 +129,8 @@ def with_trimmed_batches(
     full_length = rows.row_format.length
     lengths: Sequence[int] = [full_length // n for n in (1, 2, 4) if full_length // n > 1]
     specs = [spec_for_length(task, length) for length in lengths]
-    shortest_that_fits = np.searchsorted(-np.array(lengths), -rows.lengths, side="right") - 1
+    # `lengths` descends, so the last that holds a row is the shortest.
+    branch_of_row = (rows.lengths[:, None] <= np.array(lengths)).sum(axis=1) - 1
 
     def trimming_step(batch: Batch) -> T:
         full_outputs = []  # Those of the first branch, which is traced first.
@@ -139,7 +140,8 @@ def with_trimmed_batches(
             full_outputs.append(outputs)
             return tf.nest.map_structure(_padded_like, outputs, full_outputs[0])
 
-        by_row = tf.gather(shortest_that_fits.astype(np.int32), tf.maximum(batch.tags, 0))
+        by_row = tf.gather(branch_of_row.astype(np.int32), tf.maximum(batch.tags, 0))
+        # The batch takes the length that its longest row needs. Padding fits any.
         chosen = tf.reduce_min(tf.where(batch.tags == PADDING, len(lengths) - 1, by_row))
         return tf.switch_case(chosen, [functools.partial(branch, spec) for spec in specs])
 

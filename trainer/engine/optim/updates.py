@@ -134,10 +134,17 @@ class Updater:
 
     def apply(self, gradients: Gradients, is_allowed: tf.Tensor | bool) -> None:
         """Updates the weights, if that is allowed and the objective is due."""
-        is_due = is_allowed
-        if self.objective.every > 1:
-            is_due &= (self._step + 1) % self.objective.every == 0
-        replicas.run_if(is_due, self._update_weights, gradients)
+        is_due = self.is_due()
+        condition = is_allowed if is_due is True else is_due & is_allowed
+        replicas.run_if(condition, self._update_weights, gradients)
+
+    def is_due(self) -> tf.Tensor | bool:
+        """Whether the present step updates this objective."""
+        return self.objective.every == 1 or (self._step + 1) % self.objective.every == 0
+
+    def is_frozen(self, name: str) -> tf.Tensor | bool:
+        """Whether a group freezes this variable at the present step."""
+        return self._groups.rate_factor(name) == 0
 
     # The learning rate, and the optimizer's state.
 

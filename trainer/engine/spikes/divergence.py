@@ -45,8 +45,9 @@ class DivergenceDetector:
         """Returns the loop's first fault. A step that was skipped has done no harm."""
         steps = summary.steps
         is_finite = np.isfinite(summary.losses) & np.isfinite(summary.gradient_norms)
-        for index in np.flatnonzero(~is_finite & ~steps.is_skipped):
-            row = tf.nest.map_structure(operator.itemgetter(index), steps)
+        is_bad = ~is_finite & ~steps.is_skipped
+        if is_bad.any():
+            row = tf.nest.map_structure(operator.itemgetter(is_bad.argmax()), steps)
             if math.isfinite(row.metrics["loss"]):
                 return self._nonfinite_gradient(row.step)
             return self._nonfinite_loss(row)
@@ -77,7 +78,7 @@ class DivergenceDetector:
         cause = (
             f"The loss is not finite at step {row.step}, in {self._nonfinite_terms(row, offsets)}"
         )
-        if not len(offsets) or self.state.network.adapter:  # That has one loss for a whole batch.
+        if not len(offsets) or self.state.network.adapter:  # An adapter has one loss per batch.
             return Divergence(cause, row.step)
         if len(offsets) == self.global_batch_size > 1:
             return Divergence(f"{cause}, for every example", row.step)

@@ -19,6 +19,7 @@ from trainer.jobs.setup.bad_examples import naming_bad_examples
 from trainer.jobs.setup.sources import Sources
 from trainer.model.building import preserving_global_state
 from trainer.settings import Settings
+from trainer.validation_sets import EvalData
 
 _ERROR_CHARACTERS_SHOWN = 600
 
@@ -49,6 +50,7 @@ def check(
     data: Data | None,
     settings: Settings,
     *,
+    eval_data: EvalData | None = None,
     tpu: bool = False,
     tpu_type: str | None = None,
     gpus: int | None = None,
@@ -65,6 +67,7 @@ def check(
             constructor, since each copy of the model then gets a task of its own.
         data: The training data, as for `train`.
         settings: The settings of the real run.
+        eval_data: What the real run validates on, as for `train`.
         tpu: Whether the job is meant for a TPU. If not, what would keep it off one is no failure.
         tpu_type: A kind of chip, such as "v5e". The TPU compiler then finds the largest microbatch
             that fits on it. This needs the extra `tpu-compiler`, and no TPU.
@@ -83,7 +86,8 @@ def check(
 
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for name, result in _run_checks(task, data, settings, tpu_type, gpus, scratch):
+        open_data = functools.partial(Rehearsal, task, data, settings, scratch, eval_data)
+        for name, result in _run_checks(open_data, tpu_type, gpus):
             if name == "tpu" and result.ok is False and not (tpu or tpu_type):
                 result = Check(ok=None, detail=f"This matters only on a TPU: {result.detail}")
             results[name] = result
@@ -101,16 +105,11 @@ def prepare_devices(gpus: int | None) -> None:
 
 
 def _run_checks(
-    task: Task | Callable[[], Task],
-    data: Data | None,
-    settings: Settings,
-    tpu_type: str | None,
-    gpus: int | None,
-    scratch: str,
+    open_data: Callable[[], Rehearsal], tpu_type: str | None, gpus: int | None
 ) -> Iterator[tuple[str, Check]]:
     """Yields each check's name and result. All later checks need the data and the model."""
     try:
-        rehearsal = Rehearsal(task, data, settings, scratch)
+        rehearsal = open_data()
         detail = _check_data(rehearsal.sources)
     except Exception as error:
         yield "data", _result_of(error)
@@ -130,7 +129,7 @@ def _run_checks(
 
 
 def _check_data(sources: Sources) -> str:
-    for source in (sources.train, sources.validation):
+    for source in (sources.train, *sources.validations.values()):
         if source:
             source.check()
     if sources.train is None:

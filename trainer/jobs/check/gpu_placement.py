@@ -21,7 +21,9 @@ _OPS_THAT_READ_ONLY_A_SHAPE = {"Shape", "ShapeN", "Size", "Rank"}
 class Memory(enum.Enum):
     HOST = enum.auto()
     GPU = enum.auto()
-    EITHER = enum.auto()  # For constants, which are folded.
+    # Never counted as a copy: constants, shapes, the traced function's arguments, and what
+    # stateless ops compute from those alone.
+    EITHER = enum.auto()
 
 
 class Value(NamedTuple):
@@ -79,7 +81,9 @@ class Placement:
             each.memory is Memory.EITHER for each in inputs
         )
         if op.type.startswith("Iterator"):
-            return _values(op, inputs, [_from_the_input(tensor) for tensor in op.outputs])
+            return _values(
+                op, inputs, [_memory_of_iterator_output(tensor) for tensor in op.outputs]
+            )
         if is_constant or op.type in _OPS_THAT_READ_ONLY_A_SHAPE:
             return _values(op, inputs, [Memory.EITHER] * len(op.outputs))
 
@@ -101,7 +105,7 @@ def _as_an_argument(tensor: tf.Tensor) -> Value:
     return Value(Memory.EITHER, tensor.shape.num_elements() or 1)
 
 
-def _from_the_input(tensor: tf.Tensor) -> Memory:
+def _memory_of_iterator_output(tensor: tf.Tensor) -> Memory:
     """Prefetching leaves int32 and strings on the host."""
     return Memory.HOST if tensor.dtype in (tf.int32, tf.string) else Memory.GPU
 

@@ -27,6 +27,7 @@ from trainer.jobs.train import initial_weights, run_description
 from trainer.settings import Settings
 from trainer.store.progress import Progress
 from trainer.store.record import RunRecord
+from trainer.validation_sets import EvalData
 
 BATCH_SIZE = 8
 VIRTUAL_BATCH_SIZE = 4
@@ -56,13 +57,18 @@ class Rehearsal:
     record: RunRecord
 
     def __init__(
-        self, task: Task | Callable[[], Task], data: Data | None, settings: Settings, scratch: str
+        self,
+        task: Task | Callable[[], Task],
+        data: Data | None,
+        settings: Settings,
+        scratch: str,
+        eval_data: EvalData | None = None,
     ) -> None:
         self._task_or_factory = task
         self.real_settings = settings
         self.scratch = scratch
         self.task = self.new_task()
-        self.sources = open_sources(self.task, data, None, settings)
+        self.sources = open_sources(self.task, data, eval_data, settings)
         if self.sources.train is not None:
             self.task.schema = self.sources.train.schema
         self.settings = dataclasses.replace(

@@ -75,6 +75,10 @@ def find_examples(
     path = data_path(data)
     if encoding:
         run = run.with_encoding(encoding)
+    if split in run.named_eval_data and not split_named(split) and data is None:
+        raise UserError(
+            f"'{split}' is a validation set of {folder}. Pass --split={VALIDATION}/{split}."
+        )
     if split and split.startswith(f"{VALIDATION}/") and data is None:
         data = path = _path_of_named_set(run, folder, validation_sets.name_of(split))
         split = None

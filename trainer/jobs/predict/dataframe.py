@@ -4,6 +4,7 @@ import os
 
 import pandas as pd
 
+from data_io.base.errors import UserError
 from data_io.dataset import Data, DataOptions
 from data_io.storage import files
 from trainer.cluster.strategy import single_replica
@@ -23,7 +24,7 @@ def predict(
 ) -> pd.DataFrame:
     """Runs an export on this machine, and returns the rows that `lockstep predict` would write.
 
-    They are in the order of the inputs, and are all held in memory.
+    They are in the order of the inputs, and have the index of a pandas DataFrame that they are for.
 
     Args:
         model: The folder of a SavedModel that `export` wrote.
@@ -38,16 +39,21 @@ def predict(
     Raises:
         UserError: If the export cannot be loaded, or an input is bad.
     """
-    return (
-        PredictionJob(
-            model=Predictor(files.absolute(model), trust),
-            cluster=single_replica(),
-            input=inputs,
-            split=split,
-            all_outputs=all_outputs,
-            options=options,
-            allow_unfamiliar=allow_unfamiliar,
+    if isinstance(inputs, pd.DataFrame) and options.skip_bad:
+        raise UserError(
+            "With skip_bad, the answers would not line up with the DataFrame's rows. Drop its bad "
+            "rows yourself."
         )
-        .to_table()
-        .to_pandas()
+    job = PredictionJob(
+        model=Predictor(files.absolute(model), trust),
+        cluster=single_replica(),
+        input=inputs,
+        split=split,
+        all_outputs=all_outputs,
+        options=options,
+        allow_unfamiliar=allow_unfamiliar,
     )
+    answers = job.to_table().to_pandas()
+    if isinstance(inputs, pd.DataFrame) and len(answers) == len(inputs):
+        answers.index = inputs.index  # Or pandas would assign them to other rows.
+    return answers

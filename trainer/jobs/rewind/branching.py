@@ -5,21 +5,22 @@ evaluations and the hooks are the parent's too.
 """
 
 import dataclasses
-import itertools
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from data_io.base.console import say
-from data_io.base.errors import UserError
+from data_io.base.errors import RunFailed, UserError
 from data_io.dataset import Data
 from data_io.storage import files
 from tasks.base import Task
 from trainer.cluster.strategy import Hardware, connect
 from trainer.engine import determinism
 from trainer.engine.hooks.events import Hook
-from trainer.jobs.rewind.past_run import PastRun
-from trainer.jobs.train.branch_stretch import BranchStretch
+from trainer.jobs.rewind.past_run import PastRun, StepRange
+from trainer.jobs.setup.assembly import Assembly
+from trainer.jobs.train.branch_target import BranchTarget
 from trainer.jobs.train.configuration import Configuration
 from trainer.jobs.train.training import train
 from trainer.metric_values import RATE_ADJUSTMENTS
@@ -28,9 +29,11 @@ from trainer.settings import Settings
 from trainer.store import metrics, record
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.examples import EXAMPLES
+from trainer.store.history import Period
 from trainer.store.outputs import output_folders
 from trainer.store.record import RECORD, Parent, RunRecord
 from trainer.store.run_folder import CONFIG
+from trainer.store.unlogged_steps import UNLOGGED_STEPS
 from trainer.validation_sets import EvalData
 
 
@@ -66,10 +69,11 @@ def branch(
     Raises:
         UserError: If the run has no such step, `output` is not empty, or the task, the data or the
             hooks are not those that the run had.
+        RunFailed: If the steps that it trains do not give what the run's log has.
     """
     past = PastRun(record.resolve_model_dir(model_dir))
     folder = record.resolve_model_dir(output)
-    past.require_reached(step)
+    step = past.checked_step(step)
     parent = Parent(past.folder, past.record.id, step)
     if past.record.settings["bitwise"]:
         determinism.fix_thread_count()
@@ -84,22 +88,27 @@ def branch(
 
     if steps_done < step:
         _require_parents_hooks(past, hooks)
-    for period, _, last_step in past.stretches(steps_done, step):
+    for steps in past.ranges_by_period(steps_done, step):
+        require_as_in_parent = functools.partial(_require_as_in_parent, past, steps)
         train(
             task,
             past.record.data if data is None else data,
             folder,
-            past.settings_in(period, task, settings),
+            past.settings_in(steps.period, task, settings),
             eval_data=past.record.recorded_eval_data() if eval_data is None else eval_data,
             hardware=hardware,
             hooks=hooks,
             configuration=_ParentsConfiguration(configuration, past.folder),
-            branch_stretch=BranchStretch(parent, period, last_step),
+            branch_target=BranchTarget(parent, steps.last_step, require_as_in_parent),
         )
-    cluster.wait_before_exit()
-    _require_parents_losses(PastRun(folder), past)
+    if cluster.is_chief:
+        try:
+            _require_parents_results(PastRun(folder), past, step)
+        except RunFailed:  # So that `train` cannot go on from these steps.
+            Checkpoints(folder).set_aside_after(past.checkpoint_step_up_to(step))
+            raise
 
-    parents_hardware = past.record.microbatch["reason"]["on"]
+    parents_hardware = past.record.hardware
     is_exact = past.record.settings["bitwise"] or parents_hardware == cluster.description
     if steps_done < step and not is_exact:
         say(f"The parent ran on {parents_hardware}, so the two differ by rounding.")
@@ -133,7 +142,7 @@ def _copy_run(past: PastRun, step: int, folder: str, parent: Parent) -> None:
         run.save(scratch)
         log = metrics.text_up_to(past.folder, step, progress.needs_evaluation)
         files.write_atomically(os.path.join(scratch, metrics.METRICS), log)
-        for name in (CONFIG, EXAMPLES):
+        for name in (CONFIG, EXAMPLES, UNLOGGED_STEPS):
             if files.exists(path := os.path.join(past.folder, name)):
                 files.fetch(path, os.path.join(scratch, name))
         copies = Checkpoints(scratch)
@@ -151,12 +160,26 @@ def _require_parents_hooks(past: PastRun, hooks: Sequence[Hook]) -> None:
         raise UserError(f"{past.folder} was trained with hooks. Pass them to `branch` too.")
 
 
-def _require_parents_losses(new: PastRun, past: PastRun) -> None:
-    """Compares each loop that has the same steps in both runs."""
-    new_loops, parents_loops = new.loops, past.loops
-    spans = set(itertools.pairwise([0, *new_loops])) & set(itertools.pairwise([0, *parents_loops]))
-    for _, step in sorted(spans):
-        past.require_logged_loss(step, new_loops[step]["loss"], parents_loops[step]["loss"])
+def _require_as_in_parent(past: PastRun, steps: StepRange, assembly: Assembly, now: Period) -> None:
+    past.require_repeatable(steps, assembly, now.behaviour)
+    if changes := list(now.scoring_changes_from(steps.period)):
+        heading = f"This differs from what {past.folder} had at step {steps.last_step:,}:"
+        fix = "Restore it, or branch at the step of a checkpoint."
+        raise UserError("\n  ".join([heading, *changes]) + f"\n{fix}")
+
+
+def _require_parents_results(new: PastRun, past: PastRun, step: int) -> None:
+    """Other hooks or initial weights than the parent's show only in what the steps give."""
+    for loop, line in new.loops.items():
+        past.require_as_logged(line["step"], line, past.loops.get(loop, {}))
+    # A log of an earlier release has no `max_loss`, and does not say what hooks decided.
+    is_known = all("max_loss" in line for line in past.loops.values())
+    has_other_rates = is_known and new.rates_after(step) != past.rates_after(step)
+    if has_other_rates or new.checkpoints.steps()[-1] != step:
+        raise RunFailed(
+            f"These hooks set other learning rates than those of {past.folder} did by step "
+            f"{step:,}, or stop the run earlier. Give the hooks that it then had."
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,6 +19,8 @@ def run(parts: StepParts, worst_rows: np.ndarray) -> None:
         "Any other random op without a seed gives other numbers than it did."
     )
     _preprocess(parts, worst_rows)
+    row = worst_rows[0] % parts.assembly.microbatch_size
+    say(f"The worst example is row {row} of the first microbatch, counting from 0.")
     numbers = worst_rows // parts.assembly.microbatch_size
     outputs = {}
     for number in dict.fromkeys(numbers.tolist()):

@@ -27,7 +27,8 @@ def describe_first(parts: StepParts) -> str | None:
     network = parts.assembly.network
     summation = _Unpacked(network, parts.method.global_batch_size)
     method = dataclasses.replace(parts.method, summation=summation)
-    results: list[tf.Tensor] = []  # The loss, and then the gradients.
+    # The graph's own tensors of the loss and the gradients, from which to walk back through it.
+    results: list[tf.Tensor] = []
 
     @tf.function(autograph=False)
     def badness_by_tensor(batch: Batch) -> dict[str, tf.Tensor]:

@@ -88,9 +88,10 @@ def replay(
 
     Raises:
         UserError: If the run has no such step, or the task or the data is not what it had.
+        RunFailed: If the steps that it trains do not give what the run's log has.
     """
     past = PastRun(record.resolve_model_dir(model_dir))
-    past.require_reached(step)
+    step = past.checked_step(step)
     is_bitwise = past.record.settings["bitwise"]
     if is_bitwise:
         determinism.fix_thread_count()
@@ -100,7 +101,7 @@ def replay(
         loss, norm_by_variable = parts.totals()
         for line in past.loops.values():
             if line.get("max_loss_step") == step:
-                past.require_logged_loss(step, loss, line["max_loss"])
+                past.require_as_logged(step, {"loss": loss}, {"loss": line["max_loss"]})
 
         terms = parts.example_losses()
         worst_rows = _rows_worst_first(parts, sum(terms.values(), np.zeros(1)))
@@ -138,10 +139,10 @@ def _rows_worst_first(parts: StepParts, losses: np.ndarray) -> np.ndarray:
         if values.dtype.is_floating:
             magnitudes = np.abs(np.asarray(values, float)).reshape(len(losses), -1)
             greatest_input = np.maximum(greatest_input, magnitudes.max(axis=1, initial=0))
-    return np.lexsort((-_nan_as_greatest(greatest_input), -_nan_as_greatest(losses)))
+    return np.lexsort((-_nonfinite_as_inf(greatest_input), -_nonfinite_as_inf(losses)))
 
 
-def _nan_as_greatest(values: np.ndarray | float) -> np.ndarray:
+def _nonfinite_as_inf(values: np.ndarray | float) -> np.ndarray:
     return np.where(np.isfinite(values), values, np.inf)
 
 
@@ -150,7 +151,7 @@ def _by_layer(norm_by_variable: Mapping[str, float]) -> dict[str, float]:
     for name, norm in norm_by_variable.items():
         layer = name.rpartition("/")[0] or name
         norms[layer] = math.hypot(norms[layer], norm)
-    return dict(sorted(norms.items(), key=lambda item: -float(_nan_as_greatest(item[1]))))
+    return dict(sorted(norms.items(), key=lambda item: -float(_nonfinite_as_inf(item[1]))))
 
 
 def _describe_examples(

@@ -44,7 +44,7 @@ class StepParts:
         self.microbatches = [replicas.nth_piece(self.batch, n, count) for n in range(count)]
 
     def totals(self) -> StepTotals:
-        """Runs the real step, and then undoes it."""
+        """Computes the gradients as the real step does. A frozen variable's norm is 0."""
         assembly = self.assembly
         state = assembly.state
         summation = self.method.summation
@@ -58,10 +58,11 @@ class StepParts:
                 summands = call.function(*call.args)
                 total = summation.decode(summands)
                 losses.append(total.metrics["loss"])
-                for name, gradient in total.gradients.items():
-                    dense = tf.cast(tf.convert_to_tensor(gradient), tf.float64)
-                    norms[name] = tf.norm(dense) / tf.cast(state.loss_scale.factor(), tf.float64)
-                if objectives is not state.network.update_groups[-1]:  # The next comes after it.
+                for objective in objectives:
+                    for name in objective.variables:
+                        is_frozen = state.updaters[objective.name].is_frozen(name)
+                        norms[name] = tf.where(is_frozen, 0.0, self._norm(total.gradients[name]))
+                if objectives is not state.network.update_groups[-1]:  # The next needs this update.
                     steps.train_step(state, objectives, lambda: summands, summation)  # noqa: B023
             return losses[0], norms
 
@@ -70,6 +71,10 @@ class StepParts:
         return StepTotals(
             float(loss), {name: float(norms[name]) for name in state.network.trainable}
         )
+
+    def _norm(self, scaled_gradient: tf.Tensor) -> tf.Tensor:
+        dense = tf.cast(tf.convert_to_tensor(scaled_gradient), tf.float32)
+        return tf.norm(dense / self.assembly.state.loss_scale.factor())
 
     def example_losses(self) -> dict[str, np.ndarray]:
         """Returns each term with a value for each row of `batch`, whose mean is the step's term."""

@@ -72,18 +72,20 @@ class Sources:
             trained = spill.distinct(train.digests(), *resaved)
             return RunExamples(trained, self.held_out, expects_duplicates)
 
-    def without_trained(self, examples: RunExamples, meant_splits: Collection[str]) -> "Sources":
+    def without_trained(
+        self, examples: RunExamples, splits_that_may_overlap: Collection[str]
+    ) -> "Sources":
         """Leaves the examples that are trained on out of each validation set.
 
         Args:
             examples: What the run trains on.
-            meant_splits: The sets that, if all of them is trained on, were meant to be so.
+            splits_that_may_overlap: The sets that are scored even if all of them is trained on.
 
         Raises:
             UserError: If nothing would be left of any other set.
         """
         unseen = {
-            split: _unseen_part(source, examples, split, split in meant_splits)
+            split: _unseen_part(source, examples, split, split in splits_that_may_overlap)
             for split, source in self.validations.items()
         }
         left_out_count = sum(map(len, self.validations.values())) - sum(map(len, unseen.values()))
@@ -96,11 +98,11 @@ class Sources:
         )
 
 
-def _unseen_part(source: Source, examples: RunExamples, split: str, is_meant: bool) -> Source:
+def _unseen_part(source: Source, examples: RunExamples, split: str, may_overlap: bool) -> Source:
     source.check()
     with naming_bad_examples(source):
         unseen = examples.unseen_part_of(source)
-    if unseen is None and not is_meant:
+    if unseen is None and not may_overlap:
         raise UserError(
             f"All {len(source):,} {split} examples are trained on too, such as "
             f"{source.names([0])[0]}, so their score would say nothing of new data. "

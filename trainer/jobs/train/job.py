@@ -87,12 +87,12 @@ def open_job(
             and not is_other_data
         ):
             # A program that hands over training examples, or names one path twice, means just that.
-            meant_splits = [
+            splits_that_may_overlap = [
                 split
                 for split in eval_sets
                 if data_path(eval_sets[split]) in (None, data_path(data))
             ]
-            sources = sources.without_trained(examples, meant_splits)
+            sources = sources.without_trained(examples, splits_that_may_overlap)
     if sources.train is not None:
         task.schema = sources.train.schema
 

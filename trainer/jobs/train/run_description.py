@@ -3,9 +3,12 @@
 import contextlib
 import dataclasses
 import inspect
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from data_io.base import json_values
 from data_io.dataset import Data
@@ -180,6 +183,17 @@ def new_record(
             if validation_sets.name_of(split)
         },
     )
+
+
+def weight_norms(assembly: Assembly) -> dict[str, float]:
+    """The norm of each of the model's variables that is made of finite floats."""
+    norms = {}
+    for name, variable in assembly.network.variables.items():
+        if variable.dtype.is_floating:
+            values = assembly.cluster.strategy.experimental_local_results(variable)[0].value()
+            flat = np.asarray(values).ravel()
+            norms[name] = math.sqrt(np.einsum("i,i", flat, flat, dtype=float, casting="unsafe"))
+    return {name: norm for name, norm in norms.items() if math.isfinite(norm)}
 
 
 def _as_in_evaluation(assembly: Assembly) -> TaskInput:

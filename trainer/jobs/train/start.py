@@ -10,6 +10,7 @@ from data_io.base.json_values import json_round_trip
 from data_io.base.optional import with_defaults
 from tasks.base import Task
 from tasks.protocols import KerasMetrics
+from trainer import validation_sets
 from trainer.engine.hooks.calls import refuse_evaluation_hooks
 from trainer.engine.hooks.events import Hook
 from trainer.engine.hooks.states import match_states_to_hooks
@@ -20,7 +21,7 @@ from trainer.jobs.setup.assembly import Assembly
 from trainer.jobs.setup.bad_examples import naming_bad_examples
 from trainer.jobs.setup.sources import data_identity
 from trainer.jobs.train import resume, run_description
-from trainer.jobs.train.branch_stretch import BranchStretch, require_whole_branch
+from trainer.jobs.train.branch_target import BranchTarget, require_whole_branch
 from trainer.jobs.train.job import TrainingJob, load_resumable_run
 from trainer.store import history, record, run_folder
 from trainer.store.examples import RunExamples
@@ -79,7 +80,7 @@ def prepare_start(
     stored: FolderContents,
     identity: dict[str, Any],
     hooks: Mapping[str, Hook],
-    branch_stretch: BranchStretch | None,
+    branch_target: BranchTarget | None,
 ) -> Start:
     """Restores the stored run if there is one, and makes the last checks before training.
 
@@ -105,9 +106,9 @@ def prepare_start(
         examples=job.examples,
         fingerprints=fingerprints,
     )
-    if branch_stretch:
-        branch_stretch.require_as_in_parent(period)
-    elif earlier := stored.run or stored.unsaved_run:
+    if branch_target:
+        branch_target.require_as_in_parent(assembly, period)
+    elif earlier := stored.run or stored.emptied_run or stored.unsaved_run:
         require_whole_branch(folder, earlier.parent, progress.step)
     if stored.run:
         period = period.following(resume.last_saved_period(stored.run, period))
@@ -120,7 +121,11 @@ def prepare_start(
         stored_run=stored.run,
         evaluator=evaluator,
     )
-    run.id, run.parent = _id_and_parent(run, stored, branch_stretch)
+    run.id, run.parent = _id_and_parent(run, stored, branch_target)
+    if stored.run:
+        run.initial_weight_norms = stored.run.initial_weight_norms
+    else:
+        run.initial_weight_norms = run_description.weight_norms(assembly)
     agreement.require_same_run(assembly, run, fingerprints, progress.step)
 
     # Compare it with the run as it was.
@@ -147,15 +152,15 @@ def prepare_start(
 
 
 def _id_and_parent(
-    run: RunRecord, stored: FolderContents, branch_stretch: BranchStretch | None
+    run: RunRecord, stored: FolderContents, branch_target: BranchTarget | None
 ) -> tuple[str, Parent | None]:
     """A run keeps its id from its very first start on, even if that saved no checkpoint."""
     earlier = stored.run
     if stored.unsaved_run and stored.unsaved_run.identity == json_round_trip(run.identity):
         earlier = stored.unsaved_run
     run_id = earlier.id if earlier and earlier.id else record.new_id()
-    if branch_stretch:
-        return run_id, branch_stretch.parent
+    if branch_target:
+        return run_id, branch_target.parent
     return run_id, stored.run.parent if stored.run else None
 
 
@@ -198,7 +203,9 @@ def _require_monitored_metric(folder: str, assembly: Assembly, evaluator: Evalua
     monitor = run_description.monitor_of(assembly)
     known_names = _known_metric_names(assembly)
     if type(task).summarize is Task.summarize:
-        monitor.require_among(known_names)
+        # The names of the sets are for the suggestion, in case one of those is misspelt.
+        set_names = filter(None, map(validation_sets.name_of, assembly.sources.validation_splits))
+        monitor.require_among({*known_names, *(f"{x}/{y}" for x in set_names for y in known_names)})
     elif monitor.name not in known_names and monitor.name != task.monitor:
         split = assembly.sources.validation_splits[0]
         logged = [line for line in read_lines(folder) if line["split"] == split]

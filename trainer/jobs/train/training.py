@@ -24,17 +24,17 @@ from trainer.engine.input import file_caches
 from trainer.engine.input.resumable_iterator import ResumableIterator
 from trainer.engine.loop import Loop
 from trainer.engine.loop_schedule import LoopSchedule
+from trainer.engine.performance.profiling import Profiler
 from trainer.engine.run_log import RunLog
 from trainer.engine.saving import Saver
 from trainer.engine.spikes.divergence import DivergenceDetector
-from trainer.engine.usage.profiling import Profiler
 from trainer.jobs.evaluate.evaluation import report_sections
 from trainer.jobs.evaluate.loading import ModelCopy
 from trainer.jobs.setup import memory
 from trainer.jobs.setup.assembly import Assembly, assemble
 from trainer.jobs.setup.bad_examples import naming_bad_examples
 from trainer.jobs.train import announcements, evaluator_role, initial_weights, resume
-from trainer.jobs.train.branch_stretch import BranchStretch
+from trainer.jobs.train.branch_target import BranchTarget
 from trainer.jobs.train.configuration import Configuration
 from trainer.jobs.train.job import TrainingJob, open_job
 from trainer.jobs.train.outcome import Outcome
@@ -43,7 +43,7 @@ from trainer.model.building import preserving_global_state
 from trainer.reporting import report
 from trainer.reporting.log import ChiefLog, FlopCounts
 from trainer.settings import Settings
-from trainer.store import record, run_folder
+from trainer.store import record, run_folder, unlogged_steps
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.iterator_states import IteratorStates
 from trainer.store.record import RunRecord
@@ -61,7 +61,7 @@ def train(
     hardware: Hardware = Hardware(),  # noqa: B008
     hooks: Sequence[Hook] = (),
     configuration: Configuration = Configuration(),  # noqa: B008
-    branch_stretch: BranchStretch | None = None,
+    branch_target: BranchTarget | None = None,
 ) -> Outcome:
     """Trains a task, evaluates it as it goes, and writes a report. Call it again to resume.
 
@@ -82,7 +82,7 @@ def train(
         hooks: Functions to call after each loop of steps, evaluation and save, and at the end.
         configuration: How the command line keeps its gin config with the run. A Python program
             leaves it out.
-        branch_stretch: For the use of `branch`.
+        branch_target: For the use of `branch`.
 
     Returns:
         The model with the best checkpoint's weights, and that checkpoint's validation metrics.
@@ -123,7 +123,7 @@ def train(
         assembly = assemble(task, job.sources, job.settings, cluster, stored.run, initialize)
 
         # Restore the stored run, and check this job against it.
-        start = prepare_start(job, assembly, stored, identity, named_hooks, branch_stretch)
+        start = prepare_start(job, assembly, stored, identity, named_hooks, branch_target)
 
         # The job is accepted, so the chief may now write to the folder.
         log = _record_start(job, assembly, start, started_at) if cluster.is_chief else RunLog()
@@ -132,18 +132,21 @@ def train(
             configuration.mention_unread()
 
         # Train, evaluate and save until the run ends.
-        loop = _make_loop(job, assembly, start, log, named_hooks, branch_stretch)
+        loop = _make_loop(job, assembly, start, log, named_hooks, branch_target)
         _announce_start(assembly, loop, start.run)
         stack.enter_context(loop.hooks.reporting_failure(lambda: loop.progress))
         stack.enter_context(_explaining_failures(job, assembly, loop))
         with StopRequest() as stop:
             loop.run(stop)
-        if branch_stretch:
-            cluster.barrier()  # After it, the chief has saved.
-            return Outcome(assembly.network.model, loop.progress.step, loop.progress.best_step, {})
 
-        # Load the best checkpoint, and write the report.
-        return _conclude(folder, assembly, loop, start.run)
+        # Load the best checkpoint, and write the report. A branch is not at its end.
+        if branch_target:
+            cluster.barrier()  # After it, the chief has saved.
+            outcome = Outcome(assembly.network.model, loop.progress.step, None, {})
+        else:
+            outcome = _conclude(folder, assembly, loop, start.run)
+        cluster.wait_before_exit()
+        return outcome
 
 
 def _record_start(job: TrainingJob, assembly: Assembly, start: Start, started_at: float) -> RunLog:
@@ -184,7 +187,7 @@ def _make_loop(
     start: Start,
     log: RunLog,
     hooks: Mapping[str, Hook],
-    branch_stretch: BranchStretch | None,
+    branch_target: BranchTarget | None,
 ) -> Loop:
     folder = job.folder
     cluster = job.cluster
@@ -192,26 +195,30 @@ def _make_loop(
     schedule = LoopSchedule(
         assembly.settings,
         assembly.total_steps,
-        branch_stretch.last_step if branch_stretch else None,
+        branch_target.last_step if branch_target else None,
     )
     hooked_run = HookedRun(
         folder, start.run, state, log, ModelCopy(job.task, folder, start.run, state)
     )
     names_at = assembly.names_at if assembly.training_input.keeps_order else None
+    profiled_steps = (0, 0) if branch_target else schedule.profiled_steps
     iterator = _resumable_iterator(job, assembly, start)
+    runner = assembly.trainer(start.progress.step, iterator, last_step=assembly.total_steps)
+    if start.run.parent:
+        runner.unlogged_steps = unlogged_steps.load(folder, start.progress.step)
     checkpoints_to_keep = start.run.settings["keep_checkpoints"]
     return Loop(
         schedule=schedule,
         monitor=start.run.monitor,
         cluster=cluster,
-        trainer=assembly.trainer(start.progress.step, iterator, last_step=assembly.total_steps),
+        trainer=runner,
         evaluators=start.evaluators,
         divergence_detector=DivergenceDetector(
             state, assembly.settings.global_batch_size, assembly.total_steps, names_at
         ),
         saver=Saver(state, folder, checkpoints_to_keep, cluster, assembly.probe, log, iterator),
         log=log,
-        profiler=Profiler(cluster, folder, *schedule.profiled_steps),
+        profiler=Profiler(cluster, folder, *profiled_steps),
         hooks=HookRunner(hooks, cluster, hooked_run),
         progress=start.progress,
     )

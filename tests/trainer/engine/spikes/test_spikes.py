@@ -73,7 +73,7 @@ def test_a_loop_logs_its_worst_step_and_a_spike_is_announced(tmp_path, capsys):
 def test_a_loss_that_is_not_finite_names_its_term_and_its_example(tmp_path, more):
     data, row = with_bad_example(1e7)
     settings = dataclasses.replace(SETTINGS, **more)
-    expected = rf"at step 7, in the term 'squared', for 1 of 8 examples: .*row {row}\. .*--step=7"
+    expected = rf"at step 7, in the term 'squared', for 1 of 8 examples: .*row {row}\. .*step=7"
     with pytest.raises(Diverged, match=expected):
         trainer.train(Passing(), data, tmp_path, settings, hardware=trainer.Hardware(2))
 

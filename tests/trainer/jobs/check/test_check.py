@@ -110,11 +110,20 @@ FAULTS = {
 @pytest.mark.parametrize("name", samples.only_quick(FAULTS, "size"))
 def test_a_planted_fault_fails_its_checks_with_its_cause(name):
     make, expected, cause = FAULTS[name]
-    found = trainer.check(make, None if name == "own input" else DATA, trainer.Settings(100))
+    found = trainer.check(
+        make, None if name == "own input" else DATA, trainer.Settings(100), tpu=True
+    )
     failed = {name: one.detail for name, one in found.checks.items() if one.ok is False}
     assert not found.ok
     assert failed.keys() >= expected if name == "logarithm" else failed.keys() == expected, failed
     assert all(cause.lower() in failed[name].lower() for name in expected), failed
+
+
+@pytest.mark.long
+def test_what_only_a_tpu_would_refuse_fails_no_job_that_is_not_for_one():
+    found = trainer.check(FAULTS["text"][0], DATA, trainer.Settings(100))
+    assert (found.ok, found.checks["tpu"].ok) == (True, None)
+    assert "AsString" in found.checks["tpu"].detail
 
 
 @pytest.mark.long

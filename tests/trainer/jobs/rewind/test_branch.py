@@ -2,12 +2,14 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 
 import trainer
 from tests import samples, two_workers
 from tests.samples import Regress, line_data, tiny_run
 from tests.trainer.jobs.rewind.test_replay import noisy
+from trainer.errors import RunFailed
 from trainer.store.checkpoints import Checkpoints
 
 DATA = line_data(80)
@@ -23,13 +25,13 @@ SETTINGS = trainer.Settings(
 )
 
 
-def count_loops(event):
+def follow_the_loss(event):
     event.state["loops"] = event.state.get("loops", 0) + (event.kind == "loop")
     if event.kind == "loop" and event.state["loops"] % 3 == 0:
-        event.scale_learning_rate(0.7)
+        event.scale_learning_rate(1 / (1 + event["loss"] / event["max_loss"]))
 
 
-HOOKS = [count_loops, trainer.ReduceOnPlateau(patience=1, factor=0.8, min_delta=0.5)]
+HOOKS = [follow_the_loss, trainer.ReduceOnPlateau(patience=1, factor=0.8, min_delta=0.5)]
 
 
 @pytest.fixture(scope="module")
@@ -48,10 +50,11 @@ def test_multiples_of_keep_every_are_never_deleted(parent):
 @pytest.mark.parametrize("step", samples.only_quick([1, 8, 11, 20], 11))
 def test_with_unchanged_settings_it_equals_its_parent_bit_for_bit(parent, tmp_path, step):
     before = samples.contents(parent)
-    trainer.branch(Regress(noisy), parent, step, tmp_path, data=DATA, hooks=HOOKS)
-    assert Checkpoints(str(tmp_path)).steps()[-1] == samples.logged(tmp_path)[-1]["step"] == step
+    trainer.branch(Regress(noisy), parent, np.float64(step), tmp_path, data=DATA, hooks=HOOKS)
+    assert Checkpoints(str(tmp_path)).steps()[-1] == step
     trainer.train(Regress(noisy), DATA, tmp_path, SETTINGS, hooks=HOOKS)
     samples.assert_same_bits(parent, tmp_path)
+    assert samples.losses(tmp_path) == samples.losses(parent)
     assert samples.logged(tmp_path, "validation") == samples.logged(parent, "validation")
     progress, expected = (Checkpoints(str(x)).read_progress(20) for x in (tmp_path, parent))
     assert (progress.hooks, progress.best_step) == (expected.hooks, expected.best_step)
@@ -70,10 +73,22 @@ def test_what_would_not_be_the_parent_is_refused(parent, tmp_path):
         branch(21)
     with pytest.raises(trainer.UserError, match="is not empty"):
         branch(8, output=parent)
-    with pytest.raises(trainer.UserError, match=r"differs from what .* had at step 1"):
-        branch(1, eval_data=line_data(99))
+    with pytest.raises(trainer.UserError, match="holds a different run"):
+        branch(1, data=DATA | {"y": -DATA["y"]})
+    with pytest.raises(RunFailed, match=r"do not repeat|other learning rates"):
+        branch(
+            15,
+            hooks=[
+                trainer.After(
+                    "loop", lambda event: event.step == 14 and event.set_learning_rate(0.1)
+                )
+            ],
+        )
+    with pytest.raises(trainer.UserError, match="is only at step"):
+        trainer.train(Regress(noisy), DATA, tmp_path / "new", SETTINGS, hooks=HOOKS)
 
 
+@pytest.mark.long
 def test_the_command_crosses_a_change_of_settings_and_the_comparison_shows_it(
     arrays, tmp_path, lockstep
 ):

@@ -115,6 +115,9 @@ def test_a_step_from_other_hardware_has_its_logged_loss_and_norm(tmp_path, kind)
     settings = dataclasses.replace(EACH_STEP, virtual_batch_size=4)
     if kind == "compiled":
         settings = dataclasses.replace(settings, optimization=trainer.Optimization())
+    elif kind == "random and normalized":
+        with_group = dataclasses.replace(SGD, groups=[trainer.Group("dense_1", frozen=True)])
+        settings = dataclasses.replace(settings, optimization=with_group)
     trainer.train(KINDS[kind](), data, tmp_path, settings, hardware=trainer.Hardware(2))
     result = trainer.replay(KINDS[kind](), tmp_path, 5, data=data, eager=True)
     line = samples.logged(tmp_path)[4]
@@ -157,8 +160,12 @@ def test_it_follows_changes_of_settings_and_the_rates_that_hooks_set(tmp_path):
     Edited.__name__ = Restarted.__name__ = "Regress"
     with pytest.raises(trainer.UserError, match="losses gave other results"):
         trainer.replay(Edited(), tmp_path, 3, data=data)
-    with pytest.raises(RunFailed, match=r"The steps do not repeat\. At step 1"):
+    with pytest.raises(trainer.UserError, match="began with other values of dense/kernel"):
         trainer.replay(Restarted(), tmp_path, 3, data=data)
+    log = tmp_path / "metrics.jsonl"
+    log.write_text(log.read_text().replace('"loss": ', '"loss": 9', 1))
+    with pytest.raises(RunFailed, match=r"The steps do not repeat\. At step 1 the loss"):
+        trainer.replay(Regress(), tmp_path, 3, data=data)
     with pytest.raises(trainer.UserError, match=r"has no step 13\. Give one from 1 to 12"):
         trainer.replay(Regress(), tmp_path, 13, data=data)
 
@@ -224,3 +231,16 @@ def test_a_gradient_that_is_not_finite_is_followed_into_the_backward_pass(tmp_pa
         Kinked(), tmp_path, int(str(failure.value).rpartition("=")[2]), data=data
     )
     assert "SqrtGrad gives an infinity, in the backward pass" in result.first_nonfinite_op
+
+
+@pytest.mark.long
+def test_an_optimizer_object_gets_back_the_rate_that_it_had(tmp_path):
+    data = line_data(96)
+    for steps, rate in ((4, 0.1), (8, 0.01)):
+        optimization = trainer.Optimization(keras.optimizers.Adam(rate))
+        settings = dataclasses.replace(EACH_STEP, train_steps=steps, optimization=optimization)
+        trainer.train(Regress(), data, tmp_path, settings)
+    result = trainer.replay(Regress(), tmp_path, 3, data=data, settings=settings)
+    assert result.loss == pytest.approx(samples.losses(tmp_path)[3])
+    with pytest.raises(trainer.UserError, match="pass the `settings` that it then had"):
+        trainer.replay(Regress(), tmp_path, 3, data=data)

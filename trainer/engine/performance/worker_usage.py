@@ -10,12 +10,15 @@ from trainer.engine.run_log import LoopSeconds, WorkerUsage
 from trainer.engine.step_table import LoopSummary
 
 
-def gather(cluster: Cluster, summary: LoopSummary, seconds: LoopSeconds) -> dict[str, WorkerUsage]:
+def gather(
+    cluster: Cluster, summary: LoopSummary, step_count: int, seconds: LoopSeconds
+) -> dict[str, WorkerUsage]:
     """Returns every worker's usage in one loop, by its role. All workers must call this."""
     # All workers end a step together, so a slow one shows in how little it waits for the others.
-    own_seconds = seconds.total - seconds.before_first_step - summary.steps.all_reduce_seconds.sum()
+    waited_seconds = summary.steps.all_reduce_seconds[-step_count:].sum()
+    own_seconds = seconds.total - seconds.before_first_step - waited_seconds
     usage = WorkerUsage(
-        step_seconds=max(0.0, float(own_seconds)) / len(summary.losses),
+        step_seconds=max(0.0, float(own_seconds)) / step_count,
         input_wait=min(1.0, seconds.input_wait / seconds.total),
         peak_memory_bytes=_peak_memory_bytes(cluster),
     )

@@ -1,28 +1,22 @@
 """What `branch` asks of `train`: to do some of another run's steps again, and then to stop."""
 
 import dataclasses
+from collections.abc import Callable
 
 from data_io.base.errors import UserError
+from trainer.jobs.setup.assembly import Assembly
 from trainer.store.history import Period
 from trainer.store.record import Parent
 
 
 @dataclasses.dataclass(frozen=True)
-class BranchStretch:
-    """The steps of a branch that lie in one of its parent's periods."""
+class BranchTarget:
+    """How far one call of `train` is to take a branch."""
 
     parent: Parent
-    parents_period: Period
-    last_step: int
-
-    def require_as_in_parent(self, period: Period) -> None:
-        """Raises UserError if the task or the validation data is not what the parent then had."""
-        if changes := list(period.scoring_changes_from(self.parents_period)):
-            heading = (
-                f"This differs from what {self.parent.model_dir} had at step {self.last_step:,}:"
-            )
-            fix = "Restore it, or branch at the step of a checkpoint."
-            raise UserError("\n  ".join([heading, *changes]) + f"\n{fix}")
+    last_step: int  # The parent's step, or an earlier one at which its settings changed.
+    # Raises UserError unless this job would train and evaluate those steps as the parent did.
+    require_as_in_parent: Callable[[Assembly, Period], None]
 
 
 def require_whole_branch(folder: str, parent: Parent | None, step: int) -> None:
