@@ -82,10 +82,11 @@ VIRTUAL_BATCHES = [
     {"virtual_batch_size": 2, "bitwise": True},
     {"virtual_batch_size": 2, "shard_optimizer": True},
 ]
+WITH_SKIPS = {"virtual_batch_size": 2, "skip_steps_over": 5}
 
 
 @pytest.mark.parametrize(
-    "settings", samples.only_quick(VIRTUAL_BATCHES, *VIRTUAL_BATCHES[2:]), ids=str
+    "settings", samples.only_quick([*VIRTUAL_BATCHES, WITH_SKIPS], *VIRTUAL_BATCHES[2:]), ids=str
 )
 def test_the_bridge_accepts_virtual_batches(settings):
     parts = with_batch_norm(tpu.local_cluster(), microbatch_size=2, **settings)
@@ -94,7 +95,7 @@ def test_the_bridge_accepts_virtual_batches(settings):
 
 
 @pytest.mark.parametrize(
-    "settings", samples.only_quick(VIRTUAL_BATCHES, *VIRTUAL_BATCHES[2:]), ids=str
+    "settings", samples.only_quick([*VIRTUAL_BATCHES, WITH_SKIPS], *VIRTUAL_BATCHES[2:]), ids=str
 )
 def test_what_lies_around_the_tpu_programs_gives_the_results_of_other_replicas(settings):
     """The missing kernel is reported before ops are placed, which hides faults of placement."""

@@ -151,16 +151,14 @@ class Loop:
     def _log(self, trained: TrainedSteps) -> None:
         """Moves `progress` on to the last of the steps, and reports them."""
         step_count = trained.last_step - self.progress.step
-        is_scheduled_pause = trained.last_step == self.schedule.next_scheduled_pause(
-            self.progress.step
-        )
+        scheduled_pause = self.schedule.next_scheduled_pause(self.progress.step)
         progress = dataclasses.replace(
             self.progress, step=trained.last_step, stopped_at_length=None
         )
         needs_evaluation = self.evaluator is not None and self.schedule.is_evaluation_due(progress)
         self.progress = dataclasses.replace(progress, needs_evaluation=needs_evaluation)
 
-        if not is_scheduled_pause:  # A branch parts here, and will do the rest of this loop later.
+        if trained.last_step < scheduled_pause:  # A branch parts here, and does the rest later.
             if self.cluster.is_chief:
                 unlogged_steps.save(self.saver.model_dir, trained.summary.to_unlogged())
             return
@@ -204,12 +202,10 @@ class Loop:
 
         figures = dict(monitored.metrics)
         for split in self.evaluators:
-            evaluation = evaluations[split]
-            self.log.validation(
-                step, split, evaluation.metrics, is_best and evaluation is monitored
-            )
+            metrics = evaluations[split].metrics
+            self.log.validation(step, split, metrics, is_best and evaluations[split] is monitored)
             if set_name := validation_sets.name_of(split):
-                figures |= {f"{set_name}/{name}": x for name, x in evaluation.metrics.items()}
+                figures |= {f"{set_name}/{name}": value for name, value in metrics.items()}
         self._call_hooks(EVALUATION, figures)
 
     def _require_finite(self, evaluation: Evaluation, is_monitored: bool) -> None:

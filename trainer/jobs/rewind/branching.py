@@ -19,6 +19,8 @@ from trainer.cluster.strategy import Hardware, connect
 from trainer.engine import determinism
 from trainer.engine.hooks.events import Hook
 from trainer.jobs.rewind.past_run import PastRun, StepRange
+from trainer.jobs.rewind.past_settings import settings_in
+from trainer.jobs.rewind.repeatability import require_as_logged, require_repeatable
 from trainer.jobs.setup.assembly import Assembly
 from trainer.jobs.train.branch_target import BranchTarget
 from trainer.jobs.train.configuration import Configuration
@@ -94,7 +96,7 @@ def branch(
             task,
             past.record.data if data is None else data,
             folder,
-            past.settings_in(steps.period, task, settings),
+            settings_in(past, steps.period, task, settings),
             eval_data=past.record.recorded_eval_data() if eval_data is None else eval_data,
             hardware=hardware,
             hooks=hooks,
@@ -161,7 +163,7 @@ def _require_parents_hooks(past: PastRun, hooks: Sequence[Hook]) -> None:
 
 
 def _require_as_in_parent(past: PastRun, steps: StepRange, assembly: Assembly, now: Period) -> None:
-    past.require_repeatable(steps, assembly, now.behaviour)
+    require_repeatable(past, steps, assembly, now.behaviour)
     if changes := list(now.scoring_changes_from(steps.period)):
         heading = f"This differs from what {past.folder} had at step {steps.last_step:,}:"
         fix = "Restore it, or branch at the step of a checkpoint."
@@ -171,7 +173,7 @@ def _require_as_in_parent(past: PastRun, steps: StepRange, assembly: Assembly, n
 def _require_parents_results(new: PastRun, past: PastRun, step: int) -> None:
     """Other hooks or initial weights than the parent's show only in what the steps give."""
     for loop, line in new.loops.items():
-        past.require_as_logged(line["step"], line, past.loops.get(loop, {}))
+        require_as_logged(past, line["step"], line, past.loops.get(loop, {}))
     # A log of an earlier release has no `max_loss`, and does not say what hooks decided.
     is_known = all("max_loss" in line for line in past.loops.values())
     has_other_rates = is_known and new.rates_after(step) != past.rates_after(step)

@@ -18,6 +18,7 @@ from tasks.base import Task, row_format_of
 from trainer.engine import determinism
 from trainer.jobs.rewind import eager_pass, nonfinite_op, restoring
 from trainer.jobs.rewind.past_run import PastRun
+from trainer.jobs.rewind.repeatability import require_as_logged
 from trainer.jobs.rewind.step_parts import StepParts
 from trainer.model.building import preserving_global_state
 from trainer.settings import Settings
@@ -101,7 +102,7 @@ def replay(
         loss, norm_by_variable = parts.totals()
         for line in past.loops.values():
             if line.get("max_loss_step") == step:
-                past.require_as_logged(step, {"loss": loss}, {"loss": line["max_loss"]})
+                require_as_logged(past, step, {"loss": loss}, {"loss": line["max_loss"]})
 
         terms = parts.example_losses()
         worst_rows = _rows_worst_first(parts, sum(terms.values(), np.zeros(1)))

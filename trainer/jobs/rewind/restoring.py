@@ -12,6 +12,8 @@ from tasks.base import Task
 from trainer.cluster.strategy import single_replica
 from trainer.jobs.evaluate.scored_data import stored_sources
 from trainer.jobs.rewind.past_run import PastRun, StepRange
+from trainer.jobs.rewind.past_settings import settings_in
+from trainer.jobs.rewind.repeatability import require_as_logged, require_repeatable
 from trainer.jobs.setup.assembly import Assembly, assemble
 from trainer.jobs.setup.sources import Sources, open_sources
 from trainer.jobs.train import initial_weights, resume, run_description
@@ -39,7 +41,7 @@ def assembly_before(
     rates = {}
     for steps in past.ranges_by_period(saved_step, step):
         earlier = assembly
-        period_settings = past.settings_in(steps.period, task, settings)
+        period_settings = settings_in(past, steps.period, task, settings)
         assembly = _assemble(past, steps, task, sources, period_settings)
         if earlier:
             resume.assign_state(assembly, earlier.state.values(), past.folder)
@@ -66,7 +68,7 @@ def _assemble(
     else:
         initialize = initial_weights.initializer(task, settings.init_from)
         assembly = assemble(task, sources, settings, cluster, initialize=initialize)
-    past.require_repeatable(steps, assembly, run_description.fingerprint_run(assembly, None))
+    require_repeatable(past, steps, assembly, run_description.fingerprint_run(assembly, None))
     return assembly
 
 
@@ -79,6 +81,6 @@ def _train(assembly: Assembly, past: PastRun, steps: range) -> None:
     trainer = assembly.trainer(steps.start - 1, last_step=steps[-1])
     for loop in progress(loops, "Training", len(steps), "steps", size_of=len):
         figures = to_strict_json(trainer.train(tf.constant(len(loop))))
-        past.require_as_logged(loop[-1], figures, past.loops.get(loop, {}))
+        require_as_logged(past, loop[-1], figures, past.loops.get(loop, {}))
         assembly.state.adjust_rates(past.rates_after(loop[-1]))
     trainer.end_input()
