@@ -28,6 +28,7 @@ _BENCHMARKS_BY_MODULE = {
         *("eight_workers", "flops", "goodput"),
     ),
     "virtual_batches": ("virtual_batches",),
+    "spikes": ("spikes",),
     "custom": ("contrastive",),
     "starts": ("start", "saves"),
     "holdout": ("search_for_ties",),

@@ -30,14 +30,14 @@ def virtual_batches(workspace: Workspace) -> None:
             "bitwise": ["Settings.bitwise = True"],
         }
         contenders = {
-            name: _steps_in_memory(recipe, str(workspace.data / data), [*common, *changes], steps)
+            name: steps_in_memory(recipe, str(workspace.data / data), [*common, *changes], steps)
             for name, changes in variants.items()
         }
         ratios = [("one batch", "default"), ("default", "bitwise")]  # Of rates, so these are costs.
         compare(recipe, contenders, ratios, workspace.rounds)
 
 
-def _steps_in_memory(recipe: str, data: str, bindings: list[str], steps: int) -> Contender:
+def steps_in_memory(recipe: str, data: str, bindings: list[str], steps: int) -> Contender:
     job = assemble_recipe(recipe, data, *bindings)
     batch = next(iter(on_one_host(job.task, job.plan())))
     trainer = job.trainer(dataset=tf.data.Dataset.from_tensors(batch).repeat())
