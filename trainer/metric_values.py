@@ -11,14 +11,13 @@ TIMING_NAMES = (
     *("examples_per_second", "input_wait", "flops_per_second", "flops_utilization"),
     *("goodput", "training_seconds", "peak_memory_bytes", "workers"),
 )
-RATE_ADJUSTMENTS = "rate_adjustments"  # Logged when a hook changes a learning rate.
 # What Lockstep itself logs or prints beside a task's metrics.
 RESERVED_NAMES = frozenset(
     {"step", "split", "loss", "model_loss", "examples", "scored", "trained_on"}
     | {"intervals", "groups", "chose_checkpoint"}
     | {"learning_rate", "gradient_norm", "real_share", *TIMING_NAMES}
     | {"max_loss", "max_loss_step", "max_gradient_norm", "max_gradient_norm_step"}
-    | {"skipped_count", "skipped_steps", RATE_ADJUSTMENTS}
+    | {"skipped_count", "skipped_steps"}
 )
 
 

@@ -58,6 +58,9 @@ class RunLog:
     ) -> None:
         """Logs what a hook gave `Event.log` and `Event.log_image`, `after` that kind of event."""
 
+    def rates(self, step: int, after: str, adjustments: Mapping[str, Sequence[float]]) -> None:
+        """Logs each objective's `RateAdjustment`, when a hook has changed any."""
+
     def flush(self) -> None:
         """Writes all that has been logged, or raises."""
 

@@ -6,7 +6,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from trainer.reporting.journal import Journal
 from trainer.reporting.notices import SpeedNotices, StepNotices
 from trainer.reporting.progress import ProgressDisplay
 from trainer.store import time_spent
-from trainer.store.metrics import HOOKS, METRICS, read_lines, text_up_to
+from trainer.store.metrics import HOOKS, METRICS, RATES, read_lines, text_up_to
 from trainer.store.time_spent import Activity
 
 _SECONDS_BETWEEN_UPLOADS = 60  # A bucket takes the whole log each time.
@@ -85,7 +85,7 @@ class ChiefLog(RunLog):
         self._is_clock_stopped = False
         self._tensorboard_folder = os.path.join(model_dir, "tensorboard")
         self._event_files: dict[str, Journal] = {}
-        for split in {TRAIN, VALIDATION, *(line["split"] for line in lines)}:
+        for split in {TRAIN, VALIDATION, *(line["split"] for line in lines)} - {RATES}:
             self._event_file(split)  # Its first event hides the steps that will run again.
         self._display = ProgressDisplay(start, total_steps)
         self._step_notices = StepNotices(model_dir)
@@ -154,6 +154,9 @@ class ChiefLog(RunLog):
             line = {"after": after, **prefix_reserved_names(metrics, frozenset({"after"}))}
             self._add_line(step, HOOKS, line)
 
+    def rates(self, step: int, after: str, adjustments: Mapping[str, Sequence[float]]) -> None:
+        self._add_line(step, RATES, {"after": after, "adjustments": adjustments})
+
     def flush(self) -> None:
         """Returns once every line is safely stored, or raises StorageError."""
         self._write_files()
@@ -187,7 +190,8 @@ class ChiefLog(RunLog):
         line = {"step": step, "split": split, **to_strict_json(metrics)}
         self.newest_lines = [*(each for each in self.newest_lines if each["step"] == step), line]
         self._metrics_file.add(json.dumps(line, default=str).encode() + b"\n")
-        self._event_file(split).add(events.encode_scalars(step, metrics))
+        if split != RATES:
+            self._event_file(split).add(events.encode_scalars(step, metrics))
         is_idle = self._background_write is None or self._background_write.done()
         is_due = time.monotonic() - self._last_write_time >= self._seconds_between_writes
         if is_idle and is_due:

@@ -10,12 +10,14 @@ from data_io.storage import files
 
 METRICS = "metrics.jsonl"
 HOOKS = "hooks"  # The `split` of the lines that hooks log.
+RATES = "rates"  # That of a line with the `adjustments` that a hook has made to the learning rates.
 LogLine = dict[str, Any]
 _LINE_START = b'{"step": '
 _REQUIRED_NUMBERS = {
     TRAIN: ("examples", "examples_per_second", "input_wait"),
     VALIDATION: ("examples",),
     HOOKS: (),
+    RATES: (),
 }
 
 

@@ -29,7 +29,7 @@ from trainer.engine.hooks.events import (
     listens_to,
 )
 from trainer.engine.optim.updates import RateAdjustment
-from trainer.metric_values import RATE_ADJUSTMENTS, prefix_reserved_names
+from trainer.metric_values import prefix_reserved_names
 from trainer.store.progress import HOOK_STATE_BYTES, Progress
 
 
@@ -174,7 +174,7 @@ class HookRunner:
             rates = {objective: list(rate) for objective, rate in event.rates.items()}
             progress = dataclasses.replace(progress, rates=rates)
             if kind not in (START, FAILURE):  # `replay` calls no hook, and follows these lines.
-                self.run.log.hook(progress.step, kind, {RATE_ADJUSTMENTS: rates}, {})
+                self.run.log.rates(progress.step, kind, rates)
         if event.stops:
             progress = dataclasses.replace(progress, stopped_at_length=self.run.record.total_steps)
         if event.logged or event.images:

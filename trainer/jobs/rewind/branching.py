@@ -25,7 +25,6 @@ from trainer.jobs.setup.assembly import Assembly
 from trainer.jobs.train.branch_target import BranchTarget
 from trainer.jobs.train.configuration import Configuration
 from trainer.jobs.train.training import train
-from trainer.metric_values import RATE_ADJUSTMENTS
 from trainer.monitor import Monitor
 from trainer.settings import Settings
 from trainer.store import metrics, record
@@ -157,7 +156,7 @@ def _require_parents_hooks(past: PastRun, hooks: Sequence[Hook]) -> None:
     """Without a hook that keeps state or sets the rate, the steps would not be the parent's."""
     saved_steps = past.checkpoints.steps()
     with_state = past.checkpoints.read_progress(saved_steps[-1]).hooks if saved_steps else {}
-    sets_rates = any(RATE_ADJUSTMENTS in line for line in past.lines)
+    sets_rates = any(line["split"] == metrics.RATES for line in past.lines)
     if (with_state or sets_rates) and not hooks:
         raise UserError(f"{past.folder} was trained with hooks. Pass them to `branch` too.")
 

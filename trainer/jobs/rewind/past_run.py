@@ -7,11 +7,10 @@ from typing import NamedTuple
 from data_io.base.errors import UserError
 from data_io.base.json_values import json_round_trip
 from data_io.base.splits import TRAIN
-from trainer.metric_values import RATE_ADJUSTMENTS
 from trainer.rules import Rules
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.history import Period
-from trainer.store.metrics import LogLine, read_lines
+from trainer.store.metrics import RATES, LogLine, read_lines
 from trainer.store.record import RunRecord
 
 
@@ -94,5 +93,5 @@ class PastRun:
 
     def rates_after(self, step: int) -> dict[str, list[float]]:
         """What hooks had made of the learning rates when the step after this one began."""
-        lines = [line for line in self.lines if RATE_ADJUSTMENTS in line and line["step"] <= step]
-        return lines[-1][RATE_ADJUSTMENTS] if lines else {}
+        lines = [line for line in self.lines if line["split"] == RATES and line["step"] <= step]
+        return lines[-1]["adjustments"] if lines else {}
