@@ -53,13 +53,14 @@ class Project:
         stop_at = max(self.rates, default=0) + rng.choice([0, 2, 4])
 
         def logged(log, step, *rest):
-            logging(log, step, *rest)
+            speed = logging(log, step, *rest)
             self.is_concluded = False
             self.rates = {n: x for n, x in self.rates.items() if n < step} | {step: self.rate}
             if stop == "kill" and step >= stop_at:
                 raise Killed
             if stop == "signal" and step >= stop_at:
                 signal.raise_signal(signal.SIGTERM)
+            return speed
 
         def scored(log, step, *rest, scoring=ChiefLog.validation):
             scoring(log, step, *rest)

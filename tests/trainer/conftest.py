@@ -14,8 +14,9 @@ def at_step(monkeypatch):
     actions, log = {}, ChiefLog.train
 
     def train(self, step, *rest):
-        log(self, step, *rest)
+        speed = log(self, step, *rest)
         actions.pop(step, lambda: None)()
+        return speed
 
     monkeypatch.setattr(ChiefLog, "train", train)
     return actions.__setitem__

@@ -20,7 +20,7 @@ from data_io.delimited.header import (
 from data_io.delimited.rows import read_rows, refuse_row
 from data_io.formats.image_lists import json_rows
 from data_io.formats.tree import has_image_name
-from data_io.storage.text_files import read_start, read_text
+from data_io.storage.text_files import read_start
 
 ID_HEADERS = ("id", "idcode")
 # The headers of a column of images, the most exact first. Spaces, case and punctuation are ignored.
@@ -115,7 +115,7 @@ def read_table(path: str, least_columns: int = 2) -> Table:
         return _read_json_table(path)
     if table := find_table(path, ALL_PATH_HEADERS, least_columns):
         return table
-    first_line = next((line for line in read_text(path).split("\n") if line.strip()), "")
+    first_line = next((line for line in read_start(path).split("\n") if line.strip()), "")
     raise UserError(
         f"{path} has no header with an image column; its first line is {first_line[:80]!r}. Add a "
         "header such as 'path,label'. The image column may be called: "

@@ -1,11 +1,13 @@
 """Text files are read as documents, as people write them."""
 
 import json
+import tracemalloc
 
 import pytest
 
 from data_io import dataset
 from data_io.base.errors import UserError
+from data_io.formats.image_lists import lists
 from data_io.hints import Hints
 from data_io.packing import documents
 from tests import samples
@@ -54,3 +56,13 @@ def test_a_line_of_json_is_a_text_or_a_prompt_and_its_answer(tmp_path):
 def test_a_changed_file_is_read_again(tmp_path):
     for text in ("one", "three"):
         assert read(samples.write(tmp_path / "a.txt", text))["train"][0][2] == text
+
+
+def test_a_large_text_is_told_from_a_list_of_images_without_reading_it_whole(tmp_path):
+    path = samples.write(tmp_path / "large.txt", "Some words on a line.\n" * 2_000_000)
+    tracemalloc.start()
+    is_list = lists.is_text_list_of_images(str(path))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert not is_list
+    assert peak < path.stat().st_size / 2

@@ -7,7 +7,7 @@ import pytest
 import trainer
 from tests import samples
 from tests.samples import Regress, line_data
-from trainer.engine.run_log import LoopSeconds
+from trainer.engine.run_log import LoopSeconds, WorkerUsage
 from trainer.reporting import goodput
 from trainer.reporting.log import ChiefLog, FlopCounts
 from trainer.store import time_spent
@@ -33,7 +33,9 @@ def test_the_times_of_two_starts_are_those_worked_out_by_hand(tmp_path, monkeypa
         for loop in range(step + 1, last_step + 1):
             tracing = 3 if loop == step + 1 else 0
             spend(log, Activity.TRAINING, 10 + tracing)
-            log.train(loop, {}, 8, LoopSeconds(10 + tracing, tracing, input_wait=1))
+            seconds = LoopSeconds(10 + tracing, tracing, input_wait=1)
+            metrics = {"max_loss": 1.0, "max_loss_step": loop}
+            log.train(loop, metrics, 8, seconds, {"": WorkerUsage(10, 0.1, None)})
             spend(log, Activity.EVALUATING, 2)
         spend(log, Activity.SAVING, 5)
         log.close()

@@ -68,8 +68,13 @@ def test_every_recipe_trains_and_evaluates_with_no_large_tensor_on_the_host(
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", SOURCES)
-def test_so_do_the_manuals_examples(name, tmp_path):
+def test_so_do_the_manuals_examples(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     program = runpy.run_path(samples.write(tmp_path / "example.py", SOURCES[name]))
+    if name == "Student":
+        trainer.train(
+            program["Teacher"](), program["make_data"](), "teacher_run", trainer.Settings(2)
+        )
     found = rehearsed(program[name], program["make_data"](), program["SETTINGS"], tmp_path)
     assert "no large tensor goes to the host" in found
 

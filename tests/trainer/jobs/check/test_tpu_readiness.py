@@ -92,7 +92,7 @@ def test_input_runs_in_another_process_and_the_step_compiles_in_bfloat16(
 
     before = [weight.numpy() for weight in network.trainable.values()]
     means, scored = replica_steps(batch)
-    assert np.isfinite(means).all()
+    assert all(np.isfinite(each).all() for each in means)
     assert all(value.shape[0] == 4 for value in tf.nest.flatten(scored))
     assert not np.array_equal(before[0], next(iter(network.trainable.values())).numpy())
 

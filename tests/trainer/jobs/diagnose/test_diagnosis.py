@@ -13,7 +13,7 @@ from tests import samples
 from trainer import Settings
 from trainer.cli import config
 from trainer.cluster import strategy
-from trainer.engine.run_log import LoopSeconds
+from trainer.engine.run_log import LoopSeconds, WorkerUsage
 from trainer.jobs.diagnose import formatting, timing
 from trainer.jobs.diagnose.bench import Bench
 from trainer.jobs.setup.assembly import assemble
@@ -90,7 +90,9 @@ def test_all_the_time_that_a_step_waits_for_its_batch_is_counted():
 def test_a_run_that_waits_for_input_logs_it_and_says_so_once(tmp_path, capsys):
     log = ChiefLog(str(tmp_path), 0, 4, 8, False, 0.0, FlopCounts(None, None))
     for step in range(1, 5):
-        log.train(step, {"loss": 1.0}, examples=8, seconds=LoopSeconds(10, 0, input_wait=6))
+        metrics = {"max_loss": 1.0, "max_loss_step": step}
+        usage = {"": WorkerUsage(10, 0.6, None)}
+        log.train(step, metrics, 8, LoopSeconds(10, 0, input_wait=6), usage)
     log.close()
     assert capsys.readouterr().err.count("waits for input 60% of the time") == 1
     assert [line["input_wait"] for line in samples.logged(tmp_path)] == [0.6] * 4
