@@ -42,7 +42,8 @@ def test_an_example_is_short_and_the_same_on_any_topology(program, name):
     testing.assert_same_on_any_topology(found[name](), found["make_data"]())
 
 
-@pytest.mark.parametrize("name", samples.only_quick(SOURCES, "TwoTowers"))
+@pytest.mark.long
+@pytest.mark.parametrize("name", SOURCES)
 def test_an_example_resumes_bit_for_bit_with_its_own_settings(program, tmp_path, caplog, name):
     def halfway(event):
         if event.kind == "save" and event.step == 3:

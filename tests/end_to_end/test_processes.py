@@ -260,6 +260,7 @@ def test_slurm_tasks_that_do_not_share_their_folder_stop_before_training(arrays,
     assert not (tmp_path / "run0" / "run.json").exists()
 
 
+@pytest.mark.long
 def test_the_command_fixes_the_threads_of_a_bitwise_run_before_it_connects(arrays, tmp_path, start):
     run = samples.tiny_run("arrays.gin", arrays, tmp_path, **{"Settings.bitwise": True})
     as_on_five_cores = {"TF_NUM_INTRAOP_THREADS": "5"}

@@ -18,6 +18,7 @@ from trainer.store.checkpoints import Checkpoints
 from trainer.store.record import RunRecord
 
 
+@pytest.mark.long
 def test_a_master_a_worker_and_an_evaluator_finish_from_one_program(tmp_path):
     cluster, run = cluster_of(master=1, worker=1), tmp_path / "run"
     task_types = ("evaluator", "worker", "master")
@@ -97,6 +98,7 @@ def test_a_folder_may_be_slow_to_appear_on_another_worker(tmp_path, seconds, sta
     assert statuses == [status, status] and "Waiting up to" in logs[1], logs
 
 
+@pytest.mark.long
 def test_the_deadline_holds_though_no_other_machine_answers():
     program = """if True:
         import time

@@ -68,6 +68,7 @@ def test_random_crops_stay_inside_and_within_their_bounds(size):
         assert 0.74 < aspects.min() < 0.8 < 1.28 < aspects.max() < 1.35
 
 
+@pytest.mark.long
 def test_uint8_arrays_train_and_predict_as_they_evaluate(tmp_path, lockstep):
     labels = np.arange(40) % 2
     pixels = np.random.default_rng(0).integers(0, 100, (40, 12, 12)) + 100 * labels[:, None, None]
@@ -217,6 +218,7 @@ def test_the_imported_resnet_18_gives_pytorchs_logits():
     np.testing.assert_allclose(model(pytorch_logits.pictures()), expected, atol=1e-4)
 
 
+@pytest.mark.long
 def test_the_small_recipes_default_norm_gives_the_same_run_on_two_replicas(
     shapes, tmp_path, lockstep
 ):

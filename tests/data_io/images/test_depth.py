@@ -40,6 +40,7 @@ def test_high_depth_images_use_the_whole_range(tmp_path, convert, suffix):
     np.testing.assert_array_equal(decode.decode_bytes(first)[..., 0], RAMP)
 
 
+@pytest.mark.long
 def test_an_export_scales_high_depth_images_as_training_did(tmp_path, lockstep):
     deep = write_ramps(tmp_path / "deep", lambda ramp: (ramp * 16).astype(np.uint16))
     plain = write_ramps(tmp_path / "plain", lambda ramp: ramp.astype(np.uint8))

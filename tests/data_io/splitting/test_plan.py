@@ -204,7 +204,7 @@ def test_equal_rows_are_scored_only_where_new_data_would_repeat_them_too(tmp_pat
     for rows in table, table.assign(c=rng.normal(size=300)):
         task = Arrays(outputs=["y"])
         sources = open_sources(task, rows[:200], rows[150:], trainer.Settings())
-        counts.append(len(sources.without_trained(sources.examples(task)).validation))
+        counts.append(len(sources.without_trained(sources.examples(task), ()).validation))
     assert counts == [150, 100]
 
 
@@ -329,5 +329,5 @@ def test_a_training_image_that_was_copied_or_saved_again_is_not_scored(tmp_path)
             samples.write(tmp_path / f"val/{'ab'[n % 2]}/{n}_.png", copy)
     task = ImageClassification()
     sources = divide(tmp_path, task)
-    scored = sources.without_trained(sources.examples(task)).validation
+    scored = sources.without_trained(sources.examples(task), ()).validation
     assert parts_in(scored) == {f"val/{'ab'[n % 2]}/{n}" for n in range(20, 30)}

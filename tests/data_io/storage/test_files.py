@@ -58,6 +58,7 @@ def test_skip_bad_does_not_take_a_failing_disk_for_a_bad_image(tmp_path, lockste
     assert "b/2.jpg: Input/output error" in printed.err
 
 
+@pytest.mark.long
 def test_a_file_system_without_flock_trains_and_keeps_a_second_trainer_out(
     shapes, tmp_path, lockstep, monkeypatch
 ):

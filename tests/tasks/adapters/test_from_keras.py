@@ -218,6 +218,7 @@ task = tasks.from_keras(build)
 """
 
 
+@pytest.mark.long
 def test_a_file_with_such_a_task_trains_on_folders_and_exports(shapes, tmp_path, lockstep):
     path, run = samples.write(tmp_path / "compiled_task.py", TASK_FILE), tmp_path / "run"
     lockstep("train", task=path, data=shapes, model_dir=run, bindings={"TRAIN_STEPS": 2})

@@ -70,6 +70,7 @@ def assert_masks_score_as_evaluated(marked, rows, scored):
         assert sum(row["pixels"][name] for row in rows) == (found == index).sum()
 
 
+@pytest.mark.long
 def test_an_export_marks_the_pixels_that_evaluation_scored(marked, tmp_path, lockstep):
     run, model, output = tmp_path / "run", tmp_path / "model", tmp_path / "masks.jsonl"
     bindings = {

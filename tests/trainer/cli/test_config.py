@@ -121,7 +121,8 @@ def test_an_empty_folder_is_neither_data_nor_a_run(tmp_path, lockstep):
 def test_help_has_an_example_and_only_the_commands_own_flags(lockstep, command):
     text = lockstep(command, "--help").out
     assert f"  lockstep {command}" in text
-    assert ("  --cpu_replicas" in text) == (command in ("train", "evaluate", "predict", "diagnose"))
+    takes_hardware = command in ("train", "evaluate", "predict", "diagnose", "branch")
+    assert ("  --cpu_replicas" in text) == takes_hardware
 
 
 def test_help_does_not_import_tensorflow():

@@ -170,6 +170,7 @@ def test_groups_have_their_own_rate_decay_and_freezing_by_step():
     np.testing.assert_allclose(found["dense/bias"], bias, atol=1e-6)
 
 
+@pytest.mark.long
 def test_thawing_at_a_resume_equals_thawing_at_that_step(tmp_path):
     def train(folder, steps, *groups):
         trainer.train(

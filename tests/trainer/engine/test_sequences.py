@@ -126,7 +126,8 @@ def train_in_buckets(index, folder, data, steps, hardware=None):
     trainer.train(task, data, folder, chosen, **({"hardware": hardware} if hardware else {}))
 
 
-@pytest.mark.parametrize("moved_to", samples.only_quick(["replicas", "workers"], "replicas"))
+@pytest.mark.long
+@pytest.mark.parametrize("moved_to", ["replicas", "workers"])
 def test_a_run_in_buckets_resumes_on_other_hardware(tmp_path, moved_to):
     data, _ = write_data(tmp_path, [2, 9, 3, 3] * 6)
     train_in_buckets(0, tmp_path / "plain", data, 8)

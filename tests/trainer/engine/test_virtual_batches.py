@@ -163,7 +163,8 @@ def test_batch_norm_alone_needs_no_loop_over_virtual_batches():
         assert testing._assemble_copy(TASKS[name](), DATA, SETTINGS).microbatch_size == 16
 
 
-@pytest.mark.parametrize("size", only_quick([4, 16], 16))
+@pytest.mark.long
+@pytest.mark.parametrize("size", [4, 16])
 def test_workers_and_four_replicas_mix_and_normalize_the_same_examples(tmp_path, size):
     settings = dataclasses.replace(SETTINGS, virtual_batch_size=size)
     jobs.train(tmp_path / "one", settings)

@@ -15,7 +15,7 @@ SIX_STEPS = Settings(6, global_batch_size=zoo.ROWS, optimization=SGD)
 # A model's randomness is checked briefly in one library, and fully in the other. The brief check
 # does not suit batch statistics, which differ between topologies.
 BRIEFLY_IN_KERAS_3 = {"transformer", "lstm", "vae", "penalties", "augmenting", "large_embedding"}
-SLOW = {"lstm", "mobilenet", "garden_residual"}
+SLOW = {"lstm", "mobilenet", "garden_residual", "vae", "large_embedding", "garden_transformer"}
 WITH_STATISTICS = {"mobilenet", "garden_residual"}
 
 

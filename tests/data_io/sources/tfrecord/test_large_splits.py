@@ -158,6 +158,7 @@ def index_and_train(worker, folder, data, cache):
     trainer.train(Regress(), data, folder, settings_for(1))
 
 
+@pytest.mark.long
 def test_two_workers_index_each_shard_once(tmp_path):
     data = write_shards(tmp_path / "data")
     statuses, printed = two_workers.run(

@@ -105,11 +105,11 @@ def train_in_starts(task, folder, *lengths, **more):
     ("dataset", "is_saved"),
     [
         (unseeded_shuffle_and_noise, True),
-        (random_within_interleave, True),
+        pytest.param(random_within_interleave, True, marks=pytest.mark.long),
         (keras_augmentation, True),
         (generator_with_global_randomness, False),
-        (parallel_generators, False),
-        (numpy_augmentation_after_a_nested_map, False),
+        pytest.param(parallel_generators, False, marks=pytest.mark.long),
+        pytest.param(numpy_augmentation_after_a_nested_map, False, marks=pytest.mark.long),
     ],
 )
 def test_a_resume_ends_as_an_unbroken_run(tmp_path, capsys, dataset, is_saved):
@@ -119,6 +119,7 @@ def test_a_resume_ends_as_an_unbroken_run(tmp_path, capsys, dataset, is_saved):
     assert ("read again up to its place: 56 examples" in capsys.readouterr().err) != is_saved
 
 
+@pytest.mark.long
 def test_a_state_that_is_damaged_or_too_large_gives_way_to_a_count(tmp_path, monkeypatch):
     task, two = Own(unseeded_shuffle_and_noise), {"hardware": trainer.Hardware(cpu_replicas=2)}
     train_in_starts(task, tmp_path / "whole", 14, **two)

@@ -76,6 +76,7 @@ def test_a_wrapper_that_miscounts_evaluation_is_refused(tmp_path, change, messag
         trainer.train(Wrapping(wrap), DATA, tmp_path, SETTINGS)
 
 
+@pytest.mark.long
 def test_a_wrapper_that_drops_training_examples_resumes_exactly(tmp_path):
     def wrap(dataset, plan):
         return (

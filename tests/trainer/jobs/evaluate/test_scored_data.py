@@ -117,6 +117,7 @@ def test_groups_that_were_found_hold_through_a_resume_and_a_move(tmp_path, locks
     assert (results["examples"], results["groups"]) == (16, 4)
 
 
+@pytest.mark.long
 def test_a_resume_keeps_the_holdout_without_its_flag(table, tmp_path, lockstep):
     lockstep("train", holdout_by="day", **tiny_run("arrays.gin", table, tmp_path, **ORDERS))
     line = tiny_run("arrays.gin", table, tmp_path, **ORDERS | {"TRAIN_STEPS": 4})

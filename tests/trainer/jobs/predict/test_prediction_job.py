@@ -111,6 +111,7 @@ def test_the_native_kernel_and_two_replicas_give_the_exports_own_answers(
     assert [row["probabilities"] for row in rows] == expected["probabilities"].numpy().tolist()
 
 
+@pytest.mark.long
 def test_two_workers_write_what_one_does(classifier, shapes, tmp_path, lockstep, start):
     data = shutil.copytree(shapes, tmp_path / "data")
     write(bad := max(data.rglob("*.jpeg")), b"no image")

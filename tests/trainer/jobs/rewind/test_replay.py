@@ -199,12 +199,12 @@ def test_the_command_names_the_op_and_stops_at_a_breakpoint_only_with_values(
     stops = []
     monkeypatch.setattr(sys, "breakpointhook", stops.append)
     data, row = with_bad_example(-60)
-    run = tmp_path / "run"
+    run = tmp_path / "my run; x"
     flags = {"task": samples.write(tmp_path / "rooted.py", TASK_FILE), "holdout": 0}
     bindings = {"TRAIN_STEPS": 12, "GLOBAL_BATCH_SIZE": 8}
     data = samples.save_arrays(tmp_path / "data", data)
     printed = lockstep("train", data=data, model_dir=run, bindings=bindings, status=1, **flags)
-    assert f"lockstep replay --model_dir={run} --step=7" in printed.err
+    assert f"lockstep replay --model_dir='{run}' --step=7" in printed.err
 
     stops.clear()
     result = json.loads(lockstep("replay", model_dir=run, step=7, json=True, eager=True).out)

@@ -25,6 +25,7 @@ def test_the_search_finds_the_largest_divisor_that_fits(limit, refuses):
     assert refuses or max(tried) <= max(4, 1.3 * limit)  # A CPU would not survive a wild try.
 
 
+@pytest.mark.long
 def test_auto_stays_in_its_budget_and_trains_as_that_size_would(shapes, tmp_path, lockstep):
     def run(name, **bindings):
         large = {
@@ -47,6 +48,7 @@ def test_auto_stays_in_its_budget_and_trains_as_that_size_would(shapes, tmp_path
     samples.assert_same_bits(tmp_path / "auto", tmp_path / "fixed")
 
 
+@pytest.mark.long
 def test_running_out_of_memory_gives_advice(arrays, tmp_path, lockstep, monkeypatch):
     monkeypatch.setattr(Trainer, "train", lambda *_: tf.ones([1 << 23, 1 << 23]))
     message = lockstep("train", status=2, **samples.tiny_run("arrays.gin", arrays, tmp_path)).err

@@ -38,6 +38,7 @@ def test_keeping_fewer_deletes_none_that_were_kept(tmp_path):
     assert Checkpoints(str(tmp_path)).steps() == [1, 2, 3, 4, 8]
 
 
+@pytest.mark.long
 def test_a_hook_keeps_its_state_when_another_of_its_name_is_put_before_it(tmp_path):
     seen = {}
 
@@ -72,8 +73,8 @@ def test_a_gradient_that_is_not_finite_is_blamed_on_its_own_step(tmp_path):
             return {"root": tf.sqrt((outputs[:, 0] - targets) ** 2 * tf.abs(self.step - 2))}
 
     with pytest.raises(Diverged, match="gradient is not finite at step 3") as raised:
-        train(tmp_path / "my run; x", 6, task=Root(), steps_per_loop=6, checkpoint_every=None)
-    assert f"--model_dir='{tmp_path}/my run; x' --step=3" in raised.value.message
+        train(tmp_path, 6, task=Root(), steps_per_loop=6, checkpoint_every=None)
+    assert "trainer.replay with this run and step=3" in raised.value.message
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from trainer.store.checkpoints import Checkpoints
             {"cpu_replicas": 2},
             {"small_net.norm": "batch", "Optimization.ema_decay": 0.9},
         ),
-        ("arrays.gin", "table", {}, {}),
+        pytest.param("arrays.gin", "table", {}, {}, marks=pytest.mark.long),
         pytest.param("detect.gin", "voc", {}, {}, marks=pytest.mark.long),
         pytest.param(
             "segment.gin", "marked", {}, {"Segmentation.marked_images": 0.9}, marks=pytest.mark.long
