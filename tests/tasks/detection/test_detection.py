@@ -186,6 +186,7 @@ def independent_ap(folder, rows):
     return evaluation.stats[:2].tolist()
 
 
+@pytest.mark.long
 def test_an_export_finds_the_boxes_that_evaluation_scored(voc, tmp_path, lockstep):
     # With no least score, even a barely trained model has 100 boxes an image, and some are right.
     bindings = {"TRAIN_STEPS": 2, "Detection.min_score": 0}

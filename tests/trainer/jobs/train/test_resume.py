@@ -192,7 +192,8 @@ def test_a_non_finite_loss_names_the_step_whose_examples_hold_the_cause(tmp_path
     data["w"][int(culprit.rpartition("row ")[2])] = 1e100  # Infinite as a float32.
     samples.save_arrays(folder, data)
     message = lockstep("train", status=1, **line | {"model_dir": tmp_path / "bad"}).err
-    assert "not finite at step 7. The last good checkpoint is of step 4" in message
+    assert "not finite at step 7" in message
+    assert f"1 of 8 examples: {culprit}. The last good checkpoint is of step 4" in message
     assert all(np.isfinite(value).all() for value in samples.saved(tmp_path / "bad").values())
 
 
