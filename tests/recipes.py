@@ -22,6 +22,9 @@ RECIPES = {
 }
 EXPERIMENTS = ["resnet_imagenet", "retinanet_resnetfpn_coco"]
 MIXING = {f"ImageClassification.{name}": 1.0 for name in ("mixup", "cutmix", "rand_augment")}
+# One of its ReLUs gets an input within rounding of zero. Noise of 1e-7 in the first weights then
+# moves even a plain loop by 1e-3, so only bitwise runs can be compared with ReLU.
+SMOOTH = {"resnet.activation": "swish"}
 WITHOUT_DOWNLOADS = {name: {"PRETRAINED": None} for name in RECIPES if name.startswith("finetune")}
 JOBS = {
     **{
@@ -39,6 +42,8 @@ def parsed(name, **changes):
     recipe, _, bindings = JOBS[name]
     if changes.get("bitwise") and name == "classify_small.gin":
         bindings = bindings | MIXING
+    if not changes.get("bitwise") and name == "classify_resnet50.gin":
+        bindings = bindings | SMOOTH
     job = config.parse([recipe], [f"{key}={value!r}" for key, value in bindings.items()])
     common = {"global_batch_size": 16, "virtual_batch_size": 8, "eval_every": None}
     return job.task(), dataclasses.replace(job.settings(), **common | changes)
