@@ -203,7 +203,7 @@ class After:
     hook: Hook
 
     def __post_init__(self) -> None:
-        for kind in self.kind if isinstance(self.kind, list | tuple) else [self.kind]:
+        for kind in declared_kinds(self):
             require_choice("The kind of event", kind, KINDS)
 
     def __call__(self, event: Event) -> None:
@@ -211,11 +211,15 @@ class After:
             self.hook(event)
 
 
+def declared_kinds(hook: Hook) -> list[Any]:
+    """Returns a hook's attribute `kind` as a list. It may be missing, or mean something else."""
+    kind = getattr(hook, "kind", None)
+    return list(kind) if isinstance(kind, list | tuple) else [kind]
+
+
 def listens_to(hook: Hook, kind: str) -> bool:
     """Whether a hook may act on this kind of event. It can say so by an attribute `kind`."""
-    wanted = getattr(hook, "kind", None)
-    if isinstance(wanted, list | tuple):
+    wanted = declared_kinds(hook)
+    if all(each in KINDS for each in wanted):
         return kind in wanted
-    if wanted in KINDS:
-        return kind == wanted
     return kind not in (START, FAILURE)  # These have no figures, which most hooks expect.

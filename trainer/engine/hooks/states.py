@@ -5,11 +5,10 @@ import functools
 import inspect
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from data_io.base import json_values
 from data_io.base.errors import UserError
-from trainer.engine.hooks.events import After, Hook
+from trainer.engine.hooks.events import After, Hook, declared_kinds
 from trainer.store.progress import Progress
 
 
@@ -67,8 +66,7 @@ def _base_name(key: str) -> str:
 def _signature(hook: Hook) -> str:
     """A digest of a hook's code, and of the plain values that it holds."""
     inner = hook.hook if isinstance(hook, After) else hook
-    kind = getattr(hook, "kind", None)
-    values: list[Any] = list(kind) if isinstance(kind, list | tuple) else [kind]
+    values = declared_kinds(hook)
     if isinstance(inner, functools.partial):
         values += [*inner.args, *inner.keywords.values()]
         inner = inner.func

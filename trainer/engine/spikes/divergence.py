@@ -103,4 +103,5 @@ class DivergenceDetector:
             names = []
         if not names:
             return "the model's own losses"
-        return f"the term {abridged([repr(name) for name in names])}"
+        noun = "term" if len(names) == 1 else "terms"
+        return f"the {noun} {abridged([repr(name) for name in names])}"
