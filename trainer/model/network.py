@@ -19,7 +19,7 @@ from trainer.model.model_info import ModelInfo, describe_model
 from trainer.model.objectives import AveragedVariable, ResolvedObjective, resolve_objectives
 from trainer.model.randomness.seeded_ops import RandomOp
 from trainer.model.scores import asks_for_features
-from trainer.model.trace_facts import Trace, TraceFacts, trace_forward
+from trainer.model.trace_facts import NOT_TRACED, Trace, TraceFacts, trace_forward
 
 
 class ModelLosses(NamedTuple):
@@ -93,10 +93,6 @@ class Network(BuiltModel):
         has_statistics = variables.identities(assigned) & variables.identities(facts.statistics)
         return [] if has_statistics else assigned
 
-    @property
-    def looks_across_examples(self) -> bool:
-        return self.training_facts.has_batch_norm or bool(self.training_facts.mixing_op)
-
     def _facts(self, training: bool) -> TraceFacts:
         return self.training_facts if training else self.inference_facts
 
@@ -151,7 +147,7 @@ def trace_network(
             "model return what the loss needs of them."
         )
     trace = _trace_training(task, built, spec, strategy)
-    inference_facts = TraceFacts()
+    inference_facts = NOT_TRACED
     # Most models have neither random ops nor losses of their own, and are spared this trace.
     if not built.adapter and (trace.facts.random_ops or trace.model_losses):
         inference_facts = trace_forward(task, built, spec, strategy, training=False).facts

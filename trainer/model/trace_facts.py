@@ -53,6 +53,13 @@ class TraceFacts:
     # Only for another library's step.
     has_sparse_gradients: bool = False
 
+    @property
+    def looks_across_examples(self) -> bool:
+        return self.has_batch_norm or bool(self.mixing_op)
+
+
+NOT_TRACED = TraceFacts()
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Trace:

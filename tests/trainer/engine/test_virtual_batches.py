@@ -242,6 +242,32 @@ def test_a_loss_of_the_batch_is_evaluated_as_keras_does_on_any_replicas(tmp_path
     assert trainer.evaluate(task(), tmp_path, validation, hardware=two)["loss"] == expected
 
 
+def with_batch_statistics_in_inference():
+    inputs = tf_keras.Input((3,))
+    normalized = tf_keras.layers.BatchNormalization()(inputs, training=True)
+    return tf_keras.Model(inputs, tf_keras.layers.Dense(1)(normalized))
+
+
+class CentredInInference(tf_keras.layers.Layer):
+    def call(self, rows, training=False):
+        return rows if training else rows - tf.reduce_mean(rows, axis=0)
+
+
+def centred_in_inference():
+    layers = tf_keras.layers
+    return tf_keras.Sequential([tf_keras.Input((3,)), CentredInInference(), layers.Dense(1)])
+
+
+@pytest.mark.parametrize("build", [with_batch_statistics_in_inference, centred_in_inference])
+def test_a_model_that_mixes_examples_in_inference_is_scored_without_padding(tmp_path, build):
+    rows = {name: values[:10] for name, values in samples.line_data(83).items()}
+    settings = dataclasses.replace(SETTINGS, train_steps=2)
+    outcome = trainer.train(Regress(build), DATA, tmp_path, settings, eval_data=rows)
+    predicted = np.concatenate([outcome.model(rows["x"][n : n + 4]) for n in (0, 4, 8)])
+    expected = np.mean((predicted.ravel() - rows["y"].ravel()) ** 2)
+    assert outcome.metrics["loss"] == pytest.approx(expected, rel=1e-5)
+
+
 def test_the_default_depends_on_the_global_batch_alone():
     sizes = {1: 1, 4: 4, 8: 8, 12: 6, 22: 11, 32: 8, 37: 37, 64: 8, 100: 10, 128: 16, 4096: 32}
     assert {size: default_size(size) for size in sizes} == sizes

@@ -13,7 +13,7 @@ from data_io.pipeline import PADDING, Batch, Plan
 from trainer.engine.evaluation.eval_step import EvalOutput
 from trainer.engine.input.task_input import TaskInput
 from trainer.model.network import Network
-from trainer.model.trace_facts import trace_forward
+from trainer.model.trace_facts import NOT_TRACED, trace_forward
 
 EvalStep = Callable[[Batch], EvalOutput]
 
@@ -31,23 +31,12 @@ def choose_batching(
         return Batching(feed.plan)
     plan = feed.plan_for_equal_bits() if network.is_bitwise else feed.plan
     in_virtual_batches = dataclasses.replace(plan, batch_size=size)
-    if _has_mixing_op(feed, network, strategy):
+    facts = network.inference_facts
+    if facts is NOT_TRACED:
+        facts = trace_forward(feed.task, network, feed.spec, strategy, training=False).facts
+    if facts.looks_across_examples:  # As pix2pix does, whose BatchNorm always uses the batch.
         return Batching(in_virtual_batches, feed.count_examples() % size or None)
-    # Some models, such as pix2pix, use the batch's statistics in inference too. Those of the last
-    # batch then count its padding, which is the same on any hardware.
-    if network.is_bitwise or network.training_facts.has_batch_norm:
-        return Batching(in_virtual_batches)
-    return Batching(feed.plan)
-
-
-def _has_mixing_op(feed: TaskInput, network: Network, strategy: tf.distribute.Strategy) -> bool:
-    if network.training_facts.mixing_op or network.inference_facts.mixing_op:
-        return True
-    if not network.adapter:
-        return False
-    # An adapter evaluates with a step of its own.
-    trace = trace_forward(feed.task, network, feed.spec, strategy, training=False)
-    return bool(trace.facts.mixing_op)
+    return Batching(in_virtual_batches if network.is_bitwise else plan)
 
 
 def with_short_batch(step: EvalStep, short_size: int | None) -> EvalStep:

@@ -100,7 +100,7 @@ class StepParts:
         size = batch.tags.shape[0]
         if network.adapter:
             # BatchNorm can learn nothing from a single example, and must use its statistics.
-            training = not network.looks_across_examples
+            training = not network.training_facts.looks_across_examples
             with network.seeding(batch, training, self.method.global_batch_size):
                 stepped = network.run_adapter_step(batch, training)
                 return (), scores.score_batch(task, batch, stepped).terms

@@ -43,7 +43,7 @@ def about_virtual_batches(planner: MicrobatchPlanner, option: MicrobatchOption) 
     size = settings.virtual_batch_size
     layout = option.layout
     is_divided = option.microbatch_size < settings.global_batch_size
-    if size is None and is_divided and network.looks_across_examples:
+    if size is None and is_divided and network.training_facts.looks_across_examples:
         yield (
             "This run began without virtual batches, so the model sees one microbatch at a time, "
             "and results depend on the replicas and the microbatch size. A new run's would not."
