@@ -10,10 +10,13 @@ from typing import Any
 
 from data_io.base import extras, json_values
 from data_io.base.errors import UserError
+from data_io.storage import files
 from trainer.engine.hooks.events import END, EVALUATION, FAILURE, KINDS, LOOP, SAVE, START, Event
 from trainer.store.metrics import LogLine, read_lines
+from trainer.store.record import RECORD
 
 _RUN_ID_TAG = "lockstep.run_id"
+_FOLDER_TAG = "lockstep.model_dir"
 _FAILURE_TAG = "lockstep.failure"
 _CONFIG_TAG = "lockstep.config_digest"
 _CHANGED_AT_TAG = "lockstep.config_changed_at"
@@ -80,12 +83,14 @@ class _TrackedRun:
             experiment.experiment_id if experiment else client.create_experiment(options.experiment)
         )
         found = client.search_runs([experiment_id], f"tags.`{_RUN_ID_TAG}` = '{start.run_id}'")
-        name = options.run_name or os.path.basename(start.model_dir)
-        tags = {_RUN_ID_TAG: start.run_id}
-        run = found[0] if found else client.create_run(experiment_id, tags=tags, run_name=name)
+        run = _run_to_continue(found, start) or client.create_run(
+            experiment_id,
+            tags={_RUN_ID_TAG: start.run_id, _FOLDER_TAG: start.model_dir},
+            run_name=options.run_name or os.path.basename(start.model_dir),
+        )
         self._id = run.info.run_id
         client.update_run(self._id, status="RUNNING")
-        self.set_tag("lockstep.model_dir", start.model_dir)
+        self.set_tag(_FOLDER_TAG, start.model_dir)
 
         if _FAILURE_TAG in run.data.tags:
             client.delete_tag(self._id, _FAILURE_TAG)
@@ -138,6 +143,17 @@ class _TrackedRun:
         self._client.log_batch(self._id, params=parameters, tags=tag_list, synchronous=True)
         self.set_tag(_CONFIG_TAG, digest)
         return changed_at
+
+
+def _run_to_continue(runs: Iterable[Any], start: Event) -> Any | None:
+    """A folder that has moved keeps its MLflow run. A copy has the same id, but gets its own."""
+    by_folder = {run.data.tags[_FOLDER_TAG]: run for run in runs}
+    if start.model_dir in by_folder:
+        return by_folder[start.model_dir]
+    for folder, run in by_folder.items():
+        if not files.exists(os.path.join(folder, RECORD)):
+            return run
+    return None
 
 
 def _valid_name(name: str) -> str:

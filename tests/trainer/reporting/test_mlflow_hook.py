@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shutil
 import signal
 
 import pytest
@@ -101,3 +102,19 @@ def test_a_failure_a_change_and_a_branch_all_show(tmp_path, store):
     tracked(tmp_path / "branch", store, task=Failing, settings=skipping)
     _, (branch, _) = runs_in(store)
     assert len(client.get_metric_history(branch.info.run_id, "train/loss")) == 6
+
+
+@pytest.mark.long
+def test_a_moved_folder_keeps_its_run_and_a_copy_gets_another(tmp_path, store):
+    tracked(tmp_path / "first", store)
+    (tmp_path / "first").rename(tmp_path / "moved")
+    shutil.copytree(tmp_path / "moved", tmp_path / "copy")
+    for name, steps in (("moved", 14), ("copy", 16), ("moved", 18)):
+        tracked(tmp_path / name, store, settings=dataclasses.replace(SETTINGS, train_steps=steps))
+
+    client, runs = runs_in(store)
+    assert [run.info.run_name for run in runs] == ["copy", "first"]
+    for run, name in zip(runs, ("copy", "moved"), strict=True):
+        history = client.get_metric_history(run.info.run_id, "train/loss")
+        expected = [(line["step"], line["loss"]) for line in samples.logged(tmp_path / name)]
+        assert sorted((metric.step, metric.value) for metric in history) == expected
