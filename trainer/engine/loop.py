@@ -28,7 +28,7 @@ from trainer.engine.performance.profiling import Profiler
 from trainer.engine.run_log import LoopSeconds, RunLog
 from trainer.engine.runners import Evaluator, Trainer
 from trainer.engine.saving import Saver, Snapshot
-from trainer.engine.spikes.divergence import Divergence, DivergenceDetector
+from trainer.engine.spikes.divergence import Divergence, DivergenceDetector, count_skips_in_a_row
 from trainer.engine.step_table import LoopSummary
 from trainer.errors import Diverged, Stopped
 from trainer.monitor import Monitor
@@ -87,7 +87,7 @@ class Loop:
                 # A resumed run may first owe the evaluation of the step that it was saved at.
                 if not self.progress.needs_evaluation:
                     trained = self._take_trained_ahead() or self._train()
-                    if divergence := self.divergence_detector.find(trained.summary):
+                    if divergence := self.divergence_detector.find(trained.summary, self.progress):
                         raise self.saver.diverged(divergence)
                     self._log(trained)
 
@@ -153,7 +153,10 @@ class Loop:
         step_count = trained.last_step - self.progress.step
         scheduled_pause = self.schedule.next_scheduled_pause(self.progress.step)
         progress = dataclasses.replace(
-            self.progress, step=trained.last_step, stopped_at_length=None
+            self.progress,
+            step=trained.last_step,
+            skips_in_a_row=count_skips_in_a_row(trained.summary, self.progress)[trained.last_step],
+            stopped_at_length=None,
         )
         needs_evaluation = self.evaluator is not None and self.schedule.is_evaluation_due(progress)
         self.progress = dataclasses.replace(progress, needs_evaluation=needs_evaluation)

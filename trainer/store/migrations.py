@@ -54,7 +54,7 @@ def migrate_run_record(record: Stored, version: int) -> None:
 
 def migrate_progress(progress: Stored, version: int) -> None:
     """Brings a checkpoint's `progress` tensor up to date."""
-    # Version 5 has the same progress as version 4.
+    # Version 5 has the same progress as version 4, and version 6 only adds a field.
     _migrate(progress, version, [_progress_from_1, _progress_from_2, _progress_from_3])
 
 

@@ -10,7 +10,7 @@ from data_io.storage import versioned
 from trainer.monitor import Rank
 from trainer.store import migrations
 
-CHECKPOINT_VERSION = 5
+CHECKPOINT_VERSION = 6
 HOOK_STATE_BYTES = 60_000  # The most that all hooks' states may take.
 MAX_KEPT_FOR_GOOD = 10_000  # The progress lists them, and must stay small.
 
@@ -20,6 +20,7 @@ class Progress:
     """How far a run has come. Its input goes on at position `step` times the global batch size."""
 
     step: int = 0
+    skips_in_a_row: int = 0  # How many of the last steps, up to this one, were skipped.
 
     best_step: int | None = None
     best_rank: Rank | None = None

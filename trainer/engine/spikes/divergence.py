@@ -15,11 +15,13 @@ from trainer.engine.state import TrainState
 from trainer.engine.step_table import LoopSummary, StepRow
 from trainer.engine.summation import MAX_BITWISE_GRADIENT
 from trainer.metric_values import prefix_reserved_names
+from trainer.store.progress import Progress
 
 _MAX_SKIPS_IN_A_ROW = 100
 _EXAMPLES_NAMED = 8
 _USUAL_FIX = "Lower LEARNING_RATE, or set Optimization.clip_norm."
 _FIX_FOR_SOME_EXAMPLES = "If the data is at fault, correct it, or set Settings.skip_steps_over."
+_FIX_FOR_SKIPS = "Raise Settings.skip_steps_over, or lower LEARNING_RATE."
 
 
 class Divergence(NamedTuple):
@@ -30,18 +32,17 @@ class Divergence(NamedTuple):
     fix: str = _USUAL_FIX
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class DivergenceDetector:
-    """Looks at each loop of one start, in turn."""
+    """Judges the steps of a loop."""
 
     state: TrainState
     global_batch_size: int
     total_steps: int
     # From positions in the run's order to the names of their examples. None if those are unknown.
     names_at: Callable[[np.ndarray], Sequence[str]] | None
-    _skips_in_a_row: int = 0
 
-    def find(self, summary: LoopSummary) -> Divergence | None:
+    def find(self, summary: LoopSummary, before: Progress) -> Divergence | None:
         """Returns the loop's first fault. A step that was skipped has done no harm."""
         steps = summary.steps
         is_finite = np.isfinite(summary.losses) & np.isfinite(summary.gradient_norms)
@@ -52,20 +53,16 @@ class DivergenceDetector:
                 return self._nonfinite_gradient(row.step)
             return self._nonfinite_loss(row)
 
-        for step, is_skipped in zip(steps.step.tolist(), steps.is_skipped.tolist(), strict=True):
-            self._skips_in_a_row = self._skips_in_a_row + 1 if is_skipped else 0
-            if self._skips_in_a_row >= min(_MAX_SKIPS_IN_A_ROW, self.total_steps):
-                return self._only_skips(step)
+        for step, count in count_skips_in_a_row(summary, before).items():
+            if count >= min(_MAX_SKIPS_IN_A_ROW, self.total_steps):
+                cause = f"The {count} updates up to step {step} were all skipped"
+                return Divergence(cause, step, _FIX_FOR_SKIPS)
 
         step = int(steps.step[-1])
         if self.state.loss_scale.skips_every_update(step, step == self.total_steps):
             cause = f"The gradients are not finite at step {step}, so float16 skips every update"
             return Divergence(cause, step)
         return None
-
-    def _only_skips(self, step: int) -> Divergence:
-        cause = f"The {self._skips_in_a_row} updates up to step {step} were all skipped"
-        return Divergence(cause, step, "Raise Settings.skip_steps_over, or lower LEARNING_RATE.")
 
     def _nonfinite_gradient(self, step: int) -> Divergence:
         cause = f"The gradient is not finite at step {step}"
@@ -105,3 +102,15 @@ class DivergenceDetector:
             return "the model's own losses"
         noun = "term" if len(names) == 1 else "terms"
         return f"the {noun} {abridged([repr(name) for name in names])}"
+
+
+def count_skips_in_a_row(summary: LoopSummary, before: Progress) -> dict[int, int]:
+    """For each step of the loop, how many steps up to it were skipped with no update between."""
+    steps = summary.steps
+    counts = {}
+    count = before.skips_in_a_row
+    for step, is_skipped in zip(steps.step.tolist(), steps.is_skipped.tolist(), strict=True):
+        if step > before.step:  # A branch's first loop also lists steps from before its start.
+            count = count + 1 if is_skipped else 0
+            counts[step] = count
+    return counts

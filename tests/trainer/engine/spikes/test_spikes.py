@@ -123,6 +123,19 @@ def test_the_means_leave_skipped_steps_out_and_only_skipping_is_a_failure(tmp_pa
         )
 
 
+def test_steps_that_were_skipped_before_a_restart_still_count(tmp_path):
+    def fail(event):
+        if event.kind == "loop" and event.step == 8:
+            raise ZeroDivisionError
+
+    settings = dataclasses.replace(SETTINGS, skip_steps_over=0)
+    with pytest.raises(ZeroDivisionError):
+        trainer.train(Passing(), line_data(96), tmp_path, settings, hooks=[fail])
+    assert Checkpoints(str(tmp_path)).steps() == [8]
+    with pytest.raises(Diverged, match="The 12 updates up to step 12 were all skipped"):
+        trainer.train(Passing(), line_data(96), tmp_path, settings)
+
+
 def with_a_slow_worker(index, folder, data):
     class Slow(Regress):
         def losses(self, targets, outputs):
