@@ -48,6 +48,7 @@ LAYERS = {
         "packing tabular",
         "formats",
         "pipeline splitting",
+        "host_requests",
         "sources",
         "delimited images input_batches order permutation user_datasets virtual_batches",
         "storage",

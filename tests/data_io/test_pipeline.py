@@ -5,7 +5,7 @@ import psutil
 import pytest
 import tensorflow as tf
 
-from data_io import pipeline
+from data_io import host_requests, pipeline
 from data_io.order import Order
 from data_io.sources.arrays.source import ArraySource
 from data_io.sources.options import InputOptions
@@ -47,7 +47,7 @@ def test_the_hosts_slices_join_into_the_same_global_batches(hosts):
     @tf.function
     def first_requests(host):
         context = type("Context", (), {"num_input_pipelines": hosts, "input_pipeline_id": host})
-        requests = pipeline.training_requests(context, order, start, 50)
+        requests = host_requests.training_requests(context, order, start, 50)
         return requests.rebatch(count // hosts).take(1).get_single_element()
 
     shares = [first_requests(tf.constant(host, tf.int64)) for host in range(hosts)]
@@ -61,7 +61,7 @@ def test_a_host_reads_its_own_records_and_little_else(records, hosts):
     order, count = Order(SIZE, 1, 768, 3), SIZE // hosts
     plan = pipeline.Plan(records, 1, True, 0, 0, order, UNCACHED)
     context = tf.distribute.InputContext(hosts, hosts - 1, hosts)
-    requests = pipeline.training_requests(context, order, 0, 50).take(3)  # One epoch.
+    requests = host_requests.training_requests(context, order, 0, 50).take(3)  # One epoch.
     dataset = records.read(requests, plan.options).rebatch(SIZE)
     before = psutil.Process().io_counters().read_chars
     positions, examples = dataset.get_single_element()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from data_io import pipeline
+from data_io import host_requests
 from data_io.order import Order
 from data_io.sources.options import InputOptions
 from data_io.sources.tfrecord.schemas import RecordFields
@@ -43,7 +43,7 @@ def test_a_host_fetches_only_its_share(bucket):
     source = opened(bucket)
     order, uncached = Order(800, 0, lanes=8, run_length=10), InputOptions(cache_bytes=0)
     host = tf.distribute.InputContext(4, 1, 4)
-    requests = pipeline.training_requests(host, order, 0, request_size=1).take(10)
+    requests = host_requests.training_requests(host, order, 0, request_size=1).take(10)
     bucket.reset()
     assert sum(len(tags) for tags, _ in source.read(requests, uncached)) == 200
     assert bucket.traffic()["bytes read"] == pytest.approx(size / 4, rel=0.01)

@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import strategies
 
-from data_io import pipeline
+from data_io import host_requests
 from data_io.base.errors import StorageError
 from data_io.order import Order
 from data_io.sources.options import InputOptions
@@ -165,7 +165,9 @@ def test_reads_that_pass_over_gaps_give_the_examples_asked_for(numbered, block, 
 
 def test_long_runs_are_requested_in_pieces_without_changing_the_stream():
     order, host = Order(1000, 0, lanes=8, run_length=60), tf.distribute.InputContext(2, 1, 2)
-    requests = list(pipeline.training_requests(host, order, 37, 1, max_request_size=30).take(40))
+    requests = list(
+        host_requests.training_requests(host, order, 37, 1, max_request_size=30).take(40)
+    )
     positions, indexes = (np.concatenate(column) for column in zip(*requests, strict=True))
     assert max(len(piece) for piece, _ in requests) == 28
     assert positions.tolist() == list(range(37, positions[-1] + 1, 2))
