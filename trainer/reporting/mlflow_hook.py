@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from data_io.base import extras, json_values
-from data_io.base.errors import UserError
-from data_io.storage import files
+from data_io.base.errors import StorageError, UserError
+from data_io.storage import ownership
 from trainer.engine.hooks.events import END, EVALUATION, FAILURE, KINDS, LOOP, SAVE, START, Event
 from trainer.store.metrics import LogLine, read_lines
-from trainer.store.record import RECORD
+from trainer.store.record import RunRecord
 
 _RUN_ID_TAG = "lockstep.run_id"
 _FOLDER_TAG = "lockstep.model_dir"
@@ -147,13 +147,21 @@ class _TrackedRun:
 
 def _run_to_continue(runs: Iterable[Any], start: Event) -> Any | None:
     """A folder that has moved keeps its MLflow run. A copy has the same id, but gets its own."""
-    by_folder = {run.data.tags[_FOLDER_TAG]: run for run in runs}
-    if start.model_dir in by_folder:
-        return by_folder[start.model_dir]
-    for folder, run in by_folder.items():
-        if not files.exists(os.path.join(folder, RECORD)):
+    without_folder = []
+    for run in runs:
+        folder = run.data.tags.get(_FOLDER_TAG, start.model_dir)
+        if ownership.resolved(folder) == ownership.resolved(start.model_dir):
             return run
-    return None
+        if not _holds_run(folder, start.run_id):
+            without_folder.append(run)
+    return without_folder[0] if len(without_folder) == 1 else None
+
+
+def _holds_run(folder: str, run_id: str) -> bool:
+    try:
+        return RunRecord.load(folder).id == run_id
+    except (UserError, StorageError):  # It is gone, or out of this machine's reach.
+        return False
 
 
 def _valid_name(name: str) -> str:

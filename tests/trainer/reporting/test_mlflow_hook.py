@@ -109,7 +109,9 @@ def test_a_moved_folder_keeps_its_run_and_a_copy_gets_another(tmp_path, store):
     tracked(tmp_path / "first", store)
     (tmp_path / "first").rename(tmp_path / "moved")
     shutil.copytree(tmp_path / "moved", tmp_path / "copy")
-    for name, steps in (("moved", 14), ("copy", 16), ("moved", 18)):
+    (tmp_path / "link").symlink_to("moved")
+    trainer.train(Regress(), DATA, tmp_path / "first", SETTINGS)  # Another run takes its place.
+    for name, steps in (("moved", 14), ("copy", 16), ("link", 18)):
         tracked(tmp_path / name, store, settings=dataclasses.replace(SETTINGS, train_steps=steps))
 
     client, runs = runs_in(store)
