@@ -99,7 +99,7 @@ def digest_of_weights(variables: Mapping[str, tf.Variable]) -> str:
 def _flops_per_example(
     built: BuiltModel, trace: Trace, trainable: Iterable[tf.Variable]
 ) -> float | None:
-    results = [trace.task_loss, *trace.model_losses]
+    results = list(trace.losses)
     if built.adapter:  # Its trace has the backward pass already.
         gradients = [gradient for gradient, _ in trace.outputs.gradients]
         results += tf.nest.flatten(gradients, expand_composites=True)

@@ -19,7 +19,7 @@ from trainer.model.model_info import ModelInfo, describe_model
 from trainer.model.objectives import AveragedVariable, ResolvedObjective, resolve_objectives
 from trainer.model.randomness.seeded_ops import RandomOp
 from trainer.model.scores import asks_for_features
-from trainer.model.trace_facts import NOT_TRACED, Trace, TraceFacts, trace_forward
+from trainer.model.trace_facts import Trace, TraceFacts, trace_forward
 
 
 class ModelLosses(NamedTuple):
@@ -147,9 +147,8 @@ def trace_network(
             "model return what the loss needs of them."
         )
     trace = _trace_training(task, built, spec, strategy)
-    inference_facts = NOT_TRACED
-    # Most models have neither random ops nor losses of their own, and are spared this trace.
-    if not built.adapter and (trace.facts.random_ops or trace.model_losses):
+    inference_facts = TraceFacts()
+    if not built.adapter:  # An adapter's evaluation step is traced only if it is needed.
         inference_facts = trace_forward(task, built, spec, strategy, training=False).facts
 
     accounted = _account_for_variables(built, trace)
@@ -209,8 +208,7 @@ def _trace_training(
         return trace_forward(task, built, spec, strategy, training=True)
     with recompute.recording_calls(built.model) as calls:
         trace = trace_forward(task, built, spec, strategy, training=True)
-    losses = [*trace.model_losses, trace.task_loss]
-    unsafe_blocks = recompute.unsafe_blocks(calls, losses, built.rules.seeds_every_random_op)
+    unsafe_blocks = recompute.unsafe_blocks(calls, trace.losses, built.rules.seeds_every_random_op)
     recompute.recompute_blocks(built.model, unsafe_blocks)
     return trace
 

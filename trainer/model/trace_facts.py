@@ -58,9 +58,6 @@ class TraceFacts:
         return self.has_batch_norm or bool(self.mixing_op)
 
 
-NOT_TRACED = TraceFacts()
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Trace:
     """A traced forward pass, with the first replica's symbolic tensors."""
@@ -71,13 +68,21 @@ class Trace:
     outputs: Any
     scores: Scores
     model_losses: list[tf.Tensor]
-    task_loss: tf.Tensor
+
+    @property
+    def losses(self) -> list[tf.Tensor]:
+        """The task's terms, and the model's own losses."""
+        return [*tf.nest.flatten(self.scores.terms), *self.model_losses]
 
 
 def trace_forward(
     task: Task, built: BuiltModel, spec: Batch, strategy: tf.distribute.Strategy, training: bool
 ) -> Trace:
-    """Traces the model, `losses` and `metrics` within `strategy.run`. It runs nothing."""
+    """Traces the model, `losses` and `metrics` within `strategy.run`. It runs nothing.
+
+    In inference it traces the model alone, since `spec` has the targets of training, and a task may
+    give evaluation others. An adapter's step is always traced whole.
+    """
     size = tracing.unusual_size([*tf.nest.flatten(spec), *built.created_variables])
     by_replica: list[dict[str, Any]] = []
 
@@ -90,8 +95,8 @@ def trace_forward(
         ):
             outputs = built.outputs_for_losses(batch, training)
             model_losses = [tf.convert_to_tensor(loss) for loss in built.model.losses]
-            scores = score_batch(task, batch, outputs)
-            task_loss = tf.add_n(tf.nest.flatten(scores.terms))
+            is_scored = training or built.adapter
+            scores = score_batch(task, batch, outputs) if is_scored else Scores({}, {})
 
         if by_replica:  # The first replica stands for all.
             return
@@ -119,7 +124,6 @@ def trace_forward(
                 "outputs": outputs,
                 "scores": scores,
                 "model_losses": model_losses,
-                "task_loss": task_loss,
             }
         )
 
@@ -182,7 +186,8 @@ def _results_to_follow(
         others = gradients or [dict(outputs.metrics), dict(outputs.metric_inputs)]
         return _Results([], tf.nest.flatten([scores.terms, others]))
     # A whole-batch loss gets the global batch, so only the model's own mixing matters.
-    rows = outputs if with_defaults(task, CustomLosses).whole_batch else scores
+    is_scored_by_example = scores.terms and not with_defaults(task, CustomLosses).whole_batch
+    rows = scores if is_scored_by_example else outputs
     loss_rows = [loss for loss in model_losses if loss.shape[:1] == [size]]
     batch_losses = [tf.reduce_sum(loss) for loss in model_losses if loss.shape[:1] != [size]]
     return _Results(tf.nest.flatten([rows, loss_rows]), batch_losses)

@@ -242,29 +242,72 @@ def test_a_loss_of_the_batch_is_evaluated_as_keras_does_on_any_replicas(tmp_path
     assert trainer.evaluate(task(), tmp_path, validation, hardware=two)["loss"] == expected
 
 
-def with_batch_statistics_in_inference():
-    inputs = tf_keras.Input((3,))
-    normalized = tf_keras.layers.BatchNormalization()(inputs, training=True)
-    return tf_keras.Model(inputs, tf_keras.layers.Dense(1)(normalized))
+def as_in_pix2pix(library):
+    class Normalized(library.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.norm = library.layers.BatchNormalization()
+
+        def call(self, rows):
+            return self.norm(rows, training=True)
+
+    model = library.Sequential([library.Input((3,)), Normalized(), library.layers.Dense(1)])
+    model.compile(library.optimizers.SGD(jobs.RATE), "mse")
+    return model
 
 
-class CentredInInference(tf_keras.layers.Layer):
+class CenteredInInference(tf_keras.layers.Layer):
     def call(self, rows, training=False):
         return rows if training else rows - tf.reduce_mean(rows, axis=0)
 
 
-def centred_in_inference():
-    layers = tf_keras.layers
-    return tf_keras.Sequential([tf_keras.Input((3,)), CentredInInference(), layers.Dense(1)])
+MIXING_IN_INFERENCE = {
+    "tf_keras": lambda: Regress(lambda: as_in_pix2pix(tf_keras)),
+    "Keras 3": lambda: Regress(lambda: as_in_pix2pix(keras)),
+    "a compiled model": lambda: tasks.from_keras(lambda: as_in_pix2pix(keras)),
+    "only in inference": lambda: small(CenteredInInference, lambda: tf_keras.layers.Dense(1)),
+}
 
 
-@pytest.mark.parametrize("build", [with_batch_statistics_in_inference, centred_in_inference])
-def test_a_model_that_mixes_examples_in_inference_is_scored_without_padding(tmp_path, build):
+@pytest.mark.parametrize("name", only_quick(MIXING_IN_INFERENCE, "tf_keras"))
+def test_a_model_that_mixes_examples_in_inference_is_scored_without_padding(tmp_path, name):
     rows = {name: values[:10] for name, values in samples.line_data(83).items()}
-    settings = dataclasses.replace(SETTINGS, train_steps=2)
-    outcome = trainer.train(Regress(build), DATA, tmp_path, settings, eval_data=rows)
+    settings = dataclasses.replace(SETTINGS, train_steps=2, optimization=trainer.Optimization())
+    task = MIXING_IN_INFERENCE[name]
+    outcome = trainer.train(task(), DATA, tmp_path, settings, eval_data=rows)
     predicted = np.concatenate([outcome.model(rows["x"][n : n + 4]) for n in (0, 4, 8)])
-    expected = np.mean((predicted.ravel() - rows["y"].ravel()) ** 2)
+    expected = pytest.approx(np.mean((predicted.ravel() - rows["y"]) ** 2), rel=1e-5)
+    assert outcome.metrics["loss"] == expected
+    two = trainer.Hardware(cpu_replicas=2)
+    assert trainer.evaluate(task(), tmp_path, rows, hardware=two)["loss"] == expected
+
+
+def test_evaluation_may_have_other_targets_and_outputs_than_training(tmp_path):
+    class WithAuxiliaryOutput(tf_keras.layers.Layer):
+        def call(self, rows, training=False):
+            return {"main": rows[:, 0], **({"auxiliary": rows[:, 1]} if training else {})}
+
+    class DeepSupervision(Regress):
+        def preprocess(self, example, seed):
+            names = ["main"] if seed is None else ["main", "auxiliary"]
+            return example["x"], dict.fromkeys(names, example["y"])
+
+        def losses(self, targets, outputs):
+            return {"squared": sum(tf.square(outputs[name] - targets[name]) for name in targets)}
+
+    layers = tf_keras.layers
+
+    class Model(tf_keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.body = [layers.Dropout(0.1), layers.Dense(2), WithAuxiliaryOutput()]
+
+        def call(self, rows):
+            return functools.reduce(lambda values, layer: layer(values), self.body, rows)
+
+    settings = dataclasses.replace(SETTINGS, train_steps=2)
+    outcome = trainer.train(DeepSupervision(Model), DATA, tmp_path, settings, eval_data=DATA)
+    expected = np.mean((outcome.model(DATA["x"])["main"] - DATA["y"]) ** 2)
     assert outcome.metrics["loss"] == pytest.approx(expected, rel=1e-5)
 
 
