@@ -22,8 +22,8 @@ RECIPES = {
 }
 EXPERIMENTS = ["resnet_imagenet", "retinanet_resnetfpn_coco"]
 MIXING = {f"ImageClassification.{name}": 1.0 for name in ("mixup", "cutmix", "rand_augment")}
-# One of its ReLUs gets an input within rounding of zero. Noise of 1e-7 in the first weights then
-# moves even a plain loop by 1e-3, so only bitwise runs can be compared with ReLU.
+# In the ResNet-50 recipe, noise of 1e-7 in the first weights flips a ReLU, and so moves even a
+# plain loop by 1e-3. Only its bitwise runs can be compared with ReLU.
 SMOOTH = {"resnet.activation": "swish"}
 WITHOUT_DOWNLOADS = {name: {"PRETRAINED": None} for name in RECIPES if name.startswith("finetune")}
 JOBS = {

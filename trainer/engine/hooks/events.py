@@ -220,6 +220,6 @@ def declared_kinds(hook: Hook) -> list[Any]:
 def listens_to(hook: Hook, kind: str) -> bool:
     """Whether a hook may act on this kind of event. It can say so by an attribute `kind`."""
     wanted = declared_kinds(hook)
-    if all(each in KINDS for each in wanted):
+    if not wanted or any(each in KINDS for each in wanted):
         return kind in wanted
     return kind not in (START, FAILURE)  # These have no figures, which most hooks expect.

@@ -105,7 +105,7 @@ class DivergenceDetector:
 
 
 def count_skips_in_a_row(summary: LoopSummary, before: Progress) -> dict[int, int]:
-    """For each step of the loop, how many steps up to it were skipped with no update between."""
+    """For each step of the loop, how many consecutive steps up to it have skipped an update."""
     steps = summary.steps
     counts = {}
     count = before.skips_in_a_row
