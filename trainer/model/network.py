@@ -148,7 +148,7 @@ def trace_network(
         )
     trace = _trace_training(task, built, spec, strategy)
     inference_facts = TraceFacts()
-    if not built.adapter:  # An adapter's evaluation step is traced only if it is needed.
+    if not built.adapter:  # See `evaluation_facts`.
         inference_facts = trace_forward(task, built, spec, strategy, training=False).facts
 
     accounted = _account_for_variables(built, trace)
@@ -198,6 +198,15 @@ def trace_network(
             built, spec, trace, trainable.values(), accounted.untracked_names, rebuilt
         ),
     )
+
+
+def evaluation_facts(
+    task: Task, network: Network, spec: Batch, strategy: tf.distribute.Strategy
+) -> TraceFacts:
+    """Returns `inference_facts`. An adapter has none, and its evaluation step is traced instead."""
+    if network.adapter:
+        return trace_forward(task, network, spec, strategy, training=False).facts
+    return network.inference_facts
 
 
 def _trace_training(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from data_io.base.console import say
 from data_io.pipeline import Batch
 from trainer.cluster import replicas
 from trainer.engine import steps
@@ -15,6 +16,7 @@ from trainer.engine.input.feeding import on_one_host
 from trainer.engine.microbatches import Microbatches
 from trainer.jobs.setup.assembly import Assembly
 from trainer.model import scores
+from trainer.model.network import evaluation_facts
 from trainer.model.randomness import seeded_ops
 from trainer.model.scores import Score, WeightedSum
 
@@ -79,20 +81,36 @@ class StepParts:
     def example_losses(self) -> dict[str, np.ndarray]:
         """Returns each term with a value for each row of `batch`, whose mean is the step's term."""
         network = self.assembly.network
-        if network.adapter:  # Its step gives one loss for a whole batch.
-            size = self.batch.tags.shape[0]
-            pieces = [replicas.nth_piece(self.batch, n, size) for n in range(size)]
-        else:
-            pieces = self.microbatches
+        pieces = self._rows_to_run_together()
         forward = tf.function(self.forward, autograph=False)
         results = []
         for piece in pieces:
             with self.keeping_variables():
-                results.append(forward(piece))
-        rows, terms = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *results)
+                results.append(forward(_take_rows(self.batch, piece)))
+        joined = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *results)
+        rows, terms = _take_rows(joined, np.argsort(pieces.ravel()))
         if network.has_whole_batch_loss:
             terms = tf.function(self.score_whole_batch, autograph=False)(rows) | terms
         return {name: _per_example(term) for name, term in terms.items()}
+
+    def _rows_to_run_together(self) -> np.ndarray:
+        """Returns [pieces, rows]. An adapter's step gives one loss for all the rows of a piece."""
+        assembly = self.assembly
+        network = assembly.network
+        tags = self.batch.tags.numpy()
+        rows = np.arange(len(tags))
+        if not network.adapter:
+            return rows.reshape(len(self.microbatches), -1)
+        spec = assembly.training_input.spec
+        facts = evaluation_facts(assembly.task, network, spec, assembly.state.strategy)
+        if not facts.has_batch_norm:
+            return rows[:, None]
+        say(
+            "The model's BatchNorm uses the batch's statistics even in inference, so no example "
+            "can be run alone. Each is shown with the loss of its virtual batch."
+        )
+        count = len(tags) // (network.virtual_batch_size or assembly.microbatch_size)
+        return np.argsort(tags % count, kind="stable").reshape(count, -1)
 
     def forward(self, batch: Batch) -> tuple[Any, dict[str, Score]]:
         """Returns the outputs that a whole-batch loss needs, and all other terms of the loss."""
@@ -122,14 +140,12 @@ class StepParts:
         """As in training, the loss gets the examples in the order of their tags."""
         network = self.assembly.network
         order = tf.argsort(self.batch.tags, stable=True)
-        batch, rows = tf.nest.map_structure(
-            lambda x: tf.gather(x, order), (self.batch, output_rows)
-        )
+        batch, rows = _take_rows((self.batch, output_rows), order)
         with network.seeding(batch, True, self.method.global_batch_size, seeded_ops.WHOLE_BATCH):
             terms = scores.score_batch(
                 self.assembly.task, batch, network.outputs_from_rows(rows)
             ).terms
-        return tf.nest.map_structure(lambda values: tf.gather(values, tf.argsort(order)), terms)
+        return _take_rows(terms, tf.argsort(order))
 
     @contextlib.contextmanager
     def keeping_variables(self) -> Iterator[None]:
@@ -139,6 +155,10 @@ class StepParts:
         yield
         for variable, value in before:
             variable.assign(value)
+
+
+def _take_rows(structure: Any, rows: np.ndarray | tf.Tensor) -> Any:
+    return tf.nest.map_structure(lambda values: tf.gather(values, rows), structure)
 
 
 def _per_example(term: Score) -> np.ndarray:

@@ -99,6 +99,20 @@ def compiled():
     return model
 
 
+def compiled_with_batch_statistics():
+    class Normalized(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.norm = keras.layers.BatchNormalization()
+
+        def call(self, rows):
+            return self.norm(rows, training=True)
+
+    model = keras.Sequential([keras.Input([3]), Normalized(), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.05), "mse")
+    return model
+
+
 KINDS = {
     "random and normalized": lambda: Regress(noisy),
     "whole batch": Contrast,
@@ -106,6 +120,7 @@ KINDS = {
         lambda: sequential(tf_keras.layers.Dense(2), tf_keras.layers.Dense(1))
     ),
     "compiled": lambda: tasks.from_keras(compiled),
+    "compiled, with batch statistics": lambda: tasks.from_keras(compiled_with_batch_statistics),
 }
 
 
@@ -113,7 +128,7 @@ KINDS = {
 def test_a_step_from_other_hardware_has_its_logged_loss_and_norm(tmp_path, kind):
     data = line_data(96)
     settings = dataclasses.replace(EACH_STEP, virtual_batch_size=4)
-    if kind == "compiled":
+    if kind.startswith("compiled"):
         settings = dataclasses.replace(settings, optimization=trainer.Optimization())
     elif kind == "random and normalized":
         with_group = dataclasses.replace(SGD, groups=[trainer.Group("dense_1", frozen=True)])
