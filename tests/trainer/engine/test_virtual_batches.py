@@ -270,7 +270,9 @@ MIXING_IN_INFERENCE = {
 
 
 @pytest.mark.parametrize("name", only_quick(MIXING_IN_INFERENCE, "tf_keras"))
-def test_a_model_that_mixes_examples_in_inference_is_scored_without_padding(tmp_path, name):
+def test_a_model_that_mixes_examples_in_inference_is_scored_and_served_in_virtual_batches(
+    tmp_path, name
+):
     rows = {name: values[:10] for name, values in samples.line_data(83).items()}
     settings = dataclasses.replace(SETTINGS, train_steps=2, optimization=trainer.Optimization())
     task = MIXING_IN_INFERENCE[name]
@@ -280,6 +282,14 @@ def test_a_model_that_mixes_examples_in_inference_is_scored_without_padding(tmp_
     assert outcome.metrics["loss"] == expected
     two = trainer.Hardware(cpu_replicas=2)
     assert trainer.evaluate(task(), tmp_path, rows, hardware=two)["loss"] == expected
+
+    trainer.export(task(), tmp_path, tmp_path / "export")
+    export = tf.saved_model.load(tmp_path / "export")
+    (served,) = export.predict({"x": rows["x"]}).values()
+    np.testing.assert_allclose(served, predicted, rtol=1e-5, atol=1e-6)
+    assert [spec.shape.as_list() for spec in export.signatures["serving_default"].outputs] == [
+        [None, 1]
+    ]
 
 
 def test_evaluation_may_have_other_targets_and_outputs_than_training(tmp_path):

@@ -24,7 +24,7 @@ from tasks.protocols import Exporting
 from trainer.internals import keras_layers, tf_tracing
 from trainer.jobs.evaluate.stored_model import origin_of_features
 from trainer.model import lookup_tables, tracing, variables
-from trainer.model.network import Network
+from trainer.model.network import Network, evaluation_facts
 from trainer.store import trust
 from trainer.store.outputs import exports, native_preprocessing
 from trainer.store.outputs.export_files import METADATA
@@ -32,6 +32,7 @@ from trainer.store.outputs.export_migrations import EXPORT_VERSION
 from trainer.store.record import Features, RunRecord
 
 _Tensors = Mapping[str, tf.Tensor]
+_Model = Callable[[Any], dict[str, tf.Tensor]]  # From a batch of features to its answers.
 
 
 class _Inputs(NamedTuple):
@@ -64,7 +65,8 @@ def write(
     exporting = with_defaults(task, Exporting)
     inputs = _choose_inputs(task, run, batch_spec)
     serving_names = _serving_names(inputs.specs)
-    module = _build_module(task, network, inputs, serving_names, metadata["classes"])
+    run_model = _model_as_evaluated(task, network, batch_spec)
+    module = _build_module(task, network, run_model, inputs, serving_names, metadata["classes"])
 
     metadata = {**metadata, "inputs": tracing.spec_to_json(inputs.specs)}
     if renamed := {field: name for field, name in serving_names.items() if name != field}:
@@ -86,9 +88,46 @@ def write(
         versioned.write_versioned(os.path.join(scratch, METADATA), EXPORT_VERSION, metadata)
 
 
+def _model_as_evaluated(task: Task, network: Network, batch_spec: Batch) -> _Model:
+    """A model that looks across examples gets virtual batches, as it did when it was scored."""
+
+    def run_model(features: Any) -> dict[str, tf.Tensor]:
+        return dict(task.postprocess(network(features, training=False)))
+
+    size = network.virtual_batch_size
+    strategy = tf.distribute.get_strategy()
+    if size and evaluation_facts(task, network, batch_spec, strategy).looks_across_examples:
+        return functools.partial(_in_batches, run_model, size)
+    return run_model
+
+
+def _in_batches(run_model: _Model, size: int, features: Any) -> dict[str, tf.Tensor]:
+    """Runs the model on each `size` consecutive rows. The last batch is short."""
+
+    @tf.function
+    def run_batch(index: tf.Tensor) -> dict[str, tf.Tensor]:
+        start = index * size
+        return run_model(tf.nest.map_structure(lambda rows: rows[start : start + size], features))
+
+    def append_batch(index: tf.Tensor, columns: Any) -> tuple[tf.Tensor, Any]:
+        answers = run_batch(index)
+        return index + 1, {name: columns[name].write(index, answers[name]) for name in columns}
+
+    row_count = tf.shape(tf.nest.flatten(features)[0])[0]
+    batch_count = tf.maximum(1, -(-row_count // size))
+    specs = run_batch.get_concrete_function(tf.constant(0)).structured_outputs
+    columns = {
+        name: tf.TensorArray(spec.dtype, batch_count, infer_shape=False, element_shape=spec.shape)
+        for name, spec in specs.items()
+    }
+    _, columns = tf.while_loop(lambda index, _: index < batch_count, append_batch, (0, columns))
+    return {name: column.concat() for name, column in columns.items()}
+
+
 def _build_module(
     task: Task,
     network: Network,
+    run_model: _Model,
     model_inputs: _Inputs,
     serving_names: Mapping[str, str],
     classes: list[str],
@@ -98,16 +137,13 @@ def _build_module(
         lambda features: network(features, training=False)
     )
 
-    def run_model(features: Any) -> dict[str, tf.Tensor]:
-        return dict(task.postprocess(network(features, training=False)))
-
     signature = {
         field: tf.TensorSpec(spec.shape, spec.dtype, serving_names[field])
         for field, spec in model_inputs.specs.items()
     }
     module = tf.Module()
     module.classes = tf.Variable(tf.constant(classes, tf.string), trainable=False)
-    answer: Callable[[Any], dict[str, tf.Tensor]] = run_model
+    answer = run_model
     if model_inputs.to_features_natively and not serve:
         answer = _add_native_preprocessing(
             module, model_inputs.to_features_natively, signature, answer
@@ -146,8 +182,8 @@ def _add_native_preprocessing(
     module: tf.Module,
     to_features: Callable[[_Tensors], Any],
     signature: Mapping[str, tf.TensorSpec],
-    answer: Callable[[Any], dict[str, tf.Tensor]],
-) -> Callable[[Any], dict[str, tf.Tensor]]:
+    answer: _Model,
+) -> _Model:
     """Returns what to call in place of `answer`, so that the model's graph is stored only once."""
     traced = tf.function(to_features).get_concrete_function(signature)
     if not native_preprocessing.attach(module, traced):
