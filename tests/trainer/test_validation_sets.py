@@ -39,6 +39,11 @@ def test_each_set_has_its_own_score_and_monitor_says_which_picks_the_best(tmp_pa
         assert f"&#9679; validation/{name}" in (tmp_path / "report.html").read_text()
     assert seen[-1]["loss"] == seen[-1]["far/loss"]
 
+    with pytest.raises(trainer.UserError, match=r"'near' .* in memory. Pass that one set"):
+        trainer.evaluate(Regress(), tmp_path, split="validation/near")
+    with pytest.raises(trainer.UserError, match="To score the data that you gave, give no split"):
+        trainer.evaluate(Regress(), tmp_path, near, split="validation/near")
+
 
 def test_the_command_takes_names_and_evaluates_each_set_again(
     arrays, tmp_path, lockstep, monkeypatch

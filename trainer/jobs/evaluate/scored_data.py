@@ -79,7 +79,12 @@ def find_examples(
         raise UserError(
             f"'{split}' is a validation set of {folder}. Pass --split={VALIDATION}/{split}."
         )
-    if split and split.startswith(f"{VALIDATION}/") and data is None:
+    if split and split.startswith(f"{VALIDATION}/"):
+        if data is not None:
+            raise UserError(
+                f"The split '{split}' names data of the run's own. To score the data that you "
+                "gave, give no split."
+            )
         data = path = _path_of_named_set(run, folder, validation_sets.name_of(split))
         split = None
     own_paths = (run.data, run.eval_data, *run.named_eval_data.values())
@@ -99,8 +104,13 @@ def find_examples(
 def _path_of_named_set(run: RunRecord, folder: str, name: str) -> str:
     if path := run.named_eval_data.get(name):
         return path
+    if name in run.named_eval_data:
+        raise UserError(
+            f"The validation set '{name}' of {folder} was given in memory. Pass that one set as "
+            "the data, and no split."
+        )
     fix = suggest(name, run.named_eval_data) if run.named_eval_data else "Pass --data."
-    raise UserError(f"{folder} has no path for a validation set '{name}'. {fix}")
+    raise UserError(f"{folder} has no validation set '{name}'. {fix}")
 
 
 def _find_examples(
