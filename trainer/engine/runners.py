@@ -184,8 +184,10 @@ class Trainer(orbit.StandardTrainer):
         for updater in self._state.updaters.values():
             rate = updater.rate_on_host(steps_done[-1])
             logged[updater.objective.qualify("learning_rate")] = rate
-        if self._state.skip_steps_over is not None:
-            logged["skipped_count"] = int(self.summary.steps.is_skipped.sum())
+        # A branch may have turned skipping off in the middle of this loop.
+        skipped_count = int(self.summary.steps.is_skipped.sum())
+        if skipped_count or self._state.skip_steps_over is not None:
+            logged["skipped_count"] = skipped_count
         if self._rows:
             logged["real_share"] = self._rows.real_share(steps_done)
         return logged

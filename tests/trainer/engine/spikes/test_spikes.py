@@ -136,6 +136,17 @@ def test_steps_that_were_skipped_before_a_restart_still_count(tmp_path):
         trainer.train(Passing(), line_data(96), tmp_path, settings)
 
 
+@pytest.mark.long
+def test_a_branch_that_turns_skipping_off_within_a_loop_lists_the_steps_before(tmp_path):
+    data, _ = with_bad_example(1e7)
+    trainer.train(
+        Passing(), data, tmp_path / "a", dataclasses.replace(SETTINGS, skip_steps_over=99)
+    )
+    trainer.branch(Passing(), tmp_path / "a", 7, tmp_path / "b", data=data)
+    trainer.train(Passing(), data, tmp_path / "b", SETTINGS)
+    assert samples.logged(tmp_path / "b")[1]["skipped_steps"] == [7]
+
+
 def with_a_slow_worker(index, folder, data):
     class Slow(Regress):
         def losses(self, targets, outputs):
