@@ -149,7 +149,11 @@ def trace_network(
     trace = _trace_training(task, built, spec, strategy)
     inference_facts = TraceFacts()
     if not built.adapter:  # See `evaluation_facts`.
-        inference_facts = trace_forward(task, built, spec, strategy, training=False).facts
+        # `spec` has training's targets, which may not fit what the model gives in inference. So
+        # the losses are traced only if their random ops must be known.
+        inference_facts = trace_forward(
+            task, built, spec, strategy, training=False, with_scores=trace.facts.has_random_scores
+        ).facts
 
     accounted = _account_for_variables(built, trace)
     trainable_names = accounted.trainable_names

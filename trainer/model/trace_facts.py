@@ -29,6 +29,7 @@ class TraceFacts:
     """What one trace, of training or of inference, showed. It holds no part of the graph."""
 
     random_ops: Sequence[RandomOp] = ()
+    has_random_scores: bool = False  # Whether any of those is in `losses` or `metrics`.
 
     # The model's own losses, from `add_loss` and regularizers.
     has_model_losses: bool = False
@@ -76,13 +77,14 @@ class Trace:
 
 
 def trace_forward(
-    task: Task, built: BuiltModel, spec: Batch, strategy: tf.distribute.Strategy, training: bool
+    task: Task,
+    built: BuiltModel,
+    spec: Batch,
+    strategy: tf.distribute.Strategy,
+    training: bool,
+    with_scores: bool = True,
 ) -> Trace:
-    """Traces the model, `losses` and `metrics` within `strategy.run`. It runs nothing.
-
-    In inference it traces the model alone, since `spec` has the targets of training, and a task may
-    give evaluation others. An adapter's step is always traced whole.
-    """
+    """Traces the model in `strategy.run`, and if `with_scores`, `losses` and `metrics` too."""
     size = tracing.unusual_size([*tf.nest.flatten(spec), *built.created_variables])
     by_replica: list[dict[str, Any]] = []
 
@@ -95,8 +97,8 @@ def trace_forward(
         ):
             outputs = built.outputs_for_losses(batch, training)
             model_losses = [tf.convert_to_tensor(loss) for loss in built.model.losses]
-            is_scored = training or built.adapter
-            scores = score_batch(task, batch, outputs) if is_scored else Scores({}, {})
+            model_random_op_count = len(seed_context.random_ops)
+            scores = score_batch(task, batch, outputs) if with_scores else Scores({}, {})
 
         if by_replica:  # The first replica stands for all.
             return
@@ -117,6 +119,7 @@ def trace_forward(
             {
                 "facts": TraceFacts(
                     random_ops=seed_context.random_ops,
+                    has_random_scores=len(seed_context.random_ops) > model_random_op_count,
                     has_batch_norm=bool(norm_calls),
                     mixing_op=mixing_op,
                     **facts,
