@@ -60,6 +60,7 @@ def test_an_example_resumes_bit_for_bit_with_its_own_settings(program, tmp_path,
     assert "AutoGraph" not in caplog.text
 
 
+@pytest.mark.long
 def test_the_manuals_unit_tests_pass(tmp_path, monkeypatch):
     page = (samples.ROOT / "docs/custom-loop.md").read_text().partition("## Testing a task")[2]
     task = re.search(

@@ -48,7 +48,7 @@ def save(store, step, keep):
     store.save(Progress(step, best_step=1), bundles.cut_into_pieces(values, {}), keep)
 
 
-@pytest.mark.parametrize("failures", samples.only_quick([1, 3, 10**6], 3, 10**6))
+@pytest.mark.parametrize("failures", samples.only_quick([1, 3, 10**6], 3))
 def test_a_save_and_its_pruning_lose_neither_the_best_nor_the_newest(bucket, failures):
     store = Checkpoints(f"{bucket.url}/run")
     for step in (1, 2, 3):

@@ -122,6 +122,7 @@ def test_an_epoch_fetches_the_data_once(url, proxy, tmp_path, order):
     assert size <= proxy.bytes_read < 1.01 * size
 
 
+@pytest.mark.long
 def test_a_save_and_its_pruning_lose_neither_the_best_nor_the_newest(url, proxy, tmp_path):
     store = Checkpoints(f"{url}/run")
     for step in (1, 2, 3):

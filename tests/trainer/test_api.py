@@ -80,6 +80,7 @@ def test_a_users_preprocess_may_branch_on_a_tensor(tmp_path):
     assert branched.metrics["loss"] == plain.metrics["loss"]
 
 
+@pytest.mark.long
 def test_keras_3_random_layers_resume_exactly(tmp_path):
     def model():
         return keras.Sequential(

@@ -60,7 +60,7 @@ OBJECTS = {
 }
 
 
-@pytest.mark.parametrize("name", samples.only_quick(OBJECTS, "keras AdamW", "garden LARS"))
+@pytest.mark.parametrize("name", samples.only_quick(OBJECTS, "keras AdamW"))
 def test_an_optimizer_object_on_two_replicas_equals_fit_and_resumes(name):
     library, make = OBJECTS[name]
     task, chosen = Regress(lambda: model_of(library)), settings(Optimization(make()))

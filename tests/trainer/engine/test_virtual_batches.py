@@ -105,7 +105,6 @@ QUICK = [
     ("Keras 3", 8, 2, 2),
     ("a compiled model", 16, 2, 1),
     ("noise around BatchNorm", 16, 2, 1),
-    ("a compiled RMSE", 4, 2, 2),
     ("a layer of one's own", 4, 2, 2),
 ]
 

@@ -81,6 +81,7 @@ def test_a_stopped_run_may_be_ended_where_it_is_and_is_then_scored(
     assert [x.total_steps for x in RunRecord.load(str(tmp_path)).history] == [12, 6]
 
 
+@pytest.mark.long
 def test_new_validation_data_leaves_one_best_and_keeps_the_old_checkpoint(
     arrays, tmp_path, lockstep
 ):

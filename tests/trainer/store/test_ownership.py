@@ -97,6 +97,7 @@ def test_training_in_a_folder_with_a_foreign_file_of_its_names_is_refused(
     assert f"{path} " in refused("train", **tiny_run("arrays.gin", arrays, tmp_path))
 
 
+@pytest.mark.long
 def test_a_run_lives_among_its_arrays_other_files_and_empty_ones(arrays, tmp_path, lockstep):
     data = shutil.copytree(arrays, tmp_path / "data")
     for name in ("run/notes.txt", "run/.partial-thoughts", "run/checkpoints/best.h5"):
@@ -194,6 +195,7 @@ def test_a_contact_sheet_replaces_an_earlier_one_and_no_photo(
         assert "Wrote" in lockstep("inspect", data=shapes, contact_sheet=tmp_path / "sheet.png").err
 
 
+@pytest.mark.long
 def test_a_report_is_never_replaced_by_a_poorer_one(shapes, tmp_path, lockstep, refused):
     data, page = shutil.copytree(shapes, tmp_path / "data"), tmp_path / "run/report.html"
     lockstep("train", **tiny_run("classify_small.gin", data, tmp_path / "run", TRAIN_STEPS=2))

@@ -218,6 +218,7 @@ def test_normalization_uses_the_statistics_that_were_restored(tmp_path, library)
 
 
 @pytest.mark.parametrize("is_in_task", [True, False], ids=["in the task", "in the model"])
+@pytest.mark.long
 def test_weights_from_another_run_come_with_its_vocabulary(tmp_path, is_in_task):
     class Words(Regress):
         def __init__(self, corpus):
