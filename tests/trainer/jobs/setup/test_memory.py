@@ -39,10 +39,12 @@ def test_auto_stays_in_its_budget_and_trains_as_that_size_would(shapes, tmp_path
             **samples.tiny_run("classify_small.gin", shapes, tmp_path / name, **large, **bindings),
         ).err
 
-    printed = run("auto", MICROBATCH_SIZE="auto", **{"Settings.memory_budget": 16_000_000})
+    # In a new process, eight examples take 13 MB and sixteen 27 MB. After other tests, the
+    # allocator reports more for the same step.
+    printed = run("auto", MICROBATCH_SIZE="auto", **{"Settings.memory_budget": 26_000_000})
     size, peak = map(int, re.search(r"chose (\d+), which peaks at (\d+) MB", printed).groups())
     assert 1 < size < 32
-    assert peak <= 16
+    assert peak <= 26
     assert printed.count("go through BatchNorm together") == 1
     run("fixed", MICROBATCH_SIZE=size)
     samples.assert_same_bits(tmp_path / "auto", tmp_path / "fixed")
