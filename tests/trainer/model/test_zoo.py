@@ -12,11 +12,9 @@ from trainer import Hardware, Optimization, Settings, testing
 
 SGD = Optimization("sgd", 0.02, "constant", 0, momentum=0.0)
 SIX_STEPS = Settings(6, global_batch_size=zoo.ROWS, optimization=SGD)
-# A model's randomness is checked briefly in one library, and fully in the other. The brief check
-# does not suit batch statistics, which differ between topologies.
+# A model's randomness is checked briefly in one library, and fully in the other.
 BRIEFLY_IN_KERAS_3 = {"transformer", "lstm", "vae", "penalties", "augmenting", "large_embedding"}
 SLOW = {"lstm", "mobilenet", "garden_residual", "vae", "large_embedding", "garden_transformer"}
-WITH_STATISTICS = {"mobilenet", "garden_residual"}
 
 
 def is_brief(name, library):
@@ -35,7 +33,7 @@ AGAINST_KERAS = [
 BRIEF = [
     case(name, library, is_quick=name not in SLOW)
     for name, library in zoo.CASES
-    if is_brief(name, library) and name not in WITH_STATISTICS
+    if is_brief(name, library)
 ]
 FULL = [
     case(name, library, is_quick=name == "plain_ops")
@@ -53,7 +51,8 @@ def assert_same_weights(first, second, what):
 def test_without_randomness_six_steps_equal_those_of_plain_keras(tmp_path, name, library):
     task, start = zoo.Zoo(name, library, 0.0), []
     task.initialize = lambda model: start.extend(model.get_weights())
-    outcome = trainer.train(task, zoo.DATA, tmp_path, SIX_STEPS, eval_data=zoo.DATA)
+    as_in_fit = dataclasses.replace(SIX_STEPS, virtual_batch_size=zoo.ROWS)
+    outcome = trainer.train(task, zoo.DATA, tmp_path, as_in_fit, eval_data=zoo.DATA)
     plain, pair = task.build_model(), (zoo.DATA[task.field], zoo.DATA["y"][:, None])
     plain.set_weights(start)
     plain.compile(library.optimizers.SGD(0.02), lambda y, out: 0.5 * tf.square(out - y))
@@ -79,22 +78,12 @@ def test_with_randomness_every_way_of_running_gives_the_same_weights(tmp_path, n
         arguments = zoo.Zoo(name, library, rate), zoo.DATA, tmp_path / folder, settings
         return trainer.train(*arguments, eval_data=zoo.DATA, hardware=Hardware(replicas))
 
-    if name in WITH_STATISTICS:  # Every pass must then see the same eight examples.
-        base = {"microbatch_size": 8}
-        first_half, second_half = base | {"recompute": True}, base
-    else:
-        base = {}
-        first_half, second_half = {"recompute": True, "replicas": 2}, {"microbatch_size": 2}
-    first = train("first", **base)
-    train("resumed", train_steps=3, **first_half)
+    first = train("first")
+    train("resumed", train_steps=3, recompute=True, replicas=2)
     # With this monitor, the last step is the best.
-    resumed = train("resumed", monitor="min:examples", **second_half)
+    resumed = train("resumed", monitor="min:examples", microbatch_size=2)
     assert_same_weights(first.model, resumed.model, "resumed")
     assert resumed.metrics["loss"] == pytest.approx(first.metrics["loss"], rel=1e-4)
-    if name in WITH_STATISTICS:  # On replicas, running statistics move once, and not twice.
-        replicated = train("replicas", replicas=2)
-        pairs = zip(first.model.trainable_weights, replicated.model.trainable_weights, strict=True)
-        assert all(np.allclose(a.numpy(), b.numpy(), atol=1e-5) for a, b in pairs)
 
     task = zoo.Zoo(name, library, 0.3)
     trainer.export(task, tmp_path / "first", tmp_path / "export")
@@ -105,4 +94,4 @@ def test_with_randomness_every_way_of_running_gives_the_same_weights(tmp_path, n
     squared = np.mean(task.losses(zoo.DATA["y"], answers)["squared"])
     assert squared == pytest.approx(scored["loss"] - scored.get("model_loss", 0), rel=1e-4)
     # And the randomness was really there.
-    assert abs(train("calm", rate=0.0, **base).metrics["loss"] - scored["loss"]) > 1e-5
+    assert abs(train("calm", rate=0.0).metrics["loss"] - scored["loss"]) > 1e-5
