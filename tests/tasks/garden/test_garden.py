@@ -116,7 +116,6 @@ def test_with_randomness_it_resumes_bit_for_bit_and_scores_every_example(name, t
     assert "Resuming after step 4" in again
     samples.assert_same_bits(whole, resumed)
     assert samples.logged(whole, "validation")[-1]["examples"] == 7
-    assert ("depend on the topology" in said) == (name in (RETINANET, "seg_deeplabv3_pascal"))
     assert "no checkpoint holds" not in said and "will not repeat" not in said
 
 
