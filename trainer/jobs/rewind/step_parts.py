@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from data_io.base.console import say
 from data_io.pipeline import Batch
 from trainer.cluster import replicas
 from trainer.engine import steps
@@ -16,7 +15,6 @@ from trainer.engine.input.feeding import on_one_host
 from trainer.engine.microbatches import Microbatches
 from trainer.jobs.setup.assembly import Assembly
 from trainer.model import scores
-from trainer.model.network import evaluation_facts
 from trainer.model.randomness import seeded_ops
 from trainer.model.scores import Score, WeightedSum
 
@@ -81,46 +79,30 @@ class StepParts:
     def example_losses(self) -> dict[str, np.ndarray]:
         """Returns each term with a value for each row of `batch`, whose mean is the step's term."""
         network = self.assembly.network
-        pieces = self._rows_to_run_together()
+        pieces = self.microbatches
+        norms_to_freeze = []
+        if network.adapter:  # Its step gives one loss for a whole batch.
+            size = self.batch.tags.shape[0]
+            pieces = [replicas.nth_piece(self.batch, n, size) for n in range(size)]
+            # A single example has no statistics. Frozen, BatchNorm uses its moving ones.
+            norms_to_freeze = [norm for norm in network.batch_norms() if norm.trainable]
         forward = tf.function(self.forward, autograph=False)
         results = []
         for piece in pieces:
-            with self.keeping_variables():
-                results.append(forward(_take_rows(self.batch, piece)))
-        joined = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *results)
-        rows, terms = _take_rows(joined, np.argsort(pieces.ravel()))
+            with self.keeping_variables(), _frozen(norms_to_freeze):
+                results.append(forward(piece))
+        rows, terms = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *results)
         if network.has_whole_batch_loss:
             terms = tf.function(self.score_whole_batch, autograph=False)(rows) | terms
         return {name: _per_example(term) for name, term in terms.items()}
-
-    def _rows_to_run_together(self) -> np.ndarray:
-        """Returns [pieces, rows]. An adapter's step gives one loss for all the rows of a piece."""
-        assembly = self.assembly
-        network = assembly.network
-        tags = self.batch.tags.numpy()
-        rows = np.arange(len(tags))
-        if not network.adapter:
-            return rows.reshape(len(self.microbatches), -1)
-        spec = assembly.training_input.spec
-        facts = evaluation_facts(assembly.task, network, spec, assembly.state.strategy)
-        if not facts.has_batch_norm:
-            return rows[:, None]
-        say(
-            "The model's BatchNorm uses the batch's statistics even in inference, so no example "
-            "can be run alone. Each is shown with the loss of its virtual batch."
-        )
-        count = len(tags) // (network.virtual_batch_size or assembly.microbatch_size)
-        return np.argsort(tags % count, kind="stable").reshape(count, -1)
 
     def forward(self, batch: Batch) -> tuple[Any, dict[str, Score]]:
         """Returns the outputs that a whole-batch loss needs, and all other terms of the loss."""
         task, network = self.assembly.task, self.assembly.network
         size = batch.tags.shape[0]
         if network.adapter:
-            # BatchNorm can learn nothing from a single example, and must use its statistics.
-            training = not network.training_facts.looks_across_examples
-            with network.seeding(batch, training, self.method.global_batch_size):
-                stepped = network.run_adapter_step(batch, training)
+            with network.seeding(batch, True, self.method.global_batch_size):
+                stepped = network.run_adapter_step(batch, training=True)
                 return (), scores.score_batch(task, batch, stepped).terms
 
         with self.method.training_on(batch):
@@ -140,12 +122,14 @@ class StepParts:
         """As in training, the loss gets the examples in the order of their tags."""
         network = self.assembly.network
         order = tf.argsort(self.batch.tags, stable=True)
-        batch, rows = _take_rows((self.batch, output_rows), order)
+        batch, rows = tf.nest.map_structure(
+            lambda x: tf.gather(x, order), (self.batch, output_rows)
+        )
         with network.seeding(batch, True, self.method.global_batch_size, seeded_ops.WHOLE_BATCH):
             terms = scores.score_batch(
                 self.assembly.task, batch, network.outputs_from_rows(rows)
             ).terms
-        return _take_rows(terms, tf.argsort(order))
+        return tf.nest.map_structure(lambda values: tf.gather(values, tf.argsort(order)), terms)
 
     @contextlib.contextmanager
     def keeping_variables(self) -> Iterator[None]:
@@ -157,8 +141,13 @@ class StepParts:
             variable.assign(value)
 
 
-def _take_rows(structure: Any, rows: np.ndarray | tf.Tensor) -> Any:
-    return tf.nest.map_structure(lambda values: tf.gather(values, rows), structure)
+@contextlib.contextmanager
+def _frozen(layers: Sequence[Any]) -> Iterator[None]:
+    for layer in layers:
+        layer.trainable = False
+    yield
+    for layer in layers:
+        layer.trainable = True
 
 
 def _per_example(term: Score) -> np.ndarray:

@@ -1,6 +1,7 @@
 """`replay` shows a step as the run had it."""
 
 import dataclasses
+import functools
 import json
 import sys
 
@@ -120,7 +121,6 @@ KINDS = {
         lambda: sequential(tf_keras.layers.Dense(2), tf_keras.layers.Dense(1))
     ),
     "compiled": lambda: tasks.from_keras(compiled),
-    "compiled, with batch statistics": lambda: tasks.from_keras(compiled_with_batch_statistics),
 }
 
 
@@ -128,7 +128,7 @@ KINDS = {
 def test_a_step_from_other_hardware_has_its_logged_loss_and_norm(tmp_path, kind):
     data = line_data(96)
     settings = dataclasses.replace(EACH_STEP, virtual_batch_size=4)
-    if kind.startswith("compiled"):
+    if kind == "compiled":
         settings = dataclasses.replace(settings, optimization=trainer.Optimization())
     elif kind == "random and normalized":
         with_group = dataclasses.replace(SGD, groups=[trainer.Group("dense_1", frozen=True)])
@@ -141,6 +141,20 @@ def test_a_step_from_other_hardware_has_its_logged_loss_and_norm(tmp_path, kind)
         line["loss"], 1e-4
     )
     assert result.gradient_norm == pytest.approx(line["max_gradient_norm"], rel=1e-4)
+
+
+@pytest.mark.long
+def test_a_compiled_models_examples_are_scored_with_the_moving_statistics(tmp_path):
+    data = line_data(96)
+    settings = dataclasses.replace(EACH_STEP, optimization=trainer.Optimization(), keep_every=4)
+    task = functools.partial(tasks.from_keras, compiled_with_batch_statistics)
+    trainer.train(task(), data, tmp_path, settings)
+    *norm_weights, kernel, bias = trainer.load(task(), tmp_path, checkpoint=4).get_weights()
+    scale, offset, mean, variance = norm_weights
+    normalized = (data["x"] - mean) / np.sqrt(variance + 1e-3) * scale + offset
+    losses = ((normalized @ kernel + bias)[:, 0] - data["y"]) ** 2
+    examples = trainer.replay(task(), tmp_path, 5, data=data).examples
+    assert [x.loss for x in examples] == pytest.approx([losses[x.index] for x in examples], 1e-4)
 
 
 def test_it_follows_changes_of_settings_and_the_rates_that_hooks_set(tmp_path):
