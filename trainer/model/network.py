@@ -148,7 +148,7 @@ def trace_network(
         )
     trace = _trace_training(task, built, spec, strategy)
     inference_facts = TraceFacts()
-    if not built.adapter:  # See `evaluation_facts`.
+    if not built.adapter:  # An adapter evaluates with a step of its own.
         # `spec` has training's targets, which may not fit what the model gives in inference. So
         # the losses are traced only if their random ops must be known.
         inference_facts = trace_forward(
@@ -202,15 +202,6 @@ def trace_network(
             built, spec, trace, trainable.values(), accounted.untracked_names, rebuilt
         ),
     )
-
-
-def evaluation_facts(
-    task: Task, network: Network, spec: Batch, strategy: tf.distribute.Strategy
-) -> TraceFacts:
-    """Returns `inference_facts`. An adapter has none, and its evaluation step is traced instead."""
-    if network.adapter:
-        return trace_forward(task, network, spec, strategy, training=False).facts
-    return network.inference_facts
 
 
 def _trace_training(

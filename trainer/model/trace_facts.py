@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from data_io.base.optional import with_defaults
 from data_io.pipeline import Batch, blank_batch
+from tasks.adapter import RecordedStep
 from tasks.base import Task
 from tasks.protocols import CustomLosses
 from trainer.internals import tf_tracing
@@ -84,7 +85,10 @@ def trace_forward(
     training: bool,
     with_scores: bool = True,
 ) -> Trace:
-    """Traces the model in `strategy.run`, and if `with_scores`, `losses` and `metrics` too."""
+    """Traces the model, `losses` and `metrics` within `strategy.run`. It runs nothing.
+
+    Without `with_scores` it traces the model alone, also for an adapter.
+    """
     size = tracing.unusual_size([*tf.nest.flatten(spec), *built.created_variables])
     by_replica: list[dict[str, Any]] = []
 
@@ -95,20 +99,23 @@ def trace_forward(
             batch_norm.virtual_batch_scope(size, layout=None) as norm_calls,
             tf_tracing.recording_weight_gradients() as weight_gradients,
         ):
-            outputs = built.outputs_for_losses(batch, training)
+            if with_scores:
+                outputs = built.outputs_for_losses(batch, training)
+            else:
+                outputs = built(batch.features, training)
             model_losses = [tf.convert_to_tensor(loss) for loss in built.model.losses]
             model_random_op_count = len(seed_context.random_ops)
             scores = score_batch(task, batch, outputs) if with_scores else Scores({}, {})
 
         if by_replica:  # The first replica stands for all.
             return
-        results = _results_to_follow(task, built, outputs, scores, model_losses, size)
+        results = _results_to_follow(task, outputs, scores, model_losses, size)
         mixing = _follow_examples(batch, norm_calls, weight_gradients)
         facts = _about_model_losses(batch, model_losses) | _about_assignments(built, mixing)
-        if built.adapter:
+        if isinstance(outputs, RecordedStep):
             is_sparse = (isinstance(each, tf.IndexedSlices) for each, _ in outputs.gradients)
             facts["has_sparse_gradients"] = any(is_sparse)
-        else:
+        elif with_scores:
             facts |= _about_outputs(batch, outputs)
         mixing_op = (
             mixing.mixing_op(results.per_example, allowed=Kind.PER_EXAMPLE)
@@ -177,13 +184,12 @@ class _Results(NamedTuple):
 
 def _results_to_follow(
     task: Task,
-    built: BuiltModel,
     outputs: Any,
     scores: Scores,
     model_losses: Sequence[tf.Tensor],
     size: int,
 ) -> _Results:
-    if built.adapter:
+    if isinstance(outputs, RecordedStep):
         gradients = [_values_of(gradient) for gradient, _ in outputs.gradients]
         # Training's metrics are only logged, and are not worth a slower step.
         others = gradients or [dict(outputs.metrics), dict(outputs.metric_inputs)]
@@ -193,7 +199,7 @@ def _results_to_follow(
     rows = scores if is_scored_by_example else outputs
     loss_rows = [loss for loss in model_losses if loss.shape[:1] == [size]]
     batch_losses = [tf.reduce_sum(loss) for loss in model_losses if loss.shape[:1] != [size]]
-    return _Results(tf.nest.flatten([rows, loss_rows]), batch_losses)
+    return _Results(list(filter(tf.is_tensor, tf.nest.flatten([rows, loss_rows]))), batch_losses)
 
 
 def _follow_examples(

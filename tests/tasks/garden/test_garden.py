@@ -188,6 +188,9 @@ def test_a_detector_takes_loose_boxes_and_its_export_finds_what_evaluation_did(
     overrides["task.model.detection_generator.pre_nms_score_threshold"] = 0.0
     lockstep("train", data=voc, **gardens.flags(RETINANET, run := tmp_path / "run", overrides))
     assert 0 <= samples.logged(run, "validation")[-1]["AP"] <= 1
+    replayed = json.loads(lockstep("replay", model_dir=run, step=1, json=True).out)
+    losses = [example["loss"] for example in replayed["examples"]]
+    assert min(losses) > 0 and len(set(losses)) == len(losses)
     lockstep("export", model_dir=run, output=tmp_path / "export")
     lockstep("predict", model=tmp_path / "export", input=voc, output=tmp_path / "answers.jsonl")
     row = json.loads((tmp_path / "answers.jsonl").read_text().splitlines()[0])

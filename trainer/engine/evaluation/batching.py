@@ -12,7 +12,8 @@ import tensorflow as tf
 from data_io.pipeline import PADDING, Batch, Plan
 from trainer.engine.evaluation.eval_step import EvalOutput
 from trainer.engine.input.task_input import TaskInput
-from trainer.model.network import Network, evaluation_facts
+from trainer.model.network import Network
+from trainer.model.trace_facts import trace_forward
 
 EvalStep = Callable[[Batch], EvalOutput]
 
@@ -30,16 +31,23 @@ def choose_batching(
         return Batching(feed.plan)
     plan = feed.plan_for_equal_bits() if network.is_bitwise else feed.plan
     in_virtual_batches = dataclasses.replace(plan, batch_size=size)
-    # Only training's trace has the task's losses, and only inference's shows pix2pix's BatchNorm.
-    if (
-        network.training_facts.mixing_op
-        or evaluation_facts(feed.task, network, feed.spec, strategy).looks_across_examples
-    ):
+    if _scores_depend_on_the_batch(feed, network, strategy):
         return Batching(in_virtual_batches, feed.count_examples() % size or None)
     # A trace cannot show every path that a model with BatchNorm may take on other shapes.
     if network.is_bitwise or network.training_facts.has_batch_norm:
         return Batching(in_virtual_batches)
     return Batching(feed.plan)
+
+
+def _scores_depend_on_the_batch(
+    feed: TaskInput, network: Network, strategy: tf.distribute.Strategy
+) -> bool:
+    if network.training_facts.mixing_op:  # It may be in the losses, which evaluation has too.
+        return True
+    facts = network.inference_facts
+    if network.adapter:
+        facts = trace_forward(feed.task, network, feed.spec, strategy, training=False).facts
+    return facts.looks_across_examples  # As in pix2pix, whose BatchNorm always uses the batch.
 
 
 def with_short_batch(step: EvalStep, short_size: int | None) -> EvalStep:

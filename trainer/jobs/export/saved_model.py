@@ -24,7 +24,8 @@ from tasks.protocols import Exporting
 from trainer.internals import keras_layers, tf_tracing
 from trainer.jobs.evaluate.stored_model import origin_of_features
 from trainer.model import lookup_tables, tracing, variables
-from trainer.model.network import Network, evaluation_facts
+from trainer.model.network import Network
+from trainer.model.trace_facts import trace_forward
 from trainer.store import trust
 from trainer.store.outputs import exports, native_preprocessing
 from trainer.store.outputs.export_files import METADATA
@@ -94,10 +95,15 @@ def _model_as_evaluated(task: Task, network: Network, batch_spec: Batch) -> _Mod
     def run_model(features: Any) -> dict[str, tf.Tensor]:
         return dict(task.postprocess(network(features, training=False)))
 
-    size = network.virtual_batch_size
-    strategy = tf.distribute.get_strategy()
-    if size and evaluation_facts(task, network, batch_spec, strategy).looks_across_examples:
-        return functools.partial(_in_batches, run_model, size)
+    facts = network.inference_facts
+    if network.adapter:
+        strategy = tf.distribute.get_strategy()
+        trace = trace_forward(
+            task, network, batch_spec, strategy, training=False, with_scores=False
+        )
+        facts = trace.facts
+    if network.virtual_batch_size and facts.looks_across_examples:
+        return functools.partial(_in_batches, run_model, network.virtual_batch_size)
     return run_model
 
 
