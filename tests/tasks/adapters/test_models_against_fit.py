@@ -14,9 +14,10 @@ import tf_keras
 
 import tasks
 import trainer
+from data_io.sources.arrays.source import ArraySource
 from tests import samples
 
-ROWS, STEPS = 16, 6  # The data is one batch, so that its order does not matter.
+ROWS, STEPS = 16, 6  # The data is one batch.
 SETTINGS = trainer.Settings(STEPS, global_batch_size=ROWS, data=trainer.DataOptions(holdout=0))
 RNG = np.random.default_rng(0)
 NUMBERS = RNG.normal(2, 3, (ROWS, 4)).astype("float32")
@@ -46,6 +47,8 @@ class Case:
     y: Any = "y"
     sample_weight: Any = None
     tolerance: float = 1e-5
+    # Some optimizers treat a sparse gradient otherwise than the dense sum of virtual batches.
+    virtual_batch_size: int | None = None
 
     def task(self):
         return tasks.from_keras(self.build, self.x, self.y, self.sample_weight)
@@ -63,7 +66,11 @@ def fitted_by_keras(case):
         library.utils.set_random_seed(SETTINGS.seed)
     try:
         model = case.build()
-        model.fit(**case.for_keras(), epochs=STEPS, shuffle=False)
+        # In bfloat16, even the order within a batch shows in the weights.
+        order = ArraySource.from_memory({"x": NUMBERS}).order(SETTINGS.seed)
+        rows = order.indexes(tf.range(ROWS * STEPS, dtype=tf.int64)).numpy()
+        in_order = {name: np.asarray(values)[rows] for name, values in case.data.items()}
+        model.fit(**dataclasses.replace(case, data=in_order).for_keras(), shuffle=False)
     finally:
         for library in (tf_keras, keras):
             library.mixed_precision.set_global_policy("float32")
@@ -93,7 +100,8 @@ def served(export, case):
 
 def assert_as_under_fit(case, folder):
     reference = fitted_by_keras(case)
-    model = trainer.train(case.task(), case.data, folder / "run", SETTINGS).model
+    settings = dataclasses.replace(SETTINGS, virtual_batch_size=case.virtual_batch_size)
+    model = trainer.train(case.task(), case.data, folder / "run", settings).model
     assert_close(weights_of(model), weights_of(reference), case.tolerance)
 
     loss = reference.evaluate(**case.for_keras(), return_dict=True)["loss"]
@@ -129,7 +137,8 @@ def table_with_lookups(library, folder):
         model.compile(library.optimizers.Adagrad(0.1), "binary_crossentropy", metrics=["AUC"])
         return model
 
-    return Case(build, TABLE, {x: x for x in ("shop", "user", "weekday", "age")}, "bought")
+    inputs = {x: x for x in ("shop", "user", "weekday", "age")}
+    return Case(build, TABLE, inputs, "bought", virtual_batch_size=ROWS)
 
 
 def masked_bidirectional_rnn(library, folder):
@@ -150,7 +159,7 @@ def masked_bidirectional_rnn(library, folder):
         model.compile(library.optimizers.Adam(rate, global_clipnorm=0.1), loss)
         return model
 
-    return Case(build, {"x": TOKENS, "y": KINDS})
+    return Case(build, {"x": TOKENS, "y": KINDS}, virtual_batch_size=ROWS)
 
 
 def tied_language_model(library, folder):
