@@ -8,6 +8,7 @@ NATIVE := $(wildcard data_io/images/native/*.[ch])
 C_FILES := $(NATIVE) $(wildcard benchmarks/*.c tests/fuzzing/*.c)
 C_FLAGS := -std=gnu11 -Wall -Wextra -Werror -Idata_io/images/native
 PYTEST := $(BIN)/pytest -q --numprocesses=2 --dist=worksteal
+WITHOUT_NETWORK := $(BIN)/python -m tests.stand_ins.network
 
 .PHONY: install demo test test-long test-accelerator test-oldest fuzz lint format pins api-reference
 
@@ -25,11 +26,16 @@ demo: $(READY)
 	$(BIN)/lockstep demo
 	@echo "To have these commands on your path: source $(BIN)/activate"
 
-test: WHICH := not long
-test-long: WHICH := long
-test test-long: $(READY)
-	$(PYTEST) -m "$(WHICH)" --ignore=tests/isolated
-	$(BIN)/python -m tests.stand_ins.network $(PYTEST) -m "$(WHICH)" tests/isolated
+test: $(READY)
+	$(PYTEST) -m "not long" --ignore=tests/isolated
+	$(WITHOUT_NETWORK) $(PYTEST) -m "not long" tests/isolated
+
+# In parts, since a process grows with each model that it traces. Over all of these, one took 13 GB.
+test-long: $(READY)
+	$(PYTEST) -m long tests/trainer
+	$(PYTEST) -m long tests/tasks
+	$(PYTEST) -m long --ignore=tests/trainer --ignore=tests/tasks --ignore=tests/isolated
+	$(WITHOUT_NETWORK) $(PYTEST) -m long tests/isolated
 
 # For a pod, add TPU=NAME.
 test-accelerator: $(READY)

@@ -21,6 +21,7 @@ from trainer.cluster.launcher import free_ports
 from trainer.engine.saving import Saver
 from trainer.errors import RunFailed
 
+_HANG_SECONDS = 900  # The slowest job, 200 bitwise steps of RetinaNet, takes minutes.
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["trainer", "trainer.jobs.train.training", __name__])
 DATA = line_data(48)
@@ -64,7 +65,7 @@ def finish(members):
     """Returns their statuses and their logs."""
     try:
         for member in members:
-            member.process.join(200)
+            member.process.join(_HANG_SECONDS)
     finally:
         for member in members:
             member.process.kill()
@@ -77,7 +78,7 @@ def run_alone(scenario, *arguments):
     process = _FORKS.Process(target=scenario, args=arguments)
     try:
         process.start()
-        process.join(200)
+        process.join(_HANG_SECONDS)
     finally:
         process.kill()
         process.join()
