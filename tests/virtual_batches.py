@@ -77,6 +77,20 @@ def with_batch_norm_and_dropout(library):
     return library.Model(inputs, layers.Add()([layers.Dense(1)(rows) for _ in range(3)]))
 
 
+def as_in_pix2pix(library):
+    class Normalized(library.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.norm = library.layers.BatchNormalization()
+
+        def call(self, rows):
+            return self.norm(rows, training=True)
+
+    model = library.Sequential([library.Input((3,)), Normalized(), library.layers.Dense(1)])
+    model.compile(library.optimizers.SGD(RATE), "mse")
+    return model
+
+
 class WithMixUp(Regress):
     def input_fn(self, context, plan):
         def mix(batch):

@@ -241,29 +241,15 @@ def test_a_loss_of_the_batch_is_evaluated_as_keras_does_on_any_replicas(tmp_path
     assert trainer.evaluate(task(), tmp_path, validation, hardware=two)["loss"] == expected
 
 
-def as_in_pix2pix(library):
-    class Normalized(library.layers.Layer):
-        def __init__(self):
-            super().__init__()
-            self.norm = library.layers.BatchNormalization()
-
-        def call(self, rows):
-            return self.norm(rows, training=True)
-
-    model = library.Sequential([library.Input((3,)), Normalized(), library.layers.Dense(1)])
-    model.compile(library.optimizers.SGD(jobs.RATE), "mse")
-    return model
-
-
 class CenteredInInference(tf_keras.layers.Layer):
     def call(self, rows, training=False):
         return rows if training else rows - tf.reduce_mean(rows, axis=0)
 
 
 MIXING_IN_INFERENCE = {
-    "tf_keras": lambda: Regress(lambda: as_in_pix2pix(tf_keras)),
-    "Keras 3": lambda: Regress(lambda: as_in_pix2pix(keras)),
-    "a compiled model": lambda: tasks.from_keras(lambda: as_in_pix2pix(keras)),
+    "tf_keras": lambda: Regress(lambda: jobs.as_in_pix2pix(tf_keras)),
+    "Keras 3": lambda: Regress(lambda: jobs.as_in_pix2pix(keras)),
+    "a compiled model": lambda: tasks.from_keras(lambda: jobs.as_in_pix2pix(keras)),
     "only in inference": lambda: small(CenteredInInference, lambda: tf_keras.layers.Dense(1)),
 }
 

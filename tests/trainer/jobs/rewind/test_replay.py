@@ -16,6 +16,7 @@ import trainer
 from tests import samples, two_workers
 from tests.samples import Regress, line_data, sequential
 from tests.trainer.engine.spikes.test_spikes import SETTINGS, SGD, with_bad_example
+from tests.virtual_batches import as_in_pix2pix
 from trainer.errors import Diverged, RunFailed
 from trainer.store.checkpoints import Checkpoints
 
@@ -100,20 +101,6 @@ def compiled():
     return model
 
 
-def compiled_with_batch_statistics():
-    class Normalized(keras.layers.Layer):
-        def __init__(self):
-            super().__init__()
-            self.norm = keras.layers.BatchNormalization()
-
-        def call(self, rows):
-            return self.norm(rows, training=True)
-
-    model = keras.Sequential([keras.Input([3]), Normalized(), keras.layers.Dense(1)])
-    model.compile(keras.optimizers.SGD(0.05), "mse")
-    return model
-
-
 KINDS = {
     "random and normalized": lambda: Regress(noisy),
     "whole batch": Contrast,
@@ -147,7 +134,7 @@ def test_a_step_from_other_hardware_has_its_logged_loss_and_norm(tmp_path, kind)
 def test_a_compiled_models_examples_are_scored_with_the_moving_statistics(tmp_path):
     data = line_data(96)
     settings = dataclasses.replace(EACH_STEP, optimization=trainer.Optimization(), keep_every=4)
-    task = functools.partial(tasks.from_keras, compiled_with_batch_statistics)
+    task = functools.partial(tasks.from_keras, lambda: as_in_pix2pix(keras))
     trainer.train(task(), data, tmp_path, settings)
     *norm_weights, kernel, bias = trainer.load(task(), tmp_path, checkpoint=4).get_weights()
     scale, offset, mean, variance = norm_weights
