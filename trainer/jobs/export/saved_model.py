@@ -95,6 +95,8 @@ def _model_as_evaluated(task: Task, network: Network, batch_spec: Batch) -> _Mod
     def run_model(features: Any) -> dict[str, tf.Tensor]:
         return dict(task.postprocess(network(features, training=False)))
 
+    if network.virtual_batch_size is None:
+        return run_model
     facts = network.inference_facts
     if network.adapter:
         strategy = tf.distribute.get_strategy()
@@ -102,7 +104,7 @@ def _model_as_evaluated(task: Task, network: Network, batch_spec: Batch) -> _Mod
             task, network, batch_spec, strategy, training=False, with_scores=False
         )
         facts = trace.facts
-    if network.virtual_batch_size and facts.looks_across_examples:
+    if facts.looks_across_examples:
         return functools.partial(_in_batches, run_model, network.virtual_batch_size)
     return run_model
 
